@@ -79,6 +79,11 @@ impl Array {
         }
     }
 
+    /// The numbers, unless taking them would need a copy.
+    pub(crate) fn into_unshared(self) -> Option<Vec<f32>> {
+        Arc::into_inner(self.data)
+    }
+
     /// Zeros, or an error where [`zeros`](Self::zeros) would abort.
     pub(crate) fn try_zeros(shape: Vec<usize>) -> Result<Self> {
         let (mut data, count) = (Vec::new(), element_count(&shape));

@@ -31,7 +31,9 @@ pub use inspect::Stage;
 pub use model::Model;
 pub use options::{Options, Strategy};
 pub use precision::Precision;
-pub use run::{Device, DeviceArray, DeviceArrays, KernelProfile, KernelResources, Profile, Role, Runner};
+pub use run::{
+    Device, DeviceArray, DeviceArrays, KernelProfile, KernelResources, Profile, Role, Runner, Stream,
+};
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/language.md")]
@@ -40,6 +42,10 @@ struct LanguageManual;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/running.md")]
 struct RunningManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/cpu.md")]
+struct CpuManual;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

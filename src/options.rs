@@ -6,7 +6,7 @@ use std::str::FromStr;
 use crate::Precision;
 use crate::error::{Error, Result, choose};
 
-/// How to compile a model for a GPU. The CPU has one way to run, in f32, and ignores these.
+/// How to compile a model. The CPU always computes in f32, and heeds only [`threads`](Self::threads).
 ///
 /// ```
 /// use wavefold::{Options, Precision, Strategy};
@@ -19,13 +19,20 @@ pub struct Options {
     pub(crate) precision: Precision,
     pub(crate) strategy: Strategy,
     pub(crate) clusters: bool,
+    pub(crate) threads: usize,
     pub(crate) layout_rank: usize,
 }
 
 impl Options {
     /// Full precision, and the planner's choice of everything else.
     pub fn new() -> Self {
-        Self { precision: Precision::F32, strategy: Strategy::Auto, clusters: true, layout_rank: 0 }
+        Self {
+            precision: Precision::F32,
+            strategy: Strategy::Auto,
+            clusters: true,
+            threads: 0,
+            layout_rank: 0,
+        }
     }
 
     /// Sets how exactly the operands of products are held.
@@ -41,6 +48,12 @@ impl Options {
     /// Allows or forbids thread block clusters. Without them, blocks exchange values as they do before Hopper.
     pub fn clusters(self, clusters: bool) -> Self {
         Self { clusters, ..self }
+    }
+
+    /// Sets the most threads that a call on the CPU uses, the caller's included. The default, 0, is as many as the
+    /// process can run at once. The results are the same for any number.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
     }
 
     /// Takes the resident layout that the cost model ranks here, to test and calibrate that model.

@@ -64,6 +64,14 @@ fn run_writes_the_outputs_and_prints_nothing() {
 }
 
 #[test]
+fn run_takes_a_number_of_threads() {
+    let project = Project::new();
+    project.refuse("run model --inputs inputs --output out --threads many", "--threads");
+    project.succeed("run model --inputs inputs --output out --device cpu --threads 3");
+    project.assert_output_is_right();
+}
+
+#[test]
 fn run_says_when_it_falls_back_to_the_cpu_and_f32() {
     let project = Project::new();
     let (_, notes) = project.succeed("run model --inputs inputs --output out --precision f16");

@@ -4,13 +4,20 @@ mod common;
 mod levels;
 
 use levels::Case;
-use wavefold::models::{Kind, Stack};
-use wavefold::{Array, Arrays, List, Model, Tensor, dims};
+use wavefold::models::{Direction, Kind, Stack};
+use wavefold::{Array, Arrays, Device, DeviceArrays, IntTensor, List, Model, Options, Tensor, dims};
+use wavefold_ir::Sizes;
 use wavefold_runtime::Error;
-use wavefold_runtime::cpu::Executor;
+use wavefold_runtime::cpu::{Executor, Tuning, Vectors};
 
 fn wave(shape: &[usize]) -> Array {
     Array::from_fn(shape, |index| (index as f32 * 0.37).sin())
+}
+
+/// The error of a call whose every input is `input`.
+fn failure(case: &Case, sizes: &Sizes, input: &[f32]) -> Error {
+    let call = case.executor(Vectors::best()).call(sizes, Tuning::new(1));
+    call.and_then(|mut call| call.run(&|_| input, &mut call.outputs()?)).unwrap_err()
 }
 
 #[test]
@@ -29,6 +36,100 @@ fn every_library_cell_agrees_with_the_interpreter() {
 #[test]
 fn a_batch_may_span_several_tiles() {
     assert_eq!(Case::of_stack(&Stack::new(Kind::Lstm, 3, 2), 601, 3).compare(), Ok(()));
+}
+
+#[test]
+fn products_of_every_height_and_width_agree_with_the_interpreter() {
+    for (terms, columns) in [(1, 1), (7, 16), (33, 40), (5, 64), (256, 72), (257, 150), (600, 97)] {
+        // One matrix is packed, and the other is used where it lies.
+        let model = Model::trace(|io| {
+            let xs: List<Tensor> = io.input("xs", dims!["rows", terms]);
+            let given: Tensor = io.input("given", dims![terms, columns]);
+            let packed: Tensor = io.weight("packed", &wave(&[terms, columns]));
+            let bias: Tensor = io.weight("bias", &wave(&[columns]));
+            io.output("ys", xs.map(|x| x.matmul(packed) + x.abs().matmul(given) + bias));
+        });
+        for rows in [1, 2, 3, 4, 5, 6, 7, 13] {
+            let inputs = Arrays::from([("xs", wave(&[rows, terms])), ("given", wave(&[terms, columns]))]);
+            let outcome = Case::new((model.as_ref().unwrap().clone(), inputs)).compare();
+            assert_eq!(outcome, Ok(()), "{rows} x {terms} x {columns}");
+        }
+    }
+}
+
+#[test]
+fn threads_take_slices_blocks_and_directions() {
+    let lstm = |hidden, depth| Stack::new(Kind::Lstm, hidden, depth);
+    let stacks = [
+        (lstm(32, 2), 21),
+        (lstm(32, 2), 1),
+        (lstm(32, 3).input_width(9), 2),
+        (lstm(16, 2).direction(Direction::Bidirectional), 1),
+        (lstm(16, 2).direction(Direction::Bidirectional).ragged(), 9),
+        (Stack::new(Kind::Gru, 32, 2).resets(), 3),
+        (Stack::new(Kind::LayerNormLstm, 32, 2), 3),
+        (Stack::new(Kind::Slstm, 64, 2).heads(2), 3),
+    ];
+    for (stack, batch) in stacks {
+        let case = Case::of_stack(&stack, batch, 53);
+        assert_eq!(case.compare(), Ok(()), "{stack:?}");
+        let threads = |tuning| case.execute_with(&case.executor(Vectors::best()), tuning).1.threads;
+        assert_eq!(threads(Tuning { thread_work: 1, ..Tuning::new(2) }), 2, "{stack:?}");
+    }
+    let small = Case::of_stack(&lstm(8, 2), 16, 5);
+    assert_eq!(small.execute_with(&small.executor(Vectors::best()), Tuning::new(8)).1.threads, 1);
+}
+
+#[test]
+fn a_fault_in_one_thread_stops_those_that_wait_for_it() {
+    let model = Model::trace(|io| {
+        let tokens: List<IntTensor> = io.input("tokens", dims!["length"]);
+        let table: List<Tensor> = io.weight("table", &wave(&[3, 128]));
+        let u: Tensor = io.weight("u", &wave(&[128, 128]));
+        // Two recurrences, so that a second thread has one to follow.
+        let (_, hs) =
+            tokens.scan(Tensor::zeros([128]), |h, token| ((table.get(token) + h.matmul(u)).tanh(), h));
+        io.output("h", hs.fold(Tensor::zeros([128]), |h, x| (x + h.matmul(u)).sigmoid()));
+    });
+    let tokens = |bad| Array::from_fn([2000], |at| if at == bad { 3.0 } else { 1.0 });
+    let case = Case::new((model.unwrap(), Arrays::from([("tokens", tokens(2000))])));
+    let mut call = case.executor(Vectors::best()).call(&case.sizes, Tuning::new(2)).unwrap();
+    let mut threads = |tokens: Array| Ok(call.profile(&|_| tokens.data(), &mut call.outputs()?)?.threads);
+    for bad in [0, 30, 60, 1999] {
+        assert!(matches!(threads(tokens(bad)), Err(Error::InvalidInput(_))));
+    }
+    assert_eq!(threads(tokens(2000)).unwrap(), 2);
+}
+
+#[test]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn a_decaying_state_skips_the_denormals_and_the_caller_keeps_them() {
+    let model = Model::trace(|io| {
+        let xs: List<Tensor> = io.input("xs", dims!["length", 1]);
+        io.output("hs", xs.scan(Tensor::zeros([1]), |h, x| (h * 0.5 + x, h)).1);
+    });
+    let impulse = Arrays::from([("xs", Array::from_fn([160, 1], |step| f32::from(step == 0)))]);
+    let outputs = Case::new((model.unwrap(), impulse)).execute().0;
+    assert_eq!(outputs["hs"].data()[127..129], [f32::MIN_POSITIVE, 0.0]);
+    assert!((std::hint::black_box(f32::MIN_POSITIVE) * 0.5).is_subnormal());
+}
+
+#[test]
+fn a_call_reuses_the_memory_of_outputs_that_nothing_else_holds() {
+    let (stack, device) = (Stack::new(Kind::Gru, 8, 2).ragged(), Device::cpu());
+    let mut runner =
+        stack.model(&stack.random_weights(1).unwrap()).unwrap().load(&device, &Options::new()).unwrap();
+    let inputs = [2, 3].map(|seed| stack.random_inputs(3, 5, seed).unwrap());
+    let expected = inputs.each_ref().map(|inputs| runner.run(inputs).unwrap());
+    let mut outputs = DeviceArrays::new();
+    let mut call = |which: usize| {
+        runner.run_on_device(&device.upload(&inputs[which]).unwrap(), &mut outputs).unwrap();
+        outputs.download().unwrap()
+    };
+    let address = call(0)["output"].data().as_ptr();
+    let held = call(1);
+    assert_eq!(held["output"].data().as_ptr(), address);
+    assert_eq!([call(0), held], expected);
 }
 
 #[test]
@@ -53,6 +154,12 @@ fn only_the_output_grows_with_the_length() {
     let stack = Stack::new(Kind::Lstm, hidden, depth);
     let [short, long] = [10, 110].map(|length| Case::of_stack(&stack, batch, length).execute().1);
     assert_eq!(long.activation_bytes - short.activation_bytes, 100 * batch * hidden * size_of::<f32>());
+    let threaded = |length| {
+        let case = Case::of_stack(&stack, batch, length);
+        let tuning = Tuning { thread_work: 1, ..Tuning::new(2) };
+        case.execute_with(&case.executor(Vectors::best()), tuning).1.activation_bytes
+    };
+    assert_eq!(threaded(1000) - threaded(100), 900 * batch * hidden * size_of::<f32>());
     // Two matrices, and one bias where the model has two.
     assert_eq!(long.weight_bytes, depth * (2 * hidden + 1) * 4 * hidden * size_of::<f32>());
     assert!(long.product_seconds > 0.0 && long.other_seconds > 0.0);
@@ -61,12 +168,13 @@ fn only_the_output_grows_with_the_length() {
 #[test]
 fn a_call_that_does_not_fit_its_schedule_is_an_error() {
     let case = Case::of_stack(&Stack::new(Kind::RnnTanh, 2, 1), 1, 3);
-    let refusal = |sizes| case.executor().run(sizes, &|_| &[0.0]).unwrap_err().to_string();
+    let refusal = |sizes| failure(&case, sizes, &[0.0]).to_string();
     let (zeros, none) = (case.sizes.map(|_| 0), Default::default());
     assert_eq!(refusal(&case.sizes), "`input` needs 6 numbers, not 1");
     assert_eq!(refusal(&zeros), "this schedule needs `batch` to be at least 1");
     assert_eq!(refusal(&none), "the model has 2 sizes, not 0");
-    assert!(matches!(Executor::new(case.schedule.clone(), &|_| &[]), Err(Error::InvalidArgument(_))));
+    let without_weights = Executor::new(case.schedule.clone(), Vectors::best(), &|_| &[]);
+    assert!(matches!(without_weights, Err(Error::InvalidArgument(_))));
 }
 
 #[test]
@@ -79,7 +187,6 @@ fn an_output_too_large_for_memory_is_an_error() {
     // The first needs more than any address space, and the second more than a `usize` can count.
     for length in [1 << 20, 1 << 22] {
         let xs = vec![0.0; length];
-        let result = case.executor().run(&case.sizes.map(|_| length), &|_| &xs);
-        assert!(matches!(result, Err(Error::OutOfHostMemory { .. })));
+        assert!(matches!(failure(&case, &case.sizes.map(|_| length), &xs), Error::OutOfHostMemory { .. }));
     }
 }

@@ -51,7 +51,7 @@ fn load(call: &Call) -> Result<(Runner, Arrays)> {
         DeviceChoice::Cpu => Device::cpu(),
         DeviceChoice::Cuda => Device::cuda()?,
     };
-    let mut runner = model.load(&device, &asked.options())?;
+    let mut runner = model.load(&device, &asked.options().threads(call.threads))?;
     runner.prepare(&inputs)?;
     if let Some(reason) = device.fallback_reason() {
         tell("note", &format!("running on the CPU, because {reason}"));

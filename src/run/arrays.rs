@@ -68,6 +68,11 @@ impl DeviceArray {
         Ok(Self(Place::Gpu { cuda: device.clone(), shape, memory, receipts: Vec::new() }))
     }
 
+    /// Its numbers, if they are in main memory and no other array shares them.
+    pub(super) fn into_host_memory(self) -> Option<Vec<f32>> {
+        if let Place::Host(array) = self.0 { array.into_unshared() } else { None }
+    }
+
     pub(super) fn is_on(&self, device: &Device) -> bool {
         match (&self.0, device.as_cuda()) {
             (Place::Host(_), None) => true,

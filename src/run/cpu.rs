@@ -1,13 +1,14 @@
 //! A model loaded on the CPU.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::available_parallelism;
 use std::time::{Duration, Instant};
 
 use wavefold_ir::Sizes;
 use wavefold_ir::schedule::Schedule;
-use wavefold_runtime::cpu::{self, Executor};
+use wavefold_runtime::cpu::{Call, Executor, Tuning, Vectors};
 
-use super::{Device, KernelProfile, Profile, Role};
+use super::{Device, DeviceArrays, KernelProfile, Profile, Role, Stream};
 use crate::{Array, Arrays, Model, Precision, Result};
 
 const FEWEST_SAMPLES: usize = 3;
@@ -17,58 +18,92 @@ const TIMING_BUDGET: Duration = Duration::from_millis(250);
 
 pub(super) struct CpuEngine {
     model: Model,
+    /// Where the outputs go. A GPU leaves its empty calls to the CPU.
+    device: Device,
     executor: Executor,
+    threads: usize,
+    /// The code and memory of the latest call, for the next one of its size.
+    latest: Mutex<Option<Call>>,
 }
 
 impl CpuEngine {
-    pub fn new(model: &Model, schedule: Arc<Schedule>) -> Result<Self> {
+    /// With 0 `threads`, it takes as many as the process can run at once.
+    pub fn new(device: &Device, model: &Model, schedule: Arc<Schedule>, threads: usize) -> Result<Self> {
         Ok(Self {
             model: model.clone(),
-            executor: Executor::new(schedule, &|input| model.weight_data(input))?,
+            device: device.clone(),
+            executor: Executor::new(schedule, Vectors::best(), &|input| model.weight_data(input))?,
+            threads: if threads == 0 { available_parallelism().map_or(1, usize::from) } else { threads },
+            latest: Mutex::new(None),
         })
     }
 
-    pub fn run(&self, sizes: &Sizes, inputs: &Arrays) -> Result<Arrays> {
-        let arrays = self.model.complete(sizes, inputs)?;
-        let mut results = self.executor.run(sizes, &|input| arrays[input].data())?;
-        let shapes = self.model.output_shapes(sizes);
-        let outputs = shapes.iter().map(|(id, (name, shape))| {
-            Ok((*name, Array::new(shape.clone(), std::mem::take(&mut results[id]))?))
-        });
-        outputs.collect()
+    pub fn stream(&self, sizes: &Sizes, inputs: &Arrays, carries: &[(&str, &str)]) -> Result<Stream> {
+        Stream::new(&self.model, self.executor.call(sizes, Tuning::new(1))?, inputs, carries)
     }
 
-    /// The profile of the call that took the median time.
-    pub fn profile(&self, sizes: &Sizes, inputs: &Arrays) -> Result<Profile> {
-        let arrays = self.model.complete(sizes, inputs)?;
-        let sample = || self.executor.profile(sizes, &|input| arrays[input].data()).map(|(_, cost)| cost);
-        let total_ms = |cost: &cpu::Profile| (cost.product_seconds + cost.other_seconds) * 1e3;
+    fn with_call<T>(&self, sizes: &Sizes, work: impl FnOnce(&mut Call) -> Result<T>) -> Result<T> {
+        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = latest.take().filter(|call| call.sizes() == sizes);
+        let mut call = known.map_or_else(|| self.executor.call(sizes, Tuning::new(self.threads)), Ok)?;
+        let result = work(&mut call)?;
+        *latest = Some(call);
+        Ok(result)
+    }
 
+    /// Puts the results in place of `outputs`, and in their memory where it can.
+    pub fn run(&self, sizes: &Sizes, inputs: &Arrays, outputs: &mut DeviceArrays) -> Result<()> {
+        let (arrays, shapes) = (self.model.complete(sizes, inputs)?, self.model.output_shapes(sizes));
+        let mut results = self.with_call(sizes, |call| {
+            let mut results = call.outputs_reusing(|id| outputs.recycle(shapes[id].0)?.into_host_memory())?;
+            call.run(&|input| arrays[input].data(), &mut results)?;
+            Ok(results)
+        })?;
+        let results = shapes.iter().map(|(id, (name, shape))| {
+            Ok((*name, Array::new(shape.clone(), std::mem::take(&mut results[id]))?))
+        });
+        *outputs = self.device.upload(&results.collect::<Result<_>>()?)?;
+        Ok(())
+    }
+
+    pub fn median_ms(&self, sizes: &Sizes, inputs: &Arrays) -> Result<f64> {
+        let mut outputs = DeviceArrays::new();
         // The first call only warms the caches.
-        sample()?;
+        self.run(sizes, inputs, &mut outputs)?;
         let (began, mut samples) = (Instant::now(), Vec::new());
         while samples.len() < FEWEST_SAMPLES
             || (samples.len() < MOST_SAMPLES && began.elapsed() < TIMING_BUDGET)
         {
-            samples.push(sample()?);
+            let start = Instant::now();
+            self.run(sizes, inputs, &mut outputs)?;
+            samples.push(start.elapsed());
         }
-        samples.sort_by(|a, b| total_ms(a).total_cmp(&total_ms(b)));
-        let median = samples[samples.len() / 2];
+        samples.sort();
+        Ok(samples[samples.len() / 2].as_secs_f64() * 1e3)
+    }
 
+    /// The median call, divided as one more call in which each product is timed.
+    pub fn profile(&self, sizes: &Sizes, inputs: &Arrays) -> Result<Profile> {
+        let (median_ms, arrays) = (self.median_ms(sizes, inputs)?, self.model.complete(sizes, inputs)?);
+        let cost = self.with_call(sizes, |call| {
+            let mut results = call.outputs()?;
+            Ok(call.profile(&|input| arrays[input].data(), &mut results)?)
+        })?;
+        let scale = median_ms / (cost.product_seconds + cost.other_seconds).max(f64::MIN_POSITIVE);
         let part =
-            |name: &str, role, seconds: f64| KernelProfile::new(name.into(), role, &[seconds * 1e3], None);
+            |name: &str, role, seconds: f64| KernelProfile::new(name.into(), role, &[seconds * scale], None);
         let input_bytes: usize = inputs.iter().map(|(_, array)| size_of_val(array.data())).sum();
         Ok(Profile {
             device: Device::cpu().to_string(),
             precision: Precision::F32,
-            median_ms: total_ms(&median),
+            median_ms,
             launches: 0,
             compile_ms: 0.0,
-            weight_bytes: median.weight_bytes,
-            activation_bytes: input_bytes + median.activation_bytes,
+            weight_bytes: cost.weight_bytes,
+            activation_bytes: input_bytes + cost.activation_bytes,
             kernels: vec![
-                part("products", Role::Product, median.product_seconds),
-                part("everything else", Role::Elementwise, median.other_seconds),
+                part("products", Role::Product, cost.product_seconds),
+                part("everything else", Role::Elementwise, cost.other_seconds),
             ],
         })
     }

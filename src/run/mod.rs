@@ -6,8 +6,10 @@ mod device;
 mod gpu;
 mod profile;
 mod runner;
+mod stream;
 
 pub use arrays::{DeviceArray, DeviceArrays};
 pub use device::Device;
 pub use profile::{KernelProfile, KernelResources, Profile, Role};
 pub use runner::Runner;
+pub use stream::Stream;

@@ -9,7 +9,7 @@ use wavefold_ir::Sizes;
 
 use super::cpu::CpuEngine;
 use super::gpu::GpuEngine;
-use super::{Device, DeviceArrays, Profile};
+use super::{Device, DeviceArrays, Profile, Stream};
 use crate::{Arrays, Error, Model, Options, Precision, Result, Stage, pipeline};
 
 /// A model with its weights on a device, ready to be called. [`Model::load`] makes one.
@@ -23,6 +23,7 @@ pub struct Runner {
     planned: Option<Sizes>,
     /// The engine for the latest call with a size of 0, and which of its sizes were.
     empty: Option<(Vec<bool>, Arc<CpuEngine>)>,
+    threads: usize,
     scheduling_ms: f64,
 }
 
@@ -52,7 +53,7 @@ impl Model {
         let scheduling_ms = began.elapsed().as_secs_f64() * 1e3;
         let engine = match device.as_cuda() {
             Some(cuda) => Engine::Gpu(GpuEngine::new(cuda, self, options)?),
-            None => Engine::Cpu(Arc::new(CpuEngine::new(self, schedule)?)),
+            None => Engine::Cpu(Arc::new(CpuEngine::new(device, self, schedule, options.threads)?)),
         };
         Ok(Runner {
             model: self.clone(),
@@ -60,6 +61,7 @@ impl Model {
             engine,
             planned: None,
             empty: None,
+            threads: options.threads,
             scheduling_ms,
         })
     }
@@ -75,17 +77,30 @@ impl Runner {
 
     /// Starts a call on arrays that are already on the device, and puts its results in place of `outputs`.
     ///
-    /// On a GPU it does not wait, and it reuses the memory of `outputs` when their shapes repeat. Later calls
+    /// It reuses the memory of `outputs` when their shapes repeat. On a GPU it does not wait: later calls
     /// and downloads see the results, since the device works in order.
     pub fn run_on_device(&mut self, inputs: &DeviceArrays, outputs: &mut DeviceArrays) -> Result<()> {
         let sizes = self.bind(inputs)?;
         match self.engine_for(&sizes)? {
             Engine::Gpu(gpu) => gpu.enqueue(&sizes, inputs, outputs),
-            Engine::Cpu(cpu) => {
-                *outputs = self.device.upload(&cpu.run(&sizes, &inputs.download()?)?)?;
-                Ok(())
-            }
+            Engine::Cpu(cpu) => cpu.run(&sizes, &inputs.download()?, outputs),
         }
+    }
+
+    /// A [`Stream`] of calls on the CPU, with inputs of these shapes and at first these values. After each step, the
+    /// input named first in each of `carries` takes the value of the output named second.
+    pub fn stream(&self, inputs: &Arrays, carries: &[(&str, &str)]) -> Result<Stream> {
+        let Engine::Cpu(cpu) = &self.engine else {
+            return Err(Error::Argument(
+                "a stream runs on the CPU; load the model on `Device::cpu()`, or use `run_on_device`".into(),
+            ));
+        };
+        let sizes = self.model.bind(inputs.iter().map(|(name, array)| (name, array.shape())))?;
+        if let Some((empty, _)) = sizes.iter().find(|(_, size)| **size == 0) {
+            let name = &self.model.program().sizes[empty];
+            return Err(Error::Input(format!("a stream needs `{name}` to be at least 1")));
+        }
+        cpu.stream(&sizes, inputs, carries)
     }
 
     /// Waits for the calls that have been started, and reports one that failed on the device.
@@ -108,7 +123,7 @@ impl Runner {
         let sizes = self.bind(inputs)?;
         match self.engine_for(&sizes)? {
             Engine::Gpu(gpu) => gpu.median_ms(&sizes, inputs),
-            Engine::Cpu(cpu) => Ok(cpu.profile(&sizes, &inputs.download()?)?.median_ms),
+            Engine::Cpu(cpu) => cpu.median_ms(&sizes, &inputs.download()?),
         }
     }
 
@@ -172,7 +187,7 @@ impl Runner {
             return Ok(engine.clone());
         }
         let schedule = pipeline::schedule(&self.model.program().with_empty(sizes));
-        let engine = Arc::new(CpuEngine::new(&self.model, schedule)?);
+        let engine = Arc::new(CpuEngine::new(&self.device, &self.model, schedule, self.threads)?);
         self.empty = Some((zeros, engine.clone()));
         Ok(engine)
     }

@@ -1,82 +1,144 @@
-//! The buffers of one call, laid out as the schedule says.
+//! Owned numbers, and the raw views through which threads share them.
 
-use std::borrow::Cow;
+use std::alloc::{Layout, alloc_zeroed};
 
+use wavefold_ir::Arena;
 use wavefold_ir::nests::BufferId;
-use wavefold_ir::schedule::Schedule;
-use wavefold_ir::{Arena, Sizes};
 
 use crate::{Error, Result};
 
-pub(super) struct Memory<'a> {
-    pub schedule: &'a Schedule,
-    pub sizes: &'a Sizes,
-    buffers: Arena<BufferId, Option<Cow<'a, [f32]>>>,
-}
+/// The numbers in a cache line.
+pub(super) const LINE: usize = 16;
 
-/// Zeros, or an error where `vec!` would abort.
+/// Zeros, or an error where `vec!` would abort. Fresh pages stay untouched until a thread writes them.
 pub(super) fn zeros(elements: usize) -> Result<Vec<f32>> {
-    let mut data = Vec::new();
-    data.try_reserve_exact(elements)
-        .map_err(|_| Error::OutOfHostMemory { needed: elements.saturating_mul(size_of::<f32>()) })?;
-    data.resize(elements, 0.0);
-    Ok(data)
+    let no_room = || Error::OutOfHostMemory { needed: elements.saturating_mul(size_of::<f32>()) };
+    if elements == 0 {
+        return Ok(Vec::new());
+    }
+    let layout = Layout::array::<f32>(elements).map_err(|_| no_room())?;
+    // SAFETY: the layout is not empty.
+    let data = std::ptr::NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or_else(no_room)?;
+    // SAFETY: the global allocator gave this layout, and zero bits are an `f32`.
+    Ok(unsafe { Vec::from_raw_parts(data.cast().as_ptr(), elements, elements) })
 }
 
-impl<'a> Memory<'a> {
-    pub fn new(schedule: &'a Schedule, sizes: &'a Sizes) -> Self {
-        Self { schedule, sizes, buffers: schedule.nests.buffers.map(|_| None) }
+/// Numbers that start on a cache line.
+pub(super) struct Aligned {
+    data: Vec<f32>,
+    start: usize,
+}
+
+impl Aligned {
+    pub fn zeros(elements: usize) -> Result<Self> {
+        let mut data = zeros(elements.saturating_add(LINE))?;
+        let start = data.as_ptr().align_offset(size_of::<[f32; LINE]>()).min(LINE);
+        data.truncate(start + elements);
+        Ok(Self { data, start })
     }
 
-    /// Uses `data` as a buffer that is only read.
-    pub fn lend(&mut self, buffer: BufferId, data: &'a [f32]) -> Result<()> {
-        self.check(buffer, data, self.schedule.elements(buffer, self.sizes))?;
-        self.buffers[buffer] = Some(Cow::Borrowed(data));
-        Ok(())
+    pub fn get(&self) -> &[f32] {
+        &self.data[self.start..]
     }
 
-    /// Fills a buffer with copies of equally long parts.
-    pub fn stack(&mut self, buffer: BufferId, parts: &[&[f32]]) -> Result<()> {
-        let length = self.schedule.elements(buffer, self.sizes) / parts.len();
-        parts.iter().try_for_each(|part| self.check(buffer, part, length))?;
-        self.allocate(buffer)?;
-        for (index, part) in parts.iter().enumerate() {
-            self.tensor_mut(buffer, index, length).copy_from_slice(part);
+    pub fn get_mut(&mut self) -> &mut [f32] {
+        &mut self.data[self.start..]
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of_val(self.get())
+    }
+}
+
+/// Where each buffer lies during one call.
+pub(super) type Memory = Arena<BufferId, Span>;
+
+/// A borrow of a buffer, with no lifetime. It is made anew at the start of each call.
+#[derive(Clone, Copy)]
+pub(super) struct Span {
+    data: *mut f32,
+    length: usize,
+}
+
+// SAFETY: it is only an address. Those who write through it keep to tensors of their own.
+unsafe impl Send for Span {}
+// SAFETY: as above.
+unsafe impl Sync for Span {}
+
+impl Span {
+    pub const EMPTY: Self = Self::reading(&[]);
+
+    /// For a buffer that no nest writes.
+    pub const fn reading(data: &[f32]) -> Self {
+        Self { data: data.as_ptr().cast_mut(), length: data.len() }
+    }
+
+    pub fn writing(data: &mut [f32]) -> Self {
+        Self { data: data.as_mut_ptr(), length: data.len() }
+    }
+
+    /// The address of the first of `count` tensors of `length` numbers, all of which must lie inside.
+    #[inline]
+    pub fn tensors(self, start: i64, stride: i64, count: usize, length: usize) -> *mut f32 {
+        let last = start + stride * (count as i64 - 1);
+        assert!(
+            start.min(last) >= 0 && start.max(last) as usize + length <= self.length,
+            "bug in wavefold: an access leaves its buffer"
+        );
+        self.data.wrapping_offset(start as isize)
+    }
+}
+
+/// The tensors of consecutive points, each some rows of numbers.
+#[derive(Clone, Copy)]
+pub(super) struct View {
+    pub data: *mut f32,
+    /// The distance between points; 0 if they share one tensor.
+    pub point: isize,
+    /// The distance between rows.
+    pub row: usize,
+    pub rows: usize,
+    pub width: usize,
+}
+
+// SAFETY: it is only an address, of scratch that moves with it or of a buffer of the current call.
+unsafe impl Send for View {}
+
+impl View {
+    /// The start of a row. Rows repeat, which is how a tensor with fewer of them broadcasts.
+    #[inline(always)]
+    pub fn at(&self, point: usize, row: usize) -> *mut f32 {
+        let row = if row < self.rows { row } else { row % self.rows.max(1) };
+        self.data.wrapping_offset(point as isize * self.point).wrapping_add(row * self.row)
+    }
+
+    /// The same rows, lying end to end at `data`.
+    #[inline(always)]
+    pub fn dense(self, data: *mut f32, point: isize) -> Self {
+        Self { data, point, row: self.width, ..self }
+    }
+
+    /// Copies `count` points to the start of each row of `to`.
+    ///
+    /// # Safety
+    /// Both must be valid for that many points, and no other thread may use what is written.
+    #[inline(always)]
+    pub unsafe fn copy_to(self, to: Self, count: usize) {
+        if count == 1 && to.rows == 1 {
+            // SAFETY: the caller's promise.
+            return unsafe { std::ptr::copy(self.data, to.data, self.width) };
         }
-        Ok(())
+        // SAFETY: the same.
+        unsafe { self.copy_rows(to, count) };
     }
 
-    fn check(&self, buffer: BufferId, data: &[f32], expected: usize) -> Result<()> {
-        let (name, given) = (&self.schedule.nests.buffers[buffer].name, data.len());
-        (given == expected)
-            .then_some(())
-            .ok_or_else(|| Error::InvalidArgument(format!("`{name}` needs {expected} numbers, not {given}")))
-    }
-
-    /// Makes room for a buffer, unless it has some.
-    pub fn allocate(&mut self, buffer: BufferId) -> Result<()> {
-        if self.buffers[buffer].is_none() {
-            self.buffers[buffer] = Some(zeros(self.schedule.elements(buffer, self.sizes))?.into());
+    #[inline(never)]
+    unsafe fn copy_rows(self, to: Self, count: usize) {
+        for point in 0..count {
+            for row in 0..to.rows {
+                // SAFETY: the caller's promise.
+                unsafe { std::ptr::copy(self.at(point, row), to.at(point, row), self.width) };
+            }
         }
-        Ok(())
-    }
-
-    pub fn take(&mut self, buffer: BufferId) -> Option<Cow<'a, [f32]>> {
-        self.buffers[buffer].take()
-    }
-
-    pub fn owned_bytes(&self) -> usize {
-        let owned = self.buffers.values().flatten().filter(|data| matches!(data, Cow::Owned(_)));
-        owned.map(|data| size_of_val(&data[..])).sum()
-    }
-
-    /// The tensor of `length` elements at an offset counted in tensors.
-    pub fn tensor(&self, buffer: BufferId, offset: usize, length: usize) -> &[f32] {
-        &self.buffers[buffer].as_ref().expect("buffers are filled before use")[offset * length..][..length]
-    }
-
-    pub fn tensor_mut(&mut self, buffer: BufferId, offset: usize, length: usize) -> &mut [f32] {
-        let data = self.buffers[buffer].as_mut().expect("buffers are allocated before use");
-        &mut data.to_mut()[offset * length..][..length]
     }
 }

@@ -1,105 +1,86 @@
-//! A plain f32 executor that follows a schedule hyperplane by hyperplane, on one thread.
+//! The f32 executor for CPUs. It follows a schedule in blocks of steps and tiles of rows, on several threads.
 
-mod cell;
+mod call;
+mod code;
+mod crew;
+mod denormals;
 mod math;
 mod memory;
 mod ops;
-mod walk;
+mod order;
+mod product;
+mod route;
+mod tile;
+mod vectors;
+mod worker;
 
-use std::borrow::Cow;
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Instant;
 
-use wavefold_ir::nests::{BufferId, BufferKind, Nest, Source};
-use wavefold_ir::program::{InputId, OutputId};
+use wavefold_ir::nests::{BufferId, BufferKind, Nest, NodeId, Source};
+use wavefold_ir::program::InputId;
 use wavefold_ir::schedule::{Schedule, Stage};
-use wavefold_ir::{Arena, Extent, Sizes};
+use wavefold_ir::{Arena, Extent, Op, Sizes};
 
-use self::memory::Memory;
+pub use self::call::{Call, Outputs, Profile};
+pub use self::crew::Tuning;
+use self::memory::Aligned;
+pub use self::vectors::Vectors;
 use crate::{Error, Result};
 
-/// A schedule with its weights loaded and prepared.
+/// A schedule with its weights loaded and prepared. Clones share them.
+#[derive(Clone)]
 pub struct Executor {
     schedule: Arc<Schedule>,
-    /// What calls read of the weights and of the work done on them.
-    constants: Arena<BufferId, Option<Vec<f32>>>,
+    vectors: Vectors,
+    constants: Arc<Constants>,
 }
 
-/// Where the time and memory of one call went.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Profile {
-    /// Time spent in matrix products.
-    pub product_seconds: f64,
-    /// The rest of the call.
-    pub other_seconds: f64,
-    /// What the executor holds between calls.
-    pub weight_bytes: usize,
-    /// The most that the call held at once: outputs, temporaries and scratch. Inputs stay the caller's.
-    pub activation_bytes: usize,
+/// What calls read of the weights and of the work done on them.
+struct Constants {
+    data: Arena<BufferId, Option<Aligned>>,
+    is_packed: Arena<BufferId, bool>,
 }
 
 impl Executor {
-    /// Copies the weights and does the work that depends on them alone.
-    pub fn new<'a>(schedule: Arc<Schedule>, weights: &dyn Fn(InputId) -> &'a [f32]) -> Result<Self> {
+    /// Copies the weights, does the work that depends on them alone, and packs the matrices.
+    pub fn new<'a>(
+        schedule: Arc<Schedule>,
+        vectors: Vectors,
+        weights: &dyn Fn(InputId) -> &'a [f32],
+    ) -> Result<Self> {
         // No work on weights depends on a size.
-        let sizes = schedule.nests.sizes.map(|_| 1);
-        let mut memory = Memory::new(&schedule, &sizes);
-        for (id, buffer) in schedule.nests.buffers.iter() {
-            if let BufferKind::Weights(parts) = &buffer.kind {
-                memory.stack(id, &parts.iter().map(|&part| weights(part)).collect::<Vec<_>>())?;
+        let (buffers, sizes) = (&schedule.nests.buffers, schedule.nests.sizes.map(|_| 1));
+        let constants =
+            Arc::new(Constants { data: buffers.map(|_| None), is_packed: buffers.map(|_| false) });
+        let bare = Self { schedule: schedule.clone(), vectors, constants };
+        let mut call = Call::new(&bare, |schedule| &schedule.prepare, &sizes, Tuning::new(1))?;
+        for (id, buffer) in buffers.iter() {
+            let BufferKind::Weights(parts) = &buffer.kind else { continue };
+            let length = schedule.elements(id, &sizes) / parts.len();
+            let stacked = call.temporaries[id].insert(Aligned::zeros(length * parts.len())?);
+            for (index, part) in parts.iter().map(|&part| weights(part)).enumerate() {
+                call::check_length(&buffer.name, length, part.len())?;
+                stacked.get_mut()[index * length..][..length].copy_from_slice(part);
             }
         }
-        walk::run(&schedule.prepare, &mut memory)?;
+        call.execute(false)?;
 
+        let mut data = call.temporaries;
         let sources = nests_of(&schedule, &schedule.run).flat_map(Nest::sources);
         let needed: HashSet<_> = sources.flat_map(Source::accesses).map(|access| access.buffer).collect();
-        let kept = |id| memory.take(id).filter(|_| needed.contains(&id)).map(Cow::into_owned);
-        let constants = schedule.nests.buffers.ids().map(kept).collect();
-        Ok(Self { schedule, constants })
-    }
-
-    /// Computes the outputs from dense inputs.
-    pub fn run<'a>(
-        &self,
-        sizes: &Sizes,
-        inputs: &dyn Fn(InputId) -> &'a [f32],
-    ) -> Result<Arena<OutputId, Vec<f32>>> {
-        Ok(self.profile(sizes, inputs)?.0)
-    }
-
-    /// The same as [`run`](Self::run), with what the call cost.
-    pub fn profile<'a>(
-        &self,
-        sizes: &Sizes,
-        inputs: &dyn Fn(InputId) -> &'a [f32],
-    ) -> Result<(Arena<OutputId, Vec<f32>>, Profile)> {
-        let start = Instant::now();
-        self.check(sizes)?;
-        let mut memory = Memory::new(&self.schedule, sizes);
-        let mut outputs = Vec::new();
-        for (id, buffer) in self.schedule.nests.buffers.iter() {
-            match (&buffer.kind, &self.constants[id]) {
-                (_, Some(constant)) => memory.lend(id, constant)?,
-                (&BufferKind::Input(input), _) => memory.lend(id, inputs(input))?,
-                (&BufferKind::Output(output), _) => outputs.push((output, id)),
-                _ => {}
+        buffers.ids().filter(|id| !needed.contains(id)).for_each(|id| data[id] = None);
+        let is_packed = only_matrices(&schedule, data.map(Option::is_some));
+        for (id, buffer) in buffers.iter().filter(|(id, _)| is_packed[*id]) {
+            if let (Some(plain), Some([_, k, n])) = (&mut data[id], buffer.ty.shape.as_matrix()) {
+                *plain = product::pack(plain.get(), k, n, vectors.panel())?;
             }
         }
-        let cost = walk::run(&self.schedule.run, &mut memory)?;
-        let profile = Profile {
-            product_seconds: cost.products.as_secs_f64(),
-            other_seconds: start.elapsed().saturating_sub(cost.products).as_secs_f64(),
-            weight_bytes: self.constants.values().flatten().map(|data| size_of_val(&data[..])).sum(),
-            activation_bytes: memory.owned_bytes() + cost.scratch_bytes,
-        };
-        outputs.sort();
-        // No nest writes an empty output.
-        let outputs = outputs.into_iter().map(|(_, id)| memory.take(id).unwrap_or_default().into_owned());
-        Ok((outputs.collect(), profile))
+        Ok(Self { constants: Arc::new(Constants { data, is_packed }), ..bare })
     }
 
-    fn check(&self, sizes: &Sizes) -> Result<()> {
+    /// Gets ready for calls with these sizes.
+    pub fn call(&self, sizes: &Sizes, tuning: Tuning) -> Result<Call> {
         let names = &self.schedule.nests.sizes;
         if sizes.len() != names.len() {
             let (expected, given) = (names.len(), sizes.len());
@@ -111,7 +92,31 @@ impl Executor {
                 "this schedule needs `{}` to be at least 1",
                 empty.show(names)
             ))),
-            None => Ok(()),
+            None => Call::new(self, |schedule| &schedule.run, sizes, tuning),
+        }
+    }
+}
+
+/// Narrows some buffers to those that calls read only as the matrices of products, and only among each other.
+fn only_matrices(schedule: &Schedule, mut chosen: Arena<BufferId, bool>) -> Arena<BufferId, bool> {
+    let is_matrix = |nest: &Nest, id: NodeId| {
+        let mut users = nest.cell.values().filter(|node| node.args().contains(&id));
+        nest.cell[id].source().is_some()
+            && nest.cell[id].shape.elements() > 0
+            && nest.writes.iter().all(|write| write.value != id)
+            && users.all(|user| user.op() == Some(&Op::MatMul) && user.args()[0] != id)
+    };
+    loop {
+        let before = chosen.clone();
+        for nest in nests_of(schedule, &schedule.run) {
+            for (id, source) in nest.cell.iter().filter_map(|(id, node)| Some((id, node.memory()?))) {
+                if !(source.accesses().all(|access| chosen[access.buffer]) && is_matrix(nest, id)) {
+                    source.accesses().for_each(|access| chosen[access.buffer] = false);
+                }
+            }
+        }
+        if chosen == before {
+            return chosen;
         }
     }
 }

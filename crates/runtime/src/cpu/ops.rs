@@ -1,163 +1,187 @@
-//! The tensor operations in f32, each over the tensors of many points at once.
+//! The tensor operations other than products, each over the tensors of a few points.
 
-use ndarray::linalg::general_mat_mul;
-use ndarray::{ArrayView2, ArrayViewMut2, s};
-use wavefold_ir::{Binary, Op, Reduction, Shape, Unary};
+use fearless_simd::prelude::*;
+use wavefold_ir::{Binary, Op, Reduction, Unary};
 
 use super::math;
+use super::memory::View;
+use super::vectors::{load, store};
 
-/// One tensor per point, end to end, or a single tensor that all points share.
-#[derive(Clone, Copy)]
-pub(super) struct Operand<'a> {
-    pub shape: &'a Shape,
-    pub data: &'a [f32],
-}
+/// A running sum in f32 loses accuracy with its length, so this many numbers at a time are added in f64.
+const LONGEST_SUM: usize = 512;
 
-impl<'a> Operand<'a> {
-    /// The row that goes with each row of results of `shape`, without end.
-    fn rows(self, shape: &Shape) -> impl Iterator<Item = &'a [f32]> + use<'a> {
-        let (width, rows) = (self.shape.width(), shape.rows());
-        let tensors = self.data.chunks_exact(self.shape.elements()).cycle();
-        tensors.flat_map(move |tensor| tensor.chunks_exact(width).cycle().take(rows))
-    }
-}
-
-/// Fills `out` with one result of `shape` per point.
-pub(super) fn apply<'a>(
-    op: &Op,
-    mut args: impl Iterator<Item = Operand<'a>>,
-    shape: &Shape,
-    out: &mut [f32],
-) {
-    if out.is_empty() {
-        return;
-    }
-    let mut next = || args.next().expect("verified cells give each operation its arguments");
-    match *op {
-        Op::Constant(value, _) => out.fill(value.get() as f32),
-        Op::Unary(op) => unary(op, next().data, out),
-        Op::Binary(op) => binary(op, [next(), next()], shape, out),
-        Op::Select => {
-            let [masks, yes, no] = [next(), next(), next()].map(|arg| arg.rows(shape));
-            for (out, (mask, (yes, no))) in out.chunks_exact_mut(shape.width()).zip(masks.zip(yes.zip(no))) {
-                select(mask, yes, no, out);
-            }
-        }
-        Op::Columns(_) => out.iter_mut().enumerate().for_each(|(column, out)| *out = column as f32),
-        Op::Rearrange(ref layout) => {
-            let from = next();
-            for (out, from) in
-                out.chunks_exact_mut(shape.elements()).zip(from.data.chunks_exact(from.shape.elements()))
-            {
-                out.iter_mut().enumerate().for_each(|(index, out)| *out = from[layout.position(index)]);
-            }
-        }
-        Op::MatMul => product(next(), next(), out),
-        Op::Slice { start, width } => {
-            let rows = out.chunks_exact_mut(width).zip(next().rows(shape));
-            rows.for_each(|(out, row)| out.copy_from_slice(&row[start..][..width]));
-        }
-        Op::Reduce(op) => {
-            out.iter_mut().zip(next().rows(shape)).for_each(|(out, row)| *out = reduce(op, row));
-        }
-        Op::Concat => {
-            let mut start = 0;
-            for part in args.filter(|part| !part.data.is_empty()) {
-                let rows = out.chunks_exact_mut(shape.width()).zip(part.rows(shape));
-                rows.for_each(|(out, row)| out[start..][..row.len()].copy_from_slice(row));
-                start += part.shape.width();
-            }
-        }
-    }
-}
-
-/// Uses wider vectors than the baseline's where there are some. The results have the same bits.
-fn unary(op: Unary, x: &[f32], out: &mut [f32]) {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        #[target_feature(enable = "avx2")]
-        fn with_avx2(op: Unary, x: &[f32], out: &mut [f32]) {
-            unary_loops(op, x, out);
-        }
-        // SAFETY: the processor has AVX2.
-        return unsafe { with_avx2(op, x, out) };
-    }
-    unary_loops(op, x, out);
-}
-
-/// Each arm is a loop of its own, so that it vectorises.
+/// Fills `out` at `count` points. `arg` gives each of the `arity` arguments. They are flat if each is, like
+/// `out`, one row of the same width.
+///
+/// # Safety
+/// The views must be valid for that many points, up to a whole number of vectors in each row, and have the shapes
+/// of a verified cell. Nothing else may overlap `out`.
 #[inline(always)]
-fn unary_loops(op: Unary, x: &[f32], out: &mut [f32]) {
-    #[inline(always)]
-    fn each(x: &[f32], out: &mut [f32], function: impl Fn(f32) -> f32) {
-        for (out, &x) in out.iter_mut().zip(x) {
-            *out = function(x);
-        }
+pub(super) unsafe fn apply<S: Simd>(
+    simd: S,
+    op: &Op,
+    (arity, is_flat): (usize, bool),
+    arg: impl Fn(usize) -> View,
+    out: View,
+    count: usize,
+) {
+    let (zero, one) = (S::f32s::splat(simd, 0.0), S::f32s::splat(simd, 1.0));
+    // Each use is a loop of its own, with the function inlined.
+    macro_rules! vectors {
+        (|$($name:ident = $index:literal),*| $body:expr) => {
+            if is_flat {
+                $(let $name = arg($index);)*
+                let ($(mut $name,)* mut to) = ($(($name.data, $name.point),)* out.data);
+                for _ in 0..count {
+                    let mut column = 0;
+                    while column < out.width {
+                        $(let $name = load(simd, $name.0.add(column));)*
+                        store::<S>($body, to.add(column));
+                        column += S::f32s::LEN;
+                    }
+                    $($name.0 = $name.0.wrapping_offset($name.1);)*
+                    to = to.wrapping_offset(out.point);
+                }
+            } else {
+                let args = [$(arg($index)),*];
+                // Out of line, so that it costs the flat loops nothing.
+                out_of_line(simd, #[inline(always)] move || {
+                    each_vector(simd, args, out, count, #[inline(always)] |[$($name),*]| $body);
+                });
+            }
+        };
     }
-    match op {
-        Unary::Neg => each(x, out, |x| -x),
-        Unary::Abs => each(x, out, f32::abs),
-        Unary::Sigmoid => each(x, out, math::sigmoid),
-        Unary::Tanh => each(x, out, math::tanh),
-        Unary::Exp => each(x, out, math::exp),
-        Unary::Log => each(x, out, f32::ln),
-        Unary::Sqrt => each(x, out, f32::sqrt),
-        Unary::Rsqrt => each(x, out, |x| 1.0 / x.sqrt()),
-        Unary::Floor => each(x, out, f32::floor),
-        Unary::Expm1 | Unary::Log1p | Unary::Erf => each(x, out, |x| op.apply(x.into()) as f32),
+    // SAFETY: every loop keeps to the caller's views.
+    unsafe {
+        let element =
+            |view: &View, point, row, column: usize| *view.at(point, row).add(column.min(view.width - 1));
+        match *op {
+            Op::Constant(value, _) => each_element(out, count, |_, _, _| value.get() as f32),
+            Op::Columns(_) => each_element(out, count, |_, _, column| column as f32),
+            Op::Unary(Unary::Neg) => vectors!(|x = 0| -x),
+            Op::Unary(Unary::Abs) => vectors!(|x = 0| x.abs()),
+            Op::Unary(Unary::Sigmoid) => vectors!(|x = 0| math::sigmoid(simd, x)),
+            Op::Unary(Unary::Tanh) => vectors!(|x = 0| math::tanh(simd, x)),
+            Op::Unary(Unary::Exp) => vectors!(|x = 0| math::exp(simd, x)),
+            Op::Unary(Unary::Sqrt) => vectors!(|x = 0| x.sqrt()),
+            Op::Unary(Unary::Rsqrt) => vectors!(|x = 0| one / x.sqrt()),
+            Op::Unary(Unary::Floor) => vectors!(|x = 0| x.floor()),
+            Op::Unary(op @ (Unary::Log | Unary::Expm1 | Unary::Log1p | Unary::Erf)) => {
+                let x = arg(0);
+                each_element(out, count, move |p, r, c| op.apply(element(&x, p, r, c).into()) as f32);
+            }
+            Op::Binary(Binary::Add) => vectors!(|a = 0, b = 1| a + b),
+            Op::Binary(Binary::Sub) => vectors!(|a = 0, b = 1| a - b),
+            Op::Binary(Binary::Mul) => vectors!(|a = 0, b = 1| a * b),
+            Op::Binary(Binary::Div) => vectors!(|a = 0, b = 1| a / b),
+            Op::Binary(Binary::Max) => vectors!(|a = 0, b = 1| math::max::<S>(a, b)),
+            Op::Binary(Binary::Min) => vectors!(|a = 0, b = 1| -math::max::<S>(-a, -b)),
+            Op::Binary(Binary::Less) => vectors!(|a = 0, b = 1| a.simd_lt(b).select(one, zero)),
+            Op::Binary(Binary::Equal) => vectors!(|a = 0, b = 1| a.simd_eq(b).select(one, zero)),
+            Op::Binary(Binary::Pow) => {
+                let (a, b) = (arg(0), arg(1));
+                each_element(out, count, move |p, r, c| element(&a, p, r, c).powf(element(&b, p, r, c)));
+            }
+            Op::Select => vectors!(|mask = 0, yes = 1, no = 2| mask.simd_eq(zero).select(no, yes)),
+            Op::Rearrange(ref layout) => {
+                let from = arg(0);
+                each_element(out, count, move |point, row, column| {
+                    let position = layout.position(row * out.width + column);
+                    element(&from, point, position / from.width, position % from.width)
+                });
+            }
+            Op::Slice { start, width } => {
+                let from = arg(0);
+                View { data: from.data.wrapping_add(start), width, ..from }.copy_to(out, count);
+            }
+            Op::Concat => {
+                let mut rest = out;
+                for part in (0..arity).map(&arg) {
+                    part.copy_to(rest, count);
+                    rest.data = rest.data.wrapping_add(part.width);
+                }
+            }
+            Op::Reduce(op) => {
+                let from = arg(0);
+                each_element(out, count, move |point, row, _| {
+                    let row = std::slice::from_raw_parts(from.at(point, row), from.width);
+                    simd.vectorize(
+                        #[inline(always)]
+                        || reduce(simd, op, row),
+                    )
+                });
+            }
+            Op::MatMul => unreachable!("products have kernels of their own"),
+        }
     }
 }
 
-fn binary(op: Binary, args: [Operand; 2], shape: &Shape, out: &mut [f32]) {
-    fn each([a, b]: [Operand; 2], shape: &Shape, out: &mut [f32], function: impl Fn(f32, f32) -> f32) {
-        for (out, rows) in out.chunks_exact_mut(shape.width()).zip(a.rows(shape).zip(b.rows(shape))) {
-            match rows {
-                (&[a], b) => out.iter_mut().zip(b).for_each(|(out, &b)| *out = function(a, b)),
-                (a, &[b]) => out.iter_mut().zip(a).for_each(|(out, &a)| *out = function(a, b)),
-                (a, b) => out.iter_mut().zip(a).zip(b).for_each(|((out, &a), &b)| *out = function(a, b)),
+#[inline(never)]
+fn out_of_line<S: Simd>(simd: S, work: impl FnOnce()) {
+    simd.vectorize(work);
+}
+
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "iterators would be compiled without the vector instructions")]
+unsafe fn each_vector<S: Simd, const N: usize>(
+    simd: S,
+    args: [View; N],
+    out: View,
+    count: usize,
+    function: impl Fn([S::f32s; N]) -> S::f32s,
+) {
+    for point in 0..count {
+        for row in 0..out.rows {
+            let (mut from, to) = ([std::ptr::null_mut(); N], out.at(point, row));
+            for index in 0..N {
+                from[index] = args[index].at(point, row);
+            }
+            let mut column = 0;
+            while column < out.width {
+                let mut values = [S::f32s::splat(simd, 0.0); N];
+                for index in 0..N {
+                    // SAFETY: the caller's rows hold whole vectors.
+                    values[index] = unsafe {
+                        match args[index].width {
+                            1 if N > 1 => S::f32s::splat(simd, *from[index]),
+                            _ => load(simd, from[index].add(column)),
+                        }
+                    };
+                }
+                // SAFETY: as above.
+                unsafe { store::<S>(function(values), to.add(column)) };
+                column += S::f32s::LEN;
             }
         }
     }
-    match op {
-        Binary::Add => each(args, shape, out, |a, b| a + b),
-        Binary::Sub => each(args, shape, out, |a, b| a - b),
-        Binary::Mul => each(args, shape, out, |a, b| a * b),
-        Binary::Div => each(args, shape, out, |a, b| a / b),
-        Binary::Max => each(args, shape, out, math::max),
-        Binary::Min => each(args, shape, out, |a, b| -math::max(-a, -b)),
-        Binary::Pow => each(args, shape, out, f32::powf),
-        Binary::Less => each(args, shape, out, |a, b| f32::from(a < b)),
-        Binary::Equal => each(args, shape, out, |a, b| f32::from(a == b)),
+}
+
+#[inline(never)]
+unsafe fn each_element(out: View, count: usize, element: impl Fn(usize, usize, usize) -> f32) {
+    for point in 0..count {
+        for row in 0..out.rows {
+            for column in 0..out.width {
+                // SAFETY: an element of the caller's view.
+                unsafe { *out.at(point, row).add(column) = element(point, row, column) };
+            }
+        }
     }
 }
 
-fn select(mask: &[f32], yes: &[f32], no: &[f32], out: &mut [f32]) {
-    let side = |mask: f32| if mask != 0.0 { yes } else { no };
-    let at = |row: &[f32], column: usize| row[column.min(row.len() - 1)];
-    match *mask {
-        [whole] if side(whole).len() == out.len() => out.copy_from_slice(side(whole)),
-        _ => out.iter_mut().enumerate().for_each(|(column, out)| *out = at(side(at(mask, column)), column)),
+#[inline(always)]
+fn reduce<S: Simd>(simd: S, op: Reduction, row: &[f32]) -> f32 {
+    if op == Reduction::Max {
+        return row.iter().fold(f32::NEG_INFINITY, |a, &b| if a > b || a.is_nan() { a } else { b });
     }
-}
-
-fn reduce(op: Reduction, row: &[f32]) -> f32 {
-    match op {
-        // In f32, the error of a running sum grows with the width.
-        Reduction::Sum => row.iter().map(|&x| f64::from(x)).sum::<f64>() as f32,
-        Reduction::Max => row.iter().copied().fold(f32::NEG_INFINITY, math::max),
+    let (mut total, lanes) = (0.0, S::f32s::LEN);
+    for part in row.chunks(LONGEST_SUM) {
+        let (pairs, mut sums) = (part.chunks_exact(2 * lanes), [S::f32s::splat(simd, 0.0); 2]);
+        total += pairs.remainder().iter().map(|&x| f64::from(x)).sum::<f64>();
+        for pair in pairs {
+            sums[0] += S::f32s::from_slice(simd, &pair[..lanes]);
+            sums[1] += S::f32s::from_slice(simd, &pair[lanes..]);
+        }
+        total += f64::from((sums[0] + sums[1]).reduce_sum());
     }
-}
-
-fn product(left: Operand, matrix: Operand, out: &mut [f32]) {
-    const SHAPES: &str = "verified products have matching shapes";
-    let [blocks, k, n] = matrix.shape.as_matrix().expect(SHAPES);
-    let rows = out.len() / (blocks * n);
-    let left = ArrayView2::from_shape((rows, blocks * k), left.data).expect(SHAPES);
-    let matrix = ArrayView2::from_shape((blocks * k, n), matrix.data).expect(SHAPES);
-    let mut out = ArrayViewMut2::from_shape((rows, blocks * n), out).expect(SHAPES);
-    for block in 0..blocks {
-        let (inner, columns) = (block * k..(block + 1) * k, block * n..(block + 1) * n);
-        let (left, matrix) = (left.slice(s![.., inner.clone()]), matrix.slice(s![inner, ..]));
-        general_mat_mul(1.0, &left, &matrix, 0.0, &mut out.slice_mut(s![.., columns]));
-    }
+    total as f32
 }

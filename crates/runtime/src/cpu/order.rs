@@ -1,0 +1,141 @@
+//! What the dependences within a stage leave free: blocks of steps, and slices of rows for threads.
+//!
+//! A *track* is one member of a wavefront at one index of each axis along which its matrices or hyperplanes vary,
+//! such as one layer. If no track reads a later one, each can take a block of steps before the next one starts.
+
+use wavefold_ir::nests::{Access, BufferId, Nest};
+use wavefold_ir::schedule::{Member, Schedule, Stage};
+use wavefold_ir::{Extent, Op, Sizes};
+
+/// An elementwise result costs about as much as this many multiplications in a product.
+const ELEMENT_WORK: usize = 8;
+
+/// The axes of a member, by what the executor does with them.
+pub(super) struct Loops<'a> {
+    pub member: &'a Member,
+    pub nest: &'a Nest,
+    /// The longest axis whose points share their matrices. Tiles and slices lie along it.
+    pub along: Option<usize>,
+    /// The other such axes.
+    pub outer: Vec<usize>,
+    /// The axes that tell its tracks apart.
+    pub tracks: Vec<usize>,
+    /// The length of `along`.
+    pub rows: usize,
+}
+
+impl<'a> Loops<'a> {
+    fn new(member: &'a Member, schedule: &'a Schedule, sizes: &Sizes) -> Self {
+        let nest = &schedule.nests.nests[member.nest];
+        let length = |axis: usize| nest.axes[axis].extent.get(sizes);
+        let (mut outer, tracks) = member.rows_and_cells(&schedule.nests);
+        outer.sort_by_key(|&axis| length(axis));
+        let along = outer.pop();
+        Self { member, nest, along, outer, tracks, rows: along.map_or(1, length) }
+    }
+
+    fn writes(&self, buffer: BufferId) -> bool {
+        self.nest.writes.iter().any(|write| write.target.buffer == buffer)
+    }
+
+    fn reads(&self) -> impl Iterator<Item = &'a Access> + use<'a> {
+        self.nest.sources().flat_map(|source| source.accesses())
+    }
+
+    /// Whether it reads what the same track wrote.
+    pub fn is_carry(&self, access: &Access) -> bool {
+        self.writes(access.buffer) && self.tracks.iter().all(|&axis| shift(access, axis) == Some(0))
+    }
+}
+
+/// How far ahead of the reader's own point a temporary of the same nest is read.
+fn shift(access: &Access, axis: usize) -> Option<i64> {
+    access.index[axis].as_shifted_axis().and_then(|(found, shift)| (found == axis).then_some(shift))
+}
+
+/// One stage, for the sizes of a call.
+pub(super) struct Freedom<'a> {
+    pub members: Vec<Loops<'a>>,
+    /// Whether tracks may take blocks of steps.
+    pub has_blocks: bool,
+    pub tracks: usize,
+    /// Into how many slices its rows can be cut, none of which reads another.
+    pub slices: usize,
+    /// Its cost, in multiplications.
+    pub work: usize,
+}
+
+impl<'a> Freedom<'a> {
+    pub fn new(stage: &'a Stage, schedule: &'a Schedule, sizes: &Sizes) -> Self {
+        let members: Vec<_> =
+            stage.members().into_iter().map(|member| Loops::new(member, schedule, sizes)).collect();
+        let mut has_blocks =
+            matches!(stage, Stage::Wavefront(_)) && members.iter().all(|loops| loops.member.sweep.is_some());
+        let mut has_slices = members.iter().all(|loops| loops.rows == members[0].rows);
+        for (position, reader) in members.iter().enumerate() {
+            for access in reader.reads() {
+                let Some(source) = members.iter().position(|loops| loops.writes(access.buffer)) else {
+                    continue;
+                };
+                let read_row = members[source].along.and_then(|axis| access.index[axis].as_axis());
+                has_slices &= read_row.is_some() && read_row == reader.along;
+                has_blocks &= if source != position {
+                    source < position
+                } else if reader.is_carry(access) {
+                    reader.outer.iter().chain(&reader.along).all(|&axis| shift(access, axis) == Some(0))
+                } else {
+                    reader.tracks.iter().all(|&axis| shift(access, axis).is_some_and(|shift| shift <= 0))
+                };
+            }
+        }
+        let work = members.iter().map(|loops| work(loops.nest, sizes)).fold(0, usize::saturating_add);
+        let tracks = members.iter().map(|loops| {
+            loops
+                .tracks
+                .iter()
+                .map(|&axis| loops.nest.axes[axis].extent.get(sizes))
+                .fold(1, usize::saturating_mul)
+        });
+        let tracks = tracks.fold(0, usize::saturating_add);
+        Self { has_blocks, tracks, slices: if has_slices { members[0].rows } else { 1 }, work, members }
+    }
+
+    /// Whether it reads what an earlier stage writes.
+    pub fn needs(&self, earlier: &Self) -> bool {
+        let mut reads = self.members.iter().flat_map(Loops::reads);
+        reads.any(|access| earlier.members.iter().any(|loops| loops.writes(access.buffer)))
+    }
+
+    /// The buffers that one of its tracks writes and another reads.
+    pub fn handed_over(&self) -> impl Iterator<Item = BufferId> {
+        let reads =
+            self.members.iter().flat_map(|loops| loops.reads().filter(|access| !loops.is_carry(access)));
+        reads
+            .map(|access| access.buffer)
+            .filter(|&buffer| self.members.iter().any(|loops| loops.writes(buffer)))
+    }
+
+    /// The most steps that any track takes, where that does not depend on the call.
+    pub fn longest_track(&self) -> usize {
+        let length = |loops: &Loops| match loops.member.sweep.map(|axis| loops.nest.axes[axis].extent) {
+            Some(Extent::Fixed(length)) => length,
+            _ => usize::MAX,
+        };
+        self.members.iter().map(length).fold(1, usize::max)
+    }
+}
+
+fn work(nest: &Nest, sizes: &Sizes) -> usize {
+    let each = nest.cell.values().map(|node| match node.op() {
+        Some(Op::MatMul) => {
+            let terms = nest.cell[node.args()[1]].shape.as_matrix().map_or(1, |[_, k, _]| k);
+            node.shape.elements().saturating_mul(terms)
+        }
+        Some(_) => node.shape.elements() * ELEMENT_WORK,
+        None => node.shape.width(),
+    });
+    nest.axes
+        .iter()
+        .map(|axis| axis.extent.get(sizes))
+        .fold(each.fold(0, usize::saturating_add), usize::saturating_mul)
+}

@@ -1,0 +1,125 @@
+//! Streams: their results, their refusals, and that a step never calls the allocator.
+
+mod common;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use common::random::{random_nests, random_tangle};
+use wavefold::models::{Kind, Stack};
+use wavefold::{Array, Arrays, Device, Model, Options, Runner};
+
+thread_local! {
+    static ALLOCATOR_CALLS: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATOR_CALLS.set(ALLOCATOR_CALLS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, data: *mut u8, layout: Layout) {
+        ALLOCATOR_CALLS.set(ALLOCATOR_CALLS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(data, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn allocator_calls(work: impl FnOnce()) -> usize {
+    let before = ALLOCATOR_CALLS.get();
+    work();
+    ALLOCATOR_CALLS.get() - before
+}
+
+fn load(model: &Model) -> Runner {
+    model.load(&Device::cpu(), &Options::new()).unwrap()
+}
+
+fn load_stack(stack: &Stack) -> Runner {
+    load(&stack.model(&stack.random_weights(1).unwrap()).unwrap())
+}
+
+#[test]
+fn no_step_of_a_library_cell_allocates() {
+    assert_eq!(allocator_calls(|| drop(std::hint::black_box(Box::new(1)))), 2);
+    for &kind in Kind::ALL {
+        // The second is large enough for a runner to start threads.
+        for (hidden, batch, length) in [(18, 1, 1), (64, 8, 30)] {
+            let stack = Stack::new(kind, hidden, 3).input_width(5);
+            let inputs = stack.random_inputs(batch, length, 2).unwrap();
+            let mut stream = load_stack(&stack).stream(&inputs, &[("h_0", "h_n")]).unwrap();
+            let steps = || {
+                for _ in 0..3 {
+                    stream.input_mut("input").unwrap().fill(0.5);
+                    stream.step().unwrap();
+                    assert!(stream.output("output").unwrap().iter().any(|&value| value != 0.0));
+                }
+            };
+            assert_eq!(allocator_calls(steps), 0, "{stack:?}");
+        }
+    }
+}
+
+#[test]
+fn no_step_of_a_random_model_allocates() {
+    let mut streamed = 0;
+    for (model, inputs) in (0..24).flat_map(|seed| [random_nests(seed), random_tangle(seed)]) {
+        let mut runner = load(&model);
+        // Some have an empty list.
+        let Ok(mut stream) = runner.stream(&inputs, &[]) else { continue };
+        assert_eq!(allocator_calls(|| (0..2).for_each(|_| stream.step().unwrap())), 0);
+        for (name, array) in runner.run(&inputs).unwrap().iter() {
+            assert_eq!(stream.output(name).unwrap(), array.data());
+        }
+        streamed += 1;
+    }
+    assert!(streamed >= 24, "only {streamed} models were streamed");
+}
+
+#[test]
+fn streams_on_many_threads_each_give_what_one_long_call_does() {
+    let (stack, width) = (Stack::new(Kind::Lstm, 20, 2), 20);
+    let mut runner = load_stack(&stack);
+    std::thread::scope(|scope| {
+        for seed in 0..4 {
+            let mut inputs = stack.random_inputs(1, 50, seed).unwrap();
+            let whole = runner.run(&inputs).unwrap();
+            let signal = inputs.insert("input", Array::zeros([1, 1, width])).unwrap();
+            let mut stream = runner.stream(&inputs, &[("h_0", "h_n"), ("c_0", "c_n")]).unwrap();
+            scope.spawn(move || {
+                for (frame, expected) in signal.data().chunks(width).zip(whole["output"].data().chunks(width))
+                {
+                    stream.input_mut("input").unwrap().copy_from_slice(frame);
+                    stream.step().unwrap();
+                    assert_eq!(stream.output("output").unwrap(), expected);
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn a_stream_refuses_unknown_names_unlike_shapes_and_empty_lists() {
+    let stack = Stack::new(Kind::Gru, 4, 2);
+    let (runner, inputs) = (load_stack(&stack), stack.random_inputs(1, 1, 2).unwrap());
+    let refusal = |inputs: &Arrays, carry| runner.stream(inputs, &[carry]).unwrap_err().to_string();
+    assert_eq!(
+        refusal(&inputs, ("weight_hh", "h_n")),
+        "there is no input `weight_hh` among [`input`, `h_0`]"
+    );
+    assert_eq!(refusal(&inputs, ("h_0", "c_n")), "there is no output `c_n` among [`output`, `h_n`]");
+    assert_eq!(
+        refusal(&inputs, ("h_0", "output")),
+        "output `output` of shape [1, 1, 4] cannot be carried to input `h_0` of shape [2, 1, 4]"
+    );
+    let empty = stack.random_inputs(1, 0, 2).unwrap();
+    assert_eq!(refusal(&empty, ("h_0", "h_n")), "a stream needs `length` to be at least 1");
+}
