@@ -6,7 +6,9 @@ use std::path::Path;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use wavefold::{Array, Arrays, Device, List, Model, Options, Precision, Stage, Tensor, dims, record};
+use wavefold::{
+    Array, Arrays, Device, List, Model, Options, Precision, Scenario, Stage, Tensor, dims, record,
+};
 
 const BATCH: usize = 32;
 const HIDDEN: usize = 64;
@@ -64,7 +66,10 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let (source, what) = match device.is_gpu() {
         true => (runner.inspect(Stage::Cuda)?, "that ran"),
-        false => (model.inspect(Stage::Cuda, &options, "sm_90a", &[("batch", BATCH)])?, "for an H100"),
+        false => (
+            model.inspect(Stage::Cuda, &Scenario::new().options(&options).size("batch", BATCH))?,
+            "for an H100",
+        ),
     };
     let path = Path::new("target").join("stacked_lstm.cu");
     fs::create_dir_all("target")?;

@@ -84,6 +84,11 @@ impl Array {
         Arc::into_inner(self.data)
     }
 
+    /// The numbers as files store them.
+    pub(crate) fn to_le_bytes(&self) -> Vec<u8> {
+        self.data.iter().flat_map(|number| number.to_le_bytes()).collect()
+    }
+
     /// Zeros, or an error where [`zeros`](Self::zeros) would abort.
     pub(crate) fn try_zeros(shape: Vec<usize>) -> Result<Self> {
         let (mut data, count) = (Vec::new(), element_count(&shape));
@@ -107,6 +112,32 @@ impl Array {
 /// The product of the dimensions; saturates instead of overflowing.
 pub(crate) fn element_count(shape: &[usize]) -> usize {
     shape.iter().copied().fold(1, usize::saturating_mul)
+}
+
+/// Room for this many numbers, or an error where `Vec` would abort.
+pub(crate) fn reserve(count: usize) -> Result<Vec<f32>> {
+    let mut data = Vec::new();
+    let full = |_| Error::OutOfMemory(format!("main memory has no room for {count} numbers"));
+    data.try_reserve_exact(count).map_err(full)?;
+    Ok(data)
+}
+
+/// The nearest `f32`, unless only an infinity is near.
+pub(crate) fn from_f64(number: f64) -> Result<f32, String> {
+    match number as f32 {
+        rounded if rounded.is_infinite() && number.is_finite() => {
+            Err(format!("{number:e} is beyond the range of f32"))
+        }
+        rounded => Ok(rounded),
+    }
+}
+
+/// The same integer, in the range where `f32` has them all.
+pub(crate) fn from_integer(number: i128) -> Result<f32, String> {
+    if number.unsigned_abs() > 1 << f32::MANTISSA_DIGITS {
+        return Err(format!("the integer {number} is beyond ±2^24, so it cannot be held exactly"));
+    }
+    Ok(number as f32)
 }
 
 impl fmt::Debug for Array {

@@ -45,39 +45,69 @@ impl Stage {
     }
 }
 
+/// The GPU, options and run-time sizes that [`Model::inspect`] and [`Model::draw`] assume.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Scenario {
+    arch: String,
+    options: Options,
+    sizes: Vec<(String, usize)>,
+}
+
+impl Scenario {
+    /// A typical `sm_90a` card, the default options, and 64 for every run-time size.
+    pub fn new() -> Self {
+        Self { arch: "sm_90a".into(), options: Options::new(), sizes: Vec::new() }
+    }
+
+    /// Plans for a typical card of this architecture, such as `sm_80`.
+    pub fn arch(self, arch: impl Into<String>) -> Self {
+        Self { arch: arch.into(), ..self }
+    }
+
+    /// Plans under these options.
+    pub fn options(self, options: &Options) -> Self {
+        Self { options: options.clone(), ..self }
+    }
+
+    /// Sets the run-time size of this name, such as `batch`.
+    pub fn size(mut self, name: impl Into<String>, size: usize) -> Self {
+        self.sizes.push((name.into(), size));
+        self
+    }
+}
+
+impl Default for Scenario {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Model {
-    /// One stage of compiling the model for a typical GPU of an architecture, such as `sm_90a`. Needs no GPU.
-    ///
-    /// `sizes` gives the run-time sizes to plan for, by name. Any left out are 64.
+    /// One stage of compiling the model, as text. Needs no GPU.
     ///
     /// ```
     /// use wavefold::models::{Kind, Stack};
-    /// use wavefold::{Options, Stage};
+    /// use wavefold::{Scenario, Stage};
     ///
     /// let stack = Stack::new(Kind::Gru, 32, 3);
     /// let model = stack.model(&stack.random_weights(1)?)?;
-    /// let source = model.inspect(Stage::Cuda, &Options::new(), "sm_90a", &[("batch", 16)])?;
+    /// let source = model.inspect(Stage::Cuda, &Scenario::new().arch("sm_80").size("batch", 16))?;
     /// assert!(source.contains("__global__"));
     /// # Ok::<(), wavefold::Error>(())
     /// ```
-    pub fn inspect(
-        &self,
-        stage: Stage,
-        options: &Options,
-        arch: &str,
-        sizes: &[(&str, usize)],
-    ) -> Result<String> {
-        let arch = choose("architecture", arch, &Target::ARCHITECTURES)?;
+    pub fn inspect(&self, stage: Stage, scenario: &Scenario) -> Result<String> {
+        let arch = choose("architecture", &scenario.arch, &Target::ARCHITECTURES)?;
         let target = Target::named(arch).expect("every listed architecture has a typical card");
-        let sizes = self.sizes_by_name(sizes)?;
-        stage.show(self, || pipeline::plan(self, &pipeline::request(self, options, target), &sizes))
+        let (request, sizes) = (pipeline::request(self, &scenario.options, target), self.sizes_in(scenario)?);
+        stage.show(self, || pipeline::plan(self, &request, &sizes))
     }
 
-    pub(crate) fn sizes_by_name(&self, given: &[(&str, usize)]) -> Result<Sizes> {
+    pub(crate) fn sizes_in(&self, scenario: &Scenario) -> Result<Sizes> {
         let names = &self.program().sizes;
         let given_sizes = || names.iter().filter(|&(size, _)| !self.program().formulas.derives(size));
         let mut sizes = names.map(|_| DEFAULT_SIZE);
-        for &(name, value) in given {
+        for &(ref name, value) in &scenario.sizes {
             let Some((size, _)) = given_sizes().find(|(_, other)| *other == name) else {
                 let known = if names.is_empty() {
                     "none".into()

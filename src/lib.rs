@@ -5,10 +5,12 @@
 //! [`Arrays`] from [`Arrays`]. [`Model::interpret`] defines what the results should be.
 
 mod array;
+mod convert;
 mod draw;
 mod dsl;
 mod error;
 mod files;
+mod import;
 mod inspect;
 #[doc(hidden)]
 pub mod internal;
@@ -16,20 +18,23 @@ mod model;
 pub mod models;
 mod options;
 mod pipeline;
+mod ports;
 mod precision;
 mod run;
-mod torch;
 
 pub use array::{Array, Arrays};
+pub use convert::Element;
 pub use draw::Format;
 #[doc(hidden)]
 pub use dsl::Handle;
 pub use dsl::{BoolTensor, Dense, Dim, IntTensor, Io, List, Ragged, Tensor, Value};
 pub use error::{Error, Result};
-pub use files::{read_arrays, write_arrays};
-pub use inspect::Stage;
+pub use files::{read_array, read_arrays, write_arrays};
+pub use import::{Import, Nonlinearity};
+pub use inspect::{Scenario, Stage};
 pub use model::Model;
 pub use options::{Options, Strategy};
+pub use ports::Port;
 pub use precision::Precision;
 pub use run::{
     Device, DeviceArray, DeviceArrays, KernelProfile, KernelResources, Profile, Role, Runner, Stream,

@@ -132,6 +132,10 @@ impl Model {
         self.weight(input).map_or(&[], Array::data)
     }
 
+    pub(crate) fn source(&self, input: InputId) -> &Source {
+        &self.sources[input]
+    }
+
     /// The numbers of an input, if it is a weight.
     pub(crate) fn weight(&self, input: InputId) -> Option<&Array> {
         match &self.sources[input] {
@@ -245,7 +249,7 @@ impl Model {
 }
 
 /// Every dimension of the array that holds a value of this type.
-fn extents(ty: &Type) -> impl Iterator<Item = Extent> {
+pub(crate) fn extents(ty: &Type) -> impl Iterator<Item = Extent> {
     ty.lists.iter().copied().chain(ty.shape.0.iter().map(|&length| Extent::Fixed(length)))
 }
 

@@ -86,7 +86,7 @@ fn run_names_the_cause_of_a_failure() {
     write_arrays(project.folder.path().join("wide"), &wide).unwrap();
     project.refuse("run model --inputs wide --output out", "the model takes [length, batch, 3]");
     project.refuse("run absent --inputs inputs --output out", "absent: cannot read it");
-    project.refuse("run inputs --inputs inputs --output out", "found no `torch.nn.LSTM`");
+    project.refuse("run inputs --inputs inputs --output out", "found no recurrent module");
     project.refuse("run model --inputs inputs --output out --module rnn", "no recurrent module `rnn`");
     project.refuse("run model --inputs inputs --output absent/out", "cannot write it");
     project.refuse("run model --inputs inputs --output out --precision f8", "f32, tf32, f16, bf16");

@@ -9,7 +9,7 @@ use common::suites::{self, STEPPED, hopper};
 use common::trial::{Exchange, Trial};
 use regex::Regex;
 use wavefold::models::{Direction, Kind, Stack};
-use wavefold::{Array, Arrays, IntTensor, List, Model, Precision, Stage, Strategy, Tensor, dims};
+use wavefold::{Array, Arrays, IntTensor, List, Model, Precision, Scenario, Stage, Strategy, Tensor, dims};
 
 fn is_resident(trial: &Trial) -> Outcome {
     if trial.plan(&hopper())?.is_resident() { Ok(()) } else { Err("it is not resident".into()) }
@@ -93,8 +93,11 @@ fn a_stack_too_deep_for_the_gpu_takes_passes_and_chunks() {
 #[test]
 fn a_new_length_gives_the_same_cuda() {
     check_all(suites::every_way(&hopper()), |trial| {
-        let cuda =
-            |length| trial.model.inspect(Stage::Cuda, &trial.options(), "sm_90a", &[("length", length)]);
+        let cuda = |length| {
+            trial
+                .model
+                .inspect(Stage::Cuda, &Scenario::new().options(&trial.options()).size("length", length))
+        };
         if cuda(1)? == cuda(100_000)? { Ok(()) } else { Err("the source changed".into()) }
     });
 }

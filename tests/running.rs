@@ -2,8 +2,8 @@
 
 use wavefold::models::{Kind, Stack};
 use wavefold::{
-    Array, Arrays, Device, DeviceArrays, Error, List, Model, Options, Precision, Role, Runner, Stage,
-    Strategy, Tensor, dims,
+    Array, Arrays, Device, DeviceArrays, Error, List, Model, Options, Precision, Role, Runner, Scenario,
+    Stage, Strategy, Tensor, dims,
 };
 
 fn stack(kind: Kind) -> Stack {
@@ -145,8 +145,9 @@ fn a_profile_accounts_for_time_and_memory() {
 #[test]
 fn inspecting_names_a_bad_architecture_or_size() {
     let model = model(Kind::Lstm);
-    let problem =
-        |arch, size| model.inspect(Stage::Plan, &Options::new(), arch, &[size]).unwrap_err().to_string();
+    let problem = |arch, (name, size)| {
+        model.inspect(Stage::Plan, &Scenario::new().arch(arch).size(name, size)).unwrap_err().to_string()
+    };
     assert!(problem("sm_70", ("batch", 1)).starts_with("unknown architecture `sm_70`; choose from sm_80"));
     assert_eq!(problem("sm_80", ("rows", 1)), "unknown size `rows`; the model has `length`, `batch`");
     assert_eq!(problem("sm_80", ("batch", 0)), "`batch` must be at least 1 to plan for it");

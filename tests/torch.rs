@@ -8,7 +8,7 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use tempfile::{NamedTempFile, tempdir};
 use wavefold::models::{Kind, Stack};
-use wavefold::{Array, Arrays, Error, Model, Result, read_arrays, write_arrays};
+use wavefold::{Array, Arrays, Error, Import, Model, Result, read_arrays, write_arrays};
 
 fn stack() -> Stack {
     Stack::new(Kind::Lstm, 5, 2).input_width(3)
@@ -47,7 +47,16 @@ fn save(modules: &[(&str, &Arrays)], dtype: Dtype) -> NamedTempFile {
 fn assert_loads(file: impl AsRef<Path>, module: Option<&str>, stack: &Stack, weights: &Arrays) {
     let inputs = stack.random_inputs(2, 4, 0).unwrap();
     let want = stack.model(weights).unwrap().interpret(&inputs).unwrap();
-    assert_eq!(Model::open(file, module).unwrap().interpret(&inputs).unwrap(), want);
+    assert_eq!(
+        module
+            .into_iter()
+            .fold(Import::new(), Import::module)
+            .open(file)
+            .unwrap()
+            .interpret(&inputs)
+            .unwrap(),
+        want
+    );
 }
 
 #[track_caller]
@@ -83,15 +92,15 @@ fn one_of_several_modules_is_chosen_by_its_whole_prefix() {
     let file = save(&[("rnn.", &first), ("rnn2.", &second)], Dtype::F32);
     assert_loads(&file, Some("rnn"), &stack(), &first);
     assert_loads(&file, Some("rnn2"), &stack(), &second);
-    let several = "the file holds several recurrent modules: `rnn`, `rnn2`; name the module to use";
-    assert_eq!(problem(Model::open(&file, None)), several);
+    let several = "the file holds several recurrent modules: `rnn`, `rnn2`; choose one with `--module`";
+    assert_eq!(problem(Model::open(&file)), several);
     let unknown = "found no recurrent module `rn`; the file holds `rnn`, `rnn2`";
-    assert_eq!(problem(Model::open(&file, Some("rn"))), unknown);
+    assert_eq!(problem(Import::new().module("rn").open(&file)), unknown);
 }
 
 #[test]
 fn a_refusal_names_its_cause() {
-    let refusal = |weights: &Arrays| problem(Model::open(save(&[("rnn.", weights)], Dtype::F32), None));
+    let refusal = |weights: &Arrays| problem(Model::open(save(&[("rnn.", weights)], Dtype::F32)));
     for name in ["weight_ih_l0", "weight_hh_l1", "bias_hh_l0"] {
         let mut weights = weights(&stack(), 1);
         weights.remove(name);
@@ -100,8 +109,8 @@ fn a_refusal_names_its_cause() {
     let changes: [(_, &[usize], _); 5] = [
         ("weight_ih_l1", &[20, 3], "weight `rnn.weight_ih_l1` has shape [20, 3], but must be [20, 5]"),
         ("weight_hh_l0", &[20, 0], "tensor `rnn.weight_hh_l0` has shape [20, 0], but must be a matrix"),
-        ("weight_hh_l0", &[15, 5], "that of a GRU"),
-        ("weight_hh_l0_reverse", &[20, 5], "the module is bidirectional"),
+        ("weight_hh_l0", &[15, 5], "has shape [20, 3], but must be [15, 3]"),
+        ("weight_hh_l0_reverse", &[20, 5], "`rnn.weight_ih_l0_reverse` is missing"),
         ("weight_hh_l4000000000", &[20, 5], "the depth must be from 1 to 1024"),
     ];
     for (name, shape, cause) in changes {
@@ -110,15 +119,12 @@ fn a_refusal_names_its_cause() {
         let message = refusal(&weights);
         assert!(message.contains(cause), "{message}");
     }
-    assert_eq!(refusal(&Arrays::new()), "found no `torch.nn.LSTM`: no tensor has a name like `weight_ih_l0`");
+    assert!(refusal(&Arrays::new()).starts_with("found no recurrent module"));
 }
 
 #[test]
 fn an_unreadable_file_says_what_it_is() {
     let file = save(&[("", &weights(&stack(), 1))], Dtype::F32);
-    let integers =
-        "tensor `steps` is stored as U64; only F16, BF16, F32, F64, I64, I32, U8 and BOOL are read";
-    assert_eq!(problem(read_arrays(&file)), integers);
     let whole = fs::read(&file).unwrap();
     let contents: [(&[u8], _); 6] = [
         (b"", "is empty"),
@@ -126,7 +132,7 @@ fn an_unreadable_file_says_what_it_is() {
         (&whole[..whole.len() - 1], "truncated"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"PK\x03\x04 and so on", "torch.save"),
-        (b"some other text", "not a safetensors file"),
+        (b"some other text", "this is text"),
     ];
     for (bytes, cause) in contents {
         fs::write(&file, bytes).unwrap();

@@ -3,7 +3,7 @@
 mod support;
 
 use support::{noise, run_checked};
-use wavefold::{Arrays, List, Model, Options, Stage, Tensor, dims, record};
+use wavefold::{Arrays, List, Model, Scenario, Stage, Tensor, dims, record};
 
 const HIDDEN: usize = 32;
 const DEPTH: usize = 4;
@@ -44,7 +44,7 @@ fn main() -> wavefold::Result<()> {
     run_checked(&model, &Arrays::from([("input", noise("input", &[4, 10, HIDDEN]))]))?;
 
     // The compiler has never seen this cell, and still keeps its weights on chip. Planning needs no GPU.
-    let plan = model.inspect(Stage::Plan, &Options::new(), "sm_90a", &[("batch", 4)])?;
+    let plan = model.inspect(Stage::Plan, &Scenario::new().size("batch", 4))?;
     assert!(plan.contains("resident") && !plan.contains("not resident"));
     Ok(())
 }

@@ -5,14 +5,15 @@ use std::fs;
 use std::path::Path;
 
 use wavefold::models::{Kind, Stack};
-use wavefold::{Format, Options, Precision, Stage};
+use wavefold::{Format, Options, Precision, Scenario, Stage};
 
 fn main() -> Result<(), Box<dyn Error>> {
     // The library's cells are written in the same language as yours.
     let stack = Stack::new(Kind::RnnTanh, 64, 4);
     let model = stack.model(&stack.random_weights(1)?)?;
-    let (options, sizes) = (Options::new().precision(Precision::F16), [("batch", 32), ("length", 10)]);
-    let inspect = |stage| model.inspect(stage, &options, "sm_90a", &sizes);
+    let options = Options::new().precision(Precision::F16);
+    let scenario = Scenario::new().arch("sm_90a").options(&options).size("batch", 32).size("length", 10);
+    let inspect = |stage| model.inspect(stage, &scenario);
 
     // The three loops became one nest, over the batch (i0), the layers (i1) and time (i2). A point reads only
     // the layer below and the step before, so all points with the same k = i1 + i2 can run at once.
@@ -30,8 +31,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let folder = Path::new("target").join("tutorial");
     fs::create_dir_all(&folder)?;
     fs::write(folder.join("kernels.cu"), cuda)?;
-    fs::write(folder.join("schedule.svg"), model.draw(Stage::Schedule, Format::Svg, &sizes)?)?;
-    fs::write(folder.join("nests.dot"), model.draw(Stage::Nests, Format::Dot, &sizes)?)?;
+    fs::write(folder.join("schedule.svg"), model.draw(Stage::Schedule, Format::Svg, &scenario)?)?;
+    fs::write(folder.join("nests.dot"), model.draw(Stage::Nests, Format::Dot, &scenario)?)?;
     println!("kernels.cu, schedule.svg and nests.dot are in {}", folder.display());
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, ValueEnum};
 use wavefold::models::Kind;
-use wavefold::{Error, Options, Precision, Stage, Strategy};
+use wavefold::{Error, Import, Nonlinearity, Options, Precision, Stage, Strategy};
 use wavefold_ir::join;
 
 /// Compiles recurrent networks to fused GPU kernels, and runs them.
@@ -101,12 +101,24 @@ pub struct Compilation {
     /// Do without thread block clusters, as GPUs before Hopper must
     #[arg(long)]
     no_clusters: bool,
-    /// The prefix of the LSTM's keys, if the file holds several recurrent modules
+    /// The prefix of the module's keys, if a state dict holds several recurrent modules
     #[arg(long, value_name = "PREFIX")]
-    pub module: Option<String>,
+    module: Option<String>,
+    /// A state dict's input and output are [batch, length, width]
+    #[arg(long)]
+    batch_first: bool,
+    /// The activation of a torch.nn.RNN, which its state dict does not record [default: tanh]
+    #[arg(long, value_parser = one_of(Nonlinearity::ALL))]
+    nonlinearity: Option<Nonlinearity>,
 }
 
 impl Compilation {
+    pub fn import(&self) -> Import {
+        let import = Import::new().batch_first(self.batch_first);
+        let import = self.module.iter().fold(import, Import::module);
+        self.nonlinearity.into_iter().fold(import, Import::nonlinearity)
+    }
+
     pub fn options(&self) -> Options {
         Options::new().precision(self.precision).strategy(self.strategy).clusters(!self.no_clusters)
     }

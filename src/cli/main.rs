@@ -8,7 +8,8 @@ use std::process::ExitCode;
 use clap::Parser;
 use wavefold::models::{Kind, Stack};
 use wavefold::{
-    Arrays, Device, Error, Format, Model, Result, Runner, Strategy, internal, read_arrays, write_arrays,
+    Arrays, Device, Error, Format, Model, Result, Runner, Scenario, Strategy, internal, read_arrays,
+    write_arrays,
 };
 use wavefold_ir::join;
 
@@ -44,8 +45,8 @@ fn execute(command: Command) -> Result<String> {
 
 fn load(call: &Call) -> Result<(Runner, Arrays)> {
     let asked = &call.compilation;
-    let model = Model::open(&call.model, asked.module.as_deref())?;
     let inputs = read_arrays(&call.inputs)?;
+    let model = asked.import().inputs_like(&inputs).open(&call.model)?;
     let device = match call.device {
         DeviceChoice::Auto => Device::best(),
         DeviceChoice::Cpu => Device::cpu(),
@@ -78,16 +79,20 @@ fn inspect(arguments: &Inspect) -> Result<String> {
             return Err(Error::Argument(format!("`{path}` is neither a file nor a library cell ({cells})")));
         }
         _ => {
-            let model = Model::open(path, compilation.module.as_deref())?;
+            let model = compilation.import().open(path)?;
             shape.map_or(Ok(()), |shape| check_shape(&model, shape))?;
             model
         }
     };
-    let sizes = [("batch", batch), ("length", length)];
+    let scenario = Scenario::new()
+        .arch(arch)
+        .options(&compilation.options())
+        .size("batch", batch)
+        .size("length", length);
     match format {
-        FormatChoice::Text => model.inspect(*stage, &compilation.options(), arch, &sizes),
-        FormatChoice::Svg => model.draw(*stage, Format::Svg, &sizes),
-        FormatChoice::Dot => model.draw(*stage, Format::Dot, &sizes),
+        FormatChoice::Text => model.inspect(*stage, &scenario),
+        FormatChoice::Svg => model.draw(*stage, Format::Svg, &scenario),
+        FormatChoice::Dot => model.draw(*stage, Format::Dot, &scenario),
     }
 }
 

@@ -8,7 +8,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::error::{Error, Result, choose};
-use crate::{Model, Stage};
+use crate::{Model, Scenario, Stage};
 
 const LONGEST_LINE: usize = 120;
 
@@ -31,21 +31,21 @@ impl Model {
     /// A picture of one stage: [`Stage::Schedule`] as [`Format::Svg`] is the iteration space with its
     /// hyperplanes, and [`Stage::Nests`] as [`Format::Dot`] is the dataflow graph. Any other pair is an error.
     ///
-    /// `sizes` is as for [`inspect`](Self::inspect), and the graph ignores it. Of a long axis, only the start is drawn.
+    /// Only the iteration space depends on the scenario, through its sizes. Of a long axis, only the start is drawn.
     ///
     /// ```
     /// use wavefold::models::{Kind, Stack};
-    /// use wavefold::{Format, Stage};
+    /// use wavefold::{Format, Scenario, Stage};
     ///
     /// let stack = Stack::new(Kind::Gru, 32, 3);
     /// let model = stack.model(&stack.random_weights(1)?)?;
-    /// assert!(model.draw(Stage::Schedule, Format::Svg, &[("length", 10)])?.starts_with("<svg"));
+    /// assert!(model.draw(Stage::Schedule, Format::Svg, &Scenario::new().size("length", 10))?.starts_with("<svg"));
     /// # Ok::<(), wavefold::Error>(())
     /// ```
-    pub fn draw(&self, stage: Stage, format: Format, sizes: &[(&str, usize)]) -> Result<String> {
+    pub fn draw(&self, stage: Stage, format: Format, scenario: &Scenario) -> Result<String> {
         match (stage, format) {
             (Stage::Schedule, Format::Svg) => {
-                Ok(space::draw(self.name(), self.schedule(), &self.sizes_by_name(sizes)?))
+                Ok(space::draw(self.name(), self.schedule(), &self.sizes_in(scenario)?))
             }
             (Stage::Nests, Format::Dot) => Ok(dataflow::draw(self.name(), self.schedule())),
             _ => Err(Error::Argument(format!(

@@ -10,6 +10,17 @@ use crate::{Array, Arrays, BoolTensor, IntTensor, Io, List, Ragged, Tensor, dims
 type Seq = List<Tensor>;
 type Step<W, const N: usize> = fn(W, [Tensor; N], Tensor) -> [Tensor; N];
 
+/// Where the batch is among the dimensions of a stack's inputs and outputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Layout {
+    /// After the length.
+    TimeFirst,
+    /// Before the length, and still after the layers of a state.
+    BatchFirst,
+    /// Nowhere. `lengths` then holds one number, with or without a dimension.
+    Unbatched { is_length_scalar: bool },
+}
+
 /// Defines a stack whose weights have been checked.
 pub(super) fn define(io: &Io, stack: &Stack, weights: &Arrays) {
     let layers = Layers { io, stack, weights };
@@ -72,16 +83,13 @@ impl Layers<'_> {
     fn define<W: Weights, const N: usize>(&self, step: Step<W, N>) {
         let Self { io, stack, .. } = self;
         let states = stack.kind.states();
-        let input: List<Seq> = io.input("input", dims!["length", "batch", stack.layer_input_width(0)]);
-        let starts: [List<List<Tensor>>; N] = from_fn(|index| {
-            let dims = dims![stack.depth * stack.directions(), "batch", stack.state_width(states[index])];
-            io.optional_input(&format!("{}_0", states[index]), dims)
-        });
-        let lengths = stack.is_ragged.then(|| io.input::<List<IntTensor>>("lengths", dims!["batch"]));
+        let (input, starts) =
+            (self.input(), states.iter().map(|state| self.start(state)).collect::<Vec<_>>());
+        let lengths = stack.is_ragged.then(|| self.lengths());
         let resets =
             stack.has_resets.then(|| io.input::<List<List<BoolTensor>>>("reset", dims!["length", "batch"]));
         let extras = List::zip_all(lengths).zip(List::zip_all(resets.map(List::transpose)));
-        let batch = input.transpose().zip(List::zip_all(starts.map(List::transpose))).zip(extras);
+        let batch = input.zip(List::zip_all(starts)).zip(extras);
 
         let results = batch.map(|((xs, starts), (length, resets))| {
             let row = Row {
@@ -99,9 +107,45 @@ impl Layers<'_> {
         });
 
         let (output, ends) = results.unzip();
-        io.output("output", output.transpose());
+        let give = |name: &str, rows: List<Seq>| match stack.layout {
+            Layout::Unbatched { .. } => io.output(name, rows.first()),
+            Layout::BatchFirst if name == "output" => io.output(name, rows),
+            _ => io.output(name, rows.transpose()),
+        };
+        give("output", output);
         for (state, end) in states.iter().zip(ends.unzip_all()) {
-            io.output(&format!("{state}_n"), end.transpose());
+            give(&format!("{state}_n"), end);
+        }
+    }
+
+    /// The sequence of each row.
+    fn input(&self) -> List<Seq> {
+        let (io, width) = (self.io, self.stack.layer_input_width(0));
+        match self.stack.layout {
+            Layout::TimeFirst => io.input::<List<Seq>>("input", dims!["length", "batch", width]).transpose(),
+            Layout::BatchFirst => io.input("input", dims!["batch", "length", width]),
+            Layout::Unbatched { .. } => List::repeat(io.input("input", dims!["length", width]), 1),
+        }
+    }
+
+    /// One initial state of each row, layer by layer.
+    fn start(&self, state: &str) -> List<Seq> {
+        let Self { io, stack, .. } = self;
+        let (name, layers, width) =
+            (format!("{state}_0"), stack.depth * stack.directions(), stack.state_width(state));
+        match stack.layout {
+            Layout::Unbatched { .. } => List::repeat(io.optional_input(&name, dims![layers, width]), 1),
+            _ => io.optional_input::<List<Seq>>(&name, dims![layers, "batch", width]).transpose(),
+        }
+    }
+
+    fn lengths(&self) -> List<IntTensor> {
+        match self.stack.layout {
+            Layout::Unbatched { is_length_scalar: true } => {
+                List::repeat(self.io.input("lengths", dims![]), 1)
+            }
+            Layout::Unbatched { .. } => self.io.input("lengths", dims![1]),
+            _ => self.io.input("lengths", dims!["batch"]),
         }
     }
 

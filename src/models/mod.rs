@@ -19,4 +19,5 @@ mod stack;
 
 pub use direction::Direction;
 pub use kind::Kind;
+pub(crate) use layers::Layout;
 pub use stack::Stack;

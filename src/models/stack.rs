@@ -6,7 +6,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use super::parameters::{self, Parameter};
-use super::{Direction, Kind, layers};
+use super::{Direction, Kind, Layout, layers};
 use crate::array::element_count;
 use crate::{Array, Arrays, Error, Model, Result};
 
@@ -30,6 +30,7 @@ pub struct Stack {
     pub(super) direction: Direction,
     pub(super) is_ragged: bool,
     pub(super) has_resets: bool,
+    pub(super) layout: Layout,
     input_width: Option<usize>,
     projection: Option<usize>,
 }
@@ -45,6 +46,7 @@ impl Stack {
             direction: Direction::Forward,
             is_ragged: false,
             has_resets: false,
+            layout: Layout::TimeFirst,
             input_width: None,
             projection: None,
         }
@@ -80,6 +82,11 @@ impl Stack {
     /// layer. Only a forward stack can have it.
     pub fn resets(self) -> Self {
         Self { has_resets: true, ..self }
+    }
+
+    /// Sets how the model's inputs and outputs are arranged. [`random_inputs`](Self::random_inputs) ignores it.
+    pub(crate) fn layout(self, layout: Layout) -> Self {
+        Self { layout, ..self }
     }
 
     /// The model with these weights, named and shaped as [`Kind`] says.

@@ -1,0 +1,146 @@
+//! Models from the files of other frameworks.
+
+mod keys;
+mod torch;
+
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
+
+use crate::error::{Error, Result, choose};
+use crate::files::{self, Content};
+use crate::{Arrays, Model};
+
+/// How to read a model from a file, where the file alone does not say. [`Model::open`] takes the defaults.
+///
+/// ```no_run
+/// use wavefold::{Import, Nonlinearity};
+///
+/// let model = Import::new()
+///     .module("encoder.rnn")
+///     .batch_first(true)
+///     .nonlinearity(Nonlinearity::Relu)
+///     .open("model.safetensors")?;
+/// # Ok::<(), wavefold::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Import {
+    module: Option<String>,
+    batch_first: bool,
+    nonlinearity: Option<Nonlinearity>,
+    ragged: bool,
+    /// The name and shape of each input of an example call.
+    example: Vec<(String, Vec<usize>)>,
+}
+
+impl Model {
+    /// Reads an ONNX graph, or a safetensors state dict that holds one `torch.nn.LSTM`, `GRU`, `RNN` or one of their
+    /// cells. The content tells which, whatever the file's name. [`Import`] has the options.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Import::new().open(path)
+    }
+}
+
+impl Import {
+    /// The defaults, which for a state dict are PyTorch's.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Chooses among a state dict's recurrent modules, by the whole prefix of its keys without the last dot.
+    pub fn module(self, prefix: impl Into<String>) -> Self {
+        Self { module: Some(prefix.into()), ..self }
+    }
+
+    /// Makes a state dict's `input` and `output` `[batch, length, width]`. States keep their layers first.
+    pub fn batch_first(self, batch_first: bool) -> Self {
+        Self { batch_first, ..self }
+    }
+
+    /// Sets the activation of a `torch.nn.RNN`, which its state dict does not record. It is otherwise tanh.
+    pub fn nonlinearity(self, nonlinearity: Nonlinearity) -> Self {
+        Self { nonlinearity: Some(nonlinearity), ..self }
+    }
+
+    /// Gives a state dict the input `lengths` `[batch]`, as [`Stack::ragged`](crate::models::Stack::ragged) does.
+    pub fn ragged(self, ragged: bool) -> Self {
+        Self { ragged, ..self }
+    }
+
+    /// Settles what the file leaves open from the names and shapes of one call's inputs. A state dict becomes ragged
+    /// if they include `lengths`, and has no batch dimension if `input` has none.
+    pub fn inputs_like(self, inputs: &Arrays) -> Self {
+        let example = inputs.iter().map(|(name, array)| (name.into(), array.shape().into())).collect();
+        Self { example, ..self }
+    }
+
+    /// Reads the model. An option that does not apply to it is an error.
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<Model> {
+        let path = path.as_ref();
+        let model = files::read(path).and_then(|(content, bytes)| match content {
+            Content::Safetensors => torch::read(&bytes, self)?.model(),
+            Content::Onnx => {
+                self.refuse_state_dict_options()?;
+                Err("ONNX graphs cannot be read".into())
+            }
+            Content::Npy | Content::Npz => {
+                Err("this file holds NumPy arrays, but a model must be safetensors or ONNX".into())
+            }
+        });
+        model.map_err(|problem| Error::file(path, problem))
+    }
+
+    /// The shape of an input in the example call.
+    fn example_shape(&self, name: &str) -> Option<&[usize]> {
+        self.example.iter().find_map(|(other, shape)| (other == name).then_some(&shape[..]))
+    }
+
+    fn refuse_state_dict_options(&self) -> Result<(), String> {
+        let options = [
+            ("--module", self.module.is_some()),
+            ("--batch-first", self.batch_first),
+            ("--nonlinearity", self.nonlinearity.is_some()),
+            ("ragged", self.ragged),
+        ];
+        match options.into_iter().find(|&(_, is_set)| is_set) {
+            Some((option, _)) => {
+                Err(format!("`{option}` applies only to state dicts, and this is an ONNX graph"))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// The activation of a `torch.nn.RNN`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Nonlinearity {
+    /// The hyperbolic tangent.
+    #[default]
+    Tanh,
+    /// The larger of its argument and 0.
+    Relu,
+}
+
+impl Nonlinearity {
+    /// Every nonlinearity.
+    pub const ALL: &[Self] = &[Self::Tanh, Self::Relu];
+}
+
+impl fmt::Display for Nonlinearity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Tanh => "tanh",
+            Self::Relu => "relu",
+        })
+    }
+}
+
+impl FromStr for Nonlinearity {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        choose("nonlinearity", name, Self::ALL)
+    }
+}
