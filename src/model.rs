@@ -179,6 +179,9 @@ impl Model {
     /// Computes the derived sizes, and refuses any that the model cannot take or no device could hold.
     pub(crate) fn complete_sizes(&self, mut sizes: Sizes) -> Result<Sizes> {
         self.program.formulas.apply(&mut sizes);
+        for condition in &self.program.conditions {
+            condition.check(&sizes, &self.program.sizes).map_err(Error::Input)?;
+        }
         for Requirement { size, rule, label } in &self.program.requirements {
             if !rule.allows(sizes[*size]) {
                 let (operator, name) =

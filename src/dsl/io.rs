@@ -4,7 +4,7 @@ use wavefold_ir::program::{Input, InputId, Output, Program};
 use wavefold_ir::{Arena, Extent, Shape, Type, Verify};
 
 use super::Dense;
-use super::recorder::{Checked, Recorder, TraceId, record, refuse, with_recorder};
+use super::recorder::{Checked, Handle, Recorder, TraceId, record, refuse, with_recorder};
 use super::value::handles;
 use crate::model::Source;
 use crate::{Array, Result};
@@ -87,20 +87,16 @@ impl Io {
 
     #[track_caller]
     fn declare<T: Dense>(&self, name: &str, dims: &[Dim], source: Source) -> T {
+        T::from_handle(self.declare_levels(name, dims, T::LEVELS, source))
+    }
+
+    #[track_caller]
+    pub(super) fn declare_levels(&self, name: &str, dims: &[Dim], levels: usize, source: Source) -> Handle {
         let handle = record(|recorder| {
             self.check_trace(recorder)?;
-            if recorder.program.inputs.values().any(|input| input.name == name) {
-                return refuse(format!("two inputs or weights are named `{name}`"), "give each its own name");
-            }
-            let ty = input_type(&mut recorder.program, name, dims, T::LEVELS)?;
-            let value = recorder.define_global(ty)?;
-            recorder.program.values[value].label.name = Some(name.into());
-            let is_weight = matches!(source, Source::Weight(_));
-            recorder.program.inputs.push(Input { name: name.into(), value, is_weight });
-            recorder.sources.push(source);
-            Ok(recorder.handle(value))
+            declare(recorder, name, dims, levels, source)
         });
-        T::from_handle(handle.unwrap_or_default())
+        handle.unwrap_or_default()
     }
 
     fn check_trace(&self, recorder: &Recorder) -> Checked<()> {
@@ -112,6 +108,25 @@ impl Io {
         }
         Ok(())
     }
+}
+
+pub(super) fn declare(
+    recorder: &mut Recorder,
+    name: &str,
+    dims: &[Dim],
+    levels: usize,
+    source: Source,
+) -> Checked<Handle> {
+    if recorder.program.inputs.values().any(|input| input.name == name) {
+        return refuse(format!("two inputs or weights are named `{name}`"), "give each its own name");
+    }
+    let ty = input_type(&mut recorder.program, name, dims, levels)?;
+    let value = recorder.define_global(ty)?;
+    recorder.program.values[value].label.name = Some(name.into());
+    let is_weight = matches!(source, Source::Weight(_));
+    recorder.program.inputs.push(Input { name: name.into(), value, is_weight });
+    recorder.sources.push(source);
+    Ok(recorder.handle(value))
 }
 
 fn input_type(program: &mut Program, name: &str, dims: &[Dim], levels: usize) -> Checked<Type> {

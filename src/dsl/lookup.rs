@@ -97,7 +97,7 @@ fn element(list: Handle, index: IntTensor, complaint: &str) -> Handle {
             );
         }
         let (message, faults) =
-            (format!("{complaint}\n  at {}", recorder.line), &mut recorder.program.faults);
+            (format!("{complaint}\n  at {}", recorder.place()), &mut recorder.program.faults);
         let fault =
             faults.ids().find(|&known| faults[known] == message).unwrap_or_else(|| faults.push(message));
         let result = recorder.define(Type::tensor(recorder.program.ty(list).shape.clone()))?;

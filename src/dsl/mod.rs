@@ -7,6 +7,7 @@ mod list;
 mod lookup;
 mod loops;
 mod ragged;
+pub(crate) mod raw;
 mod recorder;
 mod shapes;
 mod tensor;

@@ -54,7 +54,7 @@ impl<T: Value> List<T> {
 }
 
 impl<T: Value> Ragged<T> {
-    fn new(items: List<T>, length: IntTensor) -> Self {
+    pub(super) fn new(items: List<T>, length: IntTensor) -> Self {
         Self { items, length, is_padded_with_zeros: false }
     }
 

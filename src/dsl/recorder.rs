@@ -66,6 +66,8 @@ pub(super) struct Recorder {
     statements: usize,
     /// The line of the operation being recorded.
     pub line: Line,
+    /// What an importer is translating, which stands in for that line when a call fails.
+    pub subject: Option<String>,
     error: Option<Error>,
 }
 
@@ -115,6 +117,14 @@ pub(super) fn record<T>(operation: impl FnOnce(&mut Recorder) -> Checked<T>) -> 
     })
 }
 
+/// The rule that the active trace has broken.
+pub(super) fn mistake() -> String {
+    ACTIVE.with_borrow(|active| match active.last().and_then(|recorder| recorder.error.as_ref()) {
+        Some(Error::Trace { problem, .. }) => problem.clone(),
+        _ => "no model is being traced".into(),
+    })
+}
+
 /// A function passed by path, as in `xs.map(Tensor::tanh)`, is called from a line of `core`.
 fn is_in_standard_library(line: Line) -> bool {
     let mut folders = line.file().split(['/', '\\']).skip_while(|&folder| folder != "library");
@@ -137,12 +147,18 @@ impl Recorder {
             ended: Arena::default(),
             statements: 0,
             line,
+            subject: None,
             error: None,
         }
     }
 
     fn scope(&mut self) -> &mut Scope {
         self.scopes.last_mut().expect("the top level stays open")
+    }
+
+    /// Where the operation being recorded comes from, for a message.
+    pub fn place(&self) -> String {
+        self.subject.clone().unwrap_or_else(|| self.line.to_string())
     }
 
     pub fn handle(&self, value: ValueId) -> Handle {

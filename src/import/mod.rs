@@ -1,6 +1,7 @@
 //! Models from the files of other frameworks.
 
 mod keys;
+mod onnx;
 mod torch;
 
 use std::fmt;
@@ -82,7 +83,7 @@ impl Import {
             Content::Safetensors => torch::read(&bytes, self)?.model(),
             Content::Onnx => {
                 self.refuse_state_dict_options()?;
-                Err("ONNX graphs cannot be read".into())
+                onnx::read(bytes, path.parent().unwrap_or(path), &self.example)
             }
             Content::Npy | Content::Npz => {
                 Err("this file holds NumPy arrays, but a model must be safetensors or ONNX".into())

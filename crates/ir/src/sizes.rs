@@ -102,9 +102,10 @@ impl Formulas {
             match self.0.get(&size) {
                 Some(Formula::Quotient(inner, by)) if is_small(inner, *by) => {
                     let is_alone = sum == Affine::from(Var::Size(size)) + sum.offset();
-                    if is_alone && (inner.offset() >= 0 || sum.offset() < divisor) {
+                    let never_negative = inner.offset() >= 0 && terms(inner).all(|(_, factor)| factor > 0);
+                    if is_alone && (never_negative || sum.offset() < divisor) {
                         return (inner.clone() + sum.offset() * by, divisor * by);
-                    } else if *by == 1 && inner.offset() >= 0 {
+                    } else if *by == 1 && never_negative {
                         expanded = expanded + (inner.clone() - Var::Size(size)) * factor;
                     }
                 }

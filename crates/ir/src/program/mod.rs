@@ -1,5 +1,6 @@
 //! The first level: nested loops over lists, as the user wrote them.
 
+mod condition;
 mod interpret;
 mod print;
 mod verify;
@@ -7,6 +8,7 @@ mod view;
 
 use std::panic::Location;
 
+pub use condition::{Condition, Relation};
 pub use interpret::{apply, interpret};
 pub use view::View;
 
@@ -74,6 +76,7 @@ pub struct Program {
     pub sizes: Arena<SizeId, String>,
     pub formulas: Formulas,
     pub requirements: Vec<Requirement>,
+    pub conditions: Vec<Condition>,
     /// The message of each fault.
     pub faults: Arena<FaultId, String>,
     pub values: Arena<ValueId, Value>,
