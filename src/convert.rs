@@ -25,7 +25,8 @@ macro_rules! elements {
 }
 
 elements! {
-    f32, bool, i8, u8, i16, u16 => |number| Ok(f32::from(number));
+    f32 => Ok;
+    bool, i8, u8, i16, u16 => |number| Ok(f32::from(number));
     f64 => from_f64;
     i32, u32, i64, u64 => |number| from_integer(i128::from(number));
     isize, usize => |number| from_integer(number as i128);

@@ -1,10 +1,16 @@
-//! What the tests of the compiler's levels need of a model. It has no stable interface.
+//! What the command line, the benchmarks and the tests of the compiler's levels need. It has no stable interface.
+
+use std::path::Path;
 
 use wavefold_codegen::{Plan, Target};
 use wavefold_ir::Sizes;
 use wavefold_ir::program::{InputId, Program};
 
-use crate::{Array, Arrays, Model, Options, Result, pipeline};
+pub use crate::files::Pending;
+use crate::import::StateDict;
+pub use crate::peer::{Candidate, Job, Peer, Rules};
+pub use crate::report::Subject;
+use crate::{Array, Arrays, Import, Model, Options, Result, pipeline};
 
 /// The model's verified program.
 pub fn program(model: &Model) -> &Program {
@@ -14,6 +20,11 @@ pub fn program(model: &Model) -> &Program {
 /// The numbers of an input, if it is a weight.
 pub fn weight(model: &Model, input: InputId) -> Option<&Array> {
     model.weight(input)
+}
+
+/// Those of a file's recurrent module, if it is a state dict.
+pub fn hidden_size_and_depth(path: &Path, import: &Import) -> Option<(usize, usize)> {
+    StateDict::open(path, import).map(|dict| (dict.stack.hidden, dict.stack.depth))
 }
 
 /// The run-time sizes of a call with these inputs.

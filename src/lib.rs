@@ -17,9 +17,11 @@ pub mod internal;
 mod model;
 pub mod models;
 mod options;
+mod peer;
 mod pipeline;
 mod ports;
 mod precision;
+mod report;
 mod run;
 
 pub use array::{Array, Arrays};
@@ -47,6 +49,10 @@ struct LanguageManual;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/running.md")]
 struct RunningManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/importing.md")]
+struct ImportingManual;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/cpu.md")]

@@ -5,7 +5,7 @@ use std::process::{Command, Output};
 
 use tempfile::TempDir;
 use wavefold::models::{Kind, Stack};
-use wavefold::{Array, Arrays, Precision, read_arrays, write_arrays};
+use wavefold::{Array, Arrays, Precision, read_array, read_arrays, write_arrays};
 
 /// A folder with the files `model` and `inputs`, and what the model should make of the inputs.
 struct Project {
@@ -91,6 +91,88 @@ fn run_names_the_cause_of_a_failure() {
     project.refuse("run model --inputs inputs --output absent/out", "cannot write it");
     project.refuse("run model --inputs inputs --output out --precision f8", "f32, tf32, f16, bf16");
     project.refuse("run model --inputs inputs --output out --device cuda", "driver");
+}
+
+#[test]
+fn run_takes_and_gives_single_arrays() {
+    let project = Project::new();
+    let path = |name: &str| project.folder.path().join(name);
+    let mut inputs = read_arrays(path("inputs")).unwrap();
+    write_arrays(path("x.npy"), &Arrays::from([("x", inputs.remove("input").unwrap())])).unwrap();
+    write_arrays(path("state.npz"), &inputs).unwrap();
+    project.succeed("run model --input input=x.npy --inputs state.npz --output out --output h_n=lr=1.npy");
+    project.assert_output_is_right();
+    assert_eq!(read_array(path("lr=1.npy")).unwrap(), read_arrays(path("out")).unwrap()["h_n"]);
+    project.succeed("run model --input input=x.npy --input h_0=state.npz --input c_0=inputs --output out");
+    project.assert_output_is_right();
+
+    project.refuse("run model --output new", "--inputs <FILE>|--input <NAME=FILE>");
+    project.refuse("run model --input x.npy --output new", "expected a name");
+    project.refuse("run model --inputs inputs --input input=x.npy --output new", "`input` is given twice");
+    project.refuse("run model --input input=state.npz --output new", "expected one array, but there are");
+    project.refuse("run model --inputs inputs --output new.npy", "choose with `--output NAME=FILE`");
+    project.refuse("run model --inputs inputs --output new --output h_n=absent/h.npy", "cannot write it");
+    project.refuse("run model --inputs inputs --output ./model", "would be overwritten");
+}
+
+#[test]
+fn run_refuses_a_length_that_is_not_one() {
+    let project = Project::new();
+    for length in [-1.0, 7.0, 2.5, f32::NAN, f32::INFINITY] {
+        let lengths = Arrays::from([("lengths", Array::new([2], [3.0, length]).unwrap())]);
+        write_arrays(project.folder.path().join("lengths"), &lengths).unwrap();
+        project.refuse(
+            "run model --inputs inputs --input lengths=lengths --output out",
+            "a length is out of range",
+        );
+    }
+}
+
+#[test]
+fn inspect_lists_the_ports_and_takes_sizes_from_inputs() {
+    let project = Project::new();
+    assert!(
+        project.succeed("inspect model --batch-first").0.contains("inputs\n  input [batch, length, 3]\n")
+    );
+    assert!(project.succeed("inspect model --stage plan --inputs inputs").0.contains("batch = 2"));
+    assert!(
+        project.succeed("inspect model --stage plan --inputs inputs --size batch=9").0.contains("batch = 9")
+    );
+    project.refuse("inspect model --stage plan --size rows=9", "unknown size `rows`");
+    project.refuse("inspect gru --batch-first", "apply only to state dicts");
+}
+
+#[test]
+fn profile_writes_a_page() {
+    let project = Project::new();
+    project.succeed("profile model --inputs inputs --threads 3 --html page");
+    let page = fs::read_to_string(project.folder.path().join("page")).unwrap();
+    for part in
+        ["<th>2 threads</th>", "3 threads (profiled)", "Of the roofline", "7 hyperplanes", "__global__"]
+    {
+        assert!(page.contains(part), "{part}");
+    }
+    project.refuse("profile model --inputs inputs --html absent/page", "cannot write it");
+}
+
+#[test]
+fn the_doctor_reports_on_each_part() {
+    let (report, _) = Project::new().succeed("doctor");
+    for part in
+        ["CPU     ok", "\ndriver  ", "\nNVRTC   ", "\ncuDNN   ", "\ncache   ", "Models run on the CPU"]
+    {
+        assert!(report.contains(part), "{report}");
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_is_found_by_the_doctor() {
+    let (report, _) = Project::new().succeed("doctor");
+    assert!(
+        report.lines().any(|line| line.starts_with("NVRTC   ok") && line.contains("/libnvrtc.so")),
+        "{report}"
+    );
 }
 
 #[test]

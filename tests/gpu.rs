@@ -14,6 +14,7 @@ mod gpu {
     mod linear;
     mod sharing;
     mod timing;
+    mod tools;
     mod values;
     mod waits;
 }

@@ -7,8 +7,8 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use tempfile::{NamedTempFile, tempdir};
-use wavefold::models::{Kind, Stack};
-use wavefold::{Array, Arrays, Error, Import, Model, Result, read_arrays, write_arrays};
+use wavefold::models::{Direction, Kind, Stack};
+use wavefold::{Array, Arrays, Error, Import, Model, Nonlinearity, Result, read_arrays, write_arrays};
 
 fn stack() -> Stack {
     Stack::new(Kind::Lstm, 5, 2).input_width(3)
@@ -77,6 +77,82 @@ fn the_only_lstm_is_found_in_any_type_under_any_prefix() {
 }
 
 #[test]
+fn each_module_is_told_from_its_shapes() {
+    // With these sizes the matrices of one kind have the rows of another.
+    let kinds = [(Kind::Lstm, 3), (Kind::Gru, 4), (Kind::RnnTanh, 12), (Kind::LstmProjected, 3)];
+    for (kind, hidden) in kinds {
+        for direction in [Direction::Forward, Direction::Bidirectional] {
+            let stack = Stack::new(kind, hidden, 11).input_width(4).direction(direction);
+            let weights = weights(&stack, 1);
+            assert_loads(save(&[("_orig_mod.module.", &weights)], Dtype::F32), None, &stack, &weights);
+        }
+    }
+}
+
+#[test]
+fn a_cell_is_one_layer() {
+    let stack = Stack::new(Kind::Gru, 4, 1);
+    let weights = weights(&stack, 1);
+    let mut cell: Arrays =
+        weights.iter().map(|(name, array)| (name.replace("_l0", ""), array.clone())).collect();
+    assert_loads(save(&[("cell_", &cell)], Dtype::F32), None, &stack, &weights);
+    cell.remove("weight_hh");
+    assert_eq!(problem(Model::open(save(&[("a.", &cell)], Dtype::F32))), "tensor `a.weight_hh` is missing");
+    let mixed = problem(Model::open(save(&[("", &cell), ("", &weights)], Dtype::F32)));
+    assert!(mixed.contains("both a cell's"), "{mixed}");
+}
+
+#[test]
+fn only_a_plain_rnn_takes_a_nonlinearity() {
+    let (rnn, import) = (Stack::new(Kind::RnnRelu, 4, 2), Import::new().nonlinearity(Nonlinearity::Relu));
+    let (stored, inputs) = (weights(&rnn, 1), rnn.random_inputs(2, 3, 0).unwrap());
+    let got = import.open(save(&[("", &stored)], Dtype::F32)).unwrap().interpret(&inputs).unwrap();
+    assert_eq!(got, rnn.model(&stored).unwrap().interpret(&inputs).unwrap());
+    assert!(
+        problem(import.open(save(&[("", &weights(&stack(), 1))], Dtype::F32))).ends_with("this is an LSTM")
+    );
+}
+
+#[test]
+fn options_and_example_inputs_arrange_the_ports() {
+    let file = save(&[("", &weights(&stack(), 1))], Dtype::F32);
+    let ports = |import: Import| {
+        let model = import.open(&file).unwrap();
+        let ports =
+            model.inputs().into_iter().chain(model.outputs()).filter(|port| !port.name.starts_with('c'));
+        ports.map(|port| port.to_string()).collect::<Vec<_>>().join("; ")
+    };
+    assert_eq!(
+        ports(Import::new().batch_first(true).ragged(true)),
+        "input [batch, length, 3]; h_0 [2, batch, 5] (optional); lengths [batch]; output [batch, length, 5]; \
+         h_n [2, batch, 5]"
+    );
+    let example = Arrays::from([("input", Array::zeros([7, 3])), ("lengths", Array::zeros([]))]);
+    assert_eq!(
+        ports(Import::new().batch_first(true).inputs_like(&example)),
+        "input [length, 3]; h_0 [2, 5] (optional); lengths []; output [length, 5]; h_n [2, 5]"
+    );
+}
+
+#[test]
+fn weights_that_would_give_a_wrong_result_are_refused() {
+    let refusal = |weights: &Arrays, dtype| problem(Model::open(save(&[("", weights)], dtype)));
+    let mut stored = weights(&stack(), 1);
+    assert!(refusal(&stored, Dtype::I32).contains("stored as I32; a weight must be"));
+    let pruned = stored.remove("weight_hh_l1").unwrap();
+    stored.insert("weight_hh_l1_orig", pruned);
+    assert!(refusal(&stored, Dtype::F32).contains("`weight_hh_l1_orig` is only what it is computed from"));
+    stored.insert("weight_hh_l1", Array::from_fn([20, 5], |_| f32::NAN));
+    assert!(refusal(&stored, Dtype::F32).contains("`weight_hh_l1` holds NaN"));
+
+    let mut projected = weights(&Stack::new(Kind::LstmProjected, 6, 1).projection(2), 1);
+    projected.remove("weight_hr_l0");
+    assert!(
+        refusal(&projected, Dtype::F32).ends_with("with a projection, but tensor `weight_hr_l0` is missing")
+    );
+}
+
+#[test]
 fn biases_may_all_be_absent() {
     let (mut stored, mut zeroed) = (weights(&stack(), 1), weights(&stack(), 1));
     for name in ["bias_ih_l0", "bias_hh_l0", "bias_ih_l1", "bias_hh_l1"] {
@@ -126,19 +202,26 @@ fn a_refusal_names_its_cause() {
 fn an_unreadable_file_says_what_it_is() {
     let file = save(&[("", &weights(&stack(), 1))], Dtype::F32);
     let whole = fs::read(&file).unwrap();
-    let contents: [(&[u8], _); 6] = [
+    let contents: [(&[u8], _); 8] = [
         (b"", "is empty"),
         (&whole[..20], "truncated"),
         (&whole[..whole.len() - 1], "truncated"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"PK\x03\x04 and so on", "torch.save"),
+        (b"\x80\x02\x8a\x0a and so on", "st.save_file("),
+        (b"\xef\xbb\xbf\r\n<!DOCTYPE html>", "an HTML page"),
         (b"some other text", "this is text"),
     ];
     for (bytes, cause) in contents {
         fs::write(&file, bytes).unwrap();
-        let message = problem(read_arrays(&file));
-        assert!(message.contains(cause), "{message}");
+        for message in [problem(read_arrays(&file)), problem(Model::open(&file))] {
+            assert!(message.contains(cause), "{message}");
+        }
     }
+    let folder = tempdir().unwrap();
+    fs::write(folder.path().join("model.onnx"), "").unwrap();
+    let message = problem(Model::open(&folder));
+    assert!(message.starts_with("this is a folder") && message.ends_with("model.onnx`"), "{message}");
 }
 
 #[test]

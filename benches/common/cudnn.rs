@@ -1,65 +1,12 @@
-//! cuDNN at its best: every algorithm that it accepts, called eagerly and replayed as a graph.
+//! Compiles cuDNN's kernels beside other work, and times them alone.
 
-use std::fmt::Display;
 use std::sync::{PoisonError, RwLock};
-use std::time::Duration;
 use std::{panic, thread};
 
-use anyhow::{Context, Result, bail, ensure};
-use wavefold::{Array, Arrays, Precision};
-use wavefold_runtime::cuda::{Gpu, Operands};
-use wavefold_runtime::cudnn::{Algorithm, Cell, Cudnn, LayerWeights, Mode, Problem, Rnn};
-
-/// Candidates within this factor of the fastest, after 3 samples each, get up to 41 more.
-const CONTENDER_MARGIN: f64 = 1.5;
-/// An algorithm this far from the first one is not rounding differently but computing something else.
-const GROSS_ERROR: f64 = 0.5;
-
-/// A stack's weights and inputs, of which cuDNN takes those that PyTorch's LSTM or GRU has, and any `lengths`.
-pub struct Job {
-    pub weights: Arrays,
-    pub inputs: Arrays,
-    pub precision: Precision,
-}
-
-/// Which candidates are timed, and how.
-#[derive(Clone, Copy)]
-pub struct Rules<'a> {
-    /// The first must be accepted, and the others must agree with it.
-    pub algorithms: &'a [Algorithm],
-    /// How many calls make one sample.
-    pub calls: usize,
-    /// For the further samples of each contender.
-    pub budget: Duration,
-}
-
-pub struct Peer {
-    /// Those of the first algorithm.
-    pub outputs: Arrays,
-    /// Fastest first, and never empty.
-    pub ranking: Vec<Candidate>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Candidate {
-    pub algorithm: Algorithm,
-    pub mode: Mode,
-    pub ms: f64,
-}
-
-impl Peer {
-    /// The time of the standard algorithm called eagerly, if it took part.
-    pub fn standard_ms(&self) -> Option<f64> {
-        let is_standard = |it: &&Candidate| (it.algorithm, it.mode) == (Algorithm::Standard, Mode::Eager);
-        self.ranking.iter().find(is_standard).map(|standard| standard.ms)
-    }
-}
-
-impl Candidate {
-    pub fn name(self) -> String {
-        format!("{} {}", self.algorithm, self.mode)
-    }
-}
+use anyhow::Result;
+pub use wavefold::internal::{Job, Peer, Rules};
+use wavefold_runtime::cuda::Gpu;
+use wavefold_runtime::cudnn::Cudnn;
 
 /// Does `host_work` while each family's thread runs `compile`, and then has each in turn `time` on an idle machine.
 ///
@@ -93,107 +40,4 @@ pub fn beside<Family: Sync, Timed: Send, T>(
         let timed = threads.into_iter().map(|thread| thread.join());
         (result, timed.map(|timed| timed.unwrap_or_else(|payload| panic::resume_unwind(payload))).collect())
     })
-}
-
-impl Job {
-    /// Compiles the dynamic algorithm's kernel, which serves every length and depth.
-    pub fn compile(&self, cudnn: &Cudnn) {
-        // A failure here recurs, and is reported, when the job is timed.
-        _ = self.load(cudnn, Algorithm::Dynamic);
-    }
-
-    pub fn time(&self, cudnn: &Cudnn, name: impl Display, rules: Rules) -> Result<Peer> {
-        let Rules { algorithms, calls, budget } = rules;
-        let first = algorithms[0];
-        let rnn = self.load(cudnn, first)?.with_context(|| format!("it refused the {first} algorithm"))?;
-        let outputs = self.download(&rnn)?;
-        let mut accepted = vec![(first, rnn)];
-        for &algorithm in &algorithms[1..] {
-            accepted.extend(self.load(cudnn, algorithm)?.map(|rnn| (algorithm, rnn)));
-        }
-
-        let mut candidates = Vec::new();
-        for &(algorithm, ref rnn) in &accepted {
-            for mode in [Mode::Eager, Mode::Graph] {
-                let Some(ms) = Rnn::median_ms(&[rnn], calls, mode, Duration::ZERO)? else { continue };
-                match self.download(rnn)?.relative_error(&outputs) {
-                    error if error < GROSS_ERROR => candidates.push((Candidate { algorithm, mode, ms }, rnn)),
-                    error => {
-                        eprintln!("{name}: cuDNN's {algorithm} {mode} is left out: its error is {error:.1e}")
-                    }
-                }
-            }
-        }
-        ensure!(
-            candidates.first().is_some_and(|(it, _)| (it.algorithm, it.mode) == (first, Mode::Eager)),
-            "its {first} algorithm gives no usable values"
-        );
-
-        let cutoff = candidates.iter().map(|(it, _)| it.ms).fold(f64::INFINITY, f64::min) * CONTENDER_MARGIN;
-        for (contender, rnn) in candidates.iter_mut().filter(|(it, _)| it.ms <= cutoff) {
-            contender.ms = Rnn::median_ms(&[rnn], calls, contender.mode, budget)?.unwrap_or(contender.ms);
-        }
-        let mut ranking: Vec<_> = candidates.into_iter().map(|(candidate, _)| candidate).collect();
-        ranking.sort_by(|a, b| a.ms.total_cmp(&b.ms));
-        Ok(Peer { outputs, ranking })
-    }
-
-    /// The job on the GPU, or `None` if cuDNN refuses the algorithm.
-    pub fn load(&self, cudnn: &Cudnn, algorithm: Algorithm) -> Result<Option<Rnn>> {
-        let Self { weights, inputs, .. } = self;
-        let (&[length, batch, input_width], &[passes, _, hidden]) =
-            (inputs["input"].shape(), inputs["h_0"].shape())
-        else {
-            bail!("a stack's input and state have three dimensions")
-        };
-        let directions = self.directions();
-        let layers = (0..passes).map(|pass| {
-            let (layer, suffix) = (pass / directions, ["", "_reverse"][pass % directions]);
-            let [weight_ih, weight_hh, bias_ih, bias_hh] = ["weight_ih", "weight_hh", "bias_ih", "bias_hh"]
-                .map(|stem| weights[&format!("{stem}_l{layer}{suffix}")].data());
-            LayerWeights { weight_ih, weight_hh, bias_ih, bias_hh }
-        });
-        let precision = match self.precision {
-            Precision::F32 => Operands::F32,
-            Precision::Tf32 => Operands::Tf32,
-            Precision::F16 => Operands::F16,
-            Precision::Bf16 => Operands::Bf16,
-            other => bail!("cuDNN has no {other}"),
-        };
-        let lengths: Option<Vec<_>> =
-            inputs.get("lengths").map(|lengths| lengths.data().iter().map(|&own| own as usize).collect());
-        let problem = Problem {
-            cell: if inputs.get("c_0").is_some() { Cell::Lstm } else { Cell::Gru },
-            is_bidirectional: directions == 2,
-            batch,
-            hidden,
-            length,
-            lengths: lengths.as_deref(),
-            depth: passes / directions,
-            input_width,
-            precision,
-            layers: &layers.collect::<Vec<_>>(),
-            input: inputs["input"].data(),
-            h_0: inputs["h_0"].data(),
-            c_0: inputs.get("c_0").map_or(&[], Array::data),
-        };
-        Ok(cudnn.rnn(&problem, algorithm)?)
-    }
-
-    fn directions(&self) -> usize {
-        1 + usize::from(self.weights.get("weight_ih_l0_reverse").is_some())
-    }
-
-    fn download(&self, rnn: &Rnn) -> Result<Arrays> {
-        let (outputs, input, state) =
-            (rnn.outputs()?, self.inputs["input"].shape(), self.inputs["h_0"].shape());
-        let mut arrays = Arrays::from([
-            ("output", Array::new([input[0], input[1], self.directions() * state[2]], outputs.output)?),
-            ("h_n", Array::new(state, outputs.h_n)?),
-        ]);
-        if !outputs.c_n.is_empty() {
-            arrays.insert("c_n", Array::new(state, outputs.c_n)?);
-        }
-        Ok(arrays)
-    }
 }

@@ -73,7 +73,7 @@ impl Machine {
             |cudnn, members| -> Vec<_> {
                 members
                     .iter()
-                    .map(|&index| cases[index].job().time(cudnn, cases[index].entry, RULES))
+                    .map(|&index| Ok(cases[index].job().time(cudnn, cases[index].entry, RULES)?))
                     .collect()
             },
             host_work,

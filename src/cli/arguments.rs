@@ -1,11 +1,12 @@
 //! What the command line accepts.
 
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, ValueEnum};
+use clap::{ArgGroup, Args, Parser, ValueEnum};
 use wavefold::models::Kind;
 use wavefold::{Error, Import, Nonlinearity, Options, Precision, Stage, Strategy};
 use wavefold_ir::join;
@@ -18,11 +19,11 @@ pub enum Command {
     Run {
         #[command(flatten)]
         call: Call,
-        /// The safetensors file to write, with `output`, `h_n` and `c_n`
-        #[arg(long, value_name = "FILE")]
-        output: PathBuf,
+        /// The file for all outputs, or with NAME= for one: .npz, .npy, or else safetensors; may be repeated
+        #[arg(long, value_name = "[NAME=]FILE", required = true)]
+        output: Vec<OsString>,
     },
-    /// Print one stage of compiling a model; needs no GPU
+    /// List a model's inputs and outputs, or print one stage of compiling it; needs no GPU
     Inspect(Inspect),
     /// Show where the time and memory of a call go
     Profile {
@@ -31,17 +32,33 @@ pub enum Command {
         /// Print JSON instead of a table
         #[arg(long)]
         json: bool,
+        /// Also write a page with the wavefront, the roofline, the CUDA, and every strategy beside cuDNN
+        #[arg(long, value_name = "FILE")]
+        html: Option<PathBuf>,
     },
+    /// List the devices and libraries found, and how to install what is missing
+    Doctor,
+}
+
+/// The arrays that a model is given.
+#[derive(Args)]
+pub struct Inputs {
+    /// A safetensors or .npz file of inputs: for a state dict, `input` and optionally `h_0`, `c_0` and `lengths`
+    #[arg(long, value_name = "FILE")]
+    pub inputs: Option<PathBuf>,
+    /// One input, from a .npy, .npz or safetensors file; may be repeated
+    #[arg(long, value_name = "NAME=FILE", value_parser = named::<PathBuf>)]
+    pub input: Vec<(String, PathBuf)>,
 }
 
 /// A model, its inputs and where to run it.
 #[derive(Args)]
+#[command(group(ArgGroup::new("given").args(["inputs", "input"]).required(true).multiple(true)))]
 pub struct Call {
-    /// A safetensors state dict of a one-direction torch.nn.LSTM
+    /// An ONNX graph, or a safetensors state dict with a torch.nn.LSTM, GRU, RNN or one of their cells
     pub model: PathBuf,
-    /// A safetensors file with `input` [length, batch, width], and optionally `h_0` and `c_0`
-    #[arg(long, value_name = "FILE")]
-    pub inputs: PathBuf,
+    #[command(flatten)]
+    pub inputs: Inputs,
     /// Where to run
     #[arg(long, value_enum, default_value_t = DeviceChoice::Auto)]
     pub device: DeviceChoice,
@@ -64,13 +81,13 @@ pub enum DeviceChoice {
 
 #[derive(Args)]
 pub struct Inspect {
-    #[arg(help = format!("A safetensors state dict, or a library cell: {}", join(Kind::ALL, ", ")))]
+    #[arg(help = format!("An ONNX graph, a safetensors state dict, or a library cell: {}", join(Kind::ALL, ", ")))]
     pub model: PathBuf,
-    /// The stage to print
+    /// The stage to print, in place of the inputs and outputs
     #[arg(long, value_parser = one_of(Stage::ALL))]
-    pub stage: Stage,
+    pub stage: Option<Stage>,
     /// Text, or a picture: `schedule` as svg, or `nests` as dot
-    #[arg(long, value_enum, default_value_t = FormatChoice::Text)]
+    #[arg(long, value_enum, default_value_t = FormatChoice::Text, requires = "stage")]
     pub format: FormatChoice,
     /// The GPU architecture to plan for
     #[arg(long, default_value = "sm_90a")]
@@ -78,6 +95,11 @@ pub struct Inspect {
     /// Batch, hidden size, length and depth [default: 64,128,50,4; a file has its own H and D]
     #[arg(long, value_name = "B,H,T,D")]
     pub shape: Option<Shape>,
+    /// One run-time size to plan for; may be repeated [default: that of the inputs, or 64]
+    #[arg(long, value_name = "NAME=N", value_parser = named::<usize>)]
+    pub size: Vec<(String, usize)>,
+    #[command(flatten)]
+    pub inputs: Inputs,
     #[command(flatten)]
     pub compilation: Compilation,
 }
@@ -109,7 +131,7 @@ pub struct Compilation {
     batch_first: bool,
     /// The activation of a torch.nn.RNN, which its state dict does not record [default: tanh]
     #[arg(long, value_parser = one_of(Nonlinearity::ALL))]
-    nonlinearity: Option<Nonlinearity>,
+    pub nonlinearity: Option<Nonlinearity>,
 }
 
 impl Compilation {
@@ -151,6 +173,16 @@ impl FromStr for Shape {
                 Err("expected four numbers above 0 (batch, hidden size, length, depth), such as 64,128,50,4")
             }
         }
+    }
+}
+
+/// Parses `NAME=VALUE`.
+fn named<T: FromStr<Err: Display>>(text: &str) -> Result<(String, T), String> {
+    match text.split_once('=') {
+        Some((name, value)) if !name.is_empty() && !value.is_empty() => {
+            Ok((name.into(), value.parse().map_err(|error: T::Err| error.to_string())?))
+        }
+        _ => Err("expected a name, `=` and a value; `wavefold inspect MODEL` lists the names".into()),
     }
 }
 

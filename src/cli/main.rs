@@ -1,19 +1,21 @@
 //! The `wavefold` command. Results go to standard output or a file, whole; notes and errors to standard error.
 
 mod arguments;
+mod arrays;
+mod doctor;
+mod inspect;
 
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
-use wavefold::models::{Kind, Stack};
-use wavefold::{
-    Arrays, Device, Error, Format, Model, Result, Runner, Scenario, Strategy, internal, read_arrays,
-    write_arrays,
-};
-use wavefold_ir::join;
+use wavefold::internal::{Pending, Subject};
+use wavefold::models::Kind;
+use wavefold::{Arrays, Device, Import, Model, Options, Result, Runner, Strategy};
 
-use self::arguments::{Call, Command, DeviceChoice, FormatChoice, Inspect, Shape};
+use self::arguments::{Call, Command, DeviceChoice};
+use self::arrays::Destination;
 
 fn main() -> ExitCode {
     let printed = execute(Command::parse()).map_err(|error| error.to_string()).and_then(|text| print(&text));
@@ -30,85 +32,80 @@ fn main() -> ExitCode {
 fn execute(command: Command) -> Result<String> {
     match command {
         Command::Run { call, output } => {
-            let (mut runner, inputs) = load(&call)?;
-            write_arrays(output, &runner.run(&inputs)?)?;
+            let opened = Opened::new(&call)?;
+            let destinations = output.iter().map(|argument| Destination::parse(argument, &opened.model));
+            let destinations = destinations.collect::<Result<Vec<_>>>()?;
+            opened.check_writes(destinations.iter().map(|destination| &*destination.path))?;
+            let (_, mut runner) = opened.load()?;
+            arrays::write(&destinations, &runner.run(&opened.inputs)?)?;
             Ok(String::new())
         }
-        Command::Profile { call, json } => {
-            let (mut runner, inputs) = load(&call)?;
-            let profile = runner.profile(&inputs)?;
+        Command::Profile { call, json, html } => {
+            let opened = Opened::new(&call)?;
+            opened.check_writes(html.as_deref().into_iter())?;
+            let (device, mut runner) = opened.load()?;
+            let profile = runner.profile(&opened.inputs)?;
+            if let Some(html) = html {
+                let Opened { import, model, options, inputs, .. } = &opened;
+                let subject = Subject { path: &call.model, import, model, device: &device, options, inputs };
+                Pending::new(&html, subject.page(&mut runner, &profile)?.into())?.commit()?;
+            }
             Ok(if json { profile.to_json() + "\n" } else { profile.to_string() })
         }
-        Command::Inspect(arguments) => inspect(&arguments),
+        Command::Inspect(arguments) => inspect::inspect(&arguments),
+        Command::Doctor => Ok(doctor::examine()),
     }
 }
 
-fn load(call: &Call) -> Result<(Runner, Arrays)> {
-    let asked = &call.compilation;
-    let inputs = read_arrays(&call.inputs)?;
-    let model = asked.import().inputs_like(&inputs).open(&call.model)?;
-    let device = match call.device {
-        DeviceChoice::Auto => Device::best(),
-        DeviceChoice::Cpu => Device::cpu(),
-        DeviceChoice::Cuda => Device::cuda()?,
-    };
-    let mut runner = model.load(&device, &asked.options().threads(call.threads))?;
-    runner.prepare(&inputs)?;
-    if let Some(reason) = device.fallback_reason() {
-        tell("note", &format!("running on the CPU, because {reason}"));
-    }
-    if runner.precision() != asked.precision {
-        tell("note", &format!("the {device} computes in {}, not {}", runner.precision(), asked.precision));
-    }
-    if !device.is_gpu() && asked.strategy != Strategy::Auto {
-        tell("note", "--strategy has no effect on the CPU");
-    }
-    Ok((runner, inputs))
+/// A call whose files have been read.
+struct Opened<'a> {
+    call: &'a Call,
+    import: Import,
+    options: Options,
+    model: Model,
+    inputs: Arrays,
 }
 
-fn inspect(arguments: &Inspect) -> Result<String> {
-    let Inspect { model: path, stage, format, arch, shape, compilation } = arguments;
-    let Shape { batch, hidden, length, depth } = shape.unwrap_or_default();
-    let model = match path.to_string_lossy().parse::<Kind>() {
-        Ok(kind) if !path.is_file() => {
-            let stack = Stack::new(kind, hidden, depth);
-            stack.model(&stack.random_weights(0)?)?
-        }
-        Err(_) if !path.exists() => {
-            let (path, cells) = (path.display(), join(Kind::ALL, ", "));
-            return Err(Error::Argument(format!("`{path}` is neither a file nor a library cell ({cells})")));
-        }
-        _ => {
-            let model = compilation.import().open(path)?;
-            shape.map_or(Ok(()), |shape| check_shape(&model, shape))?;
-            model
-        }
-    };
-    let scenario = Scenario::new()
-        .arch(arch)
-        .options(&compilation.options())
-        .size("batch", batch)
-        .size("length", length);
-    match format {
-        FormatChoice::Text => model.inspect(*stage, &scenario),
-        FormatChoice::Svg => model.draw(*stage, Format::Svg, &scenario),
-        FormatChoice::Dot => model.draw(*stage, Format::Dot, &scenario),
+impl<'a> Opened<'a> {
+    fn new(call: &'a Call) -> Result<Self> {
+        let inputs = call.inputs.read()?;
+        let import = call.compilation.import().inputs_like(&inputs);
+        let options = call.compilation.options().threads(call.threads);
+        Ok(Self { call, model: import.open(&call.model)?, import, options, inputs })
     }
-}
 
-/// Refuses a shape that contradicts a file's weights, which would otherwise be ignored in silence.
-fn check_shape(model: &Model, shape: Shape) -> Result<()> {
-    let program = internal::program(model);
-    // The last output of a stack is a state: [depth, batch, hidden].
-    let state = program.outputs.values().last().map(|output| program.ty(output.value));
-    match state.map(|ty| ty.dimensions(&program.sizes.map(|_| 1))).as_deref() {
-        Some(&[depth, _, hidden]) if (hidden, depth) != (shape.hidden, shape.depth) => {
-            Err(Error::Argument(format!(
-                "--shape has hidden size {} and depth {}, but the file's are {hidden} and {depth}",
-                shape.hidden, shape.depth
-            )))
+    fn check_writes(&self, written: impl Iterator<Item = &'a Path>) -> Result<()> {
+        arrays::check_distinct(self.call.inputs.files().chain([&*self.call.model]), written)
+    }
+
+    fn load(&self) -> Result<(Device, Runner)> {
+        let asked = &self.call.compilation;
+        let device = match self.call.device {
+            DeviceChoice::Auto => Device::best(),
+            DeviceChoice::Cpu => Device::cpu(),
+            DeviceChoice::Cuda => Device::cuda()?,
+        };
+        let mut runner = self.model.load(&device, &self.options)?;
+        runner.prepare(&self.inputs)?;
+        if let Some(reason) = device.fallback_reason() {
+            tell("note", &format!("running on the CPU, because {reason}"));
         }
-        _ => Ok(()),
+        if runner.precision() != asked.precision {
+            tell(
+                "note",
+                &format!("the {device} computes in {}, not {}", runner.precision(), asked.precision),
+            );
+        }
+        if !device.is_gpu() && asked.strategy != Strategy::Auto {
+            tell("note", "--strategy has no effect on the CPU");
+        }
+        if asked.nonlinearity.is_none() && self.model.name() == Kind::RnnTanh.to_string() {
+            tell(
+                "note",
+                "a state dict does not record an RNN's activation; using tanh, as `--nonlinearity` is not given",
+            );
+        }
+        Ok((device, runner))
     }
 }
 

@@ -2,7 +2,7 @@
 
 mod dataflow;
 mod sheet;
-mod space;
+pub(crate) mod space;
 
 use std::fmt;
 use std::str::FromStr;

@@ -17,7 +17,7 @@ const PARALLEL_ROWS: i64 = 2;
 const PITCH: i64 = 38;
 const INDENT: i64 = 16;
 
-pub(super) fn draw(name: &str, schedule: &Schedule, sizes: &Sizes) -> String {
+pub(crate) fn draw(name: &str, schedule: &Schedule, sizes: &Sizes) -> String {
     let mut sheet = Sheet::default();
     sheet.write(0, name, true);
     if !sizes.is_empty() {

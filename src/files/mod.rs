@@ -4,13 +4,15 @@ mod content;
 mod npy;
 mod npz;
 mod numbers;
+mod pending;
 mod tensors;
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::path::Path;
 
 pub(crate) use self::content::Content;
+pub use self::pending::Pending;
 pub(crate) use self::tensors::Tensors;
 use crate::error::quoted;
 use crate::{Array, Arrays, Error, Result};
@@ -51,8 +53,11 @@ pub fn read_array(path: impl AsRef<Path>) -> Result<Array> {
 /// Writes arrays as f32: in NumPy's format if the path ends in `.npz`, or in `.npy` and there is one array, and
 /// otherwise as safetensors. The file appears whole or not at all.
 pub fn write_arrays(path: impl AsRef<Path>, arrays: &Arrays) -> Result<()> {
-    let path = path.as_ref();
-    let bytes = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+    Pending::of_arrays(path.as_ref(), arrays)?.commit()
+}
+
+fn encode(path: &Path, arrays: &Arrays) -> Result<Vec<u8>, String> {
+    match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
         Some("npz") => npz::encode(arrays),
         Some("npy") => only(arrays)
             .map_err(|found| {
@@ -60,8 +65,7 @@ pub fn write_arrays(path: impl AsRef<Path>, arrays: &Arrays) -> Result<()> {
             })
             .and_then(npy::encode),
         _ => tensors::encode(arrays),
-    };
-    write(path, &bytes.map_err(|problem| Error::file(path, problem))?)
+    }
 }
 
 fn only(arrays: &Arrays) -> Result<&Array, String> {
@@ -122,28 +126,4 @@ fn explain_folder(path: &Path) -> String {
         names if names.is_empty() => "this is a folder, not a file".into(),
         names => format!("this is a folder, not a file; it holds {names}"),
     }
-}
-
-/// Writes a file so that it appears whole or not at all.
-pub(crate) fn write(path: &Path, bytes: &[u8]) -> Result<()> {
-    replace(path, bytes).map_err(|error| Error::file(path, format!("cannot write it: {error}")))
-}
-
-fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let existing = fs::metadata(path).ok();
-    // Renaming would replace a pipe, a device or a link instead of writing through it.
-    if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
-        return fs::write(path, bytes);
-    }
-    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-    let folder = path.parent().unwrap_or(&path);
-    // Created like any other file: a temporary one would be readable by its owner alone.
-    let mut file = tempfile::Builder::new().make_in(folder, |name| File::create_new(name))?;
-    if let Some(existing) = existing {
-        file.as_file().set_permissions(existing.permissions())?;
-    }
-    file.write_all(bytes)?;
-    file.as_file().sync_all()?;
-    file.persist(&path)?;
-    Ok(())
 }

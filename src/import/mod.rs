@@ -8,6 +8,7 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
+pub(crate) use self::torch::StateDict;
 use crate::error::{Error, Result, choose};
 use crate::files::{self, Content};
 use crate::{Arrays, Model};

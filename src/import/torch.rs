@@ -1,18 +1,27 @@
 //! The stack that a PyTorch state dict describes.
 
+use std::path::Path;
+
 use super::keys::Module;
 use super::{Import, Nonlinearity};
-use crate::files::Tensors;
+use crate::files::{self, Content, Tensors};
 use crate::models::{Direction, Kind, Layout, Stack};
 use crate::{Array, Arrays, Model};
 
 /// One recurrent module, with its weights under the names that a stack gives them.
-pub(super) struct StateDict {
+pub(crate) struct StateDict {
     pub stack: Stack,
     pub weights: Arrays,
 }
 
 impl StateDict {
+    /// The module of a file that has been opened as a model before, if that is a state dict.
+    pub fn open(path: &Path, import: &Import) -> Option<Self> {
+        // A pipe cannot be read twice.
+        let (content, bytes) = path.is_file().then(|| files::read(path))?.ok()?;
+        (content == Content::Safetensors).then(|| read(&bytes, import))?.ok()
+    }
+
     pub fn model(&self) -> Result<Model, String> {
         self.stack.model(&self.weights).map_err(|error| error.to_string())
     }

@@ -23,14 +23,14 @@ const RESET_CHANCE: f64 = 0.2;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Stack {
-    pub(super) kind: Kind,
-    pub(super) hidden: usize,
-    pub(super) depth: usize,
+    pub(crate) kind: Kind,
+    pub(crate) hidden: usize,
+    pub(crate) depth: usize,
     pub(super) heads: usize,
     pub(super) direction: Direction,
     pub(super) is_ragged: bool,
     pub(super) has_resets: bool,
-    pub(super) layout: Layout,
+    pub(crate) layout: Layout,
     input_width: Option<usize>,
     projection: Option<usize>,
 }

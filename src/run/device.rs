@@ -71,6 +71,10 @@ impl Device {
         Ok(uploaded)
     }
 
+    pub(crate) fn gpu(&self) -> Option<&Gpu> {
+        self.as_cuda().map(|cuda| &cuda.gpu)
+    }
+
     pub(super) fn as_cuda(&self) -> Option<&Arc<Cuda>> {
         match &self.0 {
             Kind::Cpu { .. } => None,

@@ -11,5 +11,6 @@ mod stream;
 pub use arrays::{DeviceArray, DeviceArrays};
 pub use device::Device;
 pub use profile::{KernelProfile, KernelResources, Profile, Role};
+pub(crate) use profile::{bytes, percent};
 pub use runner::Runner;
 pub use stream::Stream;

@@ -141,11 +141,17 @@ impl Profile {
         row
     }
 
-    fn write_table(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    /// The table of kernels, with its header first.
+    pub(crate) fn rows(&self) -> Vec<Vec<String>> {
         let times = ["kernel", "share", "total ms", "calls", "mean ms", "min ms", "max ms"];
         let header = times.into_iter().chain(["registers", "spills", "shared", "occupancy"]);
         let mut rows = vec![header.map(String::from).collect::<Vec<_>>()];
         rows.extend(self.kernels.iter().map(|kernel| self.row(kernel)));
+        rows
+    }
+
+    fn write_table(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rows = self.rows();
         let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
         for row in &rows {
             write!(f, "{:1$}", row[0], width(0))?;
@@ -203,11 +209,11 @@ impl fmt::Display for Role {
     }
 }
 
-fn percent(fraction: f64) -> String {
+pub(crate) fn percent(fraction: f64) -> String {
     format!("{:.1}%", fraction * 100.0)
 }
 
-fn bytes(count: usize) -> String {
+pub(crate) fn bytes(count: usize) -> String {
     let units = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")];
     match units.into_iter().find(|&(size, _)| count >= size) {
         Some((size, unit)) => format!("{:.1} {unit}", count as f64 / size as f64),

@@ -8,10 +8,12 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[non_exhaustive]
 pub enum Error {
     /// A library is absent, too old or cannot be loaded.
-    #[error("{library} is missing or unusable: {remedy}")]
+    #[error("{library} is missing or unusable ({reason}): {remedy}")]
     Missing {
         /// The library's name.
         library: &'static str,
+        /// What was found instead.
+        reason: String,
         /// What to install.
         remedy: String,
     },
@@ -40,10 +42,12 @@ pub enum Error {
         status: u32,
     },
     /// An allocation did not fit on the GPU.
-    #[error("the GPU has no room for {needed} more bytes")]
+    #[error("the GPU has no room for {needed} more bytes ({}){}", mebibytes(*needed), show_room(*room))]
     OutOfMemory {
         /// The size of the allocation, in bytes.
         needed: usize,
+        /// The free and the total bytes, if the driver tells them.
+        room: Option<(usize, usize)>,
     },
     /// An allocation did not fit in main memory.
     #[error("main memory has no room for {needed} more bytes")]
@@ -68,6 +72,15 @@ pub enum Error {
     /// An argument was out of range or disagreed with another.
     #[error("{0}")]
     InvalidArgument(String),
+}
+
+fn mebibytes(bytes: usize) -> String {
+    format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
+}
+
+fn show_room(room: Option<(usize, usize)>) -> String {
+    room.map(|(free, total)| format!("; {} of its {} are free", mebibytes(free), mebibytes(total)))
+        .unwrap_or_default()
 }
 
 /// Converts a size to the integer type of a C interface, naming it if it does not fit.

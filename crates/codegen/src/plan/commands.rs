@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use wavefold_ir::{Precision, Sizes};
+use wavefold_ir::{Precision, Sizes, join};
 
 use super::{KernelId, Plan, ScratchId, Storage, Work};
 
@@ -60,6 +60,24 @@ impl Plan {
         let mut commands = Vec::new();
         self.expand(&self.run, sizes, &[], &mut commands);
         commands
+    }
+
+    /// The nests of each stage of a call, as the schedule heads them, and the kernels that run them.
+    pub fn stage_kernels(&self) -> Vec<(String, BTreeSet<KernelId>)> {
+        fn kernels(command: &Command) -> Vec<KernelId> {
+            match command {
+                Command::Launch(launch) => vec![launch.kernel],
+                Command::Product(_) => Vec::new(),
+                Command::Repeat { body, .. } => body.iter().flat_map(kernels).collect(),
+            }
+        }
+        let stages = self.schedule.run.iter().zip(self.run.chunks(1)).map(|(stage, work)| {
+            let mut commands = Vec::new();
+            self.expand(work, &self.sizes, &[], &mut commands);
+            let nests = stage.members().into_iter().map(|member| self.schedule.heading(member.nest));
+            (join(nests, ", "), commands.iter().flat_map(kernels).collect())
+        });
+        stages.collect()
     }
 
     /// The memory that some commands address.

@@ -14,6 +14,7 @@ use crate::Result;
 
 /// Starts each entry and is part of each key. Change it with the layout.
 const FORMAT: &[u8] = b"wavefold kernel 1\n";
+const LARGEST_ENTRY: u64 = 1 << 30;
 
 /// Like [`compile`](super::compile), through a cache in `WAVEFOLD_CACHE_DIR` or else the user's cache folder.
 ///
@@ -25,12 +26,18 @@ pub fn compile_cached(source: &str, arch: &str) -> Result<Compiled> {
     Entry::new(&folder, source, &nvrtc::options(arch, version), version).read_or(compile)
 }
 
-fn folder() -> Option<PathBuf> {
+pub(super) fn folder() -> Option<PathBuf> {
     let root = match std::env::var_os("WAVEFOLD_CACHE_DIR") {
         Some(chosen) if !chosen.is_empty() => chosen.into(),
         _ => etcetera::choose_base_strategy().ok()?.cache_dir().join("wavefold"),
     };
     Some(root.join("kernels"))
+}
+
+/// A file that is deleted unless it is renamed. Whoever may read the folder may read it, unlike a plain temporary one.
+pub(super) fn new_file(folder: &Path) -> std::io::Result<tempfile::NamedTempFile> {
+    std::fs::create_dir_all(folder)?;
+    tempfile::Builder::new().make_in(folder, |name| std::fs::File::create_new(name))
 }
 
 struct Entry<'a> {
@@ -61,6 +68,10 @@ impl<'a> Entry<'a> {
     }
 
     fn read(&self) -> Option<Compiled> {
+        // Opening a pipe would wait for ever.
+        std::fs::metadata(self.path())
+            .ok()
+            .filter(|entry| entry.is_file() && entry.len() <= LARGEST_ENTRY)?;
         let file = std::fs::read(self.path()).ok()?;
         let (checksum, body) = file.strip_prefix(FORMAT)?.split_first_chunk()?;
         if *checksum != digest([&self.key, body]) {
@@ -73,9 +84,8 @@ impl<'a> Entry<'a> {
 
     fn write(&self, Compiled { cubin, log }: &Compiled) -> std::io::Result<()> {
         let body = [&(cubin.len() as u64).to_le_bytes(), cubin.as_slice(), log.as_bytes()].concat();
-        std::fs::create_dir_all(self.folder)?;
         // Renamed into place, so that readers and other writers see a whole entry or none.
-        let mut file = tempfile::NamedTempFile::new_in(self.folder)?;
+        let mut file = new_file(self.folder)?;
         file.write_all(&[FORMAT, &digest([self.key.as_slice(), &body]), &body].concat())?;
         file.persist(self.path())?;
         Ok(())
@@ -159,6 +169,69 @@ mod tests {
     fn an_unwritable_cache_still_compiles() {
         let file = tempfile::NamedTempFile::new().unwrap();
         assert_compiles(&entry(&file.path().join("kernels"), "a"));
+    }
+
+    #[test]
+    #[cfg(unix)]
+    fn a_folder_a_pipe_or_a_huge_file_in_place_of_an_entry_is_a_miss() {
+        let folder = tempfile::tempdir().unwrap();
+        let entries = ["a", "b", "c"].map(|source| entry(folder.path(), source));
+        fs::create_dir(entries[0].path()).unwrap();
+        assert!(std::process::Command::new("mkfifo").arg(entries[1].path()).status().unwrap().success());
+        fs::File::create(entries[2].path()).unwrap().set_len(LARGEST_ENTRY + 1).unwrap();
+        entries.iter().for_each(assert_compiles);
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 3);
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_read_only_cache_serves_what_is_whole_and_compiles_the_rest() {
+        use std::os::unix::fs::PermissionsExt;
+
+        unsafe extern "C" {
+            safe fn setfsuid(user: u32) -> i32;
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let [whole, damaged, absent] = ["a", "b", "c"].map(|source| entry(folder.path(), source));
+        assert_compiles(&whole);
+        fs::write(damaged.path(), FORMAT).unwrap();
+        let allow = |path: &Path, mode| fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
+        allow(&whole.path(), 0o444);
+        allow(folder.path(), 0o555);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                // Root may write anywhere, so this thread becomes nobody. For other users the call does nothing.
+                setfsuid(65_534);
+                assert_eq!(
+                    absent.write(&compiled()).unwrap_err().kind(),
+                    std::io::ErrorKind::PermissionDenied
+                );
+                assert_eq!(whole.read(), Some(compiled()));
+                [damaged, absent].iter().for_each(assert_compiles);
+            });
+        });
+        allow(folder.path(), 0o755);
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn nvrtc_kernels_are_the_same_while_the_cache_is_damaged_deleted_and_raced() {
+        const SOURCE: &str = r#"extern "C" __global__ void twice(float* x) { *x *= 2; }"#;
+        let (root, compile) = (tempfile::tempdir().unwrap(), || nvrtc::compile(SOURCE, "sm_90a"));
+        let (folder, wanted) = (root.path().join("kernels"), compile().unwrap().cubin);
+        let entry = entry(&folder, SOURCE);
+        let use_and_spoil = |round: usize| {
+            assert_eq!(entry.read_or(compile).unwrap().cubin, wanted);
+            // Another thread may have got there first.
+            _ = match round % 3 {
+                0 => fs::remove_dir_all(&folder),
+                1 => fs::File::options().write(true).open(entry.path()).and_then(|file| file.set_len(200)),
+                _ => Ok(()),
+            };
+        };
+        std::thread::scope(|scope| {
+            (0..4).for_each(|first| _ = scope.spawn(move || (first..first + 6).for_each(use_and_spoil)))
+        });
     }
 
     #[test]

@@ -81,14 +81,19 @@ pub(super) fn device_count() -> Result<usize> {
     Ok(count as usize)
 }
 
+pub(super) fn show_version(version: i32) -> String {
+    format!("{}.{}", version / 1000, version % 1000 / 10)
+}
+
 fn require_recent(version: Option<i32>) -> Result<()> {
-    let found = match version {
+    let reason = match version {
         Some(OLDEST_VERSION..) => return Ok(()),
-        Some(old) => format!("the installed one supports CUDA {}.{}", old / 1000, old % 1000 / 10),
+        Some(old) => format!("the installed one supports CUDA {}", show_version(old)),
         None => "no working libcuda.so.1 was found".to_owned(),
     };
-    let remedy = format!("install version 570 or newer, for CUDA 12.8 or newer ({found})");
-    Err(Error::Missing { library: "the NVIDIA driver", remedy })
+    let remedy = "install version 570 or newer (on Ubuntu, `sudo ubuntu-drivers install`), or start a container with \
+                  `--gpus all`";
+    Err(Error::Missing { library: "the NVIDIA driver", reason, remedy: remedy.into() })
 }
 
 #[cfg(test)]

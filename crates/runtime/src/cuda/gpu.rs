@@ -11,7 +11,7 @@ use super::driver::{self, Check, Raw};
 use crate::error::narrow;
 use crate::{Error, Result};
 
-/// What a kernel's plan needs to know about a GPU.
+/// What plans and profiles need to know about a GPU.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Properties {
     /// The product name.
@@ -26,6 +26,14 @@ pub struct Properties {
     pub l2_bytes: u32,
     /// The most threads resident on one multiprocessor.
     pub max_threads_per_sm: u32,
+    /// The size of its memory.
+    pub memory_bytes: usize,
+    /// The peak clock of the multiprocessors, or 0 if the driver does not tell.
+    pub clock_khz: u32,
+    /// The same for the memory.
+    pub memory_clock_khz: u32,
+    /// The width of the memory's bus, or 0.
+    pub memory_bus_bits: u32,
 }
 
 /// A GPU's primary context and one non-blocking stream, which clones share. Any thread may use it.
@@ -140,6 +148,9 @@ impl Properties {
         let mut name = [0u8; 256];
         // SAFETY: the buffer is longer than the length given.
         unsafe { sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device) }.check("name the GPU")?;
+        let mut memory_bytes = 0;
+        // SAFETY: the device came from the started driver.
+        unsafe { sys::cuDeviceTotalMem_v2(&mut memory_bytes, device) }.check("describe the GPU")?;
         Ok(Self {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
             compute_capability: (
@@ -150,6 +161,10 @@ impl Properties {
             shared_bytes_per_block: read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             l2_bytes: read(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
             max_threads_per_sm: read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?,
+            memory_bytes,
+            clock_khz: read(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE).unwrap_or(0),
+            memory_clock_khz: read(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE).unwrap_or(0),
+            memory_bus_bits: read(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH).unwrap_or(0),
         })
     }
 }

@@ -1,4 +1,4 @@
-//! Finding and loading NVRTC, cuBLAS and cuDNN, each once and only when needed.
+//! Finding and loading NVRTC, cuBLAS, cuDNN and NVTX, each once and only when needed.
 //!
 //! Functions are taken from the library found here rather than called through cudarc, which tries an
 //! unversioned name such as `libnvrtc.so` first: any toolkit on the loader's path would then win over the
@@ -15,8 +15,8 @@ use crate::{Error, Result};
 /// A library and how to get it.
 pub(crate) struct Package {
     name: &'static str,
-    /// The file is `lib{stem}.so.{major}`.
-    stem: &'static str,
+    /// The file is `lib{stem}.so.{major}`, with its stem in CUDA 12 and 13.
+    stems: [&'static str; 2],
     /// The library's own major version, where it does not follow CUDA's.
     major: Option<u32>,
     /// Stems of the libraries that it opens by bare name, dependencies first. The loader finds them in an
@@ -24,30 +24,34 @@ pub(crate) struct Package {
     companions: &'static [&'static str],
     /// The pip requirements for CUDA 12 and 13.
     wheels: [&'static str; 2],
+    /// Its name on conda-forge.
+    conda: &'static str,
     loaded: OnceLock<Result<Library>>,
 }
 
 pub(crate) static NVRTC: Package = Package {
     name: "NVRTC",
-    stem: "nvrtc",
+    stems: ["nvrtc"; 2],
     major: None,
     companions: &["nvrtc-builtins"],
     wheels: ["nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvrtc==13.*"],
+    conda: "cuda-nvrtc",
     loaded: OnceLock::new(),
 };
 
 pub(crate) static CUBLAS: Package = Package {
     name: "cuBLAS",
-    stem: "cublas",
+    stems: ["cublas"; 2],
     major: None,
     companions: &["cublasLt"],
     wheels: ["nvidia-cublas-cu12", "nvidia-cublas==13.*"],
+    conda: "libcublas",
     loaded: OnceLock::new(),
 };
 
 pub(crate) static CUDNN: Package = Package {
     name: "cuDNN",
-    stem: "cudnn",
+    stems: ["cudnn"; 2],
     major: Some(9),
     companions: &[
         "cudnn_graph",
@@ -59,6 +63,17 @@ pub(crate) static CUDNN: Package = Package {
         "cudnn_heuristic",
     ],
     wheels: ["nvidia-cudnn-cu12==9.*", "nvidia-cudnn-cu13==9.*"],
+    conda: "cudnn=9",
+    loaded: OnceLock::new(),
+};
+
+pub(crate) static NVTX: Package = Package {
+    name: "NVTX",
+    stems: ["nvToolsExt", "nvtx3interop"],
+    major: Some(1),
+    companions: &[],
+    wheels: ["nvidia-nvtx-cu12", "nvidia-nvtx==13.*"],
+    conda: "cuda-nvtx",
     loaded: OnceLock::new(),
 };
 
@@ -80,27 +95,46 @@ impl Package {
         symbol.map(|function| *function).map_err(|_| self.missing(&format!("the one found lacks {name}")))
     }
 
-    /// The error that says how to install this library.
-    pub(crate) fn missing(&self, reason: &str) -> Error {
-        let wheel = self.wheels[usize::from(cuda_majors()[0] >= 13)];
-        let remedy = format!(
-            "run `pip install '{wheel}'` in the active Python environment, or set WAVEFOLD_CUDA_LIBS to the \
-             folder that holds lib{}.so.{} ({reason})",
-            self.stem,
-            self.majors()[0],
-        );
-        Error::Missing { library: self.name, remedy }
+    /// The path of the library that [`load`](Self::load) has found. Only the kernel knows it if the loader chose.
+    pub(super) fn loaded_file(&self) -> String {
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+        let mut paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+        let is_own = |path: &&str| self.stems.iter().any(|stem| path.contains(&format!("/lib{stem}.so")));
+        paths.find(is_own).unwrap_or("loaded").into()
     }
 
-    fn majors(&self) -> &[u32] {
-        self.major.as_ref().map_or(cuda_majors(), std::slice::from_ref)
+    /// The error that says how to install this library.
+    pub(crate) fn missing(&self, reason: &str) -> Error {
+        let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+        let command =
+            self.install_command(cuda_majors()[0], is_set("CONDA_PREFIX") && !is_set("VIRTUAL_ENV"));
+        let file = &self.files()[0].0;
+        let remedy = format!("run `{command}`, or set WAVEFOLD_CUDA_LIBS to the folder that holds {file}");
+        Error::Missing { library: self.name, reason: reason.into(), remedy }
+    }
+
+    fn install_command(&self, cuda: u32, is_in_conda: bool) -> String {
+        match is_in_conda {
+            true => format!("conda install -c conda-forge {} cuda-version={cuda}", self.conda),
+            false => format!("python3 -m pip install '{}'", self.wheels[usize::from(cuda >= 13)]),
+        }
+    }
+
+    /// The names that it may have, best first, each with its major version.
+    fn files(&self) -> Vec<(String, u32)> {
+        let file = |&cuda: &u32| {
+            let major = self.major.unwrap_or(cuda);
+            (format!("lib{}.so.{major}", self.stems[usize::from(cuda >= 13)]), major)
+        };
+        let mut files: Vec<_> = cuda_majors().iter().map(file).collect();
+        files.dedup();
+        files
     }
 
     fn search(&self, places: &[Place]) -> Result<Library> {
-        let mut first_failure = None;
+        let (mut first_failure, files) = (None, self.files());
         for place in places {
-            for &major in self.majors() {
-                let file = format!("lib{}.so.{major}", self.stem);
+            for (file, major) in &files {
                 let Place::Folder(folder) = place else {
                     match open(file.as_ref()) {
                         Ok(library) => return Ok(library),
@@ -109,7 +143,7 @@ impl Package {
                 };
                 let path = folder.join(file);
                 if path.is_file() {
-                    self.preload_companions(folder, major);
+                    self.preload_companions(folder, *major);
                     match open(&path) {
                         Ok(library) => return Ok(library),
                         Err(reason) => _ = first_failure.get_or_insert(reason),
@@ -186,9 +220,11 @@ mod tests {
     #[test]
     fn an_absent_library_says_what_to_install() {
         let message = CUDNN.search(&[]).unwrap_err().to_string();
-        assert!(
-            message.contains("pip install 'nvidia-cudnn-cu1") && message.contains("libcudnn.so.9"),
-            "{message}"
+        assert!(message.contains(" install ") && message.contains("libcudnn.so.9"), "{message}");
+        assert_eq!(NVRTC.install_command(12, false), "python3 -m pip install 'nvidia-cuda-nvrtc-cu12'");
+        assert_eq!(
+            NVRTC.install_command(13, true),
+            "conda install -c conda-forge cuda-nvrtc cuda-version=13"
         );
     }
 

@@ -84,11 +84,22 @@ impl Gpu {
             self.context().bind()?;
             // SAFETY: the context is bound.
             match unsafe { sys::cuMemAlloc_v2(&mut address, bytes) } {
-                CUresult::CUDA_ERROR_OUT_OF_MEMORY => return Err(Error::OutOfMemory { needed: bytes }),
+                CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                    return Err(Error::OutOfMemory { needed: bytes, room: self.room().ok() });
+                }
                 status => status.check("allocate memory")?,
             }
         }
         Ok(Memory { context: self.context(), address, bytes })
+    }
+
+    /// The free and the total bytes of the GPU's memory.
+    pub fn room(&self) -> Result<(usize, usize)> {
+        self.context().bind()?;
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the context is bound.
+        unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }.check("measure the free memory")?;
+        Ok((free, total))
     }
 
     /// Queues the setting of every byte of `memory`.
@@ -154,7 +165,9 @@ impl Gpu {
     }
 
     pub(crate) fn download_plain<T: Plain>(&self, memory: &Memory) -> Result<Vec<T>> {
-        let mut values = vec![T::default(); memory.bytes / size_of::<T>()];
+        let (mut values, count) = (Vec::new(), memory.bytes / size_of::<T>());
+        values.try_reserve_exact(count).map_err(|_| Error::OutOfHostMemory { needed: memory.bytes })?;
+        values.resize(count, T::default());
         let bytes = size_of_val(values.as_slice());
         if bytes > 0 {
             self.on_stream(|stream| {

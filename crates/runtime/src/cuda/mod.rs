@@ -11,7 +11,9 @@ pub(crate) mod libraries;
 mod memory;
 mod module;
 mod nvrtc;
+mod nvtx;
 mod search_path;
+mod survey;
 mod timing;
 
 pub use blas::{Blas, Matrix, Operands, Product};
@@ -23,4 +25,6 @@ pub use launch::LaunchShape;
 pub use memory::{HostFlag, Memory};
 pub use module::{Function, Module, Resources};
 pub use nvrtc::{Compiled, compile, spilled_bytes};
+pub use nvtx::{Nvtx, OpenRange};
+pub use survey::Survey;
 pub use timing::Event;

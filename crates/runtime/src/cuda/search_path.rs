@@ -20,33 +20,47 @@ pub(super) fn places(variable: impl Fn(&str) -> Option<OsString>) -> Vec<Place> 
         std::env::split_paths(&value).filter(|path| !path.as_os_str().is_empty()).collect()
     };
 
-    let toolkits = [folder("CUDA_HOME"), Some("/usr/local/cuda".into()), folder("CONDA_PREFIX")];
-    let toolkit_folders =
-        toolkits.into_iter().flatten().flat_map(|root| [root.join("lib64"), root.join("lib")]);
+    let pythons = [folder("VIRTUAL_ENV"), folder("CONDA_PREFIX")].into_iter().flatten();
+    let mut pythons: Vec<_> = pythons.chain(python_prefixes(&list("PATH"))).collect();
+    pythons.extend(folder("PYTHONUSERBASE").or_else(|| Some(folder("HOME")?.join(".local"))));
+    let packages = pythons.iter().flat_map(|prefix| package_folders(prefix)).chain(list("PYTHONPATH"));
+    let wheels =
+        packages.filter(|packages| packages.is_absolute()).flat_map(|it| entries(&it.join("nvidia"), ""));
 
-    // A virtual environment's python3 is a link out of the environment, so it is not followed.
-    let python_folder =
-        list("PATH").into_iter().find(|bin| bin.is_absolute() && bin.join("python3").is_file());
-    let python_prefix = python_folder.and_then(|bin| bin.parent().map(Path::to_owned));
-    let prefixes = [folder("VIRTUAL_ENV"), python_prefix];
-    let wheels = prefixes.into_iter().flatten().flat_map(|prefix| wheel_folders(&prefix));
+    // A conda environment is a toolkit too, and may be on PATH without having been activated.
+    let environments = pythons.iter().filter(|prefix| prefix.join("conda-meta").is_dir()).cloned();
+    let toolkits = [folder("CUDA_HOME"), folder("CUDA_PATH")].into_iter().flatten().chain(environments);
+    let toolkits = toolkits.chain(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from));
+    let toolkit_folders = toolkits.flat_map(|root| [root.join("lib64"), root.join("lib")]);
 
     let mut places: Vec<_> = list("WAVEFOLD_CUDA_LIBS").into_iter().map(Place::Folder).collect();
     places.push(Place::LoaderPath);
-    places.extend(toolkit_folders.chain(wheels).map(Place::Folder));
+    places.extend(toolkit_folders.chain(wheels.map(|wheel| wheel.join("lib"))).map(Place::Folder));
     places
 }
 
-/// The library folders of NVIDIA's pip wheels in one Python installation.
-fn wheel_folders(prefix: &Path) -> Vec<PathBuf> {
-    // Debian's own Python, in /usr, installs under /usr/local.
-    ["lib", "local/lib"]
+/// The installation of the first `python3` on the path, or all those that it may stand for if it is a shim.
+fn python_prefixes(path: &[PathBuf]) -> Vec<PathBuf> {
+    // A virtual environment's python3 is a link out of the environment, so it is not followed.
+    let bin = path.iter().find(|bin| bin.is_absolute() && bin.join("python3").is_file());
+    match bin.and_then(|bin| Some((bin, bin.parent()?))) {
+        // pyenv has the first of these folders, and asdf and mise the second.
+        Some((bin, root)) if bin.ends_with("shims") => ["versions", "installs/python"]
+            .iter()
+            .flat_map(|folder| entries(&root.join(folder), ""))
+            .collect(),
+        Some((_, prefix)) => vec![prefix.into()],
+        None => Vec::new(),
+    }
+}
+
+/// Where pip puts packages in one Python installation.
+fn package_folders(prefix: &Path) -> impl Iterator<Item = PathBuf> {
+    // A distribution's own Python, in /usr, installs under /usr/local.
+    ["lib", "lib64", "local/lib", "local/lib64"]
         .into_iter()
         .flat_map(|lib| entries(&prefix.join(lib), "python3"))
         .flat_map(|python| [python.join("site-packages"), python.join("dist-packages")])
-        .flat_map(|packages| entries(&packages.join("nvidia"), ""))
-        .map(|wheel| wheel.join("lib"))
-        .collect()
 }
 
 /// The entries of `folder` whose names start with `prefix`, sorted; none if it cannot be read.
@@ -78,5 +92,29 @@ mod tests {
         let folder = |path: &str| Place::Folder(path.into());
         assert_eq!(places[..3], [folder("/first"), folder("/second"), Place::LoaderPath]);
         assert_eq!(places.last(), Some(&Place::Folder(wheel)));
+    }
+
+    #[test]
+    fn every_usual_way_to_install_is_searched() {
+        let wheel = "lib/python3.12/site-packages/nvidia/cuda_nvrtc/lib";
+        let ways = [
+            ("VIRTUAL_ENV", "", wheel.to_owned()),
+            ("CONDA_PREFIX", "", wheel.into()),
+            ("CONDA_PREFIX", "", "lib".into()),
+            ("PATH", "bin", "lib".into()),
+            ("PATH", "shims", format!("versions/3.12.1/{wheel}")),
+            ("HOME", "", format!(".local/{wheel}")),
+            ("PYTHONPATH", "target", "target/nvidia/cu13/lib".into()),
+            ("CUDA_PATH", "", "lib64".into()),
+        ];
+        for (variable, value, libraries) in ways {
+            let root = tempfile::tempdir().unwrap();
+            let [value, libraries, conda] =
+                [value, &libraries, "conda-meta"].map(|path| root.path().join(path));
+            [&value, &libraries, &conda].into_iter().try_for_each(std::fs::create_dir_all).unwrap();
+            std::fs::write(value.join("python3"), "").unwrap();
+            let places = places(|name| (name == variable).then(|| value.clone().into()));
+            assert!(places.contains(&Place::Folder(libraries)), "{variable}: {places:?}");
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use wavefold_codegen::{KernelId, Plan, Storage};
 use wavefold_ir::{Arena, Sizes};
 
+use super::labels::Labels;
 use crate::Result;
 use crate::cuda::{Blas, Function, Gpu, Memory, compile_cached};
 
@@ -19,6 +20,7 @@ pub(super) struct Loaded {
     /// The assembler's report.
     pub log: String,
     pub blas: Option<Blas>,
+    pub labels: Option<Labels>,
     /// What the plan makes of the weights.
     pub weights: HashMap<Storage, Memory>,
 }
@@ -37,6 +39,16 @@ impl Loaded {
         });
         let functions = functions.collect::<Result<_>>()?;
         let blas = plan.uses_library().then(|| Blas::new(gpu)).transpose()?;
-        Ok(Self { plan, tuned_for, source, functions, log: compiled.log, blas, weights: HashMap::new() })
+        let labels = Labels::new(&plan);
+        Ok(Self {
+            plan,
+            tuned_for,
+            source,
+            functions,
+            log: compiled.log,
+            blas,
+            labels,
+            weights: HashMap::new(),
+        })
     }
 }

@@ -1,6 +1,7 @@
 //! Runs a schedule on a GPU: plans for the sizes of a call, compiles, packs the weights and queues the work.
 
 mod alarm;
+mod labels;
 mod loaded;
 mod profile;
 mod queue;

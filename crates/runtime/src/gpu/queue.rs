@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use wavefold_codegen::{Command, KernelId, LibraryProduct, Parameter, Storage};
 use wavefold_ir::{Precision, Sizes};
 
+use super::labels::Labels;
 use super::loaded::Loaded;
 use crate::Result;
 use crate::cuda::{Gpu, Graph, LaunchShape, Matrix, Operands, Product};
@@ -91,6 +92,7 @@ impl Queue {
 
     /// Even one launch starts sooner from a graph, but recording one pays only if it is replayed.
     pub fn run(&mut self, gpu: &Gpu, loaded: &Loaded) -> Result<()> {
+        let _range = loaded.labels.as_ref().map(Labels::open_call);
         let is_repeated = std::mem::replace(&mut self.has_run, true);
         for Segment { steps, times, graph } in &mut self.segments {
             let launch = || steps.iter().try_for_each(|step| step.run(gpu, loaded));
@@ -106,10 +108,11 @@ impl Queue {
 impl Step {
     pub fn run(&self, gpu: &Gpu, loaded: &Loaded) -> Result<()> {
         match self {
-            // SAFETY: the plan made the kernel, its arguments and the sizes of the memory that they address.
-            Self::Launch { kernel, shape, args } => unsafe {
-                gpu.launch(&loaded.functions[*kernel], shape, args)
-            },
+            Self::Launch { kernel, shape, args } => {
+                let _range = loaded.labels.as_ref().map(|labels| labels.open_launch(*kernel));
+                // SAFETY: the plan made the kernel, its arguments and the sizes of the memory that they address.
+                unsafe { gpu.launch(&loaded.functions[*kernel], shape, args) }
+            }
             // SAFETY: the plan sized the three distinct allocations for this product.
             Self::Product(product) => unsafe {
                 loaded.blas.as_ref().expect("a plan with products loads cuBLAS").product(product)

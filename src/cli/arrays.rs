@@ -1,0 +1,95 @@
+//! The files that a call's inputs come from and its outputs go to.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use wavefold::{Arrays, Error, Model, Result, internal, read_array, read_arrays};
+use wavefold_ir::join;
+
+use crate::arguments::Inputs;
+
+impl Inputs {
+    pub fn read(&self) -> Result<Arrays> {
+        let mut inputs = self.inputs.as_ref().map(read_arrays).transpose()?.unwrap_or_default();
+        for (name, path) in &self.input {
+            // A file of several arrays gives the one of that name.
+            let mut arrays = read_arrays(path)?;
+            let only = arrays.iter().next().filter(|_| arrays.len() == 1).map(|(_, array)| array.clone());
+            let array = arrays.remove(name).or(only).map_or_else(|| read_array(path), Ok)?;
+            if inputs.insert(name, array).is_some() {
+                return Err(Error::Argument(format!("input `{name}` is given twice")));
+            }
+        }
+        Ok(inputs)
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.inputs.iter().chain(self.input.iter().map(|(_, path)| path)).map(PathBuf::as_path)
+    }
+}
+
+/// One file to write.
+pub struct Destination {
+    /// The output that it gets, or else all.
+    name: Option<String>,
+    pub path: PathBuf,
+}
+
+impl Destination {
+    /// `NAME=FILE` if the model has that output. Anything else is a path, which may well contain `=`.
+    pub fn parse(argument: &OsStr, model: &Model) -> Result<Self> {
+        let (text, names) =
+            (argument.to_str().unwrap_or_default(), model.outputs().into_iter().map(|port| port.name));
+        let names: Vec<_> = names.collect();
+        let named = names.iter().find_map(|name| Some((name, text.strip_prefix(name)?.strip_prefix('=')?)));
+        if let Some((name, path)) = named {
+            return Ok(Self { name: Some(name.clone()), path: path.into() });
+        }
+        let path = PathBuf::from(argument);
+        if names.len() > 1 && path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npy"))
+        {
+            return Err(Error::Argument(format!(
+                "a .npy file holds one array, and the outputs are `{}`; choose with `--output NAME=FILE`, or write a \
+                 .npz file",
+                join(names, "`, `")
+            )));
+        }
+        Ok(Self { name: None, path })
+    }
+}
+
+/// Writes every file, or none.
+pub fn write(destinations: &[Destination], outputs: &Arrays) -> Result<()> {
+    let chosen = |Destination { name, path }: &Destination| {
+        let is_chosen = |(other, _): &(&str, _)| name.as_ref().is_none_or(|name| name == other);
+        let arrays = outputs.iter().filter(is_chosen).map(|(name, array)| (name, array.clone())).collect();
+        internal::Pending::of_arrays(path, &arrays)
+    };
+    let pending = destinations.iter().map(chosen).collect::<Result<Vec<_>>>()?;
+    pending.into_iter().try_for_each(internal::Pending::commit)
+}
+
+/// Refuses to write over a file that the command reads, or to write one twice.
+pub fn check_distinct<'a>(
+    read: impl Iterator<Item = &'a Path>,
+    written: impl Iterator<Item = &'a Path>,
+) -> Result<()> {
+    // A terminal, a pipe or /dev/null loses nothing.
+    let identity = |path: &Path| match fs::metadata(path) {
+        Ok(existing) if !existing.is_file() => None,
+        _ => fs::canonicalize(path).or_else(|_| std::path::absolute(path)).ok(),
+    };
+    let mut taken: Vec<_> = read.filter_map(identity).collect();
+    for path in written {
+        let Some(file) = identity(path) else { continue };
+        if taken.contains(&file) {
+            let path = path.display();
+            return Err(Error::Argument(format!(
+                "`{path}` would be overwritten, since the command names it twice"
+            )));
+        }
+        taken.push(file);
+    }
+    Ok(())
+}

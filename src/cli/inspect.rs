@@ -1,0 +1,86 @@
+//! `wavefold inspect`: what a model takes and returns, or one stage of compiling it.
+
+use wavefold::models::{Kind, Stack};
+use wavefold::{Arrays, Dim, Error, Format, Model, Port, Result, Scenario, internal};
+use wavefold_ir::join;
+
+use crate::arguments::{FormatChoice, Inspect, Shape};
+
+pub fn inspect(arguments: &Inspect) -> Result<String> {
+    let inputs = arguments.inputs.read()?;
+    let model = open(arguments, &inputs)?;
+    let Some(stage) = arguments.stage else {
+        let list = |ports: Vec<Port>| -> String { ports.iter().map(|port| format!("  {port}\n")).collect() };
+        return Ok(format!(
+            "{}\ninputs\n{}outputs\n{}",
+            model.name(),
+            list(model.inputs()),
+            list(model.outputs())
+        ));
+    };
+    let scenario = Scenario::new().arch(&arguments.arch).options(&arguments.compilation.options());
+    let sizes = sizes(arguments, &model, &inputs)?;
+    let scenario = sizes.into_iter().fold(scenario, |scenario, (name, size)| scenario.size(name, size));
+    match arguments.format {
+        FormatChoice::Text => model.inspect(stage, &scenario),
+        FormatChoice::Svg => model.draw(stage, Format::Svg, &scenario),
+        FormatChoice::Dot => model.draw(stage, Format::Dot, &scenario),
+    }
+}
+
+fn open(Inspect { model: path, shape, compilation, .. }: &Inspect, inputs: &Arrays) -> Result<Model> {
+    match path.to_string_lossy().parse::<Kind>() {
+        Ok(kind) if !path.is_file() && compilation.import() != Default::default() => {
+            Err(Error::Argument(format!(
+                "`{kind}` is a library cell, and --module, --batch-first and --nonlinearity apply only to state dicts"
+            )))
+        }
+        Ok(kind) if !path.is_file() => {
+            let Shape { hidden, depth, .. } = shape.unwrap_or_default();
+            let stack = Stack::new(kind, hidden, depth);
+            stack.model(&stack.random_weights(0)?)
+        }
+        Err(_) if !path.exists() => {
+            let (path, cells) = (path.display(), join(Kind::ALL, ", "));
+            Err(Error::Argument(format!("`{path}` is neither a file nor a library cell ({cells})")))
+        }
+        _ => {
+            let import = compilation.import().inputs_like(inputs);
+            let model = import.open(path)?;
+            // A shape that contradicts the file would otherwise be ignored in silence.
+            match shape.map(|shape| (shape, internal::hidden_size_and_depth(path, &import))) {
+                Some((_, None)) => {
+                    Err(Error::Argument("--shape does not apply to an ONNX graph; use --size".into()))
+                }
+                Some((shape, Some((hidden, depth)))) if (hidden, depth) != (shape.hidden, shape.depth) => {
+                    Err(Error::Argument(format!(
+                        "--shape has hidden size {} and depth {}, but the file's are {hidden} and {depth}",
+                        shape.hidden, shape.depth
+                    )))
+                }
+                _ => Ok(model),
+            }
+        }
+    }
+}
+
+/// The sizes from `--shape`, then from any inputs, then from `--size`. The later ones win.
+fn sizes(arguments: &Inspect, model: &Model, inputs: &Arrays) -> Result<Vec<(String, usize)>> {
+    if !inputs.is_empty() {
+        internal::bind(model, inputs)?;
+    }
+    let Shape { batch, length, .. } = arguments.shape.unwrap_or_default();
+    let mut sizes = Vec::new();
+    for Port { name: input, dims, .. } in model.inputs() {
+        for (axis, dim) in dims.into_iter().enumerate() {
+            let Dim::Named(name) = dim else { continue };
+            match (inputs.get(&input), &*name) {
+                (Some(array), _) => sizes.push((name, array.shape()[axis])),
+                (None, "batch") => sizes.insert(0, (name, batch)),
+                (None, "length") => sizes.insert(0, (name, length)),
+                (None, _) => {}
+            }
+        }
+    }
+    Ok([sizes, arguments.size.clone()].concat())
+}

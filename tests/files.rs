@@ -1,0 +1,262 @@
+//! Arrays in files: every way that NumPy stores them, the limits, and seeded damage to them and to state dicts.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::fs;
+use std::io::{Cursor, Write};
+
+use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+use tempfile::{NamedTempFile, tempdir};
+use wavefold::models::{Direction, Kind, Stack};
+use wavefold::{Array, Arrays, Device, Dim, Model, Options, Result, read_array, read_arrays, write_arrays};
+use zip::write::SimpleFileOptions;
+
+thread_local! {
+    static LARGEST_ALLOCATION: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Watching;
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Watching {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        LARGEST_ALLOCATION.set(LARGEST_ALLOCATION.get().max(layout.size()));
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, data: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(data, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Watching = Watching;
+
+/// Opens a file of these bytes, and checks that no large allocation is even tried.
+fn open<T>(bytes: &[u8], read: impl FnOnce(&NamedTempFile) -> Result<T>) -> Result<T, String> {
+    let file = NamedTempFile::new().unwrap();
+    fs::write(&file, bytes).unwrap();
+    LARGEST_ALLOCATION.set(0);
+    let outcome = read(&file).map_err(|error| error.to_string());
+    assert!(LARGEST_ALLOCATION.get() < 8 << 20, "{} for {}", LARGEST_ALLOCATION.get(), bytes.escape_ascii());
+    outcome
+}
+
+#[track_caller]
+fn assert_refused(bytes: &[u8], cause: &str) {
+    let problem = open(bytes, |file| read_arrays(file)).unwrap_err();
+    assert!(problem.contains(cause), "{problem}");
+}
+
+fn npy(descr: &str, fortran_order: &str, shape: &str, data: &[u8]) -> Vec<u8> {
+    let header = format!("{{'descr': {descr}, 'fortran_order': {fortran_order}, 'shape': ({shape}), }}\n");
+    [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), data].concat()
+}
+
+fn compressed(members: &[(&str, &[u8])]) -> Vec<u8> {
+    let mut archive = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    for (name, bytes) in members {
+        archive.start_file(*name, SimpleFileOptions::default()).unwrap();
+        archive.write_all(bytes).unwrap();
+    }
+    archive.finish().unwrap().into_inner()
+}
+
+fn written(name: &str, arrays: &Arrays) -> Vec<u8> {
+    let folder = tempdir().unwrap();
+    write_arrays(folder.path().join(name), arrays).unwrap();
+    fs::read(folder.path().join(name)).unwrap()
+}
+
+#[test]
+fn every_number_type_reads_in_either_byte_order() {
+    let numbers: [(_, &[u8], _); 9] = [
+        ("f2", &half::f16::from_f32(-1.5).to_le_bytes(), -1.5),
+        ("f4", &0.1_f32.to_le_bytes(), 0.1),
+        ("f8", &0.1_f64.to_le_bytes(), 0.1),
+        ("b1", &[1], 1.0),
+        ("i1", &[0xfe], -2.0),
+        ("u1", &[0xfe], 254.0),
+        ("u2", &40_000_u16.to_le_bytes(), 40_000.0),
+        ("i4", &(-7_i32).to_le_bytes(), -7.0),
+        ("i8", &(1_i64 << 24).to_le_bytes(), 16_777_216.0),
+    ];
+    for (code, little, wanted) in numbers {
+        for (order, bytes) in [('<', little.to_vec()), ('>', little.iter().rev().copied().collect())] {
+            let file = npy(&format!("'{order}{code}'"), "False", "2,", &bytes.repeat(2));
+            assert_eq!(open(&file, |file| read_array(file)).unwrap().data(), [wanted; 2], "{order}{code}");
+        }
+    }
+}
+
+#[test]
+fn fortran_order_reads_as_the_same_array() {
+    let stored = [0, 6, 2, 8, 4, 10, 1, 7, 3, 9, 5, 11];
+    let array = open(&npy("'|u1'", "True", "2, 3, 2", &stored), |file| read_array(file));
+    assert_eq!(array.unwrap(), Array::from_fn([2, 3, 2], |at| at as f32));
+}
+
+#[test]
+fn each_format_reads_back_what_it_wrote_whatever_the_file_is_called() {
+    let matrix = Array::from_fn([2, 3], |at| at as f32 / 7.0);
+    let arrays =
+        Arrays::from([("a/b é", matrix.clone()), ("empty", Array::zeros([0, 2])), ("one", Array::zeros([]))]);
+    for (name, start) in [("x.NPZ", &b"PK"[..]), ("x.safetensors", b"")] {
+        let bytes = written(name, &arrays);
+        assert!(bytes.starts_with(start));
+        assert_eq!(open(&bytes, |file| read_arrays(file)).unwrap(), arrays);
+        assert!(open(&bytes, |file| read_array(file)).unwrap_err().contains("expected one array"));
+    }
+    let single = written("x.npy", &Arrays::from([("y", matrix.clone())]));
+    assert_eq!(open(&single, |file| read_array(file)).unwrap(), matrix);
+    let archive = compressed(&[("y.npy", &single), ("__MACOSX/._y.npy", b"")]);
+    assert_eq!(open(&archive, |file| read_arrays(file)).unwrap(), Arrays::from([("y", matrix)]));
+    assert!(write_arrays(tempdir().unwrap().path().join("x.npy"), &arrays).is_err());
+}
+
+#[test]
+fn what_cannot_be_read_without_loss_is_refused() {
+    assert_refused(&npy("'<i4'", "False", "", &16_777_217_i32.to_le_bytes()), "16777217 is beyond");
+    assert_refused(&npy("'<u8'", "False", "", &u64::MAX.to_le_bytes()), "18446744073709551615 is beyond");
+    assert_refused(&npy("'<f8'", "False", "", &1e300_f64.to_le_bytes()), "1e300 is beyond the range");
+    assert_refused(&npy("'<c8'", "False", "", &[0; 8]), "stored as `<c8`");
+    assert_refused(&npy("'|O'", "False", "", b"\x80"), "pickled");
+    assert_refused(&npy("[('a', '<f4')]", "False", "", &[0; 4]), "structured");
+    assert_refused(&npy("'<f4'", "False", "2,", &[0; 7]), "truncated");
+    assert_refused(&npy("'<f4'", "False", "2,", &[0; 9]), "more data than shape [2]");
+
+    let mut archive =
+        written("x.npz", &Arrays::from([("y", Array::from_fn([1], |_| f32::from_le_bytes(*b"abcd")))]));
+    let number = archive.windows(4).position(|bytes| bytes == b"abcd").unwrap();
+    archive[number] ^= 1;
+    assert_refused(&archive, "array `y`: the NumPy array is corrupt");
+}
+
+#[test]
+fn sizes_beyond_the_limits_are_refused_before_allocating() {
+    assert_refused(&npy("'<f4'", "False", "4294967296, 4294967296", &[]), "limit of 16 GiB");
+    assert_refused(&npy("'<f4'", "False", "1000000000,", &[]), "truncated");
+    assert_refused(&npy("'<f4'", "False", &"1,".repeat(33), &[0; 4]), "limit of 32");
+    assert_refused(b"\x93NUMPY\x02\x00\xff\xff\xff\x7f{", "limit of 10000");
+    assert_refused(b"\xff\xff\xff\x7f\0\0\0\0{}", "limit of 16 MiB");
+
+    let bomb = compressed(&[("zeros.npy", &npy("'|u1'", "False", "300000000,", &vec![0; 300_000_000]))]);
+    assert_refused(&bomb, "would unpack to 3000");
+    // The same, with a directory that understates the size.
+    let (mut liar, directory) =
+        (bomb.clone(), bomb.windows(4).rposition(|bytes| bytes == b"PK\x01\x02").unwrap());
+    liar[directory + 24..][..4].copy_from_slice(&1000_u32.to_le_bytes());
+    assert_refused(&liar, "array `zeros`");
+
+    let huge = open(&npy("'<f4'", "False", "1,", &[]), |file| {
+        file.as_file().set_len(17 << 30).unwrap();
+        read_arrays(file)
+    });
+    assert!(huge.unwrap_err().contains("limit of 16 GiB"));
+}
+
+#[test]
+fn slices_convert_as_files_do() {
+    assert_eq!(Array::from_slice([2], &[true, false]).unwrap().data(), [1.0, 0.0]);
+    assert_eq!(Array::from_slice([1, 2], &[0.1_f64, f64::INFINITY]).unwrap().data(), [0.1, f32::INFINITY]);
+    assert!(Array::from_slice([1], &[i64::MIN]).is_err() && Array::from_slice([1], &[1e39]).is_err());
+    assert!(Array::from_slice([3], &[1_usize, 2]).is_err());
+}
+
+/// A few changes, most of them to the `header` bytes at the start, where they do more than alter a number.
+fn mutate(original: &[u8], header: usize, rng: &mut SmallRng) -> Vec<u8> {
+    let mut bytes = original.to_vec();
+    for _ in 0..rng.random_range(1..=2) {
+        let Some(last) = bytes.len().checked_sub(1) else { break };
+        let last = if rng.random_bool(0.8) { header.min(last) } else { last };
+        let at = rng.random_range(0..=last);
+        let digit = bytes[at..].iter().position(u8::is_ascii_digit).map_or(at, |offset| at + offset);
+        match rng.random_range(0..7) {
+            0 => bytes[at] ^= 1 << rng.random_range(0..8),
+            1 => bytes.truncate(at),
+            2 => bytes[at..].iter_mut().take(4).for_each(|byte| *byte = 0xff),
+            3 => _ = bytes.splice(digit..digit, vec![b'9'; rng.random_range(1..20)]),
+            4 => _ = bytes.remove(at),
+            _ => bytes[digit] = rng.random_range(b'0'..=b'9'),
+        }
+    }
+    bytes
+}
+
+#[test]
+fn a_damaged_array_file_gives_an_error_or_arrays() {
+    let single = npy("'>f8'", "True", "2, 3", &[0; 48]);
+    let arrays = Arrays::from([("a", Array::zeros([2, 3])), ("b", Array::zeros([0, 5]))]);
+    let originals = [
+        compressed(&[("a.npy", &single)]),
+        single,
+        written("x.npz", &arrays),
+        written("x.safetensors", &arrays),
+    ];
+    let mut rng = SmallRng::seed_from_u64(1);
+    for original in originals {
+        let is_read =
+            |_: &_| open(&mutate(&original, original.len(), &mut rng), |file| read_arrays(file)).is_ok();
+        assert!((1..1500).contains(&(0..1500).filter(is_read).count()));
+    }
+}
+
+/// Drops, renames or reshapes a tensor, which leaves the file valid and so reaches the importer itself.
+fn mutate_tensors(mut weights: Arrays, rng: &mut SmallRng) -> Arrays {
+    let name = weights.iter().nth(rng.random_range(0..weights.len())).unwrap().0.to_owned();
+    let array = weights.remove(&name).unwrap();
+    let endings =
+        ["", "_l0", "_l1", "_l2", "_l1023", "_l99999999999999999999", "_l0_reverse", "_l", "_l00", "_l0_g"];
+    let shape: Vec<_> =
+        (0..rng.random_range(0..4)).map(|_| *[0, 1, 2, 3, 4, 12, 16].choose(rng).unwrap()).collect();
+    match rng.random_range(0..4) {
+        0 => None,
+        1 => weights.insert(name, Array::zeros(shape)),
+        2 => weights.insert(name, Array::zeros([1 << 40, 0])),
+        _ => {
+            weights.insert(name.split("_l").next().unwrap().to_owned() + endings.choose(rng).unwrap(), array)
+        }
+    };
+    weights
+}
+
+#[test]
+fn a_damaged_state_dict_gives_an_error_or_a_model_that_runs() {
+    let run = |file: &NamedTempFile| {
+        let model = Model::open(file)?;
+        let size = |dim: &Dim| if let Dim::Fixed(size) = *dim { size } else { 2 };
+        let input = Array::zeros(model.inputs()[0].dims.iter().map(size).collect::<Vec<_>>());
+        let mut runner = model.load(&Device::cpu(), &Options::new().threads(1))?;
+        Ok(runner.run(&Arrays::from([("input", input)])).unwrap())
+    };
+    let (mut rng, mut accepted) = (SmallRng::seed_from_u64(2), 0);
+    for stack in [
+        Stack::new(Kind::LstmProjected, 4, 2).direction(Direction::Bidirectional),
+        Stack::new(Kind::Gru, 4, 2).input_width(3),
+        Stack::new(Kind::RnnTanh, 1, 1),
+    ] {
+        let weights = stack.random_weights(1).unwrap();
+        let original = written("model", &weights);
+        for _ in 0..300 {
+            let bytes = mutate(&original, 70 * weights.len(), &mut rng);
+            let tensors =
+                safetensors::serialize(views(&mutate_tensors(weights.clone(), &mut rng)), None).unwrap();
+            accepted += [bytes, tensors].iter().filter(|bytes| open(bytes, run).is_ok()).count();
+        }
+    }
+    assert!((1..1800).contains(&accepted));
+}
+
+/// Tensors of these names and shapes, all zeros. Unlike `written`, it does not wait for the disk.
+fn views(arrays: &Arrays) -> Vec<(&str, safetensors::tensor::TensorView<'static>)> {
+    static ZEROS: [u8; 1 << 14] = [0; 1 << 14];
+    let view = |array: &Array| {
+        let bytes = &ZEROS[..size_of_val(array.data())];
+        safetensors::tensor::TensorView::new(safetensors::Dtype::F32, array.shape().into(), bytes).unwrap()
+    };
+    arrays.iter().map(|(name, array)| (name, view(array))).collect()
+}
