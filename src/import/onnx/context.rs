@@ -12,7 +12,7 @@ use super::data::Data;
 use super::known::{Known, Numbers};
 use super::limits::{FOLDED_FREELY, FOLDED_PER_STORED, MOST_NODES, MOST_STORED};
 use super::size::{Size, show};
-use super::value::Value;
+use super::value::{Kind, Value};
 use super::{Outcome, proto};
 use crate::dsl::raw;
 use crate::{Array, Tensor};
@@ -78,7 +78,9 @@ impl<'a> Context<'a> {
         self.spend(known.count())?;
         let numbers = match &*known.numbers {
             Numbers::Floats(values) => values.clone(),
-            Numbers::Integers(values) => values.iter().map(exact).collect::<Outcome<_>>()?,
+            Numbers::Integers(values) => {
+                values.iter().map(|value| as_float(value, known.kind)).collect::<Outcome<_>>()?
+            }
         };
         let array = Array::new(shape, numbers).map_err(|error| error.to_string())?;
         let weight = raw::weight(&known.name, array, levels)?;
@@ -132,8 +134,9 @@ fn count_up(counter: &Cell<usize>, more: usize, limit: usize) -> Option<()> {
 }
 
 /// An integer as the float that the model holds it in.
-pub(super) fn exact(value: &Size) -> Outcome<f32> {
-    let is_exact = |&value: &i64| value as f32 as i64 == value || value == i64::from(i32::MAX);
+pub(super) fn as_float(value: &Size, kind: Kind) -> Outcome<f32> {
+    let is_exact =
+        |&value: &i64| kind == Kind::Float || value as f32 as i64 == value || value == i64::from(i32::MAX);
     value.fixed().filter(is_exact).map(|value| value as f32).ok_or_else(|| {
         format!("the integer {value} meets values that depend on the inputs, which are exact only up to 2^24")
     })

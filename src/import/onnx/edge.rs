@@ -47,6 +47,21 @@ impl<'a> Signature<'a> {
         inputs.collect::<Outcome<_>>().map(Self)
     }
 
+    /// The same inputs with the dimensions of one call. None if that changes nothing, or if the call does not suit them.
+    pub fn fixed_at(mut self, example: &[(String, Vec<usize>)]) -> Option<Self> {
+        let mut has_changed = false;
+        for input in &mut self.0 {
+            let (_, shape) =
+                example.iter().find(|(name, shape)| name == input.name && shape.len() == input.dims.len())?;
+            for (dim, &length) in input.dims.iter_mut().zip(shape) {
+                has_changed |= matches!(dim, Dim::Named(_));
+                (length > 0 && !matches!(*dim, Dim::Fixed(own) if own != length))
+                    .then(|| *dim = Dim::Fixed(length))?;
+            }
+        }
+        has_changed.then_some(self)
+    }
+
     /// Declares the inputs, and adds the name of each of their run-time sizes to `sizes`.
     pub fn declare(&self, io: &Io, sizes: &mut Vec<(SizeId, Dim)>) -> Outcome<Vec<(&'a str, Value)>> {
         let inputs = self.0.iter().map(|Input { name, kind, dims, tensor_rank }| {

@@ -5,7 +5,7 @@ pub(super) const MOST_FILE_BYTES: usize = 1 << 31;
 /// Fields of the file's structure, each of which takes more room decoded than it does on disk.
 pub(super) const MOST_FIELDS: usize = 1 << 21;
 /// A function's nodes count once for each call.
-pub(super) const MOST_NODES: usize = 20_000;
+pub(super) const MOST_NODES: usize = 10_000;
 /// The inputs of a graph or node, and likewise its outputs.
 pub(super) const MOST_OPERANDS: usize = 1024;
 /// Subgraphs and functions inside each other.

@@ -34,7 +34,25 @@ pub(super) fn read(bytes: Vec<u8>, folder: &Path, example: &[(String, Vec<usize>
     let file = wire::decode(bytes)?;
     let graph = file.graph.as_ref().ok_or("the ONNX file is incomplete: it has no graph")?;
     let opset = survey::check(&file, graph)?;
-    let mut signature = Signature::new(graph, example)?;
+    let translate = |signature| translate(&file, graph, opset, folder, signature);
+    let general = translate(Signature::new(graph, example)?);
+    let suits = |model: &Model| model.bind(example.iter().map(|(name, shape)| (&**name, &shape[..]))).is_ok();
+    if general.as_ref().is_ok_and(suits) {
+        return general;
+    }
+    // Some graphs have a meaning only at known sizes, as when a run-time dimension of 1 is broadcast or squeezed.
+    let particular =
+        Signature::new(graph, example)?.fixed_at(example).and_then(|fixed| translate(fixed).ok());
+    particular.map_or(general, Ok)
+}
+
+fn translate(
+    file: &proto::Model,
+    graph: &proto::Graph,
+    opset: i64,
+    folder: &Path,
+    mut signature: Signature,
+) -> Outcome<Model> {
     let mut passes = 0;
     loop {
         let (context, mut outcome) = (Context::new(folder, &file.functions), Ok(()));

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use wavefold_ir::join;
 
+use super::limits::{MOST_NODES, MOST_OPERANDS};
 use super::{Outcome, ops, proto};
 
 const OLDEST_OPSET: i64 = 7;
@@ -37,8 +38,8 @@ pub(super) fn all_nodes(nodes: &[proto::Node]) -> Vec<&proto::Node> {
 /// Returns the file's opset, if all its operators are supported.
 pub(super) fn check(file: &proto::Model, graph: &proto::Graph) -> Outcome<i64> {
     let (mut pending, mut called, mut missing) = (all_nodes(&graph.node), BTreeSet::new(), BTreeSet::new());
-    if pending.len().max(file.functions.len()) > super::limits::MOST_NODES {
-        return Err(format!("the graph is beyond the limit of {} nodes", super::limits::MOST_NODES));
+    if pending.len().max(file.functions.len()) > MOST_NODES {
+        return Err(format!("the graph is beyond the limit of {} nodes", MOST_NODES));
     }
     while let Some(node) = pending.pop() {
         let is_new = called.insert((&node.domain, &node.op_type, &node.overload));
@@ -50,7 +51,8 @@ pub(super) fn check(file: &proto::Model, graph: &proto::Graph) -> Outcome<i64> {
             None if is_standard(&node.domain) => drop(missing.insert(node.op_type.clone())),
             None => drop(missing.insert(format!("{}.{}", node.domain, node.op_type))),
         }
-        if called.len() > super::limits::MOST_OPERANDS {
+        // Nobody would read a longer list.
+        if missing.len() > MOST_OPERANDS {
             break;
         }
     }

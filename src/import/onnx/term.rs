@@ -88,10 +88,20 @@ impl Term {
         self.less(0.0).select(0.0 - (-self).floor(), self.floor())
     }
 
-    /// What is left by a division that rounds down.
+    /// The quotient of two integers, rounded towards zero. A division of floats alone can be off by one.
+    pub fn whole_quotient(self, divisor: Self) -> Self {
+        let (above, below) = (self.abs(), divisor.abs());
+        let guess = (above / below).floor();
+        let left = above - guess * below;
+        let exact = guess + left.less(0.0).select(-1.0, left.less(below).select(0.0, 1.0));
+        (self * divisor).less(0.0).select(0.0 - exact, exact)
+    }
+
+    /// What is left of an integer by a division that rounds down.
     pub fn modulo(self, divisor: impl Into<Self>) -> Self {
         let divisor = divisor.into();
-        self - (self / divisor).floor() * divisor
+        let left = self - self.whole_quotient(divisor) * divisor;
+        (left * divisor).less(0.0).select(left + divisor, left)
     }
 }
 

@@ -6,7 +6,7 @@ use super::{Axis, Data, Frame};
 use crate::Tensor;
 use crate::dsl::raw;
 use crate::import::onnx::Outcome;
-use crate::import::onnx::context::{Context, exact};
+use crate::import::onnx::context::{Context, as_float};
 use crate::import::onnx::known::{Known, Numbers};
 use crate::import::onnx::size::{Size, sizes};
 use crate::import::onnx::term::Term;
@@ -108,7 +108,7 @@ impl Context<'_> {
     fn held(&self, known: &Known, frame: &Frame, leaf: &[usize]) -> Outcome<Data> {
         let shape = sizes(&known.shape);
         if let Some(number) = known.uniform() {
-            known.as_integers().map(|values| exact(&values[0])).transpose()?;
+            known.as_integers().map(|values| as_float(&values[0], known.kind)).transpose()?;
             return Ok(Data::new(number, Frame::repeating(&shape), known.kind));
         }
         if let Some(values) = known.as_integers().filter(|_| known.needs_sizes()) {
@@ -145,7 +145,7 @@ fn relaid(data: &Data, frame: &Frame, leaf: &[usize]) -> Outcome<Tensor> {
 /// The value of a size in each call, as a scalar.
 fn size_as_tensor(size: &Size) -> Outcome<Tensor> {
     if size.fixed().is_some() {
-        return Ok(exact(size)?.into());
+        return Ok(as_float(size, Kind::Integer)?.into());
     }
     // A list is never shorter than 0.
     let [above, below] = [size, &size.scaled(-1)].map(|part| match part.over(1)? {

@@ -13,8 +13,9 @@ use crate::import::onnx::value::Value;
 
 /// A row is reversed piece by piece up to this length, and beyond it as a list.
 const LONGEST_REVERSED: usize = 256;
-/// Up to this many elements are listed one by one, which lets each be stored where it is computed.
-const LONGEST_STACK: usize = 64;
+/// Parts up to this long, such as the states of two directions, are listed element by element. Each element can then
+/// be stored where it is computed.
+const LONGEST_STACKED: i64 = 2;
 
 /// The indices `start + i * stride + j * dilation` along an axis, for `i` below `count` and `j` below `size`.
 #[derive(Clone)]
@@ -192,7 +193,7 @@ impl Context<'_> {
 
         let whole = if is_in_row {
             raw::map_to_one(common.lists.len(), &pieces, |rows| Ok(Tensor::concat(rows.to_vec())))?
-        } else if is_narrow || total.length().is_some_and(|total| total <= LONGEST_STACK) {
+        } else if sizes.iter().all(|size| size.fixed().is_some_and(|length| length <= LONGEST_STACKED)) {
             let elements = pieces.iter().zip(&sizes).flat_map(|(&piece, size)| {
                 (0..size.length().unwrap_or(0)).map(move |at| raw::as_list(piece).at(at))
             });

@@ -64,7 +64,7 @@ fn elu(x: Term, alpha: f64) -> Term {
 /// To the nearest integer, and a half to the even one.
 fn rounded(x: Term) -> Term {
     let (below, fraction) = (x.floor(), x - x.floor());
-    let goes_up = fraction.equals(0.5).select(below.modulo(2.0), fraction.greater(0.5));
+    let goes_up = fraction.equals(0.5).select(below - (below * 0.5).floor() * 2.0, fraction.greater(0.5));
     below + goes_up
 }
 

@@ -2,6 +2,8 @@
 
 use crate::import::onnx::Outcome;
 use crate::import::onnx::call::Call;
+use crate::import::onnx::known::Known;
+use crate::import::onnx::limits::MOST_OPERANDS;
 use crate::import::onnx::size::Size;
 use crate::import::onnx::stored::Element;
 use crate::import::onnx::term::Term;
@@ -106,7 +108,7 @@ pub(super) fn arithmetic(call: &Call) -> Outcome<Value> {
     let kind = if is_test { Kind::Bool } else { inputs[usize::from(name == "Where")].kind() };
     match (name, kind) {
         ("Div", Kind::Float) => exact = |_| None,
-        ("Div", _) => formula = |x| (x[0] / x[1]).truncated(),
+        ("Div", _) => formula = |x| x[0].whole_quotient(x[1]),
         // A power of whole numbers may be computed a little too low.
         ("Pow", Kind::Integer) if inputs[1].kind() == Kind::Integer => {
             formula = |x| {
@@ -116,13 +118,16 @@ pub(super) fn arithmetic(call: &Call) -> Outcome<Value> {
         }
         ("Pow", Kind::Integer) => formula = |x| x[0].pow(x[1]).truncated(),
         ("Mod", _) if call.flag("fmod")? => {
-            formula = |x| x[0] - (x[0] / x[1]).truncated() * x[1];
+            formula = |x| x[0] - x[0].whole_quotient(x[1]) * x[1];
             exact = |_| None;
         }
         _ => {}
     }
-    if inputs.iter().all(|input| input.as_known().is_some_and(|known| known.as_integers().is_some())) {
-        let shape = call.broadcast(&Vec::from_iter(inputs.iter().map(|input| input.shape())))?;
+    let shape = call.broadcast(&Vec::from_iter(inputs.iter().map(|input| input.shape())))?;
+    // Each element of sizes may need a formula of its own.
+    let is_small = Size::product(&shape).is_ok_and(|count| count.is_at_most(MOST_OPERANDS as i64));
+    let is_exact = |known: &Known| known.as_integers().is_some() && (is_small || !known.needs_sizes());
+    if inputs.iter().all(|input| input.as_known().is_some_and(is_exact)) {
         let read = |value: &Value, position: usize| Some(value.as_known()?.as_integers()?[position].clone());
         if let Some(known) = call.folded(&inputs, &shape, Kind::Integer, read, exact)? {
             return Ok(Value::from(known).with_kind(kind));

@@ -12,6 +12,9 @@ use crate::import::onnx::limits::INTEGER_COST;
 use crate::import::onnx::size::Size;
 use crate::import::onnx::value::{Kind, Value};
 
+/// More positions than this are counted by the model.
+const MOST_FOLDED_POSITIONS: usize = 1 << 12;
+
 pub(super) fn constant(call: &Call) -> Outcome<Value> {
     let name = call.node.output.first().map_or("constant", String::as_str);
     let given = call.node.attribute.iter().find_map(|own| Some((&*own.name, call.attribute(&own.name)?)));
@@ -96,7 +99,7 @@ pub(super) fn dropout(call: &Call) -> Outcome<Vec<Value>> {
 impl Context<'_> {
     /// The integers below `count` along one axis of a tensor whose other dimensions are 1.
     pub fn positions(&self, count: &Size, axis: usize, rank: usize) -> Outcome<Value> {
-        let positions: Value = match count.length() {
+        let positions: Value = match count.length().filter(|&count| count <= MOST_FOLDED_POSITIONS) {
             Some(count) => {
                 self.spend(count.saturating_mul(INTEGER_COST))?;
                 Known::integers((0..count).map(|at| Extent::Fixed(at).into()).collect())

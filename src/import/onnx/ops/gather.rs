@@ -1,6 +1,6 @@
 //! The operators that read at indices.
 
-use wavefold_ir::{Affine, Extent};
+use wavefold_ir::Extent;
 
 use super::constants::scalar;
 use super::slicing::from_front;
@@ -9,6 +9,7 @@ use crate::import::onnx::Outcome;
 use crate::import::onnx::call::{self, Call};
 use crate::import::onnx::context::Context;
 use crate::import::onnx::data::{Data, Frame};
+use crate::import::onnx::limits::MOST_OPERANDS;
 use crate::import::onnx::size::{Size, show};
 use crate::import::onnx::value::{Kind, Value, check_shape};
 
@@ -18,7 +19,9 @@ pub(super) fn gather(call: &Call) -> Outcome<Value> {
     let mut shape = x.shape();
     shape.splice(axis..=axis, indices.shape());
     check_shape(&shape)?;
-    if let Some(given) = indices.as_known().and_then(|known| known.as_integers()) {
+    // Along a run-time size, each index that is checked here becomes a condition of every call.
+    let are_few = |given: &&[Size]| given.len() <= MOST_OPERANDS || x.size(axis).fixed().is_some();
+    if let Some(given) = indices.as_known().and_then(|known| known.as_integers()).filter(are_few) {
         let length = x.size(axis);
         let place = |index: &Size| {
             let place = from_front(index, &length)?;
@@ -127,7 +130,7 @@ impl Context<'_> {
         let index = self.operand(&indices, &frame)?.tensor();
         let depth = frame.lists.len();
         let index = if raw::ty(index)?.lists.is_empty() {
-            raw::reindex(index, frame.lists.clone(), Vec::<Affine>::new())?
+            raw::reindex(index, frame.lists.clone(), Vec::new())?
         } else {
             index
         };

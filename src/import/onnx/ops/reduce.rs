@@ -84,7 +84,7 @@ impl Context<'_> {
         match (x.kind(), count.fixed()) {
             (Kind::Float, Some(count)) => self.mapped(&sum, |sum| sum * (1.0 / count as f64)),
             (Kind::Float, None) => self.zipped(&sum, &scalar(count), |sum, count| sum / count),
-            _ => self.zipped(&sum, &scalar(count), |sum, count| (sum / count).truncated()),
+            _ => self.zipped(&sum, &scalar(count), |sum, count| sum.whole_quotient(count)),
         }
     }
 

@@ -6,7 +6,7 @@ use crate::import::onnx::Outcome;
 use crate::import::onnx::call::{self, Call};
 use crate::import::onnx::context::Context;
 use crate::import::onnx::data::{Axis, Data, Frame};
-use crate::import::onnx::size::Size;
+
 use crate::import::onnx::value::{Kind, Value};
 
 /// The states, and then the elements or sequences.
@@ -172,7 +172,7 @@ impl Context<'_> {
                 let data = self.data(value)?;
                 tensors.push(data.term.tensor());
                 let mut frame = data.frame;
-                frame.axes.insert(0, Axis::Repeat(Size::clone(&length)));
+                frame.axes.insert(0, Axis::Repeat(length.clone()));
                 results.push((frame.with_outer_level(0)?, data.kind));
             }
             Ok((carried(&next)?, tensors))

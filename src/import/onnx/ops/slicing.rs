@@ -1,12 +1,14 @@
 //! The operators that cut axes and join them.
 
+use super::constants::scalar;
 use crate::array::element_count;
 use crate::import::onnx::Outcome;
-use crate::import::onnx::call::Call;
+use crate::import::onnx::call::{self, Call};
 use crate::import::onnx::context::Context;
+use crate::import::onnx::known::{Known, Numbers};
 use crate::import::onnx::limits::LARGEST_STEP;
 use crate::import::onnx::size::{Size, show};
-use crate::import::onnx::value::{Value, check_shape};
+use crate::import::onnx::value::{Kind, Value, check_shape};
 
 /// An index that counts from the end if it is negative. A call in which one of sizes has the other sign is refused.
 pub(super) fn from_front(index: &Size, length: &Size) -> Outcome<Size> {
@@ -50,7 +52,9 @@ fn extent_of_slice(length: &Size, start: &Size, end: &Size, step: i64) -> Outcom
         (first.clone(), &end - &first)
     } else {
         let first = if start.is(-1) { last.clone() } else { clamped(start, &zero, &last)?.min(&last)? };
-        (first.clone(), &first - &clamped(end, &(-1).into(), &last)?)
+        // As in ONNX Runtime, the largest integer means the far end whichever way the slice runs.
+        let is_open = end.is(i64::MAX) || end.is(i32::MAX.into());
+        (first.clone(), &first - &if is_open { (-1).into() } else { clamped(end, &(-1).into(), &last)? })
     };
     let stride = step.unsigned_abs().min(i32::MAX as u64) as i64;
     Ok((first, (&span + (stride - 1)).bounded()?.over(stride)?))
@@ -106,7 +110,7 @@ pub(super) fn split(call: &Call) -> Outcome<Vec<Value>> {
 pub(super) fn concat(call: &Call) -> Outcome<Value> {
     let parts = call.inputs_from(0)?;
     let rank = parts.iter().map(Value::rank).max().unwrap_or(0);
-    call.concatenated(&parts, crate::import::onnx::call::axis(call.required_int("axis")?, rank)?)
+    call.concatenated(&parts, call::axis(call.required_int("axis")?, rank)?)
 }
 
 pub(super) fn pad(call: &Call) -> Outcome<Value> {
@@ -117,9 +121,14 @@ pub(super) fn pad(call: &Call) -> Outcome<Value> {
     }
     let fill = match call.optional(2).filter(|fill| !fill.is_empty()) {
         Some(fill) => call.reshaped(fill, &[], None)?,
-        None => call.mapped(&super::constants::scalar(0.into()).with_kind(x.kind()), |_| {
-            call.float_or("value", 0.0).unwrap_or(0.0).into()
-        })?,
+        None => {
+            let numbers = Numbers::Floats(vec![call.float_or("value", 0.0)? as f32]);
+            if x.kind() == Kind::Float {
+                Known::new(Vec::new(), Kind::Float, numbers).into()
+            } else {
+                scalar(0.into())
+            }
+        }
     };
     let mode = call.text_or("mode", "constant")?;
     axes.iter().enumerate().try_fold(x.clone(), |x, (at, &axis)| {

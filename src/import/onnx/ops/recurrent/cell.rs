@@ -69,19 +69,15 @@ pub(super) fn activations(call: &Call, directions: usize) -> Outcome<Vec<Vec<Act
     if names.len() != each * directions && (family, names.len()) != (Family::Rnn, 2) {
         return Err(format!("it needs {} activations, but has {}", each * directions, names.len()));
     }
-    let given = [call.floats("activation_alpha")?, call.floats("activation_beta")?];
-    let mut unused = given.map(|values| values.iter());
-    let all = names.iter().enumerate().map(|(place, name)| {
+    // An activation takes the next alpha or beta only if it has a use for one.
+    let mut unused = [call.floats("activation_alpha")?.iter(), call.floats("activation_beta")?.iter()];
+    let all = names.iter().map(|name| {
         let known = ACTIVATIONS.iter().find(|known| known.eq_ignore_ascii_case(name));
         let function = known
             .and_then(|name| activations::find(name))
             .ok_or_else(|| format!("its activation `{name}` is unknown"))?;
-        let parameters = function.parameters.iter().enumerate().map(|(which, &(_, default))| {
-            // ONNX Runtime gives an RNN's directions one each, whether they have a use for it or not.
-            let is_by_direction = family == Family::Rnn && given[which].len() >= directions;
-            let value = if is_by_direction { given[which].get(place) } else { unused[which].next() };
-            f64::from(*value.unwrap_or(&default))
-        });
+        let parameters = function.parameters.iter().zip(&mut unused);
+        let parameters = parameters.map(|((_, default), given)| f64::from(*given.next().unwrap_or(default)));
         Ok(Activation(function, parameters.collect()))
     });
     Ok(all.collect::<Outcome<Vec<_>>>()?.chunks(each).take(directions).map(<[_]>::to_vec).collect())
