@@ -1,0 +1,11 @@
+//! The ONNX importer. `onnx/make_fixtures.py` makes the graphs that are compared with ONNX Runtime.
+
+mod common;
+
+mod onnx {
+    mod mutation;
+    mod planning;
+    mod reference;
+    mod refusals;
+    mod writer;
+}

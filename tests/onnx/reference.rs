@@ -1,0 +1,75 @@
+//! Graphs of every operator against ONNX Runtime's results, at fixed sizes and at run-time ones.
+
+use std::path::PathBuf;
+
+use wavefold::{Arrays, Device, Model, Options, read_arrays};
+use wavefold_runtime::cuda::compile;
+
+use crate::common::both;
+use crate::common::suites::hopper;
+
+const GRAPHS: [&str; 7] = ["recurrent", "scan", "opset-8", "shapes", "windows", "heads", "functions"];
+
+pub struct Fixture {
+    pub path: PathBuf,
+    pub inputs: Arrays,
+    outputs: Arrays,
+}
+
+pub fn fixtures() -> impl Iterator<Item = Fixture> {
+    let path =
+        |name: String| PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/onnx/fixtures").join(name);
+    GRAPHS.into_iter().flat_map(move |graph| {
+        let arrays = read_arrays(path(format!("{graph}.safetensors"))).unwrap();
+        [("", 0), ("", 1), ("-fixed", 0)].map(|(suffix, call)| {
+            let [inputs, outputs] = ["in", "out"].map(|side| {
+                let prefix = format!("{call}/{side}/");
+                arrays
+                    .iter()
+                    .filter_map(|(name, array)| Some((name.strip_prefix(&prefix)?, array.clone())))
+                    .collect()
+            });
+            Fixture { path: path(format!("{graph}{suffix}.onnx")), inputs, outputs }
+        })
+    })
+}
+
+fn assert_agree(run: impl Fn(&Model, &Arrays) -> Arrays) {
+    for Fixture { path, inputs, outputs } in fixtures() {
+        let got = run(&Model::open(&path).unwrap(), &inputs);
+        assert_eq!(got.len(), outputs.len());
+        for (name, want) in outputs.iter() {
+            assert!(
+                got[name].relative_error(want) < 2e-5,
+                "{path:?}: `{name}` is {:?}, not {want:?}",
+                got[name]
+            );
+        }
+    }
+}
+
+#[test]
+fn graphs_agree_with_onnx_runtime() {
+    assert_agree(|model, inputs| both::run(model, inputs).unwrap());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_graphs_agree_with_onnx_runtime() {
+    let device = Device::cuda().unwrap();
+    assert_agree(|model, inputs| model.load(&device, &Options::new()).unwrap().run(inputs).unwrap());
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_imported_graphs() {
+    for Fixture { path, inputs, .. } in fixtures().step_by(3) {
+        let plan =
+            wavefold::internal::plan(&Model::open(&path).unwrap(), &Options::new(), &hopper(), &inputs);
+        assert_eq!(
+            compile(&plan.unwrap().cuda(), "sm_90a").err().map(|error| error.to_string()),
+            None,
+            "{path:?}"
+        );
+    }
+}
