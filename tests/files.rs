@@ -144,13 +144,13 @@ fn sizes_beyond_the_limits_are_refused_before_allocating() {
     assert_refused(b"\x93NUMPY\x02\x00\xff\xff\xff\x7f{", "limit of 10000");
     assert_refused(b"\xff\xff\xff\x7f\0\0\0\0{}", "limit of 16 MiB");
 
-    let bomb = compressed(&[("zeros.npy", &npy("'|u1'", "False", "300000000,", &vec![0; 300_000_000]))]);
-    assert_refused(&bomb, "would unpack to 3000");
-    // The same, with a directory that understates the size.
-    let (mut liar, directory) =
-        (bomb.clone(), bomb.windows(4).rposition(|bytes| bytes == b"PK\x01\x02").unwrap());
-    liar[directory + 24..][..4].copy_from_slice(&1000_u32.to_le_bytes());
-    assert_refused(&liar, "array `zeros`");
+    // An archive's directory may overstate or understate what it unpacks to.
+    let mut bomb = compressed(&[("zeros.npy", &npy("'|u1'", "False", "10000000,", &vec![0; 10_000_000]))]);
+    let directory = bomb.windows(4).rposition(|bytes| bytes == b"PK\x01\x02").unwrap();
+    for (size, cause) in [(300_000_000_u32, "would unpack to 300000000 bytes"), (1000, "array `zeros`")] {
+        bomb[directory + 24..][..4].copy_from_slice(&size.to_le_bytes());
+        assert_refused(&bomb, cause);
+    }
 
     let huge = open(&npy("'<f4'", "False", "1,", &[]), |file| {
         file.as_file().set_len(17 << 30).unwrap();

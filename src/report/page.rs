@@ -132,7 +132,7 @@ fn roof(report: &Report, roofline: Option<&Roofline>) -> String {
         ("Peak memory traffic", scaled(peaks.bytes_per_second, "B/s")),
     ]);
     format!(
-        "<p>At {} FLOP per byte the roof is set by {}. The call reaches {} of it, where it would take {}.</p>\n\
+        "<p>At {} FLOP per byte the roof is set by {}. The call reaches {} of it; at the roof it would take {}.</p>\n\
          <div class=\"beside\">{}{}</div>\n<p class=\"note\">{} The roof ignores that each hyperplane waits for \
          the one before, which is what limits a narrow recurrence. The products include the padding of ragged rows.</p>",
         significant(roofline.intensity),

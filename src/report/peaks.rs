@@ -65,6 +65,7 @@ impl Peaks {
     }
 }
 
+const TRIES: usize = 3;
 const COPY_BYTES: usize = 128 << 20;
 
 fn product_rate(threads: usize) -> Result<f64> {
@@ -77,7 +78,10 @@ fn product_rate(threads: usize) -> Result<f64> {
     })?;
     let (device, rows) = (Device::cpu(), 768 * threads);
     let inputs = device.upload(&Arrays::from([("x", filled(rows))]))?;
-    let ms = model.load(&device, &Options::new().threads(threads))?.median_ms(&inputs)?;
+    let mut runner = model.load(&device, &Options::new().threads(threads))?;
+    // Other work on the machine can only lower a measurement, so the peak is the best one.
+    let ms =
+        (0..TRIES).try_fold(f64::INFINITY, |best, _| runner.median_ms(&inputs).map(|ms| best.min(ms)))?;
     Ok((2 * rows * WIDTH * WIDTH) as f64 / ms * 1e3)
 }
 
@@ -93,5 +97,5 @@ fn copy_rate(threads: usize) -> f64 {
         });
         2.0 * COPY_BYTES as f64 / began.elapsed().as_secs_f64()
     };
-    (0..3).map(|_| copy()).fold(0.0, f64::max)
+    (0..TRIES).map(|_| copy()).fold(0.0, f64::max)
 }
