@@ -107,6 +107,7 @@ fn run_takes_and_gives_single_arrays() {
     project.assert_output_is_right();
 
     project.refuse("run model --output new", "--inputs <FILE>|--input <NAME=FILE>");
+    project.refuse("run model --inputs x.npy --output new", "use `--input NAME=x.npy`");
     project.refuse("run model --input x.npy --output new", "expected a name");
     project.refuse("run model --inputs inputs --input input=x.npy --output new", "`input` is given twice");
     project.refuse("run model --input input=state.npz --output new", "expected one array, but there are");

@@ -182,11 +182,12 @@ fn a_refusal_names_its_cause() {
         weights.remove(name);
         assert_eq!(refusal(&weights), format!("tensor `rnn.{name}` is missing"));
     }
-    let changes: [(_, &[usize], _); 5] = [
+    let changes: [(_, &[usize], _); 6] = [
         ("weight_ih_l1", &[20, 3], "weight `rnn.weight_ih_l1` has shape [20, 3], but must be [20, 5]"),
         ("weight_hh_l0", &[20, 0], "tensor `rnn.weight_hh_l0` has shape [20, 0], but must be a matrix"),
         ("weight_hh_l0", &[15, 5], "has shape [20, 3], but must be [15, 3]"),
         ("weight_hh_l0_reverse", &[20, 5], "`rnn.weight_ih_l0_reverse` is missing"),
+        ("weight_hh_l64_reverse", &[20, 5], "65 bidirectional layers are beyond the limit"),
         ("weight_hh_l4000000000", &[20, 5], "the depth must be from 1 to 1024"),
     ];
     for (name, shape, cause) in changes {

@@ -24,9 +24,28 @@ impl Inputs {
         Ok(inputs)
     }
 
+    /// A `.npy` file has no name for its array but its own, which is seldom the model's.
+    pub fn check_named(&self, model: &Model) -> Result<()> {
+        let names: Vec<_> = model.inputs().into_iter().map(|port| port.name).collect();
+        let is_named =
+            |path: &Path| names.iter().any(|name| path.file_stem().is_some_and(|stem| stem == &**name));
+        match &self.inputs {
+            Some(path) if is_npy(path) && !is_named(path) => Err(Error::Argument(format!(
+                "a .npy file does not say which input it is; use `--input NAME={}` with one of `{}`",
+                path.display(),
+                join(names, "`, `")
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     pub fn files(&self) -> impl Iterator<Item = &Path> {
         self.inputs.iter().chain(self.input.iter().map(|(_, path)| path)).map(PathBuf::as_path)
     }
+}
+
+fn is_npy(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npy"))
 }
 
 /// One file to write.
@@ -47,8 +66,7 @@ impl Destination {
             return Ok(Self { name: Some(name.clone()), path: path.into() });
         }
         let path = PathBuf::from(argument);
-        if names.len() > 1 && path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npy"))
-        {
+        if names.len() > 1 && is_npy(&path) {
             return Err(Error::Argument(format!(
                 "a .npy file holds one array, and the outputs are `{}`; choose with `--output NAME=FILE`, or write a \
                  .npz file",

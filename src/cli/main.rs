@@ -71,7 +71,9 @@ impl<'a> Opened<'a> {
         let inputs = call.inputs.read()?;
         let import = call.compilation.import().inputs_like(&inputs);
         let options = call.compilation.options().threads(call.threads);
-        Ok(Self { call, model: import.open(&call.model)?, import, options, inputs })
+        let model = import.open(&call.model)?;
+        call.inputs.check_named(&model)?;
+        Ok(Self { call, model, import, options, inputs })
     }
 
     fn check_writes(&self, written: impl Iterator<Item = &'a Path>) -> Result<()> {

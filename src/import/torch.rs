@@ -8,6 +8,9 @@ use crate::files::{self, Content, Tensors};
 use crate::models::{Direction, Kind, Layout, Stack};
 use crate::{Array, Arrays, Model};
 
+/// Such layers cannot be rolled into one nest, and scheduling many more of them takes minutes.
+const MAX_BIDIRECTIONAL_DEPTH: usize = 64;
+
 /// One recurrent module, with its weights under the names that a stack gives them.
 pub(crate) struct StateDict {
     pub stack: Stack,
@@ -85,6 +88,11 @@ impl Reader<'_> {
             return Err(format!("`--nonlinearity` applies only to a `torch.nn.RNN`, and this is {class}"));
         }
         let is_bidirectional = keys.iter().any(|key| key.is_reverse);
+        if is_bidirectional && depth > MAX_BIDIRECTIONAL_DEPTH {
+            return Err(format!(
+                "its {depth} bidirectional layers are beyond the limit of {MAX_BIDIRECTIONAL_DEPTH}"
+            ));
+        }
         let direction = if is_bidirectional { Direction::Bidirectional } else { Direction::Forward };
         Ok(stack.input_width(input_width).direction(direction))
     }

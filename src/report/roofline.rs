@@ -6,7 +6,7 @@ use super::work::Work;
 const WIDTH: f64 = 420.0;
 const HEIGHT: f64 = 280.0;
 /// The room for the axes' labels.
-const LEFT: f64 = 52.0;
+const LEFT: f64 = 64.0;
 const BELOW: f64 = 42.0;
 const MARGIN: f64 = 20.0;
 
