@@ -40,7 +40,8 @@ fn a_batch_may_span_several_tiles() {
 
 #[test]
 fn products_of_every_height_and_width_agree_with_the_interpreter() {
-    for (terms, columns) in [(1, 1), (7, 16), (33, 40), (5, 64), (256, 72), (257, 150), (600, 97)] {
+    for (terms, columns) in [(1, 1), (7, 16), (33, 40), (5, 64), (256, 72), (257, 150), (600, 97), (2100, 20)]
+    {
         // One matrix is packed, and the other is used where it lies.
         let model = Model::trace(|io| {
             let xs: List<Tensor> = io.input("xs", dims!["rows", terms]);
@@ -49,7 +50,7 @@ fn products_of_every_height_and_width_agree_with_the_interpreter() {
             let bias: Tensor = io.weight("bias", &wave(&[columns]));
             io.output("ys", xs.map(|x| x.matmul(packed) + x.abs().matmul(given) + bias));
         });
-        for rows in [1, 2, 3, 4, 5, 6, 7, 13] {
+        for rows in [1, 2, 3, 4, 5, 6, 7, 13, 31] {
             let inputs = Arrays::from([("xs", wave(&[rows, terms])), ("given", wave(&[terms, columns]))]);
             let outcome = Case::new((model.as_ref().unwrap().clone(), inputs)).compare();
             assert_eq!(outcome, Ok(()), "{rows} x {terms} x {columns}");
@@ -71,7 +72,7 @@ fn threads_take_slices_blocks_and_directions() {
         (Stack::new(Kind::Slstm, 64, 2).heads(2), 3),
     ];
     for (stack, batch) in stacks {
-        let case = Case::of_stack(&stack, batch, 53);
+        let case = Case::of_stack(&stack, batch, 101);
         assert_eq!(case.compare(), Ok(()), "{stack:?}");
         let threads = |tuning| case.execute_with(&case.executor(Vectors::best()), tuning).1.threads;
         assert_eq!(threads(Tuning { thread_work: 1, ..Tuning::new(2) }), 2, "{stack:?}");
@@ -152,7 +153,7 @@ fn tensors_of_several_rows_broadcast() {
 fn only_the_output_grows_with_the_length() {
     let (batch, hidden, depth) = (2, 8, 4);
     let stack = Stack::new(Kind::Lstm, hidden, depth);
-    let [short, long] = [10, 110].map(|length| Case::of_stack(&stack, batch, length).execute().1);
+    let [short, long] = [50, 150].map(|length| Case::of_stack(&stack, batch, length).execute().1);
     assert_eq!(long.activation_bytes - short.activation_bytes, 100 * batch * hidden * size_of::<f32>());
     let threaded = |length| {
         let case = Case::of_stack(&stack, batch, length);
@@ -163,6 +164,44 @@ fn only_the_output_grows_with_the_length() {
     // Two matrices, and one bias where the model has two.
     assert_eq!(long.weight_bytes, depth * (2 * hidden + 1) * 4 * hidden * size_of::<f32>());
     assert!(long.product_seconds > 0.0 && long.other_seconds > 0.0);
+}
+
+/// What a call holds beyond its outputs at ten times the length, for each further step of each row, in numbers.
+fn growth(stack: &Stack, batch: usize, threads: usize) -> usize {
+    let [short, long] = [100, 1000].map(|length| {
+        let case = Case::of_stack(stack, batch, length);
+        let tuning = Tuning { thread_work: 1, ..Tuning::new(threads) };
+        let (outputs, profile) = case.execute_with(&case.executor(Vectors::best()), tuning);
+        profile.activation_bytes / size_of::<f32>()
+            - outputs.iter().map(|(_, array)| array.data().len()).sum::<usize>()
+    });
+    (long - short).div_ceil(900 * batch)
+}
+
+#[test]
+fn only_layers_that_run_against_each_other_keep_a_sequence() {
+    let lstm = |depth| Stack::new(Kind::Lstm, 16, depth);
+    let both_ways = |depth| lstm(depth).direction(Direction::Bidirectional);
+    for (batch, threads) in [(1, 1), (1, 2), (30, 2)] {
+        for stack in
+            [lstm(3).input_width(5), lstm(2).input_width(520), both_ways(1), both_ways(1).input_width(520)]
+        {
+            assert_eq!(growth(&stack, batch, threads), 0, "{stack:?}");
+        }
+        // One layer's output, however many layers there are.
+        for depth in [2, 5] {
+            assert_eq!(growth(&both_ways(depth), batch, threads), 2 * 16, "{depth} layers");
+        }
+    }
+}
+
+#[test]
+fn wide_inputs_and_deep_bidirectional_stacks_agree_with_the_interpreter() {
+    let both_ways = |depth| Stack::new(Kind::Gru, 5, depth).direction(Direction::Bidirectional);
+    for stack in [Stack::new(Kind::Lstm, 4, 2).input_width(520), both_ways(1).input_width(520), both_ways(5)]
+    {
+        assert_eq!(Case::of_stack(&stack, 3, 9).compare(), Ok(()), "{stack:?}");
+    }
 }
 
 #[test]

@@ -1,13 +1,15 @@
 """Times wavefold, ONNX Runtime and PyTorch in turn, on the same weights, inputs and number of threads."""
 
 import argparse
+import os
 import re
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,7 @@ TOLERANCE = 1e-4
 PAUSE_SECONDS = 0.25
 # Where each of ONNX's gates lies among PyTorch's.
 ONNX_GATES = {"lstm": [0, 3, 1, 2], "gru": [1, 0, 2]}
+CORES = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,16 @@ WORKLOADS = [
 ]
 
 
+def pin(process: int, threads: int) -> None:
+    """Keeps a process's other threads off its first one's core, where a busy system may leave them."""
+    if not CORES:
+        return
+    own, *others = CORES[:threads]
+    for task in map(int, os.listdir(f"/proc/{process}/task")):
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(task, others if others and task != process else [own])
+
+
 @contextmanager
 def wavefold(work: Workload, folder: Path, flags: argparse.Namespace) -> Iterator[Timer]:
     """Starts timer.rs, which leaves its weights, inputs and outputs in `folder`."""
@@ -76,6 +89,8 @@ def wavefold(work: Workload, folder: Path, flags: argparse.Namespace) -> Iterato
         requests, answers = process.stdin, process.stdout
         if not requests or not answers or answers.readline() != "ready\n":
             raise SystemExit(f"{work.name}: wavefold failed")
+        if flags.pin:
+            pin(process.pid, flags.threads)
 
         def timer() -> float:
             print(file=requests, flush=True)
@@ -185,6 +200,9 @@ def alternate(timers: list[Timer], rounds: int) -> list[float]:
 
 def measure(work: Workload, folder: Path, flags: argparse.Namespace) -> list[float]:
     """wavefold's time, then the peers'. A cell that they lack is set against wavefold's plain LSTM."""
+    if CORES:
+        # The peers and wavefold must start out seeing every core.
+        os.sched_setaffinity(0, CORES)
     with wavefold(work, folder, flags) as ours:
         if work.kind not in ONNX_GATES:
             with wavefold(Workload(work.name, "lstm", work.shape, work.input_width), folder, flags) as plain:
@@ -196,6 +214,8 @@ def measure(work: Workload, folder: Path, flags: argparse.Namespace) -> list[flo
             peer("ONNX Runtime", onnx_runtime(work, weights, inputs, flags.threads), outputs["output"]),
             peer("PyTorch", pytorch(work, weights, inputs), outputs["output"]),
         ]
+        if flags.pin:
+            pin(os.getpid(), flags.threads)
         return alternate([ours, *peers], flags.rounds)
 
 
@@ -204,7 +224,8 @@ def main() -> None:
     parser.add_argument("filter", nargs="?", default="", help="a regular expression over the names")
     parser.add_argument("--timer", required=True, help="the program built from timer.rs")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--pin", action="store_true", help="pin every contestant's threads, on Linux")
     flags = parser.parse_args()
     chosen = [work for work in WORKLOADS if re.search(flags.filter, work.name)]
     if not chosen or flags.threads < 1 or flags.rounds < 1:

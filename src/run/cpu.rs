@@ -32,7 +32,7 @@ impl CpuEngine {
         Ok(Self {
             model: model.clone(),
             device: device.clone(),
-            executor: Executor::new(schedule, Vectors::best(), &|input| model.weight_data(input))?,
+            executor: Executor::new(schedule, Vectors::chosen()?, &|input| model.weight_data(input))?,
             threads: if threads == 0 { available_parallelism().map_or(1, usize::from) } else { threads },
             latest: Mutex::new(None),
         })

@@ -14,11 +14,26 @@ use wavefold_runtime::cpu::{Executor, Profile, Tuning, Vectors};
 
 use crate::common::trial::Trial;
 
-/// They give even the smallest model several threads, tiles and blocks.
-const FINE_CUTS: [Tuning; 3] = [
-    Tuning { threads: 1, thread_work: 1, tile_rows: 2, block_steps: 1, block_points: 96 },
-    Tuning { threads: 2, thread_work: 1, tile_rows: 48, block_steps: 6, block_points: 96 },
-    Tuning { threads: 3, thread_work: 1, tile_rows: 2, block_steps: 4, block_points: 96 },
+/// They give even the smallest model several tiles and blocks, and threads that take slices, turns and shares of products.
+const FINE_CUTS: [Tuning; 4] = [
+    Tuning { threads: 1, thread_work: 1, handover_work: 1, tile_rows: 2, thin_rows: 1, block_points: 1 },
+    Tuning {
+        threads: 2,
+        thread_work: 1,
+        handover_work: 1 << 30,
+        tile_rows: 48,
+        thin_rows: 48,
+        block_points: 3,
+    },
+    Tuning {
+        threads: 3,
+        thread_work: 1,
+        handover_work: 1 << 30,
+        tile_rows: 2,
+        thin_rows: 3,
+        block_points: 6,
+    },
+    Tuning { threads: 3, thread_work: 1, handover_work: 1, tile_rows: 48, thin_rows: 48, block_points: 999 },
 ];
 
 pub struct Case {

@@ -196,7 +196,7 @@ impl Node {
     }
 
     /// The same node in a cell whose values have other ids.
-    fn renumbered(&self, new_id: impl Fn(NodeId) -> NodeId) -> Self {
+    pub fn renumbered(&self, new_id: impl Fn(NodeId) -> NodeId) -> Self {
         let mut node = self.clone();
         match &mut node.kind {
             NodeKind::Op(_, args) => args.iter_mut().for_each(|arg| *arg = new_id(*arg)),

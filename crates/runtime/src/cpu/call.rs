@@ -4,13 +4,16 @@ use std::time::Instant;
 
 use wavefold_ir::nests::{BufferId, BufferKind};
 use wavefold_ir::program::{InputId, OutputId};
-use wavefold_ir::schedule::{Schedule, Stage};
 use wavefold_ir::{Arena, Sizes};
 
-use super::crew::{Crew, Tuning};
+use super::crew::Crew;
+use super::cut::Tuning;
+use super::denormals::Flush;
+use super::lodging::{Lodger, lodge};
 use super::memory::{Aligned, Memory, Span, zeros};
 use super::order::Freedom;
-use super::route::Storage;
+use super::pool::Hired;
+use super::storage::Storage;
 use super::tile::Context;
 use super::{Executor, nests_of};
 use crate::{Error, Result};
@@ -36,61 +39,79 @@ pub struct Profile {
 /// Makes any number of calls with the same sizes. On one thread, a call allocates nothing and takes no lock.
 pub struct Call {
     executor: Executor,
-    /// Which of the schedule's stages it runs.
-    stages: fn(&Schedule) -> &[Stage],
     sizes: Sizes,
     /// The numbers in each buffer.
     lengths: Arena<BufferId, usize>,
     pub(super) temporaries: Arena<BufferId, Option<Aligned>>,
+    lodgers: Vec<Lodger>,
     memory: Memory,
-    panel: usize,
     crews: Vec<Crew>,
+    helpers: Hired,
+    handover_work: usize,
+}
+
+/// Which of a schedule's stages a call runs.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    /// The work on weights, whose temporaries are its results.
+    Prepare,
+    Run,
 }
 
 impl Call {
-    pub(super) fn new(
-        executor: &Executor,
-        stages: fn(&Schedule) -> &[Stage],
-        sizes: &Sizes,
-        tuning: Tuning,
-    ) -> Result<Self> {
-        let (schedule, panel) = (&*executor.schedule, executor.vectors.panel());
-        let (buffers, is_packed) = (&schedule.nests.buffers, &executor.constants.is_packed);
-        let freedoms: Vec<_> =
-            stages(schedule).iter().map(|stage| Freedom::new(stage, schedule, sizes)).collect();
-        let shifts = tuning.shifts(&freedoms);
+    pub(super) fn new(executor: &Executor, purpose: Purpose, sizes: &Sizes, tuning: Tuning) -> Result<Self> {
+        let (schedule, buffers) = (&*executor.schedule, &executor.schedule.nests.buffers);
+        let stages = if purpose == Purpose::Run { &schedule.run } else { &schedule.prepare };
+        let mut is_written = buffers.map(|_| false);
+        nests_of(schedule, stages)
+            .flat_map(|nest| &nest.writes)
+            .for_each(|write| is_written[write.target.buffer] = true);
 
-        let least = schedule.rings.map(|ring| ring.as_ref().map_or(1, |ring| ring.window));
-        let (mut windows, mut is_spread) = (least.clone(), buffers.map(|_| false));
-        for (stage, cut) in freedoms.iter().zip(shifts.iter().flatten()).filter(|(stage, _)| stage.has_blocks)
-        {
-            for write in stage.members.iter().flat_map(|loops| &loops.nest.writes) {
-                is_spread[write.target.buffer] =
-                    cut.turns > 1 && schedule.rings[write.target.buffer].is_some();
-            }
+        let mut storage = Storage::new(schedule, sizes, executor.vectors, &executor.constants.is_packed);
+        let stages = stages.iter().filter(|stage| !storage.absorb(stage, |buffer| is_written[buffer]));
+        let stages: Vec<_> = stages.map(|stage| Freedom::new(stage, schedule, sizes)).collect();
+        let shifts = tuning.shifts(&stages);
+        for (stage, cut) in stages.iter().zip(shifts.iter().flatten()) {
             // A track may be this many hyperplanes further ahead of its readers.
             stage
                 .handed_over()
-                .for_each(|buffer| windows[buffer] = least[buffer] + cut.turns * cut.steps - 1);
+                .into_iter()
+                .for_each(|buffer| storage.windows[buffer] += cut.turns * cut.steps - 1);
         }
-        let storage = Storage { schedule, sizes, windows, is_spread, is_packed, panel };
-        let lengths: Arena<_, _> = buffers.ids().map(|buffer| storage.elements(buffer)).collect();
+        let shift_of_each =
+            shifts.iter().enumerate().flat_map(|(shift, cuts)| cuts.iter().map(move |_| shift));
+        let lodgers =
+            if purpose == Purpose::Run { lodge(shift_of_each.zip(&stages), &storage) } else { Vec::new() };
 
-        let mut temporaries = buffers.map(|_| None);
-        for buffer in
-            nests_of(schedule, stages(schedule)).flat_map(|nest| &nest.writes).map(|w| w.target.buffer)
-        {
-            if !matches!(buffers[buffer].kind, BufferKind::Output(_)) && temporaries[buffer].is_none() {
-                temporaries[buffer] = Some(Aligned::zeros(lengths[buffer])?);
-            }
-        }
+        let lengths: Arena<_, _> = buffers.ids().map(|buffer| storage.elements(buffer)).collect();
+        let temporaries = buffers.iter().map(|(id, buffer)| {
+            let lies_elsewhere = matches!(buffer.kind, BufferKind::Output(_))
+                || storage.host(id) != id
+                || lodgers.iter().any(|lodger| lodger.buffer == id);
+            (is_written[id] && !lies_elsewhere).then(|| Aligned::zeros(lengths[id])).transpose()
+        });
+        let temporaries = temporaries.collect::<Result<_>>()?;
         let (mut crews, mut first) = (Vec::new(), 0);
         for cuts in &shifts {
-            crews.push(Crew::new(&freedoms, first, cuts, &storage)?);
+            crews.push(Crew::new(&stages[first..], cuts, &storage)?);
             first += cuts.len();
         }
-        let (executor, sizes, memory) = (executor.clone(), sizes.clone(), buffers.map(|_| Span::EMPTY));
-        Ok(Self { executor, stages, sizes, lengths, temporaries, memory, panel, crews })
+        let (memory, helpers) = (buffers.map(|_| Span::EMPTY), Hired::none(&executor.pool));
+        Ok(Self {
+            executor: executor.clone(),
+            sizes: sizes.clone(),
+            lengths,
+            temporaries,
+            lodgers,
+            memory,
+            crews,
+            helpers,
+            handover_work: tuning.handover_work,
+        })
+    }
+
+    fn threads(&self) -> usize {
+        self.crews.iter().map(Crew::threads).fold(1, usize::max)
     }
 
     /// The sizes that it was made for.
@@ -144,7 +165,7 @@ impl Call {
             product_seconds: products.as_secs_f64(),
             weight_bytes: self.executor.constants.data.values().flatten().map(Aligned::bytes).sum(),
             activation_bytes: held.chain(outputs.values().map(|data| size_of_val(&data[..]))).sum(),
-            threads: self.crews.iter().map(Crew::threads).fold(1, usize::max),
+            threads: self.threads(),
         })
     }
 
@@ -173,9 +194,19 @@ impl Call {
                 (None, None) => {}
             }
         }
-        let vectors = (self.executor.vectors, self.panel);
-        let context = Context { sizes: &self.sizes, memory: &self.memory, vectors, is_timed };
-        self.crews.iter_mut().try_for_each(|crew| crew.run((self.stages)(&self.executor.schedule), &context))
+        for &Lodger { buffer, host, start } in &self.lodgers {
+            self.memory[buffer] = self.memory[host].part(start, self.lengths[buffer]);
+        }
+        let helpers = self.helpers.get(self.threads() - 1)?;
+        let context = Context {
+            sizes: &self.sizes,
+            memory: &self.memory,
+            vectors: self.executor.vectors,
+            handover_work: self.handover_work,
+            is_timed,
+        };
+        let _flush = Flush::begin();
+        self.crews.iter_mut().try_for_each(|crew| crew.run(helpers, &context))
     }
 }
 

@@ -23,7 +23,7 @@ pub(super) fn zeros(elements: usize) -> Result<Vec<f32>> {
     Ok(unsafe { Vec::from_raw_parts(data.cast().as_ptr(), elements, elements) })
 }
 
-/// Numbers that start on a cache line.
+/// Numbers that start on a pair of cache lines, which is what processors fetch.
 pub(super) struct Aligned {
     data: Vec<f32>,
     start: usize,
@@ -31,8 +31,8 @@ pub(super) struct Aligned {
 
 impl Aligned {
     pub fn zeros(elements: usize) -> Result<Self> {
-        let mut data = zeros(elements.saturating_add(LINE))?;
-        let start = data.as_ptr().align_offset(size_of::<[f32; LINE]>()).min(LINE);
+        let mut data = zeros(elements.saturating_add(2 * LINE))?;
+        let start = data.as_ptr().align_offset(size_of::<[f32; 2 * LINE]>()).min(2 * LINE);
         data.truncate(start + elements);
         Ok(Self { data, start })
     }
@@ -43,6 +43,11 @@ impl Aligned {
 
     pub fn get_mut(&mut self) -> &mut [f32] {
         &mut self.data[self.start..]
+    }
+
+    /// Unlike a borrow, this leaves the addresses that were taken earlier valid.
+    pub fn address(&mut self, index: usize) -> *mut f32 {
+        self.data.as_mut_ptr().wrapping_add(self.start + index)
     }
 
     pub fn bytes(&self) -> usize {
@@ -77,6 +82,10 @@ impl Span {
         Self { data: data.as_mut_ptr(), length: data.len() }
     }
 
+    pub fn part(self, start: usize, length: usize) -> Self {
+        Self { data: self.tensors(start as i64, 0, 1, length), length }
+    }
+
     /// The address of the first of `count` tensors of `length` numbers, all of which must lie inside.
     #[inline]
     pub fn tensors(self, start: i64, stride: i64, count: usize, length: usize) -> *mut f32 {
@@ -101,9 +110,6 @@ pub(super) struct View {
     pub width: usize,
 }
 
-// SAFETY: it is only an address, of scratch that moves with it or of a buffer of the current call.
-unsafe impl Send for View {}
-
 impl View {
     /// The start of a row. Rows repeat, which is how a tensor with fewer of them broadcasts.
     #[inline(always)]
@@ -112,10 +118,9 @@ impl View {
         self.data.wrapping_offset(point as isize * self.point).wrapping_add(row * self.row)
     }
 
-    /// The same rows, lying end to end at `data`.
-    #[inline(always)]
-    pub fn dense(self, data: *mut f32, point: isize) -> Self {
-        Self { data, point, row: self.width, ..self }
+    /// The rows of one point, lying end to end at `data`.
+    pub fn dense(self, data: *mut f32) -> Self {
+        Self { data, point: 0, row: self.width, ..self }
     }
 
     /// Copies `count` points to the start of each row of `to`.
@@ -134,10 +139,18 @@ impl View {
 
     #[inline(never)]
     unsafe fn copy_rows(self, to: Self, count: usize) {
-        for point in 0..count {
-            for row in 0..to.rows {
+        for row in 0..to.rows {
+            let (mut source, mut target) = (self.at(0, row), to.at(0, row));
+            for _ in 0..count {
                 // SAFETY: the caller's promise.
-                unsafe { std::ptr::copy(self.at(point, row), to.at(point, row), self.width) };
+                unsafe {
+                    if self.width == 1 {
+                        *target = *source
+                    } else {
+                        std::ptr::copy(source, target, self.width)
+                    }
+                }
+                (source, target) = (source.wrapping_offset(self.point), target.wrapping_offset(to.point));
             }
         }
     }

@@ -3,15 +3,21 @@
 mod call;
 mod code;
 mod crew;
+mod cut;
 mod denormals;
-mod math;
+mod inline;
+mod kernels;
+mod lodging;
 mod memory;
 mod ops;
 mod order;
-mod product;
+mod pool;
 mod route;
+mod share;
+mod storage;
+mod tasks;
+mod team;
 mod tile;
-mod vectors;
 mod worker;
 
 use std::collections::HashSet;
@@ -22,18 +28,22 @@ use wavefold_ir::program::InputId;
 use wavefold_ir::schedule::{Schedule, Stage};
 use wavefold_ir::{Arena, Extent, Op, Sizes};
 
+use self::call::Purpose;
 pub use self::call::{Call, Outputs, Profile};
-pub use self::crew::Tuning;
+pub use self::cut::Tuning;
+use self::kernels::Packing;
+pub use self::kernels::Vectors;
 use self::memory::Aligned;
-pub use self::vectors::Vectors;
+use self::pool::Pool;
 use crate::{Error, Result};
 
-/// A schedule with its weights loaded and prepared. Clones share them.
+/// A schedule with its weights loaded and prepared. Clones share them, and its idle threads.
 #[derive(Clone)]
 pub struct Executor {
     schedule: Arc<Schedule>,
     vectors: Vectors,
     constants: Arc<Constants>,
+    pool: Pool,
 }
 
 /// What calls read of the weights and of the work done on them.
@@ -49,12 +59,13 @@ impl Executor {
         vectors: Vectors,
         weights: &dyn Fn(InputId) -> &'a [f32],
     ) -> Result<Self> {
+        let schedule = inline::inline(schedule);
         // No work on weights depends on a size.
         let (buffers, sizes) = (&schedule.nests.buffers, schedule.nests.sizes.map(|_| 1));
         let constants =
             Arc::new(Constants { data: buffers.map(|_| None), is_packed: buffers.map(|_| false) });
-        let bare = Self { schedule: schedule.clone(), vectors, constants };
-        let mut call = Call::new(&bare, |schedule| &schedule.prepare, &sizes, Tuning::new(1))?;
+        let bare = Self { schedule: schedule.clone(), vectors, constants, pool: Pool::default() };
+        let mut call = Call::new(&bare, Purpose::Prepare, &sizes, Tuning::new(1))?;
         for (id, buffer) in buffers.iter() {
             let BufferKind::Weights(parts) = &buffer.kind else { continue };
             let length = schedule.elements(id, &sizes) / parts.len();
@@ -73,7 +84,7 @@ impl Executor {
         let is_packed = only_matrices(&schedule, data.map(Option::is_some));
         for (id, buffer) in buffers.iter().filter(|(id, _)| is_packed[*id]) {
             if let (Some(plain), Some([_, k, n])) = (&mut data[id], buffer.ty.shape.as_matrix()) {
-                *plain = product::pack(plain.get(), k, n, vectors.panel())?;
+                *plain = Packing::new(k, n, vectors).pack(plain.get())?;
             }
         }
         Ok(Self { constants: Arc::new(Constants { data, is_packed }), ..bare })
@@ -92,7 +103,7 @@ impl Executor {
                 "this schedule needs `{}` to be at least 1",
                 empty.show(names)
             ))),
-            None => Call::new(self, |schedule| &schedule.run, sizes, tuning),
+            None => Call::new(self, Purpose::Run, sizes, tuning),
         }
     }
 }

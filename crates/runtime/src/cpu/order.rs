@@ -3,9 +3,11 @@
 //! A *track* is one member of a wavefront at one index of each axis along which its matrices or hyperplanes vary,
 //! such as one layer. If no track reads a later one, each can take a block of steps before the next one starts.
 
-use wavefold_ir::nests::{Access, BufferId, Nest};
+use std::collections::BTreeSet;
+
+use wavefold_ir::nests::{Access, BufferId, Nest, NodeId};
 use wavefold_ir::schedule::{Member, Schedule, Stage};
-use wavefold_ir::{Extent, Op, Sizes};
+use wavefold_ir::{Arena, Op, Sizes};
 
 /// An elementwise result costs about as much as this many multiplications in a product.
 const ELEMENT_WORK: usize = 8;
@@ -20,8 +22,11 @@ pub(super) struct Loops<'a> {
     pub outer: Vec<usize>,
     /// The axes that tell its tracks apart.
     pub tracks: Vec<usize>,
-    /// The length of `along`.
+    /// The lengths of `along` and of the sweep.
     pub rows: usize,
+    pub steps: usize,
+    /// The axes along which each value can differ.
+    pub varying: Arena<NodeId, BTreeSet<usize>>,
 }
 
 impl<'a> Loops<'a> {
@@ -31,14 +36,28 @@ impl<'a> Loops<'a> {
         let (mut outer, tracks) = member.rows_and_cells(&schedule.nests);
         outer.sort_by_key(|&axis| length(axis));
         let along = outer.pop();
-        Self { member, nest, along, outer, tracks, rows: along.map_or(1, length) }
+        Self {
+            member,
+            nest,
+            along,
+            outer,
+            tracks,
+            rows: along.map_or(1, length),
+            steps: member.sweep.map_or(1, length),
+            varying: nest.varying_axes(),
+        }
+    }
+
+    /// Whether there are several rows, and all have the same tensor for this value.
+    pub fn is_shared(&self, value: NodeId) -> bool {
+        self.rows > 1 && self.along.is_some_and(|axis| !self.varying[value].contains(&axis))
     }
 
     fn writes(&self, buffer: BufferId) -> bool {
         self.nest.writes.iter().any(|write| write.target.buffer == buffer)
     }
 
-    fn reads(&self) -> impl Iterator<Item = &'a Access> + use<'a> {
+    pub fn reads(&self) -> impl Iterator<Item = &'a Access> + use<'a> {
         self.nest.sources().flat_map(|source| source.accesses())
     }
 
@@ -55,6 +74,7 @@ fn shift(access: &Access, axis: usize) -> Option<i64> {
 
 /// One stage, for the sizes of a call.
 pub(super) struct Freedom<'a> {
+    pub stage: &'a Stage,
     pub members: Vec<Loops<'a>>,
     /// Whether tracks may take blocks of steps.
     pub has_blocks: bool,
@@ -97,7 +117,14 @@ impl<'a> Freedom<'a> {
                 .fold(1, usize::saturating_mul)
         });
         let tracks = tracks.fold(0, usize::saturating_add);
-        Self { has_blocks, tracks, slices: if has_slices { members[0].rows } else { 1 }, work, members }
+        Self {
+            stage,
+            has_blocks,
+            tracks,
+            slices: if has_slices { members[0].rows } else { 1 },
+            work,
+            members,
+        }
     }
 
     /// Whether it reads what an earlier stage writes.
@@ -107,21 +134,27 @@ impl<'a> Freedom<'a> {
     }
 
     /// The buffers that one of its tracks writes and another reads.
-    pub fn handed_over(&self) -> impl Iterator<Item = BufferId> {
+    pub fn handed_over(&self) -> BTreeSet<BufferId> {
         let reads =
             self.members.iter().flat_map(|loops| loops.reads().filter(|access| !loops.is_carry(access)));
         reads
             .map(|access| access.buffer)
             .filter(|&buffer| self.members.iter().any(|loops| loops.writes(buffer)))
+            .collect()
     }
 
-    /// The most steps that any track takes, where that does not depend on the call.
+    /// Whether no track reads another.
+    pub fn has_independent_tracks(&self) -> bool {
+        self.members.len() == 1 && self.handed_over().is_empty()
+    }
+
+    pub fn rows(&self) -> usize {
+        self.members.iter().map(|loops| loops.rows).fold(1, usize::max)
+    }
+
+    /// The most steps that any track takes.
     pub fn longest_track(&self) -> usize {
-        let length = |loops: &Loops| match loops.member.sweep.map(|axis| loops.nest.axes[axis].extent) {
-            Some(Extent::Fixed(length)) => length,
-            _ => usize::MAX,
-        };
-        self.members.iter().map(length).fold(1, usize::max)
+        self.members.iter().map(|loops| loops.steps).fold(1, usize::max)
     }
 }
 

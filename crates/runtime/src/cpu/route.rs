@@ -1,44 +1,14 @@
-//! Index maps with the sizes of a call filled in, so that finding a tensor takes a few multiplications.
+//! Index maps with the sizes of a call filled in, so that finding a tensor takes a few multiplications, and finding
+//! that of the next step one addition.
+
+use std::ptr::null_mut;
 
 use wavefold_ir::nests::{Access, BufferId, Source};
-use wavefold_ir::schedule::Schedule;
-use wavefold_ir::{Affine, Arena, Sizes, Var};
+use wavefold_ir::{Affine, Sizes, Var};
 
-use super::memory::{LINE, Memory};
-use super::product::packed_length;
-
-/// How one call stores its buffers.
-pub(super) struct Storage<'a> {
-    pub schedule: &'a Schedule,
-    pub sizes: &'a Sizes,
-    /// The hyperplanes that each ring keeps, which may be more than the schedule needs.
-    pub windows: Arena<BufferId, usize>,
-    /// The rings whose tracks run on different threads. Each track's slots lie together, on cache lines of their own.
-    pub is_spread: Arena<BufferId, bool>,
-    pub is_packed: &'a Arena<BufferId, bool>,
-    pub panel: usize,
-}
-
-impl Storage<'_> {
-    /// The numbers in a buffer that is not packed; saturates instead of overflowing.
-    pub fn elements(&self, buffer: BufferId) -> usize {
-        let least = self.schedule.elements(buffer, self.sizes);
-        let Some(ring) = &self.schedule.rings[buffer] else { return least };
-        let tensors = least / ring.window / self.tensor_length(buffer).max(1);
-        tensors.saturating_mul(self.windows[buffer]).saturating_mul(self.pitch(buffer))
-    }
-
-    /// The distance between neighbouring tensors. Processors fetch cache lines in pairs.
-    fn pitch(&self, buffer: BufferId) -> usize {
-        self.tensor_length(buffer).next_multiple_of(if self.is_spread[buffer] { 2 * LINE } else { 1 })
-    }
-
-    fn tensor_length(&self, buffer: BufferId) -> usize {
-        let shape = &self.schedule.nests.buffers[buffer].ty.shape;
-        let packed = shape.as_matrix().filter(|_| self.is_packed[buffer]);
-        packed.map_or(shape.elements(), |matrix| packed_length(matrix, self.panel))
-    }
-}
+use super::memory::Memory;
+use super::order::Loops;
+use super::storage::{Address, Storage};
 
 /// A function of a point.
 pub(super) struct Function {
@@ -46,10 +16,13 @@ pub(super) struct Function {
     axes: Vec<(usize, i64)>,
     /// The divisions and look-ups, if there are any.
     rest: Option<Affine>,
+    /// What the next row of a tile adds and what the next step does, where that is always the same.
+    by_row: Option<i64>,
+    by_step: Option<i64>,
 }
 
 impl Function {
-    fn new(function: &Affine, sizes: &Sizes) -> Self {
+    fn new(function: &Affine, loops: &Loops, sizes: &Sizes) -> Self {
         let (mut fixed, mut axes, mut rest) = (Affine::from(function.offset()), Vec::new(), None);
         for (var, factor) in function.terms() {
             let term = Affine::from(var.clone()) * factor;
@@ -59,7 +32,12 @@ impl Function {
                 _ => rest = Some(term + rest.unwrap_or_default()),
             }
         }
-        Self { constant: fixed.at(&[], sizes), axes, rest }
+        let [by_row, by_step] = [loops.along, loops.member.sweep].map(|along| {
+            let is_linear = rest.iter().flat_map(Affine::axes).all(|axis| Some(axis) != along);
+            is_linear
+                .then(|| axes.iter().find(|(axis, _)| Some(*axis) == along).map_or(0, |&(_, factor)| factor))
+        });
+        Self { constant: fixed.at(&[], sizes), axes, rest, by_row, by_step }
     }
 
     #[inline(always)]
@@ -68,13 +46,6 @@ impl Function {
         self.axes
             .iter()
             .fold(start, |sum, &(axis, factor)| sum.wrapping_add(factor.wrapping_mul(point[axis])))
-    }
-
-    /// What a step along an axis adds, if that is always the same.
-    fn slope(&self, along: Option<usize>) -> Option<i64> {
-        let is_linear = self.rest.iter().flat_map(Affine::axes).all(|axis| Some(axis) != along);
-        let factor = self.axes.iter().find(|(axis, _)| Some(*axis) == along).map_or(0, |&(_, factor)| factor);
-        is_linear.then_some(factor)
     }
 }
 
@@ -86,79 +57,147 @@ pub(super) enum Route {
 
 pub(super) struct Place {
     buffer: BufferId,
+    /// The numbers from the start of a tensor that may be touched, and the columns of a row that are among them.
     length: usize,
+    room: usize,
     offset: Function,
     /// A ring's hyperplane, its window, and the distance between its slots.
     ring: Option<(Function, i64, i64)>,
-    /// The distance between the points of a tile, if it is constant.
-    stride: Option<i64>,
+}
+
+/// The tensors of a tile at one step, and how they move.
+pub(super) struct Found {
+    pub data: *mut f32,
+    /// What the next row adds.
+    pub point: isize,
+    pub motion: Motion,
+    /// For how many steps that holds.
+    pub steps: i64,
+}
+
+/// How an address changes from one step to the next.
+#[derive(Clone, Copy)]
+pub(super) struct Motion {
+    step: isize,
+    /// The address past the end of a ring, and the one that follows instead.
+    wrap: [*mut f32; 2],
+}
+
+impl Motion {
+    pub fn by(step: isize) -> Self {
+        Self { step, wrap: [null_mut(); 2] }
+    }
+
+    #[inline(always)]
+    pub fn advance(&self, data: &mut *mut f32) {
+        let next = data.wrapping_offset(self.step);
+        *data = if next == self.wrap[0] { self.wrap[1] } else { next };
+    }
 }
 
 impl Route {
-    /// `along` is the axis of the tiles.
-    pub fn new(source: &Source, along: Option<usize>, storage: &Storage) -> Self {
-        let route = |source| Self::new(source, along, storage);
+    pub fn new(source: &Source, loops: &Loops, storage: &Storage) -> Self {
+        let route = |source| Self::new(source, loops, storage);
         match source {
-            Source::At(access) => Self::to(access, along, storage),
+            Source::At(access) => Self::to(access, loops, storage),
             Source::Pick { index, options, otherwise } => Self::Pick {
-                index: Function::new(index, storage.sizes),
+                index: Function::new(index, loops, storage.sizes),
                 options: options.iter().map(route).collect(),
                 otherwise: Box::new(route(otherwise)),
             },
         }
     }
 
-    pub fn to(access: &Access, along: Option<usize>, storage: &Storage) -> Self {
-        let (buffer, sizes, length) = (access.buffer, storage.sizes, storage.tensor_length(access.buffer));
-        let (mut offset, mut ring, mut distance) = (Affine::default(), None, storage.pitch(buffer) as i64);
-        let mut coordinates = storage.schedule.coordinates(access);
-        coordinates.rotate_left(usize::from(storage.is_spread[buffer]));
-        for coordinate in coordinates.into_iter().rev() {
-            if coordinate.wraps {
-                let window = storage.windows[buffer] as i64;
-                ring = Some((Function::new(&coordinate.index, sizes), window, distance));
-                distance = distance.wrapping_mul(window);
-            } else {
-                offset = offset + coordinate.index * distance;
-                distance = distance.wrapping_mul(coordinate.extent.get(sizes) as i64);
-            }
-        }
-        let offset = Function::new(&offset, sizes);
-        let is_in_one_slot = ring.as_ref().is_none_or(|(slot, ..)| slot.slope(along) == Some(0));
-        let stride = offset.slope(along).filter(|_| is_in_one_slot);
-        Self::At(Place { buffer, length, offset, ring, stride })
+    pub fn to(access: &Access, loops: &Loops, storage: &Storage) -> Self {
+        let Address { buffer, offset, ring } = storage.address(access);
+        let function = |function| Function::new(&function, loops, storage.sizes);
+        let ring = ring.map(|(hyperplane, window, distance)| (function(hyperplane), window, distance));
+        let (length, room) = (storage.tensor_length(access.buffer), storage.room(access.buffer));
+        Self::At(Place { buffer, length, room, offset: function(offset), ring })
     }
 
     /// Whether the tensors of a tile always lie one stride apart.
-    pub fn is_strided(&self, along: Option<usize>) -> bool {
+    pub fn is_strided(&self) -> bool {
         match self {
-            Self::At(place) => place.stride.is_some(),
+            Self::At(Place { offset, ring, .. }) => {
+                offset.by_row.is_some() && ring.as_ref().is_none_or(|(slot, ..)| slot.by_row == Some(0))
+            }
             Self::Pick { index, options, otherwise } => {
-                index.slope(along) == Some(0)
-                    && options.iter().chain([&**otherwise]).all(|route| route.is_strided(along))
+                index.by_row == Some(0) && options.iter().chain([&**otherwise]).all(Self::is_strided)
             }
         }
     }
 
-    /// The address and the stride of the tensors of `count` points. More than one needs a strided route.
-    #[inline(always)]
-    pub fn find(&self, point: &[i64], count: usize, sizes: &Sizes, memory: &Memory) -> (*mut f32, isize) {
-        let mut route = self;
-        let place = loop {
-            match route {
-                Self::At(place) => break place,
-                Self::Pick { index, options, otherwise } => {
-                    let chosen = usize::try_from(index.at(point, sizes)).ok().and_then(|at| options.get(at));
-                    route = chosen.unwrap_or(otherwise);
+    /// The columns of each row that may be touched.
+    pub fn room(&self) -> usize {
+        match self {
+            Self::At(place) => place.room,
+            Self::Pick { options, otherwise, .. } => {
+                options.iter().map(Self::room).fold(otherwise.room(), usize::min)
+            }
+        }
+    }
+
+    /// Finds the tensors of `count` points for at most `steps` steps. Several points need a strided route.
+    pub fn follow(&self, point: &[i64], count: usize, steps: i64, sizes: &Sizes, memory: &Memory) -> Found {
+        let (index, options, otherwise) = match self {
+            Self::At(place) => return place.follow(point, count, steps, sizes, memory),
+            Self::Pick { index, options, otherwise } => (index, options, otherwise),
+        };
+        let (at, length) = (index.at(point, sizes), options.len() as i64);
+        let unchanged = match index.by_step {
+            Some(0) => steps,
+            Some(slope) if at < 0 => {
+                if slope < 0 {
+                    steps
+                } else {
+                    (-1 - at) / slope + 1
                 }
             }
+            Some(slope) if at >= length => {
+                if slope > 0 {
+                    steps
+                } else {
+                    (length - at) / slope + 1
+                }
+            }
+            _ => 1,
         };
-        let mut start = place.offset.at(point, sizes);
-        if let Some((hyperplane, window, distance)) = &place.ring {
-            let hyperplane = hyperplane.at(point, sizes);
-            start += distance * if *window == 2 { hyperplane & 1 } else { hyperplane.rem_euclid(*window) };
+        let chosen = usize::try_from(at).ok().and_then(|at| options.get(at)).unwrap_or(otherwise);
+        chosen.follow(point, count, steps.min(unchanged), sizes, memory)
+    }
+}
+
+impl Place {
+    fn follow(&self, point: &[i64], count: usize, steps: i64, sizes: &Sizes, memory: &Memory) -> Found {
+        let stride = self.offset.by_row.filter(|_| count > 1).unwrap_or(0);
+        let tensors = |start| memory[self.buffer].tensors(start, stride, count, self.length);
+        let (mut start, mut by_step, mut wrap) =
+            (self.offset.at(point, sizes), self.offset.by_step, [null_mut(); 2]);
+        if let Some((hyperplane, window, distance)) = &self.ring {
+            match (hyperplane.by_step, by_step) {
+                (Some(0), _) => {}
+                (Some(1), Some(0)) => {
+                    wrap = [
+                        tensors(start + (window - 1) * distance).wrapping_add(*distance as usize),
+                        tensors(start),
+                    ];
+                    by_step = Some(*distance);
+                }
+                _ => by_step = None,
+            }
+            start += distance * hyperplane.at(point, sizes).rem_euclid(*window);
         }
-        let stride = place.stride.filter(|_| count > 1).unwrap_or(0);
-        (memory[place.buffer].tensors(start, stride, count, place.length), stride as isize)
+        let (step, steps) = by_step.map_or((0, 1), |step| (step, steps));
+        if wrap[0].is_null() {
+            // With the first step, this vouches for all between.
+            tensors(start + (steps - 1) * step);
+        }
+        Found {
+            data: tensors(start),
+            point: stride as isize,
+            motion: Motion { step: step as isize, wrap },
+            steps,
+        }
     }
 }

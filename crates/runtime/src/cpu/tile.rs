@@ -3,16 +3,15 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use fearless_simd::dispatch;
-use fearless_simd::prelude::*;
-use wavefold_ir::nests::NodeId;
+use wavefold_ir::Sizes;
 use wavefold_ir::program::checked_index;
-use wavefold_ir::{Arena, Sizes};
 
-use super::code::{Code, Instruction, Load, Operand, Phase, Slot, Task};
+use super::code::{Binding, Code, Phase, Task};
+use super::kernels::Vectors;
 use super::memory::{Memory, View};
-use super::vectors::Vectors;
-use super::{ops, product};
+use super::route::{Motion, Route};
+use super::share::Multiplier;
+use super::tasks::Points;
 use crate::{Error, Result};
 
 /// What all the tiles of a call share. `memory` holds the buffers that the code was compiled for, and whoever runs a
@@ -20,8 +19,8 @@ use crate::{Error, Result};
 pub(super) struct Context<'a> {
     pub sizes: &'a Sizes,
     pub memory: &'a Memory,
-    /// With the width of their panels.
-    pub vectors: (Vectors, usize),
+    pub vectors: Vectors,
+    pub handover_work: usize,
     pub is_timed: bool,
 }
 
@@ -38,169 +37,135 @@ pub(super) struct Tile {
     pub products: Duration,
 }
 
-/// Some points of the current phase.
-#[derive(Clone, Copy)]
-struct Points<'a> {
-    slots: &'a Arena<NodeId, Slot>,
-    first: usize,
-    /// The points that earlier steps take up in values that were computed ahead.
-    earlier: usize,
-}
-
-impl Points<'_> {
-    #[inline(always)]
-    fn of(self, value: NodeId) -> View {
-        let Slot { view, is_ahead, is_local, .. } = self.slots[value];
-        let index = if is_local { 0 } else { self.first + if is_ahead { self.earlier } else { 0 } };
-        View { data: view.data.wrapping_offset(index as isize * view.point), ..view }
-    }
-
-    #[inline(always)]
-    fn part(self, operand: Operand) -> View {
-        let view = self.of(operand.value);
-        View { data: view.data.wrapping_add(operand.column), width: operand.width, ..view }
-    }
-
-    #[inline(always)]
-    fn copies(self, value: NodeId, count: usize) -> usize {
-        if self.slots[value].is_shared { 1 } else { count }
-    }
-}
-
 impl Tile {
     /// Computes what needs no carry, for all these steps.
-    pub fn look_ahead(&mut self, steps: Range<i64>, context: &Context) -> Result<()> {
-        self.move_to(steps.start);
-        self.load(Phase::Once, 0, context);
-        self.compute(Phase::Once, 1, 0, context)?;
-        for (index, step) in steps.clone().enumerate() {
-            self.move_to(step);
-            self.load(Phase::Ahead, index * self.count, context);
+    pub fn look_ahead(
+        &mut self,
+        steps: Range<i64>,
+        multiplier: &mut Multiplier,
+        context: &Context,
+    ) -> Result<()> {
+        let first = steps.start..steps.start + 1;
+        self.run(Phase::Once, first.clone(), 1, multiplier, context)?;
+        if self.code.collected.is_empty() {
+            return Ok(());
         }
-        self.compute(Phase::Ahead, steps.count() * self.count, 0, context)
+        self.collect(steps.clone(), context);
+        self.run(Phase::Ahead, first, steps.count() * self.count, multiplier, context)
     }
 
     /// Takes the steps that were looked ahead to.
-    pub fn take(&mut self, steps: Range<i64>, context: &Context) -> Result<()> {
-        for (index, step) in steps.enumerate() {
-            self.move_to(step);
-            self.load(Phase::Step, 0, context);
-            self.compute(Phase::Step, self.count, index * self.count, context)?;
-            self.store(index * self.count, context);
+    pub fn take(&mut self, steps: Range<i64>, multiplier: &mut Multiplier, context: &Context) -> Result<()> {
+        self.run(Phase::Step, steps, self.count, multiplier, context)
+    }
+
+    fn collect(&mut self, steps: Range<i64>, context: &Context) {
+        let sweep = self.sweep.expect("only steps are looked ahead to");
+        for (route, start, out) in &self.code.collected {
+            let view = View { data: self.code.scratch.address(*start), ..self.code.slots[*out].view };
+            let together = if route.is_strided() { self.count } else { 1 };
+            for row in (0..self.count).step_by(together) {
+                self.along.inspect(|&axis| self.point[axis] += row as i64);
+                self.point[sweep] = steps.start;
+                let mut to = View { data: view.at(row, 0), ..view };
+                while self.point[sweep] < steps.end {
+                    let most = steps.end - self.point[sweep];
+                    let found = route.follow(&self.point, together, most, context.sizes, context.memory);
+                    let mut from = View { point: found.point, ..view.dense(found.data) };
+                    for _ in 0..found.steps {
+                        // SAFETY: `follow` has checked the source, and scratch has room for the block.
+                        unsafe { from.copy_to(to, together) };
+                        found.motion.advance(&mut from.data);
+                        to.data = to.at(self.count, 0);
+                    }
+                    self.point[sweep] += found.steps;
+                }
+                self.along.inspect(|&axis| self.point[axis] -= row as i64);
+            }
+        }
+    }
+
+    fn run(
+        &mut self,
+        phase: Phase,
+        steps: Range<i64>,
+        count: usize,
+        multiplier: &mut Multiplier,
+        context: &Context,
+    ) -> Result<()> {
+        let mut aimed_until = steps.start;
+        for step in steps.clone() {
+            if let Some(sweep) = self.sweep {
+                self.point[sweep] = step;
+            }
+            if step == aimed_until {
+                aimed_until += self.aim(phase, (step - steps.start) as usize, steps.end - step, context);
+            } else {
+                for (slot, _) in &self.code.routines[phase as usize].bindings {
+                    let slot = &mut self.code.slots[*slot];
+                    slot.motion.advance(&mut slot.view.data);
+                }
+            }
+            self.compute(phase, count, step & 1 == 1, multiplier, context)?;
         }
         Ok(())
     }
 
-    fn move_to(&mut self, step: i64) {
-        if let Some(sweep) = self.sweep {
-            self.point[sweep] = step;
-        }
-    }
-
-    #[inline(always)]
-    fn load(&mut self, phase: Phase, first: usize, &Context { sizes, memory, .. }: &Context) {
-        let Code { routines, slots, .. } = &mut self.code;
-        for &Load { value, ref route, is_strided, is_in_place } in &routines[phase as usize].loads {
-            let count = if slots[value].is_shared { 1 } else { self.count };
-            if is_in_place {
-                let view = &mut slots[value].view;
-                (view.data, view.point) = route.find(&self.point, count, sizes, memory);
-                continue;
+    /// Points the slots at the current step, which follows `taken` others of the block. Returns for how many steps, up
+    /// to `most`, each of them then only moves by its stride.
+    #[inline(never)]
+    fn aim(&mut self, phase: Phase, taken: usize, mut most: i64, context: &Context) -> i64 {
+        let Code { routines, slots, scratch, .. } = &mut self.code;
+        for (slot, binding) in &routines[phase as usize].bindings {
+            let slot = &mut slots[*slot];
+            match binding {
+                &Binding::Block(start) => {
+                    let step = self.count as isize * slot.view.point;
+                    slot.view.data = scratch.address(start).wrapping_offset(taken as isize * step);
+                    slot.motion = Motion::by(step);
+                }
+                Binding::Memory(route, pins) => {
+                    slot.is_idle = pins.iter().any(|&(axis, at)| self.point[axis] != at);
+                    for &(axis, at) in pins.iter().filter(|(axis, _)| Some(*axis) == self.sweep) {
+                        if at >= self.point[axis] {
+                            most = most.min((at - self.point[axis]).max(1));
+                        }
+                    }
+                    if !slot.is_idle {
+                        let count = if slot.is_shared { 1 } else { self.count };
+                        let found = route.follow(&self.point, count, most, context.sizes, context.memory);
+                        (slot.view.data, slot.view.point) = (found.data, found.point);
+                        (slot.motion, most) = (found.motion, found.steps);
+                    }
+                }
             }
-            each_run(
-                &mut self.point,
-                self.along,
-                count,
-                is_strided,
-                #[inline(always)]
-                |point, row, count| {
-                    let to = Points { slots, first: first + row, earlier: 0 }.of(value);
-                    let (data, stride) = route.find(point, count, sizes, memory);
-                    // SAFETY: `find` has checked the source, and scratch has room for the tile.
-                    unsafe { to.dense(data, stride).copy_to(to, count) };
-                },
-            );
         }
+        most
     }
 
     #[inline(always)]
-    fn store(&mut self, earlier: usize, &Context { sizes, memory, .. }: &Context) {
-        for store in &self.code.stores {
-            each_run(
-                &mut self.point,
-                self.along,
-                self.count,
-                store.is_strided,
-                #[inline(always)]
-                |point, first, count| {
-                    if store.only_at.iter().all(|(axis, at)| point[*axis] == *at) {
-                        let from = Points { slots: &self.code.slots, first, earlier }.part(store.value);
-                        let (data, stride) = store.route.find(point, count, sizes, memory);
-                        // SAFETY: `find` has checked the target, which only this point writes.
-                        unsafe { from.copy_to(from.dense(data, stride), count) };
-                    }
-                },
-            );
-        }
-    }
-
-    fn compute(&mut self, phase: Phase, count: usize, earlier: usize, context: &Context) -> Result<()> {
-        let points = Points { slots: &self.code.slots, first: 0, earlier };
+    fn compute(
+        &mut self,
+        phase: Phase,
+        count: usize,
+        is_odd: bool,
+        multiplier: &mut Multiplier,
+        context: &Context,
+    ) -> Result<()> {
+        let points = Points::new(&self.code.slots);
         for task in &self.code.routines[phase as usize].tasks {
-            match task {
-                &Task::Product { left, right, matrix, ref addends, out } => {
-                    let start = context.is_timed.then(Instant::now);
-                    let is_odd = self.sweep.is_some_and(|sweep| self.point[sweep] & 1 == 1);
-                    // SAFETY: `Code` pads its operands, and gives each result scratch of its own.
-                    unsafe {
-                        product::multiply(
-                            context.vectors,
-                            points.part(left),
-                            points.part(right),
-                            matrix,
-                            #[inline(always)]
-                            |index| Some(points.part(addends[index]?)),
-                            points.of(out),
-                            points.copies(out, count),
-                            is_odd,
-                        );
+            // SAFETY: the slots have been aimed, and the code was compiled for tiles of at least `count` points.
+            unsafe {
+                match task {
+                    Task::Sum(sum) => {
+                        let start = context.is_timed.then(Instant::now);
+                        points.sum(sum, count, is_odd, multiplier);
+                        if let Some(start) = start {
+                            self.products += start.elapsed();
+                        }
                     }
-                    if let Some(start) = start {
-                        self.products += start.elapsed();
-                    }
-                }
-                Task::Fused { instructions, strip } => {
-                    dispatch!(context.vectors.0.0, simd => fused(simd, instructions, *strip, points, count));
-                }
-                &Task::Position { out } => {
-                    for row in 0..points.copies(out, count) {
-                        // SAFETY: scratch has room for the tile.
-                        unsafe { *points.of(out).at(row, 0) = (self.point[0] + row as i64) as f32 };
-                    }
-                }
-                Task::Lookup { index, route, length, fault, out } => {
-                    let (indices, mut is_valid) = (points.part(*index), true);
-                    each_run(
-                        &mut self.point,
-                        self.along,
-                        points.copies(*out, count),
-                        false,
-                        |point, first, _| {
-                            // SAFETY: the index is a scalar at each point of the tile.
-                            let index = unsafe { *indices.at(first, 0) };
-                            let Some(index) = checked_index(index.into(), *length) else {
-                                return is_valid = false;
-                            };
-                            point[point.len() - 1] = index as i64;
-                            let (data, _) = route.find(point, 1, context.sizes, context.memory);
-                            let to = Points { first, ..points }.of(*out);
-                            // SAFETY: `find` has checked the source, and scratch has room for the tile.
-                            unsafe { to.dense(data, 0).copy_to(to, 1) };
-                        },
-                    );
-                    if !is_valid {
-                        return Err(Error::InvalidInput(fault.clone()));
-                    }
+                    Task::Fused { instructions, strip } => points.fused(instructions, *strip, count),
+                    _ => row_by_row(task, points, count, &mut self.point, self.along, context)?,
                 }
             }
         }
@@ -208,43 +173,50 @@ impl Tile {
     }
 }
 
-/// Visits the rows of a tile, together or else one by one, with the first one's point and index and their count.
-#[inline(always)]
-fn each_run(
+/// Runs a task that needs each row's own point.
+///
+/// # Safety
+/// Its slots must be valid for `count` points.
+#[inline(never)]
+unsafe fn row_by_row(
+    task: &Task,
+    points: Points,
+    count: usize,
     point: &mut [i64],
     along: Option<usize>,
-    count: usize,
-    together: bool,
-    mut visit: impl FnMut(&mut [i64], usize, usize),
-) {
-    let Some(axis) = along.filter(|_| !together && count > 1) else { return visit(point, 0, count) };
+    context: &Context,
+) -> Result<()> {
+    let count = match task {
+        Task::Gather { out, .. } | Task::Lookup { out, .. } | Task::Position { out } => {
+            points.copies(*out, count)
+        }
+        _ => count,
+    };
+    let first = along.map(|axis| (axis, point[axis]));
     for row in 0..count {
-        visit(point, row, 1);
-        point[axis] += 1;
-    }
-    point[axis] -= count as i64;
-}
-
-#[inline(always)]
-fn fused<S: Simd>(simd: S, instructions: &[Instruction], strip: usize, mut points: Points, count: usize) {
-    while points.first < count {
-        for Instruction { op, args, is_flat, out } in instructions {
-            if points.first == 0 || !points.slots[*out].is_shared {
-                let count = points.copies(*out, strip.min(count - points.first));
-                // SAFETY: `Code` pads its operands, and gives each result scratch of its own.
-                unsafe {
-                    ops::apply(
-                        simd,
-                        op,
-                        (args.len(), *is_flat),
-                        #[inline(always)]
-                        |index| points.part(args[index]),
-                        points.of(*out),
-                        count,
-                    );
+        first.inspect(|&(axis, first)| point[axis] = first + row as i64);
+        let view = |operand| points.skip(row).view(operand);
+        let find =
+            |route: &Route, point: &[i64]| route.follow(point, 1, 1, context.sizes, context.memory).data;
+        // SAFETY: the caller's promise. `follow` checks what it finds, and only this point writes a target.
+        unsafe {
+            match task {
+                Task::Gather { route, out } => view(*out).dense(find(route, point)).copy_to(view(*out), 1),
+                Task::Scatter { value, route, only_at } => {
+                    if only_at.iter().all(|&(axis, at)| point[axis] == at) {
+                        view(*value).copy_to(view(*value).dense(find(route, point)), 1);
+                    }
                 }
+                Task::Position { out } => *view(*out).data = point[0] as f32,
+                Task::Lookup { index, route, length, fault, out } => {
+                    let index = checked_index((*view(*index).data).into(), *length);
+                    point[point.len() - 1] = index.ok_or_else(|| Error::InvalidInput(fault.clone()))? as i64;
+                    view(*out).dense(find(route, point)).copy_to(view(*out), 1);
+                }
+                Task::Sum(_) | Task::Fused { .. } => unreachable!("these take all rows at once"),
             }
         }
-        points.first += strip;
     }
+    first.inspect(|&(axis, first)| point[axis] = first);
+    Ok(())
 }

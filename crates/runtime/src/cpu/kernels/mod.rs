@@ -1,0 +1,100 @@
+//! The inner loops, compiled once for each set of vector instructions and chosen at run time.
+
+mod elementwise;
+mod lanes;
+mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+mod product;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+pub(super) use self::elementwise::{Formula, Gate, RowKernel, RowWork};
+use self::lanes::Level;
+pub(super) use self::product::{MOST_TERMS, Packing, Product, Term};
+use crate::{Error, Result};
+
+/// Names the widest vector instructions that may be used.
+const LIMIT_VARIABLE: &str = "WAVEFOLD_CPU_VECTORS";
+/// Narrowest first.
+const NAMES: [&str; 4] = ["portable", "neon", "avx2", "avx512"];
+
+/// The start of some rows, and the distance between them.
+#[derive(Clone, Copy)]
+pub(super) struct Rows {
+    pub data: *mut f32,
+    pub stride: isize,
+}
+
+impl Rows {
+    pub const NONE: Self = Self { data: std::ptr::null_mut(), stride: 0 };
+
+    #[inline(always)]
+    pub fn at(self, row: usize, column: usize) -> *mut f32 {
+        self.data.wrapping_offset(row as isize * self.stride).wrapping_add(column)
+    }
+}
+
+/// The kernels for a set of vector instructions that this processor has.
+#[derive(Clone, Copy)]
+pub struct Vectors {
+    name: &'static str,
+    /// The numbers in a vector. Kernels may read and write a row up to the next multiple of it.
+    pub(super) lanes: usize,
+    /// The most columns in a panel of a matrix.
+    pub(super) panel: usize,
+    pub(super) multiply: unsafe fn(&Product),
+    pub(super) row_kernel: fn(Formula) -> Option<RowKernel>,
+}
+
+impl Vectors {
+    /// The widest that the processor has and `WAVEFOLD_CPU_VECTORS` allows.
+    pub fn chosen() -> Result<Self> {
+        let Some(limit) = std::env::var_os(LIMIT_VARIABLE).filter(|limit| !limit.is_empty()) else {
+            return Ok(Self::best());
+        };
+        let last = NAMES.iter().position(|name| limit.eq_ignore_ascii_case(name)).ok_or_else(|| {
+            let (limit, names) = (limit.display(), NAMES.join(", "));
+            Error::InvalidArgument(format!("{LIMIT_VARIABLE} is `{limit}`, but must be one of {names}"))
+        })?;
+        let allowed = Self::all().into_iter().rfind(|vectors| NAMES[..=last].contains(&vectors.name));
+        Ok(allowed.expect("portable code is always allowed"))
+    }
+
+    /// The widest.
+    pub fn best() -> Self {
+        Self::all().pop().expect("portable code runs anywhere")
+    }
+
+    /// Each of them, from portable code up to the widest.
+    pub fn all() -> Vec<Self> {
+        let levels = [
+            Self::of::<portable::Portable>(),
+            #[cfg(target_arch = "aarch64")]
+            Self::of::<neon::Neon>(),
+            #[cfg(target_arch = "x86_64")]
+            Self::of::<x86::Avx2>(),
+            #[cfg(target_arch = "x86_64")]
+            Self::of::<x86::Avx512>(),
+        ];
+        levels.into_iter().flatten().collect()
+    }
+
+    /// The only way to reach a level's code, which is why its operations can be safe functions.
+    fn of<V: Level>() -> Option<Self> {
+        V::is_present().then_some(Self {
+            name: V::NAME,
+            lanes: V::LEN,
+            panel: V::PANEL * V::LEN,
+            multiply: product::multiply::<V>,
+            row_kernel: elementwise::kernel::<V>,
+        })
+    }
+}
+
+impl std::fmt::Debug for Vectors {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.name)
+    }
+}
