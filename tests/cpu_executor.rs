@@ -82,6 +82,14 @@ fn threads_take_slices_blocks_and_directions() {
 }
 
 #[test]
+fn threads_share_the_products_of_a_single_row() {
+    let case = Case::of_stack(&Stack::new(Kind::Lstm, 128, 1), 1, 20);
+    let executor = case.executor(Vectors::best());
+    let [alone, shared] = [1, 2].map(|threads| case.execute_with(&executor, Tuning::new(threads)));
+    assert_eq!((alone.0, shared.1.threads), (shared.0, 2));
+}
+
+#[test]
 fn a_fault_in_one_thread_stops_those_that_wait_for_it() {
     let model = Model::trace(|io| {
         let tokens: List<IntTensor> = io.input("tokens", dims!["length"]);

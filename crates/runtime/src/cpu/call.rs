@@ -63,9 +63,9 @@ impl Call {
         let (schedule, buffers) = (&*executor.schedule, &executor.schedule.nests.buffers);
         let stages = if purpose == Purpose::Run { &schedule.run } else { &schedule.prepare };
         let mut is_written = buffers.map(|_| false);
-        nests_of(schedule, stages)
-            .flat_map(|nest| &nest.writes)
-            .for_each(|write| is_written[write.target.buffer] = true);
+        for write in nests_of(schedule, stages).flat_map(|nest| &nest.writes) {
+            is_written[write.target.buffer] = true;
+        }
 
         let mut storage = Storage::new(schedule, sizes, executor.vectors, &executor.constants.is_packed);
         let stages = stages.iter().filter(|stage| !storage.absorb(stage, |buffer| is_written[buffer]));
@@ -73,10 +73,9 @@ impl Call {
         let shifts = tuning.shifts(&stages);
         for (stage, cut) in stages.iter().zip(shifts.iter().flatten()) {
             // A track may be this many hyperplanes further ahead of its readers.
-            stage
-                .handed_over()
-                .into_iter()
-                .for_each(|buffer| storage.windows[buffer] += cut.turns * cut.steps - 1);
+            for buffer in stage.handed_over() {
+                storage.windows[buffer] += cut.turns * cut.steps - 1;
+            }
         }
         let shift_of_each =
             shifts.iter().enumerate().flat_map(|(shift, cuts)| cuts.iter().map(move |_| shift));

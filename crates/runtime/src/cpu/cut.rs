@@ -8,8 +8,10 @@ use super::share::LEAST_ROWS;
 const MOST_ELEMENTS: usize = 1 << 20;
 /// With this many lanes each, workers finish together without dividing any.
 const LANES_PER_WORKER: usize = 16;
-/// A matrix with more numbers than this comes from a far cache, and takes this many times the rows to hide.
-const LARGE_MATRIX: (usize, usize) = (1 << 19, 3);
+/// A matrix of this many numbers fills a core's own caches.
+const CACHED_MATRIX: usize = 1 << 18;
+/// One that overflows them twice takes this many times the rows to hide its fetching.
+const FAR_ROWS: usize = 3;
 /// The steps in a block that computes nothing ahead. More only leave a longer wait for the last block.
 const PLAIN_STEPS: usize = 4;
 
@@ -81,48 +83,44 @@ impl Tuning {
     fn cut(&self, stage: &Freedom, threads: usize) -> Cut {
         let threads = threads.min(stage.work / self.thread_work).max(1);
         let (rows, room) = (stage.rows(), (MOST_ELEMENTS / largest_value(stage)).max(1));
-        let (tallest, row_work) = (self.tile_rows.min(room), row_work(stage));
-        let farness = if row_work > LARGE_MATRIX.0 { LARGE_MATRIX.1 } else { 1 };
+        let (tallest, matrix) = (self.tile_rows.min(room), largest_matrix(stage));
+        let farness = if matrix > 2 * CACHED_MATRIX { FAR_ROWS } else { 1 };
         let (thin, block_points) = (self.thin_rows * farness, (self.block_points * farness).min(room));
 
-        let independent = if stage.has_independent_tracks() { stage.tracks.max(1) } else { 1 };
-        let is_long = stage.has_blocks && stage.longest_track().saturating_mul(rows) >= 2 * block_points;
-        let following = if is_long { (stage.tracks / independent).max(1) } else { 1 };
-        let product_work = row_work.saturating_mul(rows.min(tallest).max(LEAST_ROWS));
+        let product_work = matrix.saturating_mul(rows.min(tallest).max(LEAST_ROWS));
         let sharers = (product_work / (2 * self.handover_work)).clamp(1, threads);
-        // A spare lane lets a faster core take more of the work.
-        let thick = (threads + usize::from(threads > 1)).div_ceil(independent).min(stage.slices / thin);
-        let least_slices = thick
-            .max(threads.div_ceil(stage.tracks.min(independent * following).max(1).saturating_mul(sharers)));
-        let slices = rows
-            .div_ceil(tallest)
-            .min(LANES_PER_WORKER * threads)
-            .max(least_slices)
-            .clamp(1, stage.slices.max(1));
-        let bundles = independent.min((LANES_PER_WORKER * threads).div_ceil(slices));
+        // Only in shares does such a matrix stay in the caches.
+        let must_share = matrix >= CACHED_MATRIX && rows < LEAST_ROWS && sharers == threads;
+        let tracks = if must_share { 1 } else { stage.tracks.max(1) };
+        let independent = if stage.has_independent_tracks() { tracks } else { 1 };
+        let is_long = stage.has_blocks && stage.longest_track().saturating_mul(rows) >= 2 * block_points;
+        let following = if is_long { tracks / independent } else { 1 };
+
+        // A spare lane lets a faster core take more of the work. Turns do that too, with fewer passes over the matrices.
+        let has_spare = threads > 1 && (following == 1 || matrix < CACHED_MATRIX);
+        let thick = (threads + usize::from(has_spare)).div_ceil(independent).min(stage.slices / thin);
+        let needed = threads.div_ceil((independent * following).saturating_mul(sharers));
+        let most_lanes = LANES_PER_WORKER * threads;
+        let slices = rows.div_ceil(tallest).min(most_lanes).max(thick).max(needed).min(stage.slices).max(1);
+        let bundles = independent.min(most_lanes.div_ceil(slices));
 
         let lanes = slices * bundles;
         let workers = threads.min(lanes.saturating_mul(following));
-        let deals_blocks = stage.has_blocks && workers > 1 && lanes < LANES_PER_WORKER * workers;
+        let deals_blocks = stage.has_blocks && workers > 1 && lanes < most_lanes;
+        let turns = if deals_blocks && lanes <= workers { following.min(workers) } else { 1 };
         let points = rows.div_ceil(slices).min(tallest);
         let looks_ahead = points < thin;
         let steps = match (stage.has_blocks, looks_ahead) {
             (false, _) => 1,
+            // Shorter blocks let the second turn start sooner, unless steps take next to no time.
+            (true, true) if turns > 1 && sharers > 1 => block_points / points / 2,
             (true, true) => block_points / points,
             // Each track brings its own matrices into the cache, which longer blocks repay.
             (true, false) => PLAIN_STEPS * stage.tracks.min(2),
         };
-        Cut {
-            workers,
-            assistants: (threads / workers).min(sharers) - 1,
-            slices,
-            bundles,
-            deals_blocks,
-            turns: if deals_blocks && lanes <= workers { following.min(workers) } else { 1 },
-            steps: steps.min(stage.longest_track()).max(1),
-            looks_ahead,
-            points,
-        }
+        let (steps, assistants) =
+            (steps.min(stage.longest_track()).max(1), (threads / workers).min(sharers) - 1);
+        Cut { workers, assistants, slices, bundles, deals_blocks, turns, steps, looks_ahead, points }
     }
 
     /// Groups the stages into shifts, in each of which all run at once, and cuts each stage.
@@ -156,7 +154,7 @@ fn largest_value(stage: &Freedom) -> usize {
 }
 
 /// The multiplications for one point in the largest product that must wait for its step, or else in the largest.
-fn row_work(stage: &Freedom) -> usize {
+fn largest_matrix(stage: &Freedom) -> usize {
     let products = stage.members.iter().flat_map(|loops| {
         let (cell, phases) = (&loops.nest.cell, phases(loops));
         loops.nest.products().map(move |(product, left, matrix)| {

@@ -1,4 +1,8 @@
 //! The f32 executor for CPUs. It follows a schedule in blocks of steps and tiles of rows, on several threads.
+//!
+//! For the sizes of a call, `order` finds what the dependences leave free, `cut` chooses tiles, blocks and threads, and
+//! `storage` and `lodging` place the buffers. `code` compiles each cell. To run, a `team` deals work to each `worker`,
+//! whose `tile` follows `route`s through memory and hands its `tasks` to the `kernels`.
 
 mod call;
 mod code;

@@ -129,12 +129,8 @@ impl<'a> Points<'a> {
                     }
                     &Action::Copy(from) => self.view(from).copy_to(self.view(out), count),
                     Action::Other(op, args) => {
-                        ops::apply(
-                            op,
-                            &mut args.iter().map(move |&arg| self.view(arg)),
-                            self.view(out),
-                            count,
-                        );
+                        let mut args = args.iter().map(move |&arg| self.view(arg));
+                        ops::apply(op, &mut args, self.view(out), count);
                     }
                 }
             }
@@ -163,28 +159,17 @@ impl<'a> Points<'a> {
                 multiplier.multiply(&self.product(sum, Run::Points, [count, 0, 0], is_reversed, vectors))
             };
         }
-        self.each_run(
-            out,
-            &mut terms.iter().map(|term| &term.left).chain(addend),
-            count,
-            &mut |run, rows| {
-                // In this order, each block overwrites what the last vector of the one before it spilled.
-                for block in 0..blocks {
-                    for first in (0..terms[0].k.max(1)).step_by(LONGEST_SUM) {
-                        // SAFETY: as above.
-                        unsafe {
-                            multiplier.multiply(&self.product(
-                                sum,
-                                run,
-                                [rows, block, first],
-                                is_reversed,
-                                vectors,
-                            ))
-                        };
-                    }
+        let mut parts = |run, rows| {
+            // In this order, each block overwrites what the last vector of the one before it spilled.
+            for block in 0..blocks {
+                for first in (0..terms[0].k.max(1)).step_by(LONGEST_SUM) {
+                    let product = self.product(sum, run, [rows, block, first], is_reversed, vectors);
+                    // SAFETY: as above.
+                    unsafe { multiplier.multiply(&product) };
                 }
-            },
-        );
+            }
+        };
+        self.each_run(out, &mut terms.iter().map(|term| &term.left).chain(addend), count, &mut parts);
     }
 
     /// Some rows of one block of a sum, from row `first` of its matrix on.

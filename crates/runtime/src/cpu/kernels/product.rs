@@ -15,6 +15,8 @@ const MOST_ROWS: usize = 6;
 const WIDEST: usize = 8;
 /// The rows of a panel in one pass of a kernel's loop.
 const UNROLLED: usize = 4;
+/// A group of rows fetches at most this fraction of the next panel. The processor's own prefetching does the rest.
+const FEWEST_SHARES: usize = 4;
 /// How far ahead of its use a panel is brought into the first cache, in numbers.
 const LEAD: usize = 256;
 
@@ -99,7 +101,11 @@ pub(super) unsafe fn multiply<V: Level>(product: &Product) {
     let (parts, groups) = ((columns.len() + most - 1) >> most.trailing_zeros(), rows.div_ceil(MOST_ROWS));
     let (fewest, larger) = if groups > 1 { (rows / groups, rows % groups) } else { (rows, 0) };
     // Each group of rows fetches a share of the next panel, so that none waits for all of it.
-    let share = if groups > 4 { (V::PANEL * V::LEN).div_ceil(groups) } else { V::PANEL * V::LEN / 4 };
+    let share = if groups > FEWEST_SHARES {
+        (V::PANEL * V::LEN).div_ceil(groups)
+    } else {
+        V::PANEL * V::LEN / FEWEST_SHARES
+    };
     for part in 0..parts {
         let column = columns.start + most * if is_reversed { parts - 1 - part } else { part };
         let onward = if part + 1 == parts { 0 } else { 1 - 2 * isize::from(is_reversed) };
@@ -163,32 +169,35 @@ impl<const M: usize, const N: usize> Kernel for Sums<M, N> {
                 }
             }
             for &Term { left, matrix, between_panels, k } in terms.get_unchecked(..count) {
-                let left = Rows { data: left.at(row, 0), ..left };
+                let mut lefts = [left.data; M];
+                for m in 0..M {
+                    lefts[m] = left.at(row + m, 0);
+                }
+                // Otherwise the compiler derives each row's address from the last, in every pass of the loop.
+                let lefts = if M > 3 { std::hint::black_box(lefts) } else { lefts };
                 let mut from = matrix.at(0, column / V::PANEL * between_panels);
                 let mut next =
                     from.wrapping_offset(onward * between_panels as isize).wrapping_add(shares_before * k);
-                let mut index = 0;
                 // Where a core is shared, the count of instructions is the limit, so full panels get a loop with fewer.
-                while N >= V::PANEL && matrix.stride == (V::PANEL * V::LEN) as isize && index + UNROLLED <= k
-                {
+                let panel = V::PANEL * V::LEN;
+                let passes = if N >= V::PANEL && matrix.stride == panel as isize { k / UNROLLED } else { 0 };
+                for pass in 0..passes {
                     for offset in 0..UNROLLED {
-                        if M > 3 && offset * LINE < UNROLLED * V::PANEL * V::LEN / 4 {
+                        if M > 3 && offset * LINE < UNROLLED * panel / FEWEST_SHARES {
                             V::fetch_far(next.wrapping_add(offset * LINE));
                         }
                         add_row(
                             &mut sums,
-                            left,
-                            index + offset,
-                            from.add(offset * V::PANEL * V::LEN),
+                            lefts,
+                            pass * UNROLLED + offset,
+                            from.add(offset * panel),
                             between_panels,
                         );
                     }
-                    (from, next) =
-                        (from.add(UNROLLED * V::PANEL * V::LEN), next.wrapping_add(UNROLLED * share));
-                    index += UNROLLED;
+                    (from, next) = (from.wrapping_add(UNROLLED * panel), next.wrapping_add(UNROLLED * share));
                 }
-                for index in index..k {
-                    add_row(&mut sums, left, index, from, between_panels);
+                for index in passes * UNROLLED..k {
+                    add_row(&mut sums, lefts, index, from, between_panels);
                     from = from.wrapping_offset(matrix.stride);
                 }
             }
@@ -213,7 +222,7 @@ impl<const M: usize, const N: usize> Kernel for Sums<M, N> {
 #[allow(clippy::needless_range_loop, reason = "plain loops are sure to be unrolled into registers")]
 unsafe fn add_row<V: Level, const M: usize, const N: usize>(
     sums: &mut [[V; N]; M],
-    left: Rows,
+    lefts: [*mut f32; M],
     index: usize,
     from: *const f32,
     between_panels: usize,
@@ -229,7 +238,7 @@ unsafe fn add_row<V: Level, const M: usize, const N: usize>(
     }
     for m in 0..M {
         // SAFETY: a number of one of the caller's rows.
-        let factor = V::splat(unsafe { *left.at(m, index) });
+        let factor = V::splat(unsafe { *lefts[m].add(index) });
         for n in 0..N {
             sums[m][n] = weights[n].mul_add(factor, sums[m][n]);
         }
