@@ -52,7 +52,9 @@ fn stage(path: &Path, bytes: Vec<u8>) -> io::Result<Staged> {
     let existing = match fs::metadata(path) {
         Ok(existing) if existing.is_dir() => return Err(io::ErrorKind::IsADirectory.into()),
         Ok(existing) if !existing.is_file() => return Ok(Staged::InMemory(bytes)),
-        existing => existing.ok(),
+        // Renaming asks only the folder's permission, and would replace a file that is protected.
+        Ok(existing) => File::options().write(true).open(path).map(|_| Some(existing))?,
+        Err(_) => None,
     };
     // A link stays, and what it points to is replaced.
     let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
