@@ -5,6 +5,7 @@ use std::thread::available_parallelism;
 
 use wavefold::models::{Kind, Stack};
 use wavefold::{Device, Error, Options, Precision, Result};
+use wavefold_runtime::cpu::Vectors;
 use wavefold_runtime::cuda::{Properties, Survey};
 
 /// The report. A missing GPU is no failure, since the CPU runs every model.
@@ -12,7 +13,9 @@ pub fn examine() -> String {
     let (survey, best) = (Survey::take(), Device::best());
     let threads = available_parallelism().map_or(1, usize::from);
     let mut lines = vec![format!("wavefold {}\n", env!("CARGO_PKG_VERSION"))];
-    let cpu = try_out(&Device::cpu()).map(|()| format!("{}, {threads} threads", std::env::consts::ARCH));
+    let cpu = try_out(&Device::cpu()).and_then(|()| {
+        Ok(format!("{}, {:?} kernels, {threads} threads", std::env::consts::ARCH, Vectors::chosen()?))
+    });
     lines.push(line("CPU", "failed", cpu));
 
     let has_driver = survey.driver.is_ok();
