@@ -7,7 +7,7 @@ use wavefold_ir::Sizes;
 use wavefold_ir::program::{InputId, Program};
 
 pub use crate::files::Pending;
-use crate::import::StateDict;
+pub use crate::import::Imported;
 pub use crate::peer::{Candidate, Job, Peer, Rules};
 pub use crate::report::Subject;
 use crate::{Array, Arrays, Import, Model, Options, Result, pipeline};
@@ -22,9 +22,9 @@ pub fn weight(model: &Model, input: InputId) -> Option<&Array> {
     model.weight(input)
 }
 
-/// Those of a file's recurrent module, if it is a state dict.
-pub fn hidden_size_and_depth(path: &Path, import: &Import) -> Option<(usize, usize)> {
-    StateDict::open(path, import).map(|dict| (dict.stack.hidden, dict.stack.depth))
+/// [`Import::open`], with what else the file showed.
+pub fn import(import: &Import, path: &Path) -> Result<Imported> {
+    import.read(path)
 }
 
 /// The run-time sizes of a call with these inputs.

@@ -110,10 +110,41 @@ fn run_takes_and_gives_single_arrays() {
     project.refuse("run model --inputs x.npy --output new", "use `--input NAME=x.npy`");
     project.refuse("run model --input x.npy --output new", "expected a name");
     project.refuse("run model --inputs inputs --input input=x.npy --output new", "`input` is given twice");
-    project.refuse("run model --input input=state.npz --output new", "expected one array, but there are");
+    project.refuse("run model --input input=state.npz --output new", "or one named `input`, but it holds");
     project.refuse("run model --inputs inputs --output new.npy", "choose with `--output NAME=FILE`");
     project.refuse("run model --inputs inputs --output new --output h_n=absent/h.npy", "cannot write it");
     project.refuse("run model --inputs inputs --output ./model", "would be overwritten");
+}
+
+#[test]
+fn run_says_when_it_does_what_was_probably_not_meant() {
+    let project = Project::new();
+    let notes = |flags: &str| project.succeed(&format!("run model --inputs inputs --device cpu {flags}")).1;
+    assert!(notes("--output y=out.npz").contains("no output `y`"));
+    assert!(notes("--output out.csv").contains("written as safetensors"));
+    assert_eq!(notes("--output ./lr=1.NPZ --output h_n=lr=2.npy"), "");
+    project.refuse("run model --inputs inputs --output h_n=", "names no file");
+
+    let model = project.folder.path().join("model");
+    let mut weights = read_arrays(&model).unwrap();
+    weights.insert("head.weight", Array::zeros([2, 10]));
+    write_arrays(&model, &weights).unwrap();
+    assert!(notes("--output out").contains("other tensors (1, such as `head.weight`)"));
+    project.assert_output_is_right();
+}
+
+#[test]
+fn run_replaces_only_a_file_that_it_may_write() {
+    let project = Project::new();
+    let path = project.folder.path().join("out");
+    fs::write(&path, "kept").unwrap();
+    let mut permissions = fs::metadata(&path).unwrap().permissions();
+    permissions.set_readonly(true);
+    fs::set_permissions(&path, permissions).unwrap();
+    // Root may write any file.
+    let may_write = fs::File::options().write(true).open(&path).is_ok();
+    assert_eq!(project.command("run model --inputs inputs --output out").status.success(), may_write);
+    assert_eq!(fs::read(&path).unwrap() != b"kept", may_write);
 }
 
 #[test]

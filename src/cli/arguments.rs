@@ -125,7 +125,7 @@ pub struct Compilation {
     no_clusters: bool,
     /// The prefix of the module's keys, if a state dict holds several recurrent modules
     #[arg(long, value_name = "PREFIX")]
-    module: Option<String>,
+    pub module: Option<String>,
     /// A state dict's input and output are [batch, length, width]
     #[arg(long)]
     batch_first: bool,

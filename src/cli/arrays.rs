@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use wavefold::{Arrays, Error, Model, Result, internal, read_array, read_arrays};
+use wavefold::{Arrays, Error, Model, Result, internal, read_arrays};
 use wavefold_ir::join;
 
 use crate::arguments::Inputs;
@@ -16,7 +16,13 @@ impl Inputs {
             // A file of several arrays gives the one of that name.
             let mut arrays = read_arrays(path)?;
             let only = arrays.iter().next().filter(|_| arrays.len() == 1).map(|(_, array)| array.clone());
-            let array = arrays.remove(name).or(only).map_or_else(|| read_array(path), Ok)?;
+            let array = arrays.remove(name).or(only).ok_or_else(|| {
+                let names = join(arrays.iter().map(|(name, _)| format!("`{name}`")), ", ");
+                Error::Argument(format!(
+                    "{}: expected one array, or one named `{name}`, but it holds [{names}]",
+                    path.display()
+                ))
+            })?;
             if inputs.insert(name, array).is_some() {
                 return Err(Error::Argument(format!("input `{name}` is given twice")));
             }
@@ -62,8 +68,10 @@ impl Destination {
             (argument.to_str().unwrap_or_default(), model.outputs().into_iter().map(|port| port.name));
         let names: Vec<_> = names.collect();
         let named = names.iter().find_map(|name| Some((name, text.strip_prefix(name)?.strip_prefix('=')?)));
-        if let Some((name, path)) = named {
-            return Ok(Self { name: Some(name.clone()), path: path.into() });
+        match named {
+            Some((name, "")) => return Err(Error::Argument(format!("`--output {name}=` names no file"))),
+            Some((name, path)) => return Ok(Self { name: Some(name.clone()), path: path.into() }),
+            None => {}
         }
         let path = PathBuf::from(argument);
         if names.len() > 1 && is_npy(&path) {
@@ -74,6 +82,23 @@ impl Destination {
             )));
         }
         Ok(Self { name: None, path })
+    }
+
+    /// What was done with a name that was probably meant otherwise.
+    pub fn surprise(&self) -> Option<String> {
+        let path = self.path.to_string_lossy();
+        let extension = self.path.extension().map(OsStr::to_ascii_lowercase);
+        match path.split_once('=') {
+            Some((name, _)) if self.name.is_none() && !name.contains(std::path::is_separator) => Some(
+                format!("the model has no output `{name}`, so all outputs went to a file called `{path}`"),
+            ),
+            _ if extension
+                .is_some_and(|end| ["safetensors", "npz", "npy"].iter().all(|known| end != *known)) =>
+            {
+                Some(format!("`{path}` was written as safetensors; the other formats are .npz and .npy"))
+            }
+            _ => None,
+        }
     }
 }
 
@@ -104,7 +129,7 @@ pub fn check_distinct<'a>(
         if taken.contains(&file) {
             let path = path.display();
             return Err(Error::Argument(format!(
-                "`{path}` would be overwritten, since the command names it twice"
+                "`{path}` would be overwritten, but the command also reads or writes it"
             )));
         }
         taken.push(file);

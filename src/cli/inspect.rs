@@ -9,6 +9,7 @@ use crate::arguments::{FormatChoice, Inspect, Shape};
 pub fn inspect(arguments: &Inspect) -> Result<String> {
     let inputs = arguments.inputs.read()?;
     let model = open(arguments, &inputs)?;
+    arguments.inputs.check_named(&model)?;
     let Some(stage) = arguments.stage else {
         let list = |ports: Vec<Port>| -> String { ports.iter().map(|port| format!("  {port}\n")).collect() };
         return Ok(format!(
@@ -45,10 +46,9 @@ fn open(Inspect { model: path, shape, compilation, .. }: &Inspect, inputs: &Arra
             Err(Error::Argument(format!("`{path}` is neither a file nor a library cell ({cells})")))
         }
         _ => {
-            let import = compilation.import().inputs_like(inputs);
-            let model = import.open(path)?;
+            let imported = internal::import(&compilation.import().inputs_like(inputs), path)?;
             // A shape that contradicts the file would otherwise be ignored in silence.
-            match shape.map(|shape| (shape, internal::hidden_size_and_depth(path, &import))) {
+            match shape.map(|shape| (shape, imported.hidden_size_and_depth)) {
                 Some((_, None)) => {
                     Err(Error::Argument("--shape does not apply to an ONNX graph; use --size".into()))
                 }
@@ -58,7 +58,7 @@ fn open(Inspect { model: path, shape, compilation, .. }: &Inspect, inputs: &Arra
                         shape.hidden, shape.depth
                     )))
                 }
-                _ => Ok(model),
+                _ => Ok(imported.model),
             }
         }
     }

@@ -6,11 +6,11 @@ mod doctor;
 mod inspect;
 
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
-use wavefold::internal::{Pending, Subject};
+use wavefold::internal::{self, Imported, Pending, Subject};
 use wavefold::models::Kind;
 use wavefold::{Arrays, Device, Import, Model, Options, Result, Runner, Strategy};
 
@@ -38,6 +38,9 @@ fn execute(command: Command) -> Result<String> {
             opened.check_writes(destinations.iter().map(|destination| &*destination.path))?;
             let (_, mut runner) = opened.load()?;
             arrays::write(&destinations, &runner.run(&opened.inputs)?)?;
+            for note in destinations.iter().filter_map(Destination::surprise) {
+                tell("note", &note);
+            }
             Ok(String::new())
         }
         Command::Profile { call, json, html } => {
@@ -63,6 +66,8 @@ struct Opened<'a> {
     import: Import,
     options: Options,
     model: Model,
+    external_files: Vec<PathBuf>,
+    ignored_tensors: Vec<String>,
     inputs: Arrays,
 }
 
@@ -71,13 +76,14 @@ impl<'a> Opened<'a> {
         let inputs = call.inputs.read()?;
         let import = call.compilation.import().inputs_like(&inputs);
         let options = call.compilation.options().threads(call.threads);
-        let model = import.open(&call.model)?;
+        let Imported { model, external_files, ignored_tensors, .. } = internal::import(&import, &call.model)?;
         call.inputs.check_named(&model)?;
-        Ok(Self { call, model, import, options, inputs })
+        Ok(Self { call, model, external_files, ignored_tensors, import, options, inputs })
     }
 
-    fn check_writes(&self, written: impl Iterator<Item = &'a Path>) -> Result<()> {
-        arrays::check_distinct(self.call.inputs.files().chain([&*self.call.model]), written)
+    fn check_writes<'b>(&'b self, written: impl Iterator<Item = &'b Path>) -> Result<()> {
+        let model = self.external_files.iter().chain([&self.call.model]).map(PathBuf::as_path);
+        arrays::check_distinct(self.call.inputs.files().chain(model), written)
     }
 
     fn load(&self) -> Result<(Device, Runner)> {
@@ -105,6 +111,16 @@ impl<'a> Opened<'a> {
             tell(
                 "note",
                 "a state dict does not record an RNN's activation; using tanh, as `--nonlinearity` is not given",
+            );
+        }
+        if let (Some(first), None) = (self.ignored_tensors.first(), &asked.module) {
+            let count = self.ignored_tensors.len();
+            tell(
+                "note",
+                &format!(
+                    "running the recurrent module alone, without the file's other tensors ({count}, such as `{first}`); \
+                     export the model to ONNX to run all of it"
+                ),
             );
         }
         Ok((device, runner))

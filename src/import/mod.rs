@@ -5,7 +5,7 @@ mod onnx;
 mod torch;
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 pub(crate) use self::torch::StateDict;
@@ -34,6 +34,18 @@ pub struct Import {
     ragged: bool,
     /// The name and shape of each input of an example call.
     example: Vec<(String, Vec<usize>)>,
+}
+
+/// A model, with what the command line needs to know of its file.
+pub struct Imported {
+    /// What [`Import::open`] returns.
+    pub model: Model,
+    /// The other files that an ONNX graph's weights came from.
+    pub external_files: Vec<PathBuf>,
+    /// The tensors of a state dict that are no part of the module, in order of name.
+    pub ignored_tensors: Vec<String>,
+    /// Those of a state dict's module.
+    pub hidden_size_and_depth: Option<(usize, usize)>,
 }
 
 impl Model {
@@ -79,12 +91,15 @@ impl Import {
 
     /// Reads the model. An option that does not apply to it is an error.
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Model> {
-        let path = path.as_ref();
+        Ok(self.read(path.as_ref())?.model)
+    }
+
+    pub(crate) fn read(&self, path: &Path) -> Result<Imported> {
         let model = files::read(path).and_then(|(content, bytes)| match content {
-            Content::Safetensors => torch::read(&bytes, self)?.model(),
+            Content::Safetensors => torch::read(&bytes, self)?.into_imported(),
             Content::Onnx => {
                 self.refuse_state_dict_options()?;
-                onnx::read(bytes, path.parent().unwrap_or(path), &self.example)
+                onnx::read(bytes, path, &self.example)
             }
             Content::Npy | Content::Npz => {
                 Err("this file holds NumPy arrays, but a model must be safetensors or ONNX".into())

@@ -1,12 +1,13 @@
 //! The stack that a PyTorch state dict describes.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use super::keys::Module;
-use super::{Import, Nonlinearity};
+use super::{Import, Imported, Nonlinearity};
 use crate::files::{self, Content, Tensors};
 use crate::models::{Direction, Kind, Layout, Stack};
-use crate::{Array, Arrays, Model};
+use crate::{Array, Arrays};
 
 /// Such layers cannot be rolled into one nest, and scheduling many more of them takes minutes.
 const MAX_BIDIRECTIONAL_DEPTH: usize = 64;
@@ -15,6 +16,7 @@ const MAX_BIDIRECTIONAL_DEPTH: usize = 64;
 pub(crate) struct StateDict {
     pub stack: Stack,
     pub weights: Arrays,
+    pub ignored_tensors: Vec<String>,
 }
 
 impl StateDict {
@@ -25,8 +27,13 @@ impl StateDict {
         (content == Content::Safetensors).then(|| read(&bytes, import))?.ok()
     }
 
-    pub fn model(&self) -> Result<Model, String> {
-        self.stack.model(&self.weights).map_err(|error| error.to_string())
+    pub(super) fn into_imported(self) -> Result<Imported, String> {
+        Ok(Imported {
+            model: self.stack.model(&self.weights).map_err(|error| error.to_string())?,
+            external_files: Vec::new(),
+            ignored_tensors: self.ignored_tensors,
+            hidden_size_and_depth: Some((self.stack.hidden, self.stack.depth)),
+        })
     }
 }
 
@@ -46,7 +53,11 @@ pub(super) fn read(bytes: &[u8], import: &Import) -> Result<StateDict, String> {
         parameter.check(&reader.module.key(&name), &array).map_err(|error| error.to_string())?;
         weights.insert(name, array);
     }
-    Ok(StateDict { stack, weights })
+    let own: HashSet<_> = reader.module.keys.iter().map(|key| key.whole).collect();
+    let mut ignored_tensors: Vec<String> =
+        file.names().into_iter().filter(|name| !own.contains(name)).map(String::from).collect();
+    ignored_tensors.sort_unstable();
+    Ok(StateDict { stack, weights, ignored_tensors })
 }
 
 /// Adds what PyTorch decides from the arguments of the module and of each call.

@@ -154,9 +154,14 @@ fn cudnn_gets_the_same_call_with_time_first_and_every_state() {
         (Layout::Unbatched { is_length_scalar: true }, input(&[5, 3]), Array::new([], [4.0])),
     ];
     for (layout, input, lengths) in calls {
-        let dict = StateDict { stack: stack.clone().layout(layout), weights: weights.clone() };
+        let dict = StateDict {
+            stack: stack.clone().layout(layout),
+            weights: weights.clone(),
+            ignored_tensors: Vec::new(),
+        };
         let inputs = Arrays::from([("input", input), ("lengths", lengths.unwrap())]);
-        let wanted = cudnn::time_first(&dict.model().unwrap().interpret(&inputs).unwrap(), layout);
+        let wanted =
+            cudnn::time_first(&dict.stack.model(&dict.weights).unwrap().interpret(&inputs).unwrap(), layout);
         let job = cudnn::job(dict, &inputs, &wanted, Precision::F32).unwrap();
         assert_eq!(job.inputs.len(), 4);
         assert_eq!(stack.model(&job.weights).unwrap().interpret(&job.inputs).unwrap(), wanted);

@@ -134,6 +134,13 @@ fn every_way_to_store_a_number_reads_alike() {
     }
 }
 
+/// A file whose output `w` is two external floats.
+fn external_pair(location: &str, offset: &str, length: &str) -> Bytes {
+    let entries = [("location", location), ("offset", offset), ("length", length)];
+    let entries = entries.map(|(key, value)| field(13, [field(1, key), field(2, value)].concat())).concat();
+    file(18, &[tensor("w", 1, &[2], [entries, number(14, 1)].concat()), output("w")])
+}
+
 #[test]
 fn external_data_comes_only_from_inside_the_folder() {
     let root = tempfile::tempdir().unwrap();
@@ -143,10 +150,7 @@ fn external_data_comes_only_from_inside_the_folder() {
         std::fs::write(path, [1.0_f32, 2.0, 3.0].map(f32::to_le_bytes).concat()).unwrap();
     }
     let with = |location: &str, offset: &str, length: &str| {
-        let entries = [("location", location), ("offset", offset), ("length", length)];
-        let entries =
-            entries.map(|(key, value)| field(13, [field(1, key), field(2, value)].concat())).concat();
-        open_in(&folder, &file(18, &[tensor("w", 1, &[2], [entries, number(14, 1)].concat()), output("w")]))
+        open_in(&folder, &external_pair(location, offset, length))
     };
     assert_eq!(
         both::run(&with("./weights/all.bin", "4", "8").unwrap(), &Arrays::new()).unwrap()["w"].data(),
@@ -165,6 +169,43 @@ fn external_data_comes_only_from_inside_the_folder() {
         std::os::unix::fs::symlink(&outside, folder.join("link.bin")).unwrap();
         assert_refused(with("link.bin", "0", "8"), "outside the model's folder");
     }
+}
+
+#[test]
+#[cfg(unix)]
+fn a_linked_model_finds_its_data_in_the_folder_that_it_leads_to() {
+    let root = tempfile::tempdir().unwrap();
+    let path = |name: &str| root.path().join(name);
+    let link = |name, target| std::os::unix::fs::symlink(path(target), path(name)).unwrap();
+    let open = || Import::new().open(path("snapshot/model.onnx")).map_err(|error| error.to_string());
+    let numbers = || both::run(&open().unwrap(), &Arrays::new()).unwrap()["w"].data().to_vec();
+    for folder in ["blobs", "snapshot"] {
+        std::fs::create_dir(path(folder)).unwrap();
+    }
+    std::fs::write(path("blobs/graph"), external_pair("data", "0", "8")).unwrap();
+    for (name, value) in [("blobs/data", 1.0_f32), ("blobs/other", 2.0), ("outside", 3.0)] {
+        std::fs::write(path(name), value.to_le_bytes().repeat(2)).unwrap();
+    }
+    link("snapshot/model.onnx", "blobs/graph");
+    assert_eq!(numbers(), [1.0; 2]);
+    link("snapshot/data", "blobs/other");
+    assert_eq!(numbers(), [2.0; 2]);
+    std::fs::remove_file(path("snapshot/data")).unwrap();
+    link("snapshot/data", "outside");
+    assert_refused(open(), "outside the model's folder");
+}
+
+#[test]
+fn the_command_line_does_not_write_over_external_data() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    std::fs::write(path("model"), external_pair("data", "0", "8")).unwrap();
+    std::fs::write(path("data"), [0; 8]).unwrap();
+    wavefold::write_arrays(path("inputs"), &Arrays::new()).unwrap();
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_wavefold"));
+    command.args("run model --inputs inputs --output data --device cpu".split(' ')).current_dir(&folder);
+    assert!(String::from_utf8(command.output().unwrap().stderr).unwrap().contains("would be overwritten"));
+    assert_eq!(std::fs::read(path("data")).unwrap(), [0; 8]);
 }
 
 #[test]

@@ -2,13 +2,13 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::path::Path;
 use std::rc::Rc;
 
 use wavefold_ir::program::Relation;
 use wavefold_ir::{Layout, join};
 
 use super::data::Data;
+use super::folder::Folder;
 use super::known::{Known, Numbers};
 use super::limits::{FOLDED_FREELY, FOLDED_PER_STORED, MOST_NODES, MOST_STORED};
 use super::size::{Size, show};
@@ -22,7 +22,7 @@ type Memo<Key, T> = RefCell<HashMap<(*const Numbers, Key), (Rc<Numbers>, T)>>;
 
 pub(super) struct Context<'a> {
     /// Where external data may lie.
-    pub folder: &'a Path,
+    pub folder: &'a Folder<'a>,
     pub functions: &'a [proto::Function],
     pub rearrangements: Memo<Layout, Rc<Numbers>>,
     /// By their shapes and list levels.
@@ -37,7 +37,7 @@ pub(super) struct Context<'a> {
 }
 
 impl<'a> Context<'a> {
-    pub fn new(folder: &'a Path, functions: &'a [proto::Function]) -> Self {
+    pub fn new(folder: &'a Folder<'a>, functions: &'a [proto::Function]) -> Self {
         Self {
             folder,
             functions,

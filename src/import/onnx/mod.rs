@@ -7,6 +7,7 @@ mod call;
 mod context;
 mod data;
 mod edge;
+mod folder;
 mod graph;
 mod known;
 mod limits;
@@ -23,14 +24,27 @@ use std::path::Path;
 
 use self::context::Context;
 use self::edge::Signature;
+use self::folder::Folder;
+use super::Imported;
 use crate::dsl::raw::{self, Outcome};
 use crate::{Error, Model};
 
 /// Tracing shows which input dimensions the graph ties together, and is repeated with what it has shown.
 const MOST_PASSES: usize = 4;
 
-/// The model in the bytes of a file that lies in `folder`. `example` has the shapes of one call's inputs, if any.
-pub(super) fn read(bytes: Vec<u8>, folder: &Path, example: &[(String, Vec<usize>)]) -> Outcome<Model> {
+/// The model in the bytes of the file at `path`. `example` has the shapes of one call's inputs, if any.
+pub(super) fn read(bytes: Vec<u8>, path: &Path, example: &[(String, Vec<usize>)]) -> Outcome<Imported> {
+    let folder = Folder::of(path);
+    let model = model(bytes, &folder, example)?;
+    Ok(Imported {
+        model,
+        external_files: folder.into_opened(),
+        ignored_tensors: Vec::new(),
+        hidden_size_and_depth: None,
+    })
+}
+
+fn model(bytes: Vec<u8>, folder: &Folder, example: &[(String, Vec<usize>)]) -> Outcome<Model> {
     let file = wire::decode(bytes)?;
     let graph = file.graph.as_ref().ok_or("the ONNX file is incomplete: it has no graph")?;
     let opset = survey::check(&file, graph)?;
@@ -50,7 +64,7 @@ fn translate(
     file: &proto::Model,
     graph: &proto::Graph,
     opset: i64,
-    folder: &Path,
+    folder: &Folder,
     mut signature: Signature,
 ) -> Outcome<Model> {
     let mut passes = 0;

@@ -1,9 +1,5 @@
 //! The constants of a file: their element types, and their numbers, inside it or in a file beside it.
 
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
-use std::path::{Component, Path};
-
 use half::{bf16, f16};
 
 use super::context::Context;
@@ -117,7 +113,7 @@ impl Context<'_> {
         };
         let numbers = match element {
             _ if tensor.data_location == EXTERNAL => {
-                element.decode(&external(self.folder, &tensor.external_data, count * element.bytes())?)
+                element.decode(&self.folder.read(&tensor.external_data, count * element.bytes())?)
             }
             _ if !tensor.raw_data.is_empty() => {
                 holds(tensor.raw_data.len(), count * element.bytes(), "bytes")?;
@@ -131,45 +127,4 @@ impl Context<'_> {
         };
         Ok(Known::new(shape, element.kind(), numbers))
     }
-}
-
-/// The `wanted` bytes that these entries point to.
-fn external(folder: &Path, entries: &[proto::Entry], wanted: usize) -> Outcome<Vec<u8>> {
-    let entry = |key: &str| entries.iter().find(|entry| entry.key == key).map(|entry| &*entry.value);
-    let number = |key: &str| {
-        let parse = |text: &str| text.parse::<u64>().map_err(|_| format!("its external {key} is `{text}`"));
-        entry(key).map(parse).transpose()
-    };
-    let location = entry("location").ok_or("its data is external, but has no location")?;
-    let (offset, length) = (number("offset")?.unwrap_or(0), number("length")?);
-    // Some writers give a length of 0 for one that follows from the shape.
-    if let Some(length) = length.filter(|&length| length != 0 && length != wanted as u64) {
-        return Err(format!("its shape needs {wanted} bytes, but its external length is {length}"));
-    }
-
-    let outside = || format!("its external data `{location}` lies outside the model's folder");
-    let unreadable = |error| format!("cannot read its external data `{location}`: {error}");
-    if !Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
-    {
-        return Err(outside());
-    }
-    let folder = Path::new(".").join(folder).canonicalize().map_err(unreadable)?;
-    let path = folder.join(location).canonicalize().map_err(unreadable)?;
-    if !path.starts_with(&folder) {
-        return Err(outside());
-    }
-    // Opening a pipe would wait for a writer.
-    let metadata = path.metadata().map_err(unreadable)?;
-    if !metadata.is_file() {
-        return Err(format!("its external data `{location}` is not a plain file"));
-    }
-    if offset.saturating_add(wanted as u64) > metadata.len() {
-        return Err(format!(
-            "its external data `{location}` is truncated: it has {} bytes, but {wanted} are needed at offset {offset}",
-            metadata.len()
-        ));
-    }
-    let (mut file, mut bytes) = (File::open(path).map_err(unreadable)?, vec![0; wanted]);
-    file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(&mut bytes)).map_err(unreadable)?;
-    Ok(bytes)
 }
