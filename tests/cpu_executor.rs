@@ -124,6 +124,18 @@ fn a_decaying_state_skips_the_denormals_and_the_caller_keeps_them() {
 }
 
 #[test]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn denormal_weights_and_inputs_count_as_zero() {
+    let model = Model::trace(|io| {
+        let xs: List<Tensor> = io.input("xs", dims!["length", 2]);
+        let w: Tensor = io.weight("w", &Array::new([2, 1], [1e-40, 1e30]).unwrap());
+        io.output("ys", xs.map(|x| x.matmul(w)));
+    });
+    let inputs = Arrays::from([("xs", Array::new([1, 2], [1e30, 1e-40]).unwrap())]);
+    assert_eq!(Case::new((model.unwrap(), inputs)).execute().0["ys"].data(), [0.0]);
+}
+
+#[test]
 fn a_call_reuses_the_memory_of_outputs_that_nothing_else_holds() {
     let (stack, device) = (Stack::new(Kind::Gru, 8, 2).ragged(), Device::cpu());
     let mut runner =

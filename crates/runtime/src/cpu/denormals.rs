@@ -1,5 +1,5 @@
-//! Flushes results below 2^-126 to zero. Many processors take a hundred times as long over them, and a state that
-//! decays in silence would stay there.
+//! Flushes operands and results below 2^-126 to zero. Many processors take a hundred times as long over them. A state
+//! that decays in silence would stay there, and weight decay leaves weights there.
 
 /// Flushes on this thread until it is dropped.
 pub(super) struct Flush(u64);
@@ -22,7 +22,8 @@ impl Drop for Flush {
 mod control {
     use std::arch::asm;
 
-    pub const FLUSH: u64 = 1 << 15;
+    /// One bit for results and one for operands.
+    pub const FLUSH: u64 = 1 << 15 | 1 << 6;
 
     pub fn get() -> u64 {
         let mut bits = 0_u32;
@@ -33,7 +34,7 @@ mod control {
 
     pub fn set(bits: u64) {
         let bits = bits as u32;
-        // SAFETY: only the flush bit changes, and only the kernels compute while it is set. No address or branch
+        // SAFETY: only the flush bits change, and only the kernels compute while they are set. No address or branch
         // that memory safety rests on depends on a tiny number.
         unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const bits, options(nostack)) };
     }
