@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use wavefold_codegen::{Plan, Target};
+use wavefold_codegen::{Alternative, Plan, Ranges, Target};
 use wavefold_ir::Sizes;
 use wavefold_ir::program::{InputId, Program};
 
@@ -30,6 +30,18 @@ pub fn import(import: &Import, path: &Path) -> Result<Imported> {
 /// The run-time sizes of a call with these inputs.
 pub fn bind(model: &Model, inputs: &Arrays) -> Result<Sizes> {
     model.bind(inputs.iter().map(|(name, array)| (name, array.shape())))
+}
+
+/// For each recurrence, the ways that [`Options::layout_rank`] chooses among.
+pub fn alternatives(
+    model: &Model,
+    options: &Options,
+    target: &Target,
+    inputs: &Arrays,
+) -> Result<Vec<Vec<Alternative>>> {
+    let (schedule, request) = (model.schedule(), pipeline::request(model, options, target.clone()));
+    let ranges = Ranges::new(&schedule.nests, &|input| model.weight_data(input));
+    Ok(wavefold_codegen::alternatives(schedule, &ranges, &request, &bind(model, inputs)?))
 }
 
 /// The plan for a call with these inputs, whose sizes are all at least 1.

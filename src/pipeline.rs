@@ -32,6 +32,6 @@ pub(crate) fn request(model: &Model, options: &Options, mut target: Target) -> R
         target,
         precision: options.precision.to_ir(),
         strategy: options.strategy.to_codegen(),
-        layout_rank: options.layout_rank,
+        rank: options.layout_rank,
     }
 }

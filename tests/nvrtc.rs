@@ -84,6 +84,13 @@ fn nvrtc_compiles_deep_and_ragged_stacks() {
 
 #[test]
 #[ignore = "needs NVRTC"]
+fn nvrtc_compiles_wide_layers() {
+    let trials = common::wide::stacks(&suites::hopper(), common::wide::WAYS.len());
+    assert_compile(trials.into_iter().map(|trial| Job(trial, suites::hopper())));
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
 fn nvrtc_compiles_random_models() {
     let others = suites::nests().take(6).chain(suites::tangles().take(3)).chain(suites::stacks().take(3));
     assert_compile(in_turn(

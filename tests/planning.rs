@@ -7,9 +7,13 @@ use std::collections::BTreeSet;
 use common::failures::{Outcome, check_all};
 use common::suites::{self, STEPPED, hopper};
 use common::trial::{Exchange, Trial};
+use common::wide;
 use regex::Regex;
 use wavefold::models::{Direction, Kind, Stack};
-use wavefold::{Array, Arrays, IntTensor, List, Model, Precision, Scenario, Stage, Strategy, Tensor, dims};
+use wavefold::{
+    Array, Arrays, IntTensor, List, Model, Precision, Scenario, Stage, Strategy, Tensor, dims, internal,
+};
+use wavefold_codegen::{Command, Target};
 
 fn is_resident(trial: &Trial) -> Outcome {
     if trial.plan(&hopper())?.is_resident() { Ok(()) } else { Err("it is not resident".into()) }
@@ -91,6 +95,47 @@ fn a_stack_too_deep_for_the_gpu_takes_passes_and_chunks() {
 }
 
 #[test]
+fn the_wide_trials_cover_every_way() {
+    let names: Vec<_> = wide::all(&hopper()).into_iter().map(|trial| trial.name).collect();
+    for words in wide::WAYS.map(|words| words.join(", ")) {
+        assert!(names.iter().any(|name| name.ends_with(&words)), "{words}");
+    }
+}
+
+#[test]
+fn a_large_stepped_stack_gathers_nothing_between_hyperplanes() {
+    let launches = |length| {
+        let trial = Trial::of_kind(Kind::Lstm, [256, 256, length, 3]).strategy(Strategy::Stepped);
+        assert!(trial.plan(&hopper()).unwrap().to_string().contains("by warpgroups"));
+        trial.launches(&hopper()).unwrap()
+    };
+    // One launch converts the input and the initial state.
+    assert_eq!([launches(4), launches(5)], [1 + 6, 1 + 7]);
+}
+
+#[test]
+fn only_hopper_multiplies_by_warpgroups() {
+    let trial =
+        Trial::of_kind(Kind::Lstm, [512, 384, 1, 1]).strategy(Strategy::Auto).precision(Precision::F16);
+    for arch in Target::ARCHITECTURES {
+        let cuda = trial.plan(&Target::named(arch).unwrap()).unwrap().cuda();
+        assert_eq!(cuda.contains("wgmma.mma_async"), arch == "sm_90a", "{arch}");
+    }
+}
+
+#[test]
+fn one_step_of_a_wide_layer_does_not_load_its_weights_on_chip() {
+    let is_resident = |length| {
+        let trial = Trial::of_kind(Kind::Lstm, [512, 512, length, 1]).strategy(Strategy::Auto);
+        let plan = trial.precision(Precision::F16).plan(&hopper()).unwrap();
+        plan.commands(&internal::bind(&trial.model, &trial.inputs).unwrap()).iter().any(|command| {
+            matches!(command, Command::Launch(launch) if plan.kernels[launch.kernel].name.contains("resident"))
+        })
+    };
+    assert_eq!([1, 40].map(is_resident), [false, true]);
+}
+
+#[test]
 fn a_new_length_gives_the_same_cuda() {
     check_all(suites::every_way(&hopper()), |trial| {
         let cuda = |length| {
@@ -144,7 +189,7 @@ fn assert_falls_back(trial: &Trial, reason: &str) {
 
 #[test]
 fn the_plan_says_why_it_is_not_resident() {
-    assert_falls_back(&Trial::of_kind(Kind::Lstm, [8, 1024, 1, 1]), "1024 units does not fit");
+    assert_falls_back(&Trial::of_kind(Kind::Lstm, [8, 1100, 1, 1]), "is wider than 1024");
 
     let model = Model::trace(|io| {
         let matrices: List<Tensor> = io.input("transitions", dims!["length", 4, 4]);

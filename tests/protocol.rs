@@ -10,8 +10,10 @@ use std::sync::Mutex;
 use common::failures::{Outcome, check_all};
 use common::suites::{self, hopper};
 use common::trial::{Exchange, Trial};
+use common::wide;
 use interleave::Kind::{DeadBarrier, Deadlock, OverwriteBeforeRead, ReadBeforeWrite};
 use interleave::{Guard, Launch};
+use wavefold::Strategy;
 use wavefold::models::Kind;
 use wavefold_codegen::protocol::{Action, LoaderAction, Protocol, Stage};
 
@@ -24,7 +26,7 @@ fn protocols(trial: &Trial) -> Outcome<Vec<Protocol>> {
 fn shrunk(mut protocol: Protocol) -> Protocol {
     protocol.stages.truncate(3);
     let groups = protocol.stages.len();
-    Protocol { blocks: protocol.blocks.min(3), warps: protocol.warps.min(2), groups, ..protocol }
+    Protocol { blocks: protocol.blocks.min(3), chunks: protocol.chunks.min(2), groups, ..protocol }
 }
 
 /// Checks the protocol as it is, and in short passes of one group.
@@ -57,14 +59,23 @@ fn batches_of_several_subtiles_are_safe() {
     let cells = [Kind::Lstm, Kind::GruResetFirst, Kind::LayerNormLstm];
     let trials = cells.into_iter().flat_map(|cell| EXCHANGES.map(|exchange| (cell, exchange)));
     let trials = trials.flat_map(|(cell, exchange)| {
-        let trial = Trial::of_kind(cell, [24, exchange.hidden_size(), 1, 3]);
-        [2, 3]
-            .map(|count| trial.laid_out_so(&hopper(), exchange, |plan| plan.protocols()[0].subtiles == count))
+        let trial = Trial::of_kind(cell, [32, exchange.hidden_size(), 1, 3]);
+        let counts = [2, if exchange == Exchange::BulkCopies { 4 } else { 3 }];
+        counts.map(|count| trial.laid_out_so(&hopper(), exchange, &format!("is {count} sub-tiles")))
     });
     check_all(trials, |trial| check_in_passes_too(&shrunk(protocols(trial)?.remove(0))));
 }
 
-const EXCHANGES: [Exchange; 3] = [Exchange::SharedMemory, Exchange::Cluster, Exchange::L2];
+#[test]
+fn the_layouts_of_wide_layers_are_safe() {
+    let trials = wide::all(&hopper()).into_iter();
+    check_all(trials.filter(|trial| trial.strategy == Strategy::Resident), |trial| {
+        protocols(trial)?.into_iter().try_for_each(|protocol| check_in_passes_too(&shrunk(protocol)))
+    });
+}
+
+const EXCHANGES: [Exchange; 4] =
+    [Exchange::SharedMemory, Exchange::Cluster, Exchange::L2, Exchange::BulkCopies];
 
 /// A launch whose shape is chosen here, so that it does not depend on the cost model.
 #[derive(Clone)]
@@ -79,10 +90,11 @@ impl Case {
         let cases = EXCHANGES.map(|exchange| {
             // A single row leaves no choice of sub-tiles.
             let trial = Trial::of_kind(cell, [1, exchange.hidden_size(), 1, 3]);
-            let protocol = shrunk(protocols(&trial.laid_out(&hopper(), exchange, true)).unwrap().remove(0));
-            [(1, 4), (2, 2), (4, 3)].map(|(team, inbox)| {
+            let trial = trial.laid_out_so(&hopper(), exchange, "by single warps in 1 shares");
+            let protocol = shrunk(protocols(&trial).unwrap().remove(0));
+            [(1, 4), (2, 2), (protocol.loaders, 3)].map(|(team, inbox)| {
                 // A warp that is alone in its block has nobody to race with.
-                let protocol = Protocol { warps: 2, team, inbox, groups: 3, ..protocol.clone() };
+                let protocol = Protocol { chunks: 2, team, inbox, groups: 3, ..protocol.clone() };
                 Self { exchange, launch: Launch::new(protocol) }
             })
         });
@@ -202,7 +214,9 @@ fn a_removed_signal_is_a_deadlock() {
 #[test]
 fn too_few_slots_are_caught() {
     let fewer = in_every_stage(|stage| stage.exchanges.iter_mut().for_each(|(slots, _)| *slots -= 1));
-    assert_caught(Kind::Lstm, &[OverwriteBeforeRead], fewer);
+    // A copied exchange has only one.
+    let cases = Case::all(Kind::Lstm).into_iter().filter(|case| case.exchange != Exchange::BulkCopies);
+    assert_caught_in(cases.collect(), &[OverwriteBeforeRead], |launch| fewer(&mut launch.protocol));
     assert_caught(Kind::Lstm, &[Deadlock], |protocol| protocol.ring = protocol.inbox - 1);
     assert_caught_in(short_passes(1, "-++"), &[Deadlock], |launch| launch.buffers = 1);
 }
@@ -226,6 +240,26 @@ fn a_removed_wait_for_the_cluster_is_caught() {
         assert_caught_in(cases.clone(), &[DeadBarrier, ReadBeforeWrite], omit(Guard::MeetCluster));
         assert_caught_in(cases, &[DeadBarrier], omit(Guard::AwaitLastRound));
     }
+}
+
+#[test]
+fn a_broken_copy_of_an_exchange_is_caught() {
+    let mut cases = Case::all(Kind::Lstm);
+    cases.retain(|case| case.exchange == Exchange::BulkCopies);
+    assert_caught_in(cases.clone(), &[ReadBeforeWrite], omit(Guard::AwaitFlags));
+    assert_caught_in(cases, &[OverwriteBeforeRead], omit(Guard::SecondSlotInL2));
+}
+
+#[test]
+fn a_removed_meeting_of_shares_is_caught() {
+    // A GRU pools twice in a tick, with no exchange between.
+    let trial = Trial::of_kind(Kind::Gru, [16, 100, 1, 1]);
+    let cases = [Exchange::Cluster, Exchange::L2, Exchange::BulkCopies].map(|exchange| {
+        let protocol = protocols(&trial.laid_out_so(&hopper(), exchange, "in 2 shares")).unwrap().remove(0);
+        Case { exchange, launch: Launch::new(shrunk(protocol)) }
+    });
+    assert_caught_in(cases.to_vec(), &[OverwriteBeforeRead], omit(Guard::MeetBeforePool));
+    assert_caught_in(cases.to_vec(), &[ReadBeforeWrite], omit(Guard::MeetAfterPool));
 }
 
 #[test]

@@ -9,3 +9,4 @@ pub mod linear;
 pub mod random;
 pub mod suites;
 pub mod trial;
+pub mod wide;

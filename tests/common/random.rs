@@ -19,7 +19,12 @@ pub fn random_nests(seed: u64) -> (Model, Arrays) {
 /// The cell has one to three products by weights and one to three carries. Every carry has the hidden width,
 /// and every product one to four times that.
 pub fn random_stack(seed: u64) -> (Model, Arrays) {
-    stack::generate(seed)
+    stack::generate(seed, None)
+}
+
+/// One or two such layers of a given size.
+pub fn random_wide_stack(seed: u64, hidden: usize) -> (Model, Arrays) {
+    stack::generate(seed, Some(hidden))
 }
 
 /// Awkwardly nested loops with tame arithmetic.

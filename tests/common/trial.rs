@@ -9,9 +9,6 @@ use wavefold_ir::{ensure, join};
 
 use super::failures::Outcome;
 
-/// More than the layouts of any small model.
-const MOST_RANKS: usize = 500;
-
 #[derive(Clone)]
 pub struct Trial {
     pub name: String,
@@ -29,12 +26,17 @@ pub enum Exchange {
     SharedMemory,
     Cluster,
     L2,
+    BulkCopies,
 }
 
 impl Exchange {
     /// A small size that has layouts of this kind.
     pub fn hidden_size(self) -> usize {
-        if self == Self::SharedMemory { 20 } else { 70 }
+        match self {
+            Self::SharedMemory => 20,
+            Self::Cluster | Self::L2 => 70,
+            Self::BulkCopies => 100,
+        }
     }
 }
 
@@ -65,26 +67,29 @@ impl Trial {
 
     /// With the best layout of this kind, whatever the cost model thinks of it.
     pub fn laid_out(&self, target: &Target, exchange: Exchange, tensor_cores: bool) -> Self {
-        let name = format!("{}{}", self.name, if tensor_cores { "" } else { " by FMA" });
-        let suits = |plan: &Plan| plan.to_string().contains(" as Fma") != tensor_cores;
-        Self { name, ..self.clone() }.laid_out_so(target, exchange, suits)
+        self.laid_out_so(target, exchange, if tensor_cores { "by single warps" } else { "by FMA" })
     }
 
-    /// With the best layout that has this exchange and suits.
-    pub fn laid_out_so(&self, target: &Target, exchange: Exchange, suits: impl Fn(&Plan) -> bool) -> Self {
+    /// With the best layout that has this exchange, and these words in its description.
+    pub fn laid_out_so(&self, target: &Target, exchange: Exchange, words: &str) -> Self {
         let means = match exchange {
             Exchange::SharedMemory => "through shared memory",
             Exchange::Cluster => "through a cluster",
             Exchange::L2 => "through L2",
+            Exchange::BulkCopies => "through bulk copies",
         };
-        let name = format!("{} {means}", self.name);
-        let ranked =
-            |rank| Self { name: name.clone(), clusters: exchange != Exchange::L2, rank, ..self.clone() };
-        let found = (0..MOST_RANKS).map(ranked).find(|trial| {
-            let plan = trial.plan(target).unwrap();
-            plan.to_string().contains(means) && suits(&plan)
-        });
-        found.unwrap_or_else(|| panic!("no layout gives {name}"))
+        let trial = Self { clusters: exchange != Exchange::L2, ..self.clone() };
+        trial
+            .run_so(target, &[means, words])
+            .unwrap_or_else(|| panic!("no layout runs {self} {means} {words}"))
+    }
+
+    /// In the best way that has all these words in its description, if there is one.
+    pub fn run_so(&self, target: &Target, words: &[&str]) -> Option<Self> {
+        let ways =
+            internal::alternatives(&self.model, &self.options(), target, &self.inputs).unwrap().pop()?;
+        let rank = ways.iter().position(|way| words.iter().all(|words| way.about.contains(words)))?;
+        Some(Self { name: format!("{} {}", self.name, words.join(", ")), rank, ..self.clone() })
     }
 
     pub fn options(&self) -> Options {
@@ -143,7 +148,7 @@ impl fmt::Display for Trial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let shapes = self.inputs.iter().take(2).map(|(name, array)| format!("{name}{:?}", array.shape()));
         write!(f, "{} ({}) {} {}", self.name, join(shapes, " "), self.precision, self.strategy)?;
-        if self.strategy == Strategy::Resident {
+        if self.strategy == Strategy::Resident || self.rank > 0 {
             write!(f, " rank {}{}", self.rank, if self.clusters { "" } else { " no-clusters" })?;
         }
         Ok(())

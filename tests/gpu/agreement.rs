@@ -1,11 +1,12 @@
 //! Every strategy agrees with the interpreter, on many models and at sizes that take many launches.
 
-use wavefold::models::Kind;
+use wavefold::models::{Kind, Stack};
 use wavefold::{Precision, Strategy};
 
 use super::harness::{Loaded, agrees, check_on_gpu, target};
 use crate::common::suites::{self, STEPPED, stepped_and_auto};
 use crate::common::trial::Trial;
+use crate::common::wide;
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -45,6 +46,48 @@ fn gpu_random_stacks_agree_with_the_interpreter() {
 #[ignore = "needs a GPU"]
 fn gpu_random_cells_run_resident() {
     check_on_gpu(suites::resident_cells(), agrees);
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn gpu_wide_random_cells_agree_in_every_way() {
+    let trials = wide::random_cells(&target(), 66);
+    assert_eq!(trials.len(), 66);
+    check_on_gpu(trials, agrees);
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn gpu_wide_stacks_agree_in_every_way() {
+    let trials = [wide::stacks(&target(), 66), wide::separate_heads(&target())].concat();
+    assert_eq!(trials.len(), 69);
+    check_on_gpu(trials, |trial| {
+        let mut loaded = Loaded::new(trial)?;
+        let calls = loaded.two_calls()?;
+        loaded.repeats(&calls, |count| count < 20)
+    });
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn gpu_smoke_wide_layers() {
+    let target = target();
+    let trial = Trial::of_kind(Kind::Lstm, [40, 260, 3, 2]).precision(Precision::Tf32);
+    let trials = wide::WAYS.map(|words| trial.strategy(Strategy::Auto).run_so(&target, words).unwrap());
+    check_on_gpu(trials, agrees);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_short_calls_of_a_wide_layer_agree_with_long_ones() {
+    let stack = Stack::new(Kind::Lstm, 512, 1);
+    let trial = Trial::of_stack(&stack, 300, 1).strategy(Strategy::Auto).precision(Precision::F16);
+    check_on_gpu([trial], |trial| {
+        let mut loaded = Loaded::new(trial)?;
+        [1, 9, 1]
+            .into_iter()
+            .try_for_each(|length| loaded.agrees(&stack.random_inputs(300, length, 3)?).map(drop))
+    });
 }
 
 #[test]

@@ -6,7 +6,7 @@ use rand::Rng;
 use rand::rngs::SmallRng;
 
 use super::Kind;
-use super::script::{Script, Step, Tick};
+use super::script::{Copy, Script, Step, Tick};
 
 /// The actors are the warps, then one per block that delivers the copies on their way to it, in any order.
 pub struct Machine<'s> {
@@ -15,8 +15,7 @@ pub struct Machine<'s> {
     remaining: Vec<&'s [Step]>,
     words: Vec<Tick>,
     barriers: Vec<Barrier>,
-    /// The word, tick and barrier of each copy.
-    in_flight: Vec<Vec<(usize, Tick, usize)>>,
+    in_flight: Vec<Vec<Copy>>,
 }
 
 /// An `mbarrier`, which can also stand for a barrier of the hardware.
@@ -74,17 +73,9 @@ impl<'s> Machine<'s> {
                 return Ok(false);
             }
             Step::Reach(..) | Step::Wait { .. } => {}
-            Step::Read(word, tick) | Step::Poll(word, tick) => {
-                let fault =
-                    |kind| Err((kind, format!("{name} wants tick {tick} of {:?}", self.script.words[word])));
-                match self.words[word].cmp(&tick) {
-                    Ordering::Less => return fault(Kind::ReadBeforeWrite),
-                    Ordering::Greater => return fault(Kind::OverwriteBeforeRead),
-                    Ordering::Equal => {}
-                }
-            }
+            Step::Read(word, tick) | Step::Poll(word, tick) => self.read(name, word, tick)?,
             Step::Write(word, tick) => self.words[word] = tick,
-            Step::Copy { block, word, tick, barrier } => self.in_flight[block].push((word, tick, barrier)),
+            Step::Copy(copy) => self.in_flight[copy.block].push(copy),
             Step::Arrive { barrier, .. }
                 if self.barriers[barrier].arrivals == self.script.barriers[barrier].0 =>
             {
@@ -96,14 +87,27 @@ impl<'s> Machine<'s> {
         Ok(true)
     }
 
+    fn read(&self, reader: &str, word: usize, tick: Tick) -> Result<(), (Kind, String)> {
+        let fault =
+            |kind| Err((kind, format!("{reader} wants tick {tick} of {:?}", self.script.words[word])));
+        match self.words[word].cmp(&tick) {
+            Ordering::Less => fault(Kind::ReadBeforeWrite),
+            Ordering::Greater => fault(Kind::OverwriteBeforeRead),
+            Ordering::Equal => Ok(()),
+        }
+    }
+
     fn deliver(&mut self, block: usize, rng: &mut SmallRng) -> Result<bool, (Kind, String)> {
         let copies = &mut self.in_flight[block];
         if copies.is_empty() {
             return Ok(false);
         }
-        let (word, tick, barrier) = copies.swap_remove(rng.random_range(0..copies.len()));
+        let Copy { source, word, tick, barrier, .. } = copies.swap_remove(rng.random_range(0..copies.len()));
         if !self.barriers[barrier].is_live {
             return Err((Kind::DeadBarrier, format!("tick {tick} lands in {:?}", self.script.words[word])));
+        }
+        if let Some(source) = source {
+            self.read("a copy", source, tick)?;
         }
         self.words[word] = tick;
         self.count(barrier, 0, -1);

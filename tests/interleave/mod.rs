@@ -1,5 +1,6 @@
 //! Runs a resident kernel's protocol under random interleavings of its warps.
 
+mod exchanges;
 mod machine;
 mod script;
 mod writer;
@@ -33,7 +34,7 @@ pub struct Launch {
     pub omitted: Option<Guard>,
 }
 
-/// What keeps one pass apart from the next.
+/// A part of the prelude that can be left out, to show that it is needed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Guard {
     MeetBeforeReset,
@@ -43,6 +44,10 @@ pub enum Guard {
     AwaitLastRound,
     AwaitBuffer,
     ReportEarlierPasses,
+    AwaitFlags,
+    SecondSlotInL2,
+    MeetBeforePool,
+    MeetAfterPool,
 }
 
 impl Launch {

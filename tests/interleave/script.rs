@@ -12,13 +12,7 @@ pub enum Step {
     Poll(usize, Tick),
     /// Waits until a counter has reached this tick.
     Reach(usize, Tick),
-    /// A write that lands in another block at some later time, and is then counted by its barrier.
-    Copy {
-        block: usize,
-        word: usize,
-        tick: Tick,
-        barrier: usize,
-    },
+    Copy(Copy),
     Arrive {
         barrier: usize,
         expected_copies: usize,
@@ -31,6 +25,17 @@ pub enum Step {
     Retire(usize),
 }
 
+/// A write that lands in a block at some later time, and is then counted by its barrier.
+#[derive(Clone, Copy, Debug)]
+pub struct Copy {
+    pub block: usize,
+    /// The word that it reads, as late as it can.
+    pub source: Option<usize>,
+    pub word: usize,
+    pub tick: Tick,
+    pub barrier: usize,
+}
+
 /// Groups, stages and blocks say whose it is; parts, which compute warp of a group it comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Word {
@@ -40,6 +45,8 @@ pub enum Word {
     Inbox { block: usize, slot: Tick, part: usize },
     Exchange { block: usize, exchange: usize, slot: Tick, part: usize },
     InL2 { stage: usize, exchange: usize, slot: Tick, part: usize },
+    Flag { block: usize, exchange: usize, slot: Tick },
+    Pool { block: usize, warp: usize, owner: usize },
 }
 
 #[derive(Default)]

@@ -3,47 +3,49 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use wavefold_codegen::protocol::{Action, LoaderAction, Protocol};
+use wavefold_codegen::protocol::{Action, LoaderAction, Protocol, Span};
 
-use super::script::{Script, Step, Tick, Word};
+use super::script::{Copy, Script, Step, Tick, Word};
 use super::{Guard, Launch};
 
 /// A barrier in shared memory, which lasts for one pass.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Barrier {
+pub(super) enum Barrier {
     Full { slot: Tick },
     Empty { slot: Tick },
     Exchange { exchange: usize, slot: Tick },
+    Landed { exchange: usize, slot: Tick },
 }
 
 /// A barrier of the hardware, named for who meets at it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Meeting {
+pub(super) enum Meeting {
     Block,
     ComputeWarps,
     Cluster,
+    Shares { chunk: usize },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Place {
+pub(super) enum Place {
     Shared { block: usize, stage: usize, barrier: Barrier },
     Hardware { block: usize, meeting: Meeting },
 }
 
-struct Writer<'l> {
-    launch: &'l Launch,
-    protocol: &'l Protocol,
+pub(super) struct Writer<'l> {
+    pub launch: &'l Launch,
+    pub protocol: &'l Protocol,
     /// Of one pass.
-    ticks: Tick,
+    pub ticks: Tick,
     script: Script,
     words: HashMap<Word, usize>,
     barriers: HashMap<Place, usize>,
-    /// The warp being written, which counts loaders first, and its meetings and steps so far.
-    stage: usize,
-    block: usize,
+    /// The warp being written, which counts loaders and couriers first, and its meetings and steps so far.
+    pub stage: usize,
+    pub block: usize,
     warp: usize,
     meetings: HashMap<Meeting, Tick>,
-    steps: Vec<Step>,
+    pub steps: Vec<Step>,
 }
 
 pub fn write(launch: &Launch) -> Script {
@@ -62,7 +64,7 @@ pub fn write(launch: &Launch) -> Script {
         steps: Vec::new(),
     };
     for block in 0..writer.script.blocks {
-        for warp in 0..protocol.loaders + protocol.warps {
+        for warp in 0..writer.helpers() + writer.warps() {
             (writer.block, writer.warp) = (block, warp);
             writer.run();
         }
@@ -77,19 +79,23 @@ impl Writer<'_> {
         for stage in (self.block / blocks..self.protocol.stages.len()).step_by(groups) {
             self.stage = stage;
             self.begin_pass();
-            if self.warp < loaders { self.loader_pass() } else { self.compute_pass() }
+            match self.warp.checked_sub(loaders) {
+                None => self.loader_pass(),
+                Some(courier) if courier < self.protocol.couriers => self.courier_pass(courier),
+                Some(_) => self.compute_pass(),
+            }
         }
         // Shared memory goes when the block's last warp does.
         self.meet(Meeting::Block);
         self.each_barrier(self.stage, Step::Retire);
         self.meetings.clear();
-        let role = self.warp.checked_sub(loaders).map_or(("loader", self.warp), |warp| ("warp", warp));
+        let role = self.warp.checked_sub(self.helpers()).map_or(("loader", self.warp), |warp| ("warp", warp));
         let name = format!("{} {} of block {}", role.0, role.1, self.block);
         self.script.warps.push((name, std::mem::take(&mut self.steps)));
     }
 
     fn begin_pass(&mut self) {
-        let Protocol { loaders, warps, inbox, groups, .. } = *self.protocol;
+        let Protocol { inbox, groups, .. } = *self.protocol;
         if let Some(earlier) = self.stage.checked_sub(groups) {
             self.guard(Guard::MeetBeforeReset, |it| it.meet(Meeting::Block));
             self.each_barrier(earlier, Step::Retire);
@@ -102,7 +108,7 @@ impl Writer<'_> {
             tiles.extend(slots.map(|(exchange, slot)| Word::Exchange { block, exchange, slot, part }));
         }
         let zero = self.stamp(-1 - self.protocol.subtiles as Tick);
-        for word in tiles.into_iter().skip(self.warp).step_by(loaders + warps) {
+        for word in tiles.into_iter().skip(self.warp).step_by(self.helpers() + self.warps()) {
             self.access(Step::Write, word, zero);
         }
         self.guard(Guard::MeetAfterReset, |it| it.meet(Meeting::Block));
@@ -120,10 +126,10 @@ impl Writer<'_> {
     }
 
     fn compute_pass(&mut self) {
-        let (stage, warp) = (&self.protocol.stages[self.stage], self.warp - self.protocol.loaders);
+        let (stage, warp) = (&self.protocol.stages[self.stage], self.warp - self.helpers());
         for exchange in 0..stage.exchanges.len() {
             for tick in -self.shape(exchange).1..0 {
-                for part in (warp..self.parts()).step_by(self.protocol.warps) {
+                for part in (warp..self.parts()).step_by(self.warps()) {
                     let word = self.exchanged(self.block, exchange, tick, part);
                     self.access(Step::Write, word, self.stamp(tick));
                 }
@@ -174,11 +180,23 @@ impl Writer<'_> {
                 for part in (0..self.parts()).filter(|part| (turn + part % (1 + turn % 3)) % team == member) {
                     if self.is_fed(stage) {
                         self.use_link(Step::Poll, stage, tick, part);
+                    } else if self.protocol.stages[stage].copies_inputs {
+                        self.copy(
+                            block,
+                            None,
+                            Word::Inbox { block, slot, part },
+                            tick,
+                            Barrier::Full { slot },
+                        );
+                        continue;
                     }
                     self.access(Step::Write, Word::Inbox { block, slot, part }, self.stamp(tick));
                 }
             }
-            LoaderAction::Deliver => self.arrive(Barrier::Full { slot }, 0),
+            LoaderAction::Deliver => {
+                let copies = self.steps.iter().rev().take_while(|step| matches!(step, Step::Copy(_))).count();
+                self.arrive(Barrier::Full { slot }, copies);
+            }
         }
     }
 
@@ -201,7 +219,7 @@ impl Writer<'_> {
 
     fn compute(&mut self, warp: usize, action: Action, tick: Tick) {
         let (block, inbox) = (self.block, self.protocol.inbox as Tick);
-        let (slot, own) = (tick % inbox, block % self.protocol.blocks * self.protocol.warps + warp);
+        let (slot, own) = (tick % inbox, self.part_of(warp));
         match action {
             Action::AwaitInbox => self.wait(Barrier::Full { slot }, tick / inbox),
             Action::ReadInbox => {
@@ -212,58 +230,30 @@ impl Writer<'_> {
             Action::ReleaseInbox => self.arrive(Barrier::Empty { slot }, 0),
             Action::Send(exchange) => self.send(exchange, own, tick),
             Action::Await(exchange) => self.receive(exchange, warp, tick),
-            Action::AwaitPrevious(exchange) if tick > 0 || !self.protocol.through_l2 => {
-                self.receive(exchange, warp, tick - 1);
-            }
+            Action::AwaitPrevious(exchange) => match self.protocol.span {
+                Span::Copied => self.receive(exchange, warp, tick - self.protocol.subtiles as Tick),
+                Span::ThroughL2 if tick == 0 => {}
+                _ => self.receive(exchange, warp, tick - 1),
+            },
+            Action::Pool(product) => self.pool(warp, 10 * self.stamp(tick) + self.pools_before(product)),
             Action::Use(exchange) => {
                 let sent = tick - self.shape(exchange).1;
-                for part in 0..self.parts() {
+                for part in self.needed_parts() {
                     self.access(Step::Read, self.exchanged(block, exchange, sent, part), self.stamp(sent));
                 }
             }
-            Action::HandOver if self.is_fed(self.stage + 1) => {
-                self.use_link(Step::Write, self.stage + 1, tick, own);
-            }
-            Action::AwaitPrevious(_) | Action::HandOver => {}
-        }
-    }
-
-    fn send(&mut self, exchange: usize, part: usize, tick: Tick) {
-        let (stage, own, slot) = (self.stage, self.block, tick % self.shape(exchange).0);
-        let (stamp, barrier) = (self.stamp(tick), Barrier::Exchange { exchange, slot });
-        if self.protocol.through_l2 {
-            return self.access(Step::Write, Word::InL2 { stage, exchange, slot, part }, stamp);
-        }
-        for block in self.blocks_of(stage).filter(|&block| block != own) {
-            let word = self.word(self.exchanged(block, exchange, tick, part));
-            let barrier = self.barrier(Place::Shared { block, stage, barrier });
-            self.steps.push(Step::Copy { block, word, tick: stamp, barrier });
-        }
-        self.access(Step::Write, self.exchanged(own, exchange, tick, part), stamp);
-        if self.is_cluster() {
-            self.arrive(barrier, self.protocol.blocks - 1);
-        }
-    }
-
-    fn receive(&mut self, exchange: usize, warp: usize, tick: Tick) {
-        let (stage, slots, stamp) = (self.stage, self.shape(exchange).0, self.stamp(tick));
-        let slot = tick.rem_euclid(slots);
-        if self.is_cluster() {
-            return self.wait(Barrier::Exchange { exchange, slot }, tick.div_euclid(slots));
-        }
-        if self.protocol.through_l2 {
-            for part in warp * self.protocol.blocks..(warp + 1) * self.protocol.blocks {
-                self.access(Step::Poll, Word::InL2 { stage, exchange, slot, part }, stamp);
-                self.access(Step::Write, self.exchanged(self.block, exchange, tick, part), stamp);
+            Action::HandOver => {
+                if let Some(own) = own.filter(|_| self.is_fed(self.stage + 1)) {
+                    self.use_link(Step::Write, self.stage + 1, tick, own);
+                }
             }
         }
-        self.meet(Meeting::ComputeWarps);
     }
 }
 
 /// Words and barriers.
 impl Writer<'_> {
-    fn guard(&mut self, guard: Guard, write: impl FnOnce(&mut Self)) {
+    pub fn guard(&mut self, guard: Guard, write: impl FnOnce(&mut Self)) {
         if self.launch.omitted != Some(guard) {
             write(self);
         }
@@ -276,16 +266,19 @@ impl Writer<'_> {
         })
     }
 
-    fn access(&mut self, step: fn(usize, Tick) -> Step, word: Word, tick: Tick) {
+    pub fn access(&mut self, step: fn(usize, Tick) -> Step, word: Word, tick: Tick) {
         let word = self.word(word);
         self.steps.push(step(word, tick));
     }
 
     fn barrier(&mut self, place: Place) -> usize {
-        let Protocol { blocks, loaders, team, warps, .. } = *self.protocol;
+        let (&Protocol { blocks, team, shares, .. }, loaders, warps) =
+            (self.protocol, self.helpers(), self.warps());
         *self.barriers.entry(place).or_insert_with(|| {
             let arrivals = match place {
                 Place::Shared { barrier: Barrier::Full { .. }, .. } => team,
+                Place::Shared { barrier: Barrier::Landed { .. }, .. } => 1,
+                Place::Hardware { meeting: Meeting::Shares { .. }, .. } => shares,
                 Place::Shared { .. } | Place::Hardware { meeting: Meeting::ComputeWarps, .. } => warps,
                 Place::Hardware { meeting: Meeting::Block, .. } => loaders + warps,
                 Place::Hardware { meeting: Meeting::Cluster, .. } => blocks * (loaders + warps),
@@ -299,24 +292,33 @@ impl Writer<'_> {
     fn each_barrier(&mut self, stage: usize, step: fn(usize) -> Step) {
         let slots = 0..self.protocol.inbox as Tick;
         let inbox = slots.flat_map(|slot| [Barrier::Full { slot }, Barrier::Empty { slot }]);
-        let exchanges = if self.is_cluster() { self.exchange_slots(stage) } else { Vec::new() };
-        let exchanges = exchanges.into_iter().map(|(exchange, slot)| Barrier::Exchange { exchange, slot });
+        let each = usize::from(self.is_cluster()) + 2 * usize::from(self.protocol.span == Span::Copied);
+        let exchanges = self.exchange_slots(stage).into_iter().flat_map(|(exchange, slot)| {
+            [Barrier::Exchange { exchange, slot }, Barrier::Landed { exchange, slot }].into_iter().take(each)
+        });
         for barrier in inbox.chain(exchanges).skip(32 * self.warp).take(32) {
             let barrier = self.barrier(Place::Shared { block: self.block, stage, barrier });
             self.steps.push(step(barrier));
         }
     }
 
+    /// Starts a copy of a tick into a block's shared memory.
+    pub fn copy(&mut self, block: usize, source: Option<Word>, word: Word, tick: Tick, barrier: Barrier) {
+        let barrier = self.barrier(Place::Shared { block, stage: self.stage, barrier });
+        let (source, word) = (source.map(|source| self.word(source)), self.word(word));
+        self.steps.push(Step::Copy(Copy { block, source, word, tick: self.stamp(tick), barrier }));
+    }
+
     fn own(&mut self, barrier: Barrier) -> usize {
         self.barrier(Place::Shared { block: self.block, stage: self.stage, barrier })
     }
 
-    fn arrive(&mut self, barrier: Barrier, expected_copies: usize) {
+    pub fn arrive(&mut self, barrier: Barrier, expected_copies: usize) {
         let barrier = self.own(barrier);
         self.steps.push(Step::Arrive { barrier, expected_copies });
     }
 
-    fn wait(&mut self, barrier: Barrier, round: Tick) {
+    pub fn wait(&mut self, barrier: Barrier, round: Tick) {
         let barrier = self.own(barrier);
         self.steps.push(Step::Wait { barrier, round });
     }
@@ -337,7 +339,7 @@ impl Writer<'_> {
         self.steps.push(Step::Wait { barrier, round: self.meetings[&meeting] - 1 });
     }
 
-    fn meet(&mut self, meeting: Meeting) {
+    pub fn meet(&mut self, meeting: Meeting) {
         self.come_to(meeting);
         self.stay_at(meeting);
     }
@@ -345,19 +347,40 @@ impl Writer<'_> {
 
 /// Where things are.
 impl Writer<'_> {
-    fn is_cluster(&self) -> bool {
-        self.protocol.blocks > 1 && !self.protocol.through_l2
+    pub fn is_cluster(&self) -> bool {
+        self.protocol.span == Span::Cluster
     }
 
     fn teams(&self) -> usize {
         self.protocol.loaders / self.protocol.team
     }
 
-    fn parts(&self) -> usize {
-        self.protocol.blocks * self.protocol.warps
+    fn helpers(&self) -> usize {
+        self.protocol.loaders + self.protocol.couriers
     }
 
-    fn blocks_of(&self, stage: usize) -> Range<usize> {
+    pub fn warps(&self) -> usize {
+        self.protocol.chunks * self.protocol.shares
+    }
+
+    pub fn parts(&self) -> usize {
+        self.protocol.blocks * self.protocol.chunks * self.protocol.owners
+    }
+
+    /// What a compute warp contributes, if it is an owner.
+    fn part_of(&self, warp: usize) -> Option<usize> {
+        let owning = self.protocol.chunks * self.protocol.owners;
+        (warp < owning).then_some(self.block % self.protocol.blocks * owning + warp)
+    }
+
+    fn needed_parts(&self) -> Vec<usize> {
+        match self.protocol.span {
+            Span::OneBlock => (0..self.warps()).filter_map(|warp| self.part_of(warp)).collect(),
+            _ => (0..self.parts()).collect(),
+        }
+    }
+
+    pub fn blocks_of(&self, stage: usize) -> Range<usize> {
         let group = stage % self.protocol.groups;
         group * self.protocol.blocks..(group + 1) * self.protocol.blocks
     }
@@ -372,12 +395,12 @@ impl Writer<'_> {
     }
 
     /// What a tick leaves in a tile. A gap between passes keeps their zeros and initial states apart.
-    fn stamp(&self, tick: Tick) -> Tick {
+    pub fn stamp(&self, tick: Tick) -> Tick {
         1000 * (self.stage / self.protocol.groups) as Tick + tick
     }
 
     /// The slots of an exchange, and the ticks between sending and using.
-    fn shape(&self, exchange: usize) -> (Tick, Tick) {
+    pub fn shape(&self, exchange: usize) -> (Tick, Tick) {
         let (slots, delay) = self.protocol.stages[self.stage].exchanges[exchange];
         (slots as Tick, delay as Tick)
     }
@@ -387,7 +410,7 @@ impl Writer<'_> {
         exchanges.flat_map(|(index, &(slots, _))| (0..slots as Tick).map(move |slot| (index, slot))).collect()
     }
 
-    fn exchanged(&self, block: usize, exchange: usize, tick: Tick, part: usize) -> Word {
+    pub fn exchanged(&self, block: usize, exchange: usize, tick: Tick, part: usize) -> Word {
         Word::Exchange { block, exchange, slot: tick.rem_euclid(self.shape(exchange).0), part }
     }
 }

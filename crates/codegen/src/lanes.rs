@@ -4,7 +4,7 @@
 //! for products at a few fixed offsets from it. Packing the weights to match gives one thread every gate of a
 //! unit, so the rest of the cell needs no communication.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use wavefold_ir::nests::{Nest, NodeId};
 use wavefold_ir::{Binary, Op, Precision, Reduction, Unary};
@@ -78,6 +78,28 @@ pub(crate) fn closure(
         }
     }
     found
+}
+
+/// Some roots, and all that they need, with what uses each lane. A root counts as a use of its own.
+pub(crate) struct Uses(BTreeMap<Lane, Vec<Option<Lane>>>);
+
+impl Uses {
+    pub fn new(roots: impl IntoIterator<Item = Lane>, needs: impl Fn(Lane) -> Vec<Lane>) -> Self {
+        let mut users: BTreeMap<_, _> = roots.into_iter().map(|root| (root, vec![None])).collect();
+        for lane in closure(users.keys().copied(), &needs) {
+            needs(lane).into_iter().for_each(|needed| users.entry(needed).or_default().push(Some(lane)));
+        }
+        Self(users)
+    }
+
+    pub fn lanes(&self) -> BTreeSet<Lane> {
+        self.0.keys().copied().collect()
+    }
+
+    /// The user of a lane that is used just once.
+    pub fn only(&self, lane: Lane) -> Option<Lane> {
+        if let [user] = self.0[&lane][..] { user } else { None }
+    }
 }
 
 /// What to call a value in code and in plans.
@@ -158,10 +180,14 @@ impl<'a> Values<'a> {
     /// The value of a term of one sum, if it can be computed yet. That sum then goes without it.
     pub fn take_term(&mut self, code: &mut Builder, term: Lane) -> Option<Expr> {
         self.missing(term).into_iter().all(|lane| !self.needs(lane).is_empty()).then(|| {
-            let value = self.compute(code, term);
-            self.set(term, Expr::Int(0));
-            value
+            self.compute(code, term);
+            self.take(term)
         })
+    }
+
+    /// The value of a term of one sum, which then goes without it.
+    pub fn take(&mut self, term: Lane) -> Expr {
+        self.known.insert(term, Expr::Int(0)).expect("the term is known")
     }
 
     fn needs(&self, lane: Lane) -> Vec<Lane> {
@@ -193,7 +219,7 @@ impl<'a> Values<'a> {
             other => unreachable!("{other:?} is not elementwise, so its generator defines it"),
         };
         let is_free = matches!(node.op(), Some(Op::Constant(..))) || args.contains(&value);
-        if is_free && node.label.name.is_none() {
+        if is_free && node.label.name.is_none() || value == Expr::Int(0) {
             self.set(lane, value)
         } else {
             self.define(code, lane, value)

@@ -3,6 +3,7 @@
 //! Nothing here needs a GPU.
 
 mod faults;
+mod images;
 mod kernel;
 mod lanes;
 mod linear;
@@ -12,12 +13,13 @@ mod range;
 mod resident;
 mod stepped;
 mod target;
+mod warpgroups;
 
 pub use faults::fault_of_alarm;
 pub use kernel::{Blocks, Kernel, Parameter, Role};
 pub use plan::{
-    Command, KernelId, Launch, LibraryProduct, Plan, Request, Scratch, ScratchId, Storage, Strategy, plan,
-    typical_sizes,
+    Alternative, Command, KernelId, Launch, LibraryProduct, Plan, Request, Scratch, ScratchId, Storage,
+    Strategy, alternatives, plan, typical_sizes,
 };
 pub use range::Ranges;
 pub use resident::protocol;

@@ -1,12 +1,12 @@
 //! Products on packed weights: their formats, and the kernels that pack.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use wavefold_ir::nests::{Nest, NodeId};
-use wavefold_ir::{Extent, Op, Precision};
+use wavefold_ir::{Binary, Extent, Op, Precision};
 
 use crate::kernel::{Blocks, Builder, Expr, Role, exprs, split_index, wf};
-use crate::lanes::{self, Lane};
+use crate::lanes::{self, Lane, Uses, Values};
 use crate::plan::{Draft, Launch, Scratch, ScratchId};
 
 /// More gates than this in one product would not leave registers for their sums.
@@ -60,9 +60,69 @@ impl Format {
         depth.div_ceil(32 / self.parts())
     }
 
+    /// The length of a sum once zeros have made its steps a multiple of these.
+    pub fn padded(self, depth: usize, steps: usize) -> usize {
+        depth.next_multiple_of(steps * 32 / self.parts())
+    }
+
     /// The bytes of a tile, padded to whole steps.
     pub fn tile_bytes(self, rows: usize, width: usize) -> usize {
-        rows * (self.steps(width) * 64 + if self.is_scaled() { 4 } else { 0 })
+        rows * self.steps(width) * 64 + if self.is_scaled() { (rows * 4).next_multiple_of(128) } else { 0 }
+    }
+
+    /// Whether a warpgroup can multiply it.
+    pub fn suits_warpgroups(self) -> bool {
+        matches!(self, Self::PlainF16 | Self::PlainBf16 | Self::ScaledF16 | Self::SplitF16)
+    }
+}
+
+/// What multiplies a tile by weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Engine {
+    /// Plain arithmetic, on one row.
+    Fma,
+    /// `mma.sync`.
+    Warp,
+    /// `wgmma`.
+    Warpgroup,
+}
+
+impl Engine {
+    /// The warps that multiply together.
+    pub fn warps(self) -> usize {
+        if self == Self::Warpgroup { 4 } else { 1 }
+    }
+}
+
+/// How the weights of a product are laid out: the prelude's type of the same name.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Packing {
+    pub format: Format,
+    pub engine: Engine,
+    pub gates: usize,
+    /// The length of the sums, padding included.
+    pub depth: usize,
+    /// If the matrix is block-diagonal, each run of this many units may keep only the rows that face it.
+    pub window: Option<usize>,
+}
+
+impl Packing {
+    pub fn steps(self) -> usize {
+        self.format.steps(self.depth)
+    }
+
+    /// One matrix instruction serves two gates.
+    pub fn pairs(self) -> usize {
+        self.gates.div_ceil(2)
+    }
+
+    /// The 16-byte fragments of weights that each thread of a unit multiplies by.
+    pub fn fragments(self) -> usize {
+        self.steps() * self.pairs() * 2
+    }
+
+    pub fn ty(self) -> Expr {
+        wf("Packing").of(exprs![self.format.ty(), self.gates, self.depth, self.engine.warps()])
     }
 }
 
@@ -113,26 +173,29 @@ impl Product {
         nest.cell[self.gates[0].node].args()[1]
     }
 
-    /// One matrix instruction serves two gates.
-    pub fn pairs(&self) -> usize {
-        self.gates.len().div_ceil(2)
+    /// Its packing, with the steps of each sum a multiple of these.
+    pub fn packing(&self, format: Format, engine: Engine, steps: usize) -> Packing {
+        Packing {
+            format,
+            engine,
+            gates: self.gates.len(),
+            depth: format.padded(self.depth, steps),
+            window: None,
+        }
     }
 
-    /// The 16-byte fragments of weights that each thread multiplies by.
-    pub fn fragments(&self, format: Format) -> usize {
-        format.steps(self.depth) * self.pairs() * 2
-    }
-
-    pub fn packing(&self, format: Format) -> Expr {
-        wf("Packing").of(exprs![format.ty(), self.gates.len(), self.depth])
+    /// What its sums start from: the gates that are [`chained`] to its own, which their users then go without.
+    pub fn starts(&self, chained: &BTreeMap<Lane, Lane>, values: &mut Values) -> Expr {
+        let start = |gate| chained.get(gate).map_or(Expr::List(Vec::new()), |&earlier| values.take(earlier));
+        Expr::List(vec![Expr::List(self.gates.iter().map(start).collect())])
     }
 
     /// Adds the kernel that packs the weights for `warps` warps of 8 units, and returns where they go.
-    pub fn pack(&self, draft: &mut Draft, nest: &Nest, format: Format, warps: usize) -> ScratchId {
+    pub fn pack(&self, draft: &mut Draft, nest: &Nest, packing: Packing, warps: usize) -> ScratchId {
         let matrix = lanes::name(draft, nest, self.matrix(nest));
         let blocks =
             warps * self.axes.iter().map(|&axis| nest.axes[axis].extent.get(&draft.sizes)).product::<usize>();
-        let bytes = blocks * (self.fragments(format) + self.pairs()) * 32 * 16;
+        let bytes = blocks * (packing.fragments() + packing.pairs()) * 32 * 16;
         let packed = draft.scratch.push(Scratch::weights(format!("{matrix} packed"), "uint4*", bytes));
 
         let mut code = Builder::new(draft);
@@ -141,12 +204,13 @@ impl Product {
         let mut point = vec![Expr::Int(0); nest.axes.len()];
         split_index(&mut code, nest, &self.axes, &warp / warps, &mut point);
         let columns = self.gates.iter().map(|gate| {
-            let column = column(&mut code, nest, gate.node, &point, gate.column.index(&unit));
+            let skipped = packing.window.map(|window| &unit / window * window);
+            let column = column(&mut code, nest, gate.node, &point, gate.column.index(&unit), skipped);
             code.constant("gate", column)
         });
         let columns = Expr::List(columns.collect());
         let target = code.storage(packed);
-        code.run(self.packing(format).scoped("pack").call(exprs![target, warp, columns]));
+        code.run(packing.ty().scoped("pack").call(exprs![target, warp, columns]));
         let about = format!("Packs {matrix} into the fragments that each thread multiplies by.");
         let kernel = code.finish("pack", about, Role::Gather, Blocks::of(32));
         draft.packing.push(Launch { kernel, blocks, integers: Vec::new() });
@@ -154,10 +218,42 @@ impl Product {
     }
 }
 
-/// One column of a packable product's matrix.
-pub(crate) fn column(code: &mut Builder, nest: &Nest, product: NodeId, point: &[Expr], index: Expr) -> Expr {
+/// For the products in the order in which they run: the gate of an earlier one that each gate's sum can start from,
+/// because nothing uses either before they have been added.
+pub(crate) fn chained<'p>(
+    nest: &Nest,
+    products: impl IntoIterator<Item = &'p Product>,
+    uses: &Uses,
+) -> BTreeMap<Lane, Lane> {
+    let (mut latest, mut chained) = (BTreeMap::new(), BTreeMap::new());
+    for product in products {
+        let sums = product.gates.iter().map(|&gate| (sums_of(nest, gate, uses).last().unwrap_or(gate), gate));
+        let sums: BTreeMap<_, _> = sums.collect();
+        chained.extend(sums.into_iter().filter_map(|(sum, gate)| Some((gate, latest.insert(sum, gate)?))));
+    }
+    chained
+}
+
+/// The sums and slices, one after another, that are the only use of a value.
+pub(crate) fn sums_of(nest: &Nest, value: Lane, uses: &Uses) -> impl Iterator<Item = Lane> {
+    let is_sum =
+        |lane: &Lane| matches!(nest.cell[lane.node].op(), Some(Op::Binary(Binary::Add) | Op::Slice { .. }));
+    std::iter::successors(Some(value), move |&value| uses.only(value).filter(is_sum)).skip(1)
+}
+
+/// One column of a packable product's matrix, perhaps without its first rows.
+pub(crate) fn column(
+    code: &mut Builder,
+    nest: &Nest,
+    product: NodeId,
+    point: &[Expr],
+    index: Expr,
+    skipped: Option<Expr>,
+) -> Expr {
     let matrix = &nest.cell[nest.cell[product].args()[1]];
     let [blocks, depth, columns] = matrix.shape.as_matrix().expect("verified products have a matrix");
     let address = code.source(matrix.source().expect("a packable matrix is a read"), point);
-    wf("column").of(exprs![blocks, depth, columns]).call(exprs![address, index])
+    wf("column")
+        .of(exprs![blocks, depth, columns])
+        .call([address, index].into_iter().chain(skipped).collect())
 }

@@ -63,6 +63,12 @@ impl Ranges {
         Self { intervals: intervals(nests), is_significant: is_significant.collect() }
     }
 
+    /// The same for nests that were derived from those, and keep their buffers.
+    pub(crate) fn of(&self, nests: &Nests) -> Self {
+        let is_significant = nests.buffers.ids().map(|id| self.is_significant.get(id) == Some(&true));
+        Self { intervals: intervals(nests), is_significant: is_significant.collect() }
+    }
+
     pub(crate) fn is_bounded(&self, nest: NestId, node: NodeId) -> bool {
         self.intervals[nest][node].is_within(-LARGEST_BOUND, LARGEST_BOUND)
     }

@@ -56,6 +56,11 @@ impl Target {
         !self.arch.starts_with("sm_8")
     }
 
+    /// Whether it has bulk copies and products by warpgroups.
+    pub(crate) fn has_warpgroups(&self) -> bool {
+        self.arch == "sm_90a"
+    }
+
     /// Whether warps can hand registers to each other.
     pub(crate) fn moves_registers(&self) -> bool {
         self.arch.ends_with('a')

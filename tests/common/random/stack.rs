@@ -17,10 +17,13 @@ struct Cell {
     products: Vec<usize>,
 }
 
-pub fn generate(seed: u64) -> (Model, Arrays) {
+/// `hidden` overrides the drawn size.
+pub fn generate(seed: u64, hidden: Option<usize>) -> (Model, Arrays) {
     let mut rng = SmallRng::seed_from_u64(seed);
     let largest = [12, 40, 40, 40, 80, 200][rng.random_range(0..6)];
-    let (hidden, carries) = (rng.random_range(1..=largest), rng.random_range(1..=3));
+    let (drawn, carries) = (rng.random_range(1..=largest), rng.random_range(1..=3));
+    // The interpreter is slow on wide layers.
+    let (hidden, deepest, longest) = hidden.map_or((drawn, 5, 12), |hidden| (hidden, 2, 5));
     let count = [1, 2, 2, 2, 3, 3][rng.random_range(0..6)];
     let mut products: Vec<_> = (0..count).map(|_| rng.random_range(1..=4)).collect();
     if count > 1 && rng.random_bool(0.5) {
@@ -29,7 +32,7 @@ pub fn generate(seed: u64) -> (Model, Arrays) {
     let cell = Cell { seed: rng.random(), hidden, carries, products };
     let width = if rng.random_bool(0.6) { hidden } else { rng.random_range(1..=70) };
     let (depth, batch, length) =
-        (rng.random_range(1..=5), rng.random_range(1..=40), rng.random_range(1..=12));
+        (rng.random_range(1..=deepest), rng.random_range(1..=40), rng.random_range(1..=longest));
 
     let mut inputs = Arrays::from([("input", noise(&mut rng, &[length, batch, width], 1.0))]);
     for carry in 0..carries {

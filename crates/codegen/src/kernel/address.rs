@@ -1,6 +1,7 @@
 //! Index maps as address expressions. A point is one expression per axis of a nest.
 
 use wavefold_ir::nests::{Access, Nest, Pin, Source};
+use wavefold_ir::schedule::Coordinate;
 use wavefold_ir::{Affine, Extent, Var};
 
 use super::{Builder, Expr};
@@ -23,11 +24,16 @@ impl Builder<'_, '_> {
     /// The address of a tensor's first element.
     pub fn address(&mut self, access: &Access, point: &[Expr]) -> Expr {
         let schedule = self.draft.schedule;
-        let tensor = schedule.coordinates(access).iter().fold(Expr::Int(0), |outer, coordinate| {
+        let tensor = self.position(schedule.coordinates(access), point);
+        self.storage(access.buffer) + tensor * schedule.nests.buffers[access.buffer].ty.shape.elements()
+    }
+
+    /// How many places precede the one at some coordinates.
+    pub fn position(&mut self, coordinates: impl IntoIterator<Item = Coordinate>, point: &[Expr]) -> Expr {
+        coordinates.into_iter().fold(Expr::Int(0), |outer, coordinate| {
             let (index, extent) = (self.affine(&coordinate.index, point), self.extent(coordinate.extent));
             outer * &extent + if coordinate.wraps { index % extent } else { index }
-        });
-        self.storage(access.buffer) + tensor * schedule.nests.buffers[access.buffer].ty.shape.elements()
+        })
     }
 
     /// The address that a read yields.

@@ -96,9 +96,9 @@ impl Kernel {
         })
     }
 
-    /// One sentence on what the kernel does.
-    pub(crate) fn about(&self) -> &str {
-        &self.about
+    /// Its name, and one sentence on what it does.
+    pub(crate) fn summary(&self) -> String {
+        format!("{}: {}", self.name, self.about)
     }
 }
 

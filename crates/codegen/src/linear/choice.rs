@@ -3,8 +3,7 @@
 use wavefold_ir::nests::{BufferId, LinearScan};
 use wavefold_ir::schedule::{Schedule, Stage};
 
-use crate::plan::{Draft, with_lengths};
-use crate::{resident, stepped};
+use crate::plan::{Draft, Ways, with_lengths};
 
 /// Longer than plans are tuned for: chunks lose a few launches on a short scan, but win without bound on a long one.
 const JUDGED_LENGTH: usize = 512;
@@ -27,9 +26,7 @@ pub(crate) fn separate(draft: &Draft) -> Option<(Schedule, Vec<LinearScan>)> {
         let Some(traffic_us) = traffic_us(draft, before, &after.schedule) else { continue };
         let stages = &after.schedule.run[after.stages];
         let linear_us = traffic_us + estimate_us(&draft.of(&after.schedule), stages);
-        let resident_us =
-            resident::choose(draft, wavefront).map_or(f64::INFINITY, |choice| choice.estimate_us());
-        if linear_us < resident_us.min(stepped::estimate_us(draft, wavefront)) {
+        if linear_us < Ways::of(draft, wavefront).best_us() {
             scans.extend(after.scans);
             best = Some(after.schedule);
         }
@@ -42,7 +39,7 @@ fn estimate_us(draft: &Draft, stages: &[Stage]) -> f64 {
     let each = stages.iter().map(|stage| match stage {
         Stage::Loop { extent, body } => extent.get(&draft.sizes) as f64 * estimate_us(draft, body),
         Stage::Wavefront(parallel) if parallel.members[0].sweep.is_none() => {
-            stepped::estimate_us(draft, parallel)
+            Ways::of(draft, parallel).best_us()
         }
         Stage::Wavefront(scan) => {
             // The three kernels each walk about the root of the length.
@@ -54,7 +51,7 @@ fn estimate_us(draft: &Draft, stages: &[Stage]) -> f64 {
 }
 
 /// The time to write and read what no longer stays on chip, or None if that takes too much memory.
-fn traffic_us(draft: &Draft, before: &Schedule, after: &Schedule) -> Option<f64> {
+pub(crate) fn traffic_us(draft: &Draft, before: &Schedule, after: &Schedule) -> Option<f64> {
     let stored = |schedule: &Schedule, buffer: BufferId| {
         schedule.nests.buffers.get(buffer).map_or(0, |_| schedule.elements(buffer, &draft.sizes))
     };

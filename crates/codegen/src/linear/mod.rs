@@ -4,7 +4,7 @@ mod choice;
 mod kernels;
 mod steps;
 
-pub(crate) use choice::separate;
+pub(crate) use choice::{separate, traffic_us};
 use wavefold_ir::nests::LinearScan;
 use wavefold_ir::schedule::Member;
 use wavefold_ir::{Arena, Extent, Sizes};
@@ -70,8 +70,7 @@ impl Linear {
 
     pub fn describe(&self, kernels: &Arena<KernelId, Kernel>) -> Vec<String> {
         let heading = "linear, so parallel over chunks of time; one chunk needs only the last of:".into();
-        let lines =
-            self.kernels.map(|kernel| format!("  {}: {}", kernels[kernel].name, kernels[kernel].about()));
+        let lines = self.kernels.map(|kernel| format!("  {}", kernels[kernel].summary()));
         [heading].into_iter().chain(lines).collect()
     }
 }

@@ -98,9 +98,12 @@ impl Plan {
                 Work::Stepped(stepped, _) => {
                     commands.extend(stepped.commands(&self.schedule.nests, sizes, loops))
                 }
-                Work::Resident(resident) => {
-                    commands.extend(resident.launches(sizes).into_iter().map(Command::Launch))
+                Work::Resident(resident, Some((stepped, longest))) if resident.steps(sizes) <= *longest => {
+                    commands.extend(stepped.commands(&self.schedule.nests, sizes, loops))
                 }
+                Work::Resident(resident, _) => commands.extend(
+                    resident.launches(&self.schedule.nests, sizes, loops).into_iter().map(Command::Launch),
+                ),
                 Work::Linear(linear) => {
                     commands.extend(linear.launches(sizes, loops).into_iter().map(Command::Launch))
                 }

@@ -1,18 +1,23 @@
 //! The fourth level: kernels, memory and launches for one target.
 
+mod choice;
 mod commands;
 mod print;
 
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+pub(crate) use choice::Ways;
 pub use commands::{Command, Launch, LibraryProduct};
-use wavefold_ir::nests::{BufferId, LinearScan};
+use wavefold_ir::nests::{BufferId, LinearScan, NestId};
 use wavefold_ir::schedule::{Schedule, Stage, Wavefront};
 use wavefold_ir::{Arena, Extent, Precision, Sizes, Verify, id};
 
+use self::choice::{Way, is_recurrent};
 use crate::linear::{self, Linear};
 use crate::resident::{self, Resident};
-use crate::stepped::{self, Stepped, Variant};
+use crate::stepped::{self, Stepped};
+use crate::warpgroups::Instruction;
 use crate::{Kernel, Ranges, Target};
 
 id!(
@@ -51,8 +56,17 @@ pub struct Request {
     pub target: Target,
     pub precision: Precision,
     pub strategy: Strategy,
-    /// Takes the resident layout that the cost model ranks here; 0 is its favourite.
-    pub layout_rank: usize,
+    /// Runs each recurrence in the way that the cost model ranks here; 0 is its favourite.
+    pub rank: usize,
+}
+
+/// One way to run a recurrence.
+#[derive(Clone, Debug)]
+pub struct Alternative {
+    /// Its shape, in one line.
+    pub about: String,
+    /// What the cost model expects at the plan's typical sizes.
+    pub estimate_us: f64,
 }
 
 /// Memory that kernels address.
@@ -71,6 +85,8 @@ pub struct Scratch {
     bytes: usize,
     /// There are `bytes` for each point of these.
     repeats: Vec<Extent>,
+    /// And for each tile of this height among the points of these.
+    tiles: (usize, Vec<Extent>),
     holds_weights: bool,
 }
 
@@ -84,6 +100,7 @@ pub struct Plan {
     /// Its kernels.
     pub kernels: Arena<KernelId, Kernel>,
     scratch: Arena<ScratchId, Scratch>,
+    instructions: BTreeSet<Instruction>,
     prepare: Vec<Work>,
     packing: Vec<Launch>,
     run: Vec<Work>,
@@ -95,7 +112,8 @@ pub struct Plan {
 enum Work {
     /// With the reason why a recurrence is not resident.
     Stepped(Stepped, Option<String>),
-    Resident(Box<Resident>),
+    /// With what runs instead in calls of up to so many steps.
+    Resident(Box<Resident>, Option<(Stepped, usize)>),
     Linear(Linear),
     Loop(Extent, Vec<Work>),
 }
@@ -109,11 +127,14 @@ pub(crate) struct Draft<'a> {
     pub constant: Arena<BufferId, bool>,
     /// The recurrences that run parallel over time.
     scans: Vec<LinearScan>,
+    /// The recurrences that do not take the request's rank among their wavefront's ways.
+    ranks: HashMap<NestId, usize>,
     /// False while planning the work that computes weights, which comes before they are packed.
     pub weights_are_ready: bool,
     pub kernels: Arena<KernelId, Kernel>,
     pub scratch: Arena<ScratchId, Scratch>,
     pub packing: Vec<Launch>,
+    pub instructions: BTreeSet<Instruction>,
 }
 
 /// Plans a schedule for calls like one with these sizes, or says why the strategy asked for is impossible.
@@ -124,41 +145,59 @@ pub fn plan(
     sizes: &Sizes,
 ) -> Result<Plan, String> {
     // Weights are computed once, so they may as well be exact.
-    let exact = Request { precision: Precision::F32, strategy: Strategy::Stepped, ..request.clone() };
-    let given = Draft {
-        schedule,
-        ranges,
-        request,
-        sizes: typical_sizes(schedule, sizes),
-        constant: schedule.nests.constant_buffers(),
-        scans: Vec::new(),
-        weights_are_ready: true,
-        kernels: Arena::default(),
-        scratch: Arena::default(),
-        packing: Vec::new(),
-    };
+    let exact =
+        Request { precision: Precision::F32, strategy: Strategy::Stepped, rank: 0, ..request.clone() };
+    let given = Draft::new(schedule, ranges, request, sizes);
     let separated = (request.strategy == Strategy::Auto).then(|| linear::separate(&given)).flatten();
     let (schedule, scans) = separated
         .map_or_else(|| (schedule.clone(), Vec::new()), |(schedule, scans)| (schedule.into(), scans));
-    let mut draft = Draft { request: &exact, scans, weights_are_ready: false, ..given.of(&schedule) };
+    let ranges = ranges.of(&schedule.nests);
+    let (apart, ranks) = choice::separate(&Draft { ranges: &ranges, ..given.of(&schedule) });
+    let (ranges, schedule) =
+        apart.map_or((ranges, schedule), |apart| (given.ranges.of(&apart.nests), apart.into()));
+    let mut draft = Draft {
+        request: &exact,
+        ranges: &ranges,
+        scans,
+        ranks,
+        weights_are_ready: false,
+        ..given.of(&schedule)
+    };
     let prepare = draft.stages(&schedule.prepare)?;
     (draft.request, draft.weights_are_ready) = (request, true);
     let run = draft
         .stages(&schedule.run)
         .map_err(|obstacle| format!("the model cannot run resident: {obstacle}"))?;
-    let Draft { sizes, constant, kernels, scratch, packing, .. } = draft;
+    let Draft { sizes, constant, kernels, scratch, packing, instructions, .. } = draft;
     let plan = Plan {
         schedule: schedule.clone(),
         request: request.clone(),
         sizes,
         kernels,
         scratch,
+        instructions,
         prepare,
         packing,
         run,
         constant,
     };
     Ok(plan.verified_after("plan"))
+}
+
+/// For each recurrence of a schedule, the ways that [`Request::rank`] chooses among, in order.
+pub fn alternatives(
+    schedule: &Schedule,
+    ranges: &Ranges,
+    request: &Request,
+    sizes: &Sizes,
+) -> Vec<Vec<Alternative>> {
+    let draft = Draft::new(schedule, ranges, request, sizes);
+    let describe = |choice: choice::Choice| Alternative {
+        about: format!("{}{}", if choice.is_apart { "a layer at a time, " } else { "" }, choice.way),
+        estimate_us: choice.us,
+    };
+    let recurrences = (0..schedule.run.len()).filter_map(|position| choice::choices(&draft, position));
+    recurrences.map(|choices| choices.into_iter().map(describe).collect()).collect()
 }
 
 /// The sizes that a plan depends on: these, but with every length of a recurrence a typical one.
@@ -182,7 +221,24 @@ pub(crate) fn with_lengths(schedule: &Schedule, sizes: &Sizes, length: usize) ->
     typical.map(|&size| size.max(1))
 }
 
-impl Draft<'_> {
+impl<'a> Draft<'a> {
+    fn new(schedule: &'a Schedule, ranges: &'a Ranges, request: &'a Request, sizes: &Sizes) -> Self {
+        Self {
+            schedule,
+            ranges,
+            request,
+            sizes: typical_sizes(schedule, sizes),
+            constant: schedule.nests.constant_buffers(),
+            scans: Vec::new(),
+            ranks: HashMap::new(),
+            weights_are_ready: true,
+            kernels: Arena::default(),
+            scratch: Arena::default(),
+            packing: Vec::new(),
+            instructions: BTreeSet::new(),
+        }
+    }
+
     /// An empty draft for a schedule that was derived from this one's. Its new buffers are filled by each call.
     pub fn of<'s>(&'s self, schedule: &'s Schedule) -> Draft<'s> {
         Draft {
@@ -190,9 +246,11 @@ impl Draft<'_> {
             sizes: self.sizes.clone(),
             constant: schedule.nests.buffers.ids().map(|id| self.constant.get(id) == Some(&true)).collect(),
             scans: Vec::new(),
+            ranks: HashMap::new(),
             kernels: Arena::default(),
             scratch: Arena::default(),
             packing: Vec::new(),
+            instructions: BTreeSet::new(),
             ..*self
         }
     }
@@ -200,7 +258,10 @@ impl Draft<'_> {
     fn stages(&mut self, stages: &[Stage]) -> Result<Vec<Work>, String> {
         let work = stages.iter().map(|stage| match stage {
             Stage::Wavefront(wavefront) => self.wavefront(wavefront),
-            Stage::Loop { .. } if self.request.strategy == Strategy::Resident => {
+            Stage::Loop { .. }
+                if self.request.strategy == Strategy::Resident
+                    && !stage.members().iter().any(|it| self.ranks.contains_key(&it.nest)) =>
+            {
                 Err("no hyperplane orders its loops, so they run one iteration at a time".into())
             }
             Stage::Loop { extent, body } => Ok(Work::Loop(*extent, self.stages(body)?)),
@@ -213,29 +274,31 @@ impl Draft<'_> {
         if let Some(scan) = self.scans.iter().find(|scan| scan.nest == first.nest).cloned() {
             return Ok(Work::Linear(linear::generate(self, first, &scan)));
         }
-        let strategy = self.request.strategy;
-        let is_recurrent = wavefront.members.iter().any(|member| member.sweep.is_some());
-        let mut reason = None;
-        if is_recurrent && matches!(strategy, Strategy::Auto | Strategy::Resident) {
-            let stepped_us = stepped::estimate_us(self, wavefront);
-            match (resident::choose(self, wavefront), strategy) {
-                (Ok(choice), Strategy::Auto) if choice.estimate_us() > stepped_us => {
-                    reason = Some(format!(
-                        "it would take about {:.0} µs against {stepped_us:.0}",
-                        choice.estimate_us()
-                    ));
-                }
-                (Ok(choice), _) => return Ok(Work::Resident(resident::generate(self, choice).into())),
-                (Err(obstacle), Strategy::Auto) => reason = Some(obstacle),
-                (Err(obstacle), _) => return Err(obstacle),
+        let is_ranked = is_recurrent(wavefront) || self.request.strategy == Strategy::Stepped;
+        let rank =
+            self.ranks.get(&first.nest).copied().unwrap_or(if is_ranked { self.request.rank } else { 0 });
+        let ways = Ways::of(self, wavefront);
+        match ways.at(rank) {
+            None => Err(ways.obstacle.unwrap_or_default()),
+            Some((Way::Resident(recurrence, layout), _)) => {
+                let may_step = self.request.strategy == Strategy::Auto
+                    && matches!(recurrence.length(), Extent::Named(_));
+                let short = may_step.then(|| choice::for_short_calls(self, wavefront, layout)).flatten();
+                let resident = resident::generate(self, (**recurrence).clone(), layout.clone());
+                let short =
+                    short.map(|(variant, longest)| (stepped::generate(self, wavefront, variant), longest));
+                Ok(Work::Resident(resident.into(), short))
+            }
+            Some(&(Way::Stepped(variant), us)) => {
+                let resident = ways.ranked.iter().find(|(way, _)| matches!(way, Way::Resident(..)));
+                let slower =
+                    resident.map(|(_, own)| format!("it would take about {own:.0} µs against {us:.0}"));
+                Ok(Work::Stepped(
+                    stepped::generate(self, wavefront, variant),
+                    ways.obstacle.clone().or(slower),
+                ))
             }
         }
-        let variant = match strategy {
-            Strategy::LibraryUnfused => Variant::LibraryUnfused,
-            Strategy::LibraryFused => Variant::LibraryFused,
-            _ => Variant::Generated,
-        };
-        Ok(Work::Stepped(stepped::generate(self, wavefront, variant), reason))
     }
 }
 
@@ -254,12 +317,11 @@ impl Plan {
         match storage {
             Storage::Buffer(buffer) => self.schedule.elements(buffer, sizes).saturating_mul(size_of::<f32>()),
             Storage::Scratch(id) => {
-                let scratch = &self.scratch[id];
-                scratch
-                    .repeats
-                    .iter()
-                    .map(|extent| extent.get(sizes))
-                    .fold(scratch.bytes, usize::saturating_mul)
+                let Scratch { bytes, repeats, tiles: (height, rows), .. } = &self.scratch[id];
+                let points = |extents: &[Extent]| {
+                    extents.iter().map(|it| it.get(sizes)).fold(1, usize::saturating_mul)
+                };
+                bytes.saturating_mul(points(repeats)).saturating_mul(points(rows).div_ceil(*height))
             }
         }
     }
@@ -274,23 +336,24 @@ impl Plan {
 
     /// Whether it calls cuBLAS.
     pub fn uses_library(&self) -> bool {
-        self.any_work(|work| matches!(work, Work::Stepped(stepped, _) if stepped.uses_library()))
+        self.work().any(|work| matches!(work, Work::Stepped(stepped, _) if stepped.uses_library()))
     }
 
-    fn any_work(&self, test: fn(&Work) -> bool) -> bool {
-        fn any(stages: &[Work], test: fn(&Work) -> bool) -> bool {
-            stages
+    /// The work of a call, with what is inside its loops.
+    fn work(&self) -> impl Iterator<Item = &Work> {
+        fn flattened(stages: &[Work]) -> Vec<&Work> {
+            let each = stages
                 .iter()
-                .any(|work| if let Work::Loop(_, body) = work { any(body, test) } else { test(work) })
+                .map(|work| if let Work::Loop(_, body) = work { flattened(body) } else { vec![work] });
+            each.flatten().collect()
         }
-        any(&self.run, test)
+        flattened(&self.run).into_iter()
     }
 
     /// The recurrences that run resident.
     pub(crate) fn resident(&self) -> impl Iterator<Item = &Resident> {
-        self.run
-            .iter()
-            .filter_map(|work| if let Work::Resident(resident) = work { Some(&**resident) } else { None })
+        self.work()
+            .filter_map(|work| if let Work::Resident(resident, _) = work { Some(&**resident) } else { None })
     }
 
     /// Whether it has a recurrence, and every one runs resident.
@@ -299,12 +362,13 @@ impl Plan {
             stage.members().iter().any(|member| member.sweep.is_some() || !member.bound.is_empty())
         });
         (1..=self.resident().count()).contains(&recurrences.count())
+            && !self.work().any(|work| matches!(work, Work::Stepped(_, Some(_))))
     }
 }
 
 impl Scratch {
     pub(crate) fn weights(name: String, pointer: &'static str, bytes: usize) -> Self {
-        Self { name, pointer, bytes, repeats: Vec::new(), holds_weights: true }
+        Self { name, pointer, bytes, repeats: Vec::new(), tiles: (1, Vec::new()), holds_weights: true }
     }
 
     pub(crate) fn workspace(
@@ -313,7 +377,11 @@ impl Scratch {
         bytes: usize,
         repeats: Vec<Extent>,
     ) -> Self {
-        Self { name: name.into(), pointer, bytes, repeats, holds_weights: false }
+        Self { name: name.into(), pointer, bytes, repeats, tiles: (1, Vec::new()), holds_weights: false }
+    }
+
+    pub(crate) fn for_each_tile(self, rows: Vec<Extent>, height: usize) -> Self {
+        Self { tiles: (height, rows), ..self }
     }
 }
 

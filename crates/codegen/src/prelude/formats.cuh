@@ -52,6 +52,7 @@ WF float unscale_for(float largest) {
 WF float inverse(float power) { return __int_as_float((254 << 23) - __float_as_int(power)); }
 
 template <class Type, bool IS_SCALED> struct Half {
+  using Element = Type;
   static constexpr int PARTS = 1;
   static constexpr bool SCALED = IS_SCALED, PAIRED = true, TENSOR_CORES = true;
   static constexpr float EXTRA = 1;
@@ -67,6 +68,7 @@ using ScaledF16 = Half<F16, true>;
 
 // An f16 and the f16 of its remainder, which is magnified so that it does not underflow first.
 struct SplitF16 {
+  using Element = F16;
   static constexpr int PARTS = 2;
   static constexpr bool SCALED = true, PAIRED = true, TENSOR_CORES = true;
   static constexpr float EXTRA = 1.f / 2048;

@@ -28,7 +28,11 @@ template <class Block, int POSITIONS, int RING, int BYTES> struct Link {
 #pragma unroll 1
     for (u32 tries = 0; known_received < needed + (int)tick && block.patience.allows(++tries);) {
       // A tag left by an earlier launch is at most the epoch.
-      known_received = __reduce_min_sync(~0u, (int)(peek(received + lane() % Block::BLOCKS * Block::COUNTERS) - block.epoch));
+      int slowest = 0x7fffffff;
+      WF_UNROLLED(round, (Block::BLOCKS + 31) / 32) {
+        slowest = least(slowest, (int)(peek(received + (round * 32 + lane()) % Block::BLOCKS * Block::COUNTERS) - block.epoch));
+      }
+      known_received = __reduce_min_sync(~0u, slowest);
     }
   }
 };
@@ -38,12 +42,12 @@ template <class Block, class Format, int WIDTH, int AT, class Link> struct Outle
   using Image = Tile<Format, Block::ROWS>;
   Link link;
   u32 is_open;
-  WF Outlet(const Block& block, Link into, bool is_wanted) : link(into), is_open(kept(is_wanted && block.chunk() * 8 < WIDTH)) {
-    link.start = kept(link.start + 2 * (AT + block.chunk() * Image::SLICE + 4 * Image::own_word()));
+  WF Outlet(const Block& block, Link into, bool is_wanted) : link(into), is_open(kept(is_wanted && block.is_owner() && block.chunk() * 8 < WIDTH)) {
+    link.start = kept(link.start + 2 * (AT + block.chunk() * Image::SLICE + block.first_own_row() * 16 + 4 * Image::own_word()));
     link.first_tag = kept(link.first_tag), link.first_slot = kept(link.first_slot), link.slot_mask = kept(link.slot_mask);
   }
   WF void send(u32 tick, int unit, Lanes<Block::LANES> x) const {
-    if (WIDTH < Block::BLOCKS * Block::WARPS * 8 && unit >= WIDTH) x = Lanes<Block::LANES>(0);
+    if (WIDTH < Block::BLOCKS * Block::CHUNKS * 8 && unit >= WIDTH) x = Lanes<Block::LANES>(0);
     char* const first = link.slot(tick);
     Image::encode(x, [&](int index, u32 word) { put_tagged(first, index, word, link.first_tag + tick, is_open); });
   }
@@ -52,13 +56,30 @@ template <class Block, class Format, int WIDTH, int AT, class Link> struct Outle
 // The inputs of the next few ticks, in slots of BYTES from byte AT on. Teams of loaders take ticks in turn,
 // and the members of a team take jobs in turn.
 template <class Block, int AT, int BYTES> struct Inbox {
+  // The bytes between rows of the block's own columns. The padding spreads a warp's reads over all banks.
+  static constexpr int PITCH = Block::CHUNKS * 32 + 16;
   const Block& block;
   u32 jobs = 0;
   WF Inbox(const Block& block) : block(block) {}
+  WF u32 slot(u32 tick) const { return block.memory + AT + tick % Block::INBOX * BYTES; }
   WF Barrier full(u32 tick) const { return block.barrier(tick % Block::INBOX); }
   WF Barrier empty(u32 tick) const { return block.barrier(Block::INBOX + tick % Block::INBOX); }
   template <class Format, int OFFSET> WF Tile<Format, Block::ROWS> tile(u32 tick, bool is_from_memory) const {
     return block.template tile_at<Format>(AT + tick % Block::INBOX * BYTES + OFFSET, is_from_memory);
+  }
+
+  // The thread's values of a column, from whole rows or from what `load_own` brought.
+  template <int WIDTH, int OFFSET> WF Lanes<Block::LANES> read(u32 tick, int column) const {
+    column = least(column, WIDTH - 1);
+    return rows_apart<16>(slot(tick) + OFFSET + column / 4 * Block::ROWS * 16 + column % 4 * 4);
+  }
+  template <int OFFSET> WF Lanes<Block::LANES> read_own(u32 tick) const {
+    return rows_apart<PITCH>(slot(tick) + OFFSET + block.own_chunk() * 32 + lane() / 4 * 4);
+  }
+  template <int APART> WF Lanes<Block::LANES> rows_apart(u32 first) const {
+    Lanes<Block::LANES> x;
+    WF_UNROLLED(j, Block::LANES) x.at[j] = shared_at<float>(first + (block.own_row + Rows<Block::LANES>::offset(j)) * APART);
+    return x;
   }
 
   WF void wait(u32 tick) const { full(tick).wait(tick / Block::INBOX); }
@@ -81,6 +102,24 @@ template <class Block, int AT, int BYTES> struct Inbox {
     take_turns<Block::ROWS / COUNT>([&](int job) {
       tile<Format, OFFSET>(tick, true).template fill<COUNT, WIDTH, WIDTH % 4 == 0>(job * COUNT, [&](int row) { return at(block.row(tick, row)); });
     });
+  }
+
+  // Brings only the block's own units of the columns from FIRST on, and does not wait for them.
+  template <int WIDTH, int FIRST, int OFFSET, class At> WF void load_own(u32 tick, At at) const {
+    constexpr int EACH = WIDTH % 4 == 0 && FIRST % 4 == 0 ? 4 : 1, PER_ROW = Block::CHUNKS * 8 / EACH;
+#pragma unroll 1
+    for (int i = threadIdx.x % (32 * Block::TEAM); i < Block::ROWS * PER_ROW; i += 32 * Block::TEAM) {
+      const int own = i % PER_ROW * EACH, column = least<int>(FIRST + block.rank * Block::CHUNKS * 8 + own, WIDTH - EACH);
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
+                   ::"r"(slot(tick) + OFFSET + i / PER_ROW * PITCH + own * 4), "l"(at(block.row(tick, i / PER_ROW)) + column), "n"(4 * EACH) : "memory");
+    }
+  }
+  WF void expect_own(u32 tick) const { full(tick).expect_own_copies(); }
+
+  template <int OFFSET, class Image> WF void copy(u32 tick, Image image) const {
+    if (threadIdx.x % (32 * Block::TEAM) != 0) return;
+    full(tick).expect_bytes(Image::BYTES);
+    bulk_copy(slot(tick) + OFFSET, image.tile(block.row(tick, 0)), Image::BYTES, full(tick));
   }
 
   template <class Format, int WIDTH, int OFFSET, class Link> WF void receive(u32 tick, const Link& below) {

@@ -8,17 +8,27 @@ struct Column {
   int stride, first, depth;
   WF float operator[](int k) const { return k >= first && k < first + depth ? top[(Index)k * stride] : 0; }
 };
-template <int BLOCKS, int K, int COLUMNS> WF Column column(const float* matrix, int index) {
-  return {matrix + index % COLUMNS, COLUMNS, index / COLUMNS * K, index < BLOCKS * COLUMNS ? K : 0};
+template <int BLOCKS, int K, int COLUMNS> WF Column column(const float* matrix, int index, int skipped = 0) {
+  return {matrix + index % COLUMNS + (Index)skipped * COLUMNS, COLUMNS, index / COLUMNS * K - skipped, index < BLOCKS * COLUMNS ? K : 0};
 }
 
-// A warp's weights are [step][pair of gates][2][lane] fragments, then [pair of gates][lane] scales.
-template <class Format_, int GATES_, int K_> struct Packing {
+// The weights of WARPS warps, one or a warpgroup, are [step][pair of gates][2] fragments, then [pair of gates] scales.
+// One warp's fragment has each lane's four words together. A warpgroup's is laid out as a tile of 64 rows.
+template <class Format_, int GATES_, int K_, int WARPS_> struct Packing {
   using Format = Format_;
-  static constexpr int GATES = GATES_, K = K_, PAIRS = (GATES + 1) / 2;
+  static constexpr int GATES = GATES_, K = K_, WARPS = WARPS_, PAIRS = (GATES + 1) / 2;
   static constexpr int STEP = 32 / Format::PARTS, STEPS = (K + STEP - 1) / STEP;
   static constexpr int FRAGMENTS = STEPS * PAIRS * 2;
-  template <class T> static WF T* of_lane(T* packed, Index warp) { return packed + warp * (FRAGMENTS + PAIRS) * 32 + lane(); }
+  template <class T> static WF T* of_warps(T* packed, Index warp) { return packed + warp / WARPS * (FRAGMENTS + PAIRS) * WARPS * 32; }
+  static WF int word_at(int warp, int index) { return WARPS == 1 ? lane() * 4 + index : index / 2 * 256 + (warp % 4 * 2 + index % 2) * 32 + lane(); }
+
+  static WF uint4 load(const uint4* fragment, Index warp) {
+    const auto word = [&](int index) { return __ldg((const u32*)fragment + word_at(warp, index)); };
+    return WARPS == 1 ? __ldg(fragment + lane()) : make_uint4(word(0), word(1), word(2), word(3));
+  }
+  static WF float unscale(const uint4* packed, Index warp, int gate) {
+    return ((const float*)(of_warps(packed, warp) + (FRAGMENTS + gate / 2) * WARPS * 32))[word_at(warp, gate % 2)];
+  }
 
   template <class Weight> static WF u32 word(int half, int index, Weight weight) {
     const int quarter = lane() % 4, gate = index % 2, side = index / 2;
@@ -33,7 +43,7 @@ template <class Format_, int GATES_, int K_> struct Packing {
   }
 
   static WF void pack(uint4* packed, Index warp, const Column (&columns)[GATES]) {
-    uint4* const own = of_lane(packed, warp);
+    const auto put = [&](int fragment, int index, u32 word) { ((u32*)(of_warps(packed, warp) + fragment * WARPS * 32))[word_at(warp, index)] = word; };
 #pragma unroll 1
     for (int pair = 0; pair < PAIRS; pair++) {
       const Column both[2] = {columns[2 * pair], 2 * pair + 1 < GATES ? columns[2 * pair + 1] : Column{}};
@@ -44,14 +54,44 @@ template <class Format_, int GATES_, int K_> struct Packing {
         for (int k = 0; k < K; k++) largest = fmaxf(largest, fabsf(both[gate][k]));
         unscale[gate] = unscale_for(largest);
       }
-      own[(FRAGMENTS + pair) * 32] = make_uint4(__float_as_uint(unscale[0]), __float_as_uint(unscale[1]), 0, 0);
+      WF_UNROLLED(gate, 2) put(FRAGMENTS + pair, gate, __float_as_uint(unscale[gate]));
 #pragma unroll 1
       for (int i = 0; i < 2 * STEPS; i++) {
         const auto weight = [&](int gate, int k) { return both[gate][i / 2 * STEP + k] * inverse(unscale[gate]); };
-        own[((i / 2 * PAIRS + pair) * 2 + i % 2) * 32] =
-            make_uint4(word(i % 2, 0, weight), word(i % 2, 1, weight), word(i % 2, 2, weight), word(i % 2, 3, weight));
+        WF_UNROLLED(index, 4) put((i / 2 * PAIRS + pair) * 2 + i % 2, index, word(i % 2, index, weight));
       }
     }
+  }
+};
+
+// Eight neighbouring values of a row.
+struct Chunk {
+  float at[8] = {};
+  // Those from `valid` on are zero.
+  template <bool ALIGNED> static WF Chunk load(const float* source, int valid) {
+    Chunk x;
+    WF_UNROLLED(i, 8) {
+      if (i >= valid) continue;
+      if constexpr (!ALIGNED) {
+        x.at[i] = source[i];
+      } else if (i % 4 == 0) {
+        const float4 four = *(const float4*)(source + i);
+        x.at[i] = four.x, x.at[i + 1] = four.y, x.at[i + 2] = four.z, x.at[i + 3] = four.w;
+      }
+    }
+    return x;
+  }
+  WF float largest() const {
+    float most = 0;
+    WF_UNROLLED(i, 8) most = fmaxf(most, fabsf(at[i]));
+    return most;
+  }
+  template <class Format> WF uint4 piece(int part, float scale) const {
+    const auto word = [&](int i) {
+      if constexpr (Format::PAIRED) return Format::pair(part, at[2 * i] * scale, at[2 * i + 1] * scale);
+      else return Format::word(at[part * 4 + i]);
+    };
+    return make_uint4(word(0), word(1), word(2), word(3));
   }
 };
 
@@ -59,7 +99,7 @@ template <class Format_, int GATES_, int K_> struct Packing {
 template <class Format_, int ROWS_> struct Tile {
   using Format = Format_;
   static constexpr int ROWS = ROWS_, LANES = ROWS == 1 ? 1 : ROWS / 4, PLANE = ROWS * 16;
-  static constexpr int HEADER = Format::SCALED ? ROWS * 4 : 0, SLICE = Format::PARTS * PLANE;
+  static constexpr int HEADER = Format::SCALED ? (ROWS + 31) / 32 * 128 : 0, SLICE = Format::PARTS * PLANE;
   // Addresses in shared memory: of the tile, and of the first piece that the lane multiplies by.
   u32 start, own_piece;
   bool has_row_scales;
@@ -67,7 +107,8 @@ template <class Format_, int ROWS_> struct Tile {
   static constexpr bool IS_SPLIT = Format::PAIRED && Format::PARTS == 2;
   static WF int piece_offset() {
     const int plane = IS_SPLIT ? lane() / 8 % 2 * 2 + lane() / 16 : lane() / 8;
-    return ROWS == 1 ? lane() % 4 * 16 : plane * PLANE + lane() % 8 * 16;
+    // The instruction takes eight rows, so a single one is given eight times.
+    return Format::TENSOR_CORES ? plane * PLANE + lane() % least(ROWS, 8) * 16 : lane() % 4 * 16;
   }
   static WF int row(int j) { return ROWS == 1 ? 0 : lane() % 4 * 2 + Rows<LANES>::offset(j); }
 
@@ -76,57 +117,35 @@ template <class Format_, int ROWS_> struct Tile {
     constexpr int CHUNKS = (WIDTH + 7) / 8, AT_ONCE = 32 / COUNT, ROUNDS = (CHUNKS + AT_ONCE - 1) / AT_ONCE;
     const int own_row = first + lane() % COUNT, own_chunk = lane() / COUNT;
     const float* const source = at(own_row) + own_chunk * 8;
-    float x[ROUNDS][8] = {};
-    WF_UNROLLED(round, ROUNDS) WF_UNROLLED(i, 8) {
-      const int k = round * AT_ONCE * 8 + i;
-      if (own_chunk * 8 + k >= valid) continue;
-      if constexpr (!ALIGNED) {
-        x[round][i] = source[k];
-      } else if (i % 4 == 0) {
-        const float4 four = *(const float4*)(source + k);
-        x[round][i] = four.x, x[round][i + 1] = four.y, x[round][i + 2] = four.z, x[round][i + 3] = four.w;
-      }
-    }
+    Chunk x[ROUNDS];
+    WF_UNROLLED(round, ROUNDS) x[round] = Chunk::load<ALIGNED>(source + round * AT_ONCE * 8, valid - (own_chunk + round * AT_ONCE) * 8);
     float scale = 1;
     if constexpr (Format::SCALED) {
       Lanes<1> largest(0);
-      WF_UNROLLED(round, ROUNDS) WF_UNROLLED(i, 8) largest.at[0] = fmaxf(largest.at[0], fabsf(x[round][i]));
+      WF_UNROLLED(round, ROUNDS) largest.at[0] = fmaxf(largest.at[0], x[round].largest());
       const float unscale = unscale_for(across_warp<Max, COUNT>(largest).at[0]);
       if (own_chunk == 0) shared_at<float>(start + 4 * own_row) = unscale;
       scale = inverse(unscale);
     }
     WF_UNROLLED(round, ROUNDS) WF_UNROLLED(part, Format::PARTS) {
-      const auto word = [&](int i) {
-        if constexpr (Format::PAIRED) return Format::pair(part, x[round][2 * i] * scale, x[round][2 * i + 1] * scale);
-        else return Format::word(x[round][part * 4 + i]);
-      };
       const int chunk = own_chunk + round * AT_ONCE;
-      if (chunk < CHUNKS) {
-        shared_at<uint4>(start + HEADER + chunk * SLICE + part * PLANE + own_row * 16) = make_uint4(word(0), word(1), word(2), word(3));
-      }
+      if (chunk < CHUNKS) shared_at<uint4>(start + HEADER + chunk * SLICE + part * PLANE + own_row * 16) = x[round].template piece<Format>(part, scale);
     }
   }
 
   // Turns a warp's 8 units of a value into the words of a chunk. `put` gets each with its distance from `own_word`.
   static WF int own_word() { return Format::PAIRED ? lane() : (lane() / 16 * ROWS + row(0)) * 4 + lane() / 4 % 4; }
-  template <class Put> static WF void encode(Lanes<LANES> x, Put put) {
+  template <int N, class Put> static WF void encode(Lanes<N> x, Put put) {
     if constexpr (Format::PAIRED) {
       constexpr float SCALE = Format::SCALED ? BOUNDED_SCALE : 1;
-      WF_UNROLLED(n, ROWS / 8) WF_UNROLLED(part, Format::PARTS) {
-        u32 word = Format::pair(part, x.at[2 * n] * SCALE, x.at[2 * n + 1] * SCALE);
+      WF_UNROLLED(n, (N + 1) / 2) WF_UNROLLED(part, Format::PARTS) {
+        u32 word = Format::pair(part, x.at[2 * n] * SCALE, x.at[(2 * n + 1) % N] * SCALE);
         asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
-        put(part * ROWS * 4 + n * 32, word);
+        if (ROWS > 1 || lane() < 4) put(part * ROWS * 4 + n * 32, word);
       }
     } else if (ROWS > 1 || lane() % 4 == 0) {
-      WF_UNROLLED(j, LANES) put(Rows<LANES>::offset(j) * 4, Format::word(x.at[j]));
+      WF_UNROLLED(j, N) put(Rows<N>::offset(j) * 4, Format::word(x.at[j]));
     }
-  }
-
-  template <int WIDTH> WF Lanes<LANES> load(int column) const {
-    column = least(column, WIDTH - 1);
-    Lanes<LANES> x;
-    WF_UNROLLED(j, LANES) x.at[j] = shared_at<float>(start + column / 4 * PLANE + row(j) * 16 + column % 4 * 4);
-    return x;
   }
 };
 

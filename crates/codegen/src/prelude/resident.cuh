@@ -1,17 +1,19 @@
 // The resident kernel: a group of blocks owns one layer and one tile of the batch for all steps.
 // A block has four loader warps, then its compute warps. A tick is one step of one sub-tile of ROWS rows.
 
-enum Span { ONE_BLOCK, CLUSTER, THROUGH_L2 };
+enum Span { ONE_BLOCK, CLUSTER, THROUGH_L2, COPIED };
 constexpr int LOADERS = 4;
 
 template <int REGISTERS> WF void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
 template <int REGISTERS> WF void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
 
 // A block's place in the launch. It runs one layer after another, each in a pass, if they are more than the groups.
-// Shared memory starts with the barriers: the inbox's full, its empty, and in a cluster the exchanges'.
-template <int BLOCKS_, int WARPS_, int ROWS_, int SUBTILES_, int INBOX_, int TEAM_, Span SPAN_> struct Block {
-  static constexpr int BLOCKS = BLOCKS_, WARPS = WARPS_, ROWS = ROWS_, SUBTILES = SUBTILES_, INBOX = INBOX_, TEAM = TEAM_;
-  static constexpr int LANES = ROWS == 1 ? 1 : ROWS / 4, COUNTERS = 32;
+// Shared memory starts with the barriers: the inbox's full, its empty, and those of the exchanges.
+// It has CHUNKS chunks of 8 units, and SHARES warps for each. Those of them that are owners divide its rows.
+template <int BLOCKS_, int CHUNKS_, int SHARES_, int ROWS_, int SUBTILES_, int INBOX_, int TEAM_, Span SPAN_, bool TENSOR_CORES> struct Block {
+  static constexpr int BLOCKS = BLOCKS_, CHUNKS = CHUNKS_, SHARES = SHARES_, ROWS = ROWS_, SUBTILES = SUBTILES_, INBOX = INBOX_, TEAM = TEAM_;
+  static constexpr int WARPS = CHUNKS * SHARES, OWNERS = least(SHARES, (ROWS + 7) / 8);
+  static constexpr int LANES = ROWS == 1 ? 1 : ROWS / OWNERS / 4, COUNTERS = 32;
   static constexpr Span SPAN = SPAN_;
   u32 rank, tile, tiles, position, all_ticks, memory, own_piece, own_split_piece;
   // The ticks that have work, after some that have none.
@@ -26,11 +28,12 @@ template <int BLOCKS_, int WARPS_, int ROWS_, int SUBTILES_, int INBOX_, int TEA
 
   WF Block(u32 tiles, Index first_tile, Index rows, u32 steps, u32* all_counters, Patience patience)
       : rank(blockIdx.x % BLOCKS), tile(blockIdx.x / BLOCKS % tiles), tiles(tiles), position(blockIdx.x / BLOCKS / tiles),
-        all_ticks(steps * SUBTILES), memory(kept(shared_address(shared))), own_piece(kept(memory + Tile<Whole, ROWS>::piece_offset())),
+        all_ticks(steps * SUBTILES), memory(kept(shared_address(shared))),
+        own_piece(kept(memory + (TENSOR_CORES ? Tile<Whole, ROWS>::piece_offset() : Tile<Fma, ROWS>::piece_offset()))),
         own_split_piece(kept(memory + Tile<SplitF16, ROWS>::piece_offset())),
-        warp(__shfl_sync(~0u, threadIdx.x / 32, 0) - LOADERS), own_row(kept(Tile<Whole, ROWS>::row(0))),
+        warp(__shfl_sync(~0u, threadIdx.x / 32, 0) - LOADERS), own_row(kept(first_own_row() + Tile<Whole, ROWS>::row(0))),
         first_row((first_tile + tile) * (ROWS * SUBTILES)), rows(rows), counters(all_counters + blockIdx.x * COUNTERS), patience(patience) {
-    own_stored = kept(ROWS > 1 || lane() % 4 == 0 ? least<Index>(rows - first_row, ROWS * SUBTILES) - own_row : 0);
+    own_stored = kept(is_owner() && (ROWS > 1 || lane() % 4 == 0) ? least<Index>(rows - first_row, ROWS * SUBTILES) - own_row : 0);
     epoch = peek(counters);
   }
 
@@ -46,10 +49,12 @@ template <int BLOCKS_, int WARPS_, int ROWS_, int SUBTILES_, int INBOX_, int TEA
 #pragma unroll 1
     for (int i = threadIdx.x; i < BARRIERS; i += THREADS) {
       if (passed) barrier(i).retire();
-      barrier(i).expect_threads(32 * (i < INBOX ? TEAM : WARPS));
+      const bool awaits_copy = SPAN == COPIED && i >= 2 * INBOX && i % 2 == 1;
+      barrier(i).expect_threads(awaits_copy ? 1 : 32 * (i < INBOX ? TEAM : WARPS));
     }
 #pragma unroll 1
     for (int i = FIRST_TILE + threadIdx.x * 16; i < END; i += THREADS * 16) shared_at<uint4>(memory + i) = make_uint4(0, 0, 0, 0);
+    fence_shared_tiles();
     asm volatile("barrier.sync 0, %0;" ::"n"(THREADS) : "memory");
     if constexpr (SPAN == CLUSTER) asm volatile("barrier.cluster.arrive;" ::: "memory");
   }
@@ -61,6 +66,7 @@ template <int BLOCKS_, int WARPS_, int ROWS_, int SUBTILES_, int INBOX_, int TEA
   // and until the group's other blocks can be sent to.
   WF void start() const {
     asm volatile("cp.async.wait_all;" ::: "memory");
+    fence_shared_tiles();
     meet();
     if constexpr (SPAN == CLUSTER) asm volatile("barrier.cluster.wait;" ::: "memory");
   }
@@ -83,7 +89,12 @@ template <int BLOCKS_, int WARPS_, int ROWS_, int SUBTILES_, int INBOX_, int TEA
   }
 
   WF bool loads() const { return warp < 0; }
-  WF int chunk() const { return rank * WARPS + warp; }
+  WF int courier() const { return warp + LOADERS / 2; }
+  WF int share() const { return SHARES == 1 ? 0 : (u32)warp / CHUNKS; }
+  WF bool is_owner() const { return OWNERS == SHARES || share() < OWNERS; }
+  WF int first_own_row() const { return share() % OWNERS * (ROWS / OWNERS); }
+  WF int own_chunk() const { return SHARES == 1 ? warp : (u32)warp % CHUNKS; }
+  WF int chunk() const { return rank * CHUNKS + own_chunk(); }
   WF int unit() const { return kept(chunk() * 8 + lane() / 4); }
   WF u32 tag(u32 tick) const { return epoch + passed + tick + 1; }
   WF Index row(u32 tick, int in_tile) const { return least(first_row + tick % SUBTILES * ROWS + in_tile, rows - 1); }
@@ -99,43 +110,6 @@ WF constexpr int rows_per_job(int rows, int width, int warps) {
   while (count > 1 && (count * width > 512 || count * warps > rows)) count /= 2;
   return count;
 }
-
-// A warp's weights: HELD fragments in registers, the others in shared memory from byte AT on.
-// The two kinds alternate, so that loads are under way while the tensor cores work.
-template <class Block, class Packed, int HELD, int AT> struct Weights {
-  using Result = Gates<Packed::GATES, Block::LANES>;
-  uint4 held[HELD ? HELD : 1];
-  u32 others;
-  float unscale[Packed::GATES];
-
-  static WF constexpr int held_before(int i) { return (i * HELD + Packed::FRAGMENTS - 1) / Packed::FRAGMENTS; }
-  static WF constexpr bool is_held(int i) { return held_before(i + 1) > held_before(i); }
-
-  WF Weights(const Block& block, const uint4* packed, Index layer) {
-    const uint4* const own = Packed::of_lane(packed, layer * (Block::BLOCKS * Block::WARPS) + block.chunk());
-    others = kept(block.memory + AT + (block.warp * (Packed::FRAGMENTS - HELD) * 32 + lane()) * 16);
-    WF_UNROLLED(i, Packed::FRAGMENTS) {
-      if (is_held(i)) held[held_before(i)] = __ldg(own + i * 32);
-      else asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(others + (i - held_before(i)) * 512), "l"(own + i * 32) : "memory");
-    }
-    if constexpr (Packed::Format::SCALED) WF_UNROLLED(g, Packed::GATES) unscale[g] = ((const float*)(own + (Packed::FRAGMENTS + g / 2) * 32))[g % 2];
-  }
-
-  // Each gate's sum begins with its entry of `start`.
-  template <class Tile> WF Result times(Tile tile, Result start = {}) const {
-    const auto fragment = [&](int i) { return is_held(i) ? held[held_before(i)] : load_piece(others + (i - held_before(i)) * 512); };
-    constexpr int RIVALS = (Block::WARPS + 3) / 4;
-    if constexpr (!Packed::Format::SCALED) {
-      return multiply<Packed, Packed::STEPS, RIVALS>(tile, fragment, start);
-    } else {
-      Lanes<Tile::LANES> of_row(1 / BOUNDED_SCALE);
-      if (tile.has_row_scales) WF_UNROLLED(j, Tile::LANES) of_row.at[j] = shared_at<float>(tile.start + 4 * Tile::row(j));
-      Result result = multiply<Packed, Packed::STEPS, RIVALS>(tile, fragment);
-      WF_UNROLLED(g, Packed::GATES) result.gate[g] = result[g] * (of_row * Lanes<Tile::LANES>(unscale[g])) + start[g];
-      return result;
-    }
-  }
-};
 
 // A value kept in registers from one step to the next, for each sub-tile in turn.
 template <class Block, int WIDTH> struct Carry {

@@ -8,6 +8,9 @@ struct Barrier {
   WF void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
+  WF void expect_bytes(u32 bytes) const { asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory"); }
+  // Holds the round up until the thread's `cp.async` copies have landed.
+  WF void expect_own_copies() const { asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address) : "memory"); }
   WF void retire() const { asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(address) : "memory"); }
 
   // Round -1 counts as ended. Only warps of the same cluster arrive, and their own waits give up far sooner,
@@ -30,6 +33,13 @@ WF u32 peek(const u32* word) {
   return value;
 }
 WF void post(u32* word, u32 value) { asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory"); }
+// Like those, but what was written before the one can be read after the other.
+WF void release(u32* word, u32 value) { asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory"); }
+WF u32 acquire(const u32* word) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
 
 // Bounds the waits for other blocks. Counting tries, not time, is immune to the GPU being shared.
 // The first warp to give up raises the host's alarm and releases all others; the launch then runs to its end.

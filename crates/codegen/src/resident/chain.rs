@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use wavefold_ir::nests::{Access, BufferId, Lookup, Nest, NestId, NodeId, NodeKind, Source};
+use wavefold_ir::nests::{Access, BufferId, Lookup, Nest, NestId, NodeId, NodeKind, Source, Write};
 use wavefold_ir::schedule::{Member, Wavefront};
 use wavefold_ir::{Affine, Arena, Extent, Op, ensure, replacing};
 
@@ -24,6 +24,9 @@ pub(super) struct Chain {
 #[derive(Clone, Debug)]
 pub(super) struct Cell {
     pub nest: NestId,
+    pub member: Member,
+    /// The writes that something outside the chain reads.
+    pub results: Vec<Write>,
     pub time: usize,
     pub layer: Option<usize>,
     pub rows: Vec<usize>,
@@ -71,7 +74,13 @@ impl Chain {
             nests.writers().map(|writer| writer.filter(|(nest, _)| wavefront.member(*nest).is_some()));
         let mut cells: Vec<Cell> = Vec::new();
         for member in &wavefront.members {
-            cells.push(Cell::new(draft, member, &writers, cells.last().map_or(0, |cell| cell.stages.end))?);
+            cells.push(Cell::new(
+                draft,
+                wavefront,
+                member,
+                &writers,
+                cells.last().map_or(0, |cell| cell.stages.end),
+            )?);
         }
         let extents = |cell: &Cell| {
             let axes = &nests.nests[cell.nest].axes;
@@ -127,15 +136,22 @@ impl Chain {
 }
 
 impl Cell {
-    fn new(draft: &Draft, member: &Member, writers: &Writers, first_stage: usize) -> Result<Self, String> {
+    fn new(
+        draft: &Draft,
+        wavefront: &Wavefront,
+        member: &Member,
+        writers: &Writers,
+        first_stage: usize,
+    ) -> Result<Self, String> {
         let nest: &Nest = &draft.schedule.nests.nests[member.nest];
-        let time = member.sweep.filter(|_| member.bound.is_empty()).ok_or("it runs inside another loop")?;
+        let time = member.sweep.ok_or("a part of it takes no steps")?;
         let (rows, others) = member.rows_and_cells(&draft.schedule.nests);
         let layers = match others.iter().map(|&axis| nest.axes[axis].extent).collect::<Vec<_>>()[..] {
             [] => 1,
             [Extent::Fixed(layers)] => layers,
             _ => return Err("its cells do not form one stack of a fixed depth".into()),
         };
+        let is_of_layer = |axis: &usize| others.contains(axis) || member.bound.contains(axis);
         let computed = nest.cell.iter().filter(|(_, node)| node.source().is_none()).map(|(id, _)| id);
         for id in computed.chain(nest.writes.iter().map(|write| write.value)) {
             let node = &nest.cell[id];
@@ -145,7 +161,7 @@ impl Cell {
                 NodeKind::Lookup(Lookup { source, .. }) => {
                     ensure!(
                         source.accesses().all(|access| writers[access.buffer].is_none())
-                            && source.axes().iter().all(|axis| others.contains(axis)),
+                            && source.axes().iter().all(is_of_layer),
                         "`{}` is looked up in a list that differs by row or by step",
                         name()
                     );
@@ -157,12 +173,20 @@ impl Cell {
             }
         }
         for (product, _, matrix) in nest.products() {
-            let stays = packable(draft, nest, product)
-                .is_some_and(|axes| axes.iter().all(|axis| others.contains(axis)));
+            let stays = packable(draft, nest, product).is_some_and(|axes| axes.iter().all(is_of_layer));
             ensure!(stays, "the matrix `{}` is not a weight of its layer", lanes::name(draft, nest, matrix));
         }
+        let nests = &draft.schedule.nests;
+        let is_result = |write: &&Write| {
+            let outside = nests.nests.iter().filter(|(id, _)| wavefront.member(*id).is_none());
+            let mut read = outside.flat_map(|(_, nest)| nest.sources()).flat_map(Source::accesses);
+            !nests.is_temporary(write.target.buffer)
+                || read.any(|access| access.buffer == write.target.buffer)
+        };
         Ok(Self {
             nest: member.nest,
+            member: member.clone(),
+            results: nest.writes.iter().filter(is_result).cloned().collect(),
             time,
             layer: others.first().copied(),
             rows,
@@ -171,12 +195,18 @@ impl Cell {
         })
     }
 
+    /// Whether an axis has one index throughout a stage.
+    pub fn is_fixed(&self, axis: usize) -> bool {
+        Some(axis) == self.layer || self.member.bound.contains(&axis)
+    }
+
     /// This cell's point at a layer, in the axes of `reader`, `ago` steps before the reader's.
     fn point_seen_from(&self, reader: &Self, layer: usize, ago: i64) -> Vec<Affine> {
-        let mut point =
-            vec![Affine::from(layer as i64); 1 + self.rows.len() + usize::from(self.layer.is_some())];
+        let mut point = vec![Affine::from(layer as i64); self.member.normal.len()];
         point[self.time] = Affine::axis(reader.time) - ago;
-        self.rows.iter().zip(&reader.rows).for_each(|(&own, &other)| point[own] = Affine::axis(other));
+        let shared =
+            self.rows.iter().zip(&reader.rows).chain(self.member.bound.iter().zip(&reader.member.bound));
+        shared.for_each(|(&own, &other)| point[own] = Affine::axis(other));
         point
     }
 
@@ -189,7 +219,7 @@ impl Cell {
                 .then_some(Read::Carry { next, initial });
         }
         let is_constant = origins.iter().all(|origin| *origin == Origin::Memory)
-            && source.axes().iter().all(|&axis| Some(axis) == self.layer);
+            && source.axes().iter().all(|&axis| self.is_fixed(axis));
         let read = if is_constant { Read::Constant } else { Read::Stream(in_memory(source, writers)) };
         origins.iter().all(|origin| !matches!(origin, Origin::Earlier(_))).then_some(read)
     }

@@ -2,18 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use wavefold_ir::nests::{Nest, NodeId, NodeKind, Write};
+use wavefold_ir::nests::{Nest, NodeId, NodeKind};
 use wavefold_ir::{Affine, Op};
 
 use super::chain::{Cell, Read};
+use super::exchanges;
+use super::group::Span;
 use super::kernel::Frame;
-use super::layout::{Placement, Span};
+use super::placement::{Placement, Weights};
 use super::ragged::idle_value;
-use super::tick::{Action, Tick};
+use super::tick::{Action, Part, Tick};
 use crate::faults;
 use crate::kernel::{Builder, Expr, exprs, wf};
 use crate::lanes::{self, Column, Lane, Store, Values};
 use crate::plan::{Scratch, ScratchId};
+use crate::products::{Engine, Product};
+use crate::warpgroups::Instruction;
 
 struct Writer<'w> {
     frame: &'w Frame<'w>,
@@ -36,9 +40,9 @@ struct Writer<'w> {
     parked: BTreeMap<NodeId, ScratchId>,
 }
 
-pub(super) fn write(code: &mut Builder, frame: &Frame, index: usize, exchanged: &Expr) {
-    let (choice, block) = (frame.choice, &frame.block);
-    let (cell, tick, group) = (&choice.chain.cells[index], &choice.ticks[index], choice.layout.group);
+pub(super) fn write(code: &mut Builder, frame: &Frame, index: usize) {
+    let (resident, block) = (frame.resident, &frame.block);
+    let (cell, tick, group) = (&resident.chain.cells[index], &resident.ticks[index], frame.group());
     let nest = &code.draft.schedule.nests.nests[cell.nest];
     code.comment(format!(
         "Layers {} to {}: the weights and the state stay on chip.",
@@ -52,7 +56,7 @@ pub(super) fn write(code: &mut Builder, frame: &Frame, index: usize, exchanged: 
         cell,
         nest,
         tick,
-        placement: &choice.layout.placements[index],
+        placement: &frame.layout.placements[index],
         values: Values::new(nest),
         layer,
         unit: code.typed("int", "unit", block.dot("unit").call(Vec::new())),
@@ -65,20 +69,20 @@ pub(super) fn write(code: &mut Builder, frame: &Frame, index: usize, exchanged: 
     };
     writer.load_weights(code, &point);
     writer.open_tables(code, &point);
-    writer.load_state(code, &point, exchanged);
+    writer.load_state(code, &point);
     writer.open_outlets(code);
     let first_storing_tick = writer.first_storing_tick(code, &point);
     code.run(block.dot("start").call(Vec::new()));
-    let [idles_first, idles_last] = choice.ends.as_ref().map_or([false; 2], |ends| ends[index].sides(cell));
+    let [idles_first, idles_last] = resident.ends.as_ref().map_or([false; 2], |ends| ends[index].sides(cell));
     code.when(idles_first.into(), |code| writer.idle(code, &point, [0.into(), block.dot("idle_ticks")]));
     frame.each_tick(code, cell, &point, (0.into(), 1), |code, now, point| {
         writer.recall_carries(code);
-        if let Some(ends) = &choice.ends {
+        if let Some(ends) = &resident.ends {
             let (node, position) = ends[index].position(code, point);
             let value = Expr::from("Value").call(exprs![Expr::from("int").call(exprs![position])]);
             writer.values.define(code, Lane::new(nest, node, Column::Unit(0)), value);
         }
-        tick.actions(group.subtiles).into_iter().for_each(|action| writer.act(code, action, now));
+        tick.actions(group).into_iter().for_each(|action| writer.act(code, action, now));
         writer.finish_tick(code, now, point, now.at_least(&first_storing_tick));
     });
     let finished = [block.dot("idle_ticks") + block.dot("ticks"), block.dot("all_ticks")];
@@ -101,16 +105,20 @@ impl<'w> Writer<'w> {
     }
 
     fn load_weights(&mut self, code: &mut Builder, point: &[Expr]) {
-        let group = self.frame.choice.layout.group;
-        for (product, &(held, at)) in self.tick.products.iter().zip(&self.placement.weights) {
-            let format = self.placement.format(product.operand);
-            let packed = product.pack(code.draft, self.nest, format, group.blocks * group.warps);
+        let group = self.frame.group();
+        for (product, &Weights { packing, held, at }) in
+            self.tick.products.iter().zip(&self.placement.weights)
+        {
+            let packed = product.pack(code.draft, self.nest, packing, group.units() / 8);
+            if group.engine == Engine::Warpgroup {
+                code.draft.instructions.insert(Instruction::new(packing.format, group.rows));
+            }
             let args = exprs![
                 &self.frame.block,
                 code.storage(packed),
                 code.flat_index(self.nest, &product.axes, point)
             ];
-            let weights = wf("Weights").of(exprs!["Block", product.packing(format), held, at]).call(args);
+            let weights = wf("Weights").of(exprs!["Block", packing.ty(), held, at]).call(args);
             self.weights.push(code.constant(&self.name(code, product.matrix(self.nest), "on chip"), weights));
         }
         for &lane in
@@ -141,19 +149,19 @@ impl<'w> Writer<'w> {
         }
     }
 
-    fn load_state(&mut self, code: &mut Builder, point: &[Expr], exchanged: &Expr) {
-        let (choice, block) = (self.frame.choice, &self.frame.block);
+    fn load_state(&mut self, code: &mut Builder, point: &[Expr]) {
+        let (resident, block) = (self.frame.resident, &self.frame.block);
         let mut starts = BTreeMap::new();
         for (&node, read) in &self.cell.reads {
             let Read::Carry { next, initial } = read else { continue };
             let mut address = code.source(initial, point);
-            if choice.is_chunked() {
+            if self.frame.is_chunked() {
                 let bytes = 2 * self.cell.stages.len() * self.width(node) * size_of::<f32>();
                 let scratch = Scratch::workspace(
                     self.name(code, node, "parked"),
                     "float*",
                     bytes,
-                    choice.chain.batch.clone(),
+                    resident.chain.batch.clone(),
                 );
                 self.parked.insert(node, code.draft.scratch.push(scratch));
                 address = self.frame.first_step.equals(0).select(address, self.parking(code, node, 0));
@@ -173,35 +181,17 @@ impl<'w> Writer<'w> {
             }
             starts.insert(node, start);
         }
-        for (exchange, region) in self.tick.exchanges.iter().zip(&self.placement.exchanges) {
-            let (kind, form) = match self.nest.cell[exchange.node].op() {
-                Some(&Op::Reduce(how)) if exchange.is_reduction => {
-                    ("Reduction", exprs!["Block", lanes::reduction(how)])
-                }
-                _ => (
-                    "Operand",
-                    exprs!["Block", self.placement.format(exchange.node).ty(), self.width(exchange.node)],
-                ),
-            };
-            let place = exprs![
-                exchange.slots(choice.layout.group.subtiles),
-                region.at,
-                region.bytes,
-                region.first_barrier
-            ];
-            let value = wf(kind).of([form, place].concat()).call(exprs![block, exchanged]);
-            let name = code.constant(&self.name(code, exchange.node, "exchange"), value);
-            if exchange.phase == 0 {
-                code.run(name.dot("start_from").call(exprs![&starts[&exchange.node]]));
-            }
-            self.exchanges.push(name);
+        self.exchanges = exchanges::open(code, self.frame, self.index);
+        for (exchange, name) in
+            self.tick.exchanges.iter().zip(&self.exchanges).filter(|(it, _)| it.phase == 0)
+        {
+            code.run(name.dot("start_from").call(exprs![&starts[&exchange.node]]));
         }
     }
 
     /// The row of a carry that the previous launch left, or with `ahead` that this one leaves.
     fn parking(&self, code: &mut Builder, node: NodeId, ahead: usize) -> Expr {
-        let layer = (&self.frame.first_step / self.frame.choice.layout.chunk + ahead) % 2
-            * self.cell.stages.len()
+        let layer = (&self.frame.first_step / self.frame.layout.chunk + ahead) % 2 * self.cell.stages.len()
             + &self.layer;
         code.storage(self.parked[&node]) + (layer * &self.frame.rows + Expr::row()) * self.width(node)
     }
@@ -261,6 +251,7 @@ impl<'w> Writer<'w> {
                     );
                 }
             }
+            Action::Pool(index) => self.pool(code, &self.tick.products[index]),
             Action::HandOver => {
                 for (outlet, node) in &self.outlets {
                     let value = self.values.compute(code, Lane::new(self.nest, *node, Column::Unit(0)));
@@ -272,63 +263,78 @@ impl<'w> Writer<'w> {
 
     fn read_inbox(&mut self, code: &mut Builder, now: &Expr) {
         for (&delivery, &offset) in self.tick.inbox.iter().zip(&self.placement.deliveries) {
-            let runs = self
-                .frame
-                .choice
-                .chain
-                .runs
-                .iter()
-                .filter(|run| run.cell == self.index && !run.feeds.contains_key(&delivery.stream));
-            let is_from_memory = runs
-                .map(|run| self.frame.is_in(&self.cell.stages, 0, &run.stages))
-                .fold(false.into(), Expr::or);
-            let tile = self
-                .inbox
-                .dot("tile")
-                .of(exprs![self.placement.delivered(delivery).ty(), offset])
-                .call(exprs![now, is_from_memory]);
-            if delivery.is_operand {
-                self.multiply(code, delivery.stream, tile);
-                continue;
-            }
-            for &lane in self.tick.lanes.iter().filter(|lane| lane.node == delivery.stream) {
-                self.values.define(
-                    code,
-                    lane,
-                    tile.dot("load")
-                        .of(exprs![self.width(lane.node)])
-                        .call(exprs![lane.column.index(&self.unit)]),
-                );
+            let lanes = self.tick.lanes.iter().filter(|lane| lane.node == delivery.stream);
+            match delivery.part {
+                Part::Operand => {
+                    let runs = self.frame.resident.chain.runs.iter();
+                    let runs = runs
+                        .filter(|run| run.cell == self.index && !run.feeds.contains_key(&delivery.stream));
+                    let is_from_memory = runs
+                        .map(|run| self.frame.is_in(&self.cell.stages, 0, &run.stages))
+                        .fold(false.into(), Expr::or);
+                    let tile =
+                        self.inbox.dot("tile").of(exprs![self.placement.delivered(delivery).ty(), offset]);
+                    self.multiply(code, delivery.stream, tile.call(exprs![now, is_from_memory]));
+                }
+                Part::Own(first) => {
+                    let value = self.inbox.dot("read_own").of(exprs![offset]).call(exprs![now]);
+                    self.values.define(
+                        code,
+                        Lane { node: delivery.stream, column: Column::Unit(first) },
+                        value,
+                    );
+                }
+                Part::Rows => {
+                    for &lane in lanes.filter(|&&lane| !self.tick.has_own(lane)) {
+                        let read = self.inbox.dot("read").of(exprs![self.width(lane.node), offset]);
+                        self.values.define(code, lane, read.call(exprs![now, lane.column.index(&self.unit)]));
+                    }
+                }
             }
         }
     }
 
     fn multiply(&mut self, code: &mut Builder, operand: NodeId, tile: Expr) {
+        let is_shared = self.frame.group().shares > 1;
         for (product, weights) in
             self.tick.products.iter().zip(&self.weights).filter(|(product, _)| product.operand == operand)
         {
-            let starts = product.gates.iter().map(|gate| {
-                let terms =
-                    self.tick.addends[gate].iter().filter_map(|&term| self.values.take_term(code, term));
-                match terms.fold(Expr::Int(0), |sum, term| sum + term) {
-                    Expr::Int(0) => Expr::from("Value").call(exprs![0]),
-                    sum => sum,
-                }
-            });
-            let args = exprs![&tile, Expr::List(starts.collect())];
+            let starts = if is_shared {
+                product.starts(&self.tick.chained, &mut self.values)
+            } else {
+                let starts = product.gates.iter().map(|gate| {
+                    let terms =
+                        self.tick.addends[gate].iter().filter_map(|&term| self.values.take_term(code, term));
+                    match terms.fold(Expr::Int(0), |sum, term| sum + term) {
+                        Expr::Int(0) => Expr::from("Value").call(exprs![0]),
+                        sum => sum,
+                    }
+                });
+                Expr::List(starts.collect())
+            };
+            let matrix = product.matrix(self.nest);
             let gates = code.constant(
-                &self.name(code, product.matrix(self.nest), "product"),
-                weights.dot("times").call(args),
+                &self.name(code, matrix, "product"),
+                weights.dot("times").call(exprs![&tile, starts]),
             );
             product.gates.iter().enumerate().for_each(|(gate, &lane)| self.values.set(lane, gates.at(gate)));
         }
     }
 
+    fn pool(&mut self, code: &mut Builder, product: &Product) {
+        let gates: Vec<_> = self.tick.finished(product).collect();
+        let parts = Expr::List(gates.iter().map(|&gate| self.values.get(gate)).collect());
+        let pooled = wf("pooled").of(exprs!["Block", self.placement.tiles_end, gates.len()]);
+        let name = self.name(code, product.matrix(self.nest), "total");
+        let totals = code.constant(&name, pooled.call(exprs![&self.frame.block, parts]));
+        gates.into_iter().enumerate().for_each(|(at, gate)| self.values.set(gate, totals.at(at)));
+    }
+
     /// Whether the thread holds a column of a value, in the lane that starts at `start`.
     fn in_row(&self, node: NodeId, start: usize) -> Expr {
-        let (choice, group) = (self.frame.choice, self.frame.choice.layout.group);
-        let columns = choice.units.min(self.width(node) - start);
-        if columns == group.blocks * group.warps * 8 { true.into() } else { self.unit.less(columns) }
+        let (resident, group) = (self.frame.resident, self.frame.group());
+        let columns = resident.units.min(self.width(node) - start);
+        if columns == group.units() { true.into() } else { self.unit.less(columns) }
     }
 
     fn contribution(&mut self, code: &mut Builder, index: usize) -> Expr {
@@ -338,7 +344,7 @@ impl<'w> Writer<'w> {
             _ => return self.values.compute(code, Lane::new(self.nest, exchange.sent, Column::Unit(0))),
         };
         let nothing = Expr::from("Value").call(exprs![how.scoped("nothing").call(Vec::new())]);
-        lanes::covering(self.nest, exchange.sent, self.frame.choice.units).fold(
+        lanes::covering(self.nest, exchange.sent, self.frame.resident.units).fold(
             nothing,
             |total, (start, lane)| {
                 let args = exprs![total, self.in_row(exchange.sent, start), self.values.compute(code, lane)];
@@ -348,10 +354,10 @@ impl<'w> Writer<'w> {
     }
 
     fn open_outlets(&mut self, code: &mut Builder) {
-        let (frame, choice) = (self.frame, self.frame.choice);
-        for run in choice.chain.fed_by(self.index) {
-            let placement = &choice.layout.placements[run.cell];
-            for (&delivery, &offset) in choice.ticks[run.cell].inbox.iter().zip(&placement.deliveries) {
+        let (frame, resident) = (self.frame, self.frame.resident);
+        for run in resident.chain.fed_by(self.index) {
+            let placement = &frame.layout.placements[run.cell];
+            for (&delivery, &offset) in resident.ticks[run.cell].inbox.iter().zip(&placement.deliveries) {
                 let Some(&(_, node)) = run.feeds.get(&delivery.stream) else { continue };
                 let form =
                     exprs!["Block", placement.delivered(delivery).ty(), self.width(node), offset, "Link"];
@@ -367,23 +373,18 @@ impl<'w> Writer<'w> {
         }
     }
 
-    fn results(&self, code: &Builder) -> Vec<&'w Write> {
-        let nests = &code.draft.schedule.nests;
-        self.nest.writes.iter().filter(|write| !nests.is_temporary(write.target.buffer)).collect()
-    }
-
     /// The first tick at which the layer may store anything. Most layers then skip all stores with one branch.
     fn first_storing_tick(&self, code: &mut Builder, point: &[Expr]) -> Expr {
-        let last_step = (self.cell.time, Affine::from(self.frame.choice.chain.length) - 1);
-        let early = self.results(code).into_iter().filter(|write| !write.only_at.contains(&last_step));
+        let last_step = (self.cell.time, Affine::from(self.frame.resident.chain.length) - 1);
+        let early = self.cell.results.iter().filter(|write| !write.only_at.contains(&last_step));
         let stores_early = early.map(|write| {
             let pins = write
                 .only_at
                 .iter()
-                .filter(|(axis, value)| Some(*axis) == self.cell.layer && value.axes().count() == 0);
+                .filter(|(axis, value)| self.cell.is_fixed(*axis) && value.axes().count() == 0);
             code.pins_hold(&Vec::from_iter(pins.cloned()), point)
         });
-        let late = self.frame.block.dot("ticks") - self.frame.choice.layout.group.subtiles;
+        let late = self.frame.block.dot("ticks") - self.frame.group().subtiles;
         let tick = stores_early.fold(false.into(), Expr::or).select(Expr::Int(0), late);
         code.constant("first storing tick", wf("kept").call(exprs![tick]))
     }
@@ -391,7 +392,7 @@ impl<'w> Writer<'w> {
     /// Stores results, if `may_store`, and moves the carries on.
     fn finish_tick(&mut self, code: &mut Builder, now: &Expr, point: &[Expr], may_store: Expr) {
         let mut targets = Vec::new();
-        for write in self.results(code) {
+        for write in &self.cell.results {
             targets.push((
                 write.value,
                 code.address(&write.target, point),
@@ -406,7 +407,7 @@ impl<'w> Writer<'w> {
         }
         let mut stores = Vec::new();
         for (node, address, condition) in targets {
-            for (start, lane) in lanes::covering(self.nest, node, self.frame.choice.units) {
+            for (start, lane) in lanes::covering(self.nest, node, self.frame.resident.units) {
                 let (value, in_row) = (self.values.compute(code, lane), self.in_row(node, start));
                 let (address, condition) = (address.clone(), condition.clone());
                 stores.push(Store { address, condition, column: &self.unit + start, in_row, value });

@@ -3,9 +3,11 @@
 use wavefold_ir::nests::Nest;
 use wavefold_ir::{Binary, Op, Precision, Unary};
 
-use super::layout::{Group, LOADERS, Placement, Span};
+use super::group::{Group, Span};
+use super::placement::{Placement, Weights};
 use super::tick::Tick;
-use crate::products::Format;
+use crate::products::{Engine, Format};
+use crate::warpgroups::instruction_clocks;
 
 pub(super) const CLOCKS_PER_US: f64 = 1980.0;
 const LAUNCH: f64 = 4100.0;
@@ -14,6 +16,8 @@ const PASS: f64 = 4060.0;
 /// Waits, arrivals and the latency of the elementwise chain.
 const TICK: f64 = 385.0;
 const REDUCTION: f64 = 255.0;
+/// The meetings at which shares are added.
+const POOL: f64 = 120.0;
 /// A warp's round trip to L2, and what it fetches in one.
 const JOB: f64 = 820.0;
 const JOB_BYTES: f64 = 1024.0;
@@ -30,41 +34,50 @@ pub(super) struct StageCost {
 }
 
 impl StageCost {
-    pub fn new(nest: &Nest, tick: &Tick, placement: &Placement, group: Group, precision: Precision) -> Self {
-        let (warps, rivals) = (group.warps as f64, group.warps.div_ceil(4) as f64);
-        let (row_groups, lanes) = (group.rows.div_ceil(8) as f64, group.lanes() as f64);
-        // Per warp: the clocks of issuing products, their loads from shared memory, and the fragments of weights.
-        let (mut issuing, mut loads, mut fragments) = (0.0, 0.0, 0.0);
-        for (product, &(held, _)) in tick.products.iter().zip(&placement.weights) {
-            let format = placement.format(product.operand);
-            let (steps, own) = (format.steps(product.depth) as f64, product.fragments(format) as f64);
-            issuing += own * row_groups * fragment_clocks(format);
-            loads += steps * row_groups + own - held as f64;
-            fragments += own;
+    /// `loading` has the bytes that loaders move in each tick, and how many share that.
+    pub fn new(
+        nest: &Nest,
+        tick: &Tick,
+        placement: &Placement,
+        group: Group,
+        loading: (usize, usize),
+        precision: Precision,
+    ) -> Self {
+        let (warps, rivals, lanes) =
+            (group.warps() as f64, group.warps().div_ceil(4) as f64, group.lanes() as f64);
+        // Products of inputs can run while the state is on its way.
+        let (mut of_inputs, mut of_state, mut fragments) = (0.0, 0.0, 0.0);
+        for (product, &weights) in tick.products.iter().zip(&placement.weights) {
+            let is_pooled = group.shares > 1 && tick.finished(product).next().is_some();
+            let pooling = if is_pooled { POOL + placement.pool_bytes as f64 / 64.0 } else { 0.0 };
+            let total = if tick.is_of_input(product) { &mut of_inputs } else { &mut of_state };
+            *total += product_clocks(weights, group) + pooling;
+            fragments += (weights.packing.fragments() / group.shares) as f64;
         }
         let operations = tick.lanes.iter().filter_map(|lane| nest.cell[lane.node].op());
         let elementwise = lanes * operations.map(|op| issue_clocks(op, precision)).sum::<f64>();
         let sent_bytes = placement.exchanges.iter().map(|region| region.bytes).sum::<usize>() as f64;
         let phases = tick.exchanges.last().map_or(0, |last| last.phase) as f64;
         let reductions = tick.exchanges.iter().filter(|exchange| exchange.is_reduction).count() as f64;
-        let tick_bytes = placement.inbox.bytes as f64;
-        let team = group.team(placement.inbox.bytes) as f64;
 
         let exchange_bytes = sent_bytes / tick.exchanges.len().max(1) as f64;
-        // The second is the part of a carried exchange that other work does not hide.
+        // The second is the part of a carried exchange that holds the compute warps up even when they have other work.
         let (exchange, exposed) = match group.span {
             Span::OneBlock => (0.0, 0.0),
             Span::Cluster => (170.0 + 8.0 * group.blocks as f64 + exchange_bytes / 17.5, 0.48),
-            Span::ThroughL2 => (90.0 + 600.0 * (exchange_bytes / JOB_BYTES / warps).ceil(), 1.0),
+            Span::ThroughL2 => (900.0 + exchange_bytes / 20.0, 1.0),
+            Span::Copied => (2200.0 + exchange_bytes / 40.0, 0.0),
         };
-        let products = (0.23 + 0.5 * rivals) * issuing + (8.6 + warps) * loads;
-        let exchanges = (phases + exposed) * exchange + REDUCTION * reductions;
-        let busy = TICK + products + 1.16 * rivals * elementwise + exchanges;
-        let loading = (tick_bytes / JOB_BYTES / team).ceil() * team / LOADERS as f64 * JOB;
+        let others =
+            TICK + of_state + 1.16 * rivals * elementwise + REDUCTION * reductions + phases * exchange;
+        let busy = others + of_inputs + exposed * exchange;
+        let waiting = if group.span == Span::Copied { others + exchange } else { 0.0 };
+        let (loaded, team) = (loading.0 as f64, loading.1 as f64);
+        let loading = (loaded / JOB_BYTES / team).ceil() * team / group.fillers() as f64 * JOB;
         Self {
             start: PASS + 17.3 * fragments * warps,
             hop: 400.0 + 1.56 * busy,
-            step: group.subtiles as f64 * busy.max(loading),
+            step: (group.subtiles as f64 * busy.max(loading)).max(waiting),
         }
     }
 
@@ -85,6 +98,20 @@ impl StageCost {
             + position as f64 * self.hop
             + pass
     }
+}
+
+/// One product of one tick, by all warps of a block.
+fn product_clocks(Weights { packing, held, .. }: Weights, group: Group) -> f64 {
+    let (warps, rivals) = (group.warps() as f64, group.warps().div_ceil(4) as f64);
+    let (own, held) = ((packing.fragments() / group.shares) as f64, held as f64);
+    if group.engine == Engine::Warpgroup {
+        let each = held * instruction_clocks(group.rows, true)
+            + (own - held) * instruction_clocks(group.rows, false);
+        return 150.0 + rivals * each * (1 + packing.format.parts()) as f64 / 2.0;
+    }
+    let row_groups = group.rows.div_ceil(8) as f64;
+    let loads = (packing.steps() / group.shares) as f64 * row_groups + own - held;
+    (0.23 + 0.5 * rivals) * own * row_groups * fragment_clocks(packing.format) + (8.6 + warps) * loads
 }
 
 /// The clocks for which multiplying 8 rows, or the only one, by a fragment of weights occupies a scheduler.

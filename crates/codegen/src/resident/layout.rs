@@ -1,278 +1,140 @@
-//! The ways to spread a chain over a GPU, and where everything then lies in registers and shared memory.
+//! The ways to spread a chain over a GPU, each with its cost.
 
-use std::collections::BTreeMap;
+use std::fmt;
 
-use wavefold_ir::nests::NodeId;
+use wavefold_ir::nests::NodeKind;
 
-use super::chain::{Chain, Read};
-use super::tick::{Delivery, Tick};
+use super::Recurrence;
+use super::chain::Read;
+use super::cost::{CLOCKS_PER_US, StageCost};
+use super::group::Group;
+use super::placement::Placement;
+use crate::images::conversion_us;
 use crate::plan::Draft;
-use crate::products::Format;
-use crate::target::Target;
 
-pub(super) const LOADERS: usize = 4;
-pub(super) const MOST_WARPS: usize = 8;
-/// One lane watches each block of the group above.
-const MOST_BLOCKS: usize = 32;
-/// The registers per thread that loaders keep, and that compute warps then get, where they can be moved.
-pub(super) const MOVED_REGISTERS: [usize; 2] = [40, 232];
+/// When stages take several passes, each hands all steps of its launch to the next. These bound that memory.
+const LONGEST_CHUNK: usize = 128;
+const MOST_CHUNK_BYTES: usize = 16 << 20;
 
-/// What an exchange has to cross.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Span {
-    OneBlock,
-    Cluster,
-    ThroughL2,
-}
-
-/// The shape of a group, which owns one stage and `rows * subtiles` rows of the batch.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Group {
-    pub blocks: usize,
-    pub warps: usize,
-    pub span: Span,
-    /// The rows of one tick: 1 without tensor cores, else a multiple of 8.
-    pub rows: usize,
-    pub subtiles: usize,
-    /// The ticks that the inbox holds.
-    pub inbox: usize,
-}
-
-/// Where one cell keeps things. Positions are bytes into shared memory.
 #[derive(Clone, Debug)]
-pub(super) struct Placement {
-    /// The format of each operand.
-    formats: BTreeMap<NodeId, Format>,
-    pub inbox: Region,
-    /// Where each delivery starts within a slot of the inbox.
-    pub deliveries: Vec<usize>,
-    pub exchanges: Vec<Region>,
-    pub tiles_end: usize,
-    /// For each product, its fragments in registers and where the others lie.
-    pub weights: Vec<(usize, usize)>,
-    pub end: usize,
+pub(crate) struct Layout {
+    pub(super) group: Group,
+    pub(super) placements: Vec<Placement>,
+    /// The loaders that share a tick.
+    pub(super) team: usize,
+    /// One pass has a group for each of these stages and each of these tiles of the batch.
+    pub(super) stages: usize,
+    pub(super) tiles: usize,
+    /// The steps of a launch that has several passes.
+    pub(super) chunk: usize,
+    /// A call takes the first, and the second for each step.
+    us: [f64; 2],
 }
 
-/// Slots of equal size.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Region {
-    pub at: usize,
-    pub bytes: usize,
-    pub first_barrier: usize,
-}
-
-impl Group {
-    /// Every group for this many units and rows, with the deepest inbox.
-    pub fn all(target: &Target, units: usize, batch: usize) -> Vec<Self> {
-        let (chunks, mut groups) = (units.div_ceil(8), Vec::new());
-        for blocks in 1..=MOST_BLOCKS.min(chunks) {
-            let warps = chunks.div_ceil(blocks);
-            let span = match target.resident_clusters.get(blocks) {
-                _ if blocks == 1 => Span::OneBlock,
-                Some(1..) => Span::Cluster,
-                _ => Span::ThroughL2,
-            };
-            if warps > MOST_WARPS || chunks.div_ceil(warps) < blocks {
-                continue;
-            }
-            let tiles = [1, 8, 16, 24, 32]
-                .into_iter()
-                .flat_map(|rows| [1, 2, 3, 4, 6, 8].map(|subtiles| (rows, subtiles)));
-            let useful = tiles.filter(|&(rows, subtiles)| rows * (subtiles - 1) < batch && rows < batch + 8);
-            groups.extend(useful.map(|(rows, subtiles)| Self {
-                blocks,
-                warps,
-                span,
-                rows,
-                subtiles,
-                inbox: 4,
-            }));
-        }
-        groups
-    }
-
-    /// The rows of a tick that one thread holds.
-    pub fn lanes(self) -> usize {
-        self.rows.div_ceil(4)
-    }
-
-    /// How many loaders share a tick. The smaller the ticks, the sooner they pass and the more must be under way.
-    /// Each team keeps to its own slots of the inbox.
-    pub fn team(self, tick_bytes: usize) -> usize {
-        let suits = |&team: &usize| tick_bytes < 1536 * team && self.inbox.is_multiple_of(LOADERS / team);
-        [1, 2].into_iter().find(suits).unwrap_or(LOADERS)
-    }
-
-    pub fn moves_registers(self, target: &Target) -> bool {
-        self.warps > LOADERS && target.moves_registers()
-    }
-
-    /// Registers move between sets of four warps, so those are then completed with idle ones.
-    pub fn threads(self, target: &Target) -> usize {
-        32 * (LOADERS + if self.moves_registers(target) { MOST_WARPS } else { self.warps })
-    }
-
-    fn registers(self, target: &Target) -> usize {
-        match self.warps {
-            ..=LOADERS => 255,
-            _ if target.moves_registers() => MOVED_REGISTERS[1],
-            _ => 168,
-        }
-    }
-
-    /// How many such groups the GPU holds at once.
-    pub fn resident(self, target: &Target) -> usize {
-        if self.span == Span::Cluster {
-            target.resident_clusters[self.blocks]
-        } else {
-            target.sm_count / self.blocks
-        }
-    }
-
-    /// The barriers that come first in shared memory, for the cell that needs most.
-    pub fn barriers(self, ticks: &[Tick]) -> usize {
-        let slots = |tick: &Tick| tick.exchanges.iter().map(|exchange| exchange.slots(self.subtiles)).sum();
-        2 * self.inbox + ticks.iter().map(slots).max().filter(|_| self.span == Span::Cluster).unwrap_or(0)
-    }
-}
-
-/// Whether each operand of a cell may be held in f16 with a scale, in precisions that promise more range.
-pub(super) fn fit_f16(draft: &Draft, chain: &Chain, index: usize, tick: &Tick) -> BTreeMap<NodeId, bool> {
-    let cell = &chain.cells[index];
-    let nest = &draft.schedule.nests.nests[cell.nest];
-    let ends_rows = draft.schedule.nests.row_length(cell.nest).is_some_and(|row| row.is_forward);
-    let fits = |operand: NodeId| {
-        // What comes from memory gets a scale per row; what a cell computes must make do with the fixed one.
-        let computed: Vec<_> = match cell.reads.get(&operand) {
-            Some(Read::Stream(_)) => chain
-                .runs
-                .iter()
-                .filter(|run| run.cell == index)
-                .filter_map(|run| run.feeds.get(&operand).copied())
-                .collect(),
-            // What a row carries beyond its end may be its initial state, but this cell's products of that go unused.
-            Some(Read::Carry { next, .. }) if ends_rows => vec![(index, nest.cell[*next].args()[1])],
-            Some(Read::Carry { next, .. }) => vec![(index, *next)],
-            _ => vec![(index, operand)],
+impl Recurrence {
+    /// Every layout that fits.
+    pub fn layouts(&self, draft: &Draft) -> Vec<Layout> {
+        let (nests, batch) = (&draft.schedule.nests.nests, self.chain.rows(&draft.sizes));
+        let heads = self
+            .chain
+            .cells
+            .iter()
+            .zip(&self.ticks)
+            .map(|(cell, tick)| tick.head(&nests[cell.nest], self.units));
+        let head = heads.reduce(|a, b| a.filter(|_| a == b)).flatten();
+        // Shares that own no rows compute on with partial sums, which a look-up would report as a bad index.
+        let mut nodes = self.chain.cells.iter().flat_map(|cell| nests[cell.nest].cell.values());
+        let looks_up = nodes.any(|node| matches!(node.kind, NodeKind::Lookup(_)));
+        let converted = self.converted_width(draft);
+        let groups = Group::all(&draft.request.target, self.units, head, batch).into_iter();
+        let groups = groups
+            .filter(|group| (group.shares == 1 || !looks_up) && (converted > 0 || !group.copies_inputs));
+        let with_deepest_inbox = |group: Group| {
+            (2..=group.inbox).rev().find_map(|inbox| self.lay_out(draft, Group { inbox, ..group }, converted))
         };
-        let mut products = nest.products().filter(|&(_, left, _)| left == operand);
-        computed.is_empty()
-            || computed.iter().all(|&(cell, value)| draft.ranges.is_bounded(chain.cells[cell].nest, value))
-                && products.all(|(product, ..)| draft.ranges.meets_bias(nest, product))
-    };
-    tick.products.iter().map(|product| (product.operand, fits(product.operand))).collect()
-}
+        groups.filter_map(with_deepest_inbox).collect()
+    }
 
-impl Placement {
-    /// None if the cell does not fit.
-    pub fn new(
-        draft: &Draft,
-        chain: &Chain,
-        index: usize,
-        ticks: &[Tick],
-        fit_f16: &BTreeMap<NodeId, bool>,
-        group: Group,
-    ) -> Option<Self> {
-        let (tick, target) = (&ticks[index], &draft.request.target);
-        let width =
-            |node: NodeId| draft.schedule.nests.nests[chain.cells[index].nest].cell[node].shape.width();
-        let format = |fits: bool| {
-            if group.rows == 1 { Format::Fma } else { Format::new(draft.request.precision, fits) }
-        };
-        let formats: BTreeMap<_, _> =
-            fit_f16.iter().map(|(&operand, &fits)| (operand, format(fits))).collect();
+    /// The numbers in each row and step of the operands that come from memory.
+    fn converted_width(&self, draft: &Draft) -> usize {
+        let widths = self.chain.runs.iter().flat_map(|run| {
+            let cell = &self.chain.cells[run.cell];
+            let operands = self.ticks[run.cell].operands().filter(|stream| !run.feeds.contains_key(stream));
+            let operands = operands.filter(|stream| matches!(cell.reads[stream], Read::Stream(Some(_))));
+            operands.map(|stream| {
+                run.stages.len() * draft.schedule.nests.nests[cell.nest].cell[stream].shape.width()
+            })
+        });
+        widths.sum()
+    }
 
-        let mut inbox =
-            Region { at: (8 * group.barriers(ticks)).next_multiple_of(128), bytes: 0, first_barrier: 0 };
-        let mut deliveries = Vec::new();
-        for &delivery in &tick.inbox {
-            deliveries.push(inbox.bytes);
-            inbox.bytes += delivered(&formats, delivery).tile_bytes(group.rows, width(delivery.stream));
-        }
-        let (mut end, mut first_barrier, mut exchanges) =
-            (inbox.at + group.inbox * inbox.bytes, 2 * group.inbox, Vec::new());
-        for exchange in &tick.exchanges {
-            let chunks = group.blocks * group.warps;
-            let bytes = if exchange.is_reduction {
-                chunks * group.lanes().next_power_of_two() * 16
-            } else {
-                formats[&exchange.node].tile_bytes(group.rows, chunks * 8)
+    fn lay_out(&self, draft: &Draft, group: Group, converted: usize) -> Option<Layout> {
+        let (chain, cells) = (&self.chain, 0..self.chain.cells.len());
+        let placements: Vec<_> =
+            cells.map(|cell| Placement::new(draft, self, cell, group)).collect::<Option<_>>()?;
+        let loads: Vec<_> = chain
+            .runs
+            .iter()
+            .map(|run| placements[run.cell].loaded_bytes(&self.ticks[run.cell], run, group))
+            .collect();
+        let team = group.team(loads.iter().copied().max()?);
+        let costs = chain.runs.iter().zip(loads).map(|(run, loaded)| {
+            let nest = &draft.schedule.nests.nests[chain.cells[run.cell].nest];
+            StageCost::new(
+                nest,
+                &self.ticks[run.cell],
+                &placements[run.cell],
+                group,
+                (loaded, team),
+                draft.request.precision,
+            )
+        });
+        let cost = costs.reduce(StageCost::slower)?;
+        let (batch, steps) = (chain.rows(&draft.sizes), chain.length.get(&draft.sizes));
+        let (room, all_tiles) =
+            (group.resident(&draft.request.target), batch.div_ceil(group.rows * group.subtiles));
+        let tick_bytes = placements.iter().map(|placement| placement.inbox.bytes).max()?;
+        let splits = (1..=chain.stages().min(room)).map(|stages| {
+            let waves = all_tiles.div_ceil(room / stages);
+            let tiles = all_tiles.div_ceil(waves);
+            let fitting = MOST_CHUNK_BYTES / (tiles * group.subtiles * tick_bytes).max(1);
+            let chunk = 1 << fitting.clamp(1, LONGEST_CHUNK).ilog2();
+            let us = |steps: usize| {
+                let each = if stages < chain.stages() { steps.min(chunk) } else { steps };
+                let launches = waves as f64 * steps as f64 / each as f64;
+                let converting = if group.copies_inputs {
+                    conversion_us(draft, batch as f64 * (steps * converted) as f64)
+                } else {
+                    0.0
+                };
+                converting + launches * cost.launch(chain.stages(), stages, each) / CLOCKS_PER_US
             };
-            exchanges.push(Region { at: end, bytes, first_barrier });
-            end += exchange.slots(group.subtiles) * bytes;
-            first_barrier += exchange.slots(group.subtiles);
-        }
-
-        let tiles_end = end;
-        let mut spare =
-            group.registers(target).checked_sub(working_registers(chain, index, tick, &formats, group))? / 4;
-        // Products share the registers evenly, so that none is held up by shared memory alone.
-        let fragments = tick.products.iter().map(|product| product.fragments(formats[&product.operand]));
-        let (mut waiting, mut weights) = (fragments.clone().sum::<usize>(), Vec::new());
-        for fragments in fragments {
-            let held = fragments.min(spare * fragments / waiting);
-            weights.push((held, end));
-            (spare, waiting) = (spare - held, waiting - fragments);
-            end += (fragments - held) * group.warps * 32 * 16;
-        }
-        (end <= target.shared_bytes).then_some(Self {
-            formats,
-            inbox,
-            deliveries,
-            exchanges,
-            tiles_end,
-            weights,
-            end,
-        })
-    }
-
-    pub fn format(&self, operand: NodeId) -> Format {
-        self.formats[&operand]
-    }
-
-    pub fn delivered(&self, delivery: Delivery) -> Format {
-        delivered(&self.formats, delivery)
+            let per_step = (us(steps) - us(1)) / (steps - 1).max(1) as f64;
+            (stages, tiles, chunk, [us(1) - per_step, per_step])
+        });
+        let total = |[fixed, per_step]: [f64; 2]| fixed + steps as f64 * per_step;
+        let (stages, tiles, chunk, us) = splits.min_by(|a, b| total(a.3).total_cmp(&total(b.3)))?;
+        Some(Layout { group, placements, team, stages, tiles, chunk, us })
     }
 }
 
-fn delivered(formats: &BTreeMap<NodeId, Format>, delivery: Delivery) -> Format {
-    if delivery.is_operand { formats[&delivery.stream] } else { Format::Whole }
+impl Layout {
+    pub fn estimate_us(&self, steps: usize) -> f64 {
+        self.us[0] + steps as f64 * self.us[1]
+    }
+
+    pub(super) fn blocks(&self) -> usize {
+        self.stages * self.tiles * self.group.blocks
+    }
 }
 
-/// An estimate of the registers that a thread needs beside its weights.
-fn working_registers(
-    chain: &Chain,
-    index: usize,
-    tick: &Tick,
-    formats: &BTreeMap<NodeId, Format>,
-    group: Group,
-) -> usize {
-    const ADDRESSES_AND_COUNTERS: usize = 28;
-    let (mut per_row, mut per_thread, mut in_flight) = (0, 0, 0);
-    for lane in &tick.lanes {
-        match chain.cells[index].reads.get(&lane.node) {
-            Some(Read::Constant | Read::Position) => per_thread += 1,
-            Some(Read::Carry { .. }) => per_row += group.subtiles,
-            Some(Read::Stream(_)) => per_row += 1,
-            None => {}
-        }
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { stages, tiles, group, .. } = self;
+        write!(
+            f,
+            "{stages} layers at once, {tiles} batch tiles per launch, on {} blocks\n{group}",
+            self.blocks()
+        )
     }
-    for product in &tick.products {
-        let format = formats[&product.operand];
-        let second_sums = if format == Format::SplitF16 || group.lanes() * product.pairs() < 8 {
-            2 * product.pairs() * group.lanes()
-        } else {
-            0
-        };
-        let fragments = product.pairs()
-            * match format {
-                Format::SplitTf32 => 30,
-                Format::SplitF16 => 14,
-                _ => 8,
-            };
-        per_row += 2 * product.pairs();
-        per_thread += if format.is_scaled() { product.gates.len() } else { 0 };
-        in_flight = in_flight.max(second_sums + fragments);
-    }
-    ADDRESSES_AND_COUNTERS + per_row * group.lanes() + per_thread + in_flight
 }

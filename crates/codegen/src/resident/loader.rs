@@ -2,12 +2,11 @@
 
 use super::chain::{Read, Run};
 use super::kernel::Frame;
-use super::layout::LOADERS;
-use super::tick::LoaderAction;
+use super::tick::{Delivery, LoaderAction, Part};
 use crate::kernel::{Builder, Expr, exprs};
 
 pub(super) fn write(code: &mut Builder, frame: &Frame, run: &Run) {
-    let (chain, placement) = (&frame.choice.chain, &frame.choice.layout.placements[run.cell]);
+    let (chain, placement) = (&frame.resident.chain, &frame.layout.placements[run.cell]);
     let cell = &chain.cells[run.cell];
     let nest = &code.draft.schedule.nests.nests[cell.nest];
     let from = if run.feeds.is_empty() { "memory" } else { "the layer below" };
@@ -31,7 +30,7 @@ pub(super) fn write(code: &mut Builder, frame: &Frame, run: &Run) {
         code.variable("above", link)
     });
 
-    let turns = (inbox.dot("first_tick").call(Vec::new()), LOADERS / frame.choice.layout.team);
+    let turns = (inbox.dot("first_tick").call(Vec::new()), frame.group().fillers() / frame.layout.team);
     frame.each_tick(code, cell, &point, turns, |code, tick, point| {
         for action in LoaderAction::ALL {
             match (action, &above) {
@@ -46,22 +45,32 @@ pub(super) fn write(code: &mut Builder, frame: &Frame, run: &Run) {
                 }
                 (LoaderAction::AwaitRoom, None) => {}
                 (LoaderAction::Fetch, _) => {
-                    for (&delivery, &offset) in
-                        frame.choice.ticks[run.cell].inbox.iter().zip(&placement.deliveries)
-                    {
-                        let (how, from) = match (&cell.reads[&delivery.stream], &below) {
-                            (_, Some(below)) if run.feeds.contains_key(&delivery.stream) => {
-                                ("receive", below.clone())
+                    let deliveries = &frame.resident.ticks[run.cell].inbox;
+                    for (&delivery, &offset) in deliveries.iter().zip(&placement.deliveries) {
+                        let (Delivery { stream, part }, width) =
+                            (delivery, nest.cell[delivery.stream].shape.width());
+                        let rows = exprs![placement.delivered(delivery).ty(), width, offset];
+                        let image =
+                            frame.conversions.get(&(run.cell, stream)).filter(|_| part == Part::Operand);
+                        let (how, form, from) = match (&cell.reads[&stream], &below, image, part) {
+                            (_, Some(below), ..) if run.feeds.contains_key(&stream) => {
+                                ("receive", rows, below.clone())
                             }
-                            (Read::Stream(Some(memory)), _) => ("load", code.source(memory, point).of_row()),
+                            (_, _, Some(image), _) => ("copy", exprs![offset], image.at(code, point)),
+                            (Read::Stream(Some(memory)), .., Part::Own(first)) => (
+                                "load_own",
+                                exprs![width, first, offset],
+                                code.source(memory, point).of_row(),
+                            ),
+                            (Read::Stream(Some(memory)), ..) => {
+                                ("load", rows, code.source(memory, point).of_row())
+                            }
                             _ => unreachable!("a stream comes from below or from memory"),
                         };
-                        let form = exprs![
-                            placement.delivered(delivery).ty(),
-                            nest.cell[delivery.stream].shape.width(),
-                            offset
-                        ];
                         code.run(inbox.dot(how).of(form).call(exprs![tick, from]));
+                    }
+                    if deliveries.iter().any(|delivery| matches!(delivery.part, Part::Own(_))) {
+                        code.run(inbox.dot("expect_own").call(exprs![tick]));
                     }
                 }
                 (LoaderAction::Deliver, _) => code.run(inbox.dot("deliver").call(exprs![tick])),

@@ -1,7 +1,8 @@
 //! A resident kernel's synchronisation as plain data, so that it can be checked without a GPU.
 
+pub use super::group::Span;
 pub use super::tick::{Action, LoaderAction};
-use super::{RING, Resident, layout};
+use super::{RING, Resident};
 use crate::Plan;
 
 /// The waits, signals and slots of one launch, for one tile of the batch.
@@ -9,15 +10,20 @@ use crate::Plan;
 #[allow(missing_docs)]
 pub struct Protocol {
     pub blocks: usize,
-    pub warps: usize,
+    /// The compute warps of a block are `shares` for each of these.
+    pub chunks: usize,
+    pub shares: usize,
+    /// The shares that send and hand over. The others only add to their sums.
+    pub owners: usize,
+    /// Those that fill the inbox.
     pub loaders: usize,
+    pub couriers: usize,
     /// The loaders that share a tick.
     pub team: usize,
     pub subtiles: usize,
     pub inbox: usize,
     pub ring: usize,
-    /// Whether exchanges are tagged words in global memory, which each block copies as it waits.
-    pub through_l2: bool,
+    pub span: Span,
     /// The stages that run at once. If there are more, the groups take them in passes.
     pub groups: usize,
     pub stages: Vec<Stage>,
@@ -33,6 +39,8 @@ pub struct Stage {
     pub exchanges: Vec<(usize, usize)>,
     /// Whether it gets values from the stage below.
     pub is_fed: bool,
+    /// Whether some of its inputs land after the loaders have moved on.
+    pub copies_inputs: bool,
 }
 
 impl Plan {
@@ -44,30 +52,33 @@ impl Plan {
 
 impl Resident {
     fn protocol(&self) -> Protocol {
-        let (choice, group) = (&self.choice, self.choice.layout.group);
-        let runs = choice.chain.runs.iter().flat_map(|run| run.stages.clone().map(move |_| run));
+        let (Self { recurrence, layout, .. }, group) = (self, self.layout.group);
+        let runs = recurrence.chain.runs.iter().flat_map(|run| run.stages.clone().map(move |_| run));
         let stages = runs.map(|run| {
-            let tick = &choice.ticks[run.cell];
-            let exchanges = tick.exchanges.iter().map(|exchange| {
-                (exchange.slots(group.subtiles), if exchange.phase == 0 { group.subtiles } else { 0 })
-            });
+            let tick = &recurrence.ticks[run.cell];
+            let carried = tick.exchanges.iter().map(|exchange| exchange.phase == 0);
             Stage {
                 loader: LoaderAction::ALL.into(),
-                compute: tick.actions(group.subtiles),
-                exchanges: exchanges.collect(),
+                compute: tick.actions(group),
+                exchanges: carried.map(|is| (group.slots(is), if is { group.subtiles } else { 0 })).collect(),
                 is_fed: !run.feeds.is_empty(),
+                copies_inputs: layout.placements[run.cell].loaded_bytes(tick, run, group)
+                    < layout.placements[run.cell].inbox.bytes,
             }
         });
         Protocol {
             blocks: group.blocks,
-            warps: group.warps,
-            loaders: layout::LOADERS,
-            team: choice.layout.team,
+            chunks: group.chunks,
+            shares: group.shares,
+            owners: group.owners(),
+            loaders: group.fillers(),
+            couriers: group.couriers(),
+            team: layout.team,
             subtiles: group.subtiles,
             inbox: group.inbox,
             ring: RING,
-            through_l2: group.span == layout::Span::ThroughL2,
-            groups: choice.layout.stages,
+            span: group.span,
+            groups: layout.stages,
             stages: stages.collect(),
         }
     }

@@ -56,7 +56,7 @@ impl Ends {
         let is_chosen_by_layer = match &ends.position {
             Source::At(_) => true,
             Source::Pick { index, options, otherwise } => {
-                index.axes().all(|axis| Some(axis) == cell.layer)
+                index.axes().all(|axis| cell.is_fixed(axis))
                     && options.iter().chain([&**otherwise]).all(|option| option.as_access().is_some())
             }
         };

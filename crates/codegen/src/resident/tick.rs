@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use wavefold_ir::nests::{Nest, NodeId};
-use wavefold_ir::{Arena, Binary, Op};
+use wavefold_ir::{Arena, Op};
 
 use super::chain::{Chain, Read};
-use crate::lanes::{self, Column, Lane};
+use super::group::{Group, Span};
+use crate::lanes::{self, Column, Lane, Uses};
 use crate::plan::Draft;
-use crate::products::Product;
+use crate::products::{self, Product};
 
 #[derive(Clone, Debug)]
 pub(super) struct Tick {
@@ -16,6 +17,8 @@ pub(super) struct Tick {
     pub products: Vec<Product>,
     /// For each gate, the terms that are only ever added to it, so that its sum can start from them.
     pub addends: BTreeMap<Lane, Vec<Lane>>,
+    /// What is used instead when warps have shares, since every share would add those terms.
+    pub chained: BTreeMap<Lane, Lane>,
     pub inbox: Vec<Delivery>,
     /// In the order of their phases.
     pub exchanges: Vec<Exchange>,
@@ -25,7 +28,17 @@ pub(super) struct Tick {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Delivery {
     pub stream: NodeId,
-    pub is_operand: bool,
+    pub part: Part,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Part {
+    /// Whole rows, as they are.
+    Rows,
+    /// The block's own units of the columns from this one on.
+    Own(usize),
+    /// Whole rows, as a product takes them.
+    Operand,
 }
 
 /// A value that every warp of a group contributes to and needs.
@@ -53,10 +66,12 @@ pub enum Action {
     Send(usize),
     /// Waits for everyone's contribution of this tick.
     Await(usize),
-    /// Waits for everyone's contribution of the previous tick.
+    /// Waits for everyone's contribution of the previous tick or, if they are copied, of the sub-tile's previous step.
     AwaitPrevious(usize),
     /// Reads an exchange: of this tick, or if it is carried, of the sub-tile's previous step.
     Use(usize),
+    /// Adds up the shares of this product.
+    Pool(usize),
     /// Sends values to the stage above.
     HandOver,
 }
@@ -109,18 +124,14 @@ fn handed_over(chain: &Chain, cell: usize) -> impl Iterator<Item = NodeId> {
 
 impl Tick {
     pub fn new(draft: &Draft, chain: &Chain, index: usize, units: usize) -> Self {
-        let (cell, nests) = (&chain.cells[index], &draft.schedule.nests);
-        let nest = &nests.nests[cell.nest];
+        let cell = &chain.cells[index];
+        let nest = &draft.schedule.nests.nests[cell.nest];
         let next_of = |node: NodeId| {
             if let Some(Read::Carry { next, .. }) = cell.reads.get(&node) { Some(*next) } else { None }
         };
         let is_stream = |node: NodeId| matches!(cell.reads.get(&node), Some(Read::Stream(_)));
 
-        let stored = nest
-            .writes
-            .iter()
-            .filter(|write| !nests.is_temporary(write.target.buffer))
-            .map(|write| write.value);
+        let stored = cell.results.iter().map(|write| write.value);
         let carried = cell.reads.keys().filter_map(|&node| next_of(node));
         let roots: Vec<_> = stored
             .chain(carried)
@@ -138,15 +149,11 @@ impl Tick {
             (None, _) => Vec::from_iter(next_of(lane.node).map(|node| Lane { node, ..lane })),
             _ => lane.arguments(nest),
         };
-        let lanes = lanes::closure(roots.iter().copied(), needs);
+        let uses = Uses::new(roots, needs);
+        let lanes = uses.lanes();
         let products = Product::among(draft, nest, lanes.iter().copied());
-        let mut users: BTreeMap<_, Vec<_>> = roots.iter().map(|&root| (root, vec![None])).collect();
-        for &lane in &lanes {
-            needs(lane).into_iter().for_each(|needed| users.entry(needed).or_default().push(Some(lane)));
-        }
-        let only_user = |lane: Lane| if let [user] = users[&lane][..] { user } else { None };
         let gates = products.iter().flat_map(|product| &product.gates);
-        let addends = gates.map(|&gate| (gate, addends(nest, gate, &only_user))).collect();
+        let addends = gates.map(|&gate| (gate, addends(nest, gate, &uses))).collect();
 
         let phase = phases(nest, &|node| is_stream(node) || next_of(node).is_some());
         let operands = products.iter().filter(|product| !is_stream(product.operand)).map(|product| {
@@ -170,26 +177,75 @@ impl Tick {
         });
         let exchanges = Vec::from_iter(operands.chain(reductions).collect::<BTreeSet<_>>());
 
-        let uses = products
-            .iter()
-            .map(|product| (product.operand, true))
-            .chain(lanes.iter().map(|lane| (lane.node, false)));
-        let inbox: BTreeSet<_> = uses
-            .filter(|&(node, _)| is_stream(node))
-            .map(|(stream, is_operand)| Delivery { stream, is_operand })
-            .collect();
-        Self { lanes, products, addends, inbox: Vec::from_iter(inbox), exchanges }
+        let is_fed = |node| chain.runs.iter().any(|run| run.cell == index && run.feeds.contains_key(&node));
+        let part = |lane: &Lane| match lane.column {
+            Column::Unit(first) if !is_fed(lane.node) => Part::Own(first),
+            _ => Part::Rows,
+        };
+        let wanted = products.iter().map(|product| (product.operand, Part::Operand));
+        let wanted = wanted.chain(lanes.iter().map(|lane| (lane.node, part(lane))));
+        let inbox =
+            wanted.filter(|&(node, _)| is_stream(node)).map(|(stream, part)| Delivery { stream, part });
+        let inbox = Vec::from_iter(inbox.collect::<BTreeSet<_>>());
+
+        let mut tick = Self { lanes, products, addends, chained: BTreeMap::new(), inbox, exchanges };
+        let multiplied = tick.exchanges.iter().filter(|it| !it.is_reduction).map(|it| it.node);
+        let in_order = tick
+            .operands()
+            .chain(multiplied)
+            .flat_map(|node| tick.products.iter().filter(move |it| it.operand == node));
+        tick.chained = products::chained(nest, in_order, &uses);
+        tick
     }
 
-    pub fn actions(&self, subtiles: usize) -> Vec<Action> {
+    /// The streams that are multiplied.
+    pub fn operands(&self) -> impl Iterator<Item = NodeId> {
+        self.inbox.iter().filter(|delivery| delivery.part == Part::Operand).map(|delivery| delivery.stream)
+    }
+
+    /// Whether a lane is delivered on its own.
+    pub fn has_own(&self, Lane { node, column }: Lane) -> bool {
+        matches!(column, Column::Unit(first) if self.inbox.contains(&Delivery { stream: node, part: Part::Own(first) }))
+    }
+
+    /// Whether a product needs no exchange.
+    pub fn is_of_input(&self, product: &Product) -> bool {
+        self.operands().any(|stream| stream == product.operand)
+    }
+
+    /// The gates of a product that no later one starts from.
+    pub fn finished(&self, product: &Product) -> impl Iterator<Item = Lane> {
+        product.gates.iter().copied().filter(|gate| self.chained.values().all(|earlier| earlier != gate))
+    }
+
+    /// The units of a head, if each needs nothing of the others: all that is exchanged meets only diagonal blocks.
+    pub fn head(&self, nest: &Nest, units: usize) -> Option<usize> {
+        self.exchanges.iter().all(|exchange| !exchange.is_reduction).then_some(())?;
+        let exchanged = self.products.iter().filter(|product| !self.is_of_input(product));
+        let heads = exchanged.flat_map(|product| &product.gates).map(|gate| {
+            let [blocks, depth, columns] = nest.cell[nest.cell[gate.node].args()[1]].shape.as_matrix()?;
+            (gate.column == Column::Unit(0) && depth == columns && blocks * depth == units).then_some(depth)
+        });
+        heads.reduce(|a, b| a.filter(|_| a == b))?
+    }
+
+    /// The exchanges in the order in which they are sent.
+    pub fn sent(&self, group: Group) -> impl Iterator<Item = usize> {
+        self.actions(group)
+            .into_iter()
+            .filter_map(|action| if let Action::Send(index) = action { Some(index) } else { None })
+    }
+
+    pub fn actions(&self, group: Group) -> Vec<Action> {
         let in_phase = |phase: usize| {
             (0..self.exchanges.len()).filter(move |&index| self.exchanges[index].phase == phase)
         };
         // A carried exchange is awaited as late as it can be, so that it arrives meanwhile: with several sub-tiles
         // the previous tick is another one's.
         let awaits = || in_phase(0).map(Action::AwaitPrevious);
+        let awaits_own = group.subtiles == 1 || group.span == Span::Copied;
         let mut actions = vec![Action::AwaitInbox, Action::ReadInbox, Action::ReleaseInbox];
-        actions.extend(awaits().filter(|_| subtiles == 1).chain(in_phase(0).map(Action::Use)));
+        actions.extend(awaits().filter(|_| awaits_own).chain(in_phase(0).map(Action::Use)));
         for phase in 1..=self.exchanges.last().map_or(0, |last| last.phase) {
             actions.extend(
                 [Action::Send, Action::Await, Action::Use]
@@ -197,28 +253,35 @@ impl Tick {
                     .flat_map(|act| in_phase(phase).map(act)),
             );
         }
-        actions.extend(awaits().filter(|_| subtiles > 1).chain(in_phase(0).map(Action::Send)));
+        actions.extend(awaits().filter(|_| !awaits_own).chain(in_phase(0).map(Action::Send)));
         actions.push(Action::HandOver);
         actions
+            .into_iter()
+            .flat_map(|action| [action].into_iter().chain(self.pools_after(action, group)))
+            .collect()
     }
-}
 
-impl Exchange {
-    /// How many of its ticks are alive at once.
-    pub fn slots(self, subtiles: usize) -> usize {
-        if self.phase == 0 { subtiles + 1 } else { 2 }
+    fn pools_after(&self, action: Action, group: Group) -> impl Iterator<Item = Action> {
+        let is_done = move |product: &Product| match action {
+            Action::ReleaseInbox => self.is_of_input(product),
+            Action::Use(index) => {
+                !self.exchanges[index].is_reduction && self.exchanges[index].node == product.operand
+            }
+            _ => false,
+        };
+        let pooled = self.products.iter().enumerate().filter(move |(_, product)| {
+            group.shares > 1 && is_done(product) && self.finished(product).next().is_some()
+        });
+        pooled.map(|(index, _)| Action::Pool(index))
     }
 }
 
 /// Follows a value through the sums and slices that are its only use, and collects their other terms.
-fn addends(nest: &Nest, mut value: Lane, only_user: &dyn Fn(Lane) -> Option<Lane>) -> Vec<Lane> {
+fn addends(nest: &Nest, mut value: Lane, uses: &Uses) -> Vec<Lane> {
     let mut terms = Vec::new();
-    while let Some(user) = only_user(value) {
-        if !matches!(nest.cell[user.node].op(), Some(Op::Binary(Binary::Add) | Op::Slice { .. })) {
-            break;
-        }
+    for user in products::sums_of(nest, value, uses) {
         terms.extend(
-            user.arguments(nest).into_iter().filter(|&term| term != value && only_user(term).is_some()),
+            user.arguments(nest).into_iter().filter(|&term| term != value && uses.only(term).is_some()),
         );
         value = user;
     }

@@ -8,8 +8,11 @@ use wavefold_ir::{Arena, Extent, Op};
 
 use super::Variant;
 use super::library::{Call, Staging};
+use super::operands::Operands;
+use crate::images::Images;
 use crate::lanes;
 use crate::plan::{Draft, Scratch, ScratchId};
+use crate::products::packable;
 
 pub(super) struct Cuts<'a> {
     pub nest: &'a Nest,
@@ -23,10 +26,18 @@ pub(super) struct Cuts<'a> {
     pub level: Arena<NodeId, usize>,
     pub calls: Vec<Call>,
     pub staged: BTreeMap<NodeId, Staging>,
+    /// The operands of warpgroups that are gathered at each hyperplane, with an image for each cell.
+    pub gathered: BTreeMap<NodeId, Images>,
 }
 
 impl<'a> Cuts<'a> {
-    pub fn new(draft: &mut Draft<'a>, wavefront: &Wavefront, member: &Member, variant: Variant) -> Self {
+    pub fn new(
+        draft: &mut Draft<'a>,
+        wavefront: &Wavefront,
+        member: &Member,
+        variant: Variant,
+        operands: &Operands,
+    ) -> Self {
         let nest = &draft.schedule.nests.nests[member.nest];
         let (rows, cells) = member.rows_and_cells(&draft.schedule.nests);
         let (kept, staged) = (BTreeMap::new(), BTreeMap::new());
@@ -40,9 +51,11 @@ impl<'a> Cuts<'a> {
             level: Arena::default(),
             calls: Vec::new(),
             staged,
+            gathered: BTreeMap::new(),
         };
         let by_library = nest.products().filter(|&(product, ..)| {
-            variant != Variant::Generated && Call::is_possible(draft, &cuts, product)
+            matches!(variant, Variant::LibraryFused | Variant::LibraryUnfused)
+                && Call::is_possible(draft, &cuts, product)
         });
         let by_library: BTreeSet<_> = by_library.map(|(product, ..)| product).collect();
 
@@ -58,16 +71,28 @@ impl<'a> Cuts<'a> {
             }
             cuts.calls.push(Call::new(draft, &cuts, product));
         }
+        if let Variant::Warpgroups(tiling) = variant {
+            let packed = nest.products().filter(|&(product, ..)| packable(draft, nest, product).is_some());
+            let lefts: BTreeSet<_> = packed.map(|(_, left, _)| left).collect();
+            for operand in lefts.into_iter().filter(|&left| !operands.is_direct(member.nest, left)) {
+                let (shape, name) = (&nest.cell[operand].shape, lanes::name(draft, nest, operand));
+                let extents =
+                    |axes: &[usize]| Vec::from_iter(axes.iter().map(|&axis| nest.axes[axis].extent));
+                let rows = [extents(&cuts.rows), vec![Extent::Fixed(shape.rows())]].concat();
+                let images =
+                    Images::new(draft, &name, tiling.form(draft, shape.width()), extents(&cuts.cells), rows);
+                cuts.gathered.insert(operand, images);
+            }
+        }
         for (id, node) in nest.cell.iter() {
             let level = if by_library.contains(&id) {
                 let operand = node.args()[0];
                 if cuts.staged[&operand].forwarded.is_some() { 0 } else { cuts.stored_at(operand) + 1 }
             } else {
-                node.args()
-                    .iter()
-                    .map(|&arg| cuts.level[arg] + usize::from(cuts.kept.contains_key(&arg)))
-                    .max()
-                    .unwrap_or(0)
+                let awaits_image =
+                    packable(draft, nest, id).is_some() && cuts.gathered.contains_key(&node.args()[0]);
+                node.args().iter().map(|&arg| cuts.loaded_at(arg)).max().unwrap_or(0)
+                    + usize::from(awaits_image)
             };
             cuts.level.push(level);
         }
@@ -98,6 +123,11 @@ impl<'a> Cuts<'a> {
     pub fn is_collective(&self, node: NodeId) -> bool {
         self.kept.contains_key(&node) && matches!(self.nest.cell[node].op(), Some(Op::Reduce(_) | Op::Concat))
             || self.calls.iter().any(|call| call.product == node)
+    }
+
+    /// The first launch that can use a value.
+    pub fn loaded_at(&self, node: NodeId) -> usize {
+        self.level[node] + usize::from(self.kept.contains_key(&node))
     }
 
     /// The first launch whose threads can hold a value.

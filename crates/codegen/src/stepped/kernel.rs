@@ -1,16 +1,16 @@
 //! Writes the kernel for some tasks, which share its blocks, and the launches of it.
 
-use wavefold_ir::nests::{Nests, NodeId, NodeKind};
+use wavefold_ir::nests::Nests;
 use wavefold_ir::{Op, Sizes, join};
 
-use super::cuts::{Cuts, sliced};
-use super::tasks::{Output, TILE_UNITS, Target, Task, Threads};
+use super::cuts::Cuts;
+use super::operands::Operands;
+use super::tasks::{Target, Task, Threads};
+use super::writer::Writer;
 use super::{THREADS, active_cells};
-use crate::faults;
 use crate::kernel::{Blocks, Builder, Expr, Role, exprs, split_index, wf};
-use crate::lanes::{self, Store, Values};
+use crate::lanes;
 use crate::plan::{Draft, KernelId, Launch, ScratchId};
-use crate::products::{Format, packable};
 
 /// The bytes per row of the longest span that the prelude stages.
 const SPAN_BYTES: usize = 256;
@@ -18,6 +18,7 @@ const SPAN_BYTES: usize = 256;
 pub(super) fn write(
     draft: &mut Draft,
     members: &[Cuts],
+    operands: &Operands,
     tasks: &[Task],
     clock: Option<ScratchId>,
 ) -> KernelId {
@@ -25,12 +26,22 @@ pub(super) fn write(
         members.iter().find(|cuts| cuts.member.nest == task.member.nest).expect("tasks come from members")
     };
     let (role, about) = describe(draft, tasks, &cuts_of);
-    let tallest = tasks
-        .iter()
-        .map(|task| if let Threads::Tiles(rows) = task.threads { rows } else { 0 })
-        .max()
-        .unwrap_or(0);
-    let overlaps = draft.request.target.overlaps_launches();
+    let shared_bytes = tasks.iter().map(|task| match task.threads {
+        Threads::Tiles(rows) => rows * SPAN_BYTES,
+        Threads::Warpgroups(tiling) => {
+            tiling.shared_bytes(&draft.request.target, &task.products(draft, cuts_of(task)))
+        }
+        _ => 0,
+    });
+    let blocks = Blocks {
+        shared_bytes: shared_bytes.max().unwrap_or(0),
+        overlaps: draft.request.target.overlaps_launches(),
+        ..Blocks::of(if let Threads::Warpgroups(tiling) = tasks[0].threads {
+            tiling.threads()
+        } else {
+            THREADS
+        })
+    };
 
     // `launch` passes the integers in this order.
     let mut code = Builder::new(draft);
@@ -53,17 +64,12 @@ pub(super) fn write(
         let (own, per_cell) =
             (code.typed("wf::u32", "own block", &block - start), wf("u32").call(exprs![per_cell]));
         let (cell, part) =
-            (code.index("cell", first_cell + &own / &per_cell), code.index("part", own % per_cell));
+            (code.index("cell", first_cell + &own / &per_cell), code.index("part", own % &per_cell));
         let point = locate(code, cuts_of(task), task, step.as_ref(), &loops, &cell);
         let count = code.points(cuts_of(task).nest, &cuts_of(task).rows) * task.tensor_rows;
-        Writer { cuts: cuts_of(task), task, point, count }.write(code, part);
+        Writer { cuts: cuts_of(task), operands, task, point, count }.write(code, part, per_cell);
     });
-    code.finish(
-        "step",
-        about,
-        role,
-        Blocks { shared_bytes: tallest * SPAN_BYTES, overlaps, ..Blocks::of(THREADS) },
-    )
+    code.finish("step", about, role, blocks)
 }
 
 /// None if no task has work on this hyperplane.
@@ -101,8 +107,10 @@ fn describe<'c>(draft: &Draft, tasks: &[Task], cuts_of: &dyn Fn(&Task) -> &'c Cu
             names.extend(Some(lanes::name(draft, cuts.nest, node)).filter(|name| !names.contains(name)));
         }
     }
-    let gathers =
-        tasks.iter().flat_map(|task| &task.outputs).all(|output| matches!(output.target, Target::Operand(_)));
+    let gathers = tasks
+        .iter()
+        .flat_map(|task| &task.outputs)
+        .all(|output| matches!(output.target, Target::Operand(_) | Target::Image));
     let (role, how) = match (multiplies, computes) {
         (true, true) => (Role::Fused, "Multiplies, and from the products computes"),
         (true, false) => (Role::Product, "Multiplies to get"),
@@ -135,246 +143,4 @@ fn locate(
         point[sweep] = t;
     }
     point
-}
-
-struct Writer<'w> {
-    cuts: &'w Cuts<'w>,
-    task: &'w Task,
-    point: Vec<Expr>,
-    /// The rows of one cell.
-    count: Expr,
-}
-
-impl Writer<'_> {
-    fn write(&self, code: &mut Builder, part: Expr) {
-        let (task, thread) = (self.task, Expr::from("threadIdx.x"));
-        let lanes = if let Threads::Tiles(rows) = task.threads { rows / 4 } else { 1 };
-        let value = code.alias("Value", wf("Lanes").of(exprs![lanes]));
-        let rows_from = |code: &mut Builder, first: Expr| {
-            code.constant("rows", wf("Rows").of(exprs![lanes]).call(exprs![first, &self.count]))
-        };
-        match task.threads {
-            Threads::PerElement => {
-                if task.ahead > 0 {
-                    let is_wanted = self.condition(code, &task.outputs[0].target);
-                    code.return_if(if is_wanted.mentions_row() {
-                        false.into()
-                    } else {
-                        is_wanted.equals(false)
-                    });
-                }
-                let element = code.index("element", part * THREADS + thread);
-                let (unit, rows) =
-                    (code.typed("int", "unit", &element % task.width), rows_from(code, element / task.width));
-                let mut values = self.leaves(code, &rows, &unit, Values::new(self.cuts.nest));
-                self.store(code, &mut values, &rows, &unit, true.into());
-            }
-            Threads::WarpPerRow(how) => {
-                let (rows, how) =
-                    (rows_from(code, part * (THREADS / 32) + &thread / 32), lanes::reduction(how));
-                let total =
-                    code.variable("total", value.call(exprs![how.scoped("nothing").call(Vec::new())]));
-                code.repeat(
-                    "int".into(),
-                    "unit",
-                    [&thread % 32, task.width.into(), 32.into()],
-                    |code, unit| {
-                        let term = self
-                            .leaves(code, &rows, &unit, Values::new(self.cuts.nest))
-                            .compute(code, task.outputs[0].lane);
-                        code.assign(&total, wf("include").of(exprs![&how]).call(exprs![&total, true, term]));
-                    },
-                );
-                let value =
-                    code.constant("reduced", wf("across_warp").of(exprs![how, 1]).call(exprs![total]));
-                let address = self.target(code, &task.outputs[0].target);
-                Store {
-                    address,
-                    condition: true.into(),
-                    column: 0.into(),
-                    in_row: (thread % 32).equals(0),
-                    value,
-                }
-                .write(code, &rows);
-            }
-            Threads::Tiles(height) => {
-                let across = task.width.div_ceil(TILE_UNITS);
-                let warp = code.index("warp", &part % across * (THREADS / 32) + &thread / 32);
-                let first_row = code.index("first row", part / across * height);
-                let unit = code.typed("int", "unit", &warp * 8 + &thread % 32 / 4);
-                let rows = rows_from(code, &first_row + thread % 4 * 2);
-                // Loads first, so that they are under way during the products.
-                let mut values = self.leaves(code, &rows, &unit, Values::new(self.cuts.nest));
-                self.multiply(code, &mut values, height, &warp, &first_row);
-                self.store(code, &mut values, &rows, &unit, unit.less(task.width));
-            }
-        }
-    }
-
-    /// Loads what comes from memory, and computes the products that have no packed weights.
-    fn leaves<'n>(&self, code: &mut Builder, rows: &Expr, unit: &Expr, mut values: Values<'n>) -> Values<'n> {
-        let nest = self.cuts.nest;
-        for lane in self.task.lanes(self.cuts) {
-            let (node, column) = (&nest.cell[lane.node], lane.column.index(unit));
-            let value = if node.source().is_some() || self.task.finds_kept(self.cuts, lane.node) {
-                rows.dot("load")
-                    .of(exprs![node.shape.width()])
-                    .call(exprs![self.row_of(code, lane.node).of_row(), column])
-            } else if node.op() == Some(&Op::MatMul) && packable(code.draft, nest, lane.node).is_none() {
-                let [blocks, depth, columns] =
-                    nest.cell[node.args()[1]].shape.as_matrix().expect("verified products have a matrix");
-                let (whole, start) = sliced(nest, node.args()[1]);
-                let (left, matrix) = (self.row_of(code, node.args()[0]), self.tensor(code, whole) + start);
-                let dot = rows.dot("dot").of(exprs![blocks, depth, columns, nest.cell[whole].shape.width()]);
-                dot.call(exprs![left.of_row(), matrix.of_row(), column])
-            } else if let Some(value) = self.addressed(code, lane.node, rows, column) {
-                value
-            } else {
-                continue;
-            };
-            values.define(code, lane, value);
-        }
-        values
-    }
-
-    /// A column of a value that follows from where it lies, rather than from the same column of its arguments.
-    fn addressed(&self, code: &mut Builder, id: NodeId, rows: &Expr, column: Expr) -> Option<Expr> {
-        let node = &self.cuts.nest.cell[id];
-        let column = wf("least").of(exprs![wf("Index")]).call(exprs![column, node.shape.width() - 1]);
-        let address = match &node.kind {
-            NodeKind::Position => {
-                return Some(wf("positions").call(exprs![rows, self.point[0].clone().of_row()]));
-            }
-            NodeKind::Op(Op::Columns(_), _) => return Some(Expr::from("Value").call(exprs![column])),
-            NodeKind::Lookup(lookup) => {
-                let number = self.row_of(code, lookup.index).at(0);
-                let point = [&self.point[..], &[faults::checked_index(code, lookup, number)]].concat();
-                code.source(&lookup.source, &point) + self.within(id) + column
-            }
-            NodeKind::Op(Op::Rearrange(layout), args) => {
-                let (mut rest, mut position) = (self.within(id) + column, Expr::from(layout.start));
-                for &(length, stride) in layout.dimensions.iter().rev() {
-                    (position, rest) = (position + &rest % length * stride, rest / length);
-                }
-                let (whole, start) = sliced(self.cuts.nest, args[0]);
-                let [narrow, wide] = [args[0], whole].map(|node| self.cuts.nest.cell[node].shape.width());
-                let skipped = &position / narrow * (wide - narrow);
-                self.tensor(code, whole) + position + skipped + start
-            }
-            _ => return None,
-        };
-        Some(rows.dot("load").of(exprs![1]).call(exprs![address.of_row(), 0]))
-    }
-
-    fn multiply(
-        &self,
-        code: &mut Builder,
-        values: &mut Values,
-        height: usize,
-        warp: &Expr,
-        first_row: &Expr,
-    ) {
-        let (nest, format) = (self.cuts.nest, Format::new(code.draft.request.precision, false));
-        let warps = self.task.width.next_multiple_of(TILE_UNITS) / 8;
-        for product in self.task.products(code.draft, self.cuts) {
-            let packed = product.pack(code.draft, nest, format, warps);
-            let (whole, start) = sliced(nest, product.operand);
-            let is_aligned =
-                [nest.cell[whole].shape.width(), start, product.depth].iter().all(|count| count % 4 == 0);
-            let args = exprs![
-                code.storage(packed),
-                code.flat_index(nest, &product.axes, &self.point) * warps + warp,
-                self.row_of(code, product.operand).of_row(),
-                first_row,
-                &self.count
-            ];
-            let call =
-                wf("streamed_product").of(exprs![product.packing(format), height, is_aligned]).call(args);
-            let gates =
-                code.constant(&format!("{} product", lanes::name(code.draft, nest, product.operand)), call);
-            product.gates.iter().enumerate().for_each(|(gate, &lane)| values.set(lane, gates.at(gate)));
-        }
-    }
-
-    fn store(&self, code: &mut Builder, values: &mut Values, rows: &Expr, unit: &Expr, in_row: Expr) {
-        let computed: Vec<_> =
-            self.task.outputs.iter().map(|output| values.compute(code, output.lane)).collect();
-        for (Output { target, start, .. }, value) in self.task.outputs.iter().zip(computed) {
-            let (address, condition) = (self.target(code, target), self.condition(code, target));
-            Store { address, condition, column: unit + *start, in_row: in_row.clone(), value }
-                .write(code, rows);
-        }
-    }
-
-    /// The address of a tensor that is read or kept, at the point of [`Expr::row`].
-    fn tensor(&self, code: &mut Builder, node: NodeId) -> Expr {
-        match self.cuts.nest.cell[node].source() {
-            Some(source) => code.source(source, &self.point),
-            None => self.in_scratch(code, self.cuts.kept[&node], node, &self.point),
-        }
-    }
-
-    fn in_scratch(&self, code: &mut Builder, scratch: ScratchId, node: NodeId, point: &[Expr]) -> Expr {
-        let Cuts { nest, rows, cells, .. } = self.cuts;
-        let first = code.flat_index(nest, cells, point) * code.points(nest, rows);
-        code.storage(scratch)
-            + (first + Expr::row() / self.task.tensor_rows) * nest.cell[node].shape.elements()
-    }
-
-    /// Where [`Expr::row`] starts within a value's tensor. A value with fewer rows than the task's repeats.
-    fn within(&self, node: NodeId) -> Expr {
-        let shape = &self.cuts.nest.cell[node].shape;
-        Expr::row() % shape.rows() * shape.width()
-    }
-
-    fn row_of(&self, code: &mut Builder, node: NodeId) -> Expr {
-        let (whole, start) = sliced(self.cuts.nest, node);
-        self.tensor(code, whole) + self.within(whole) + start
-    }
-
-    fn shifted(&self, vector: &[i64]) -> Vec<Expr> {
-        self.point.iter().zip(vector).map(|(index, &distance)| index + distance).collect()
-    }
-
-    fn target(&self, code: &mut Builder, target: &Target) -> Expr {
-        let Cuts { nest, staged, .. } = self.cuts;
-        match target {
-            Target::Write(index) => {
-                code.address(&nest.writes[*index].target, &self.point)
-                    + self.within(nest.writes[*index].value)
-            }
-            Target::Cut(node) => self.row_of(code, *node),
-            Target::Operand(node) => {
-                self.in_scratch(code, staged[node].scratch, *node, &self.point) + self.within(*node)
-            }
-            Target::Forwarded(node, forward) => {
-                self.in_scratch(code, staged[node].scratch, *node, &self.shifted(&forward.vector))
-                    + self.within(*node)
-            }
-        }
-    }
-
-    fn condition(&self, code: &mut Builder, target: &Target) -> Expr {
-        let Cuts { nest, staged, .. } = self.cuts;
-        match target {
-            Target::Write(index) => code.pins_hold(&nest.writes[*index].only_at, &self.point),
-            Target::Cut(_) => true.into(),
-            Target::Operand(node) => match nest.cell[*node].source().zip(staged[node].forwarded.as_ref()) {
-                Some((source, forwards)) => code.choose(source, &self.point, &|_, access| {
-                    forwards.iter().all(|forward| forward.access != *access).into()
-                }),
-                None => true.into(),
-            },
-            Target::Forwarded(node, forward) => {
-                let (reader, source) = (
-                    self.shifted(&forward.vector),
-                    nest.cell[*node].source().expect("only reads are forwarded"),
-                );
-                let moved = (0..reader.len()).filter(|&axis| forward.vector[axis] != 0);
-                let exists =
-                    Expr::all(moved.map(|axis| reader[axis].less(code.extent(nest.axes[axis].extent))));
-                exists.and(code.choose(source, &reader, &|_, access| (*access == forward.access).into()))
-            }
-        }
-    }
 }

@@ -107,7 +107,7 @@ impl Call {
         code.return_if(index.at_least(elements));
         let mut point = vec![Expr::Int(0); nest.axes.len()];
         split_index(&mut code, nest, &axes, &index / (depth * columns), &mut point);
-        let column = products::column(&mut code, nest, product, &point, &index % columns);
+        let column = products::column(&mut code, nest, product, &point, &index % columns, None);
         let target = code.storage(right).at(&index);
         code.assign(&target, column.at(&index / columns % depth));
         let kernel = code.finish(

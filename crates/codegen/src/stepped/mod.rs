@@ -1,37 +1,69 @@
 //! The stepped generator, which runs any wavefront: a few launches per hyperplane.
 
+mod cost;
 mod cuts;
 mod kernel;
 mod library;
+mod multiply;
+mod operands;
 mod tasks;
+mod tiling;
+mod writer;
 
+use std::fmt;
 use std::ops::Range;
 
 use wavefold_ir::nests::Nests;
 use wavefold_ir::schedule::{Member, Wavefront};
-use wavefold_ir::{Arena, Precision, Sizes};
+use wavefold_ir::{Arena, Sizes};
 
+pub(crate) use self::cost::{variants, weights};
 use self::cuts::Cuts;
 use self::library::Call;
-use self::tasks::Task;
+use self::operands::Operands;
+use self::tasks::{Task, Threads};
+use self::tiling::Tiling;
+use crate::images::{self, Converter};
 use crate::kernel::{Blocks, Builder, Expr, Kernel, Role};
 use crate::plan::{Command, Draft, KernelId, Launch, Scratch, ScratchId};
-use crate::products::Format;
 
-const THREADS: usize = 256;
+/// Of a block without warpgroups, which may have to convert images too.
+const THREADS: usize = images::THREADS;
 /// Longer wavefronts repeat one set of launches, so that they are no harder to record as a graph.
 const MOST_UNROLLED_STEPS: i64 = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Variant {
-    Generated,
+    /// Each warp multiplies a small tile by weights that it loads itself.
+    Warps,
+    /// Warpgroups multiply large tiles, and both sides arrive by bulk copies.
+    Warpgroups(Tiling),
     LibraryFused,
     LibraryUnfused,
+}
+
+impl fmt::Display for Variant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Warps => write!(f, "small tiles by single warps"),
+            Self::Warpgroups(tiling) => write!(
+                f,
+                "tiles of {} rows and {} units by warpgroups, copied {} steps at a time",
+                tiling.rows,
+                tiling.units(),
+                tiling.steps
+            ),
+            Self::LibraryFused | Self::LibraryUnfused => write!(f, "products by cuBLAS"),
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Stepped {
     wavefront: Wavefront,
+    variant: Variant,
+    /// What runs before the first hyperplane.
+    converter: Option<Converter>,
     parts: Vec<Part>,
     /// The kernel that moves the device's count of steps on, if there can be many.
     advance: Option<KernelId>,
@@ -48,10 +80,13 @@ pub(crate) fn generate(draft: &mut Draft, wavefront: &Wavefront, variant: Varian
     let is_recurrent = wavefront.members.iter().any(|member| member.sweep.is_some());
     let clock = is_recurrent
         .then(|| draft.scratch.push(Scratch::workspace("steps done", "wf::Index*", 8, Vec::new())));
-    let cuts: Vec<_> =
-        wavefront.members.iter().map(|member| Cuts::new(draft, wavefront, member, variant)).collect();
-    let (halos, tasks): (Vec<_>, Vec<_>) =
-        cuts.iter().flat_map(|cuts| tasks::of(draft, cuts)).partition(|task| task.ahead > 0);
+    let operands = match variant {
+        Variant::Warpgroups(tiling) => Operands::new(draft, wavefront, tiling),
+        _ => Operands::default(),
+    };
+    let converter = Converter::new(draft, operands.conversions.clone());
+    let (cuts, tasks) = divide(draft, wavefront, variant, &operands);
+    let (halos, tasks): (Vec<_>, Vec<_>) = tasks.into_iter().partition(|task| task.ahead > 0);
 
     let last_level = tasks.iter().map(|task| task.level).max().unwrap_or(0);
     let mut parts = Vec::new();
@@ -60,17 +95,34 @@ pub(crate) fn generate(draft: &mut Draft, wavefront: &Wavefront, variant: Varian
             .iter()
             .flat_map(|cuts| cuts.calls.iter().filter(move |call| cuts.level[call.product] == level));
         parts.extend(calls.cloned().map(Part::Library));
-        let tasks: Vec<_> = tasks.iter().filter(|task| task.level == level).cloned().collect();
+        // Warpgroups need blocks of another shape.
+        let (large, tasks): (Vec<_>, Vec<_>) = (tasks.iter().filter(|task| task.level == level).cloned())
+            .partition(|task| matches!(task.threads, Threads::Warpgroups(_)));
         let together = if variant == Variant::LibraryUnfused { 1 } else { tasks.len().max(1) };
         let mut launches: Vec<_> = tasks.chunks(together).map(<[_]>::to_vec).collect();
         if let Some(last) = launches.last_mut().filter(|_| level == last_level) {
             last.extend(halos.iter().cloned());
         }
-        parts.extend(
-            launches.into_iter().map(|tasks| Part::Kernel(kernel::write(draft, &cuts, &tasks, clock), tasks)),
-        );
+        launches.extend(Some(large).filter(|tasks| !tasks.is_empty()));
+        for tasks in launches {
+            parts.push(Part::Kernel(kernel::write(draft, &cuts, &operands, &tasks, clock), tasks));
+        }
     }
-    Stepped { wavefront: wavefront.clone(), parts, advance: clock.map(|clock| advance(draft, clock)) }
+    let advance = clock.map(|clock| advance(draft, clock));
+    Stepped { wavefront: wavefront.clone(), variant, converter, parts, advance }
+}
+
+/// Cuts each member's cell, and groups the pieces into tasks.
+fn divide<'a>(
+    draft: &mut Draft<'a>,
+    wavefront: &Wavefront,
+    variant: Variant,
+    operands: &Operands,
+) -> (Vec<Cuts<'a>>, Vec<Task>) {
+    let members = wavefront.members.iter();
+    let cuts: Vec<_> = members.map(|member| Cuts::new(draft, wavefront, member, variant, operands)).collect();
+    let tasks = cuts.iter().flat_map(|cuts| tasks::of(draft, cuts)).collect();
+    (cuts, tasks)
 }
 
 fn advance(draft: &mut Draft, clock: ScratchId) -> KernelId {
@@ -83,41 +135,6 @@ fn advance(draft: &mut Draft, clock: ScratchId) -> KernelId {
         Role::Elementwise,
         Blocks::of(1),
     )
-}
-
-/// Roughly how long the generated variant takes at the draft's sizes.
-pub(crate) fn estimate_us(draft: &Draft, wavefront: &Wavefront) -> f64 {
-    const LAUNCH_US: f64 = 2.0;
-    const SPAN_US: f64 = 0.9;
-    const L2_BYTES_PER_US_AND_SM: f64 = 60e3;
-    let (nests, precision) = (&draft.schedule.nests, draft.request.precision);
-    let format = Format::new(precision, false);
-    let products_per_us_and_sm =
-        2.4e6 / format.parts() as f64 / if precision == Precision::F32 { 3.0 } else { 1.0 };
-    let (mut latency, mut busy) = (0f64, 0.0);
-    for member in &wavefront.members {
-        let nest = &nests.nests[member.nest];
-        let points = |axes: &[usize]| {
-            axes.iter().map(|&axis| nest.axes[axis].extent.get(&draft.sizes) as f64).product::<f64>()
-        };
-        let (rows, cells) = member.rows_and_cells(nests);
-        let mut own = LAUNCH_US
-            * (1 + nest
-                .cell
-                .values()
-                .filter(|node| matches!(node.op(), Some(wavefold_ir::Op::Reduce(_))))
-                .count()) as f64;
-        for (product, left, _) in nest.products() {
-            let (depth, rows) =
-                (nest.cell[left].shape.width(), points(&rows) * nest.cell[left].shape.rows() as f64);
-            let weights = points(&cells) * (depth * nest.cell[product].shape.width()) as f64;
-            let bytes = weights * 2.0 * format.parts() as f64 * (rows / 32.0).ceil();
-            own += SPAN_US * format.steps(depth).div_ceil(4) as f64;
-            busy += weights * rows / products_per_us_and_sm + bytes / L2_BYTES_PER_US_AND_SM;
-        }
-        latency = latency.max(own);
-    }
-    wavefront.steps(nests, &draft.sizes) as f64 * (latency + busy / draft.request.target.sm_count as f64)
 }
 
 /// The cells of a member that may have a point on a hyperplane; all that can, if the step is not known.
@@ -137,6 +154,11 @@ fn active_cells(nests: &Nests, member: &Member, step: Option<i64>, sizes: &Sizes
 impl Stepped {
     /// The launches of the whole wavefront, inside loops that stand at these indices.
     pub fn commands(&self, nests: &Nests, sizes: &Sizes, loops: &[i64]) -> Vec<Command> {
+        let converting = self.converter.iter().map(|it| Command::Launch(it.launch(nests, sizes, loops)));
+        converting.chain(self.hyperplanes(nests, sizes, loops)).collect()
+    }
+
+    fn hyperplanes(&self, nests: &Nests, sizes: &Sizes, loops: &[i64]) -> Vec<Command> {
         let looks_ahead =
             |part: &Part| matches!(part, Part::Kernel(_, tasks) if tasks.iter().any(|task| task.ahead > 0));
         let first = -i64::from(self.parts.iter().any(looks_ahead));
@@ -168,9 +190,11 @@ impl Stepped {
     pub fn describe(&self, kernels: &Arena<KernelId, Kernel>) -> Vec<String> {
         let heading = if self.advance.is_some() { "stepped; on each hyperplane:" } else { "in parallel:" };
         let parts = self.parts.iter().map(|part| match part {
-            Part::Kernel(kernel, _) => format!("  {}: {}", kernels[*kernel].name, kernels[*kernel].about()),
+            Part::Kernel(kernel, _) => format!("  {}", kernels[*kernel].summary()),
             Part::Library(call) => format!("  cuBLAS: {call}"),
         });
-        [heading.into()].into_iter().chain(parts).collect()
+        let tiles = matches!(self.variant, Variant::Warpgroups(_)).then(|| format!("  in {}", self.variant));
+        let converting = self.converter.iter().map(|converter| kernels[converter.kernel].summary());
+        converting.chain([heading.into()]).chain(parts).chain(tiles).collect()
     }
 }

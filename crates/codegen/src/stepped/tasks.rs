@@ -8,8 +8,10 @@ use wavefold_ir::{Op, Reduction, Sizes};
 
 use super::cuts::Cuts;
 use super::library::Forward;
+use super::tiling::Tiling;
 use super::{THREADS, Variant};
-use crate::lanes::{self, Column, Lane};
+use crate::images::ROWS_PER_BLOCK;
+use crate::lanes::{Column, Lane, Uses};
 use crate::plan::Draft;
 use crate::products::{Product, packable};
 
@@ -37,6 +39,9 @@ pub(super) enum Threads {
     WarpPerRow(Reduction),
     /// Tensor-core tiles of this many rows.
     Tiles(usize),
+    Warpgroups(Tiling),
+    /// Each block converts a few rows into an image.
+    BlockPerRows,
 }
 
 /// As many columns of a value as the task is wide.
@@ -56,6 +61,8 @@ pub(super) enum Target {
     /// The staging of this operand, wherever it is not forwarded.
     Operand(NodeId),
     Forwarded(NodeId, Forward),
+    /// The image of a gathered operand.
+    Image,
 }
 
 pub(super) fn of(draft: &Draft, cuts: &Cuts) -> Vec<Task> {
@@ -109,6 +116,9 @@ pub(super) fn of(draft: &Draft, cuts: &Cuts) -> Vec<Task> {
             _ => add(level, 0, Threads::PerElement, id, 1, Target::Cut(id), 0),
         }
     }
+    for &operand in cuts.gathered.keys() {
+        add(cuts.loaded_at(operand), 0, Threads::BlockPerRows, operand, 1, Target::Image, 0);
+    }
     let mut store = |level, ahead, value, target: Target| {
         let pieces = if cuts.kept.contains_key(&value) { vec![(value, 0)] } else { parts(nest, value) };
         for (piece, start) in pieces {
@@ -155,10 +165,14 @@ impl Task {
 
     /// Every lane that the task computes or loads.
     pub fn lanes(&self, cuts: &Cuts) -> BTreeSet<Lane> {
+        self.uses(cuts).lanes()
+    }
+
+    pub fn uses(&self, cuts: &Cuts) -> Uses {
         let needs = |lane: Lane| {
             if self.finds_kept(cuts, lane.node) { Vec::new() } else { lane.arguments(cuts.nest) }
         };
-        lanes::closure(self.outputs.iter().map(|output| output.lane), needs)
+        Uses::new(self.outputs.iter().map(|output| output.lane), needs)
     }
 
     pub fn products(&self, draft: &Draft, cuts: &Cuts) -> Vec<Product> {
@@ -172,6 +186,10 @@ impl Task {
     /// Taller tiles read the weights less often, so takes the tallest that still fills the GPU.
     fn choose_tiles(&mut self, draft: &Draft, cuts: &Cuts) {
         let gates: usize = self.products(draft, cuts).iter().map(|product| product.gates.len()).sum();
+        if let (Variant::Warpgroups(tiling), 1..) = (cuts.variant, gates) {
+            self.threads = Threads::Warpgroups(tiling);
+            return self.deepen(draft, cuts, tiling);
+        }
         let cells: usize =
             cuts.cells.iter().map(|&axis| cuts.nest.axes[axis].extent.get(&draft.sizes)).product();
         for rows in [32, 16, 8].into_iter().filter(|_| gates > 0) {
@@ -180,6 +198,31 @@ impl Task {
             if gates * rows / 4 <= MOST_SUMS && blocks > draft.request.target.sm_count / 2 {
                 return;
             }
+        }
+    }
+
+    /// Gives each thread several columns, as further gates, so that a tile is fetched for more weights.
+    fn deepen(&mut self, draft: &Draft, cuts: &Cuts, tiling: Tiling) {
+        const ENOUGH_GATES: usize = 4;
+        while self.width % 2 == 0 && self.width > tiling.units() {
+            let width = self.width / 2;
+            let upper = self.outputs.iter().map(|output| {
+                let column = match output.lane.column {
+                    Column::Unit(offset) => Column::Unit(offset + width),
+                    fixed => fixed,
+                };
+                Output { lane: Lane { column, ..output.lane }, start: output.start + width, ..output.clone() }
+            });
+            let halved =
+                Self { width, outputs: self.outputs.iter().cloned().chain(upper).collect(), ..self.clone() };
+            let gates =
+                |task: &Self| task.products(draft, cuts).iter().map(|it| it.gates.len()).max().unwrap_or(0);
+            if !(gates(self) + 1..=ENOUGH_GATES).contains(&gates(&halved))
+                || !tiling.fits(draft, cuts, &halved)
+            {
+                return;
+            }
+            *self = halved;
         }
     }
 
@@ -193,6 +236,10 @@ impl Task {
             Threads::PerElement => rows.saturating_mul(self.width).div_ceil(THREADS),
             Threads::WarpPerRow(_) => rows.div_ceil(THREADS / 32),
             Threads::Tiles(height) => rows.div_ceil(height).saturating_mul(self.width.div_ceil(TILE_UNITS)),
+            Threads::Warpgroups(tiling) => {
+                rows.div_ceil(tiling.rows).saturating_mul(self.width.div_ceil(tiling.units()))
+            }
+            Threads::BlockPerRows => rows.div_ceil(ROWS_PER_BLOCK),
         }
     }
 }

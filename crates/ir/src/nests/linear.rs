@@ -1,4 +1,5 @@
-//! Splits a recurrence into scans whose carries are updated elementwise and linearly, and parallel work around them.
+//! Splits the parallel work off a recurrence: the products of its inputs or, if its carries are updated elementwise
+//! and linearly, all but that update.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -31,9 +32,35 @@ pub struct Carry {
 pub(crate) enum Piece {
     Parallel(NestId),
     Scan(LinearScan),
+    Recurrence(NestId),
 }
 
 impl Nests {
+    /// Splits a nest into the products that need no carry, and then the rest. It may read its own results as for
+    /// [`split_linear`](Self::split_linear).
+    pub(crate) fn split_inputs(
+        &mut self,
+        id: NestId,
+        time: usize,
+        layer: Option<usize>,
+    ) -> Option<Vec<Piece>> {
+        let mut nest = self.nests[id].clone();
+        let all = carries(&nest, time, layer)?;
+        if all.is_empty() {
+            return Some(vec![Piece::Parallel(id)]);
+        }
+        let (uses, writes) = (nest.carries_used(&all), std::mem::take(&mut nest.writes));
+        let is_ahead = |value: NodeId| nest.cell[value].op() == Some(&Op::MatMul) && uses[value].is_empty();
+        let needed = nest.needed(writes.iter().map(|write| write.value), |value| !is_ahead(value));
+        let ahead: Vec<_> = needed.into_iter().filter(|&value| is_ahead(value)).collect();
+        let stored: HashMap<_, _> =
+            ahead.into_iter().map(|value| (value, nest.keep(value, &mut self.buffers))).collect();
+        let before =
+            (!stored.is_empty()).then(|| self.nests.push(nest.part(&nest.writes, &[], &HashMap::new()).0));
+        self.nests[id] = nest.part(&writes, &[], &stored).0;
+        Some(before.map(Piece::Parallel).into_iter().chain([Piece::Recurrence(id)]).collect())
+    }
+
     /// Splits a nest into pieces that run one after another. None, with the nests spoilt, if a carry is not linear.
     ///
     /// The nest may read its own results from the step before, or from any earlier index along `layer`.

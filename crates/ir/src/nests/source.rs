@@ -119,6 +119,12 @@ impl Source {
         self.functions().into_iter().flat_map(Affine::axes).collect()
     }
 
+    /// The axes that decide which access is read.
+    pub fn choosing_axes(&self) -> BTreeSet<usize> {
+        let Self::Pick { index, options, otherwise } = self else { return BTreeSet::new() };
+        options.iter().chain([&**otherwise]).flat_map(Self::choosing_axes).chain(index.axes()).collect()
+    }
+
     /// How often it chooses or divides. A long stack of plain accesses counts as 1.
     pub fn intricacy(&self) -> usize {
         let vars = self.functions().into_iter().flat_map(Affine::vars);

@@ -1,7 +1,7 @@
-//! Another order for a wavefront of linear recurrences: layer by layer, with each scan apart from the work around it.
+//! Other orders for a wavefront: layer by layer, with each recurrence apart from the parallel work around it.
 
 use super::{Member, Schedule, Stage, Wavefront, storage};
-use crate::nests::{LinearScan, NestId, Piece};
+use crate::nests::{LinearScan, NestId, Nests, Piece};
 use crate::{Extent, Verify};
 
 /// A schedule in which one stage has been replaced. Nests and buffers keep their ids, and new ones follow them.
@@ -10,13 +10,25 @@ pub struct Separated {
     pub schedule: Schedule,
     /// The stages of its `run` that are new.
     pub stages: std::ops::Range<usize>,
-    /// Every recurrence in those. Each is the only member of a wavefront.
+    /// Every linear scan in those. Each is the only member of a wavefront.
     pub scans: Vec<LinearScan>,
 }
+
+/// Splits a nest, given its axes of time and of layers.
+type Split = fn(&mut Nests, NestId, usize, Option<usize>) -> Option<Vec<Piece>>;
 
 impl Schedule {
     /// Takes this stage of `run` apart, if it has carries and all of them are linear.
     pub fn separate(&self, stage: usize) -> Option<Separated> {
+        self.take_apart(stage, Nests::split_linear).filter(|separated| !separated.scans.is_empty())
+    }
+
+    /// Takes this stage of `run` apart so that each layer multiplies its inputs for all steps, and then runs its steps.
+    pub fn layer_by_layer(&self, stage: usize) -> Option<Separated> {
+        self.take_apart(stage, Nests::split_inputs)
+    }
+
+    fn take_apart(&self, stage: usize, split: Split) -> Option<Separated> {
         let Stage::Wavefront(wavefront) = &self.run[stage] else { return None };
         wavefront.members[0].sweep?;
         let position = |nest: NestId| wavefront.members.iter().position(|member| member.nest == nest);
@@ -33,9 +45,10 @@ impl Schedule {
                 [layer] if matches!(axes[layer].extent, Extent::Fixed(_)) => Some(layer),
                 _ => return None,
             };
-            let body = nests.split_linear(member.nest, time, layer)?.into_iter().map(|piece| {
+            let body = split(&mut nests, member.nest, time, layer)?.into_iter().map(|piece| {
                 let (nest, sweep) = match piece {
                     Piece::Parallel(nest) => (nest, None),
+                    Piece::Recurrence(nest) => (nest, Some(time)),
                     Piece::Scan(scan) => {
                         scans.push(scan.clone());
                         (scan.nest, Some(time))
@@ -50,7 +63,6 @@ impl Schedule {
                 None => stages.extend(body),
             }
         }
-        scans.first()?;
         let run = [&self.run[..stage], &stages, &self.run[stage + 1..]].concat();
         let rings = storage::assign(&mut nests, self.prepare.iter().chain(&run));
         let schedule = Self { nests, prepare: self.prepare.clone(), run, rings }.verified_after("separate");

@@ -1,0 +1,94 @@
+// Weights on chip. Several warps can own the same units, each with a share of every sum.
+
+// A warp's weights: HELD fragments in registers, the others in shared memory from byte AT on.
+// The two kinds alternate, so that loads are under way while the tensor cores work.
+template <class Block, class Packed, int HELD, int AT> struct Weights {
+  using Format = typename Packed::Format;
+  using Operand = Tile<Format, Block::ROWS>;
+  using Result = Gates<Packed::GATES, Operand::LANES>;
+  static constexpr int STEPS = Packed::STEPS / Block::SHARES, FRAGMENTS = Packed::FRAGMENTS / Block::SHARES;
+  static constexpr int FRAGMENT_BYTES = Packed::WARPS * 512;
+  uint4 held[HELD ? HELD : 1];
+  // Of the lane, or of the warpgroup.
+  u32 others, first_plane;
+  float unscale[Packed::GATES];
+
+  static WF constexpr int held_before(int i) { return (i * HELD + FRAGMENTS - 1) / FRAGMENTS; }
+  static WF constexpr bool is_held(int i) { return held_before(i + 1) > held_before(i); }
+
+  WF Weights(const Block& block, const uint4* packed, Index layer) {
+    const Index warp = layer * (Block::BLOCKS * Block::CHUNKS) + block.chunk();
+    const uint4* const fragments = Packed::of_warps(packed, warp) + block.share() * FRAGMENTS * Packed::WARPS * 32;
+    const u32 first = AT + block.warp / Packed::WARPS * (FRAGMENTS - HELD) * FRAGMENT_BYTES, own = threadIdx.x % (32 * Packed::WARPS);
+    others = Packed::WARPS == 1 ? kept(block.memory + first + own * 16) : block.memory + first;
+    first_plane = block.share() * STEPS * 4 * Operand::PLANE;
+    WF_UNROLLED(i, FRAGMENTS) {
+      const uint4* const fragment = fragments + i * Packed::WARPS * 32;
+      const u32 target = block.memory + first + own * 16 + (i - held_before(i)) * FRAGMENT_BYTES;
+      if (is_held(i)) held[held_before(i)] = Packed::load(fragment, warp);
+      else asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(fragment + own) : "memory");
+    }
+    if constexpr (Format::SCALED) WF_UNROLLED(g, Packed::GATES) unscale[g] = Packed::unscale(packed, warp, g);
+  }
+
+  // The warp's share of a product. Each gate's sum begins with its entry of `start`.
+  WF Result times(Operand tile, Result start = {}) const {
+    if constexpr (!Format::SCALED) {
+      return unscaled(tile, start);
+    } else {
+      Result result = unscaled(tile, {});
+      Lanes<Operand::LANES> of_row(1 / BOUNDED_SCALE);
+      if (tile.has_row_scales) WF_UNROLLED(j, Operand::LANES) of_row.at[j] = shared_at<float>(tile.start + 4 * Operand::row(j));
+      WF_UNROLLED(g, Packed::GATES) result.gate[g] = result[g] * (of_row * Lanes<Operand::LANES>(unscale[g])) + start[g];
+      return result;
+    }
+  }
+
+  WF Result unscaled(Operand tile, Result start) const {
+    if constexpr (Packed::WARPS == 1) {
+      const auto fragment = [&](int i) { return is_held(i) ? held[held_before(i)] : load_piece(others + (i - held_before(i)) * 512); };
+      tile.own_piece += first_plane;
+      return multiply<Packed, STEPS, (Block::WARPS + 3) / 4>(tile, fragment, start);
+    } else {
+      GroupSums<Packed, Block::ROWS> sums(start);
+      // The shuffles show the compiler that all lanes agree, which keeps the descriptors in uniform registers.
+      const Descriptor in_shared(__shfl_sync(~0u, others, 0)), operand(__shfl_sync(~0u, tile.start + Operand::HEADER + first_plane, 0));
+      fence_shared_tiles();
+      sums.template add<STEPS>(operand, [&](int i, float (&sum)[Block::ROWS / 2], Index planes) {
+        if (is_held(i)) group_mma(typename Format::Element(), sum, held[held_before(i)], planes);
+        else group_mma(typename Format::Element(), sum, in_shared.fragment(i - held_before(i)), planes);
+      });
+      return sums.total();
+    }
+  }
+};
+
+// Adds up the shares of some gates, through shared memory from byte AT on. Each owner gets the totals of its own rows.
+template <class Block, int AT, int GATES>
+WF Gates<GATES, Block::LANES> pooled(const Block& block, Gates<GATES, Block::LANES * Block::OWNERS> parts) {
+  constexpr int N = Block::LANES, PIECES = (GATES * N + 3) / 4, OTHERS = Block::SHARES - 1;
+  const int share = block.share(), chunk = block.own_chunk();
+  const auto meet = [&] { asm volatile("bar.sync %0, %1;" ::"r"(2 + chunk), "n"(32 * Block::SHARES) : "memory"); };
+  const auto piece = [&](int owner, int other, int index) -> float4& {
+    return shared_at<float4>(block.memory + AT + ((other * Block::CHUNKS + chunk) * Block::OWNERS + owner) * PIECES * 512 + index * 512 + lane() * 16);
+  };
+  float own[PIECES * 4] = {};
+  // The owners may still be reading the last totals.
+  meet();
+  WF_UNROLLED(owner, Block::OWNERS) {
+    float x[PIECES * 4] = {};
+    WF_UNROLLED(i, GATES * N) x[i] = parts[i / N].at[owner * N + i % N];
+    WF_UNROLLED(i, GATES * N) own[i] = owner == 0 || owner == share ? x[i] : own[i];
+    if (owner != share) WF_UNROLLED(i, PIECES) {
+      piece(owner, share - (share > owner), i) = make_float4(x[4 * i], x[4 * i + 1], x[4 * i + 2], x[4 * i + 3]);
+    }
+  }
+  meet();
+  if (block.is_owner()) WF_UNROLLED(other, OTHERS) WF_UNROLLED(i, PIECES) {
+    const float4 x = piece(share, other, i);
+    own[4 * i] += x.x, own[4 * i + 1] += x.y, own[4 * i + 2] += x.z, own[4 * i + 3] += x.w;
+  }
+  Gates<GATES, N> totals;
+  WF_UNROLLED(i, GATES * N) totals.gate[i / N].at[i % N] = own[i];
+  return totals;
+}

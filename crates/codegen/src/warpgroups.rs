@@ -1,0 +1,56 @@
+//! The warpgroup's matrix instruction. It names every register of its sums, so each height of tile needs its own text.
+
+use std::fmt::{self, Display, Formatter};
+
+use wavefold_ir::join;
+
+use crate::products::Format;
+
+/// The prelude's `group_mma` for one type and height.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Instruction {
+    element: &'static str,
+    rows: usize,
+}
+
+impl Instruction {
+    pub fn new(format: Format, rows: usize) -> Self {
+        Self { element: if format == Format::PlainBf16 { "Bf16" } else { "F16" }, rows }
+    }
+}
+
+impl Display for Instruction {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let (Self { element, rows }, count) = (self, self.rows / 2);
+        let (ty, sums) =
+            (element.to_lowercase(), join((0..count).map(|at| format!(r#""+f"(s[{at}])"#)), ","));
+        let registers = |range: std::ops::Range<usize>| join(range.map(|at| format!("%{at}")), ",");
+        // The weights come from shared memory or from registers. Only the former could be transposed.
+        let forms = [
+            ("Index", format!("%{}", count + 1), r#""l"(a)"#, "0, 0"),
+            (
+                "uint4",
+                format!("{{{}}}", registers(count + 1..count + 5)),
+                r#""r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w)"#,
+                "0",
+            ),
+        ];
+        for (weights, left, inputs, transposed) in forms {
+            writeln!(f, "WF void group_mma({element}, float (&s)[{count}], {weights} a, Index b) {{")?;
+            writeln!(f, r#"  asm volatile("wgmma.mma_async.sync.aligned.m64n{rows}k16.f32.{ty}.{ty} ""#)?;
+            writeln!(
+                f,
+                r#"               "{{{}}}, {left}, %{count}, 1, 1, 1, {transposed};""#,
+                registers(0..count)
+            )?;
+            writeln!(f, "               : {sums}\n               : \"l\"(b), {inputs});\n}}")?;
+        }
+        Ok(())
+    }
+}
+
+/// The clocks for which one instruction occupies a multiprocessor's tensor cores, or its shared memory if that is longer.
+pub(crate) fn instruction_clocks(rows: usize, weights_are_held: bool) -> f64 {
+    let least = if weights_are_held { 13 } else { 16 + rows / 4 };
+    least.max(rows / 2) as f64
+}

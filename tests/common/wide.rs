@@ -1,0 +1,85 @@
+//! Trials of wide layers, which take turns at the ways in which only such layers run.
+
+use rayon::prelude::*;
+use wavefold::models::{Direction, Kind, Stack};
+use wavefold::{Precision, Strategy};
+use wavefold_codegen::Target;
+
+use super::random::random_wide_stack;
+use super::suites::rotate;
+use super::trial::Trial;
+
+/// Neither whole tiles, nor whole steps of a sum, nor whole blocks.
+const HIDDEN: [usize; 3] = [300, 736, 1000];
+
+/// Each way, by words in its description. Their number is coprime to the other choices'.
+pub const WAYS: [&[&str]; 11] = [
+    &["through bulk copies", "by warpgroups"],
+    &["through L2", "in 4 shares"],
+    &["stepped", "32 units by warpgroups"],
+    &["a layer at a time"],
+    &["through bulk copies", "is 2 sub-tiles"],
+    &["through a cluster", "by warpgroups"],
+    &["copied from images"],
+    &["stepped", "64 units by warpgroups"],
+    &["by warpgroups in 2 shares"],
+    &["of 1 rows", "by single warps"],
+    &["through a cluster", "by single warps in 2 shares"],
+];
+
+/// The trial in the way whose turn it is, or the next that can run it.
+fn in_turn(target: &Target, turn: usize, trial: &Trial) -> Option<Trial> {
+    (turn..turn + WAYS.len()).map(|turn| rotate(&WAYS, turn)).find_map(|words| {
+        let strategy = if words[0] == "stepped" { Strategy::Stepped } else { Strategy::Resident };
+        trial.strategy(strategy).precision(rotate(Precision::ALL, turn)).run_so(target, words)
+    })
+}
+
+/// Random cells at each size.
+pub fn random_cells(target: &Target, count: usize) -> Vec<Trial> {
+    let trials = (0..count).into_par_iter().filter_map(|seed| {
+        let hidden = rotate(&HIDDEN, seed);
+        let trial = Trial::new(
+            format!("random_wide_stack({seed}, {hidden})"),
+            random_wide_stack(seed as u64, hidden),
+        );
+        in_turn(target, seed, &trial)
+    });
+    trials.collect()
+}
+
+/// The library's cells, with each option of a stack and several tiles of the batch.
+pub fn stacks(target: &Target, count: usize) -> Vec<Trial> {
+    let trials = (0..count).into_par_iter().filter_map(|turn| {
+        let (kind, hidden) = (rotate(Kind::ALL, turn), rotate(&[300, 264], turn / 2));
+        let stack =
+            Stack::new(kind, hidden, rotate(&[2, 3], turn)).heads(if kind == Kind::Slstm { 3 } else { 1 });
+        let stack = match turn % 7 {
+            0 => stack.ragged(),
+            1 => stack.input_width(45),
+            2 => stack.direction(Direction::Bidirectional),
+            3 => stack.resets(),
+            4 => stack.direction(Direction::Alternating).ragged(),
+            _ => stack,
+        };
+        let trial = Trial::of_stack(&stack, rotate(&[41, 17, 150, 70, 33], turn), 5);
+        in_turn(target, turn, &Trial { name: format!("{stack:?}"), ..trial })
+    });
+    trials.collect()
+}
+
+/// sLSTMs whose blocks hold whole heads, and so exchange nothing with each other.
+pub fn separate_heads(target: &Target) -> Vec<Trial> {
+    let trials = [(192, 3, 1), (160, 10, 3), (120, 5, 2)].into_iter().zip(Precision::ALL).map(
+        |((hidden, heads, depth), &precision)| {
+            let trial = Trial::of_stack(&Stack::new(Kind::Slstm, hidden, depth).heads(heads), 19, 21);
+            trial.precision(precision).run_so(target, &["through shared memory"]).expect("heads can be apart")
+        },
+    );
+    trials.collect()
+}
+
+/// A few of each, for the checks that need no GPU.
+pub fn all(target: &Target) -> Vec<Trial> {
+    [random_cells(target, WAYS.len()), stacks(target, 2 * WAYS.len()), separate_heads(target)].concat()
+}
