@@ -84,9 +84,11 @@ fn nvrtc_compiles_deep_and_ragged_stacks() {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn nvrtc_compiles_wide_layers() {
+fn nvrtc_compiles_wide_layers_and_fused_reductions() {
     let trials = common::wide::stacks(&suites::hopper(), common::wide::WAYS.len());
-    assert_compile(trials.into_iter().map(|trial| Job(trial, suites::hopper())));
+    assert_compile(
+        trials.into_iter().chain(common::fused::programs()).map(|trial| Job(trial, suites::hopper())),
+    );
 }
 
 #[test]

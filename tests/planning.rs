@@ -114,6 +114,20 @@ fn a_large_stepped_stack_gathers_nothing_between_hyperplanes() {
 }
 
 #[test]
+fn a_reduce_over_products_of_data_is_one_launch_that_stores_only_its_results() {
+    check_all(common::fused::programs(), |trial| {
+        let (plan, sizes) = (trial.plan(&hopper())?, internal::bind(&trial.model, &trial.inputs)?);
+        let commands = plan.commands(&sizes);
+        let of_call =
+            plan.addressed_by(&commands).into_iter().filter(|&storage| !plan.holds_weights(storage));
+        let outputs = trial.model.interpret(&trial.inputs)?;
+        let arrays = trial.inputs.iter().chain(outputs.iter()).map(|(_, array)| size_of_val(array.data()));
+        let is_all = of_call.map(|storage| plan.bytes(storage, &sizes)).sum::<usize>() == arrays.sum();
+        if commands.len() == 1 && is_all { Ok(()) } else { Err(plan.to_string().into()) }
+    });
+}
+
+#[test]
 fn only_hopper_multiplies_by_warpgroups() {
     let trial =
         Trial::of_kind(Kind::Lstm, [512, 384, 1, 1]).strategy(Strategy::Auto).precision(Precision::F16);

@@ -3,6 +3,7 @@
 
 pub mod both;
 pub mod failures;
+pub mod fused;
 #[path = "../../examples/gallery/models/mod.rs"]
 pub mod gallery;
 pub mod linear;

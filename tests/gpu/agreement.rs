@@ -6,7 +6,7 @@ use wavefold::{Precision, Strategy};
 use super::harness::{Loaded, agrees, check_on_gpu, target};
 use crate::common::suites::{self, STEPPED, stepped_and_auto};
 use crate::common::trial::Trial;
-use crate::common::wide;
+use crate::common::{fused, wide};
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -66,6 +66,18 @@ fn gpu_wide_stacks_agree_in_every_way() {
         let calls = loaded.two_calls()?;
         loaded.repeats(&calls, |count| count < 20)
     });
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn gpu_fused_reductions_agree_in_every_shape() {
+    check_on_gpu(fused::every_shape(&target()), agrees);
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn gpu_smoke_fused_reductions() {
+    check_on_gpu(fused::programs(), agrees);
 }
 
 #[test]

@@ -113,7 +113,7 @@ impl Conversion {
         let address = code.choose(&self.source, &point, &|code, access| {
             exists(code, access, &point).select(code.address(access, &point), code.storage(access.buffer))
         });
-        self.images.convert(code, position, block % parts, address, self.form().width % 4 == 0);
+        self.images.convert(code, position, block % parts, address, self.form().width.is_multiple_of(4));
     }
 
     pub fn numbers(&self, nests: &Nests, sizes: &Sizes) -> f64 {

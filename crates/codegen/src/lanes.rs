@@ -117,6 +117,19 @@ pub(crate) fn reduction(how: Reduction) -> Expr {
     wf(&format!("{how:?}"))
 }
 
+/// An elementwise operation on values of the prelude's `Lanes`.
+pub(crate) fn elementwise(draft: &Draft, op: &Op, args: Vec<Expr>) -> Expr {
+    let is_rough = matches!(draft.request.precision, Precision::F16 | Precision::Bf16);
+    match op {
+        Op::Binary(Binary::Add) => &args[0] + &args[1],
+        Op::Binary(Binary::Sub) => &args[0] - &args[1],
+        Op::Binary(Binary::Mul) => &args[0] * &args[1],
+        Op::Binary(Binary::Div) => &args[0] / &args[1],
+        Op::Unary(Unary::Tanh | Unary::Sigmoid) if is_rough => wf(&format!("fast_{op}")).call(args),
+        _ => wf(&op.name()).call(args),
+    }
+}
+
 /// A store of one lane by the prelude's `Rows`. Its address and condition may depend on [`Expr::row`].
 pub(crate) struct Store {
     pub address: Expr,
@@ -203,18 +216,10 @@ impl<'a> Values<'a> {
     fn apply(&mut self, code: &mut Builder, lane: Lane) {
         let node = &self.nest.cell[lane.node];
         let args: Vec<_> = self.needs(lane).into_iter().map(|arg| self.get(arg)).collect();
-        let is_rough = matches!(code.draft.request.precision, Precision::F16 | Precision::Bf16);
         let value = match node.op() {
             Some(Op::Constant(value, _)) => Expr::from("Value").call(exprs![Expr::Float(value.get() as f32)]),
             Some(Op::Slice { .. }) => args[0].clone(),
-            Some(Op::Binary(Binary::Add)) => &args[0] + &args[1],
-            Some(Op::Binary(Binary::Sub)) => &args[0] - &args[1],
-            Some(Op::Binary(Binary::Mul)) => &args[0] * &args[1],
-            Some(Op::Binary(Binary::Div)) => &args[0] / &args[1],
-            Some(op @ Op::Unary(Unary::Tanh | Unary::Sigmoid)) if is_rough => {
-                wf(&format!("fast_{op}")).call(args.clone())
-            }
-            Some(op) if op.is_elementwise() => wf(&op.name()).call(args.clone()),
+            Some(op) if op.is_elementwise() => elementwise(code.draft, op, args.clone()),
             None if self.tables.contains_key(&lane) => self.tables[&lane].call(args.clone()),
             other => unreachable!("{other:?} is not elementwise, so its generator defines it"),
         };

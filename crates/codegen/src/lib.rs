@@ -3,6 +3,7 @@
 //! Nothing here needs a GPU.
 
 mod faults;
+mod fused;
 mod images;
 mod kernel;
 mod lanes;

@@ -6,6 +6,9 @@ use wavefold_ir::join;
 
 use crate::products::Format;
 
+/// The clock that the GPU sustains while its tensor cores are busy.
+pub(crate) const CLOCKS_PER_US: f64 = 1750.0;
+
 /// The prelude's `group_mma` for one type and height.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Instruction {
@@ -25,25 +28,27 @@ impl Display for Instruction {
         let (ty, sums) =
             (element.to_lowercase(), join((0..count).map(|at| format!(r#""+f"(s[{at}])"#)), ","));
         let registers = |range: std::ops::Range<usize>| join(range.map(|at| format!("%{at}")), ",");
-        // The weights come from shared memory or from registers. Only the former could be transposed.
+        // The left side comes from shared memory, where it could be transposed too, or from registers.
         let forms = [
-            ("Index", format!("%{}", count + 1), r#""l"(a)"#, "0, 0"),
+            ("Index", format!("%{}", count + 2), r#""l"(a)"#, "0, "),
             (
                 "uint4",
-                format!("{{{}}}", registers(count + 1..count + 5)),
+                format!("{{{}}}", registers(count + 2..count + 6)),
                 r#""r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w)"#,
-                "0",
+                "",
             ),
         ];
-        for (weights, left, inputs, transposed) in forms {
-            writeln!(f, "WF void group_mma({element}, float (&s)[{count}], {weights} a, Index b) {{")?;
-            writeln!(f, r#"  asm volatile("wgmma.mma_async.sync.aligned.m64n{rows}k16.f32.{ty}.{ty} ""#)?;
+        for (kind, left, inputs, flag) in forms {
+            let parameters =
+                format!("{element}, float (&s)[{count}], {kind} a, Index b, Transposed<T> = {{}}");
+            let operands =
+                format!("{{{}}}, {left}, %{count}, 1, 1, 1, {flag}%{}", registers(0..count), count + 1);
+            writeln!(f, "template <bool T = false> WF void group_mma({parameters}) {{")?;
             writeln!(
                 f,
-                r#"               "{{{}}}, {left}, %{count}, 1, 1, 1, {transposed};""#,
-                registers(0..count)
+                r#"  asm volatile("wgmma.mma_async.sync.aligned.m64n{rows}k16.f32.{ty}.{ty} {operands};""#
             )?;
-            writeln!(f, "               : {sums}\n               : \"l\"(b), {inputs});\n}}")?;
+            writeln!(f, "               : {sums}\n               : \"l\"(b), \"n\"(int(T)), {inputs});\n}}")?;
         }
         Ok(())
     }

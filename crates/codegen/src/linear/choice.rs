@@ -3,6 +3,7 @@
 use wavefold_ir::nests::{BufferId, LinearScan};
 use wavefold_ir::schedule::{Schedule, Stage};
 
+use crate::fused::Fusion;
 use crate::plan::{Draft, Ways, with_lengths};
 
 /// Longer than plans are tuned for: chunks lose a few launches on a short scan, but win without bound on a long one.
@@ -23,6 +24,9 @@ pub(crate) fn separate(draft: &Draft) -> Option<(Schedule, Vec<LinearScan>)> {
     for (position, stage) in draft.schedule.run.iter().enumerate().rev() {
         let before = best.as_ref().unwrap_or(draft.schedule);
         let (Stage::Wavefront(wavefront), Some(after)) = (stage, before.separate(position)) else { continue };
+        if Fusion::find(draft, wavefront).is_some() {
+            continue;
+        }
         let Some(traffic_us) = traffic_us(draft, before, &after.schedule) else { continue };
         let stages = &after.schedule.run[after.stages];
         let linear_us = traffic_us + estimate_us(&draft.of(&after.schedule), stages);

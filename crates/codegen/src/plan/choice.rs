@@ -1,6 +1,6 @@
 //! The ways in which a wavefront can run, ranked by the cost models.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::rc::Rc;
 
@@ -8,6 +8,7 @@ use wavefold_ir::nests::NestId;
 use wavefold_ir::schedule::{Schedule, Stage, Wavefront};
 
 use super::{Draft, Strategy, with_lengths};
+use crate::fused::{self, Fusion};
 use crate::resident::{Layout, Recurrence};
 use crate::stepped::{self, Variant};
 
@@ -18,6 +19,7 @@ const FEWEST_WEIGHTS_APART: usize = 1 << 19;
 pub(crate) enum Way {
     Resident(Rc<Recurrence>, Layout),
     Stepped(Variant),
+    Fused(fused::Shape),
 }
 
 /// The ways of one wavefront, the fastest first, each with its time in µs.
@@ -75,6 +77,7 @@ impl fmt::Display for Way {
         match self {
             Self::Resident(_, layout) => write!(f, "resident: {}", layout.to_string().replace('\n', "; ")),
             Self::Stepped(variant) => write!(f, "stepped: {variant}"),
+            Self::Fused(shape) => write!(f, "fused: {shape}"),
         }
     }
 }
@@ -114,9 +117,13 @@ pub(super) struct Choice {
     pub us: f64,
 }
 
-/// The choices for a stage of the draft's schedule, the fastest first. None unless it is a recurrence.
+/// The choices for a stage of the draft's schedule, the fastest first. None for plain parallel work.
 pub(super) fn choices(draft: &Draft, position: usize) -> Option<Vec<Choice>> {
     let Stage::Wavefront(wavefront) = &draft.schedule.run[position] else { return None };
+    if let Some(fusion) = fusions(draft, &draft.schedule.run).remove(&position) {
+        let choice = |(rank, (shape, us))| Choice { is_apart: false, rank, way: Way::Fused(shape), us };
+        return Some(fusion.shapes(draft).into_iter().enumerate().map(choice).collect());
+    }
     is_recurrent(wavefront).then_some(())?;
     let together = Ways::of(draft, wavefront).ranked.into_iter().enumerate();
     let mut choices: Vec<_> =
@@ -131,6 +138,22 @@ pub(super) fn choices(draft: &Draft, position: usize) -> Option<Vec<Choice>> {
 fn may_go_apart(draft: &Draft, wavefront: &Wavefront) -> bool {
     matches!(draft.request.strategy, Strategy::Auto | Strategy::Resident)
         && wavefront.members.iter().any(|member| stepped::weights(draft, member) >= FEWEST_WEIGHTS_APART)
+        && Fusion::find(draft, wavefront).is_none()
+}
+
+/// The stages that run fused with their neighbours, by position. A later one has the first claim on a neighbour.
+pub(super) fn fusions(draft: &Draft, stages: &[Stage]) -> BTreeMap<usize, Fusion> {
+    let (mut found, mut taken) = (BTreeMap::new(), Vec::new());
+    for (position, stage) in stages.iter().enumerate().rev() {
+        let Stage::Wavefront(wavefront) = stage else { continue };
+        let Some(fusion) = Fusion::find(draft, wavefront) else { continue };
+        let nests = [&fusion.neighbours[..], &[wavefront.members[0].nest]].concat();
+        if nests.iter().all(|nest| !taken.contains(nest)) {
+            taken.extend(nests);
+            found.insert(position, fusion);
+        }
+    }
+    found
 }
 
 /// Only resident layers are worth the trip through memory.

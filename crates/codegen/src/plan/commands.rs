@@ -107,6 +107,8 @@ impl Plan {
                 Work::Linear(linear) => {
                     commands.extend(linear.launches(sizes, loops).into_iter().map(Command::Launch))
                 }
+                Work::Fused(fused) => commands.push(Command::Launch(fused.launch(sizes))),
+                Work::Enclosed => {}
                 Work::Loop(extent, body) => {
                     for index in 0..extent.get(sizes) as i64 {
                         self.expand(body, sizes, &[loops, &[index]].concat(), commands);

@@ -14,6 +14,7 @@ use wavefold_ir::schedule::{Schedule, Stage, Wavefront};
 use wavefold_ir::{Arena, Extent, Precision, Sizes, Verify, id};
 
 use self::choice::{Way, is_recurrent};
+use crate::fused::{self, Fused, Fusion};
 use crate::linear::{self, Linear};
 use crate::resident::{self, Resident};
 use crate::stepped::{self, Stepped};
@@ -115,6 +116,9 @@ enum Work {
     /// With what runs instead in calls of up to so many steps.
     Resident(Box<Resident>, Option<(Stepped, usize)>),
     Linear(Linear),
+    Fused(Fused),
+    /// A fused kernel does this stage's work too.
+    Enclosed,
     Loop(Extent, Vec<Work>),
 }
 
@@ -256,7 +260,11 @@ impl<'a> Draft<'a> {
     }
 
     fn stages(&mut self, stages: &[Stage]) -> Result<Vec<Work>, String> {
-        let work = stages.iter().map(|stage| match stage {
+        let mut fusions = choice::fusions(self, stages);
+        let enclosed: Vec<_> = fusions.values().flat_map(|fusion| fusion.neighbours.clone()).collect();
+        let work = stages.iter().enumerate().map(|(position, stage)| match stage {
+            _ if stage.members().iter().any(|member| enclosed.contains(&member.nest)) => Ok(Work::Enclosed),
+            _ if let Some(fusion) = fusions.remove(&position) => Ok(self.fused(&fusion)),
             Stage::Wavefront(wavefront) => self.wavefront(wavefront),
             Stage::Loop { .. }
                 if self.request.strategy == Strategy::Resident
@@ -269,6 +277,11 @@ impl<'a> Draft<'a> {
         work.collect()
     }
 
+    fn fused(&mut self, fusion: &Fusion) -> Work {
+        let shapes = fusion.shapes(self);
+        Work::Fused(fused::generate(self, fusion, shapes[self.request.rank.min(shapes.len() - 1)].0))
+    }
+
     fn wavefront(&mut self, wavefront: &Wavefront) -> Result<Work, String> {
         let first = &wavefront.members[0];
         if let Some(scan) = self.scans.iter().find(|scan| scan.nest == first.nest).cloned() {
@@ -279,7 +292,7 @@ impl<'a> Draft<'a> {
             self.ranks.get(&first.nest).copied().unwrap_or(if is_ranked { self.request.rank } else { 0 });
         let ways = Ways::of(self, wavefront);
         match ways.at(rank) {
-            None => Err(ways.obstacle.unwrap_or_default()),
+            None | Some((Way::Fused(_), _)) => Err(ways.obstacle.unwrap_or_default()),
             Some((Way::Resident(recurrence, layout), _)) => {
                 let may_step = self.request.strategy == Strategy::Auto
                     && matches!(recurrence.length(), Extent::Named(_));

@@ -16,13 +16,14 @@ const COMMON: [&str; 4] = [
 ];
 const STEPPED: &str = include_str!("../prelude/stepped.cuh");
 const LINEAR: &str = include_str!("../prelude/linear.cuh");
-/// What both of the next two build on.
+/// What the next three build on.
 const ASYNCHRONOUS: [&str; 3] = [
     include_str!("../prelude/waits.cuh"),
     include_str!("../prelude/warpgroups.cuh"),
     include_str!("../prelude/images.cuh"),
 ];
 const CONVEYOR: &str = include_str!("../prelude/conveyor.cuh");
+const FUSED: &str = include_str!("../prelude/strips.cuh");
 const RESIDENT: [&str; 4] = [
     include_str!("../prelude/resident.cuh"),
     include_str!("../prelude/weights.cuh"),
@@ -36,10 +37,17 @@ impl Plan {
         let request = &self.request;
         let resident = if self.resident().next().is_some() { &RESIDENT[..] } else { &[] };
         let linear = self.work().any(|work| matches!(work, Work::Linear(_))).then_some(&LINEAR);
+        let fused = self.work().any(|work| matches!(work, Work::Fused(_))).then_some(&FUSED);
         let conveyor = (!self.instructions.is_empty()).then_some(&CONVEYOR);
         let shared = if resident.is_empty() && conveyor.is_none() { &[] } else { &ASYNCHRONOUS[..] };
-        let files =
-            COMMON.iter().chain([&STEPPED]).chain(shared).chain(conveyor).chain(resident).chain(linear);
+        let files = COMMON
+            .iter()
+            .chain([&STEPPED])
+            .chain(shared)
+            .chain(conveyor)
+            .chain(fused)
+            .chain(resident)
+            .chain(linear);
         let prelude = join(
             files.map(ToString::to_string).chain(self.instructions.iter().map(ToString::to_string)),
             "\n",
@@ -69,6 +77,8 @@ impl Plan {
                     });
                     resident.describe(&self.kernels).into_iter().chain(short).collect()
                 }
+                Work::Fused(fused) => fused.describe(&self.kernels),
+                Work::Enclosed => Vec::new(),
                 Work::Linear(linear) => linear.describe(&self.kernels),
                 Work::Stepped(stepped, reason) => {
                     let reason = reason.iter().map(|reason| format!("  not resident, because {reason}"));

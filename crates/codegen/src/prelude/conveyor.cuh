@@ -59,7 +59,7 @@ template <int GROUPS, int SLOTS, int BYTES, class Fetch> struct Conveyor {
   template <class Factors, class Sums = GroupSums<typename Factors::Packed, Factors::ROWS>>
   WF typename Sums::Result multiply(Factors factors, typename Sums::Result start) {
     using Format = typename Sums::Format;
-    const u32 own_weights = Factors::OPERAND_BYTES + __shfl_sync(~0u, threadIdx.x / 128, 0) * Factors::WEIGHT_BYTES;
+    const u32 own_weights = Factors::OPERAND_BYTES + warpgroup() * Factors::WEIGHT_BYTES;
     Sums sums(Format::SCALED ? typename Sums::Result() : start);
 #pragma unroll 1
     for (int span = 0; span < Factors::SPANS; span++, used++) {
@@ -69,7 +69,7 @@ template <int GROUPS, int SLOTS, int BYTES, class Fetch> struct Conveyor {
         group_mma(typename Format::Element(), sum, weights.fragment(i), planes);
       });
       // The tensor cores work on this span while the slot of the one before is refilled.
-      Sums::template wait<1>();
+      wait_for_products<1>();
       __syncthreads();
       if (threadIdx.x == 0 && used > 0) fetch(used - 1 + SLOTS, slot(used - 1), barrier(used - 1));
     }

@@ -26,6 +26,7 @@ WF float min(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b
 WF float quotient(float a, float b) { asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 WF float fast_tanh(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }
 WF float fast_sigmoid(float x) { return fmaf(fast_tanh(0.5f * x), 0.5f, 0.5f); }
+WF float fast_exp(float x) { return power_of_two(1.442695041f * x); }
 WF float sigmoid(float x) { return reciprocal(1 + power_of_two(-1.442695041f * x)); }
 
 // The exponential form cancels near zero, where the series takes over.
@@ -54,6 +55,7 @@ WF_UNARY(sqrt, sqrtf(x))
 WF_UNARY(rsqrt, rsqrtf(x))
 WF_UNARY(tanh, tanh(x))
 WF_UNARY(sigmoid, sigmoid(x))
+WF_UNARY(fast_exp, fast_exp(x))
 WF_UNARY(fast_tanh, fast_tanh(x))
 WF_UNARY(fast_sigmoid, fast_sigmoid(x))
 WF_BINARY(operator+, a + b)

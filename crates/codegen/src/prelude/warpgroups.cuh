@@ -19,10 +19,19 @@ WF void bulk_copy(u32 target, const void* source, u32 bytes, Barrier barrier) {
 struct Descriptor {
   u32 start;
   WF explicit Descriptor(u32 address) : start(address % 0x40000 / 16) {}
-  // The matrix that begins `offset` bytes on. Its rows are 16 bytes apart, and its two chunks of 8 columns `apart`.
-  WF Index matrix(int offset, int apart) const { return Index(128 / 16) << 32 | (start + (offset / 16 + (apart / 16 << 16))); }
+  // The matrix that begins `offset` bytes on. Its squares of 8 by 8 lie `apart` along the sum, and `beside` across it.
+  WF Index matrix(int offset, int apart, int beside = 128) const { return Index(beside / 16) << 32 | (start + (offset / 16 + (apart / 16 << 16))); }
   WF Index fragment(int index) const { return matrix(index * 2048, 1024); }
 };
+
+// Whether the right side's neighbours in memory lie across the sum.
+template <bool> struct Transposed {};
+
+WF int warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
+WF void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+WF void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// Waits for all but the last few that have been ended.
+template <int UNFINISHED> WF void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(UNFINISHED) : "memory"); }
 
 // The sums of a warpgroup's product. They lie in registers just as four single warps would hold them.
 template <class Packed, int ROWS> struct GroupSums {
@@ -49,7 +58,7 @@ template <class Packed, int ROWS> struct GroupSums {
 
   // Starts STEPS steps. `issue(i, sum, planes)` multiplies by the i-th fragment of weights.
   template <int STEPS, class Issue> WF void add(Descriptor tile, Issue issue) {
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    begin_products();
     WF_UNROLLED(step, STEPS) {
       const auto planes = [&](int first) { return tile.matrix((step * 4 + first) * PLANE, Format::PARTS * PLANE); };
       const auto each_pair = [&](int half, Pair (&sums)[Packed::PAIRS], int first) {
@@ -58,14 +67,11 @@ template <class Packed, int ROWS> struct GroupSums {
       if constexpr (IS_SPLIT) each_pair(0, extra, 1), each_pair(0, sum, 0), each_pair(1, extra, 0);
       else each_pair(0, sum, 0), each_pair(1, sum, 2);
     }
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    end_products();
   }
 
-  // Waits for all but the last few calls of `add`.
-  template <int UNFINISHED> static WF void wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(UNFINISHED) : "memory"); }
-
   WF Result total() {
-    wait<0>();
+    wait_for_products<0>();
     pin();
     Result result;
     WF_UNROLLED(g, Packed::GATES) WF_UNROLLED(j, ROWS / 4) {

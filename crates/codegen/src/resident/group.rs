@@ -54,7 +54,8 @@ impl Group {
         for chunks in (1..=MOST_WARPS).rev() {
             let blocks = all_chunks.div_ceil(chunks);
             let is_cluster = blocks > 1 && matches!(target.resident_clusters.get(blocks), Some(1..));
-            let is_apart = head.is_some_and(|head| (chunks * 8) % head == 0 && units % (chunks * 8) == 0);
+            let is_apart = head
+                .is_some_and(|head| (chunks * 8).is_multiple_of(head) && units.is_multiple_of(chunks * 8));
             let spans = [
                 (Span::OneBlock, blocks == 1 || is_apart),
                 (Span::Cluster, is_cluster),
@@ -103,10 +104,10 @@ impl Group {
         self.blocks <= target.sm_count
             && self.warps() <= MOST_WARPS
             && self.rows * (self.subtiles - 1) < batch
-            && self.rows.div_ceil(8) % self.owners() == 0
+            && self.rows.div_ceil(8).is_multiple_of(self.owners())
             && (self.shares == 1 || self.engine != Engine::Fma)
             // Each barrier must always be watched by the same courier.
-            && (self.span != Span::Copied || self.subtiles % self.couriers() == 0)
+            && (self.span != Span::Copied || self.subtiles.is_multiple_of(self.couriers()))
     }
 
     pub fn warps(self) -> usize {

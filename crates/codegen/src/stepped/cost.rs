@@ -10,6 +10,7 @@ use super::{Variant, divide};
 use crate::images::conversion_us;
 use crate::plan::Draft;
 use crate::products::{Format, packable};
+use crate::warpgroups::CLOCKS_PER_US;
 
 const LAUNCH_US: f64 = 2.0;
 /// Below this many weights in a cell, the launches for its images cost more than warpgroups could save.
@@ -64,7 +65,6 @@ fn by_warps(draft: &Draft, wavefront: &Wavefront) -> f64 {
 
 /// None if the tiles do not fit.
 fn by_warpgroups(draft: &Draft, wavefront: &Wavefront, tiling: Tiling) -> Option<f64> {
-    const CLOCKS_PER_US: f64 = 1750.0;
     /// From the start of a block to its first product.
     const FILL_US: f64 = 1.2;
     const L2_BYTES: f64 = 30e6;

@@ -204,7 +204,7 @@ impl Task {
     /// Gives each thread several columns, as further gates, so that a tile is fetched for more weights.
     fn deepen(&mut self, draft: &Draft, cuts: &Cuts, tiling: Tiling) {
         const ENOUGH_GATES: usize = 4;
-        while self.width % 2 == 0 && self.width > tiling.units() {
+        while self.width.is_multiple_of(2) && self.width > tiling.units() {
             let width = self.width / 2;
             let upper = self.outputs.iter().map(|output| {
                 let column = match output.lane.column {

@@ -125,7 +125,7 @@ impl Nests {
 }
 
 /// None if the nest reads its own results in any other way.
-fn carries(nest: &Nest, time: usize, layer: Option<usize>) -> Option<Vec<Carry>> {
+pub(super) fn carries(nest: &Nest, time: usize, layer: Option<usize>) -> Option<Vec<Carry>> {
     let own_write = |access: &Access| {
         let write = nest.writes.iter().find(|write| write.target.buffer == access.buffer)?;
         let is_below = layer.is_some_and(|layer| {

@@ -4,6 +4,7 @@
 
 mod dependence;
 mod distribute;
+mod enclose;
 mod flatten;
 mod fuse;
 mod hoist;
@@ -20,6 +21,7 @@ mod verify;
 use std::collections::{BTreeSet, HashMap};
 
 pub use dependence::{Dependence, Graph};
+pub use enclose::Enclosure;
 pub(crate) use linear::Piece;
 pub use linear::{Carry, LinearScan};
 pub use ragged::RowLength;

@@ -1,0 +1,185 @@
+//! The shapes of a fused kernel's blocks: what fits, where its panels lie, and what each costs.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use wavefold_ir::nests::NodeId;
+use wavefold_ir::{Extent, Op};
+
+use super::{Fusion, Lines, Panel, points};
+use crate::plan::Draft;
+use crate::warpgroups::{CLOCKS_PER_US, instruction_clocks};
+
+/// The most columns of one instruction.
+const WIDEST_PRODUCT: usize = 256;
+const MOST_WARPGROUPS: usize = 4;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shape {
+    /// Of 64 rows.
+    pub(super) strips: usize,
+    /// The warpgroups of a strip. Each has some columns of the wide values, and computes the whole ones for itself.
+    pub(super) bands: usize,
+    /// Whether the next step's matrices are on their way during this one.
+    pub(super) prefetches: bool,
+}
+
+/// Where a panel lies in shared memory. One that is prefetched has two places of `bytes`, then its raw values.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub at: usize,
+    pub bytes: usize,
+    pub lines: usize,
+}
+
+impl Shape {
+    pub(super) fn rows(self) -> usize {
+        64 * self.strips
+    }
+
+    pub(super) fn threads(self) -> usize {
+        128 * self.strips * self.bands
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let prefetching = if self.prefetches { ", a step's matrices fetched ahead" } else { "" };
+        write!(f, "blocks of {} rows and {} bands of columns{prefetching}", self.rows(), self.bands)
+    }
+}
+
+impl Fusion {
+    /// Every shape that fits, the fastest first, each with its time in µs.
+    pub fn shapes(&self, draft: &Draft) -> Vec<(Shape, f64)> {
+        let all = [1, 2, 4]
+            .into_iter()
+            .flat_map(|bands| (1..=MOST_WARPGROUPS / bands).map(move |strips| (strips, bands)));
+        let all = all
+            .flat_map(|(strips, bands)| [true, false].map(|prefetches| Shape { strips, bands, prefetches }));
+        let mut shapes: Vec<_> =
+            all.filter_map(|shape| Some((shape, self.estimate_us(draft, shape)?))).collect();
+        shapes.sort_by(|a, b| a.1.total_cmp(&b.1));
+        shapes
+    }
+
+    /// The columns of a value that one warpgroup holds.
+    pub(super) fn width(&self, id: NodeId, shape: Shape) -> usize {
+        let width = self.nest.cell[id].shape.width();
+        if self.is_whole[id] || width == 1 { width } else { width / shape.bands }
+    }
+
+    pub(super) fn has_one_step(&self) -> bool {
+        self.time.is_none_or(|time| self.nest.axes[time].extent == Extent::Fixed(1))
+    }
+
+    /// The place of each panel, and the end of the last.
+    pub(super) fn places(&self, shape: Shape) -> (BTreeMap<NodeId, Place>, usize) {
+        let mut end = 0;
+        let places = self.panels.iter().map(|(&id, panel)| {
+            let lines = if panel.kind == Lines::RowsOfLeft { shape.rows() } else { panel.lines };
+            let place = Place {
+                at: end,
+                bytes: 2 * lines.next_multiple_of(16) * panel.width.next_multiple_of(16),
+                lines,
+            };
+            end += place.bytes * if shape.prefetches && !panel.is_steady { 4 } else { 1 };
+            (id, place)
+        });
+        (places.collect(), end)
+    }
+
+    fn has_even_bands(&self, shape: Shape) -> bool {
+        let is_banded = |id: NodeId| self.width(id, shape) != self.nest.cell[id].shape.width();
+        let is_wide = |id: &NodeId| self.nest.cell[*id].shape.width() > 1;
+        self.values().into_iter().filter(|&id| is_banded(id)).all(|id| {
+            let node = &self.nest.cell[id];
+            node.shape.width().is_multiple_of(8 * shape.bands)
+                && (node.op() == Some(&Op::MatMul)
+                    || node.args().iter().copied().filter(is_wide).all(is_banded))
+        })
+    }
+
+    /// The most registers that strips take at once.
+    fn registers(&self, shape: Shape) -> usize {
+        let (values, cell) = (self.values(), &self.nest.cell);
+        // One number for each row takes two registers, however wide it is spread.
+        let is_level = self.nest.analyse(|node, is_level| {
+            let spreads = |op: &Op| op.is_elementwise() || matches!(op, Op::Constant(..));
+            node.shape.width() == 1
+                || node.op().is_some_and(spreads) && node.args().iter().all(|&arg| is_level[arg])
+        });
+        let carries = if self.has_one_step() { &[] } else { &self.carries[..] };
+        let lives =
+            values.iter().filter(|&&id| !matches!(cell[id].op(), Some(Op::Constant(..)))).map(|&id| {
+                let users = values.iter().copied().filter(|&user| self.needs(user).contains(&id));
+                let users: Vec<_> = users.map(|user| self.summed_at(user)).collect();
+                let first = match cell[id].source() {
+                    Some(_) if carries.iter().any(|carry| carry.read == id) => values[0],
+                    Some(_) => users.iter().copied().min().unwrap_or(id),
+                    None => self.summed_at(id),
+                };
+                let is_kept = carries.iter().any(|carry| carry.next == id);
+                let end = carries
+                    .iter()
+                    .map(|carry| carry.next)
+                    .filter(|_| is_kept)
+                    .chain(users)
+                    .max()
+                    .unwrap_or(id);
+                (first..end, if is_level[id] { 2 } else { self.width(id, shape).div_ceil(8) * 4 })
+            });
+        let lives: Vec<_> = lives.collect();
+        let live =
+            |now: &NodeId| lives.iter().filter(|(life, _)| life.contains(now)).map(|(_, count)| count).sum();
+        values.iter().map(live).max().unwrap_or(0)
+    }
+
+    /// The value at which one is computed: itself, or the sum that a product is added onto.
+    fn summed_at(&self, id: NodeId) -> NodeId {
+        let is_its_sum = |&sum: &NodeId| self.accumulation(sum).is_some_and(|(product, _)| product == id);
+        self.nest.cell.ids().find(is_its_sum).unwrap_or(id)
+    }
+
+    /// None if it does not fit.
+    fn estimate_us(&self, draft: &Draft, shape: Shape) -> Option<f64> {
+        const ADDRESSES: usize = 16;
+        const LOADED_BYTES_PER_CLOCK: f64 = 32.0;
+        /// A round trip to memory.
+        const LATENCY: f64 = 1200.0;
+        let (target, (places, bytes)) = (&draft.request.target, self.places(shape));
+        let registers = self.registers(shape) + ADDRESSES;
+        let changing = || self.panels.values().filter(|panel| !panel.is_steady);
+        let can_prefetch =
+            !self.has_one_step() && changing().count() > 0 && changing().all(|it| it.is_aligned(&self.nest));
+        (bytes <= target.shared_bytes
+            && registers <= (65536 / shape.threads()).min(248)
+            && self.has_even_bands(shape)
+            && self.nest.products().all(|(product, ..)| self.width(product, shape) <= WIDEST_PRODUCT)
+            && (can_prefetch || !shape.prefetches))
+            .then_some(())?;
+
+        let groups = (shape.strips * shape.bands) as f64;
+        let products = self.nest.products().map(|(product, left, _)| {
+            let steps = self.nest.cell[left].shape.width().div_ceil(16) as f64;
+            steps * instruction_clocks(self.width(product, shape), !self.is_left_panel(left))
+        });
+        let elementwise = self.values().into_iter().map(|id| self.width(id, shape) as f64 / 2.0);
+        let computing = groups * (products.sum::<f64>() + elementwise.sum::<f64>()) + 600.0;
+        let loading = |wanted: fn(&Panel) -> bool| {
+            let bytes =
+                self.panels.iter().filter(|(_, panel)| wanted(panel)).map(|(id, _)| 2 * places[id].bytes);
+            LATENCY + bytes.sum::<usize>() as f64 / LOADED_BYTES_PER_CLOCK
+        };
+        let each = loading(|panel| !panel.is_steady);
+        let step = if shape.prefetches { each.max(computing + each / 4.0) } else { each + computing };
+        let steps = points(&self.extents(self.time.as_slice()), &draft.sizes) as f64;
+        let blocks = self.all_rows(&draft.sizes).div_ceil(shape.rows()) as f64
+            * points(&self.extents(&self.cells), &draft.sizes) as f64;
+        Some(
+            (blocks / target.sm_count as f64).ceil()
+                * (2.0 * loading(|panel| panel.is_steady) + steps * step)
+                / CLOCKS_PER_US,
+        )
+    }
+}

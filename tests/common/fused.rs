@@ -1,0 +1,79 @@
+//! Trials of cells that multiply by data, and so run fused with the maps around them.
+
+#[path = "../../examples/fused/programs/mod.rs"]
+mod programs;
+
+use wavefold::{Arrays, BoolTensor, List, Model, Precision, Strategy, Tensor, dims, internal};
+use wavefold_codegen::Target;
+
+use self::programs::{attention, big_bird, products};
+use super::gallery::noise;
+use super::suites::rotate;
+use super::trial::Trial;
+
+fn trial(name: &str, model: wavefold::Result<Model>, shapes: &[(&str, &[usize])]) -> Trial {
+    let inputs: Arrays = shapes.iter().map(|&(name, shape)| (name, noise(name, shape))).collect();
+    // Larger queries make the attention far from even.
+    let inputs = inputs.iter().map(|(name, array)| {
+        let factor = if name == "q" { 16.0 } else { 1.0 };
+        (name, wavefold::Array::from_fn(array.shape(), |index| factor * array.data()[index]))
+    });
+    Trial::new(name, (model.unwrap(), inputs.collect())).strategy(Strategy::Auto).precision(Precision::F16)
+}
+
+/// A scan whose state is a product's left side, with a mask, a bias, a matrix for all steps and a result at each.
+fn mixer() -> wavefold::Result<Model> {
+    Model::trace(|io| {
+        let starts: List<Tensor> = io.input("start", dims!["rows", 24]);
+        let mixes: List<Tensor> = io.input("mixes", dims!["steps", 24, 24]);
+        let out: Tensor = io.weight("out", &noise("out", &[24, 7]));
+        let bias: Tensor = io.weight("bias", &noise("bias", &[24]));
+        let results = starts.map(|start| {
+            mixes.scan(start, |h, mix| {
+                let is_large: BoolTensor = h.row_max().greater(-5.0);
+                let h = is_large.select((h.matmul(mix) + bias).tanh(), h);
+                (h, h.matmul(out).softmax())
+            })
+        });
+        let (ends, outputs) = results.unzip();
+        io.output("end", ends);
+        io.output("output", outputs);
+    })
+}
+
+/// Sizes that fill no tile, and some that cannot be loaded four numbers at a time.
+pub fn programs() -> Vec<Trial> {
+    let attend = |[heads, tokens, blocks, block, width]: [usize; 5]| {
+        let keys = [heads, blocks, block, width];
+        let shapes = [("q", &[heads, tokens, width][..]), ("k", &keys), ("v", &keys)];
+        trial("attention", attention::model(blocks, block, width), &shapes)
+    };
+    vec![
+        trial(
+            "products",
+            products::model(40, 50, 33),
+            &[("a", &[130, 40]), ("b", &[3, 40, 50]), ("c", &[3, 50, 33])],
+        ),
+        attend([3, 300, 5, 64, 64]),
+        attend([2, 70, 1, 197, 64]),
+        attend([2, 9, 3, 21, 10]),
+        trial(
+            "big bird",
+            big_bird::model(20, 320),
+            &["q", "k", "v"].map(|name| (name, &[2, 7, 20, 320][..])),
+        ),
+        trial("mixer", mixer(), &[("start", &[77, 24]), ("mixes", &[6, 24, 24])]),
+    ]
+}
+
+/// Each program in every shape of block that fits it.
+pub fn every_shape(target: &Target) -> Vec<Trial> {
+    let ranked = programs().into_iter().flat_map(|trial| {
+        let ways = internal::alternatives(&trial.model, &trial.options(), target, &trial.inputs).unwrap();
+        (0..ways[0].len()).map(move |rank| Trial {
+            rank,
+            ..trial.precision(rotate(&[Precision::F16, Precision::Bf16], rank))
+        })
+    });
+    ranked.collect()
+}
