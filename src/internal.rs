@@ -10,7 +10,8 @@ pub use crate::files::Pending;
 pub use crate::import::Imported;
 pub use crate::peer::{Candidate, Job, Peer, Rules};
 pub use crate::report::Subject;
-use crate::{Array, Arrays, Import, Model, Options, Result, pipeline};
+pub use crate::run::DeviceChoice;
+use crate::{Array, Arrays, Import, Model, Options, Result, Runner, pipeline};
 
 /// The model's verified program.
 pub fn program(model: &Model) -> &Program {
@@ -42,6 +43,11 @@ pub fn alternatives(
     let (schedule, request) = (model.schedule(), pipeline::request(model, options, target.clone()));
     let ranges = Ranges::new(&schedule.nests, &|input| model.weight_data(input));
     Ok(wavefold_codegen::alternatives(schedule, &ranges, &request, &bind(model, inputs)?))
+}
+
+/// Compiles what [`Runner::tune`] will time, which unlike the timing can be done beside other work.
+pub fn compile_candidates(runner: &mut Runner, inputs: &Arrays) -> Result<()> {
+    runner.compile_candidates(inputs)
 }
 
 /// The plan for a call with these inputs, whose sizes are all at least 1.

@@ -39,7 +39,8 @@ pub use options::{Options, Strategy};
 pub use ports::Port;
 pub use precision::Precision;
 pub use run::{
-    Device, DeviceArray, DeviceArrays, KernelProfile, KernelResources, Profile, Role, Runner, Stream,
+    Device, DeviceArray, DeviceArrays, KernelProfile, KernelResources, Profile, Role, Runner, Stream, Tuning,
+    TuningProgress, TuningTrial,
 };
 
 #[cfg(doctest)]

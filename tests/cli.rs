@@ -64,6 +64,16 @@ fn run_writes_the_outputs_and_prints_nothing() {
 }
 
 #[test]
+fn run_takes_a_cards_number_and_has_nothing_to_tune_on_the_cpu() {
+    let project = Project::new();
+    project.refuse("run model --inputs inputs --output out --device cuda:first", "cuda:N");
+    project.refuse("run model --inputs inputs --output out --device cuda:1", "driver");
+    let (_, notes) = project.succeed("run model --inputs inputs --output out --device cpu --tune");
+    assert!(notes.contains("only one way"), "{notes}");
+    project.assert_output_is_right();
+}
+
+#[test]
 fn run_takes_a_number_of_threads() {
     let project = Project::new();
     project.refuse("run model --inputs inputs --output out --threads many", "--threads");

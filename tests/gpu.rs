@@ -8,6 +8,7 @@ mod common;
 
 mod gpu {
     mod agreement;
+    mod batches;
     mod calls;
     mod harness;
     mod large;
@@ -15,6 +16,7 @@ mod gpu {
     mod sharing;
     mod timing;
     mod tools;
+    mod tuning;
     mod values;
     mod waits;
 }

@@ -160,3 +160,22 @@ fn choices_parse_as_they_print() {
     Stage::ALL.iter().for_each(|&it| assert_eq!(it.to_string().parse::<Stage>().unwrap(), it));
     assert!("fast".parse::<Strategy>().unwrap_err().to_string().contains("auto, resident, stepped"));
 }
+
+#[test]
+fn tuning_on_the_cpu_only_checks_the_inputs() {
+    let model = model(Kind::Lstm);
+    let mut runner = load(&model);
+    let tuning = runner.tune(&inputs(2, 3), |progress| panic!("{progress}")).unwrap();
+    assert!(tuning.chosen.is_none() && tuning.trials.is_empty());
+    assert!(matches!(runner.tune(&Arrays::new(), |_| ()), Err(Error::Input(_))));
+    assert_agrees(&model, &mut runner, &inputs(2, 3));
+}
+
+#[test]
+fn batches_give_their_results_and_errors_in_order() {
+    let mut runner = load(&model(Kind::Lstm));
+    let batches = [inputs(2, 3), Arrays::new(), inputs(5, 0), inputs(1, 7)];
+    let results: Vec<_> = runner.run_batches(batches.clone()).map(Result::ok).collect();
+    assert!(results.iter().map(Option::is_some).eq([true, false, true, true]));
+    assert_eq!(results, batches.map(|batch| runner.run(&batch).ok()));
+}

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use regex::Regex;
 use wavefold::Precision;
+use wavefold::internal::DeviceChoice;
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -19,6 +20,12 @@ pub struct Flags {
     /// Time only the planner's choice and cuDNN
     #[arg(long, env = "WAVEFOLD_BENCH_HEADLINE", value_parser = clap::builder::FalseyValueParser::new())]
     pub headline: bool,
+    /// Also tune the planner's choice, and time the winner
+    #[arg(long, env = "WAVEFOLD_BENCH_TUNE", value_parser = clap::builder::FalseyValueParser::new())]
+    pub tune: bool,
+    /// auto, cpu, cuda or cuda:N
+    #[arg(long, env = "WAVEFOLD_BENCH_DEVICE", default_value = "auto")]
+    pub device: DeviceChoice,
     /// List the shapes instead of timing them
     #[arg(long)]
     list: bool,

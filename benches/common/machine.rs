@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use wavefold::internal::DeviceChoice;
 use wavefold::{Device, Precision};
 use wavefold_runtime::cuda::Gpu;
 use wavefold_runtime::cudnn::Cudnn;
@@ -16,14 +17,17 @@ pub struct Machine {
     pub gpu: Option<Gpu>,
     pub precision: Precision,
     pub headline_only: bool,
+    pub tunes: bool,
 }
 
 impl Machine {
     pub fn open(flags: &Flags) -> Result<Self> {
-        let device = Device::best();
-        let gpu = device.is_gpu().then(|| Gpu::open(0)).transpose()?;
+        let device = flags.device.open()?;
+        let index = if let DeviceChoice::Cuda(index) = flags.device { index } else { 0 };
+        let gpu = device.is_gpu().then(|| Gpu::open(index)).transpose()?;
         let precision = if device.is_gpu() { flags.precision } else { Precision::F32 };
-        Ok(Self { headline_only: flags.headline || !device.is_gpu(), device, gpu, precision })
+        let (headline_only, tunes) = (flags.headline || !device.is_gpu(), flags.tune && device.is_gpu());
+        Ok(Self { device, gpu, precision, headline_only, tunes })
     }
 
     /// Without a GPU, keeps only the entries that suit the CPU, which `limits` describes.
@@ -34,7 +38,10 @@ impl Machine {
         limits: &str,
     ) -> Result<()> {
         if let Some(reason) = self.device.fallback_reason() {
-            eprintln!("No GPU: {reason}\nTiming the CPU in f32, without cuDNN, at {limits}.");
+            eprintln!("No GPU: {reason}");
+        }
+        if !self.device.is_gpu() {
+            eprintln!("Timing the CPU in f32, without cuDNN, at {limits}.");
             entries.retain(suits_the_cpu);
             ensure!(!entries.is_empty(), "the filter matches no shape that is timed on the CPU");
         }

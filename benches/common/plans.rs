@@ -1,7 +1,7 @@
 //! Our plans for one model, compiled and named.
 
 use anyhow::{Context, Result};
-use wavefold::{Arrays, Error, Model, Options, Runner, Stage, Strategy};
+use wavefold::{Arrays, Error, Model, Options, Runner, Stage, Strategy, internal};
 
 use super::machine::Machine;
 
@@ -12,6 +12,8 @@ pub enum Variant {
         strategy: Strategy,
         is_chosen: bool,
     },
+    /// The tuner's choice.
+    Tuned,
     Cpu,
     /// The standard algorithm, called eagerly: what most frameworks run.
     CudnnStandard,
@@ -29,6 +31,7 @@ impl Variant {
             Self::Gpu { strategy: Strategy::Auto, .. } => "auto (linear)".into(),
             Self::Gpu { strategy, is_chosen: true } => format!("auto ({strategy})"),
             Self::Gpu { strategy, .. } => strategy.to_string(),
+            Self::Tuned => "tuned".into(),
             Self::Cpu => "cpu".into(),
             Self::CudnnStandard => "cuDNN standard".into(),
             Self::CudnnBest(winner) => format!("cuDNN best ({winner})"),
@@ -42,12 +45,26 @@ pub struct Loaded {
     pub runner: Runner,
 }
 
+impl Loaded {
+    /// Turns the planner's choice into the tuner's, if that was asked for. Nothing else may be using the GPU.
+    pub fn tuned(mut self, machine: &Machine, inputs: &Arrays) -> Option<Result<Self>> {
+        (machine.tunes && self.variant.is_headline()).then(|| {
+            let tuning = self.runner.tune(inputs, |progress| eprintln!("  {progress}")).context("tuning")?;
+            eprintln!("  {tuning}");
+            Ok(Self { variant: Variant::Tuned, ..self })
+        })
+    }
+}
+
 /// Compiles a strategy and, after `Auto`, whichever of resident and stepped it did not choose.
 pub fn load(machine: &Machine, model: &Model, inputs: &Arrays, strategy: Strategy) -> Vec<Result<Loaded>> {
     let &Machine { ref device, precision, headline_only, .. } = machine;
     let prepare = |strategy| -> wavefold::Result<Loaded> {
         let mut runner = model.load(device, &Options::new().precision(precision).strategy(strategy))?;
         runner.prepare(inputs)?;
+        if machine.tunes && strategy == Strategy::Auto {
+            internal::compile_candidates(&mut runner, inputs)?;
+        }
         let variant = match strategy {
             _ if !device.is_gpu() => Variant::Cpu,
             Strategy::Auto if runner.is_resident() => {

@@ -40,6 +40,15 @@ pub fn summary(title: &str, conditions: &str, rows: &[Vec<String>]) -> String {
     section(title, &format!("{conditions}. Means are geometric"), rows)
 }
 
+/// A table to follow the summary, from each shape's untuned time over its tuned time. Empty if none was tuned.
+pub fn tuning(conditions: &str, ratios: &[(String, f64)]) -> String {
+    let Some((name, largest)) = ratios.iter().max_by(|(_, a), (_, b)| a.total_cmp(b)) else {
+        return String::new();
+    };
+    let rows = [vec!["Mean".into(), "Largest".into()], vec![mean(ratios), format!("{largest:.2} at {name}")]];
+    format!("\n{}", summary("Untuned time over tuned time", conditions, &rows))
+}
+
 fn markdown(rows: &[Vec<String>]) -> String {
     let width = |column: usize| rows.iter().map(|row| row[column].len()).fold(3, usize::max);
     let widths: Vec<_> = (0..rows[0].len()).map(width).collect();

@@ -72,11 +72,10 @@ impl Report {
     }
 
     fn summary(&self) -> Option<String> {
-        Some(tables::summary(
-            "Speed-up over cuDNN's best",
-            &self.conditions,
-            &summary::cells(&self.outcomes)?,
-        ))
+        let cells = summary::cells(&self.outcomes)?;
+        let gains: Vec<_> = self.outcomes.iter().filter_map(Outcome::tuning_gain).collect();
+        let speed_ups = tables::summary("Speed-up over cuDNN's best", &self.conditions, &cells);
+        Some(speed_ups + &tables::tuning(&self.conditions, &gains))
     }
 
     fn write(&self, name: &str, text: &str) -> Result<()> {

@@ -98,13 +98,19 @@ impl Machine {
 
         let mut rows = Vec::new();
         for plan in prepared.plans {
+            let measure = |plan: &mut Loaded| {
+                plan.measure(case, &reference, checked_peer).context(plan.variant.label())
+            };
+            let mut tuned = None;
             rows.push(plan.and_then(|mut plan| {
-                let row = plan.measure(case, &reference, checked_peer).context(plan.variant.label())?;
+                let row = measure(&mut plan)?;
                 if row.variant.is_headline() {
                     plan.track(criterion, &self.device, case, row.total_ms)?;
                 }
+                tuned = plan.tuned(self, &case.inputs);
                 Ok(row)
             }));
+            rows.extend(tuned.map(|plan| measure(&mut plan?)));
         }
         match peer {
             Ok(peer) => {

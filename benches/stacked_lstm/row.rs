@@ -50,6 +50,12 @@ impl Outcome {
         })
     }
 
+    /// The shape's name, with the time of the planner's choice over that of the tuner's.
+    pub fn tuning_gain(&self) -> Option<(String, f64)> {
+        let tuned = self.rows.iter().find(|row| row.variant == Variant::Tuned)?;
+        Some((self.entry.to_string(), self.row(Series::Ours(Strategy::Auto))?.total_ms / tuned.total_ms))
+    }
+
     /// How many times as fast as cuDNN's best a row is.
     pub fn speed_up(&self, row: &Row) -> Option<f64> {
         Some(self.row(Series::CudnnBest)?.total_ms / row.total_ms)

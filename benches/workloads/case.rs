@@ -40,16 +40,23 @@ impl Case {
         Ok((Self { workload, inputs: inputs.clone(), reference: reference? }, plans))
     }
 
+    pub fn inputs_of_a_call(&self) -> Arrays {
+        match self.workload.pace {
+            Pace::StepPerCall => calls::part(&self.inputs, 0..1),
+            Pace::Whole | Pace::LoopOrder => self.inputs.clone(),
+        }
+    }
+
     /// The rows of a plan, if its values are right. `twin` holds cuDNN's outputs for the same function.
-    pub fn measure(&self, machine: &Machine, plan: Loaded, twin: Option<&Arrays>) -> Result<Vec<Row>> {
-        let (Loaded { variant, mut runner }, Self { workload, inputs, .. }) = (plan, self);
+    pub fn measure(&self, machine: &Machine, plan: &mut Loaded, twin: Option<&Arrays>) -> Result<Vec<Row>> {
+        let (Loaded { variant, runner }, Self { workload, inputs, .. }) = (plan, self);
         let (device, is_chosen) = (&machine.device, variant.is_headline());
         if workload.pace != Pace::StepPerCall {
             let checked = self.check(machine, &runner.run(inputs)?, twin)?;
             let ms = runner.median_ms(&device.upload(inputs)?)?;
             return Ok(vec![Row { label: variant.label(), ms, is_chosen, ..checked }]);
         }
-        let mut calls = Calls { device, runner: &mut runner, inputs, steps: workload.length };
+        let mut calls = Calls { device, runner, inputs, steps: workload.length };
         let checked = self.check(machine, &calls.outputs()?, twin)?;
         Ok(vec![
             Row { label: variant.label(), ms: calls.median_ms(false)?, is_chosen, ..checked },

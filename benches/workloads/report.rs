@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use crate::catalogue::{Set, Workload};
+use crate::common::plans::Variant;
 use crate::common::tables::{self, csv};
 
 const COLUMNS: [&str; 7] =
@@ -46,6 +47,12 @@ pub struct Report {
 impl Outcome {
     fn speed_up(&self, row: &Row) -> Option<f64> {
         Some(self.rows.iter().filter(|row| row.is_peer).map(|peer| peer.ms).reduce(f64::min)? / row.ms)
+    }
+
+    /// The workload's name, with the time of the planner's choice over that of the tuner's.
+    fn tuning_gain(&self) -> Option<(String, f64)> {
+        let tuned = self.rows.iter().find(|row| row.label == Variant::Tuned.label())?;
+        Some((self.workload.to_string(), self.rows.iter().find(|row| row.is_chosen)?.ms / tuned.ms))
     }
 
     /// The workload's name, with the speed-up of the planner's choice.
@@ -103,8 +110,11 @@ impl Report {
                 vec![format!("{}/{name}", set.name()), tables::speed_up(Some(factor)), String::new(), extra]
             }));
         }
-        (rows.len() > 1)
-            .then(|| tables::summary("The planner's choice against each peer", &self.conditions, &rows))
+        let gains: Vec<_> = self.outcomes.iter().filter_map(Outcome::tuning_gain).collect();
+        (rows.len() > 1).then(|| {
+            tables::summary("The planner's choice against each peer", &self.conditions, &rows)
+                + &tables::tuning(&self.conditions, &gains)
+        })
     }
 
     /// The prefix keeps these files apart from the other benchmark's.

@@ -75,7 +75,7 @@ fn prepare(
     built: Result<Built>,
 ) -> (Prepared, Option<(Prepared, &'static str)>) {
     let rival = |(rival, label)| {
-        let machine = Machine { headline_only: true, ..machine.clone() };
+        let machine = Machine { headline_only: true, tunes: false, ..machine.clone() };
         (guarded(|| Case::prepare(&machine, rival, &models::build(rival)?)), label)
     };
     rayon::join(|| guarded(|| Case::prepare(machine, workload, &built?)), || workload.rival().map(rival))
@@ -106,11 +106,21 @@ fn measure(
             Ok(prepared) => prepared,
             Err(error) => return vec![Err(error)],
         };
-        let measure = |plan: Loaded| {
+        let measure = |plan: &mut Loaded| {
             let label = plan.variant.label();
             guarded(|| case.measure(machine, plan, twin)).context(label)
         };
-        plans.into_iter().map(|plan| plan.and_then(measure)).collect()
+        let mut groups = Vec::new();
+        for plan in plans {
+            let mut tuned = None;
+            groups.push(plan.and_then(|mut plan| {
+                let rows = measure(&mut plan)?;
+                tuned = guarded(|| plan.tuned(machine, &case.inputs_of_a_call()).transpose()).transpose();
+                Ok(rows)
+            }));
+            groups.extend(tuned.map(|plan| measure(&mut plan?)));
+        }
+        groups
     };
     let mut groups = rows_of(ours, twin);
     if let Some((rival, label)) = rival {

@@ -7,6 +7,7 @@ use std::str::FromStr;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Args, Parser, ValueEnum};
+use wavefold::internal::DeviceChoice;
 use wavefold::models::Kind;
 use wavefold::{Error, Import, Nonlinearity, Options, Precision, Stage, Strategy};
 use wavefold_ir::join;
@@ -59,24 +60,17 @@ pub struct Call {
     pub model: PathBuf,
     #[command(flatten)]
     pub inputs: Inputs,
-    /// Where to run
-    #[arg(long, value_enum, default_value_t = DeviceChoice::Auto)]
+    /// Where to run: auto (the GPU if one is usable, or else the CPU), cpu, cuda, or cuda:N for the GPU numbered N
+    #[arg(long, default_value = "auto")]
     pub device: DeviceChoice,
+    /// Time the best few plans on the GPU and use the fastest, which is remembered for the next --tune
+    #[arg(long)]
+    pub tune: bool,
     /// The most threads to use on the CPU; 0 is one for each core
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub threads: usize,
     #[command(flatten)]
     pub compilation: Compilation,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum DeviceChoice {
-    /// The GPU if one is usable, and otherwise the CPU
-    Auto,
-    /// The CPU, in f32
-    Cpu,
-    /// An NVIDIA GPU
-    Cuda,
 }
 
 #[derive(Args)]

@@ -14,7 +14,7 @@ use wavefold::internal::{self, Imported, Pending, Subject};
 use wavefold::models::Kind;
 use wavefold::{Arrays, Device, Import, Model, Options, Result, Runner, Strategy};
 
-use self::arguments::{Call, Command, DeviceChoice};
+use self::arguments::{Call, Command};
 use self::arrays::Destination;
 
 fn main() -> ExitCode {
@@ -88,11 +88,7 @@ impl<'a> Opened<'a> {
 
     fn load(&self) -> Result<(Device, Runner)> {
         let asked = &self.call.compilation;
-        let device = match self.call.device {
-            DeviceChoice::Auto => Device::best(),
-            DeviceChoice::Cpu => Device::cpu(),
-            DeviceChoice::Cuda => Device::cuda()?,
-        };
+        let device = self.call.device.open()?;
         let mut runner = self.model.load(&device, &self.options)?;
         runner.prepare(&self.inputs)?;
         if let Some(reason) = device.fallback_reason() {
@@ -122,6 +118,10 @@ impl<'a> Opened<'a> {
                      export the model to ONNX to run all of it"
                 ),
             );
+        }
+        if self.call.tune {
+            let tuning = runner.tune(&self.inputs, |progress| tell("tuning", &progress.to_string()))?;
+            tell("tuning", &tuning.to_string());
         }
         Ok((device, runner))
     }

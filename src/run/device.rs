@@ -44,7 +44,13 @@ impl Device {
     /// The first GPU that `CUDA_VISIBLE_DEVICES` allows. If the driver or NVRTC is missing, the error says what
     /// to install.
     pub fn cuda() -> Result<Self> {
-        let gpu = Gpu::open(0)?;
+        Self::cuda_at(0)
+    }
+
+    /// The GPU of this number, from 0, among those that `CUDA_VISIBLE_DEVICES` allows. If there is no such GPU, the
+    /// error lists those that there are.
+    pub fn cuda_at(index: usize) -> Result<Self> {
+        let gpu = Gpu::open(index)?;
         let target = gpu::target(&gpu)?;
         Ok(Self(Kind::Cuda(Arc::new(Cuda { gpu, target }))))
     }

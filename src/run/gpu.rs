@@ -9,7 +9,7 @@ use wavefold_runtime::gpu::{self, Call, Executor, Receipt};
 
 use super::device::Cuda;
 use super::{Device, DeviceArray, DeviceArrays, KernelProfile, KernelResources, Profile, Role};
-use crate::{Model, Options, Precision, Result, pipeline};
+use crate::{Arrays, Model, Options, Precision, Result, pipeline};
 
 /// Long enough for a call of 25 ms to get every sample.
 const TIMING_BUDGET: Duration = Duration::from_secs(1);
@@ -55,13 +55,23 @@ impl GpuEngine {
 
     pub fn median_ms(&self, sizes: &Sizes, inputs: &DeviceArrays) -> Result<f64> {
         let outputs = self.outputs(sizes, DeviceArrays::new())?;
-        self.time(&self.call(sizes, inputs, &outputs))
+        self.time(&self.call(sizes, inputs, &outputs), TIMING_BUDGET)
+    }
+
+    /// The outputs and the median milliseconds of the plan in use.
+    pub fn try_out(&self, sizes: &Sizes, inputs: &DeviceArrays, budget: Duration) -> Result<(Arrays, f64)> {
+        let outputs = self.outputs(sizes, DeviceArrays::new())?;
+        let call = self.call(sizes, inputs, &outputs);
+        // NaNs, since the memory may still hold another plan's right answers.
+        call.outputs.values().try_for_each(|memory| self.cuda.gpu.fill(memory, 0xff))?;
+        let median_ms = self.time(&call, budget)?;
+        Ok((outputs.download()?, median_ms))
     }
 
     pub fn profile(&self, device: &Device, sizes: &Sizes, inputs: &DeviceArrays) -> Result<Profile> {
         let outputs = self.outputs(sizes, DeviceArrays::new())?;
         let call = self.call(sizes, inputs, &outputs);
-        let median_ms = self.time(&call)?;
+        let median_ms = self.time(&call, TIMING_BUDGET)?;
         let mut executor = self.executor();
         let kernels = executor.profile(&call)?.into_iter().map(describe).collect();
         executor.finish()?;
@@ -77,11 +87,11 @@ impl GpuEngine {
         })
     }
 
-    fn time(&self, call: &Call) -> Result<f64> {
+    fn time(&self, call: &Call, budget: Duration) -> Result<f64> {
         let mut executor = self.executor();
         // Compiles and allocates before the clock is involved.
         executor.enqueue(call)?;
-        let median_ms = self.cuda.gpu.median_ms(TIMING_BUDGET, || executor.enqueue(call).map(drop))?;
+        let median_ms = self.cuda.gpu.median_ms(budget, || executor.enqueue(call).map(drop))?;
         executor.finish()?;
         Ok(median_ms)
     }
@@ -103,7 +113,7 @@ impl GpuEngine {
         }
     }
 
-    fn executor(&self) -> MutexGuard<'_, Executor> {
+    pub fn executor(&self) -> MutexGuard<'_, Executor> {
         self.executor.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,16 +1,21 @@
 //! Running a model: devices, the arrays on them, and a model loaded onto one.
 
 mod arrays;
+mod batches;
+mod choice;
 mod cpu;
 mod device;
 mod gpu;
 mod profile;
 mod runner;
 mod stream;
+mod tuning;
 
 pub use arrays::{DeviceArray, DeviceArrays};
+pub use choice::DeviceChoice;
 pub use device::Device;
 pub use profile::{KernelProfile, KernelResources, Profile, Role};
 pub(crate) use profile::{bytes, percent};
 pub use runner::Runner;
 pub use stream::Stream;
+pub use tuning::{Tuning, TuningProgress, TuningTrial};

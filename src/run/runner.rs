@@ -95,7 +95,7 @@ impl Runner {
                 "a stream runs on the CPU; load the model on `Device::cpu()`, or use `run_on_device`".into(),
             ));
         };
-        let sizes = self.model.bind(inputs.iter().map(|(name, array)| (name, array.shape())))?;
+        let sizes = self.sizes_of(inputs)?;
         if let Some((empty, _)) = sizes.iter().find(|(_, size)| **size == 0) {
             let name = &self.model.program().sizes[empty];
             return Err(Error::Input(format!("a stream needs `{name}` to be at least 1")));
@@ -114,7 +114,7 @@ impl Runner {
     /// Compiles and loads the kernels for inputs of these shapes, so that the first call need not.
     /// The same kernels serve every length.
     pub fn prepare(&mut self, inputs: &Arrays) -> Result<()> {
-        let sizes = self.model.bind(inputs.iter().map(|(name, array)| (name, array.shape())))?;
+        let sizes = self.sizes_of(inputs)?;
         self.engine_for(&sizes).map(drop)
     }
 
@@ -155,6 +155,23 @@ impl Runner {
             Engine::Gpu(gpu) => gpu.precision,
             Engine::Cpu(_) => Precision::F32,
         }
+    }
+
+    pub(super) fn model(&self) -> &Model {
+        &self.model
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        &self.device
+    }
+
+    pub(super) fn sizes_of(&self, inputs: &Arrays) -> Result<Sizes> {
+        self.model.bind(inputs.iter().map(|(name, array)| (name, array.shape())))
+    }
+
+    /// The GPU's engine, ready for a call with these sizes, unless the CPU would run that call.
+    pub(super) fn gpu_for(&mut self, sizes: &Sizes) -> Result<Option<Arc<GpuEngine>>> {
+        Ok(if let Engine::Gpu(gpu) = self.engine_for(sizes)? { Some(gpu) } else { None })
     }
 
     fn bind(&self, inputs: &DeviceArrays) -> Result<Sizes> {

@@ -92,7 +92,7 @@ impl<'t> Loaded<'t> {
     }
 }
 
-fn bits(arrays: &Arrays) -> impl Iterator<Item = u32> {
+pub fn bits(arrays: &Arrays) -> impl Iterator<Item = u32> {
     arrays.iter().flat_map(|(_, array)| array.data()).map(|number| number.to_bits())
 }
 

@@ -18,12 +18,12 @@ pub enum Error {
         remedy: String,
     },
     /// The driver works but has no such GPU.
-    #[error("there is no GPU {ordinal}: the driver sees {count} (check CUDA_VISIBLE_DEVICES)")]
+    #[error("there is no GPU {ordinal}: the driver sees {} (check CUDA_VISIBLE_DEVICES)", show_gpus(names))]
     NoDevice {
         /// The GPU that was asked for.
         ordinal: usize,
-        /// How many there are.
-        count: usize,
+        /// Those that there are.
+        names: Vec<String>,
     },
     /// A call to the CUDA driver failed.
     #[error("the CUDA driver could not {action}: {message}")]
@@ -72,6 +72,11 @@ pub enum Error {
     /// An argument was out of range or disagreed with another.
     #[error("{0}")]
     InvalidArgument(String),
+}
+
+fn show_gpus(names: &[String]) -> String {
+    let gpus = names.iter().enumerate().map(|(ordinal, name)| format!("cuda:{ordinal} ({name})"));
+    if names.is_empty() { "none".into() } else { wavefold_ir::join(gpus, ", ") }
 }
 
 fn mebibytes(bytes: usize) -> String {

@@ -40,8 +40,9 @@ pub(super) fn new_file(folder: &Path) -> std::io::Result<tempfile::NamedTempFile
     tempfile::Builder::new().make_in(folder, |name| std::fs::File::create_new(name))
 }
 
-struct Entry<'a> {
+pub(super) struct Entry<'a> {
     folder: &'a Path,
+    format: &'static [u8],
     key: [u8; 32],
 }
 
@@ -49,8 +50,14 @@ impl<'a> Entry<'a> {
     /// The architecture is one of the `options`.
     fn new(folder: &'a Path, source: &str, options: &[String], (major, minor): (i32, i32)) -> Self {
         let compiler = format!("{major}.{minor}");
-        let fixed = [FORMAT, compiler.as_bytes(), source.as_bytes()];
-        Self { folder, key: digest(fixed.into_iter().chain(options.iter().map(String::as_bytes))) }
+        let fixed = [compiler.as_bytes(), source.as_bytes()];
+        Self::keyed(folder, FORMAT, fixed.into_iter().chain(options.iter().map(String::as_bytes)))
+    }
+
+    /// An entry of any kind, which `format` names.
+    pub fn keyed<'k>(folder: &'a Path, format: &'static [u8], key: impl Iterator<Item = &'k [u8]>) -> Self {
+        let first: &'k [u8] = format;
+        Self { folder, format, key: digest([first].into_iter().chain(key)) }
     }
 
     fn path(&self) -> PathBuf {
@@ -67,26 +74,31 @@ impl<'a> Entry<'a> {
         Ok(compiled)
     }
 
-    fn read(&self) -> Option<Compiled> {
+    pub fn read_body(&self) -> Option<Vec<u8>> {
         // Opening a pipe would wait for ever.
         std::fs::metadata(self.path())
             .ok()
             .filter(|entry| entry.is_file() && entry.len() <= LARGEST_ENTRY)?;
         let file = std::fs::read(self.path()).ok()?;
-        let (checksum, body) = file.strip_prefix(FORMAT)?.split_first_chunk()?;
-        if *checksum != digest([&self.key, body]) {
-            return None;
-        }
+        let (checksum, body) = file.strip_prefix(self.format)?.split_first_chunk()?;
+        (*checksum == digest([&self.key, body])).then(|| body.to_vec())
+    }
+
+    fn read(&self) -> Option<Compiled> {
+        let body = self.read_body()?;
         let (length, rest) = body.split_first_chunk()?;
         let (cubin, log) = rest.split_at_checked(u64::from_le_bytes(*length).try_into().ok()?)?;
         Some(Compiled { cubin: cubin.to_vec(), log: String::from_utf8(log.to_vec()).ok()? })
     }
 
     fn write(&self, Compiled { cubin, log }: &Compiled) -> std::io::Result<()> {
-        let body = [&(cubin.len() as u64).to_le_bytes(), cubin.as_slice(), log.as_bytes()].concat();
+        self.write_body(&[&(cubin.len() as u64).to_le_bytes(), cubin.as_slice(), log.as_bytes()].concat())
+    }
+
+    pub fn write_body(&self, body: &[u8]) -> std::io::Result<()> {
         // Renamed into place, so that readers and other writers see a whole entry or none.
         let mut file = new_file(self.folder)?;
-        file.write_all(&[FORMAT, &digest([self.key.as_slice(), &body]), &body].concat())?;
+        file.write_all(&[self.format, &digest([self.key.as_slice(), body]), body].concat())?;
         file.persist(self.path())?;
         Ok(())
     }

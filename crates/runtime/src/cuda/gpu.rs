@@ -61,12 +61,10 @@ impl Gpu {
     pub fn open(ordinal: usize) -> Result<Self> {
         let count = driver::device_count()?;
         if ordinal >= count {
-            return Err(Error::NoDevice { ordinal, count });
+            let names = (0..count).map(|other| Ok(Properties::of(find(other)?)?.name));
+            return Err(Error::NoDevice { ordinal, names: names.collect::<Result<_>>()? });
         }
-        let mut device = 0;
-        // SAFETY: the driver has started.
-        unsafe { sys::cuDeviceGet(&mut device, narrow("the GPU's number", ordinal)?) }
-            .check("find the GPU")?;
+        let device = find(ordinal)?;
         let properties = Arc::new(Properties::of(device)?);
         Ok(Self { properties, stream: Stream::new(Context::retain(device)?)? })
     }
@@ -117,6 +115,13 @@ impl Gpu {
         RESERVED.set(self.stream.raw.get());
         self.on_stream(capture)
     }
+}
+
+fn find(ordinal: usize) -> Result<sys::CUdevice> {
+    let mut device = 0;
+    // SAFETY: the driver has started, since it has counted its GPUs.
+    unsafe { sys::cuDeviceGet(&mut device, narrow("the GPU's number", ordinal)?) }.check("find the GPU")?;
+    Ok(device)
 }
 
 impl Stream {

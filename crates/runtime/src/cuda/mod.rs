@@ -12,7 +12,9 @@ mod memory;
 mod module;
 mod nvrtc;
 mod nvtx;
+mod record;
 mod search_path;
+mod staging;
 mod survey;
 mod timing;
 
@@ -26,5 +28,7 @@ pub use memory::{HostFlag, Memory};
 pub use module::{Function, Module, Resources};
 pub use nvrtc::{Compiled, compile, spilled_bytes};
 pub use nvtx::{Nvtx, OpenRange};
+pub use record::Record;
+pub use staging::Staging;
 pub use survey::Survey;
 pub use timing::Event;

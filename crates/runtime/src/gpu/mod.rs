@@ -1,6 +1,7 @@
 //! Runs a schedule on a GPU: plans for the sizes of a call, compiles, packs the weights and queues the work.
 
 mod alarm;
+mod candidates;
 mod labels;
 mod loaded;
 mod profile;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 pub use alarm::Receipt;
+pub use candidates::Candidate;
 pub use profile::{KernelProfile, KernelResources};
 pub use target::target;
 use wavefold_codegen::{Plan, Ranges, Request, Storage, plan, typical_sizes};
@@ -46,6 +48,8 @@ pub struct Executor {
     schedule: Arc<Schedule>,
     ranges: Ranges,
     request: Request,
+    /// The typical sizes that take another rank than the request's.
+    ranks: Vec<(Sizes, usize)>,
     // Each of the next three refers to those after it, and so is dropped first.
     queues: Vec<Queue>,
     workspace: Option<Workspace>,
@@ -85,6 +89,7 @@ impl Executor {
             schedule,
             ranges,
             request,
+            ranks: Vec::new(),
             queues: Vec::new(),
             workspace: None,
             loaded: Vec::new(),
@@ -105,19 +110,20 @@ impl Executor {
         let typical = typical_sizes(&self.schedule, sizes);
         if self.loaded.last().is_none_or(|loaded| loaded.tuned_for != typical) {
             self.unbind();
-            let loaded = self.load(typical)?;
+            let rank = self.rank_for(&typical);
+            let loaded = self.load(typical, rank)?;
             self.loaded.push(loaded);
         }
         Ok(&self.loaded.last().expect("one was there or has been added").plan)
     }
 
     /// Many sizes come to the same kernels, which then keep their packed weights.
-    fn load(&mut self, sizes: Sizes) -> Result<Loaded> {
+    fn load(&mut self, sizes: Sizes, rank: usize) -> Result<Loaded> {
         /// Each holds the weights once more.
         const MOST_LOADED: usize = 3;
         let began = Instant::now();
-        let plan =
-            plan(&self.schedule, &self.ranges, &self.request, &sizes).map_err(Error::InvalidArgument)?;
+        let request = Request { rank, ..self.request.clone() };
+        let plan = plan(&self.schedule, &self.ranges, &request, &sizes).map_err(Error::InvalidArgument)?;
         let source = plan.cuda();
         if let Some(known) = self.loaded.iter().position(|loaded| loaded.source == source) {
             return Ok(Loaded { plan, tuned_for: sizes, ..self.loaded.remove(known) });
