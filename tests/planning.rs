@@ -122,7 +122,8 @@ fn a_reduce_over_products_of_data_is_one_launch_that_stores_only_its_results() {
             plan.addressed_by(&commands).into_iter().filter(|&storage| !plan.holds_weights(storage));
         let outputs = trial.model.interpret(&trial.inputs)?;
         let arrays = trial.inputs.iter().chain(outputs.iter()).map(|(_, array)| size_of_val(array.data()));
-        let is_all = of_call.map(|storage| plan.bytes(storage, &sizes)).sum::<usize>() == arrays.sum();
+        let is_all =
+            of_call.map(|storage| plan.bytes(storage, &sizes)).sum::<usize>() == arrays.sum::<usize>();
         if commands.len() == 1 && is_all { Ok(()) } else { Err(plan.to_string().into()) }
     });
 }

@@ -10,6 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 SAMPLES = 41
+SPIN_CLOCKS = 1_000_000
 Timings = dict[str, float]
 
 
@@ -22,6 +23,8 @@ def median_ms(work: Callable[[], object]) -> float:
 
     def sample(call: Callable[[], object]) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        # While the GPU spins, Python gets ahead of it, so that the peer is not charged for Python's time.
+        torch.cuda._sleep(SPIN_CLOCKS)
         start.record()
         call()
         end.record()
@@ -57,7 +60,9 @@ def big_bird() -> Timings:
     index = torch.tensor(seen, device="cuda")
 
     def gather(all_blocks: torch.Tensor) -> torch.Tensor:
-        return all_blocks.index_select(1, index).view(batch, blocks - 4, 5 * block, width)
+        # PyTorch copies element by element, so wide elements are much faster.
+        gathered = all_blocks.view(torch.complex128)[:, index].contiguous().view(torch.float16)
+        return gathered.view(batch, blocks - 4, 5 * block, width)
 
     def work() -> torch.Tensor:
         return (queries @ gather(keys).mT).softmax(-1) @ gather(values)

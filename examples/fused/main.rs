@@ -14,7 +14,7 @@ fn main() -> Result<()> {
     // The CPU gets a 32nd of the work.
     let batch = if device.is_gpu() { 32 } else { 1 };
     let shapes = [("a", vec![256 * batch, 64]), ("b", vec![2, 64, 128]), ("c", vec![2, 128, 64])];
-    report(&device, "back-to-back", &products::model(64, 128, 64)?, shapes, 1)?;
+    report(&device, "back-to-back", &products::model(2, 64, 128, 64)?, shapes, 1)?;
     for (name, heads, blocks, block, width) in
         [("attention-197", 12, 1, 197, 64), ("attention-1024", 8, 16, 64, 128)]
     {

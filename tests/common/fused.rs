@@ -51,7 +51,7 @@ pub fn programs() -> Vec<Trial> {
     vec![
         trial(
             "products",
-            products::model(40, 50, 33),
+            products::model(3, 40, 50, 33),
             &[("a", &[130, 40]), ("b", &[3, 40, 50]), ("c", &[3, 50, 33])],
         ),
         attend([3, 300, 5, 64, 64]),

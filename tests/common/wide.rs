@@ -51,7 +51,7 @@ pub fn random_cells(target: &Target, count: usize) -> Vec<Trial> {
 /// The library's cells, with each option of a stack and several tiles of the batch.
 pub fn stacks(target: &Target, count: usize) -> Vec<Trial> {
     let trials = (0..count).into_par_iter().filter_map(|turn| {
-        let (kind, hidden) = (rotate(Kind::ALL, turn), rotate(&[300, 264], turn / 2));
+        let (kind, hidden) = (rotate(Kind::ALL, turn), rotate(&[300, 264, 372], turn / 2));
         let stack =
             Stack::new(kind, hidden, rotate(&[2, 3], turn)).heads(if kind == Kind::Slstm { 3 } else { 1 });
         let stack = match turn % 7 {

@@ -61,6 +61,7 @@ impl Writer<'_> {
             return fusion.nest.writes.iter().for_each(|write| self.store(code, write));
         };
         self.request(code, &self.point);
+
         self.fill(code, |panel| panel.is_steady);
         let start = |carry: &Carry| {
             let value = self.clone().value(code, carry.read);
@@ -157,14 +158,14 @@ impl Writer<'_> {
 
     /// Brings in the matrices of a step.
     fn fetch(&mut self, code: &mut Builder, time: usize, length: &Expr) {
-        let t = self.point[time].clone();
+        let (t, mut next) = (self.point[time].clone(), self.point.clone());
+        next[time] = &t + 1;
         if self.shape.prefetches {
             for (id, raw) in self.prefetched() {
                 let panel = self.open(code, id, &t % 2 * self.places[&id].bytes);
                 code.run(panel.dot("receive").call(exprs![raw]));
             }
-            let mut next = self.point.clone();
-            next[time] = t + 1;
+
             code.when(next[time].less(length), |code| self.request(code, &next));
         } else {
             code.run(Expr::from("__syncthreads").call(Vec::new()));

@@ -80,7 +80,7 @@ impl Fusion {
             let lines = if panel.kind == Lines::RowsOfLeft { shape.rows() } else { panel.lines };
             let place = Place {
                 at: end,
-                bytes: 2 * lines.next_multiple_of(16) * panel.width.next_multiple_of(16),
+                bytes: 2 * (lines.next_multiple_of(16) + 2) * panel.width.next_multiple_of(32),
                 lines,
             };
             end += place.bytes * if shape.prefetches && !panel.is_steady { 4 } else { 1 };

@@ -14,6 +14,8 @@ use crate::stepped::{self, Variant};
 
 /// Smaller layers gain too much from their wavefront to give it up.
 const FEWEST_WEIGHTS_APART: usize = 1 << 19;
+/// A layer at a time keeps its products for all steps, so it has to win clearly.
+const APART_HANDICAP: f64 = 1.12;
 
 #[derive(Clone)]
 pub(crate) enum Way {
@@ -94,7 +96,7 @@ pub(super) fn for_short_calls(
     layout: &Layout,
 ) -> Option<(Variant, usize)> {
     /// The second way is compiled and holds the weights too, which a smaller gain would not repay.
-    const LEAST_GAIN_US: f64 = 5.0;
+    const LEAST_GAIN_US: f64 = 2.5;
     let mut short = draft.of(draft.schedule);
     let mut variants_at = |length: usize| {
         short.sizes = with_lengths(draft.schedule, &draft.sizes, length);
@@ -183,7 +185,12 @@ fn apart(draft: &Draft, position: usize) -> Option<Vec<Choice>> {
         .filter(|&rank| layers.iter().all(|(_, ways)| matches!(ways.ranked[rank].0, Way::Resident(..))));
     let choices = choices.map(|rank| {
         let us = parallel_us + layers.iter().map(|(times, ways)| times * ways.ranked[rank].1).sum::<f64>();
-        Choice { is_apart: true, rank, way: layers[layers.len() - 1].1.ranked[rank].0.clone(), us }
+        Choice {
+            is_apart: true,
+            rank,
+            way: layers[layers.len() - 1].1.ranked[rank].0.clone(),
+            us: us * APART_HANDICAP,
+        }
     });
     Some(choices.collect())
 }

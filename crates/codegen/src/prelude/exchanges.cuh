@@ -42,14 +42,14 @@ template <class Block, int SLICE, int HEADER, int SLOTS, int AT, int BYTES, int 
 
   // A courier raises the block's flag once its warps have published, waits for all flags, and copies the round in.
   WF void forward(u32 round) const {
-    constexpr int FLAGS = (Block::BLOCKS + 31) / 32 * 32;
+    constexpr int APART = Block::COUNTERS, FLAGS = Block::BLOCKS * APART;
     u32* const flags = (u32*)through_l2 - (FIRST_BARRIER / 2 - Block::INBOX + round % SLOTS + 1) * FLAGS;
     barrier(round).wait(round / SLOTS);
-    if (lane() == 0) release(flags + block.rank, block.tag(round));
+    if (lane() == 0) release(flags + block.rank * APART, block.tag(round));
 #pragma unroll 1
     for (u32 tries = 0;;) {
       bool are_raised = true;
-      WF_UNROLLED(i, FLAGS / 32) are_raised &= (int)(acquire(flags + (i * 32 + lane()) % Block::BLOCKS) - block.tag(round)) >= 0;
+      WF_UNROLLED(i, (Block::BLOCKS + 31) / 32) are_raised &= (int)(acquire(flags + (i * 32 + lane()) % Block::BLOCKS * APART) - block.tag(round)) >= 0;
       if (__all_sync(~0u, are_raised) || !block.patience.allows(++tries)) break;
     }
     __syncwarp();

@@ -62,17 +62,19 @@ struct StripRows {
 // All THREADS of a block convert it, four values at a time. `at` maps a line to its address.
 template <class Element_, int LINES, int WIDTH, bool ALIGNED, int THREADS> struct Panel {
   using Element = Element_;
-  static constexpr int PLANE = (LINES + 15) / 16 * 256, CHUNKS = (WIDTH + 15) / 16 * 2;
-  static constexpr int ITEMS = CHUNKS * PLANE / 8, ROUNDS = (ITEMS + THREADS - 1) / THREADS;
+  // A warp takes 32 values of each of four lines, which are whole lines of the cache. A gap after each plane spreads
+  // them over all banks.
+  static constexpr int ALL_LINES = (LINES + 15) / 16 * 16, PLANE = (ALL_LINES + 2) * 16, RUNS = (WIDTH + 31) / 32;
+  static constexpr int ITEMS = ALL_LINES * RUNS * 8, ROUNDS = (ITEMS + THREADS - 1) / THREADS;
   u32 start;
   WF explicit Panel(u32 offset) : start(shared_address(shared) + offset) {}
 
   struct Item {
     u32 index;
     WF explicit Item(int round) : index(round * THREADS + threadIdx.x % THREADS) {}
-    WF u32 line() const { return index / 16 / CHUNKS * 8 + index / 2 % 8; }
-    WF u32 column() const { return index / 16 % CHUNKS * 8 + index % 2 * 4; }
-    WF bool has(int i) const { return (LINES * 16 == PLANE && ITEMS % THREADS == 0 || line() < LINES) && (WIDTH % 16 == 0 || column() + i < WIDTH); }
+    WF u32 line() const { return index / 32 / RUNS * 4 + index / 8 % 4; }
+    WF u32 column() const { return index / 32 % RUNS * 32 + index % 8 * 4; }
+    WF bool has(int i) const { return ((LINES == ALL_LINES && ITEMS % THREADS == 0) || line() < LINES) && (WIDTH % 32 == 0 || column() + i < WIDTH); }
     WF u32 raw(u32 offset) const { return shared_address(shared) + offset + index * 16; }
   };
   WF void put(Item item, float4 x) const {

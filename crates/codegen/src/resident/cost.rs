@@ -1,4 +1,4 @@
-//! The resident generator's cost model, in clock cycles. Its constants are a least-squares fit to times on an H100.
+//! The resident generator's cost model, in clock cycles. Its constants are fitted to times on an H100 and an H200.
 
 use wavefold_ir::nests::Nest;
 use wavefold_ir::{Binary, Op, Precision, Unary};
@@ -21,6 +21,8 @@ const POOL: f64 = 120.0;
 /// A warp's round trip to L2, and what it fetches in one.
 const JOB: f64 = 820.0;
 const JOB_BYTES: f64 = 1024.0;
+/// What each multiprocessor gets when all of them copy.
+const L2_BYTES_PER_CLOCK: f64 = 26.0;
 
 /// What one stage costs.
 #[derive(Clone, Copy, Debug)]
@@ -66,18 +68,23 @@ impl StageCost {
             Span::OneBlock => (0.0, 0.0),
             Span::Cluster => (170.0 + 8.0 * group.blocks as f64 + exchange_bytes / 17.5, 0.48),
             Span::ThroughL2 => (900.0 + exchange_bytes / 20.0, 1.0),
-            Span::Copied => (2200.0 + exchange_bytes / 40.0, 0.0),
+            Span::Copied => (1800.0 + 12.0 * group.blocks as f64 + exchange_bytes / 40.0, 0.0),
         };
         let others =
             TICK + of_state + 1.16 * rivals * elementwise + REDUCTION * reductions + phases * exchange;
         let busy = others + of_inputs + exposed * exchange;
         let waiting = if group.span == Span::Copied { others + exchange } else { 0.0 };
+        let fetching = if group.span == Span::Copied {
+            (sent_bytes + placement.inbox.bytes as f64) / L2_BYTES_PER_CLOCK
+        } else {
+            0.0
+        };
         let (loaded, team) = (loading.0 as f64, loading.1 as f64);
         let loading = (loaded / JOB_BYTES / team).ceil() * team / group.fillers() as f64 * JOB;
         Self {
             start: PASS + 17.3 * fragments * warps,
             hop: 400.0 + 1.56 * busy,
-            step: (group.subtiles as f64 * busy.max(loading)).max(waiting),
+            step: (group.subtiles as f64 * busy.max(loading).max(fetching)).max(waiting),
         }
     }
 
@@ -107,7 +114,7 @@ fn product_clocks(Weights { packing, held, .. }: Weights, group: Group) -> f64 {
     if group.engine == Engine::Warpgroup {
         let each = held * instruction_clocks(group.rows, true)
             + (own - held) * instruction_clocks(group.rows, false);
-        return 150.0 + rivals * each * (1 + packing.format.parts()) as f64 / 2.0;
+        return 150.0 + rivals * each * if packing.format.parts() == 2 { 1.8 } else { 1.0 };
     }
     let row_groups = group.rows.div_ceil(8) as f64;
     let loads = (packing.steps() / group.shares) as f64 * row_groups + own - held;

@@ -15,6 +15,9 @@ use crate::plan::Draft;
 /// When stages take several passes, each hands all steps of its launch to the next. These bound that memory.
 const LONGEST_CHUNK: usize = 128;
 const MOST_CHUNK_BYTES: usize = 16 << 20;
+/// A resident launch cannot begin while the one before it runs.
+const GAP_US: f64 = 1.5;
+const LARGE_TILE_BYTES: usize = 4608;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Layout {
@@ -80,6 +83,9 @@ impl Recurrence {
         let team = group.team(loads.iter().copied().max()?);
         let costs = chain.runs.iter().zip(loads).map(|(run, loaded)| {
             let nest = &draft.schedule.nests.nests[chain.cells[run.cell].nest];
+            // Large tiles of f32 from memory take loaders longer than those of the layer below.
+            let loaded =
+                if run.feeds.is_empty() && loaded > LARGE_TILE_BYTES { loaded * 3 / 2 } else { loaded };
             StageCost::new(
                 nest,
                 &self.ticks[run.cell],
@@ -103,7 +109,7 @@ impl Recurrence {
                 let each = if stages < chain.stages() { steps.min(chunk) } else { steps };
                 let launches = waves as f64 * steps as f64 / each as f64;
                 let converting = if group.copies_inputs {
-                    conversion_us(draft, batch as f64 * (steps * converted) as f64)
+                    GAP_US + conversion_us(draft, batch as f64 * (steps * converted) as f64)
                 } else {
                     0.0
                 };

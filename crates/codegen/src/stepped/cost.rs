@@ -86,7 +86,7 @@ fn by_warpgroups(draft: &Draft, wavefront: &Wavefront, tiling: Tiling) -> Option
             let cuts = cuts.iter().find(|cuts| cuts.member.nest == task.member.nest)?;
             if let Threads::Warpgroups(_) = task.threads {
                 tiling.fits(draft, cuts, task).then_some(())?;
-                let clocks = tiling.clocks(draft, cuts, task);
+                let clocks = tiling.clocks(draft, cuts, task, own > sms);
                 (blocks, longest, gates) = (blocks + own, longest.max(clocks.0), gates.max(clocks.1));
             } else {
                 numbers += active(&task.member) * points(draft, &task.member, &cuts.rows) * task.width as f64;

@@ -80,16 +80,17 @@ impl Tiling {
 
     /// The clocks for which one tile of a task occupies its multiprocessor, and those of its gates that only
     /// another block can hide.
-    pub(super) fn clocks(self, draft: &Draft, cuts: &Cuts, task: &Task) -> (f64, f64) {
+    pub(super) fn clocks(self, draft: &Draft, cuts: &Cuts, task: &Task, has_company: bool) -> (f64, f64) {
         const L2_BYTES_PER_CLOCK: f64 = 48.0;
-        const SPAN: f64 = 130.0;
+        // A wait, a meeting and the next copies. Two blocks on a multiprocessor take these turns side by side.
+        let span = if self.groups == 1 && has_company { 200.0 } else { 400.0 };
         let products = task.products(draft, cuts);
         let each = products.iter().map(|product| {
             let packing = self.packing(draft, product);
             let instructions = self.groups * self.steps * packing.pairs() * (1 + packing.format.parts());
             let multiplying = 1.12 * instructions as f64 * instruction_clocks(self.rows, false);
             let fetching = self.slot_bytes(std::slice::from_ref(product)) as f64 / L2_BYTES_PER_CLOCK;
-            (packing.steps() / self.steps) as f64 * multiplying.max(fetching).max(SPAN)
+            (packing.steps() / self.steps) as f64 * multiplying.max(fetching).max(span)
         });
         let work = task.lanes(cuts).len() + 6 * task.outputs.len();
         (each.sum(), 2.5 * (work * self.groups * self.rows / 4) as f64)
