@@ -51,6 +51,10 @@ impl CpuEngine {
         Ok(result)
     }
 
+    pub fn prepare(&self, sizes: &Sizes) -> Result<()> {
+        self.with_call(sizes, |_| Ok(()))
+    }
+
     /// Puts the results in place of `outputs`, and in their memory where it can.
     pub fn run(&self, sizes: &Sizes, inputs: &Arrays, outputs: &mut DeviceArrays) -> Result<()> {
         let (arrays, shapes) = (self.model.complete(sizes, inputs)?, self.model.output_shapes(sizes));

@@ -15,6 +15,7 @@ use crate::{Arrays, Error, Model, Options, Precision, Result, Stage, pipeline};
 /// A model with its weights on a device, ready to be called. [`Model::load`] makes one.
 ///
 /// It can be moved to another thread. To call one model from several threads at once, load it for each.
+/// On the CPU each has threads of its own, so limit those with [`Options::threads`] or use [`Stream`]s.
 pub struct Runner {
     model: Model,
     device: Device,
@@ -112,10 +113,13 @@ impl Runner {
     }
 
     /// Compiles and loads the kernels for inputs of these shapes, so that the first call need not.
-    /// The same kernels serve every length.
+    /// On a GPU, the same kernels serve every length.
     pub fn prepare(&mut self, inputs: &Arrays) -> Result<()> {
         let sizes = self.sizes_of(inputs)?;
-        self.engine_for(&sizes).map(drop)
+        match self.engine_for(&sizes)? {
+            Engine::Gpu(_) => Ok(()),
+            Engine::Cpu(cpu) => cpu.prepare(&sizes),
+        }
     }
 
     /// The median milliseconds of a whole warm call, on the device's own clock. It makes 3 to 41 timed calls.

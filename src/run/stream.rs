@@ -31,13 +31,17 @@ impl Stream {
             if model.weight(id).is_some() { Vec::new() } else { array.data().into() }
         };
         let carries = carries.iter().map(|&(input, output)| carry(model, call.sizes(), input, output));
-        Ok(Self {
+        let mut stream = Self {
             model: model.clone(),
             inputs: arrays.iter().map(own).collect(),
             outputs: call.outputs()?,
             carries: carries.collect::<Result<_>>()?,
             call,
-        })
+        };
+        // A rehearsal touches all memory, so that the first step takes no page faults. That step reports a bad input.
+        _ = stream.call.run(&|input| &stream.inputs[input], &mut stream.outputs);
+        stream.outputs.values_mut().for_each(|output| output.fill(0.0));
+        Ok(stream)
     }
 
     /// The numbers that the next step takes as this input. They keep their values until they are changed or carried.

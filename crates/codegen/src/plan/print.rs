@@ -117,7 +117,13 @@ impl Display for Plan {
         )?;
         let sizes =
             self.schedule.nests.sizes.iter().map(|(size, name)| format!("{name} = {}", self.sizes[size]));
-        writeln!(f, "tuned for {}; it runs any sizes, and scans get a typical length", join(sizes, ", "))?;
+        if self.sizes.values().next().is_some() {
+            writeln!(
+                f,
+                "tuned for {}; it runs any sizes, and scans get a typical length",
+                join(sizes, ", ")
+            )?;
+        }
         writeln!(f, "\nonce:")?;
         self.show_stages(f, &self.prepare, 2)?;
         for kernel in self.packing.iter().map(|launch| &self.kernels[launch.kernel]) {
