@@ -1,5 +1,5 @@
 //! Runs back-to-back products, attention and BigBird on the best device in f16, checks them and times them.
-//! Each line of output has a name, the milliseconds of a call and its error; `benches/fused/compare.py` reads them.
+//! Each line of output has a name, the milliseconds of a call and its error; `benches/fused/peers.py` reads them.
 
 mod programs;
 
