@@ -129,6 +129,17 @@ fn a_reduce_over_products_of_data_is_one_launch_that_stores_only_its_results() {
 }
 
 #[test]
+fn a_neighbour_that_cannot_be_fused_stays_outside() {
+    let plan = common::fused::computed_keys().plan(&hopper()).unwrap().to_string();
+    assert!(plan.contains("fused with the maps around it"), "{plan}");
+}
+
+#[test]
+fn a_product_that_is_repeated_along_rows_needs_no_image() {
+    assert!(!wide::repeated_product().plan(&hopper()).unwrap().to_string().contains("warpgroups"));
+}
+
+#[test]
 fn only_hopper_multiplies_by_warpgroups() {
     let trial =
         Trial::of_kind(Kind::Lstm, [512, 384, 1, 1]).strategy(Strategy::Auto).precision(Precision::F16);

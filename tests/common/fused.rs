@@ -77,3 +77,15 @@ pub fn every_shape(target: &Target) -> Vec<Trial> {
     });
     ranked.collect()
 }
+
+/// Attention whose keys are computed first, which a fused kernel cannot do for itself.
+pub fn computed_keys() -> Trial {
+    let model = Model::trace(|io| {
+        let queries: List<Tensor> = io.input("q", dims!["tokens", 16]);
+        let [keys, values]: [List<Tensor>; 2] =
+            ["k", "v"].map(|name| io.input(name, dims!["blocks", 12, 16]));
+        let blocks = keys.map(Tensor::tanh).zip(values);
+        io.output("output", queries.map(|query| attention::attend(query, blocks)));
+    });
+    trial("computed keys", model, &[("q", &[70, 16]), ("k", &[3, 12, 16]), ("v", &[3, 12, 16])])
+}

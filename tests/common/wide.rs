@@ -2,9 +2,10 @@
 
 use rayon::prelude::*;
 use wavefold::models::{Direction, Kind, Stack};
-use wavefold::{Precision, Strategy};
+use wavefold::{List, Model, Precision, Strategy, Tensor, dims};
 use wavefold_codegen::Target;
 
+use super::gallery::noise;
 use super::random::random_wide_stack;
 use super::suites::rotate;
 use super::trial::Trial;
@@ -51,7 +52,7 @@ pub fn random_cells(target: &Target, count: usize) -> Vec<Trial> {
 /// The library's cells, with each option of a stack and several tiles of the batch.
 pub fn stacks(target: &Target, count: usize) -> Vec<Trial> {
     let trials = (0..count).into_par_iter().filter_map(|turn| {
-        let (kind, hidden) = (rotate(Kind::ALL, turn), rotate(&[300, 264, 372], turn / 2));
+        let (kind, hidden) = (rotate(Kind::ALL, turn), rotate(&[300, 372, 264], turn / 2));
         let stack =
             Stack::new(kind, hidden, rotate(&[2, 3], turn)).heads(if kind == Kind::Slstm { 3 } else { 1 });
         let stack = match turn % 7 {
@@ -82,4 +83,16 @@ pub fn separate_heads(target: &Target) -> Vec<Trial> {
 /// A few of each, for the checks that need no GPU.
 pub fn all(target: &Target) -> Vec<Trial> {
     [random_cells(target, WAYS.len()), stacks(target, 2 * WAYS.len()), separate_heads(target)].concat()
+}
+
+/// A large product of single rows that is added to tensors of three.
+pub fn repeated_product() -> Trial {
+    let model = Model::trace(|io| {
+        let xs: List<Tensor> = io.input("xs", dims!["count", 256]);
+        let ys: List<Tensor> = io.input("ys", dims!["count", 3, 256]);
+        let w: Tensor = io.weight("w", &noise("w", &[256, 256]));
+        io.output("output", xs.zip(ys).map(|(x, y)| x.matmul(w) + y));
+    });
+    let inputs = [("xs", noise("xs", &[2000, 256])), ("ys", noise("ys", &[2000, 3, 256]))];
+    Trial::new("repeated product", (model.unwrap(), inputs.into())).strategy(Strategy::Auto)
 }

@@ -71,7 +71,7 @@ fn gpu_wide_stacks_agree_in_every_way() {
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn gpu_fused_reductions_agree_in_every_shape() {
-    check_on_gpu(fused::every_shape(&target()), agrees);
+    check_on_gpu(fused::every_shape(&target()).into_iter().chain([fused::computed_keys()]), agrees);
 }
 
 #[test]
@@ -125,7 +125,7 @@ fn gpu_ragged_tiles_end_at_their_longest_row() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_wide_inputs_are_multiplied_ahead() {
-    check_on_gpu(suites::wide_inputs(), agrees);
+    check_on_gpu(suites::wide_inputs().into_iter().chain([wide::repeated_product()]), agrees);
 }
 
 #[test]

@@ -4,7 +4,7 @@
 mod kernel;
 mod shape;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use wavefold_ir::nests::{Carry, Enclosure, Nest, NestId, NodeId, NodeKind, Source};
 use wavefold_ir::schedule::{Stage, Wavefront};
@@ -77,9 +77,20 @@ impl Fusion {
             }
             _ => None,
         });
-        let time = member.sweep;
-        let Enclosure { mut nest, neighbours, carries } =
-            draft.schedule.nests.enclose(member.nest, time, &Vec::from_iter(parallel))?;
+        let enclose = |parallel: &[NestId]| draft.schedule.nests.enclose(member.nest, member.sweep, parallel);
+        let all = enclose(&Vec::from_iter(parallel))
+            .filter(|all| multiplies_data(draft, &all.nest, member.sweep))?;
+        // A neighbour that does not suit is better left outside than the whole given up.
+        let neighbours = all.neighbours.clone();
+        let but =
+            |unwanted: &NestId| Vec::from_iter(neighbours.iter().copied().filter(|nest| nest != unwanted));
+        let fewer = neighbours.iter().map(but).chain([Vec::new()]).filter_map(|kept| enclose(&kept));
+        [all].into_iter().chain(fewer).find_map(|enclosure| Self::new(draft, enclosure, member.sweep))
+    }
+
+    fn new(draft: &Draft, enclosure: Enclosure, time: Option<usize>) -> Option<Self> {
+        let Enclosure { mut nest, neighbours, carries } = enclosure;
+        multiplies_data(draft, &nest, time).then_some(())?;
         for node in nest.cell.values_mut() {
             if let Some(constant) = node.source().and_then(|source| constant(draft, source)) {
                 node.kind = NodeKind::Op(constant, Vec::new());
@@ -87,9 +98,6 @@ impl Fusion {
         }
         let varying = nest.varying_axes();
         let is_steady = |node: NodeId| time.is_none_or(|time| !varying[node].contains(&time));
-        nest.products()
-            .any(|(product, _, matrix)| !is_steady(matrix) || packable(draft, &nest, product).is_none())
-            .then_some(())?;
 
         let mut panels = BTreeMap::new();
         for (product, left, matrix) in nest.products() {
@@ -205,6 +213,12 @@ impl Fusion {
     fn all_rows(&self, sizes: &Sizes) -> usize {
         points(&self.extents(&self.rows), sizes).saturating_mul(self.tensor_rows)
     }
+}
+
+/// Whether some matrix is new at each step or in each call.
+fn multiplies_data(draft: &Draft, nest: &Nest, time: Option<usize>) -> bool {
+    let changes = |axes: BTreeSet<usize>| time.is_some_and(|time| axes.contains(&time));
+    nest.products().any(|(product, ..)| packable(draft, nest, product).is_none_or(changes))
 }
 
 /// The constant that a source yields, if it is one that was moved out of a cell.

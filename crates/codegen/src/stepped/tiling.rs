@@ -75,7 +75,10 @@ impl Tiling {
             most = most.max(held + sums - if format.is_scaled() { 0 } else { taken });
             held += product.gates.len() - taken;
         }
-        most * self.rows / 4 <= SPARE_REGISTERS && self.slots(&draft.request.target, &products) >= 3
+        // An image has each row of its operand once, so a product cannot be repeated along the task's rows.
+        products.iter().all(|product| cuts.nest.cell[product.operand].shape.rows() == task.tensor_rows)
+            && most * self.rows / 4 <= SPARE_REGISTERS
+            && self.slots(&draft.request.target, &products) >= 3
     }
 
     /// The clocks for which one tile of a task occupies its multiprocessor, and those of its gates that only
