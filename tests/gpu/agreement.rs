@@ -69,6 +69,21 @@ fn gpu_wide_stacks_agree_in_every_way() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
+fn gpu_pools_of_different_sizes_repeat_their_bits() {
+    // A GRU pools one gate of its input, and then three of its state.
+    let trials = [[33, 372, 40, 1], [9, 256, 40, 2]].map(|shape| {
+        let trial = Trial::of_kind(Kind::Gru, shape).precision(Precision::F16);
+        trial.run_so(&target(), &["by single warps in 2 shares"]).unwrap()
+    });
+    check_on_gpu(trials, |trial| {
+        let mut loaded = Loaded::new(trial)?;
+        let calls = loaded.two_calls()?;
+        loaded.repeats(&calls, |count| count < 300)
+    });
+}
+
+#[test]
 #[ignore = "needs a Hopper GPU"]
 fn gpu_fused_reductions_agree_in_every_shape() {
     check_on_gpu(fused::every_shape(&target()).into_iter().chain([fused::computed_keys()]), agrees);

@@ -69,8 +69,9 @@ WF Gates<GATES, Block::LANES> pooled(const Block& block, Gates<GATES, Block::LAN
   constexpr int N = Block::LANES, PIECES = (GATES * N + 3) / 4, OTHERS = Block::SHARES - 1;
   const int share = block.share(), chunk = block.own_chunk();
   const auto meet = [&] { asm volatile("bar.sync %0, %1;" ::"r"(2 + chunk), "n"(32 * Block::SHARES) : "memory"); };
+  // Chunks do not wait for each other, so they must keep to their own bytes in pools of every size.
   const auto piece = [&](int owner, int other, int index) -> float4& {
-    return shared_at<float4>(block.memory + AT + ((other * Block::CHUNKS + chunk) * Block::OWNERS + owner) * PIECES * 512 + index * 512 + lane() * 16);
+    return shared_at<float4>(block.memory + AT + (((other * Block::OWNERS + owner) * PIECES + index) * Block::CHUNKS + chunk) * 512 + lane() * 16);
   };
   float own[PIECES * 4] = {};
   // The owners may still be reading the last totals.
