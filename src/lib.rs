@@ -29,7 +29,7 @@ pub use convert::Element;
 pub use draw::Format;
 #[doc(hidden)]
 pub use dsl::Handle;
-pub use dsl::{BoolTensor, Dense, Dim, IntTensor, Io, List, Ragged, Tensor, Value};
+pub use dsl::{BoolTensor, Dense, Dim, IntTensor, Io, List, Ragged, Seed, Tensor, Value};
 pub use error::{Error, Result};
 pub use files::{read_array, read_arrays, write_arrays};
 pub use import::{Import, Nonlinearity};

@@ -1,5 +1,7 @@
 //! A traced model: its program, its weights, and the check of what it is given.
 
+mod weights;
+
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
@@ -7,6 +9,7 @@ use wavefold_ir::program::{InputId, OutputId, Program, Requirement, interpret};
 use wavefold_ir::schedule::{Order, Schedule, schedule_in};
 use wavefold_ir::{Arena, Extent, SizeId, Sizes, Type, join, nests};
 
+pub(crate) use self::weights::{Keys, check_shape};
 use crate::array::element_count;
 use crate::dsl::{self, Io};
 use crate::error::quoted;
@@ -34,6 +37,7 @@ pub struct Model {
     name: Arc<str>,
     program: Arc<Program>,
     sources: Arc<Arena<InputId, Source>>,
+    keys: Arc<Vec<Keys>>,
     /// Made when first needed, and shared by clones.
     schedule: Arc<OnceLock<Arc<Schedule>>>,
 }
@@ -54,11 +58,12 @@ impl Model {
     /// ```
     #[track_caller]
     pub fn trace(define: impl FnOnce(&Io)) -> Result<Self> {
-        let (program, sources) = dsl::trace(define)?;
+        let (program, sources, keys) = dsl::trace(define)?;
         Ok(Self {
             name: "model".into(),
             program: Arc::new(program),
             sources: Arc::new(sources),
+            keys: Arc::new(keys),
             schedule: Arc::default(),
         })
     }

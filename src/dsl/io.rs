@@ -1,12 +1,12 @@
 //! The edge of a model: its inputs, weights and outputs.
 
-use wavefold_ir::program::{Input, InputId, Output, Program};
-use wavefold_ir::{Arena, Extent, Shape, Type, Verify};
+use wavefold_ir::program::{Input, Output, Program};
+use wavefold_ir::{Extent, Shape, Type, Verify};
 
 use super::Dense;
-use super::recorder::{Checked, Handle, Recorder, TraceId, record, refuse, with_recorder};
+use super::recorder::{Checked, Handle, Recorder, Recording, TraceId, record, refuse, with_recorder};
 use super::value::handles;
-use crate::model::Source;
+use crate::model::{Keys, Source};
 use crate::{Array, Result};
 
 /// One dimension of an input. [`dims!`](crate::dims) makes them from numbers and names.
@@ -82,6 +82,14 @@ impl Io {
                 return refuse(format!("two outputs are named `{name}`"), "give each its own name");
             }
             Ok(recorder.program.outputs.push(Output { name: name.into(), value }))
+        });
+    }
+
+    /// Notes where a state dict keeps a weight.
+    pub(crate) fn keep_keys(&self, keys: Keys) {
+        record(|recorder| {
+            recorder.keys.push(keys);
+            Ok(())
         });
     }
 
@@ -164,9 +172,9 @@ fn input_type(program: &mut Program, name: &str, dims: &[Dim], levels: usize) ->
 
 /// Records `define` as a verified program, with the source of each of its inputs.
 #[track_caller]
-pub(crate) fn trace(define: impl FnOnce(&Io)) -> Result<(Program, Arena<InputId, Source>)> {
-    let (program, sources) = with_recorder(|id| define(&Io(id)), check_complete)?;
-    Ok((program.verified_after("trace"), sources))
+pub(crate) fn trace(define: impl FnOnce(&Io)) -> Result<Recording> {
+    let (program, sources, keys) = with_recorder(|id| define(&Io(id)), check_complete)?;
+    Ok((program.verified_after("trace"), sources, keys))
 }
 
 fn check_complete(recorder: &mut Recorder) -> Checked<()> {

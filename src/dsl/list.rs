@@ -23,12 +23,9 @@ impl<T: Value> List<T> {
         self.map(|a| other.map(|b| (a, b)))
     }
 
-    /// The list of records whose fields are the lists that `field` returns, all of one length.
-    pub(crate) fn from_fields(
-        arrange: impl FnOnce(&mut dyn FnMut(&str) -> Tensor) -> T,
-        mut field: impl FnMut(&str) -> List<Tensor>,
-    ) -> Self {
-        zipped(arrange(&mut |name| field(name).0))
+    /// The shape of the first tensor in an element.
+    pub(crate) fn tensor_shape(&self) -> Vec<usize> {
+        Tensor(handles(self)[0]).shape()
     }
 }
 

@@ -1,6 +1,7 @@
 //! The language: handles whose operations are recorded into a program. `docs/language.md` is its manual.
 
 mod discrete;
+mod dropout;
 mod functions;
 mod io;
 mod list;
@@ -16,10 +17,12 @@ mod views;
 mod windows;
 
 pub use discrete::{BoolTensor, IntTensor};
+pub use dropout::Seed;
 pub(crate) use io::trace;
 pub use io::{Dim, Io};
 pub use list::List;
 pub use ragged::Ragged;
 pub use recorder::Handle;
+pub(crate) use recorder::complain;
 pub use tensor::Tensor;
 pub use value::{Dense, Value};

@@ -12,7 +12,7 @@ use wavefold_ir::program::{InputId, Label, Program, Statement, Value, ValueId};
 use wavefold_ir::{Arena, Type, join};
 
 use crate::array::element_count;
-use crate::model::Source;
+use crate::model::{Keys, Source};
 use crate::{Error, Result};
 
 const MAX_NESTING: usize = 8;
@@ -58,6 +58,9 @@ pub(super) struct Recorder {
     pub id: TraceId,
     pub program: Program,
     pub sources: Arena<InputId, Source>,
+    pub keys: Vec<Keys>,
+    /// The input that seeds come from, and how many have.
+    pub seeds: Option<(Handle, i32)>,
     /// The masks of the enclosing loops over ragged lists. Where one is false, the body runs on padding.
     pub guards: Vec<Handle>,
     scopes: Vec<Scope>,
@@ -71,12 +74,15 @@ pub(super) struct Recorder {
     error: Option<Error>,
 }
 
+/// A program, the source of each of its inputs, and the keys of the weights that a state dict holds otherwise.
+pub(super) type Recording = (Program, Arena<InputId, Source>, Vec<Keys>);
+
 /// Runs `define` with a new recorder, then a last `check`, and returns what was recorded.
 #[track_caller]
 pub(super) fn with_recorder(
     define: impl FnOnce(TraceId),
     check: impl FnOnce(&mut Recorder) -> Checked<()>,
-) -> Result<(Program, Arena<InputId, Source>)> {
+) -> Result<Recording> {
     /// Removes the recorder even if model code panics.
     struct Leave(usize);
     impl Drop for Leave {
@@ -93,7 +99,7 @@ pub(super) fn with_recorder(
     record(check);
     let mut recorder = ACTIVE.with_borrow_mut(Vec::pop).expect("pushed above");
     recorder.program.body = recorder.scopes.swap_remove(0).body;
-    recorder.error.map_or(Ok((recorder.program, recorder.sources)), Err)
+    recorder.error.map_or(Ok((recorder.program, recorder.sources, recorder.keys)), Err)
 }
 
 /// Records one operation at the caller's line. `None` if it or an earlier one failed, or no trace is active.
@@ -115,6 +121,12 @@ pub(super) fn record<T>(operation: impl FnOnce(&mut Recorder) -> Checked<T>) -> 
             })
             .ok()
     })
+}
+
+/// Fails the active trace at the caller's line.
+#[track_caller]
+pub(crate) fn complain(problem: String, remedy: &'static str) {
+    record(|_| refuse::<()>(problem, remedy));
 }
 
 /// The rule that the active trace has broken.
@@ -142,6 +154,8 @@ impl Recorder {
             id,
             program: Program::default(),
             sources: Arena::default(),
+            keys: Vec::new(),
+            seeds: None,
             guards: Vec::new(),
             scopes: vec![Scope { line, body: Vec::new(), values: Vec::new() }],
             ended: Arena::default(),

@@ -1,6 +1,6 @@
 //! The stack that a PyTorch state dict describes.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use super::keys::Module;
@@ -16,6 +16,8 @@ const MAX_BIDIRECTIONAL_DEPTH: usize = 64;
 pub(crate) struct StateDict {
     pub stack: Stack,
     pub weights: Arrays,
+    /// The file's key for each of those names.
+    pub keys: HashMap<String, String>,
     pub ignored_tensors: Vec<String>,
 }
 
@@ -28,8 +30,9 @@ impl StateDict {
     }
 
     pub(super) fn into_imported(self) -> Result<Imported, String> {
+        let model = self.stack.model(&self.weights).map_err(|error| error.to_string())?;
         Ok(Imported {
-            model: self.stack.model(&self.weights).map_err(|error| error.to_string())?,
+            model: model.with_keys(|name| self.keys[name].clone()),
             external_files: Vec::new(),
             ignored_tensors: self.ignored_tensors,
             hidden_size_and_depth: Some((self.stack.hidden, self.stack.depth)),
@@ -57,7 +60,8 @@ pub(super) fn read(bytes: &[u8], import: &Import) -> Result<StateDict, String> {
     let mut ignored_tensors: Vec<String> =
         file.names().into_iter().filter(|name| !own.contains(name)).map(String::from).collect();
     ignored_tensors.sort_unstable();
-    Ok(StateDict { stack, weights, ignored_tensors })
+    let keys = weights.iter().map(|(name, _)| (name.into(), reader.module.key(name))).collect();
+    Ok(StateDict { stack: stack.biases(has_biases), weights, keys, ignored_tensors })
 }
 
 /// Adds what PyTorch decides from the arguments of the module and of each call.

@@ -15,9 +15,11 @@ mod direction;
 mod kind;
 mod layers;
 mod parameters;
+mod ports;
 mod stack;
 
 pub use direction::Direction;
 pub use kind::Kind;
-pub(crate) use layers::Layout;
+pub use layers::Layers;
+pub(crate) use ports::Layout;
 pub use stack::Stack;

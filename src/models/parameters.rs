@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::{Kind, Stack};
-use crate::{Array, Error, Result};
+use crate::model::check_shape;
+use crate::{Array, Result};
 
 /// One weight of one layer, as PyTorch would store it.
 pub(crate) struct Parameter {
@@ -29,11 +30,7 @@ impl Parameter {
 
     /// Refuses an array of another shape.
     pub fn check(&self, name: &str, array: &Array) -> Result<()> {
-        let (got, wanted) = (array.shape(), &self.shape);
-        if got != wanted {
-            return Err(Error::Weights(format!("weight `{name}` has shape {got:?}, but must be {wanted:?}")));
-        }
-        Ok(())
+        check_shape(name, array.shape(), &self.shape)
     }
 }
 

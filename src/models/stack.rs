@@ -5,8 +5,9 @@ use std::ops::Range;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
+use super::direction::Pass;
 use super::parameters::{self, Parameter};
-use super::{Direction, Kind, Layout, layers};
+use super::{Direction, Kind, Layout, ports};
 use crate::array::element_count;
 use crate::{Array, Arrays, Error, Model, Result};
 
@@ -20,7 +21,7 @@ const RESET_CHANCE: f64 = 0.2;
 /// The model takes `input` `[length, batch, input width]` and returns `output` `[length, batch, hidden]`. Each
 /// state of the cell, such as `h` and `c`, adds an optional input `h_0` and an output `h_n`, both
 /// `[depth, batch, hidden]`. With a projection, `output` and `h` have its width instead.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Stack {
     pub(crate) kind: Kind,
@@ -30,6 +31,8 @@ pub struct Stack {
     pub(super) direction: Direction,
     pub(super) is_ragged: bool,
     pub(super) has_resets: bool,
+    pub(super) dropout: f32,
+    pub(super) has_biases: bool,
     pub(crate) layout: Layout,
     input_width: Option<usize>,
     projection: Option<usize>,
@@ -46,6 +49,8 @@ impl Stack {
             direction: Direction::Forward,
             is_ragged: false,
             has_resets: false,
+            dropout: 0.0,
+            has_biases: true,
             layout: Layout::TimeFirst,
             input_width: None,
             projection: None,
@@ -84,6 +89,17 @@ impl Stack {
         Self { has_resets: true, ..self }
     }
 
+    /// Applies [`dropout`](crate::Tensor::dropout) to the output of every layer but the last, as PyTorch does.
+    /// It acts only in calls that give the optional input `seed`, as a [`Trainer`](crate::Trainer)'s do.
+    pub fn dropout(self, probability: f32) -> Self {
+        Self { dropout: probability, ..self }
+    }
+
+    /// If false, the biases are zeros whatever is given for them, and are no weights of the model.
+    pub(crate) fn biases(self, has_biases: bool) -> Self {
+        Self { has_biases, ..self }
+    }
+
     /// Sets how the model's inputs and outputs are arranged. [`random_inputs`](Self::random_inputs) ignores it.
     pub(crate) fn layout(self, layout: Layout) -> Self {
         Self { layout, ..self }
@@ -91,6 +107,11 @@ impl Stack {
 
     /// The model with these weights, named and shaped as [`Kind`] says.
     pub fn model(&self, weights: &Arrays) -> Result<Model> {
+        self.check_weights(weights)?;
+        Ok(Model::trace(|io| ports::define(io, self, weights))?.with_name(&self.kind.to_string()))
+    }
+
+    pub(super) fn check_weights(&self, weights: &Arrays) -> Result<()> {
         let parameters = self.parameters()?;
         for (name, parameter) in &parameters {
             let missing =
@@ -103,7 +124,7 @@ impl Stack {
             let Self { kind, depth, .. } = self;
             return Err(Error::Weights(format!("`{name}` is not a weight of {kind} with depth {depth}")));
         }
-        Ok(Model::trace(|io| layers::define(io, self, weights))?.with_name(&self.kind.to_string()))
+        Ok(())
     }
 
     /// Seeded weights, scaled so that the top of a deep stack still depends on the input without being chaotic.
@@ -140,13 +161,17 @@ impl Stack {
     /// Every weight with its name, layer by layer.
     pub(crate) fn parameters(&self) -> Result<Vec<(String, Parameter)>> {
         self.check()?;
-        let named = |layer| {
-            self.direction.passes(layer).into_iter().flat_map(move |pass| {
-                let parameters = parameters::of_layer(self, layer).into_iter();
-                parameters.map(move |(stem, parameter)| (pass.name(stem, layer), parameter))
-            })
+        let named = |(layer, pass): (usize, Pass)| {
+            let parameters = parameters::of_layer(self, layer).into_iter();
+            parameters.map(move |(stem, parameter)| (pass.name(stem, layer), parameter))
         };
-        Ok((0..self.depth).flat_map(named).collect())
+        Ok(self.passes().into_iter().flat_map(named).collect())
+    }
+
+    /// Every run of the cell over a sequence, with its layer.
+    pub(super) fn passes(&self) -> Vec<(usize, Pass)> {
+        let of_layer = |layer| self.direction.passes(layer).into_iter().map(move |pass| (layer, pass));
+        (0..self.depth).flat_map(of_layer).collect()
     }
 
     pub(super) fn state_width(&self, state: &str) -> usize {
@@ -180,6 +205,9 @@ impl Stack {
             }
             None if self.has_resets && self.direction != Direction::Forward => {
                 "only a forward stack can have resets".into()
+            }
+            None if !(0.0..=1.0).contains(&self.dropout) => {
+                format!("the probability of dropout must be from 0 to 1, but is {}", self.dropout)
             }
             None if heads != 1 && kind != Kind::Slstm => format!("{kind} has no heads"),
             None if !hidden.is_multiple_of(heads) => {

@@ -157,6 +157,7 @@ fn cudnn_gets_the_same_call_with_time_first_and_every_state() {
         let dict = StateDict {
             stack: stack.clone().layout(layout),
             weights: weights.clone(),
+            keys: Default::default(),
             ignored_tensors: Vec::new(),
         };
         let inputs = Arrays::from([("input", input), ("lengths", lengths.unwrap())]);

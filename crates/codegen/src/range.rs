@@ -148,7 +148,7 @@ fn cell_intervals(nest: &Nest, buffers: &Arena<BufferId, Interval>) -> Arena<Nod
             Op::Constant(value, _) => Interval::around([value.get()]),
             Op::Slice { .. } | Op::Rearrange(_) | Op::Reduce(Reduction::Max) => arg(0),
             Op::Select => arg(1).hull(arg(2)),
-            Op::Binary(Binary::Less | Binary::Equal) => Interval(0.0, 1.0),
+            Op::Binary(Binary::Less | Binary::Equal | Binary::Hash) => Interval(0.0, 1.0),
             Op::Binary(Binary::Pow) | Op::Columns(_) => ANY,
             Op::Unary(Unary::Abs) => Interval(0.0, arg(0).1.max(-arg(0).0)),
             Op::Unary(monotonic) => Interval::around([arg(0).0, arg(0).1].map(|x| monotonic.apply(x))),

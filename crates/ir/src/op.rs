@@ -72,6 +72,8 @@ pub enum Binary {
     Pow,
     Less,
     Equal,
+    /// A multiple of 2^-24 in [0, 1) that looks random, and depends only on the two numbers as `f32`.
+    Hash,
 }
 
 impl Binary {
@@ -88,8 +90,17 @@ impl Binary {
             Self::Pow => a.powf(b),
             Self::Less => f64::from(a < b),
             Self::Equal => f64::from(a == b),
+            Self::Hash => f64::from(mix(mix(0x9e37_79b9, a), b) >> 8) / f64::from(1 << 24),
         }
     }
+}
+
+/// MurmurHash3's last step, on a state and the bits of a number. Adding 0 makes both zeros alike.
+fn mix(state: u32, number: f64) -> u32 {
+    let x = state ^ (number as f32 + 0.0).to_bits();
+    let x = (x ^ x >> 16).wrapping_mul(0x85eb_ca6b);
+    let x = (x ^ x >> 13).wrapping_mul(0xc2b2_ae35);
+    x ^ x >> 16
 }
 
 /// How a row collapses to one number.

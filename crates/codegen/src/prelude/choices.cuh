@@ -8,6 +8,15 @@ WF_BINARY(pow, powf(a, b))
 WF_BINARY(less, a < b ? 1.f : 0.f)
 WF_BINARY(equal, a == b ? 1.f : 0.f)
 
+// Bit for bit the interpreter's.
+WF u32 mix_bits(u32 state, float number) {
+  u32 x = state ^ __float_as_uint(__fadd_rn(number, 0.f));
+  x = (x ^ x >> 16) * 0x85ebca6bu;
+  x = (x ^ x >> 13) * 0xc2b2ae35u;
+  return x ^ x >> 16;
+}
+WF_BINARY(hash, float(mix_bits(mix_bits(0x9e3779b9u, a), b) >> 8) * 0x1p-24f)
+
 template <int N> WF Lanes<N> select(Lanes<N> mask, Lanes<N> yes, Lanes<N> no) {
   WF_UNROLLED(j, N) yes.at[j] = mask.at[j] != 0 ? yes.at[j] : no.at[j];
   return yes;

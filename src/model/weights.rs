@@ -1,0 +1,113 @@
+//! A model's weights: as it holds them, and as PyTorch would.
+
+use std::sync::Arc;
+
+use wavefold_ir::program::InputId;
+
+use super::{Model, Source};
+use crate::error::quoted;
+use crate::{Array, Arrays, Error, Result};
+
+/// What follows a name to make that of its gradient.
+pub(crate) const GRADIENT_SUFFIX: &str = ".grad";
+
+/// Where a state dict keeps one weight of a stack, with each matrix transposed.
+#[derive(Clone, Debug)]
+pub(crate) struct Keys {
+    pub weight: String,
+    /// One, unless the weight is stacked.
+    pub keys: Vec<String>,
+    /// Whether its first dimension counts layers.
+    pub is_stacked: bool,
+}
+
+impl Keys {
+    fn split(&self, array: &Array) -> impl Iterator<Item = (&str, Array)> {
+        let shape = &array.shape()[usize::from(self.is_stacked)..];
+        let layers = array.data().chunks(array.data().len() / self.keys.len());
+        let layers = layers.map(move |data| Array::from_fn(shape, |index| data[index]).transposed());
+        self.keys.iter().map(String::as_str).zip(layers)
+    }
+}
+
+impl Model {
+    /// The weights, named and shaped as [`Io::weight`](crate::Io::weight) got them.
+    /// To save those of the library's stacks, pass them through [`state_dict`](Self::state_dict).
+    pub fn weights(&self) -> Arrays {
+        let inputs = self.program.inputs.iter();
+        inputs.filter_map(|(id, input)| Some((&input.name, self.weight(id)?.clone()))).collect()
+    }
+
+    /// The same model with other values for some or all of its [`weights`](Self::weights).
+    pub fn with_weights(&self, weights: &Arrays) -> Result<Self> {
+        let mut sources = (*self.sources).clone();
+        for (name, array) in weights.iter() {
+            sources[self.find_weight(name, array.shape())?] = Source::Weight(array.clone());
+        }
+        Ok(Self { sources: Arc::new(sources), ..self.clone() })
+    }
+
+    /// Gives PyTorch's names and layout to arrays that are like the [`weights`](Self::weights), or like their
+    /// gradients `NAME.grad`. Other arrays are left out.
+    ///
+    /// That changes the weights of the library's stacks, and of a model opened from a state dict, which get the keys
+    /// that its file had. All other weights stay as they are.
+    ///
+    /// ```
+    /// use wavefold::models::{Kind, Stack};
+    ///
+    /// let stack = Stack::new(Kind::Gru, 32, 3);
+    /// let given = stack.random_weights(1)?;
+    /// let model = stack.model(&given)?;
+    /// assert_eq!(model.weights()["weight_hh"].shape(), [3, 32, 96]);
+    /// assert_eq!(model.state_dict(&model.weights())?, given);
+    /// # Ok::<(), wavefold::Error>(())
+    /// ```
+    pub fn state_dict(&self, arrays: &Arrays) -> Result<Arrays> {
+        let (weights, mut dict) = (self.weights(), Arrays::new());
+        for (name, array) in arrays.iter() {
+            let (weight, suffix) = match name.strip_suffix(GRADIENT_SUFFIX) {
+                Some(weight) if weights.get(name).is_none() => (weight, GRADIENT_SUFFIX),
+                _ => (name, ""),
+            };
+            let Some(own) = weights.get(weight) else { continue };
+            check_shape(name, array.shape(), own.shape())?;
+            let parts = match self.keys.iter().find(|keys| keys.weight == weight) {
+                Some(keys) => keys.split(array).collect(),
+                None => vec![(weight, array.clone())],
+            };
+            for (key, part) in parts {
+                if dict.insert(format!("{key}{suffix}"), part).is_some() {
+                    return Err(Error::Weights(format!("two weights would be saved as `{key}`; rename one")));
+                }
+            }
+        }
+        Ok(dict)
+    }
+
+    /// The same model, with other keys in its state dict.
+    pub(crate) fn with_keys(mut self, rename: impl Fn(&str) -> String) -> Self {
+        let keys = Arc::make_mut(&mut self.keys).iter_mut().flat_map(|weight| &mut weight.keys);
+        keys.for_each(|key| *key = rename(key));
+        self
+    }
+
+    /// The weight that an array of this name and shape can replace.
+    pub(crate) fn find_weight(&self, name: &str, shape: &[usize]) -> Result<InputId> {
+        let named = self.program.inputs.iter().find(|(_, input)| input.name == name);
+        let Some((id, weight)) = named.and_then(|(id, _)| Some((id, self.weight(id)?))) else {
+            let names = quoted(self.weights().iter().map(|(name, _)| name));
+            let has = if names.is_empty() { "none" } else { &names };
+            return Err(Error::Weights(format!("unknown weight `{name}`; the model has {has}")));
+        };
+        check_shape(name, shape, weight.shape()).map(|()| id)
+    }
+}
+
+/// Refuses a weight of another shape.
+pub(crate) fn check_shape(name: &str, got: &[usize], wanted: &[usize]) -> Result<()> {
+    if got != wanted {
+        return Err(Error::Weights(format!("weight `{name}` has shape {got:?}, but must be {wanted:?}")));
+    }
+    Ok(())
+}
