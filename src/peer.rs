@@ -6,7 +6,7 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use wavefold_runtime::cuda::Operands;
-use wavefold_runtime::cudnn::{Algorithm, Cell, Cudnn, LayerWeights, Mode, Problem, Rnn};
+use wavefold_runtime::cudnn::{Algorithm, Cell, Cotangents, Cudnn, LayerWeights, Mode, Problem, Rnn};
 
 use crate::{Array, Arrays, Error, Precision, Result};
 
@@ -16,6 +16,9 @@ const CONTENDER_MARGIN: f64 = 1.5;
 const GROSS_ERROR: f64 = 0.5;
 
 /// A stack's weights and inputs, of which cuDNN takes those that PyTorch's LSTM or GRU has, and any `lengths`.
+///
+/// With the inputs `output.grad`, `h_n.grad` and for an LSTM `c_n.grad`, it is a training step. That also gives
+/// `NAME.grad` for the input, the initial state and those weights.
 pub struct Job {
     pub weights: Arrays,
     pub inputs: Arrays,
@@ -45,6 +48,8 @@ pub struct Candidate {
     pub algorithm: Algorithm,
     pub mode: Mode,
     pub ms: f64,
+    /// Its workspace and its reserve space.
+    pub bytes: usize,
 }
 
 impl Peer {
@@ -82,10 +87,13 @@ impl Job {
 
         let mut candidates = Vec::new();
         for &(algorithm, ref rnn) in &accepted {
+            let bytes = rnn.workspace_bytes() + rnn.reserve_bytes();
             for mode in [Mode::Eager, Mode::Graph] {
                 let Some(ms) = Rnn::median_ms(&[rnn], calls, mode, Duration::ZERO)? else { continue };
                 match self.download(rnn)?.relative_error(&outputs) {
-                    error if error < GROSS_ERROR => candidates.push((Candidate { algorithm, mode, ms }, rnn)),
+                    error if error < GROSS_ERROR => {
+                        candidates.push((Candidate { algorithm, mode, ms, bytes }, rnn))
+                    }
                     error => {
                         eprintln!("{name}: cuDNN's {algorithm} {mode} is left out: its error is {error:.1e}")
                     }
@@ -115,9 +123,7 @@ impl Job {
         };
         let directions = self.directions();
         let layers = (0..passes).map(|pass| {
-            let (layer, suffix) = (pass / directions, ["", "_reverse"][pass % directions]);
-            let [weight_ih, weight_hh, bias_ih, bias_hh] = ["weight_ih", "weight_hh", "bias_ih", "bias_hh"]
-                .map(|stem| weights[&format!("{stem}_l{layer}{suffix}")].data());
+            let [weight_ih, weight_hh, bias_ih, bias_hh] = self.names(pass).map(|name| weights[&name].data());
             LayerWeights { weight_ih, weight_hh, bias_ih, bias_hh }
         });
         let precision = match self.precision {
@@ -128,6 +134,7 @@ impl Job {
         };
         let lengths: Option<Vec<_>> =
             inputs.get("lengths").map(|lengths| lengths.data().iter().map(|&own| own as usize).collect());
+        let given = |name| inputs.get(name).map_or(&[][..], Array::data);
         let problem = Problem {
             cell: if inputs.get("c_0").is_some() { Cell::Lstm } else { Cell::Gru },
             is_bidirectional: directions == 2,
@@ -141,7 +148,12 @@ impl Job {
             layers: &layers.collect::<Vec<_>>(),
             input: inputs["input"].data(),
             h_0: inputs["h_0"].data(),
-            c_0: inputs.get("c_0").map_or(&[], Array::data),
+            c_0: given("c_0"),
+            cotangents: inputs.get("output.grad").map(|output| Cotangents {
+                output: output.data(),
+                h_n: given("h_n.grad"),
+                c_n: given("c_n.grad"),
+            }),
         };
         Ok(cudnn.rnn(&problem, algorithm)?)
     }
@@ -150,7 +162,14 @@ impl Job {
         1 + usize::from(self.weights.get("weight_ih_l0_reverse").is_some())
     }
 
-    fn download(&self, rnn: &Rnn) -> Result<Arrays> {
+    /// The names of the weights of one direction of one layer, in the order of [`LayerWeights`].
+    fn names(&self, pass: usize) -> [String; 4] {
+        let (layer, suffix) = (pass / self.directions(), ["", "_reverse"][pass % self.directions()]);
+        ["weight_ih", "weight_hh", "bias_ih", "bias_hh"].map(|stem| format!("{stem}_l{layer}{suffix}"))
+    }
+
+    /// The results of the latest run of what [`load`](Self::load) gave.
+    pub fn download(&self, rnn: &Rnn) -> Result<Arrays> {
         let (outputs, input, state) =
             (rnn.outputs()?, self.inputs["input"].shape(), self.inputs["h_0"].shape());
         let mut arrays = Arrays::from([
@@ -159,6 +178,17 @@ impl Job {
         ]);
         if !outputs.c_n.is_empty() {
             arrays.insert("c_n", Array::new(state, outputs.c_n)?);
+        }
+        let Some(gradients) = rnn.gradients()? else { return Ok(arrays) };
+        for (name, data) in [("input", gradients.input), ("h_0", gradients.h_0), ("c_0", gradients.c_0)] {
+            if let Some(array) = self.inputs.get(name) {
+                arrays.insert(format!("{name}.grad"), Array::new(array.shape(), data)?);
+            }
+        }
+        for (pass, layer) in gradients.layers.into_iter().enumerate() {
+            for (name, data) in self.names(pass).into_iter().zip(layer) {
+                arrays.insert(format!("{name}.grad"), Array::new(self.weights[&name].shape(), data)?);
+            }
         }
         Ok(arrays)
     }

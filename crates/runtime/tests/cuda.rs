@@ -339,6 +339,7 @@ fn gpu_cudnn_matches_a_loop_in_every_accepted_algorithm() {
                 input,
                 h_0,
                 c_0,
+                cotangents: None,
             };
             let tolerance = match precision {
                 Operands::F32 => 5e-5,

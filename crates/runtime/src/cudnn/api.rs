@@ -54,6 +54,21 @@ function_table! {
         weight_bytes: usize, weights: *const c_void, work_bytes: usize, work: *mut c_void,
         reserve_bytes: usize, reserve: *mut c_void,
     );
+    fn cudnnRNNBackwardData_v8(
+        handle: cudnnHandle_t, rnn: Rnn, lengths: *const i32,
+        y_shape: Sequence, y: *const c_void, dy: *const c_void, x_shape: Sequence, dx: *mut c_void,
+        h_shape: Tensor, h_0: *const c_void, dh_n: *const c_void, dh_0: *mut c_void,
+        c_shape: Tensor, c_0: *const c_void, dc_n: *const c_void, dc_0: *mut c_void,
+        weight_bytes: usize, weights: *const c_void, work_bytes: usize, work: *mut c_void,
+        reserve_bytes: usize, reserve: *mut c_void,
+    );
+    fn cudnnRNNBackwardWeights_v8(
+        handle: cudnnHandle_t, rnn: Rnn, mode: sys::cudnnWgradMode_t, lengths: *const i32,
+        x_shape: Sequence, x: *const c_void, h_shape: Tensor, h_0: *const c_void,
+        y_shape: Sequence, y: *const c_void,
+        weight_bytes: usize, dweights: *mut c_void, work_bytes: usize, work: *mut c_void,
+        reserve_bytes: usize, reserve: *mut c_void,
+    );
 }
 
 /// Statuses that blame the installation. Taken for refusals, they would quietly weaken the peer.

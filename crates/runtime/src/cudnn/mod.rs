@@ -1,11 +1,13 @@
 //! cuDNN's LSTM and GRU, set up to run at their best: the peer that benchmarks compare with.
 
 mod api;
+mod backward;
 mod buffers;
 mod descriptors;
 mod packing;
 mod problem;
 mod rnn;
+mod weights;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -13,7 +15,7 @@ use std::rc::Rc;
 
 use api::Handle;
 use descriptors::Network;
-pub use problem::{Algorithm, Cell, LayerWeights, Mode, Outputs, Problem};
+pub use problem::{Algorithm, Cell, Cotangents, Gradients, LayerWeights, Mode, Outputs, Problem};
 pub use rnn::Rnn;
 
 use crate::Result;

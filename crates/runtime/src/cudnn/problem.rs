@@ -28,7 +28,7 @@ pub struct LayerWeights<'a> {
     pub bias_hh: &'a [f32],
 }
 
-/// The forward pass of a stacked recurrent network.
+/// The forward pass of a stacked recurrent network, or a training step: that and the backward pass.
 #[derive(Debug, Clone, Copy)]
 pub struct Problem<'a> {
     /// What each layer computes.
@@ -57,6 +57,19 @@ pub struct Problem<'a> {
     pub h_0: &'a [f32],
     /// The initial cell state, of the same shape; empty for a GRU.
     pub c_0: &'a [f32],
+    /// What makes it a training step.
+    pub cotangents: Option<Cotangents<'a>>,
+}
+
+/// The gradient of a loss with respect to each of the [`Outputs`], in its shape.
+#[derive(Debug, Clone, Copy)]
+pub struct Cotangents<'a> {
+    /// Ignored beyond a sequence's end.
+    pub output: &'a [f32],
+    /// Of the final hidden state.
+    pub h_n: &'a [f32],
+    /// Empty for a GRU.
+    pub c_n: &'a [f32],
 }
 
 /// The results of a forward pass.
@@ -68,6 +81,19 @@ pub struct Outputs {
     pub h_n: Vec<f32>,
     /// The final cell state, of the same shape; empty for a GRU.
     pub c_n: Vec<f32>,
+}
+
+/// The results of a backward pass: the gradient of each of the [`Problem`]'s arrays, in its shape.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Gradients {
+    /// Zero beyond a sequence's end.
+    pub input: Vec<f32>,
+    /// Of the initial hidden state.
+    pub h_0: Vec<f32>,
+    /// Empty for a GRU.
+    pub c_0: Vec<f32>,
+    /// Of each layer's [arrays](LayerWeights::arrays).
+    pub layers: Vec<[Vec<f32>; 4]>,
 }
 
 /// One of cuDNN's implementations of a recurrent network.
@@ -83,7 +109,7 @@ pub enum Algorithm {
     Dynamic,
 }
 
-/// How a forward pass is queued.
+/// How a call is queued.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Mode {
     /// By calling cuDNN each time.
@@ -99,6 +125,13 @@ impl Cell {
             Self::Lstm => 4,
             Self::Gru => 3,
         }
+    }
+}
+
+impl<'a> LayerWeights<'a> {
+    /// The fields, in their order.
+    pub fn arrays(&self) -> [&'a [f32]; 4] {
+        [self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh]
     }
 }
 
@@ -158,6 +191,11 @@ impl Problem<'_> {
         require_shape("input", self.input, &[length, batch, input_width])?;
         require_shape("h_0", self.h_0, &[passes, batch, hidden])?;
         require_shape("c_0", self.c_0, &[if self.cell == Cell::Lstm { passes } else { 0 }, batch, hidden])?;
+        if let Some(Cotangents { output, h_n, c_n }) = self.cotangents {
+            require_shape("the cotangent of output", output, &[length, batch, self.directions() * hidden])?;
+            require_shape("the cotangent of h_n", h_n, &[self.h_0.len()])?;
+            require_shape("the cotangent of c_n", c_n, &[self.c_0.len()])?;
+        }
         for (pass, layer) in self.layers.iter().enumerate() {
             let width = if pass < self.directions() { input_width } else { self.directions() * hidden };
             require_shape(&format!("layers[{pass}].weight_ih"), layer.weight_ih, &[rows, width])?;
@@ -203,10 +241,18 @@ mod tests {
             input: &zeros[..15],
             h_0: &zeros[..2],
             c_0: &zeros[..2],
+            cotangents: None,
         };
         problem.validate().unwrap();
         assert!(
             Problem { c_0: &zeros, ..problem }.validate().unwrap_err().to_string().starts_with("c_0 has 24")
+        );
+        let cotangents = Cotangents { output: &zeros[..10], h_n: &zeros[..2], c_n: &zeros[..2] };
+        Problem { cotangents: Some(cotangents), ..problem }.validate().unwrap();
+        assert!(
+            Problem { cotangents: Some(Cotangents { c_n: &[], ..cotangents }), ..problem }
+                .validate()
+                .is_err()
         );
         assert!(Problem { lengths: Some(&[6]), ..problem }.validate().is_err());
         assert!(Problem { length: 0, input: &[], ..problem }.validate().is_err());

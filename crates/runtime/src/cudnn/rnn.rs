@@ -1,22 +1,31 @@
 //! Running and timing one problem with one algorithm.
 
 use std::rc::Rc;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use cudarc::cudnn::sys::cudnnForwardMode_t::CUDNN_FWD_MODE_INFERENCE;
+use cudarc::cudnn::sys::cudnnForwardMode_t as ForwardMode;
+use cudarc::cudnn::sys::cudnnWgradMode_t::CUDNN_WGRAD_MODE_ADD;
 
 use super::api::Handle;
+use super::backward::Backward;
 use super::descriptors::{Network, Sequence, Tensor};
 use super::packing::{Packing, pack, unpack};
-use super::{Mode, Outputs, Problem, buffers};
+use super::weights::Weights;
+use super::{Gradients, Mode, Outputs, Problem, buffers};
 use crate::cuda::{Memory, Operands};
 use crate::{Error, Result};
+
+/// Two persistent kernels that each hold part of the GPU could wait for the rest for ever.
+static FIRST_RUN: Mutex<()> = Mutex::new(());
 
 /// A problem on the GPU that cuDNN has accepted and run.
 pub struct Rnn {
     // Memory comes first: dropping it waits for the work that may be using the network's kernel.
-    weights: Memory,
+    weights: Weights,
     workspace: Memory,
+    /// What the forward pass of a training step leaves for the backward pass; otherwise empty.
+    reserve: Memory,
     lengths: Memory,
     input: Memory,
     h_0: Memory,
@@ -25,11 +34,13 @@ pub struct Rnn {
     output: Memory,
     h_n: Memory,
     c_n: Memory,
+    backward: Option<Backward>,
     input_shape: Sequence,
     output_shape: Sequence,
     state_shape: Tensor,
     packing: Packing,
     hidden: usize,
+    input_width: usize,
     output_width: usize,
     precision: Operands,
     network: Rc<Network>,
@@ -49,7 +60,7 @@ impl Rnn {
             api.cudnnGetRNNTempSpaceSizes(
                 handle.raw.get(),
                 network.get(),
-                CUDNN_FWD_MODE_INFERENCE,
+                forward_mode(problem.cotangents.is_some()),
                 input_shape.get(),
                 &mut work_bytes,
                 &mut reserve_bytes,
@@ -57,10 +68,14 @@ impl Rnn {
         }?;
         let lengths = gpu.alloc(problem.batch * size_of::<i32>())?;
         gpu.upload_plain(&lengths, 0, &packing.lengths)?;
+        let weights = Weights::upload(handle, &network, problem)?;
+        let backward = |given| Backward::new(gpu, problem, given, &packing, weights.space.bytes());
         let rnn = Self {
-            weights: buffers::upload_weights(handle, &network, problem)?,
+            backward: problem.cotangents.map(backward).transpose()?,
+            weights,
             // Never empty, so that its address is not null.
             workspace: gpu.alloc(work_bytes.max(16))?,
+            reserve: gpu.alloc(if problem.cotangents.is_some() { reserve_bytes } else { 0 })?,
             lengths,
             input: buffers::upload(
                 gpu,
@@ -77,28 +92,50 @@ impl Rnn {
             state_shape: Tensor::state(api, problem)?,
             packing,
             hidden,
+            input_width: problem.input_width,
             output_width,
             precision,
             network,
             handle: handle.clone(),
         };
         rnn.poison_outputs()?;
-        rnn.forward()?;
+        let _alone = FIRST_RUN.lock().unwrap_or_else(PoisonError::into_inner);
+        rnn.run()?;
         gpu.synchronize()?;
         Ok(rnn)
     }
 
     /// The results of the latest run, in whichever mode that was.
     pub fn outputs(&self) -> Result<Outputs> {
-        let read = |memory| buffers::download(&self.handle.gpu, self.precision, memory);
         Ok(Outputs {
-            output: unpack(&read(&self.output)?, self.output_width, self.packing.steps()),
-            h_n: unpack(&read(&self.h_n)?, self.hidden, self.packing.states()),
-            c_n: unpack(&read(&self.c_n)?, self.hidden, self.packing.states()),
+            output: unpack(&self.read(&self.output)?, self.output_width, self.packing.steps()),
+            h_n: unpack(&self.read(&self.h_n)?, self.hidden, self.packing.states()),
+            c_n: unpack(&self.read(&self.c_n)?, self.hidden, self.packing.states()),
         })
     }
 
-    /// The median milliseconds of `calls` calls, each of which runs the forward pass of all `parts` in turn.
+    /// The gradients of the latest run, if the problem is a training step.
+    pub fn gradients(&self) -> Result<Option<Gradients>> {
+        let Some(gradient) = &self.backward else { return Ok(None) };
+        Ok(Some(Gradients {
+            input: unpack(&self.read(&gradient.input)?, self.input_width, self.packing.steps()),
+            h_0: unpack(&self.read(&gradient.h_0)?, self.hidden, self.packing.states()),
+            c_0: unpack(&self.read(&gradient.c_0)?, self.hidden, self.packing.states()),
+            layers: self.weights.scatter(&self.read(&gradient.weights)?),
+        }))
+    }
+
+    /// The memory that cuDNN asked for to work in.
+    pub fn workspace_bytes(&self) -> usize {
+        self.workspace.bytes()
+    }
+
+    /// The memory that it asked for to keep values from the forward pass for the backward pass.
+    pub fn reserve_bytes(&self) -> usize {
+        self.reserve.bytes()
+    }
+
+    /// The median milliseconds of `calls` calls, each of which runs all `parts` in turn.
     /// A graph holds one call; `None` means that it cannot be captured. The parts must share one [`Cudnn`](super::Cudnn).
     pub fn median_ms(parts: &[&Self], calls: usize, mode: Mode, budget: Duration) -> Result<Option<f64>> {
         let gpu = match parts {
@@ -107,7 +144,7 @@ impl Rnn {
             }
             _ => return Err(Error::InvalidArgument("timing needs one or more parts on one stream".into())),
         };
-        let call = || parts.iter().try_for_each(|part| part.forward());
+        let call = || parts.iter().try_for_each(|part| part.run());
         match mode {
             Mode::Eager => gpu.median_ms(budget, || (0..calls).try_for_each(|_| call())).map(Some),
             Mode::Graph => match gpu.capture(call) {
@@ -125,7 +162,22 @@ impl Rnn {
     fn poison_outputs(&self) -> Result<()> {
         [&self.output, &self.h_n, &self.c_n]
             .into_iter()
+            .chain(self.backward.iter().flat_map(Backward::results))
             .try_for_each(|memory| self.handle.gpu.fill(memory, 0xff))
+    }
+
+    fn read(&self, memory: &Memory) -> Result<Vec<f32>> {
+        buffers::download(&self.handle.gpu, self.precision, memory)
+    }
+
+    fn run(&self) -> Result<()> {
+        self.forward()?;
+        let Some(gradient) = &self.backward else { return Ok(()) };
+        // The weights' pass reads what this one writes to the reserve.
+        self.backward_data(gradient)?;
+        // cuDNN can only add to the weights' gradient.
+        self.handle.gpu.fill(&gradient.weights, 0)?;
+        self.backward_weights(gradient)
     }
 
     fn forward(&self) -> Result<()> {
@@ -134,7 +186,7 @@ impl Rnn {
             self.handle.api.cudnnRNNForward(
                 self.handle.raw.get(),
                 self.network.get(),
-                CUDNN_FWD_MODE_INFERENCE,
+                forward_mode(self.backward.is_some()),
                 self.lengths.address() as _,
                 self.input_shape.get(),
                 self.input.address() as _,
@@ -146,13 +198,71 @@ impl Rnn {
                 self.state_shape.get(),
                 self.c_0.address() as _,
                 self.c_n.address() as _,
-                self.weights.bytes(),
-                self.weights.address() as _,
+                self.weights.space.bytes(),
+                self.weights.space.address() as _,
                 self.workspace.bytes(),
                 self.workspace.address() as _,
-                0,
-                std::ptr::null_mut(),
+                self.reserve.bytes(),
+                self.reserve.address() as _,
             )
         })
     }
+
+    fn backward_data(&self, gradient: &Backward) -> Result<()> {
+        // SAFETY: as in `forward`, and each gradient has the size of its array.
+        self.handle.gpu.on_stream(|_| unsafe {
+            self.handle.api.cudnnRNNBackwardData_v8(
+                self.handle.raw.get(),
+                self.network.get(),
+                self.lengths.address() as _,
+                self.output_shape.get(),
+                self.output.address() as _,
+                gradient.output.address() as _,
+                self.input_shape.get(),
+                gradient.input.address() as _,
+                self.state_shape.get(),
+                self.h_0.address() as _,
+                gradient.h_n.address() as _,
+                gradient.h_0.address() as _,
+                self.state_shape.get(),
+                self.c_0.address() as _,
+                gradient.c_n.address() as _,
+                gradient.c_0.address() as _,
+                self.weights.space.bytes(),
+                self.weights.space.address() as _,
+                self.workspace.bytes(),
+                self.workspace.address() as _,
+                self.reserve.bytes(),
+                self.reserve.address() as _,
+            )
+        })
+    }
+
+    fn backward_weights(&self, gradient: &Backward) -> Result<()> {
+        // SAFETY: as in `backward_data`.
+        self.handle.gpu.on_stream(|_| unsafe {
+            self.handle.api.cudnnRNNBackwardWeights_v8(
+                self.handle.raw.get(),
+                self.network.get(),
+                CUDNN_WGRAD_MODE_ADD,
+                self.lengths.address() as _,
+                self.input_shape.get(),
+                self.input.address() as _,
+                self.state_shape.get(),
+                self.h_0.address() as _,
+                self.output_shape.get(),
+                self.output.address() as _,
+                gradient.weights.bytes(),
+                gradient.weights.address() as _,
+                self.workspace.bytes(),
+                self.workspace.address() as _,
+                self.reserve.bytes(),
+                self.reserve.address() as _,
+            )
+        })
+    }
+}
+
+fn forward_mode(is_training: bool) -> ForwardMode {
+    if is_training { ForwardMode::CUDNN_FWD_MODE_TRAINING } else { ForwardMode::CUDNN_FWD_MODE_INFERENCE }
 }
