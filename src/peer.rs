@@ -12,6 +12,8 @@ use crate::{Array, Arrays, Error, Precision, Result};
 
 /// Candidates within this factor of the fastest, after 3 samples each, get up to 41 more.
 const CONTENDER_MARGIN: f64 = 1.5;
+/// An algorithm whose graph takes this many times the fastest call so far is not sampled further.
+const HOPELESS_MARGIN: f64 = 4.0;
 /// An algorithm this far from the first one is not rounding differently but computing something else.
 const GROSS_ERROR: f64 = 0.5;
 
@@ -85,8 +87,13 @@ impl Job {
             accepted.extend(self.load(cudnn, algorithm)?.map(|rnn| (algorithm, rnn)));
         }
 
+        let fastest =
+            |all: &[(Candidate, &Rnn)]| all.iter().map(|(it, _)| it.ms).fold(f64::INFINITY, f64::min);
         let mut candidates = Vec::new();
         for &(algorithm, ref rnn) in &accepted {
+            if !candidates.is_empty() && rnn.is_slower_than(fastest(&candidates) * HOPELESS_MARGIN)? {
+                continue;
+            }
             let bytes = rnn.workspace_bytes() + rnn.reserve_bytes();
             for mode in [Mode::Eager, Mode::Graph] {
                 let Some(ms) = Rnn::median_ms(&[rnn], calls, mode, Duration::ZERO)? else { continue };
@@ -104,7 +111,7 @@ impl Job {
             return Err(Error::Device(format!("its {first} algorithm gives no usable values")));
         }
 
-        let cutoff = candidates.iter().map(|(it, _)| it.ms).fold(f64::INFINITY, f64::min) * CONTENDER_MARGIN;
+        let cutoff = fastest(&candidates) * CONTENDER_MARGIN;
         for (contender, rnn) in candidates.iter_mut().filter(|(it, _)| it.ms <= cutoff) {
             contender.ms = Rnn::median_ms(&[rnn], calls, contender.mode, budget)?.unwrap_or(contender.ms);
         }

@@ -13,7 +13,7 @@ use super::descriptors::{Network, Sequence, Tensor};
 use super::packing::{Packing, pack, unpack};
 use super::weights::Weights;
 use super::{Gradients, Mode, Outputs, Problem, buffers};
-use crate::cuda::{Memory, Operands};
+use crate::cuda::{Gpu, Graph, Memory, Operands};
 use crate::{Error, Result};
 
 /// Two persistent kernels that each hold part of the GPU could wait for the rest for ever.
@@ -147,15 +147,27 @@ impl Rnn {
         let call = || parts.iter().try_for_each(|part| part.run());
         match mode {
             Mode::Eager => gpu.median_ms(budget, || (0..calls).try_for_each(|_| call())).map(Some),
-            Mode::Graph => match gpu.capture(call) {
-                Ok(graph) => {
-                    parts.iter().try_for_each(|part| part.poison_outputs())?;
-                    gpu.median_ms(budget, || (0..calls).try_for_each(|_| gpu.replay(&graph))).map(Some)
-                }
-                Err(Error::Library { .. } | Error::Driver { .. }) => gpu.synchronize().map(|()| None),
-                Err(other) => Err(other),
-            },
+            Mode::Graph => {
+                let Some(graph) = capture(gpu, call)? else { return Ok(None) };
+                parts.iter().try_for_each(|part| part.poison_outputs())?;
+                gpu.median_ms(budget, || (0..calls).try_for_each(|_| gpu.replay(&graph))).map(Some)
+            }
         }
+    }
+
+    /// Whether a call takes more than `ms` even as a graph, which spares it the cost of its launches.
+    pub fn is_slower_than(&self, ms: f64) -> Result<bool> {
+        let gpu = &self.handle.gpu;
+        let Some(graph) = capture(gpu, || self.run())? else { return Ok(false) };
+        let (start, end) = (gpu.event()?, gpu.event()?);
+        let is_slower = || -> Result<bool> {
+            gpu.record(&start)?;
+            gpu.replay(&graph)?;
+            gpu.record(&end)?;
+            Ok(end.ms_since(&start)? > ms)
+        };
+        // The first replay may be slow only because it loads the graph.
+        Ok(is_slower()? && is_slower()?)
     }
 
     /// Fills the results with NaN, so that an earlier run's cannot pass for the next one's.
@@ -260,6 +272,14 @@ impl Rnn {
                 self.reserve.address() as _,
             )
         })
+    }
+}
+
+/// `None` if cuDNN's calls cannot be captured.
+fn capture(gpu: &Gpu, call: impl FnOnce() -> Result<()>) -> Result<Option<Graph>> {
+    match gpu.capture(call) {
+        Err(Error::Library { .. } | Error::Driver { .. }) => gpu.synchronize().map(|()| None),
+        other => other.map(Some),
     }
 }
 
