@@ -10,6 +10,7 @@ mod draw;
 mod dsl;
 mod error;
 mod files;
+mod gradient;
 mod import;
 mod inspect;
 #[doc(hidden)]
@@ -32,6 +33,7 @@ pub use dsl::Handle;
 pub use dsl::{BoolTensor, Dense, Dim, IntTensor, Io, List, Ragged, Seed, Tensor, Value};
 pub use error::{Error, Result};
 pub use files::{read_array, read_arrays, write_arrays};
+pub use gradient::Gradient;
 pub use import::{Import, Nonlinearity};
 pub use inspect::{Scenario, Stage};
 pub use model::Model;

@@ -68,6 +68,18 @@ impl Model {
         })
     }
 
+    /// A model like this one with another program, whose first inputs are this one's. Any others are required.
+    pub(crate) fn with_program(&self, program: Program) -> Self {
+        let sources =
+            program.inputs.ids().map(|id| self.sources.get(id).cloned().unwrap_or(Source::Required));
+        Self {
+            sources: Arc::new(sources.collect()),
+            program: Arc::new(program),
+            schedule: Arc::default(),
+            ..self.clone()
+        }
+    }
+
     /// The same model under another name, which its kernels take. Any text will do.
     #[must_use]
     pub fn with_name(self, name: &str) -> Self {
@@ -178,7 +190,17 @@ impl Model {
             }
         }
         // Tracing ties every size to a required input or to a formula.
-        self.complete_sizes(bound.map(|size| size.map_or(0, |(length, _)| length)))
+        let sizes = self.complete_sizes(bound.map(|size| size.map_or(0, |(length, _)| length)))?;
+        // The gradient of an output can have a size that follows from others.
+        for (size, (length, name)) in bound.iter().filter_map(|(size, &bound)| Some((size, bound?))) {
+            if sizes[size] != length {
+                let (formula, wanted) = (&self.program.sizes[size], sizes[size]);
+                return Err(Error::Input(format!(
+                    "input `{name}` has a dimension of {length}, but `{formula}` is {wanted}"
+                )));
+            }
+        }
+        Ok(sizes)
     }
 
     /// Computes the derived sizes, and refuses any that the model cannot take or no device could hold.

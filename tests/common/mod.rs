@@ -6,6 +6,7 @@ pub mod failures;
 pub mod fused;
 #[path = "../../examples/gallery/models/mod.rs"]
 pub mod gallery;
+pub mod gradients;
 pub mod linear;
 pub mod random;
 pub mod suites;

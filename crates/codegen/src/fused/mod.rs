@@ -140,7 +140,7 @@ impl Fusion {
                 op.is_elementwise()
                     || matches!(op, Op::Constant(..) | Op::Columns(_) | Op::MatMul | Op::Reduce(_))
             }
-            NodeKind::Lookup(_) | NodeKind::Position => false,
+            NodeKind::Lookup(_) | NodeKind::Total(..) | NodeKind::Position => false,
         };
         let fills_rows = |id: NodeId| nest.cell[id].shape.rows() == self.tensor_rows;
         (values.iter().all(|id| suits(id) && self.tensor_rows.is_multiple_of(nest.cell[*id].shape.rows()))

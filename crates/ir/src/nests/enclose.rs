@@ -84,7 +84,7 @@ impl Nests {
             match &mut node.kind {
                 NodeKind::Read(source) => *source = source.substitute(&widened),
                 NodeKind::Op(..) => {}
-                NodeKind::Lookup(_) | NodeKind::Position => return None,
+                NodeKind::Lookup(_) | NodeKind::Total(..) | NodeKind::Position => return None,
             }
             if node.source().is_none_or(|source| source.accesses().all(is_ready)) {
                 new_ids.push(nest.cell.push(node));

@@ -6,8 +6,8 @@ use std::collections::HashMap;
 use super::{
     Access, Axis, Buffer, BufferId, BufferKind, Lookup, Nest, Nests, Node, NodeId, NodeKind, Source, Write,
 };
-use crate::program::{Carry, FaultId, Label, Loop, Program, Statement, ValueId, View};
-use crate::{Affine, Arena, Extent, Op, Shape, Type, Var, replacing};
+use crate::program::{Carry, FaultId, Label, Loop, Program, Statement, Total, ValueId, View};
+use crate::{Affine, Arena, Extent, Number, Op, Shape, Type, Var, replacing};
 
 /// In the source of a list, axis `LEVEL + i` stands for the index into its `i`th list level.
 const LEVEL: usize = 1 << 16;
@@ -93,7 +93,7 @@ impl Flattener<'_> {
     }
 
     fn buffer(&mut self, name: &str, ty: Type, kind: BufferKind) -> BufferId {
-        self.out.buffers.push(Buffer { name: name.into(), ty, kind })
+        self.out.buffers.push(Buffer { name: name.into(), ty, kind, may_round: false })
     }
 
     fn axis(&mut self, extent: Extent) -> Axis {
@@ -159,6 +159,7 @@ impl Flattener<'_> {
                     self.sources[*result] = Some(self.bounded(*result, source));
                 }
                 &Statement::Lookup { result, list, index, fault } => self.lookup(result, list, index, fault),
+                Statement::Total { result, total, args } => self.total(*result, total, args),
                 Statement::Loop(looped) => match looped.extent {
                     Extent::Fixed(0) => self.never(looped),
                     Extent::Fixed(1) => self.once(looped),
@@ -185,7 +186,9 @@ impl Flattener<'_> {
     fn compute(&mut self, result: ValueId, node: Node) -> Access {
         let value = self.open.cell.push(node);
         self.nodes.insert(result, value);
-        self.open.keep(value, &mut self.out.buffers)
+        let access = self.open.keep(value, &mut self.out.buffers);
+        self.out.buffers[access.buffer].may_round = self.program.may_round.contains(&result);
+        access
     }
 
     /// Stores a value that has no arguments, in a nest of its own.
@@ -205,6 +208,31 @@ impl Flattener<'_> {
             Lookup { source, index: self.node(index), length: self.program.ty(list).lists[0], fault };
         let access = self.compute(result, self.make(result, NodeKind::Lookup(lookup)));
         self.sources[result] = Some(Source::At(access));
+    }
+
+    fn total(&mut self, result: ValueId, total: &Total, args: &[ValueId]) {
+        let (depth, places) = (self.open.axes.len(), total.summand.lists());
+        let (kept, summed) = self.program.ty(args[0]).lists.split_at(total.kept);
+        let extents = [kept, places, summed].concat();
+        if extents.contains(&Extent::Fixed(0)) {
+            let zeros = Op::Constant(Number::new(0.0), self.program.ty(result).shape.clone());
+            let access = self.apart(Vec::new(), self.make(result, NodeKind::Op(zeros, Vec::new())));
+            return self.sources[result] = Some(Source::At(access));
+        }
+        self.close();
+        let mut nest = Nest { axes: self.open.axes.clone(), ..Nest::default() };
+        nest.axes.extend(extents.into_iter().map(|extent| self.axis(extent)));
+        let total = Total { kept: depth + total.kept, ..total.clone() };
+        let past_places = |axis| Affine::axis(if axis < total.kept { axis } else { axis + places.len() });
+        let reads = args.iter().map(|&arg| {
+            nest.cell
+                .push(self.make(arg, NodeKind::Read(self.spread(self.source(arg)).substitute(&past_places))))
+        });
+        let sum = NodeKind::Total(total.clone(), reads.collect());
+        let value = nest.cell.push(self.make(result, sum));
+        let buffer = nest.keep(value, &mut self.out.buffers).buffer;
+        self.out.nests.push(nest);
+        self.sources[result] = Some(self.whole(buffer, Affine::identity(depth)));
     }
 
     fn positions(&mut self, extent: Extent) -> Source {

@@ -45,6 +45,7 @@ fn next_pair(nests: &Nests) -> Option<(NestId, NestId)> {
         a != b
             && nests.nests[a].extents() == nests.nests[b].extents()
             && nests.nests[a].cell.values().all(|node| node.kind != NodeKind::Position)
+            && [a, b].iter().all(|&nest| nests.nests[nest].total().is_none())
             && pays(a, b)
             && is_legal(nests, &dependences, a, b)
     })

@@ -29,6 +29,9 @@ pub(super) fn hoist(nests: &mut Nests) {
                     Source::At(original.unwrap_or_else(|| access.clone()))
                 })
             });
+            if nests.nests[id].total().is_some() {
+                continue;
+            }
             let mut hoisted = HashMap::new();
             // What another recurrence writes arrives step by step, so its product stays in their wavefront.
             let is_whole = |buffer: BufferId| {
@@ -76,7 +79,7 @@ fn invariants(
     };
     let is_free = nest.analyse(|node, free| match &node.kind {
         NodeKind::Read(source) => source.cases().len() <= 2,
-        NodeKind::Lookup(_) | NodeKind::Position => false,
+        NodeKind::Lookup(_) | NodeKind::Total(..) | NodeKind::Position => false,
         NodeKind::Op(op, args) => {
             // A comparison of scalars stays, so that a ragged nest still shows its rows' length.
             let is_trivial = matches!(op, Op::Constant(..) | Op::Slice { .. })

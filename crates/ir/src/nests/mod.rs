@@ -27,7 +27,7 @@ pub use linear::{Carry, LinearScan};
 pub use ragged::RowLength;
 pub use source::{Access, Pin, Source};
 
-use crate::program::{FaultId, InputId, Label, OutputId, Program};
+use crate::program::{FaultId, InputId, Label, OutputId, Program, Total};
 use crate::{Affine, Arena, Extent, Formulas, Op, Shape, SizeId, Type, Verify, id};
 
 id!(
@@ -82,6 +82,8 @@ pub struct Buffer {
     pub name: String,
     pub ty: Type,
     pub kind: BufferKind,
+    /// Whether it holds one of [`Program::may_round`].
+    pub may_round: bool,
 }
 
 /// Who fills a buffer and who reads it.
@@ -93,7 +95,7 @@ pub enum BufferKind {
     Weights(Vec<InputId>),
     /// Returned by each call, and never read.
     Output(OutputId),
-    /// Written by one nest, one tensor at each of its points.
+    /// Written by one nest, one tensor at each point of its [levels](Nest::levels).
     Temporary,
     /// The part of a temporary that later stages of a schedule read.
     Export,
@@ -136,6 +138,9 @@ pub enum NodeKind {
     Read(Source),
     Op(Op, Vec<NodeId>),
     Lookup(Lookup),
+    /// A sum of reads, which are all else that its nest holds. The result's levels are the first axes, and index what
+    /// the nest writes. It is summed over the others.
+    Total(Total, Vec<NodeId>),
     /// The index along the only axis, as a scalar. Its nest computes nothing else.
     Position,
 }
@@ -167,7 +172,7 @@ impl Node {
     /// The values that this one is computed from.
     pub fn args(&self) -> &[NodeId] {
         match &self.kind {
-            NodeKind::Op(_, args) => args,
+            NodeKind::Op(_, args) | NodeKind::Total(_, args) => args,
             NodeKind::Lookup(lookup) => std::slice::from_ref(&lookup.index),
             NodeKind::Read(_) | NodeKind::Position => &[],
         }
@@ -183,7 +188,7 @@ impl Node {
         match &self.kind {
             NodeKind::Read(_) => true,
             NodeKind::Op(op, _) => !matches!(op, Op::Concat | Op::Rearrange(_) | Op::Columns(_)),
-            NodeKind::Lookup(_) | NodeKind::Position => false,
+            NodeKind::Lookup(_) | NodeKind::Total(..) | NodeKind::Position => false,
         }
     }
 
@@ -201,7 +206,9 @@ impl Node {
     pub fn renumbered(&self, new_id: impl Fn(NodeId) -> NodeId) -> Self {
         let mut node = self.clone();
         match &mut node.kind {
-            NodeKind::Op(_, args) => args.iter_mut().for_each(|arg| *arg = new_id(*arg)),
+            NodeKind::Op(_, args) | NodeKind::Total(_, args) => {
+                args.iter_mut().for_each(|arg| *arg = new_id(*arg))
+            }
             NodeKind::Lookup(lookup) => lookup.index = new_id(lookup.index),
             NodeKind::Read(_) | NodeKind::Position => {}
         }
@@ -213,6 +220,17 @@ impl Nest {
     /// The extent of each axis.
     pub fn extents(&self) -> Vec<Extent> {
         self.axes.iter().map(|axis| axis.extent).collect()
+    }
+
+    /// The total that it computes, if it is such a nest, with its arguments.
+    pub fn total(&self) -> Option<(&Total, &[NodeId])> {
+        let last = self.cell.values().next_back()?;
+        if let NodeKind::Total(total, args) = &last.kind { Some((total, args)) } else { None }
+    }
+
+    /// How many of its axes index what it writes: all, unless it sums over some.
+    pub fn levels(&self) -> usize {
+        self.total().map_or(self.axes.len(), |(total, _)| total.levels())
     }
 
     /// The source of every read and look-up.
@@ -269,6 +287,8 @@ impl Nest {
             }
             // It may fail, which is for a call to report.
             NodeKind::Lookup(_) => false,
+            // The number of its terms may differ.
+            NodeKind::Total(..) => false,
             NodeKind::Op(..) | NodeKind::Position => true,
         })
     }
@@ -316,9 +336,9 @@ impl Nest {
     fn keep(&mut self, value: NodeId, buffers: &mut Arena<BufferId, Buffer>) -> Access {
         let node = &self.cell[value];
         let name = node.label.name.clone().unwrap_or_else(|| node.op().map_or("copy".into(), Op::name));
-        let ty = Type { lists: self.extents(), shape: node.shape.clone() };
-        let buffer = buffers.push(Buffer { name, ty, kind: BufferKind::Temporary });
-        let target = Access { buffer, index: Affine::identity(self.axes.len()) };
+        let ty = Type { lists: self.extents()[..self.levels()].into(), shape: node.shape.clone() };
+        let buffer = buffers.push(Buffer { name, ty, kind: BufferKind::Temporary, may_round: false });
+        let target = Access { buffer, index: Affine::identity(self.levels()) };
         self.writes.push(Write { value, target: target.clone(), only_at: Vec::new() });
         target
     }

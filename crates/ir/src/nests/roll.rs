@@ -110,6 +110,7 @@ fn roll_chain(nests: &mut Nests, chain: &[NestId]) {
                 let all = *kept
                     .entry(write.value)
                     .or_insert_with(|| rolled.keep(write.value, &mut nests.buffers).buffer);
+                nests.buffers[all].may_round |= nests.buffers[write.target.buffer].may_round;
                 moved.insert(write.target.buffer, (all, layer));
             } else {
                 results.push((layer, write.clone()));
@@ -211,8 +212,12 @@ fn stacked_weights(
         (*ty == first.ty && access.index == accesses[0].index).then(|| parts.extend(inputs))?;
     }
     let ty = first.ty.list(Extent::Fixed(accesses.len()));
-    let buffer =
-        buffers.push(Buffer { name: format!("{} stack", first.name), ty, kind: BufferKind::Weights(parts) });
+    let buffer = buffers.push(Buffer {
+        name: format!("{} stack", first.name),
+        ty,
+        kind: BufferKind::Weights(parts),
+        may_round: false,
+    });
     Some(Access { buffer, index: [vec![layer.clone()], accesses[0].index.clone()].concat() })
 }
 

@@ -52,6 +52,14 @@ impl Nests {
                         check(access, &node.shape)
                     })?
                 }
+                NodeKind::Total(total, args) => {
+                    let shapes: Vec<_> = args.iter().map(|&arg| &nest.cell[arg].shape).collect();
+                    ensure!(total.summand.shape(&shapes)? == node.shape, "{id} has the wrong shape");
+                    ensure!(
+                        nest.cell.iter().all(|(other, node)| other == id || node.source().is_some()),
+                        "{id} shares its nest"
+                    );
+                }
                 NodeKind::Op(op, args) => {
                     let shapes: Vec<_> = args.iter().map(|&arg| &nest.cell[arg].shape).collect();
                     ensure!(op.result_shape(&shapes)? == node.shape, "{id} has the wrong shape");
@@ -60,9 +68,9 @@ impl Nests {
         }
         nest.writes.iter().try_for_each(|write| {
             let Access { buffer, index } = &write.target;
-            let is_dense = *index == Affine::identity(nest.axes.len())
+            let is_dense = *index == Affine::identity(nest.levels())
                 && write.only_at.is_empty()
-                && self.buffers[*buffer].ty.lists == nest.extents();
+                && self.buffers[*buffer].ty.lists == nest.extents()[..nest.levels()];
             ensure!(is_dense || !self.is_temporary(*buffer), "{buffer} is not written once per point");
             check(&write.target, &nest.cell[write.value].shape)
         })

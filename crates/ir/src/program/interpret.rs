@@ -3,24 +3,26 @@
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use super::{FaultId, InputId, Loop, OutputId, Program, Statement, ValueId, View, checked_index};
+use super::{
+    FaultId, InputId, Loop, OutputId, Program, Statement, Summand, Total, ValueId, View, checked_index,
+};
 use crate::{Affine, Arena, Extent, Op, Precision, Shape, Sizes};
 
 /// Runs a verified program on dense inputs of the right lengths.
 ///
 /// With `operands`, both sides of every product are first rounded to that precision, which shows how much a
 /// model amplifies rounding.
-pub fn interpret(
+pub fn interpret<T: Copy + Into<f64>>(
     program: &Program,
     sizes: &Sizes,
-    inputs: &Arena<InputId, &[f32]>,
+    inputs: &Arena<InputId, &[T]>,
     operands: Option<Precision>,
 ) -> Result<Arena<OutputId, Vec<f64>>, FaultId> {
     let values = program.values.map(|_| Rc::from([]));
     let mut interpreter =
         Interpreter { program, sizes, operands, values, rounded: program.values.map(|_| None) };
     for (id, input) in program.inputs.iter() {
-        interpreter.set(input.value, inputs[id].iter().map(|&x| f64::from(x)).collect());
+        interpreter.set(input.value, inputs[id].iter().map(|&x| x.into()).collect());
     }
     interpreter.run(&program.body)?;
     Ok(program.outputs.map(|output| interpreter.values[output.value].to_vec()))
@@ -89,7 +91,8 @@ impl Interpreter<'_> {
             match statement {
                 Statement::Tensor { result, op, args } => {
                     let shape = |value| &self.program.ty(value).shape;
-                    let data: Vec<_> = args.iter().map(|&arg| self.argument(op, arg)).collect();
+                    let data: Vec<_> =
+                        args.iter().map(|&arg| self.argument(*op == Op::MatMul, arg)).collect();
                     let args: Vec<_> =
                         args.iter().zip(&data).map(|(&arg, data)| (shape(arg), &**data)).collect();
                     self.set(*result, apply(op, &args, shape(*result)).into());
@@ -100,16 +103,17 @@ impl Interpreter<'_> {
                     let index = checked_index(self.values[index][0], length).ok_or(fault)?;
                     self.set(result, self.element(list, index).into());
                 }
+                Statement::Total { result, total, args } => self.total(*result, total, args),
                 Statement::Loop(looped) => self.iterate(looped)?,
             }
         }
         Ok(())
     }
 
-    fn argument(&mut self, op: &Op, value: ValueId) -> Rc<[f64]> {
+    fn argument(&mut self, is_multiplied: bool, value: ValueId) -> Rc<[f64]> {
         let exact = &self.values[value];
-        match (op, self.operands) {
-            (Op::MatMul, Some(precision)) => self.rounded[value]
+        match (is_multiplied, self.operands) {
+            (true, Some(precision)) => self.rounded[value]
                 .get_or_insert_with(|| exact.iter().map(|&x| precision.round(x)).collect())
                 .clone(),
             _ => exact.clone(),
@@ -146,6 +150,27 @@ impl Interpreter<'_> {
             result.extend_from_slice(&self.values[list][offset * item..][..item]);
         }
         result
+    }
+
+    fn total(&mut self, result: ValueId, Total { summand, kept }: &Total, args: &[ValueId]) {
+        let (program, sizes) = (self.program, self.sizes);
+        let lengths = |levels: &[Extent]| Vec::from_iter(levels.iter().map(|extent| extent.get(sizes)));
+        let is_multiplied = |at: usize| at < 2 && matches!(summand, Summand::Outer(_));
+        let data =
+            Vec::from_iter(args.iter().enumerate().map(|(at, &arg)| self.argument(is_multiplied(at), arg)));
+        let (levels, places) = (lengths(&program.ty(args[0]).lists), lengths(summand.lists()));
+        let (terms, each): (usize, usize) = (levels[*kept..].iter().product(), places.iter().product());
+        let mut sums = vec![0.0; program.ty(result).elements(sizes)];
+        for (at, sum) in sums.chunks_mut((each * program.ty(result).shape.elements()).max(1)).enumerate() {
+            for point in at * terms..(at + 1) * terms {
+                let tensors = args.iter().zip(&data).map(|(&arg, data)| {
+                    let elements = program.ty(arg).shape.elements();
+                    &data[point * elements..][..elements]
+                });
+                summand.add(sum, &Vec::from_iter(tensors), &places);
+            }
+        }
+        self.set(result, sums.into());
     }
 
     fn iterate(&mut self, looped: &Loop) -> Result<(), FaultId> {

@@ -1,15 +1,21 @@
 //! The first level: nested loops over lists, as the user wrote them.
 
 mod condition;
+mod differentiate;
 mod interpret;
 mod print;
+mod statement;
+mod total;
 mod verify;
 mod view;
 
+use std::collections::BTreeSet;
 use std::panic::Location;
 
 pub use condition::{Condition, Relation};
+pub use differentiate::{Derivative, differentiate};
 pub use interpret::{apply, interpret};
+pub use total::{Summand, Total};
 pub use view::View;
 
 use crate::{Arena, Extent, Formulas, Op, SizeId, Sizes, Type, id};
@@ -83,6 +89,10 @@ pub struct Program {
     pub inputs: Arena<InputId, Input>,
     pub body: Vec<Statement>,
     pub outputs: Arena<OutputId, Output>,
+    /// Tensors that are kept for a backward pass, and may be stored as roughly as the operands of products.
+    pub may_round: BTreeSet<ValueId>,
+    /// Whether it has a backward pass, and so cannot be differentiated.
+    pub is_gradient: bool,
 }
 
 /// One step of a body. It may use any value defined before it in this or an enclosing body.
@@ -105,6 +115,12 @@ pub enum Statement {
         list: ValueId,
         index: ValueId,
         fault: FaultId,
+    },
+    /// Never inside a scan.
+    Total {
+        result: ValueId,
+        total: Total,
+        args: Vec<ValueId>,
     },
     Loop(Loop),
 }
@@ -200,7 +216,10 @@ impl Program {
                         visit(&mut looped.body, fix);
                     }
                     Statement::View { view, .. } => view.extents_mut().iter_mut().for_each(fix),
-                    Statement::Tensor { .. } | Statement::Lookup { .. } => {}
+                    Statement::Total { total: Total { summand: Summand::Scatter(extents), .. }, .. } => {
+                        extents.iter_mut().for_each(fix)
+                    }
+                    Statement::Tensor { .. } | Statement::Lookup { .. } | Statement::Total { .. } => {}
                 }
             }
         }

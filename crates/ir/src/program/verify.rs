@@ -61,6 +61,9 @@ impl<'a> Scope<'a> {
                 );
                 self.define(result, &Type::tensor(list.shape.clone()))
             }
+            Statement::Total { result, total, args } => {
+                self.define(*result, &total.result_type(&self.get_all(args)?)?)
+            }
             Statement::Loop(looped) => self.iteration(looped),
         })
     }

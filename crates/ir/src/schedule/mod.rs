@@ -116,6 +116,11 @@ impl Wavefront {
         self.members.iter().find(|member| member.nest == nest)
     }
 
+    /// Whether its members are [totals](crate::nests::Nest::total), which share a stage with nothing else.
+    pub fn sums(&self, nests: &Nests) -> bool {
+        nests.nests[self.members[0].nest].total().is_some()
+    }
+
     /// The number of hyperplanes.
     pub fn steps(&self, nests: &Nests, sizes: &Sizes) -> i64 {
         self.members.iter().map(|member| member.last_step(nests).at(&[], sizes) + 1).max().unwrap_or(0)

@@ -29,6 +29,7 @@ fn stages(
 ) -> Vec<Stage> {
     let graph = Graph::new(group.iter().copied(), dependences.iter().copied());
     let is_recurrent = |cycle: &[NestId]| cycle.len() > 1 || graph.is_recurrent(cycle[0]);
+    let is_total = |cycle: &[NestId]| nests.nests[cycle[0]].total().is_some();
     let is_straight = |member: &Member| member.normal.iter().sum::<i64>() <= 1;
     let find = |group: &[NestId]| {
         hyperplane::find(nests, group, &within(group, dependences), bound)
@@ -41,7 +42,19 @@ fn stages(
             producers.all(|nest| done[nest] || cycle.contains(&nest) || beside.contains(&nest))
         };
         // Parallel work first, so that it does not come between layers that could overlap.
-        let next = waiting.iter().position(|cycle| !is_recurrent(cycle) && is_ready(cycle, &[])).unwrap_or(0);
+        let next =
+            waiting.iter().position(|cycle| !is_recurrent(cycle) && !is_total(cycle) && is_ready(cycle, &[]));
+        let totals = waiting.iter().filter(|cycle| next.is_none() && is_total(cycle) && is_ready(cycle, &[]));
+        let members =
+            totals.take(MOST_MEMBERS).filter_map(|cycle| find(cycle)).flat_map(|alone| alone.members);
+        let totals = Wavefront { members: members.collect() };
+        if !totals.members.is_empty() {
+            waiting.retain(|cycle| totals.member(cycle[0]).is_none());
+            totals.members.iter().for_each(|member| done[member.nest] = true);
+            stages.push(Stage::Wavefront(totals));
+            continue;
+        }
+        let next = next.unwrap_or(0);
         let mut chosen = waiting[next].clone();
         let mut wavefront = find(&chosen);
         if order == Order::Wavefront && wavefront.is_some() && is_recurrent(&chosen) {
@@ -49,7 +62,11 @@ fn stages(
             let mut grown = chosen.clone();
             for cycle in &waiting[1..] {
                 let trial = [&grown[..], cycle].concat();
-                if trial.len() > MOST_MEMBERS || !is_ready(cycle, &grown) || is_ready(cycle, &[]) {
+                if trial.len() > MOST_MEMBERS
+                    || is_total(cycle)
+                    || !is_ready(cycle, &grown)
+                    || is_ready(cycle, &[])
+                {
                     continue;
                 }
                 if let Some(larger) = find(&trial).filter(|larger| overlaps(larger, cycle, dependences)) {

@@ -63,6 +63,7 @@ fn export(nests: &mut Nests, producer: NestId, write: &Write, stage: &Wavefront)
                 name: format!("{} kept", whole.name),
                 ty,
                 kind: BufferKind::Export,
+                may_round: whole.may_round,
             });
             let target = Access { buffer, index: open.iter().copied().map(Affine::axis).collect() };
             exports.push(Write { value: write.value, target, only_at });

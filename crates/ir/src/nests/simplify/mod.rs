@@ -27,7 +27,10 @@ pub(super) fn simplify(nests: &mut Nests) {
     let (folding, merging) = (rules::folding(), rules::merging());
     let splitting = [folding.clone(), rules::splitting()].concat();
     for nest in nests.nests.values_mut() {
-        if nest.cell.len() > MOST_NODES || nest.fixed_values(is_constant).values().all(|&fixed| fixed) {
+        if nest.cell.len() > MOST_NODES
+            || nest.total().is_some()
+            || nest.fixed_values(is_constant).values().all(|&fixed| fixed)
+        {
             continue;
         }
         // Extraction prices trees and cannot see that slices share a product, so both forms are priced whole.

@@ -201,6 +201,7 @@ impl Emitter<'_> {
                 let out = self.result(id, need.width);
                 self.instruction(need.phase, Action::Other(op.clone(), args), out)
             }
+            NodeKind::Total(..) => unreachable!("a total is no cell"),
             NodeKind::Position => {
                 let out = self.slot(need);
                 self.task(need.phase, Task::Position { out });

@@ -20,7 +20,7 @@ pub(in crate::cpu) fn phases(loops: &Loops) -> Arena<NodeId, Phase> {
     for (id, node) in nest.cell.iter() {
         let varies = |axis: Option<usize>| axis.is_some_and(|axis| varying[id].contains(&axis));
         let own = match &node.kind {
-            NodeKind::Lookup(_) | NodeKind::Position => Phase::Step,
+            NodeKind::Lookup(_) | NodeKind::Total(..) | NodeKind::Position => Phase::Step,
             NodeKind::Read(source) if source.accesses().any(|access| loops.is_carry(access)) => Phase::Step,
             NodeKind::Op(Op::MatMul, args) if phases[args[1]] != Phase::Once => Phase::Step,
             _ if !varies(loops.along) && !varies(loops.member.sweep) => Phase::Once,

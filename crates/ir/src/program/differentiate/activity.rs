@@ -1,0 +1,51 @@
+//! Finds the values that gradients flow through.
+
+use petgraph::graphmap::DiGraphMap;
+use petgraph::visit::{Dfs, Reversed};
+
+use super::operations::passes_gradient;
+use crate::Arena;
+use crate::program::{Program, Statement, ValueId};
+
+/// Whether each value changes smoothly with one of the sources, and one of the sinks with it.
+pub(super) fn active_values(
+    program: &Program,
+    sources: impl Iterator<Item = ValueId>,
+    sinks: impl Iterator<Item = ValueId>,
+) -> Arena<ValueId, bool> {
+    let mut flows = DiGraphMap::<ValueId, ()>::from_edges(edges(&program.body));
+    program.values.ids().for_each(|value| _ = flows.add_node(value));
+    let (mut forward, mut backward) = (Dfs::empty(&flows), Dfs::empty(Reversed(&flows)));
+    (forward.stack, backward.stack) = (sources.collect(), sinks.collect());
+    while forward.next(&flows).is_some() {}
+    while backward.next(Reversed(&flows)).is_some() {}
+    let is_active = |value| forward.discovered.contains(&value) && backward.discovered.contains(&value);
+    program.values.ids().map(is_active).collect()
+}
+
+fn edges(body: &[Statement]) -> Vec<(ValueId, ValueId)> {
+    let of = |statement: &Statement| match statement {
+        Statement::Tensor { result, op, args } => {
+            let smooth = args.iter().enumerate().filter(|&(position, _)| passes_gradient(op, position));
+            smooth.map(|(_, &arg)| (arg, *result)).collect()
+        }
+        Statement::View { result, args, .. } | Statement::Total { result, args, .. } => {
+            args.iter().map(|&arg| (arg, *result)).collect()
+        }
+        &Statement::Lookup { result, list, .. } => vec![(list, result)],
+        Statement::Loop(looped) => {
+            let mut all = edges(&looped.body);
+            all.extend(looped.reads.iter().map(|read| (read.list, read.element)));
+            all.extend(looped.results.iter().map(|result| (result.element, result.list)));
+            // By way of `current`, so that it is active whenever any face of its carry is.
+            all.extend(looped.carries.iter().flat_map(|carry| {
+                [carry.initial, carry.next]
+                    .map(|from| (from, carry.current))
+                    .into_iter()
+                    .chain([(carry.current, carry.last)])
+            }));
+            all
+        }
+    };
+    body.iter().flat_map(of).collect()
+}

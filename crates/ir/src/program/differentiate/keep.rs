@@ -1,0 +1,158 @@
+//! Gives the backward pass the forward values that it asks for, and chooses which to keep and which to compute again.
+//!
+//! Products, reductions and look-ups are never repeated. Between them and what is asked for, the fewest numbers are kept:
+//! a minimum cut of the loop's body.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use petgraph::Graph;
+use petgraph::algo::ford_fulkerson;
+use petgraph::graph::NodeIndex;
+use petgraph::visit::{Dfs, EdgeRef};
+
+use super::Backward;
+use crate::Op;
+use crate::program::{Elements, Loop, Program, Statement, ValueId};
+
+/// A forward loop whose backward loop is open.
+pub(super) struct Mirror {
+    /// The values that the forward loop defines for its body.
+    pub own: BTreeSet<ValueId>,
+    /// The backward loop's names for some of those. They are defined when it closes.
+    twins: BTreeMap<ValueId, ValueId>,
+}
+
+impl Mirror {
+    pub fn new(forward: &Loop) -> Self {
+        let given =
+            forward.reads.iter().map(|read| read.element).chain(forward.carries.iter().map(|it| it.current));
+        Self {
+            own: given.chain(forward.body.iter().flat_map(Statement::results)).collect(),
+            twins: BTreeMap::new(),
+        }
+    }
+}
+
+impl Backward {
+    /// What the backward pass calls a forward value.
+    pub(super) fn twin(&mut self, value: ValueId) -> ValueId {
+        let Some(at) = self.mirrors.iter().rposition(|mirror| mirror.own.contains(&value)) else {
+            return value;
+        };
+        *self.mirrors[at].twins.entry(value).or_insert_with(|| {
+            let twin = self.out.define_at(at + 1, self.out.ty(value).clone());
+            self.out.program.values[twin].label = self.out.program.values[value].label.clone();
+            twin
+        })
+    }
+
+    /// Defines the twins of the innermost mirror, and ends it. Returns the statements that its backward loop must begin
+    /// with, and the lists that it must read, still in forward order.
+    pub(super) fn define_twins(&mut self, forward: &mut Loop) -> (Vec<Statement>, Vec<Elements>) {
+        let depth = self.mirrors.len() - 1;
+        let asked = self.mirrors[depth].twins.keys().copied();
+        let kept = cheapest_cut(&self.out.program, &forward.body, asked, &self.exact);
+        let (mut again, mut is_computed) = (Vec::new(), BTreeSet::new());
+        for statement in forward.body.iter().rev().filter(|it| !matches!(it, Statement::Loop(_))) {
+            let result = statement.results()[0];
+            if let Some(&twin) = self.mirrors[depth].twins.get(&result).filter(|_| !kept.contains(&result)) {
+                let args = Vec::from_iter(statement.args().into_iter().map(|arg| self.twin(arg)));
+                again.push(statement.renamed(twin, &args));
+                is_computed.insert(result);
+            }
+        }
+        again.reverse();
+        let roundable = after_products(forward);
+        self.out
+            .program
+            .may_round
+            .extend(kept.intersection(&roundable).filter(|it| !self.exact.contains(it)));
+        let twins = self.mirrors.pop().into_iter().flat_map(|mirror| mirror.twins);
+        let reads = twins.filter(|(value, _)| !is_computed.contains(value)).map(|(value, element)| {
+            let list = self.list_of(forward, value);
+            Elements { list: self.twin(list), element }
+        });
+        (again, reads.collect())
+    }
+
+    /// The forward list that holds a value for every iteration.
+    fn list_of(&mut self, forward: &mut Loop, element: ValueId) -> ValueId {
+        if let Some(known) =
+            forward.reads.iter().chain(&forward.results).find(|known| known.element == element)
+        {
+            return known.list;
+        }
+        let list = self.out.define(self.out.ty(element).list(forward.extent));
+        forward.results.push(Elements { list, element });
+        self.mirrors.last_mut().map(|outer| outer.own.insert(list));
+        list
+    }
+}
+
+/// The rows that already hold the rounding of a product's operands, and are no state.
+fn after_products(forward: &Loop) -> BTreeSet<ValueId> {
+    let mut found = BTreeSet::new();
+    for statement in &forward.body {
+        if let Statement::Tensor { result, op, args } = statement
+            && (*op == Op::MatMul
+                || !matches!(op, Op::Reduce(_)) && args.iter().any(|arg| found.contains(arg)))
+        {
+            found.insert(*result);
+        }
+    }
+    forward.carries.iter().for_each(|carry| _ = found.remove(&carry.next));
+    found
+}
+
+/// The values of a body to keep, so that all that are `asked` for follow from them cheaply. Of equal cuts, the latest.
+fn cheapest_cut(
+    program: &Program,
+    body: &[Statement],
+    asked: impl Iterator<Item = ValueId>,
+    exact: &BTreeSet<ValueId>,
+) -> BTreeSet<ValueId> {
+    const UNCUT: u64 = 1 << 60;
+    let mut network = Graph::<(), u64>::new();
+    let (source, sink) = (network.add_node(()), network.add_node(()));
+    // Each value is an edge, from where it is computed to where it is used.
+    let mut ends = BTreeMap::<ValueId, [NodeIndex; 2]>::new();
+    for statement in body.iter().filter(|it| !matches!(it, Statement::Loop(_))) {
+        let (result, [from, to]) = (statement.results()[0], [(); 2].map(|()| network.add_node(())));
+        let ty = program.ty(result);
+        // Of equally many numbers, few tensors are better than many.
+        network.add_edge(
+            from,
+            to,
+            if ty.lists.is_empty() { 16 * ty.shape.elements() as u64 + 1 } else { UNCUT },
+        );
+        match statement {
+            Statement::Tensor { op: Op::MatMul | Op::Reduce(_), .. } | Statement::Lookup { .. } => {
+                network.add_edge(source, from, UNCUT);
+            }
+            Statement::Tensor { .. } if exact.contains(&result) => _ = network.add_edge(source, from, UNCUT),
+            _ => statement
+                .args()
+                .iter()
+                .filter_map(|arg| ends.get(arg))
+                .for_each(|arg| _ = network.add_edge(arg[1], from, UNCUT)),
+        }
+        ends.insert(result, [from, to]);
+    }
+    asked.filter_map(|value| ends.get(&value)).for_each(|&[_, to]| _ = network.add_edge(to, sink, UNCUT));
+    let (_, flows) = ford_fulkerson(&network, source, sink);
+    let mut towards_sink = network.map(|_, _| (), |_, _| ());
+    towards_sink.clear_edges();
+    for (edge, flow) in network.edge_references().zip(flows) {
+        let (from, to) = (edge.source(), edge.target());
+        towards_sink.extend_with_edges(
+            (flow < *edge.weight()).then_some((to, from)).into_iter().chain((flow > 0).then_some((from, to))),
+        );
+    }
+    let mut search = Dfs::new(&towards_sink, sink);
+    while search.next(&towards_sink).is_some() {}
+    let is_past = |node: NodeIndex| search.discovered.contains(node.index());
+    ends.into_iter()
+        .filter(|&(_, [from, to])| !is_past(from) && is_past(to))
+        .map(|(value, _)| value)
+        .collect()
+}

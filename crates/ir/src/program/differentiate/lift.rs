@@ -1,0 +1,102 @@
+//! Moves work on weights out of all loops, as maps over the layers that it differs by.
+//!
+//! A cell that transposes its matrix would otherwise need that matrix's gradient at every step, and not once.
+
+use std::collections::HashMap;
+
+use super::writer::Writer;
+use crate::program::{Elements, Loop, Program, Statement, ValueId};
+use crate::{Affine, Extent, Op};
+
+pub(super) fn lift(mut program: Program) -> Program {
+    let body = std::mem::take(&mut program.body);
+    let lifted = program.inputs.values().map(|input| (input.value, Lifted::whole(input.value))).collect();
+    let mut lifter = Lifter { out: Writer::new(program), lifted, loops: Vec::new() };
+    for mut statement in body {
+        if let Statement::Loop(looped) = &mut statement {
+            lifter.iteration(looped);
+        }
+        lifter.lifted.extend(statement.results().into_iter().map(|value| (value, Lifted::whole(value))));
+        lifter.out.push(statement);
+    }
+    lifter.out.finish(Vec::new())
+}
+
+/// A value for all iterations at once: a list at the top level, with a level for each of some open loops.
+#[derive(Clone)]
+struct Lifted {
+    list: ValueId,
+    loops: Vec<usize>,
+}
+
+impl Lifted {
+    fn whole(list: ValueId) -> Self {
+        Self { list, loops: Vec::new() }
+    }
+}
+
+struct Lifter {
+    /// It writes at the top level, before the loop that is being visited.
+    out: Writer,
+    lifted: HashMap<ValueId, Lifted>,
+    /// The extent of each open loop, and the reads that it gains.
+    loops: Vec<(Extent, Vec<Elements>)>,
+}
+
+impl Lifter {
+    fn iteration(&mut self, looped: &mut Loop) {
+        for read in looped.reads.iter().filter(|_| matches!(looped.extent, Extent::Fixed(_))) {
+            if let Some(mut lifted) = self.lifted.get(&read.list).cloned() {
+                lifted.loops.push(self.loops.len());
+                self.lifted.insert(read.element, lifted);
+            }
+        }
+        self.loops.push((looped.extent, Vec::new()));
+        looped.body.retain_mut(|statement| match statement {
+            Statement::Loop(inner) => {
+                self.iteration(inner);
+                true
+            }
+            Statement::Tensor { result, op: op @ Op::Constant(..), .. } => {
+                let copy = self.out.apply(op.clone(), &[]);
+                self.lifted.insert(*result, Lifted::whole(copy));
+                true
+            }
+            Statement::Tensor { .. } | Statement::View { .. } => self.move_out(statement).is_none(),
+            Statement::Lookup { .. } | Statement::Total { .. } => true,
+        });
+        looped.reads.extend(self.loops.pop().into_iter().flat_map(|(_, reads)| reads));
+    }
+
+    /// None if the statement has to stay, or differs with every loop anyway.
+    fn move_out(&mut self, statement: &Statement) -> Option<()> {
+        let args: Vec<_> =
+            statement.args().iter().map(|arg| self.lifted.get(arg).cloned()).collect::<Option<_>>()?;
+        let loops =
+            Vec::from_iter((0..self.loops.len()).filter(|at| args.iter().any(|arg| arg.loops.contains(at))));
+        (loops.len() < self.loops.len()).then_some(())?;
+        let extents = Vec::from_iter(loops.iter().map(|&at| self.loops[at].0));
+        let axis = |at: &usize| Affine::axis(loops.partition_point(|other| other < at));
+        let spread =
+            |arg: &Lifted| self.out.reindex(arg.list, extents.clone(), arg.loops.iter().map(axis).collect());
+        let (lists, result) = (Vec::from_iter(args.iter().map(spread)), statement.results()[0]);
+        let mut copy = |out: &mut Writer, args: &[ValueId]| {
+            let own = if loops.is_empty() {
+                result
+            } else {
+                out.program.values.push(out.program.values[result].clone())
+            };
+            out.push(statement.renamed(own, args));
+            own
+        };
+        let whole = self.out.map(loops.len(), &lists, &mut copy);
+        loops.iter().fold(whole, |list, &at| {
+            let ty = self.out.ty(list).element().expect("it has a level for each loop").1;
+            let element = if Some(&at) == loops.last() { result } else { self.out.define(ty) };
+            self.loops[at].1.push(Elements { list, element });
+            element
+        });
+        self.lifted.insert(result, Lifted { list: whole, loops });
+        Some(())
+    }
+}

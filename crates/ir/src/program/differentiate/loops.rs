@@ -1,0 +1,190 @@
+//! The mirror image of a loop: a map for a map, and for a scan one from the last element to the first.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Backward;
+use super::keep::Mirror;
+use super::terms::{Cotangent, Level, Term, common};
+use crate::program::{Carry, Elements, Loop, Statement, Summand, ValueId};
+use crate::{Binary, Number, Op, Shape, Type};
+
+/// A backward loop that is open, with what leaves it.
+struct Open {
+    looped: Loop,
+    is_scan: bool,
+    /// The carries that start from zeros, which are made once the loop has closed.
+    from_zeros: Vec<[ValueId; 3]>,
+    /// The gradients that are the last value of a carry.
+    lasts: Vec<(ValueId, ValueId)>,
+    /// The terms of each iteration, each with the value that it goes to and whether that has the loop's level.
+    terms: Vec<(ValueId, Term, bool)>,
+}
+
+impl Backward {
+    pub(super) fn iteration(&mut self, forward: &mut Loop) {
+        let leaving =
+            forward.results.iter().map(|it| it.list).chain(forward.carries.iter().map(|it| it.last));
+        let arriving: BTreeMap<_, _> =
+            leaving.filter_map(|value| Some((value, self.take_guarded(value)?))).collect();
+        if arriving.is_empty() {
+            return;
+        }
+        // Guards that hold for the whole loop wait outside it.
+        let guards = common(arriving.values().map(|(_, guards)| guards));
+        let arriving =
+            arriving.into_iter().map(|(value, (d, own))| (value, self.out.guarded(d, &own, &guards)));
+        let (arriving, outside): (BTreeMap<_, _>, _) =
+            (arriving.collect(), std::mem::take(&mut self.cotangents));
+        let open = self.write_body(forward, &arriving);
+        self.cotangents = outside;
+        self.close(forward, open, &guards);
+    }
+
+    fn write_body(&mut self, forward: &mut Loop, arriving: &BTreeMap<ValueId, ValueId>) -> Open {
+        let carries =
+            Vec::from_iter(forward.carries.iter().copied().filter(|carry| self.is_active(carry.current)));
+        let is_first = (forward.dilation > 1).then(|| self.mark_first_steps(forward));
+        let looped = Loop { dilation: forward.dilation, ..Loop::over(forward.extent) };
+        let is_scan = !carries.is_empty();
+        let mut open = Open { looped, is_scan, from_zeros: Vec::new(), lasts: Vec::new(), terms: Vec::new() };
+        self.out.open(is_scan);
+        self.mirrors.push(Mirror::new(forward));
+        let currents = Vec::from_iter(carries.iter().map(|carry| {
+            let current = self.out.define(self.out.ty(carry.next).clone());
+            self.contribute(carry.next, current, &[]);
+            current
+        }));
+        for result in &forward.results {
+            if let Some(&list) = arriving.get(&result.list) {
+                let element = self.out.read(&mut open.looped, list);
+                self.contribute(result.element, element, &[]);
+            }
+        }
+        self.body(&mut forward.body);
+        for (carry, current) in carries.iter().zip(currents) {
+            let next = self.take_or_zeros(carry.current);
+            let last = self.carry(&mut open, arriving.get(&carry.last).copied(), current, next);
+            match is_first {
+                None => open.lasts.push((carry.initial, last)),
+                Some(is_first) => {
+                    let guard = self.twin(is_first);
+                    open.terms.push((carry.initial, self.out.dense(next, vec![guard]), false));
+                }
+            }
+        }
+        self.gather_terms(forward, &mut open);
+        open
+    }
+
+    /// Gives a dilated scan a carry that is 1 in the steps which start from the initial values, and returns it.
+    fn mark_first_steps(&mut self, forward: &mut Loop) -> ValueId {
+        let [initial, current, next, last] =
+            [(); 4].map(|()| self.out.define(Type::tensor(Shape::default())));
+        let set = |result, value| Statement::Tensor {
+            result,
+            op: Op::Constant(Number::new(value), Shape::default()),
+            args: Vec::new(),
+        };
+        forward.body.push(set(next, 0.0));
+        forward.carries.push(Carry { initial, current, next, last });
+        self.ahead.push(set(initial, 1.0));
+        current
+    }
+
+    /// Adds a carry to the open loop, and returns its last value.
+    fn carry(
+        &mut self,
+        open: &mut Open,
+        initial: Option<ValueId>,
+        current: ValueId,
+        next: ValueId,
+    ) -> ValueId {
+        let last = self.out.define_at(self.out.depth() - 1, self.out.ty(current).clone());
+        match initial {
+            Some(initial) => open.looped.carries.push(Carry { initial, current, next, last }),
+            None => open.from_zeros.push([current, next, last]),
+        }
+        last
+    }
+
+    /// Takes what one iteration contributes to its elements, and to values from outside the loop.
+    fn gather_terms(&mut self, forward: &Loop, open: &mut Open) {
+        let cotangents = std::mem::take(&mut self.cotangents);
+        let outer =
+            cotangents.values().flat_map(|it| &it.terms).filter(|it| matches!(it.summand, Summand::Outer(_)));
+        let stored: BTreeSet<_> = outer.map(|term| term.factors[1]).collect();
+        for (value, Cotangent { terms, pieces }) in cotangents {
+            let list = forward.reads.iter().find(|read| read.element == value).map(|read| read.list);
+            let (dense, mut terms): (Vec<_>, Vec<_>) = terms.into_iter().partition(Term::is_dense);
+            if !dense.is_empty() || !pieces.is_empty() {
+                let ty = self.out.ty(value).clone();
+                let (sum, guards) = self.out.sum(Cotangent { terms: dense, pieces }, &ty);
+                let is_stored = list.is_none() && stored.contains(&sum);
+                // A running sum stays in registers, where its terms would have to be stored for every step.
+                if list.is_none()
+                    && !is_stored
+                    && open.is_scan
+                    && forward.dilation == 1
+                    && ty.lists.is_empty()
+                {
+                    let (term, current) = (self.out.guarded(sum, &guards, &[]), self.out.define(ty));
+                    let next = self.out.binary(Binary::Add, current, term);
+                    let last = self.carry(open, None, current, next);
+                    open.lasts.push((value, last));
+                } else {
+                    let pending = Vec::from_iter(
+                        guards.iter().copied().filter(|&it| is_stored || !self.out.is_local(it)),
+                    );
+                    let sum = self.out.guarded(sum, &guards, &pending);
+                    terms.push(self.out.dense(sum, pending));
+                }
+            }
+            open.terms.extend(terms.into_iter().map(|term| (list.unwrap_or(value), term, list.is_some())));
+        }
+    }
+
+    /// Closes the backward loop, and hands on what leaves it.
+    fn close(&mut self, forward: &mut Loop, mut open: Open, guards: &[ValueId]) {
+        let mut collected = BTreeSet::new();
+        for (_, term, _) in &mut open.terms {
+            for guard in &mut term.guards {
+                if self.out.is_local(*guard) || !self.out.ty(*guard).lists.is_empty() {
+                    *guard = self.out.spread(*guard, &term.levels);
+                    collected.insert(*guard);
+                }
+            }
+            collected.extend(&term.factors);
+        }
+        let (Open { mut looped, is_scan, from_zeros, lasts, terms }, body) = (open, self.out.close());
+        let (again, reads) = self.define_twins(forward);
+        looped.body = [again, body].concat();
+        looped.reads.extend(reads);
+        let in_order = |pass: &mut Self, list| if is_scan { pass.out.reverse(list) } else { list };
+        looped.reads.iter_mut().for_each(|read| read.list = in_order(self, read.list));
+        for [current, next, last] in from_zeros {
+            let initial = self.out.filled(0.0, &self.out.ty(current).clone());
+            looped.carries.push(Carry { initial, current, next, last });
+        }
+        for element in collected {
+            looped
+                .results
+                .push(Elements { list: self.out.define(self.out.ty(element).list(forward.extent)), element });
+        }
+        let results = looped.results.clone();
+        self.out.push(Statement::Loop(looped));
+        let lists: BTreeMap<_, _> =
+            results.iter().map(|result| (result.element, in_order(self, result.list))).collect();
+        for (value, last) in lasts {
+            self.contribute(value, last, guards);
+        }
+        for (value, mut term, is_kept) in terms {
+            term.levels.insert(0, Level { extent: forward.extent, is_kept });
+            term.factors
+                .iter_mut()
+                .chain(&mut term.guards)
+                .for_each(|it| *it = lists.get(it).copied().unwrap_or(*it));
+            term.guards.extend(guards);
+            self.add_term(value, term);
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Reverse-mode differentiation, from a program to one that also returns gradients.
+//!
+//! The backward pass mirrors the body: a map for each map, and for each scan a scan the other way. What is summed over
+//! many iterations, such as the gradient of a matrix, stays a list of factors until its value is needed, and so
+//! becomes one large [`Total`](super::Total) after the loops.
+
+mod activity;
+mod keep;
+mod layouts;
+mod lift;
+mod loops;
+mod operations;
+mod terms;
+mod views;
+mod writer;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use self::terms::{Cotangent, Term};
+use self::writer::Writer;
+use super::{Input, InputId, Output, OutputId, Program, Statement, Summand, ValueId};
+use crate::{Arena, Verify};
+
+/// Which gradients a program should return.
+#[derive(Clone, Debug)]
+pub struct Derivative {
+    /// The outputs that are differentiated, each with the name of a new input that weighs its numbers, or else with ones.
+    pub seeds: Vec<(OutputId, Option<String>)>,
+    /// The inputs and weights whose gradients become new outputs of these names.
+    pub wanted: Vec<(InputId, String)>,
+}
+
+/// Adds the backward pass to a verified program. Its inputs and outputs keep their ids.
+pub fn differentiate(program: &Program, derivative: &Derivative) -> Program {
+    let mut program = lift::lift(program.clone()).verified_after("lift");
+    let sources = derivative.wanted.iter().map(|&(input, _)| program.inputs[input].value);
+    let sinks = derivative.seeds.iter().map(|&(output, _)| program.outputs[output].value);
+    let is_active = activity::active_values(&program, sources, sinks);
+    program.is_gradient = true;
+    let mut forward = std::mem::take(&mut program.body);
+    let mut pass = Backward {
+        out: Writer::new(program),
+        is_active,
+        cotangents: BTreeMap::new(),
+        mirrors: Vec::new(),
+        exact: BTreeSet::new(),
+        ahead: Vec::new(),
+    };
+    for (output, name) in &derivative.seeds {
+        pass.seed(*output, name.as_deref());
+    }
+    pass.body(&mut forward);
+    for (input, name) in &derivative.wanted {
+        let value = pass.take_or_zeros(pass.out.program.inputs[*input].value);
+        pass.out.program.outputs.push(Output { name: name.clone(), value });
+    }
+    pass.out.finish([pass.ahead, forward].concat()).verified_after("differentiate")
+}
+
+/// The backward pass in the making.
+struct Backward {
+    out: Writer,
+    /// Whether each forward value lies between a wanted input and a seeded output.
+    is_active: Arena<ValueId, bool>,
+    /// What the statements seen so far contribute to the gradient of each forward value.
+    cotangents: BTreeMap<ValueId, Cotangent>,
+    /// One for each forward loop that is being mirrored, outermost first.
+    mirrors: Vec<keep::Mirror>,
+    /// The forward values that must come back bit for bit, rather than be computed again or rounded.
+    exact: BTreeSet<ValueId>,
+    /// What the forward pass now needs before it begins.
+    ahead: Vec<Statement>,
+}
+
+impl Backward {
+    fn is_active(&self, value: ValueId) -> bool {
+        self.is_active.get(value) == Some(&true)
+    }
+
+    fn seed(&mut self, output: OutputId, name: Option<&str>) {
+        let value = self.out.program.outputs[output].value;
+        let ty = self.out.ty(value).clone();
+        let seed = match name {
+            None => self.out.filled(1.0, &ty),
+            Some(name) => {
+                let seed = self.out.define(ty);
+                self.out.program.values[seed].label.name = Some(name.into());
+                self.out.program.inputs.push(Input { name: name.into(), value: seed, is_weight: false });
+                seed
+            }
+        };
+        self.contribute(value, seed, &[]);
+    }
+
+    /// Writes the mirror image of some statements. Their loops get further results, for what must be kept.
+    fn body(&mut self, forward: &mut [Statement]) {
+        for statement in forward.iter_mut().rev() {
+            if let Statement::Loop(looped) = statement {
+                self.iteration(looped);
+                continue;
+            }
+            let result = statement.results()[0];
+            self.out.location = self.out.program.values[result].label.location;
+            let Some((gradient, guards)) = self.take_guarded(result) else { continue };
+            match statement {
+                Statement::Tensor { op, args, .. } => self.operation(op, args, result, gradient, &guards),
+                Statement::View { view, args, .. } => self.view(view, args, gradient, &guards),
+                &mut Statement::Lookup { list, index, .. } => {
+                    let (summand, factors) =
+                        (Summand::Scatter(self.out.ty(list).lists.clone()), vec![gradient, self.twin(index)]);
+                    self.add_term(list, Term { summand, levels: Vec::new(), factors, guards });
+                }
+                Statement::Total { .. } | Statement::Loop(_) => unreachable!("only gradients have totals"),
+            }
+        }
+    }
+}
