@@ -11,8 +11,8 @@ use petgraph::graph::NodeIndex;
 use petgraph::visit::{Dfs, EdgeRef};
 
 use super::Backward;
-use crate::Op;
 use crate::program::{Elements, Loop, Program, Statement, ValueId};
+use crate::{Op, Unary};
 
 /// A forward loop whose backward loop is open.
 pub(super) struct Mirror {
@@ -89,19 +89,27 @@ impl Backward {
     }
 }
 
-/// The rows that already hold the rounding of a product's operands, and are no state.
+/// The rows that already hold the rounding of a product's operands, and are no state. State can dwarf a product that it is
+/// added to, so it must have been squashed since.
 fn after_products(forward: &Loop) -> BTreeSet<ValueId> {
-    let mut found = BTreeSet::new();
+    let (mut found, mut holds_state) =
+        (BTreeSet::new(), BTreeSet::from_iter(forward.carries.iter().map(|it| it.current)));
+    holds_state.extend(forward.reads.iter().map(|read| read.element));
     for statement in &forward.body {
-        if let Statement::Tensor { result, op, args } = statement
-            && (*op == Op::MatMul
-                || !matches!(op, Op::Reduce(_)) && args.iter().any(|arg| found.contains(arg)))
-        {
+        let Statement::Tensor { result, op, args } = statement else {
+            holds_state.extend(statement.results());
+            continue;
+        };
+        let forgets = matches!(op, Op::MatMul | Op::Unary(Unary::Sigmoid | Unary::Tanh));
+        if !forgets && args.iter().any(|arg| holds_state.contains(arg)) {
+            holds_state.insert(*result);
+        }
+        if *op == Op::MatMul || args.iter().any(|arg| found.contains(arg)) {
             found.insert(*result);
         }
     }
-    forward.carries.iter().for_each(|carry| _ = found.remove(&carry.next));
-    found
+    holds_state.extend(forward.carries.iter().map(|carry| carry.next));
+    &found - &holds_state
 }
 
 /// The values of a body to keep, so that all that are `asked` for follow from them cheaply. Of equal cuts, the latest.

@@ -10,7 +10,7 @@ use crate::{Binary, Op, Reduction, Unary};
 /// Whether an operation changes smoothly with the argument at this position, rather than in jumps.
 pub(super) fn passes_gradient(op: &Op, position: usize) -> bool {
     match op {
-        Op::Unary(Unary::Floor) | Op::Binary(Binary::Less | Binary::Equal) => false,
+        Op::Unary(Unary::Floor) | Op::Binary(Binary::Less | Binary::Equal | Binary::Hash) => false,
         Op::Select => position > 0,
         _ => true,
     }
@@ -176,7 +176,7 @@ impl Backward {
                 let slope = self.out.only_where(unless_zero, slope);
                 self.times(d, slope)
             }
-            (Binary::Less | Binary::Equal, _) => unreachable!("it passes no gradient"),
+            (Binary::Less | Binary::Equal | Binary::Hash, _) => unreachable!("it passes no gradient"),
         }
     }
 
