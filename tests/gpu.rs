@@ -16,6 +16,7 @@ mod gpu {
     mod sharing;
     mod timing;
     mod tools;
+    mod trainer;
     mod tuning;
     mod values;
     mod waits;

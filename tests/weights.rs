@@ -5,7 +5,7 @@ mod common;
 use common::both::run;
 use common::suites;
 use wavefold::models::{Direction, Kind, Layers, Stack};
-use wavefold::{Array, Arrays, IntTensor, List, Model, Tensor, dims, write_arrays};
+use wavefold::{Array, Arrays, Device, IntTensor, List, Model, Options, Tensor, dims, write_arrays};
 
 type Batch = List<List<Tensor>>;
 
@@ -76,6 +76,14 @@ fn other_weights_make_the_model_that_they_belong_to() {
         with("input", &[1]).unwrap_err().to_string().starts_with("unknown weight `input`; the model has")
     );
     assert!(old.state_dict(&Arrays::from([("bias_hh.grad", Array::zeros([16]))])).is_err());
+}
+
+#[test]
+fn a_runner_on_the_cpu_follows_its_weights() {
+    for stack in common::training::stacks_to_change() {
+        common::training::follows_its_weights(&stack, &Device::cpu(), &Options::new()).unwrap();
+    }
+    common::training::empty_calls_follow_the_weights(&Device::cpu());
 }
 
 fn with_head(stack: &Stack, weights: &Arrays) -> Model {

@@ -81,6 +81,13 @@ impl DeviceArray {
         }
     }
 
+    pub(super) fn receipts(&self) -> &[Receipt] {
+        match &self.0 {
+            Place::Host(_) => &[],
+            Place::Gpu { receipts, .. } => receipts,
+        }
+    }
+
     pub(super) fn gpu_memory(&self) -> Option<&Memory> {
         match &self.0 {
             Place::Host(_) => None,
@@ -159,10 +166,7 @@ impl DeviceArrays {
     }
 
     pub(super) fn receipts(&self) -> impl Iterator<Item = &Receipt> {
-        self.iter().flat_map(|(_, array)| match &array.0 {
-            Place::Host(_) => &[][..],
-            Place::Gpu { receipts, .. } => receipts,
-        })
+        self.iter().flat_map(|(_, array)| array.receipts())
     }
 
     pub(super) fn depend_on(&mut self, calls: &[Receipt]) {

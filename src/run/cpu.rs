@@ -38,6 +38,20 @@ impl CpuEngine {
         })
     }
 
+    /// The engine of the same model with other weights. It takes over the latest call.
+    pub fn with_weights_of(&self, model: &Model) -> Result<Self> {
+        let executor = self.executor.with_weights(&|input| model.weight_data(input))?;
+        let latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let latest = Mutex::new(latest.map(|call| call.with_weights_of(&executor)));
+        Ok(Self {
+            model: model.clone(),
+            device: self.device.clone(),
+            executor,
+            threads: self.threads,
+            latest,
+        })
+    }
+
     pub fn stream(&self, sizes: &Sizes, inputs: &Arrays, carries: &[(&str, &str)]) -> Result<Stream> {
         Stream::new(&self.model, self.executor.call(sizes, Tuning::new(1))?, inputs, carries)
     }

@@ -1,15 +1,17 @@
 //! A model loaded on a GPU.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use wavefold_codegen::Plan;
 use wavefold_ir::Sizes;
+use wavefold_ir::program::InputId;
 use wavefold_runtime::gpu::{self, Call, Executor, Receipt};
 
 use super::device::Cuda;
 use super::{Device, DeviceArray, DeviceArrays, KernelProfile, KernelResources, Profile, Role};
-use crate::{Arrays, Model, Options, Precision, Result, pipeline};
+use crate::{Array, Arrays, Model, Options, Precision, Result, pipeline};
 
 /// Long enough for a call of 25 ms to get every sample.
 const TIMING_BUDGET: Duration = Duration::from_secs(1);
@@ -18,7 +20,10 @@ const TIMING_BUDGET: Duration = Duration::from_secs(1);
 pub(super) struct GpuEngine {
     cuda: Arc<Cuda>,
     pub precision: Precision,
+    /// With the weights that it was loaded with.
     model: Model,
+    /// Those that have been replaced, each with the calls that must succeed for it to be right.
+    replaced: Mutex<HashMap<InputId, Vec<Receipt>>>,
     executor: Mutex<Executor>,
 }
 
@@ -31,6 +36,7 @@ impl GpuEngine {
             cuda: cuda.clone(),
             precision: options.precision,
             model: model.clone(),
+            replaced: Mutex::default(),
             executor: Mutex::new(executor),
         }))
     }
@@ -44,9 +50,35 @@ impl GpuEngine {
     pub fn enqueue(&self, sizes: &Sizes, inputs: &DeviceArrays, outputs: &mut DeviceArrays) -> Result<()> {
         let mut fresh = self.outputs(sizes, std::mem::take(outputs))?;
         let receipt = self.executor().enqueue(&self.call(sizes, inputs, &fresh))?;
-        fresh.depend_on(&Receipt::in_doubt(inputs.receipts().chain([&receipt])));
+        let replaced = self.replaced();
+        fresh.depend_on(&Receipt::in_doubt(
+            inputs.receipts().chain(replaced.values().flatten()).chain([&receipt]),
+        ));
         *outputs = fresh;
         Ok(())
+    }
+
+    /// Queues the copies of weights that have been checked.
+    pub fn set_weights(&self, weights: &[(InputId, &DeviceArray)]) -> Result<()> {
+        self.replaced().extend(weights.iter().map(|(id, array)| (*id, array.receipts().to_vec())));
+        let memory = weights.iter().filter_map(|(id, array)| Some((*id, array.gpu_memory()?)));
+        Ok(self.executor().set_weights(&memory.collect::<Vec<_>>())?)
+    }
+
+    /// The model with the weights that it has now.
+    pub fn download_model(&self) -> Result<Model> {
+        let mut weights = Arrays::new();
+        for (&id, receipts) in self.replaced().iter() {
+            receipts.iter().try_for_each(Receipt::wait)?;
+            if let Some((old, data)) = self.model.weight(id).zip(self.executor().download_weight(id)?) {
+                weights.insert(&self.model.program().inputs[id].name, Array::new(old.shape(), data)?);
+            }
+        }
+        self.model.with_weights(&weights)
+    }
+
+    fn replaced(&self) -> MutexGuard<'_, HashMap<InputId, Vec<Receipt>>> {
+        self.replaced.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn finish(&self) -> Result<()> {

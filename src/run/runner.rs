@@ -17,6 +17,7 @@ use crate::{Arrays, Error, Model, Options, Precision, Result, Stage, pipeline};
 /// It can be moved to another thread. To call one model from several threads at once, load it for each.
 /// On the CPU each has threads of its own, so limit those with [`Options::threads`] or use [`Stream`]s.
 pub struct Runner {
+    /// On a GPU, with the weights that it was loaded with.
     model: Model,
     device: Device,
     engine: Engine,
@@ -86,6 +87,27 @@ impl Runner {
             Engine::Gpu(gpu) => gpu.enqueue(&sizes, inputs, outputs),
             Engine::Cpu(cpu) => cpu.run(&sizes, &inputs.download()?, outputs),
         }
+    }
+
+    /// Replaces some or all of the model's [`weights`](Model::weights) for the calls that follow, by copying them.
+    ///
+    /// On a GPU it does not wait, and the next call packs them there. Only the first change can cause a compilation:
+    /// in f32 and tf32, the plan for weights that may be anything can be a slower one. A [`Stream`] keeps the weights
+    /// that it was made with.
+    pub fn set_weights(&mut self, weights: &DeviceArrays) -> Result<()> {
+        self.check_device("weight", weights)?;
+        let found =
+            weights.iter().map(|(name, array)| Ok((self.model.find_weight(name, array.shape())?, array)));
+        let found = found.collect::<Result<Vec<_>>>()?;
+        self.empty = None;
+        match &mut self.engine {
+            Engine::Gpu(gpu) => gpu.set_weights(&found)?,
+            Engine::Cpu(cpu) => {
+                let model = self.model.with_weights(&weights.download()?)?;
+                (*cpu, self.model) = (Arc::new(cpu.with_weights_of(&model)?), model);
+            }
+        }
+        Ok(())
     }
 
     /// A [`Stream`] of calls on the CPU, with inputs of these shapes and at first these values. After each step, the
@@ -179,12 +201,17 @@ impl Runner {
     }
 
     fn bind(&self, inputs: &DeviceArrays) -> Result<Sizes> {
-        if let Some((name, _)) = inputs.iter().find(|(_, array)| !array.is_on(&self.device)) {
-            return Err(Error::Input(format!(
-                "input `{name}` is on another device; upload it with the `Device` that the model was loaded on"
-            )));
-        }
+        self.check_device("input", inputs)?;
         self.model.bind(inputs.iter().map(|(name, array)| (name, array.shape())))
+    }
+
+    fn check_device(&self, role: &str, arrays: &DeviceArrays) -> Result<()> {
+        match arrays.iter().find(|(_, array)| !array.is_on(&self.device)) {
+            Some((name, _)) => Err(Error::Input(format!(
+                "{role} `{name}` is on another device; upload it with the `Device` that the model was loaded on"
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// The engine for a call with these sizes, ready to run it.
@@ -208,7 +235,11 @@ impl Runner {
             return Ok(engine.clone());
         }
         let schedule = pipeline::schedule(&self.model.program().with_empty(sizes));
-        let engine = Arc::new(CpuEngine::new(&self.device, &self.model, schedule, self.threads)?);
+        let model = match &self.engine {
+            Engine::Gpu(gpu) => gpu.download_model()?,
+            Engine::Cpu(_) => self.model.clone(),
+        };
+        let engine = Arc::new(CpuEngine::new(&self.device, &model, schedule, self.threads)?);
         self.empty = Some((zeros, engine.clone()));
         Ok(engine)
     }

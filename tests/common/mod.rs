@@ -10,5 +10,6 @@ pub mod gradients;
 pub mod linear;
 pub mod random;
 pub mod suites;
+pub mod training;
 pub mod trial;
 pub mod wide;

@@ -63,6 +63,12 @@ impl Ranges {
         Self { intervals: intervals(nests), is_significant: is_significant.collect() }
     }
 
+    /// Keeps only what holds for any weights, and says whether that is less than before.
+    pub fn forget_weights(&mut self) -> bool {
+        let nothing = self.is_significant.map(|_| false);
+        std::mem::replace(&mut self.is_significant, nothing).values().any(|&was| was)
+    }
+
     /// The same for nests that were derived from those, and keep their buffers.
     pub(crate) fn of(&self, nests: &Nests) -> Self {
         let is_significant = nests.buffers.ids().map(|id| self.is_significant.get(id) == Some(&true));

@@ -109,6 +109,14 @@ impl Call {
         })
     }
 
+    /// The same code and memory with the weights of `executor`, which [`Executor::with_weights`] made from its own.
+    #[must_use]
+    pub fn with_weights_of(mut self, executor: &Executor) -> Self {
+        assert!(std::sync::Arc::ptr_eq(&self.executor.schedule, &executor.schedule), "the schedules differ");
+        self.executor = executor.clone();
+        self
+    }
+
     fn threads(&self) -> usize {
         self.crews.iter().map(Crew::threads).fold(1, usize::max)
     }

@@ -63,12 +63,25 @@ impl Executor {
         vectors: Vectors,
         weights: &dyn Fn(InputId) -> &'a [f32],
     ) -> Result<Self> {
-        let schedule = inline::inline(schedule);
+        Self::load(inline::inline(schedule), vectors, Pool::default(), weights)
+    }
+
+    /// The same schedule and threads with other weights.
+    pub fn with_weights<'a>(&self, weights: &dyn Fn(InputId) -> &'a [f32]) -> Result<Self> {
+        Self::load(self.schedule.clone(), self.vectors, self.pool.clone(), weights)
+    }
+
+    fn load<'a>(
+        schedule: Arc<Schedule>,
+        vectors: Vectors,
+        pool: Pool,
+        weights: &dyn Fn(InputId) -> &'a [f32],
+    ) -> Result<Self> {
         // No work on weights depends on a size.
         let (buffers, sizes) = (&schedule.nests.buffers, schedule.nests.sizes.map(|_| 1));
         let constants =
             Arc::new(Constants { data: buffers.map(|_| None), is_packed: buffers.map(|_| false) });
-        let bare = Self { schedule: schedule.clone(), vectors, constants, pool: Pool::default() };
+        let bare = Self { schedule: schedule.clone(), vectors, constants, pool };
         let mut call = Call::new(&bare, Purpose::Prepare, &sizes, Tuning::new(1))?;
         for (id, buffer) in buffers.iter() {
             let BufferKind::Weights(parts) = &buffer.kind else { continue };

@@ -1,5 +1,7 @@
 //! Memory that kernels can address, and copies to and from it.
 
+use std::any::Any;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use cudarc::driver::sys::{self, CUresult};
@@ -9,16 +11,23 @@ use super::context::Context;
 use super::driver::{Check, Raw};
 use crate::{Error, Result};
 
-/// An allocation on a GPU. Dropping it waits for the work in flight on every stream.
-#[derive(Debug)]
+/// An allocation on a GPU, or part of one. Clones are the same memory.
+/// Dropping the last that refers to an allocation waits for the work in flight on every stream.
+#[derive(Clone, Debug)]
 pub struct Memory {
-    context: Context,
     address: u64,
     bytes: usize,
+    /// What keeps it allocated.
+    owner: Arc<dyn Any + Send + Sync>,
+}
+
+struct Allocation {
+    context: Context,
+    address: u64,
 }
 
 impl Memory {
-    /// The device address, aligned to 256 bytes; 0 for an empty allocation.
+    /// The device address. An allocation's is aligned to 256 bytes, or 0 if it is empty.
     pub fn address(&self) -> u64 {
         self.address
     }
@@ -27,9 +36,32 @@ impl Memory {
     pub fn bytes(&self) -> usize {
         self.bytes
     }
+
+    /// Some of its bytes.
+    pub fn part(&self, offset: usize, bytes: usize) -> Result<Self> {
+        if offset.checked_add(bytes).is_none_or(|end| end > self.bytes) {
+            let room = self.bytes;
+            return Err(Error::InvalidArgument(format!(
+                "{bytes} bytes at offset {offset} do not fit in an allocation of {room}"
+            )));
+        }
+        Ok(Self { address: self.address + offset as u64, bytes, owner: self.owner.clone() })
+    }
+
+    /// Both as one, if `next` follows it in the same allocation.
+    pub(crate) fn join(&self, next: &Self) -> Option<Self> {
+        let follows =
+            Arc::ptr_eq(&self.owner, &next.owner) && self.address + self.bytes as u64 == next.address;
+        follows.then(|| Self { bytes: self.bytes + next.bytes, ..self.clone() })
+    }
+
+    /// The word of a flag, for kernels to read.
+    pub(crate) fn of_flag(flag: &Arc<HostFlag>) -> Self {
+        Self { address: flag.address, bytes: size_of::<u32>(), owner: flag.clone() }
+    }
 }
 
-impl Drop for Memory {
+impl Drop for Allocation {
     fn drop(&mut self) {
         let address = self.address;
         if address != 0 {
@@ -90,7 +122,7 @@ impl Gpu {
                 status => status.check("allocate memory")?,
             }
         }
-        Ok(Memory { context: self.context(), address, bytes })
+        Ok(Memory { address, bytes, owner: Arc::new(Allocation { context: self.context(), address }) })
     }
 
     /// The free and the total bytes of the GPU's memory.
@@ -110,6 +142,26 @@ impl Gpu {
         self.on_stream(|stream| {
             // SAFETY: the range is the allocation, which is not freed before queued work ends.
             unsafe { sys::cuMemsetD8Async(memory.address, byte, memory.bytes, stream) }.check("fill memory")
+        })
+    }
+
+    /// Queues the setting of every `f32` in `memory`, which is not empty.
+    pub fn fill_with(&self, memory: &Memory, number: f32) -> Result<()> {
+        let count = memory.bytes / size_of::<f32>();
+        self.on_stream(|stream| {
+            // SAFETY: the range is within the allocation, which is not freed before queued work ends.
+            unsafe { sys::cuMemsetD32Async(memory.address, number.to_bits(), count, stream) }
+                .check("fill memory")
+        })
+    }
+
+    /// Queues a copy of all of `source` to the start of `target`, which it must not overlap.
+    pub fn copy(&self, target: &Memory, source: &Memory) -> Result<()> {
+        let target = target.part(0, source.bytes)?;
+        self.on_stream(|stream| {
+            // SAFETY: both ranges are within their allocations, which are not freed before queued work ends.
+            unsafe { sys::cuMemcpyDtoDAsync_v2(target.address, source.address, source.bytes, stream) }
+                .check("copy within the GPU")
         })
     }
 
@@ -147,14 +199,8 @@ impl Gpu {
         values: &[T],
     ) -> Result<()> {
         let bytes = size_of_val(values);
-        if offset_bytes.checked_add(bytes).is_none_or(|end| end > memory.bytes) {
-            let room = memory.bytes;
-            return Err(Error::InvalidArgument(format!(
-                "{bytes} bytes at offset {offset_bytes} do not fit in an allocation of {room}"
-            )));
-        }
+        let target = memory.part(offset_bytes, bytes)?.address;
         if bytes > 0 {
-            let target = memory.address + offset_bytes as u64;
             self.on_stream(|stream| {
                 // SAFETY: both ranges are in bounds, and `values` is borrowed until the wait below ends.
                 unsafe { sys::cuMemcpyHtoDAsync_v2(target, values.as_ptr().cast(), bytes, stream) }

@@ -6,13 +6,13 @@ use std::sync::{Arc, OnceLock};
 use wavefold_codegen::fault_of_alarm;
 use wavefold_ir::schedule::Schedule;
 
-use crate::cuda::{Gpu, HostFlag};
+use crate::cuda::{Gpu, HostFlag, Memory};
 use crate::{Error, Result};
 
 /// A flag that kernels raise. Once it has rung it stays so, and later calls get another.
 pub(super) struct Alarm {
     gpu: Gpu,
-    flag: HostFlag,
+    flag: Arc<HostFlag>,
     /// Has the message of each fault.
     schedule: Arc<Schedule>,
     queued: AtomicU64,
@@ -31,12 +31,16 @@ pub struct Receipt {
 impl Alarm {
     pub fn new(gpu: &Gpu, schedule: &Arc<Schedule>) -> Result<Arc<Self>> {
         let (queued, sound, failure) = Default::default();
-        let (flag, schedule) = (gpu.host_flag()?, schedule.clone());
+        let (flag, schedule) = (Arc::new(gpu.host_flag()?), schedule.clone());
         Ok(Arc::new(Self { gpu: gpu.clone(), flag, schedule, queued, sound, failure }))
     }
 
     pub fn address(&self) -> u64 {
         self.flag.address()
+    }
+
+    pub fn memory(&self) -> Memory {
+        Memory::of_flag(&self.flag)
     }
 
     /// For the call that has just been queued.

@@ -23,6 +23,8 @@ pub(super) struct Loaded {
     pub labels: Option<Labels>,
     /// What the plan makes of the weights.
     pub weights: HashMap<Storage, Memory>,
+    /// Whether the weights have changed since.
+    pub is_stale: bool,
 }
 
 impl Loaded {
@@ -49,6 +51,7 @@ impl Loaded {
             blas,
             labels,
             weights: HashMap::new(),
+            is_stale: false,
         })
     }
 }

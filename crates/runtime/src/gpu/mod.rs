@@ -7,9 +7,9 @@ mod loaded;
 mod profile;
 mod queue;
 mod target;
+mod weights;
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -18,7 +18,7 @@ pub use candidates::Candidate;
 pub use profile::{KernelProfile, KernelResources};
 pub use target::target;
 use wavefold_codegen::{Plan, Ranges, Request, Storage, plan, typical_sizes};
-use wavefold_ir::nests::{BufferId, BufferKind};
+use wavefold_ir::nests::BufferKind;
 use wavefold_ir::program::{InputId, OutputId};
 use wavefold_ir::schedule::Schedule;
 use wavefold_ir::{Arena, Sizes};
@@ -26,6 +26,7 @@ use wavefold_ir::{Arena, Sizes};
 use self::alarm::Alarm;
 use self::loaded::Loaded;
 use self::queue::Queue;
+use self::weights::{Packing, Weights};
 use crate::cuda::{Gpu, Memory};
 use crate::{Error, Result};
 
@@ -50,12 +51,14 @@ pub struct Executor {
     request: Request,
     /// The typical sizes that take another rank than the request's.
     ranks: Vec<(Sizes, usize)>,
-    // Each of the next three refers to those after it, and so is dropped first.
+    // Each of the next four refers to those after it, and so is dropped first.
+    /// That of the plan in use, once it has had to pack again.
+    packing: Option<Packing>,
     queues: Vec<Queue>,
     workspace: Option<Workspace>,
     /// The one in use is the last.
     loaded: Vec<Loaded>,
-    weights: HashMap<BufferId, Memory>,
+    weights: Weights,
     alarm: Arc<Alarm>,
     compile_ms: f64,
 }
@@ -74,15 +77,7 @@ impl Executor {
         weights: &dyn Fn(InputId) -> &'w [f32],
         request: Request,
     ) -> Result<Self> {
-        let mut uploaded = HashMap::new();
-        for (id, buffer) in schedule.nests.buffers.iter() {
-            let BufferKind::Weights(parts) = &buffer.kind else { continue };
-            let memory = gpu.alloc(parts.iter().map(|&part| size_of_val(weights(part))).sum())?;
-            parts.iter().try_fold(0, |at, &part| {
-                gpu.upload(&memory, at, weights(part)).map(|()| at + size_of_val(weights(part)))
-            })?;
-            uploaded.insert(id, memory);
-        }
+        let uploaded = Weights::upload(gpu, &schedule.nests, weights)?;
         let (ranges, alarm) = (Ranges::new(&schedule.nests, weights), Alarm::new(gpu, &schedule)?);
         Ok(Self {
             gpu: gpu.clone(),
@@ -90,6 +85,7 @@ impl Executor {
             ranges,
             request,
             ranks: Vec::new(),
+            packing: None,
             queues: Vec::new(),
             workspace: None,
             loaded: Vec::new(),
@@ -134,38 +130,8 @@ impl Executor {
         self.pack_weights(loaded)
     }
 
-    fn pack_weights(&self, mut loaded: Loaded) -> Result<Loaded> {
-        let sizes = &loaded.tuned_for;
-        for storage in loaded.plan.storage() {
-            let is_uploaded =
-                matches!(storage, Storage::Buffer(buffer) if self.weights.contains_key(&buffer));
-            if loaded.plan.holds_weights(storage) && !is_uploaded {
-                loaded.weights.insert(storage, self.gpu.alloc(loaded.plan.bytes(storage, sizes))?);
-            }
-        }
-        let (commands, mut addresses): (_, HashMap<_, _>) =
-            (loaded.plan.preparation(sizes), self.weight_addresses(&loaded).collect());
-        let mut workspace = Vec::new();
-        for storage in loaded.plan.addressed_by(&commands) {
-            if let Entry::Vacant(address) = addresses.entry(storage) {
-                let memory = self.gpu.alloc(loaded.plan.bytes(storage, sizes))?;
-                self.gpu.fill(&memory, 0)?;
-                address.insert(memory.address());
-                workspace.push(memory);
-            }
-        }
-        Queue::new(&loaded, commands, sizes, addresses, self.alarm.address())?
-            .run_directly(&self.gpu, &loaded)?;
-        self.gpu.synchronize()?;
-        Ok(loaded)
-    }
-
-    fn weight_addresses<'s>(&'s self, loaded: &'s Loaded) -> impl Iterator<Item = (Storage, u64)> + 's {
-        let given = self.weights.iter().map(|(&buffer, memory)| (Storage::Buffer(buffer), memory.address()));
-        given.chain(loaded.weights.iter().map(|(&storage, memory)| (storage, memory.address())))
-    }
-
     fn unbind(&mut self) {
+        self.packing = None;
         self.queues.clear();
         self.workspace = None;
     }
@@ -173,6 +139,7 @@ impl Executor {
     /// Queues a call. When its sizes and addresses are those of a recent one, nothing is allocated or awaited.
     pub fn enqueue(&mut self, call: &Call) -> Result<Receipt> {
         self.bind(call)?;
+        self.repack_weights()?;
         let (queue, loaded) = self.queues.last_mut().zip(self.loaded.last()).expect("binding leaves both");
         queue.run(&self.gpu, loaded)?;
         Ok(self.alarm.receipt())
@@ -251,6 +218,11 @@ impl Executor {
         self.consult(Alarm::wait)
     }
 
+    /// One word that later kernels can read. It is not 0 if a call has failed, until that has been reported.
+    pub fn alarm(&self) -> Memory {
+        self.alarm.memory()
+    }
+
     /// Reports a failure unless a receipt already has. The next call then starts afresh.
     fn consult(&mut self, ask: fn(&Alarm) -> Result<()>) -> Result<()> {
         let (was_reported, outcome) = (self.alarm.was_reported(), ask(&self.alarm));
@@ -283,6 +255,7 @@ impl Executor {
     /// The memory of the weights, as given and as packed.
     pub fn weight_bytes(&self) -> usize {
         self.weights
+            .buffers
             .values()
             .chain(self.loaded.iter().flat_map(|loaded| loaded.weights.values()))
             .map(Memory::bytes)
