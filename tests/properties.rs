@@ -5,7 +5,8 @@ mod levels;
 
 use std::sync::Arc;
 
-use common::random::{random_nests, random_stack, random_tangle};
+use common::random::{random_linear, random_nests, random_stack, random_tangle};
+use common::trial::Trial;
 use levels::{Case, order};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -14,6 +15,12 @@ use wavefold::{Arrays, Model};
 use wavefold_ir::schedule::Stage;
 
 const GENERATORS: [fn(u64) -> (Model, Arrays); 3] = [random_nests, random_stack, random_tangle];
+
+/// Fails unless the gradient's schedule respects every dependence, and the CPU agrees with the interpreter on it.
+fn check_gradient(generated: (Model, Arrays)) -> Result<(), String> {
+    let case = Case::of_gradient(&Trial::new("random", generated));
+    order::check(&case.schedule, &case.sizes).and_then(|()| case.compare())
+}
 
 proptest! {
     // A neighbouring seed is no simpler a model, so there is nothing to shrink.
@@ -38,6 +45,26 @@ proptest! {
     #[test]
     fn random_tangles_agree_with_the_interpreter(seed: u64) {
         prop_assert_eq!(Case::new(random_tangle(seed)).compare(), Ok(()));
+    }
+
+    #[test]
+    fn gradients_of_random_nests_agree_with_the_interpreter(seed: u64) {
+        prop_assert_eq!(check_gradient(random_nests(seed)), Ok(()));
+    }
+
+    #[test]
+    fn gradients_of_random_cells_agree_with_the_interpreter(seed: u64) {
+        prop_assert_eq!(check_gradient(random_stack(seed)), Ok(()));
+    }
+
+    #[test]
+    fn gradients_of_random_tangles_agree_with_the_interpreter(seed: u64) {
+        prop_assert_eq!(check_gradient(random_tangle(seed)), Ok(()));
+    }
+
+    #[test]
+    fn gradients_of_random_linear_scans_agree_with_the_interpreter(seed: u64) {
+        prop_assert_eq!(check_gradient(random_linear(seed, [3, 5, 6])), Ok(()));
     }
 
     #[test]

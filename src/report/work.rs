@@ -2,6 +2,7 @@
 
 use wavefold_ir::Sizes;
 use wavefold_ir::nests::Nest;
+use wavefold_ir::program::{Summand, Total};
 use wavefold_ir::schedule::{Schedule, Stage};
 
 use crate::{Model, Precision};
@@ -32,10 +33,14 @@ impl Work {
 }
 
 fn operations(nest: &Nest, sizes: &Sizes) -> f64 {
+    let length = |axis: usize| nest.axes[axis].extent.get(sizes) as f64;
+    if let Some((Total { summand: Summand::Outer(shape), .. }, args)) = nest.total() {
+        let terms: f64 = (0..nest.axes.len()).map(length).product();
+        return 2.0 * terms * nest.cell[args[0]].shape.rows() as f64 * shape.elements() as f64;
+    }
     let varying = nest.varying_axes();
     let of_product = |(product, _, matrix)| {
-        let points: f64 =
-            varying[product].iter().map(|&axis| nest.axes[axis].extent.get(sizes) as f64).product();
+        let points: f64 = varying[product].iter().copied().map(length).product();
         let depth = nest.cell[matrix].shape.as_matrix().map_or(0, |[_, rows, _]| rows);
         2.0 * points * nest.cell[product].shape.elements() as f64 * depth as f64
     };

@@ -50,6 +50,11 @@ impl Case {
         Self { model, inputs, schedule, sizes }
     }
 
+    pub fn of_gradient(trial: &Trial) -> Self {
+        let Trial { model, inputs, .. } = trial.gradient();
+        Self::new((model, inputs))
+    }
+
     pub fn of_stack(stack: &Stack, batch: usize, length: usize) -> Self {
         let Trial { model, inputs, .. } = Trial::of_stack(stack, batch, length);
         Self::new((model, inputs))

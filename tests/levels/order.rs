@@ -26,7 +26,9 @@ pub fn check(schedule: &Schedule, sizes: &Sizes) -> Result<(), String> {
     for (now, points) in &timeline {
         // Writes first, which is the worst order for a read of the same time.
         for (nest, point) in points {
-            for write in &schedule.nests.nests[*nest].writes {
+            let own = &schedule.nests.nests[*nest];
+            // A total is written once for all its terms.
+            for write in own.writes.iter().filter(|_| point[own.levels()..].iter().all(|&at| at == 0)) {
                 if write.only_at.iter().all(|(axis, at)| point[*axis] == at.at(point, sizes)) {
                     let buffer = write.target.buffer;
                     let (offset, index) = locate(schedule, &write.target, point, sizes)?;

@@ -211,6 +211,7 @@ impl Call {
             vectors: self.executor.vectors,
             handover_work: self.handover_work,
             is_timed,
+            repeat: 0,
         };
         let _flush = Flush::begin();
         self.crews.iter_mut().try_for_each(|crew| crew.run(helpers, &context))

@@ -56,6 +56,21 @@ pub(super) struct Cut {
 }
 
 impl Cut {
+    /// For a stage of totals, whose pieces are dealt out like tracks.
+    fn of_totals(workers: usize) -> Self {
+        Self {
+            workers,
+            assistants: 0,
+            slices: 1,
+            bundles: LANES_PER_WORKER * workers,
+            deals_blocks: false,
+            turns: 1,
+            steps: 1,
+            looks_ahead: false,
+            points: 1,
+        }
+    }
+
     pub fn lanes(self) -> usize {
         self.slices * self.bundles
     }
@@ -82,6 +97,9 @@ impl Tuning {
     /// then turns, then shares of each product, and then thin slices.
     fn cut(&self, stage: &Freedom, threads: usize) -> Cut {
         let threads = threads.min(stage.work / self.thread_work).max(1);
+        if stage.sums() {
+            return Cut::of_totals(threads);
+        }
         let (rows, room) = (stage.rows(), (MOST_ELEMENTS / largest_value(stage)).max(1));
         let (tallest, matrix) = (self.tile_rows.min(room), largest_matrix(stage));
         let farness = if matrix > 2 * CACHED_MATRIX { FAR_ROWS } else { 1 };

@@ -2,7 +2,7 @@
 //!
 //! For the sizes of a call, `order` finds what the dependences leave free, `cut` chooses tiles, blocks and threads, and
 //! `storage` and `lodging` place the buffers. `code` compiles each cell. To run, a `team` deals work to each `worker`,
-//! whose `tile` follows `route`s through memory and hands its `tasks` to the `kernels`.
+//! whose `tile` follows `route`s through memory and hands its `tasks` to the `kernels`. A `total` has no tiles.
 
 mod call;
 mod code;
@@ -22,6 +22,7 @@ mod storage;
 mod tasks;
 mod team;
 mod tile;
+mod total;
 mod worker;
 
 use std::collections::HashSet;

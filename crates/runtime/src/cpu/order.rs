@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 
 use wavefold_ir::nests::{Access, BufferId, Nest, NodeId};
+use wavefold_ir::program::Summand;
 use wavefold_ir::schedule::{Member, Schedule, Stage};
 use wavefold_ir::{Arena, Op, Sizes};
 
@@ -30,7 +31,7 @@ pub(super) struct Loops<'a> {
 }
 
 impl<'a> Loops<'a> {
-    fn new(member: &'a Member, schedule: &'a Schedule, sizes: &Sizes) -> Self {
+    pub fn new(member: &'a Member, schedule: &'a Schedule, sizes: &Sizes) -> Self {
         let nest = &schedule.nests.nests[member.nest];
         let length = |axis: usize| nest.axes[axis].extent.get(sizes);
         let (mut outer, tracks) = member.rows_and_cells(&schedule.nests);
@@ -127,6 +128,11 @@ impl<'a> Freedom<'a> {
         }
     }
 
+    /// Whether its members are totals.
+    pub fn sums(&self) -> bool {
+        self.members[0].nest.total().is_some()
+    }
+
     /// Whether it reads what an earlier stage writes.
     pub fn needs(&self, earlier: &Self) -> bool {
         let mut reads = self.members.iter().flat_map(Loops::reads);
@@ -159,6 +165,16 @@ impl<'a> Freedom<'a> {
 }
 
 fn work(nest: &Nest, sizes: &Sizes) -> usize {
+    let lengths = nest.axes.iter().map(|axis| axis.extent.get(sizes));
+    if let Some((total, args)) = nest.total() {
+        let first = nest.cell[args[0]].shape.elements();
+        let each = match &total.summand {
+            Summand::Outer(shape) => first.saturating_mul(shape.width()),
+            Summand::Plain | Summand::Scatter(_) => first.saturating_mul(ELEMENT_WORK),
+        };
+        let terms = lengths.enumerate().filter(|(axis, _)| !(total.kept..total.levels()).contains(axis));
+        return terms.map(|(_, length)| length).fold(each, usize::saturating_mul);
+    }
     let each = nest.cell.values().map(|node| match node.op() {
         Some(Op::MatMul) => {
             let terms = nest.cell[node.args()[1]].shape.as_matrix().map_or(1, |[_, k, _]| k);
@@ -167,8 +183,5 @@ fn work(nest: &Nest, sizes: &Sizes) -> usize {
         Some(_) => node.shape.elements() * ELEMENT_WORK,
         None => node.shape.width(),
     });
-    nest.axes
-        .iter()
-        .map(|axis| axis.extent.get(sizes))
-        .fold(each.fold(0, usize::saturating_add), usize::saturating_mul)
+    lengths.fold(each.fold(0, usize::saturating_add), usize::saturating_mul)
 }

@@ -75,6 +75,9 @@ pub(super) struct Found {
     pub steps: i64,
 }
 
+// SAFETY: it holds only addresses in buffers of the current call.
+unsafe impl Send for Found {}
+
 /// How an address changes from one step to the next.
 #[derive(Clone, Copy)]
 pub(super) struct Motion {

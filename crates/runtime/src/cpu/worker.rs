@@ -13,10 +13,13 @@ use super::share::Multiplier;
 use super::storage::Storage;
 use super::team::{Team, Ticket};
 use super::tile::{Context, Tile};
+use super::total::Adder;
 use crate::Result;
 
 pub(super) struct Worker {
     parts: Vec<Part>,
+    /// A stage of totals has this instead of parts.
+    adder: Option<Adder>,
 }
 
 /// Its share of one member.
@@ -39,6 +42,9 @@ struct Job<'a> {
 
 impl Worker {
     pub fn new(stage: &Freedom, cut: Cut, storage: &Storage) -> Result<Self> {
+        if stage.sums() {
+            return Ok(Self { parts: Vec::new(), adder: Some(Adder::new(stage, cut.workers, storage)?) });
+        }
         let part = |loops: &Loops| {
             let rows = loops.rows.div_ceil(cut.slices);
             let points = rows.div_ceil(rows.div_ceil(cut.points).max(1)).max(1);
@@ -54,19 +60,30 @@ impl Worker {
             let (member, tracks, outer) = (loops.member.clone(), loops.tracks.clone(), loops.outer.clone());
             Ok(Part { member, tile, lengths, tracks, outer, rows: loops.rows, points })
         };
-        Ok(Self { parts: stage.members.iter().map(part).collect::<Result<_>>()? })
+        Ok(Self { parts: stage.members.iter().map(part).collect::<Result<_>>()?, adder: None })
     }
 
     pub fn scratch_bytes(&self) -> usize {
-        self.parts.iter().map(|part| part.tile.code.scratch.bytes()).sum()
+        self.parts
+            .iter()
+            .map(|part| part.tile.code.scratch.bytes())
+            .chain(self.adder.iter().map(Adder::scratch_bytes))
+            .sum()
     }
 
     /// The time spent in products since this was last asked.
     pub fn take_products(&mut self) -> Duration {
-        self.parts.iter_mut().map(|part| std::mem::take(&mut part.tile.products)).sum()
+        let times = self.parts.iter_mut().map(|part| &mut part.tile.products);
+        times.chain(self.adder.iter_mut().map(|adder| &mut adder.products)).map(std::mem::take).sum()
     }
 
     pub fn run(&mut self, team: &Team, assistants: &mut [Helper], context: &Context) -> Result<()> {
+        if let Some(adder) = &mut self.adder {
+            return team.work(1, |ticket| {
+                ticket.tracks(adder.pieces()).for_each(|piece| adder.run(piece, context));
+                Ok(())
+            });
+        }
         let hyperplanes = self.parts.iter().map(Part::hyperplanes).max().unwrap_or(0);
         team.work(hyperplanes, |ticket| {
             let multiplier =
@@ -128,7 +145,7 @@ impl Part {
 
     /// Runs one track's points on these hyperplanes. False if the stage has failed instead.
     fn run(&mut self, track: usize, hyperplanes: Range<usize>, job: &mut Job) -> Result<bool> {
-        set(&mut self.tile.point, &self.tracks, &self.lengths, track);
+        set(&mut self.tile.point, self.tracks.iter().copied(), &self.lengths, track);
         let skew: i64 =
             self.tracks.iter().map(|&axis| self.member.normal[axis] * self.tile.point[axis]).sum();
         let step = |hyperplane: usize| hyperplane as i64 - self.member.offset - skew;
@@ -139,7 +156,7 @@ impl Part {
         }
         let rows = job.ticket.rows(self.rows);
         for outer in 0..if steps.is_empty() { 0 } else { self.combinations(&self.outer) } {
-            set(&mut self.tile.point, &self.outer, &self.lengths, outer);
+            set(&mut self.tile.point, self.outer.iter().copied(), &self.lengths, outer);
             for first in rows.clone().step_by(self.points) {
                 if let Some(axis) = self.tile.along {
                     self.tile.point[axis] = first as i64;
@@ -158,8 +175,8 @@ impl Part {
 }
 
 /// Moves `point` to the `index`th combination of some axes.
-fn set(point: &mut [i64], axes: &[usize], lengths: &[usize], mut index: usize) {
-    for &axis in axes {
+pub(super) fn set(point: &mut [i64], axes: impl Iterator<Item = usize>, lengths: &[usize], mut index: usize) {
+    for axis in axes {
         point[axis] = (index % lengths[axis]) as i64;
         index /= lengths[axis];
     }
