@@ -19,8 +19,8 @@ pub fn interpret<T: Copy + Into<f64>>(
     operands: Option<Precision>,
 ) -> Result<Arena<OutputId, Vec<f64>>, FaultId> {
     let values = program.values.map(|_| Rc::from([]));
-    let mut interpreter =
-        Interpreter { program, sizes, operands, values, rounded: program.values.map(|_| None) };
+    let (rounded, sources) = (program.values.map(|_| None), program.values.map(|_| None));
+    let mut interpreter = Interpreter { program, sizes, operands, values, rounded, sources };
     for (id, input) in program.inputs.iter() {
         interpreter.set(input.value, inputs[id].iter().map(|&x| x.into()).collect());
     }
@@ -78,6 +78,8 @@ struct Interpreter<'a> {
     values: Arena<ValueId, Rc<[f64]>>,
     /// Rounded copies, kept so that a weight is rounded once rather than at every step.
     rounded: Arena<ValueId, Option<Rc<[f64]>>>,
+    /// What each rearranged value was last made from, so that a weight is also transposed once.
+    sources: Arena<ValueId, Option<Rc<[f64]>>>,
 }
 
 impl Interpreter<'_> {
@@ -90,6 +92,15 @@ impl Interpreter<'_> {
         for statement in body {
             match statement {
                 Statement::Tensor { result, op, args } => {
+                    if matches!(op, Op::Rearrange(_)) {
+                        let source = &self.values[args[0]];
+                        if self.sources[*result]
+                            .replace(source.clone())
+                            .is_some_and(|last| Rc::ptr_eq(&last, source))
+                        {
+                            continue;
+                        }
+                    }
                     let shape = |value| &self.program.ty(value).shape;
                     let data: Vec<_> =
                         args.iter().map(|&arg| self.argument(*op == Op::MatMul, arg)).collect();
