@@ -17,6 +17,7 @@ mod gpu {
     mod timing;
     mod tools;
     mod trainer;
+    mod training;
     mod tuning;
     mod values;
     mod waits;

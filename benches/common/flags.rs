@@ -1,13 +1,16 @@
 //! The command line, and how a run ends.
 
 use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use regex::Regex;
 use wavefold::Precision;
 use wavefold::internal::DeviceChoice;
+
+use super::training::Step;
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -35,15 +38,28 @@ pub struct Flags {
 }
 
 impl Flags {
-    /// The entries to time: those that the filter matches, or `None` if they were only to be listed.
-    pub fn choose<T: Display>(&self, filter: Option<&Regex>, mut entries: Vec<T>) -> Result<Option<Vec<T>>> {
-        entries.retain(|entry| filter.is_none_or(|filter| filter.is_match(&entry.to_string())));
-        ensure!(!entries.is_empty(), "the filter matches no shape; `--list` shows them");
+    /// The entries and training steps to time: those that the filter matches, or `None` if they were only to be listed.
+    pub fn choose<T: Display>(
+        &self,
+        filter: Option<&Regex>,
+        mut entries: Vec<T>,
+        mut steps: Vec<Step>,
+    ) -> Result<Option<(Vec<T>, Vec<Step>)>> {
+        let is_chosen = |name: &dyn Display| filter.is_none_or(|filter| filter.is_match(&name.to_string()));
+        entries.retain(|entry| is_chosen(entry));
+        steps.retain(|step| is_chosen(step));
+        ensure!(entries.len() + steps.len() > 0, "the filter matches no shape; `--list` shows them");
         if self.list {
             entries.iter().for_each(|entry| println!("{entry}"));
+            steps.iter().for_each(|step| println!("{step}"));
         }
-        Ok((!self.list).then_some(entries))
+        Ok((!self.list).then_some((entries, steps)))
     }
+}
+
+/// Turns a panic into an error, so that even a bug in the compiler costs only its own row.
+pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!("it panicked, as printed above")))
 }
 
 /// Reports a run that stopped, or the failed rows of one that finished.

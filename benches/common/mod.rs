@@ -6,3 +6,4 @@ pub mod machine;
 pub mod plans;
 pub mod reference;
 pub mod tables;
+pub mod training;

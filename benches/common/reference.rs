@@ -60,7 +60,7 @@ pub fn within(standard: &str, error: f64, allowed: f64) -> Result<f64> {
 }
 
 /// Some positions along one dimension of each array.
-fn select(arrays: &Arrays, axis: usize, rows: &[usize]) -> Arrays {
+pub fn select(arrays: &Arrays, axis: usize, rows: &[usize]) -> Arrays {
     let selected = arrays.iter().map(|(name, array)| {
         let mut shape = array.shape().to_vec();
         let axis = axis.min(shape.len() - 1);

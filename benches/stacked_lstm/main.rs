@@ -12,6 +12,7 @@ mod round;
 mod row;
 mod shapes;
 mod summary;
+mod training;
 mod variants;
 
 use std::process::ExitCode;
@@ -43,9 +44,16 @@ fn main() -> ExitCode {
 
 /// Returns the failed rows.
 fn run(Settings { filter, flags }: &Settings) -> Result<Vec<String>> {
-    let began = Instant::now();
-    let Some(mut entries) = flags.choose(filter.as_ref(), shapes::all())? else { return Ok(Vec::new()) };
+    let Some((entries, steps)) = flags.choose(filter.as_ref(), shapes::all(), training::steps())? else {
+        return Ok(Vec::new());
+    };
     let machine = Machine::open(flags)?;
+    let failures = if entries.is_empty() { Vec::new() } else { run_forward(&machine, entries, flags)? };
+    Ok([failures, common::training::run(&machine, steps, &flags.out)?].concat())
+}
+
+fn run_forward(machine: &Machine, mut entries: Vec<Entry>, flags: &Flags) -> Result<Vec<String>> {
+    let began = Instant::now();
     machine.restrict(&mut entries, Entry::suits_the_cpu, CPU_LIMITS)?;
     let folder = machine.folder(&flags.out)?;
     let mut criterion = Criterion::default().without_plots().output_directory(&folder.join("criterion"));

@@ -10,6 +10,7 @@ mod cudnn;
 mod models;
 mod report;
 mod round;
+mod training;
 
 use std::process::ExitCode;
 use std::time::Instant;
@@ -39,9 +40,16 @@ fn main() -> ExitCode {
 
 /// Returns the failed rows.
 fn run(Settings { filter, flags }: &Settings) -> Result<Vec<String>> {
-    let began = Instant::now();
-    let Some(mut workloads) = flags.choose(filter.as_ref(), catalogue::all())? else { return Ok(Vec::new()) };
+    let Some((workloads, steps)) = flags.choose(filter.as_ref(), catalogue::all(), training::steps())? else {
+        return Ok(Vec::new());
+    };
     let machine = Machine::open(flags)?;
+    let failures = if workloads.is_empty() { Vec::new() } else { run_forward(&machine, workloads, flags)? };
+    Ok([failures, common::training::run(&machine, steps, &flags.out)?].concat())
+}
+
+fn run_forward(machine: &Machine, mut workloads: Vec<Workload>, flags: &Flags) -> Result<Vec<String>> {
+    let began = Instant::now();
     machine.restrict(&mut workloads, Workload::suits_the_cpu, CPU_LIMITS)?;
     let mut report = Report::new(machine.describe()?, machine.folder(&flags.out)?);
 
@@ -49,7 +57,7 @@ fn run(Settings { filter, flags }: &Settings) -> Result<Vec<String>> {
     for workloads_of_round in
         workloads.chunk_by(|a, b| a.set == b.set || (a.set.is_small() && b.set.is_small()))
     {
-        report.add(round::run(&machine, workloads_of_round))?;
+        report.add(round::run(machine, workloads_of_round))?;
         let (done, seconds) = (report.outcomes().len(), began.elapsed().as_secs_f64());
         eprintln!("[{done} of {} workloads after {seconds:.1} s]", workloads.len());
     }

@@ -1,14 +1,14 @@
 //! One round of workloads: host work on every core, then cuDNN's timing, then the rest, one thing at a time.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use rayon::prelude::*;
 
 use crate::case::Case;
 use crate::catalogue::Workload;
 use crate::common::cudnn::{Job, beside};
+use crate::common::flags::guarded;
 use crate::common::machine::Machine;
 use crate::common::plans::{Loaded, Variant};
 use crate::copy;
@@ -61,11 +61,6 @@ pub fn run(machine: &Machine, workloads: &[Workload]) -> Vec<Outcome> {
     };
     let all = workloads.iter().zip(prepared).zip(peers);
     all.map(|((&workload, (ours, rival)), peer)| measure(machine, workload, ours, rival, peer)).collect()
-}
-
-/// Turns a panic into an error, so that even a bug in the compiler costs only its own row.
-fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!("it panicked, as printed above")))
 }
 
 /// The workload, and any rival with its label.
