@@ -2,7 +2,7 @@
 //!
 //! [`Model::trace`] records a model written with [`Tensor`] and [`List`]; [`Model::open`] and [`models`] give
 //! ready-made ones. [`Model::load`] puts one on a [`Device`], and the [`Runner`] that it returns computes
-//! [`Arrays`] from [`Arrays`]. [`Model::interpret`] defines what the results should be.
+//! [`Arrays`] from [`Arrays`]. [`Model::interpret`] defines what the results should be. A [`Trainer`] trains one.
 
 mod array;
 mod convert;
@@ -24,6 +24,7 @@ mod ports;
 mod precision;
 mod report;
 mod run;
+mod train;
 
 pub use array::{Array, Arrays};
 pub use convert::Element;
@@ -44,6 +45,7 @@ pub use run::{
     Device, DeviceArray, DeviceArrays, KernelProfile, KernelResources, Profile, Role, Runner, Stream, Tuning,
     TuningProgress, TuningTrial,
 };
+pub use train::{Optimizer, Progress, Trainer};
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/language.md")]
@@ -52,6 +54,10 @@ struct LanguageManual;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/running.md")]
 struct RunningManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/training.md")]
+struct TrainingManual;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/importing.md")]

@@ -9,7 +9,7 @@ use wavefold_ir::program::{InputId, OutputId, Program, Requirement, interpret};
 use wavefold_ir::schedule::{Order, Schedule, schedule_in};
 use wavefold_ir::{Arena, Extent, SizeId, Sizes, Type, join, nests};
 
-pub(crate) use self::weights::{Keys, check_shape};
+pub(crate) use self::weights::{GRADIENT_SUFFIX, Keys, check_shape};
 use crate::array::element_count;
 use crate::dsl::{self, Io};
 use crate::error::quoted;

@@ -4,7 +4,7 @@ mod common;
 
 use common::both::run;
 use wavefold::models::{Direction, Kind, Stack};
-use wavefold::{Array, Arrays, List, Model, Options, Precision, Tensor, dims, internal};
+use wavefold::{Array, Arrays, Gradient, List, Model, Options, Precision, Tensor, dims, internal};
 use wavefold_codegen::Target;
 
 const SHAPE: [usize; 3] = [32, 32, 64];
@@ -105,6 +105,28 @@ fn a_stack_drops_between_its_layers_only() {
         };
         let errors = [0, 1, 2].map(|index| layer(&dropped, index).relative_error(&layer(&plain, index)));
         assert!(errors[0] < 1e-6 && errors[1] > 0.05 && errors[2] > 0.05, "{errors:?}");
+    }
+}
+
+#[test]
+fn the_backward_pass_has_the_masks_of_the_forward_one() {
+    for stack in stacks(4, 3).map(|stack| stack.dropout(0.4)) {
+        let (model, inputs) =
+            (stack.model(&stack.random_weights(1).unwrap()).unwrap(), stack.random_inputs(3, 4, 2));
+        let mut inputs = seeded(inputs.unwrap(), 9.0);
+        let direction = |at: usize| (at as f32).cos();
+        let along = |array: &Array| (0..).zip(array.data()).map(|(at, x)| direction(at) * x).sum::<f32>();
+        let [below, above] = [-0.002, 0.002].map(|step| {
+            let (mut moved, input) = (inputs.clone(), &inputs["input"]);
+            moved
+                .insert("input", Array::from_fn(input.shape(), |at| input.data()[at] + step * direction(at)));
+            model.interpret(&moved).unwrap()["output"].clone()
+        });
+        inputs.insert("output.grad", Array::from_fn(above.shape(), direction));
+        let gradient = model.gradient(&Gradient::of_outputs(["output"]).inputs(["input"])).unwrap();
+        let (got, wanted) =
+            (along(&run(&gradient, &inputs).unwrap()["input.grad"]), (along(&above) - along(&below)) / 0.004);
+        assert!((got - wanted).abs() < 0.01 * wanted.abs(), "{got} against {wanted} for {stack:?}");
     }
 }
 

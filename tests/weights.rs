@@ -80,10 +80,10 @@ fn other_weights_make_the_model_that_they_belong_to() {
 
 #[test]
 fn a_runner_on_the_cpu_follows_its_weights() {
-    for stack in common::training::stacks_to_change() {
-        common::training::follows_its_weights(&stack, &Device::cpu(), &Options::new()).unwrap();
+    for stack in common::changes::stacks_to_change() {
+        common::changes::follows_its_weights(&stack, &Device::cpu(), &Options::new()).unwrap();
     }
-    common::training::empty_calls_follow_the_weights(&Device::cpu());
+    common::changes::empty_calls_follow_the_weights(&Device::cpu());
 }
 
 fn with_head(stack: &Stack, weights: &Arrays) -> Model {

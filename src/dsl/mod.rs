@@ -17,6 +17,7 @@ mod views;
 mod windows;
 
 pub use discrete::{BoolTensor, IntTensor};
+pub(crate) use dropout::SEED_INPUT;
 pub use dropout::Seed;
 pub(crate) use io::trace;
 pub use io::{Dim, Io};

@@ -16,6 +16,7 @@ use crate::{Array, Arrays, Error, Result};
 /// A dense row-major array of `f32` on one device.
 pub struct DeviceArray(Place);
 
+#[derive(Clone)]
 enum Place {
     Host(Array),
     Gpu {
@@ -51,7 +52,55 @@ impl DeviceArray {
         let Some(cuda) = device.as_cuda() else { return Ok(Self(Place::Host(array.clone()))) };
         let memory = cuda.gpu.alloc(size_of_val(array.data()))?;
         cuda.gpu.upload(&memory, 0, array.data())?;
-        Ok(Self(Place::Gpu { cuda: cuda.clone(), shape: array.shape().into(), memory, receipts: Vec::new() }))
+        Ok(Self::of_memory(cuda, array.shape().into(), memory))
+    }
+
+    /// The same numbers without a copy. On a GPU, whatever changes one changes the other.
+    pub(crate) fn alias(&self) -> Self {
+        Self(self.0.clone())
+    }
+
+    /// Some consecutive numbers, from this position on. On a GPU it is an alias of them, which depends on no call.
+    pub(crate) fn part(&self, start: usize, shape: &[usize]) -> Result<Self> {
+        let count = element_count(shape);
+        Ok(match &self.0 {
+            Place::Host(array) => Self(Place::Host(Array::new(shape, &array.data()[start..][..count])?)),
+            Place::Gpu { cuda, memory, .. } => Self::of_memory(
+                cuda,
+                shape.into(),
+                memory.part(start * size_of::<f32>(), count * size_of::<f32>())?,
+            ),
+        })
+    }
+
+    /// Copies an array of the same device to this position, unless it is the [`part`](Self::part) there.
+    pub(crate) fn write(&mut self, start: usize, source: &Self) -> Result<()> {
+        match (&mut self.0, &source.0) {
+            (Place::Host(array), Place::Host(source)) => {
+                array.data_mut()[start..][..source.data().len()].copy_from_slice(source.data());
+            }
+            (Place::Gpu { cuda, memory, .. }, Place::Gpu { memory: source, .. }) => {
+                let target = memory.part(start * size_of::<f32>(), source.bytes())?;
+                if target.address() != source.address() {
+                    cuda.gpu.copy(&target, source)?;
+                }
+            }
+            _ => unreachable!("the arrays are on one device"),
+        }
+        Ok(())
+    }
+
+    /// Sets every number, without waiting for the device.
+    pub(crate) fn fill(&mut self, number: f32) -> Result<()> {
+        match &mut self.0 {
+            Place::Host(array) => array.data_mut().fill(number),
+            Place::Gpu { cuda, memory, .. } => cuda.gpu.fill_with(memory, number)?,
+        }
+        Ok(())
+    }
+
+    pub(super) fn of_memory(device: &Arc<Cuda>, shape: Vec<usize>, memory: Memory) -> Self {
+        Self(Place::Gpu { cuda: device.clone(), shape, memory, receipts: Vec::new() })
     }
 
     /// Room for an output, in the memory of `old` if that is on the same device and of the right size.
@@ -65,7 +114,7 @@ impl DeviceArray {
             Some(memory) => memory,
             None => device.gpu.alloc(bytes)?,
         };
-        Ok(Self(Place::Gpu { cuda: device.clone(), shape, memory, receipts: Vec::new() }))
+        Ok(Self::of_memory(device, shape, memory))
     }
 
     /// Its numbers, if they are in main memory and no other array shares them.
@@ -158,6 +207,10 @@ impl DeviceArrays {
     /// Waits for the work queued on the device, and copies every array to the host.
     pub fn download(&self) -> Result<Arrays> {
         self.iter().map(|(name, array)| Ok((name, array.download()?))).collect()
+    }
+
+    pub(crate) fn get_mut(&mut self, name: &str) -> Option<&mut DeviceArray> {
+        self.arrays.iter_mut().find_map(|(other, array)| (other == name).then_some(array))
     }
 
     /// Memory that the output of this name may overwrite.

@@ -81,6 +81,10 @@ impl GpuEngine {
         self.replaced.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub fn alarm(&self) -> DeviceArray {
+        DeviceArray::of_memory(&self.cuda, Vec::new(), self.executor().alarm())
+    }
+
     pub fn finish(&self) -> Result<()> {
         Ok(self.executor().finish()?)
     }

@@ -9,8 +9,8 @@ use wavefold_ir::Sizes;
 
 use super::cpu::CpuEngine;
 use super::gpu::GpuEngine;
-use super::{Device, DeviceArrays, Profile, Stream};
-use crate::{Arrays, Error, Model, Options, Precision, Result, Stage, pipeline};
+use super::{Device, DeviceArray, DeviceArrays, Profile, Stream};
+use crate::{Array, Arrays, Error, Model, Options, Precision, Result, Stage, pipeline};
 
 /// A model with its weights on a device, ready to be called. [`Model::load`] makes one.
 ///
@@ -180,6 +180,15 @@ impl Runner {
         match &self.engine {
             Engine::Gpu(gpu) => gpu.precision,
             Engine::Cpu(_) => Precision::F32,
+        }
+    }
+
+    /// A scalar for other calls on the device to read. It is not 0 from when a call of this runner fails there until
+    /// that has been reported.
+    pub(crate) fn alarm(&self) -> Result<DeviceArray> {
+        match &self.engine {
+            Engine::Gpu(gpu) => Ok(gpu.alarm()),
+            Engine::Cpu(_) => DeviceArray::upload(&self.device, &Array::zeros([])),
         }
     }
 

@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "each test program uses only some of them")]
 
 pub mod both;
+pub mod changes;
 pub mod failures;
 pub mod fused;
 #[path = "../../examples/gallery/models/mod.rs"]

@@ -1,15 +1,16 @@
 //! Weights that change on the device, dropout, and training.
 
 use wavefold::models::{Kind, Stack};
-use wavefold::{Array, Device, Options, Precision, Strategy};
+use wavefold::{Array, Arrays, Device, Model, Options, Precision, Strategy};
 
 use super::harness::{check_on_gpu, scaled};
-use crate::common::training::{self, compare};
+use crate::common::changes::{self, compare};
+use crate::common::training;
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_a_runner_follows_its_weights() {
-    let stacks = training::stacks_to_change();
+    let stacks = changes::stacks_to_change();
     let ways = [
         (Precision::F32, Strategy::Auto),
         (Precision::F16, Strategy::Auto),
@@ -18,9 +19,9 @@ fn gpu_a_runner_follows_its_weights() {
     check_on_gpu(0..stacks.len() * ways.len(), |case| {
         let (precision, strategy) = ways[case % ways.len()];
         let options = Options::new().precision(precision).strategy(strategy);
-        training::follows_its_weights(&stacks[case / ways.len()], &Device::cuda()?, &options)
+        changes::follows_its_weights(&stacks[case / ways.len()], &Device::cuda()?, &options)
     });
-    training::empty_calls_follow_the_weights(&Device::cuda().unwrap());
+    changes::empty_calls_follow_the_weights(&Device::cuda().unwrap());
 }
 
 /// With the biases that it was loaded with, tiny states would be multiplied with an absolute error.
@@ -56,4 +57,35 @@ fn gpu_dropout_has_the_interpreters_masks() {
         }
         Ok(())
     });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_gradients_are_pytorchs() {
+    let run = |model: &Model, inputs: &Arrays| model.load(&Device::cuda()?, &Options::new())?.run(inputs);
+    check_on_gpu(training::modules(), |module| training::gradients_are_pytorchs(module, run));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_steps_are_pytorchs() {
+    let check = |run: &str, precision, tolerance| {
+        training::steps_are_pytorchs(run, &Device::cuda()?, precision, tolerance)
+    };
+    check_on_gpu(training::OPTIMIZERS, |run| check(run, Precision::F32, training::TOLERANCE));
+    // Adam would magnify the rounding of the smallest gradients.
+    check_on_gpu([Precision::F16, Precision::Bf16], |&precision| {
+        check("momentum", precision, precision.tolerance())
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_resuming_and_bad_steps_lose_nothing() {
+    check_on_gpu([Precision::F32, Precision::F16], |&precision| {
+        training::resuming_changes_nothing(&Device::cuda()?, precision);
+        training::a_gradient_that_is_not_finite_is_skipped(&Device::cuda()?, precision);
+        Ok(())
+    });
+    training::a_step_that_fails_leaves_the_weights(&Device::cuda().unwrap());
 }
