@@ -29,6 +29,8 @@ pub(crate) enum Source {
     Optional,
     /// The model holds them.
     Weight(Array),
+    /// The same for numbers that an importer made up or that count something, which are neither shown nor trained.
+    Literal(Array),
 }
 
 /// A program with its weights. Cheap to clone and to share between threads.
@@ -156,9 +158,14 @@ impl Model {
     /// The numbers of an input, if it is a weight.
     pub(crate) fn weight(&self, input: InputId) -> Option<&Array> {
         match &self.sources[input] {
-            Source::Weight(array) => Some(array),
+            Source::Weight(array) | Source::Literal(array) => Some(array),
             Source::Required | Source::Optional => None,
         }
+    }
+
+    /// The same, unless it is a literal.
+    pub(crate) fn parameter(&self, input: InputId) -> Option<&Array> {
+        if let Source::Weight(array) = &self.sources[input] { Some(array) } else { None }
     }
 
     /// The name and dimensions of each output of a call with these sizes.

@@ -131,7 +131,7 @@ pub(super) fn declare(
     let ty = input_type(&mut recorder.program, name, dims, levels)?;
     let value = recorder.define_global(ty)?;
     recorder.program.values[value].label.name = Some(name.into());
-    let is_weight = matches!(source, Source::Weight(_));
+    let is_weight = matches!(source, Source::Weight(_) | Source::Literal(_));
     recorder.program.inputs.push(Input { name: name.into(), value, is_weight });
     recorder.sources.push(source);
     Ok(recorder.handle(value))

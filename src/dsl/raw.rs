@@ -48,15 +48,20 @@ pub(crate) fn input(io: &Io, name: &str, dims: &[Dim], levels: usize) -> Outcome
     check().map(|()| Tensor(handle))
 }
 
-/// The same for a weight. Its name is numbered if it is taken.
-pub(crate) fn weight(name: &str, array: Array, levels: usize) -> Outcome<Tensor> {
+/// The same for a weight or a literal. Its name is numbered if it is taken.
+pub(crate) fn weight(
+    name: &str,
+    array: Array,
+    levels: usize,
+    source: fn(Array) -> Source,
+) -> Outcome<Tensor> {
     recorded(|recorder| {
         let dims: Vec<_> = array.shape().iter().copied().map(Dim::Fixed).collect();
         let (mut name, inputs) = (name.to_owned(), &recorder.program.inputs);
         while inputs.values().any(|input| input.name == name) {
             name = format!("{name} {}", inputs.len());
         }
-        io::declare(recorder, &name, &dims, levels, Source::Weight(array)).map(Tensor)
+        io::declare(recorder, &name, &dims, levels, source(array)).map(Tensor)
     })
 }
 
@@ -70,7 +75,7 @@ pub(crate) fn number(value: f64) -> Tensor {
         return tensor::constant(Vec::new(), value);
     }
     let array = Array::from_fn([], |_| value as f32);
-    weight(&value.to_string(), array, 0).unwrap_or(Tensor(Default::default()))
+    weight(&value.to_string(), array, 0, Source::Literal).unwrap_or(Tensor(Default::default()))
 }
 
 fn viewed(how: View, args: &[Tensor]) -> Outcome<Tensor> {

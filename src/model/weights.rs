@@ -35,7 +35,7 @@ impl Model {
     /// To save those of the library's stacks, pass them through [`state_dict`](Self::state_dict).
     pub fn weights(&self) -> Arrays {
         let inputs = self.program.inputs.iter();
-        inputs.filter_map(|(id, input)| Some((&input.name, self.weight(id)?.clone()))).collect()
+        inputs.filter_map(|(id, input)| Some((&input.name, self.parameter(id)?.clone()))).collect()
     }
 
     /// The same model with other values for some or all of its [`weights`](Self::weights).
@@ -95,7 +95,7 @@ impl Model {
     /// The weight that an array of this name and shape can replace.
     pub(crate) fn find_weight(&self, name: &str, shape: &[usize]) -> Result<InputId> {
         let named = self.program.inputs.iter().find(|(_, input)| input.name == name);
-        let Some((id, weight)) = named.and_then(|(id, _)| Some((id, self.weight(id)?))) else {
+        let Some((id, weight)) = named.and_then(|(id, _)| Some((id, self.parameter(id)?))) else {
             let names = quoted(self.weights().iter().map(|(name, _)| name));
             let has = if names.is_empty() { "none" } else { &names };
             return Err(Error::Weights(format!("unknown weight `{name}`; the model has {has}")));

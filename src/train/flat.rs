@@ -38,7 +38,7 @@ impl Flat {
             let name = &inputs[id].name;
             let is_wanted = trained.is_none_or(|names| names.contains(name))
                 && slots.iter().all(|slot| slot.name != *name);
-            let Some(weight) = model.weight(id).filter(|_| is_wanted) else { continue };
+            let Some(weight) = model.parameter(id).filter(|_| is_wanted) else { continue };
             let gradient_name = format!("{name}{GRADIENT_SUFFIX}");
             slots.push(Slot { name: name.clone(), gradient_name, shape: weight.shape().into(), start: end });
             end += weight.data().len().next_multiple_of(ALIGNMENT);

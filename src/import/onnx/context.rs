@@ -15,6 +15,7 @@ use super::size::{Size, show};
 use super::value::{Kind, Value};
 use super::{Outcome, proto};
 use crate::dsl::raw;
+use crate::model::Source;
 use crate::{Array, Tensor};
 
 /// Results by the address of their source, which each entry keeps alive.
@@ -83,7 +84,9 @@ impl<'a> Context<'a> {
             }
         };
         let array = Array::new(shape, numbers).map_err(|error| error.to_string())?;
-        let weight = raw::weight(&known.name, array, levels)?;
+        let source =
+            if known.is_named() && known.kind == Kind::Float { Source::Weight } else { Source::Literal };
+        let weight = raw::weight(&known.name, array, levels, source)?;
         self.weights.borrow_mut().insert(key, (known.numbers.clone(), weight));
         Ok(weight)
     }

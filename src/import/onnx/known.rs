@@ -11,6 +11,8 @@ use super::size::Size;
 use super::value::Kind;
 use crate::array::element_count;
 
+pub(super) const UNNAMED: &str = "constant";
+
 /// Elements in row-major order.
 pub(super) enum Numbers {
     Floats(Vec<f32>),
@@ -41,12 +43,17 @@ impl FromIterator<Size> for Numbers {
 
 impl Known {
     pub fn new(shape: Vec<usize>, kind: Kind, numbers: Numbers) -> Self {
-        Self { shape, kind, numbers: Rc::new(numbers), name: "constant".into() }
+        Self { shape, kind, numbers: Rc::new(numbers), name: UNNAMED.into() }
     }
 
     /// A vector of integers.
     pub fn integers(values: Vec<Size>) -> Self {
         Self::new(vec![values.len()], Kind::Integer, Numbers::Integers(values))
+    }
+
+    /// Whether it comes from a tensor of the file.
+    pub fn is_named(&self) -> bool {
+        &*self.name != UNNAMED
     }
 
     pub fn named(self, name: &str) -> Self {
@@ -119,7 +126,8 @@ impl Context<'_> {
                 numbers.ok_or("floats and sizes cannot be joined in one constant")?
             }
         };
-        Ok(Known { shape, numbers: Rc::new(numbers), ..parts[0].clone() })
+        let name = parts.iter().find(|part| part.is_named()).unwrap_or(&parts[0]).name.clone();
+        Ok(Known { shape, numbers: Rc::new(numbers), name, ..parts[0].clone() })
     }
 
     /// The elements that a layout names.

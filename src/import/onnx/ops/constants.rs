@@ -102,9 +102,7 @@ impl Context<'_> {
         let positions: Value = match count.length().filter(|&count| count <= MOST_FOLDED_POSITIONS) {
             Some(count) => {
                 self.spend(count.saturating_mul(INTEGER_COST))?;
-                Known::integers((0..count).map(|at| Extent::Fixed(at).into()).collect())
-                    .named("positions")
-                    .into()
+                Known::integers((0..count).map(|at| Extent::Fixed(at).into()).collect()).into()
             }
             None => {
                 let frame = Frame::dense(std::slice::from_ref(count), 1)?;

@@ -5,7 +5,7 @@ use crate::dsl::raw;
 use crate::import::onnx::Outcome;
 use crate::import::onnx::context::Context;
 use crate::import::onnx::data::{Data, Frame};
-use crate::import::onnx::known::{Known, Numbers};
+use crate::import::onnx::known::{Known, Numbers, UNNAMED};
 use crate::import::onnx::limits::INTEGER_COST;
 use crate::import::onnx::size::Size;
 use crate::import::onnx::term::Term;
@@ -98,10 +98,12 @@ impl Context<'_> {
             formula(&own.collect::<Option<Vec<_>>>()?)
         };
         let numbers: Option<Numbers> = (0..element_count(&shape)).map(element).collect();
-        let largest =
-            operands.iter().filter_map(|operand| operand.as_known()).max_by_key(|known| known.count());
+        let largest = operands
+            .iter()
+            .filter_map(|operand| operand.as_known())
+            .max_by_key(|known| (known.is_named(), known.count()));
         Ok(numbers
-            .map(|numbers| Known::new(shape, kind, numbers).named(largest.map_or("constant", |it| &it.name))))
+            .map(|numbers| Known::new(shape, kind, numbers).named(largest.map_or(UNNAMED, |it| &it.name))))
     }
 }
 
