@@ -1,6 +1,6 @@
 //! Gradients of a model, as another model.
 
-use wavefold_ir::program::{Derivative, InputId, Program, differentiate};
+use wavefold_ir::program::{Cause, Derivative, InputId, Obstacle, differentiate};
 
 use crate::error::quoted;
 use crate::{Error, Model, Result};
@@ -17,6 +17,7 @@ pub struct Gradient {
     pub(crate) inputs: Vec<String>,
     /// None for all.
     pub(crate) weights: Option<Vec<String>>,
+    pub(crate) checkpoint: Option<String>,
 }
 
 impl Gradient {
@@ -28,7 +29,7 @@ impl Gradient {
     /// A vector-Jacobian product, for a loss that is computed elsewhere. Each call gives that loss's gradient for each of
     /// these outputs, as a further input.
     pub fn of_outputs(outputs: impl IntoIterator<Item: Into<String>>) -> Self {
-        Self { outputs: names(outputs), is_seeded: true, inputs: Vec::new(), weights: None }
+        Self { outputs: names(outputs), is_seeded: true, inputs: Vec::new(), weights: None, checkpoint: None }
     }
 
     /// Sets the inputs whose gradients are returned, which are otherwise none.
@@ -41,10 +42,35 @@ impl Gradient {
         Self { weights: Some(names(weights)), ..self }
     }
 
-    fn derivative(&self, program: &Program) -> Result<Derivative> {
+    /// Saves memory on long sequences, at the price of running the forward pass twice. Along this run-time size, only the
+    /// states at every `√size`th step are kept, and the steps between them are computed again when their turn comes.
+    ///
+    /// Each step may need only its own elements and the step before it. [`Model::gradient`] refuses a model that
+    /// reverses, shifts or looks up in a list that it has computed along that size.
+    pub fn checkpoint(self, size: &str) -> Self {
+        Self { checkpoint: Some(size.into()), ..self }
+    }
+
+    fn refusal(&self, Obstacle { cause, location }: Obstacle) -> Error {
+        let cause = match cause {
+            Cause::NoScan => "no scan or fold runs over it",
+            Cause::Rearranged => "a list is reversed, shifted or cut along it",
+            Cause::Whole => "a list that is computed along it is needed whole, by a look-up or within a step",
+            Cause::Final => "a loop over it needs what is known only after its last step",
+            Cause::Dilated => "a scan over it is dilated",
+        };
+        let line = location.map(|line| format!("\n  at {line}")).unwrap_or_default();
+        let size = self.checkpoint.as_deref().unwrap_or_default();
+        Error::Argument(format!("cannot checkpoint over `{size}`: {cause}{line}"))
+    }
+
+    fn derivative(&self, model: &Model) -> Result<Derivative> {
+        let program = model.program();
         let outputs = Vec::from_iter(program.outputs.iter().map(|(id, output)| (id, &*output.name)));
         let inputs_of_kind = |are_weights: bool| -> Vec<(InputId, &str)> {
-            let alike = program.inputs.iter().filter(|(_, input)| input.is_weight == are_weights);
+            let alike = program.inputs.iter().filter(|&(id, input)| {
+                if are_weights { model.parameter(id).is_some() } else { !input.is_weight }
+            });
             alike.map(|(id, input)| (id, &*input.name)).collect()
         };
         let (weights, inputs) = (inputs_of_kind(true), inputs_of_kind(false));
@@ -83,7 +109,15 @@ impl Gradient {
             .into_iter()
             .map(|(id, name)| Ok((id, self.is_seeded.then(|| named(name, &is_input)).transpose()?)));
         let wanted = wanted.into_iter().map(|(id, name)| Ok((id, named(name, &is_output)?)));
-        Ok(Derivative { seeds: seeds.collect::<Result<_>>()?, wanted: wanted.collect::<Result<_>>()? })
+        let sizes = program.sizes.iter().filter(|&(size, _)| !program.formulas.derives(size));
+        let sizes = Vec::from_iter(sizes.map(|(size, name)| (size, &**name)));
+        let checkpoint =
+            choose("run-time size", &sizes, self.checkpoint.as_slice())?.pop().map(|(size, _)| size);
+        Ok(Derivative {
+            seeds: seeds.collect::<Result<_>>()?,
+            wanted: wanted.collect::<Result<_>>()?,
+            checkpoint,
+        })
     }
 }
 
@@ -91,7 +125,7 @@ fn names(names: impl IntoIterator<Item: Into<String>>) -> Vec<String> {
     names.into_iter().map(Into::into).collect()
 }
 
-/// Those of a model's arrays that have these names, once each and in the model's order.
+/// Those of a model's arrays or sizes that have these names, once each and in the model's order.
 fn choose<'a, I: Copy>(kind: &str, known: &[(I, &'a str)], names: &[String]) -> Result<Vec<(I, &'a str)>> {
     if let Some(name) = names.iter().find(|name| known.iter().all(|(_, other)| other != name)) {
         let has = if known.is_empty() { "none".into() } else { quoted(known.iter().map(|(_, name)| name)) };
@@ -124,6 +158,7 @@ impl Model {
                 "the model is a gradient already, and second derivatives are not supported".into(),
             ));
         }
-        Ok(self.with_program(differentiate(self.program(), &gradient.derivative(self.program())?)))
+        let program = differentiate(self.program(), &gradient.derivative(self)?);
+        Ok(self.with_program(program.map_err(|obstacle| gradient.refusal(obstacle))?))
     }
 }

@@ -1,13 +1,16 @@
-//! Gradients against central differences, in the interpreter.
+//! Gradients against central differences in the interpreter, and the CPU against that.
 
 mod common;
+mod levels;
 
 use common::random::{random_linear, random_nests, random_stack, random_tangle};
 use common::suites::stack_options;
 use common::trial::Trial;
+use common::{both, fused, gallery};
+use levels::{Case, order};
 use rayon::prelude::*;
 use wavefold::models::Kind;
-use wavefold::{Array, Arrays, Gradient, IntTensor, List, Model, Tensor, dims};
+use wavefold::{Array, Arrays, Format, Gradient, IntTensor, List, Model, Scenario, Stage, Tensor, dims};
 
 /// Fails if any gradient is wrong, or if too few could be compared.
 fn check(trials: impl IntoIterator<Item = Trial>) {
@@ -15,6 +18,10 @@ fn check(trials: impl IntoIterator<Item = Trial>) {
     let check = |trial: &Trial| trial.check_slopes().unwrap_or_else(|problem| panic!("{trial}: {problem}"));
     let compared: usize = trials.par_iter().map(check).sum();
     assert!(compared >= trials.len(), "only {compared} gradients of {} models", trials.len());
+}
+
+fn check_on_cpu(trial: &Trial) {
+    assert_eq!(Case::of_gradient(trial).compare(), Ok(()), "{trial}");
 }
 
 fn seeded(name: &str, generate: fn(u64) -> (Model, Arrays), count: u64) -> impl Iterator<Item = Trial> {
@@ -72,6 +79,11 @@ fn every_function_has_the_right_slope() {
     }));
 }
 
+fn padded_inputs() -> Arrays {
+    let xs = Array::from_fn([2, 4, 3], |at| if (6..12).contains(&at) { f32::NAN } else { (at as f32).sin() });
+    Arrays::from([("xs", xs), ("lengths", Array::new([2], [2.0, 4.0]).unwrap())])
+}
+
 #[test]
 fn padding_of_nan_reaches_no_gradient() {
     let model = Model::trace(|io| {
@@ -81,9 +93,136 @@ fn padding_of_nan_reaches_no_gradient() {
         let step = |h: Tensor, x: Tensor| ((x * gain).matmul(w) + h.matmul(w.transpose(0, 1)) + x).tanh();
         io.output("h", rows.zip(lengths).map(|(xs, length)| xs.take(length).fold(Tensor::zeros([3]), step)));
     });
-    let xs = Array::from_fn([2, 4, 3], |at| if (6..12).contains(&at) { f32::NAN } else { (at as f32).sin() });
-    let inputs = Arrays::from([("xs", xs), ("lengths", Array::new([2], [2.0, 4.0]).unwrap())]);
-    assert_eq!(Trial::new("padded", (model.unwrap(), inputs)).check_slopes(), Ok(3));
+    let trial = Trial::new("padded", (model.unwrap(), padded_inputs()));
+    assert_eq!(trial.check_slopes(), Ok(3));
+    check_on_cpu(&trial);
+}
+
+#[test]
+fn work_on_padding_stays_behind_its_guard_in_loops_of_fixed_length() {
+    let model = Model::trace(|io| {
+        let rows: List<List<Tensor>> = io.input("xs", dims![2, 4, 3]);
+        let lengths: List<IntTensor> = io.input("lengths", dims![2]);
+        let (layers, gain): (List<Tensor>, Tensor) =
+            (io.weight("w", &wave([2, 3, 3])), io.weight("gain", &wave([3])));
+        let layer = |xs: List<Tensor>, length, h, w| {
+            xs.take(length).fold(h, |h: Tensor, x| (h.matmul(w) + x * gain).tanh())
+        };
+        io.output(
+            "h",
+            rows.zip(lengths).map(|(xs, length)| layers.fold(gain, |h, w| layer(xs, length, h, w))),
+        );
+    });
+    let trial = Trial::new("padded", (model.unwrap(), padded_inputs()));
+    assert_eq!(trial.check_slopes(), Ok(3));
+    check_on_cpu(&trial);
+}
+
+#[test]
+fn a_mask_may_also_be_a_factor() {
+    let model = Model::trace(|io| {
+        let (grid, x): (List<List<Tensor>>, Tensor) =
+            (io.input("grid", dims!["rows", "columns", 2]), io.input("x", dims![1]));
+        let (w, u): (Tensor, Tensor) = (io.weight("w", &wave([1, 2])), io.weight("u", &wave([2, 2])));
+        let mask = x.greater(0.0);
+        let row = |cells: List<Tensor>| {
+            (cells.map(|cell| mask.select(cell.matmul(u), cell)), mask.to_float().matmul(w))
+        };
+        let (cells, rows) = grid.map(row).unzip();
+        io.output("cells", cells);
+        io.output("rows", rows);
+    });
+    let inputs = Arrays::from([("grid", wave([2, 3, 2])), ("x", wave([1]))]);
+    assert_eq!(Trial::new("mask", (model.unwrap(), inputs)).check_slopes(), Ok(3));
+}
+
+#[test]
+fn one_element_of_a_long_fixed_list_needs_no_nest_for_each_other() {
+    let model = Model::trace(|io| {
+        let xs: List<Tensor> = io.input("xs", dims![20_000, 2]);
+        io.output("y", xs.at(7) * xs.last() + xs.first());
+    });
+    let trial = Trial::new("long", (model.unwrap(), Arrays::from([("xs", wave([20_000, 2]))])));
+    assert_eq!(trial.check_slopes(), Ok(1));
+    assert!(Case::of_gradient(&trial).schedule.nests.nests.len() < 10);
+    check_on_cpu(&trial);
+}
+
+#[test]
+fn the_examples_have_the_right_slopes_on_the_cpu() {
+    let examples = gallery::ALL.map(|(name, example)| Trial::new(name, example().unwrap()));
+    let trials = Vec::from_iter(examples.into_iter().chain(fused::small_programs()));
+    trials.par_iter().for_each(check_on_cpu);
+    check(trials);
+}
+
+#[test]
+fn empty_lists_give_gradients_of_zero() {
+    for (batch, length) in [(0, 3), (2, 0), (0, 0)] {
+        let Trial { model, inputs, .. } = Trial::of_kind(Kind::Lstm, [batch, 3, length, 2]).gradient();
+        assert_eq!(both::run(&model, &inputs).unwrap()["weight_hh.grad"], Array::zeros([2, 3, 12]));
+    }
+}
+
+#[test]
+fn totals_of_every_shape_agree_with_the_interpreter() {
+    for [blocks, k, n, rows, terms] in
+        [[1, 1, 1, 1, 1], [1, 200, 530, 1, 3], [3, 50, 7, 2, 70], [1, 9, 260, 5, 30]]
+    {
+        let model = Model::trace(|io| {
+            let (w, bias): (Tensor, Tensor) =
+                (io.weight("w", &wave([blocks, k, n])), io.weight("bias", &wave([blocks * n])));
+            io.output(
+                "ys",
+                io.input::<List<Tensor>>("xs", dims!["terms", rows, blocks * k]).map(|x| x.matmul(w) + bias),
+            );
+        });
+        let trial =
+            Trial::new("product", (model.unwrap(), Arrays::from([("xs", wave([terms, rows, blocks * k]))])));
+        let case = Case::of_gradient(&trial);
+        assert_eq!(
+            order::check(&case.schedule, &case.sizes).and_then(|()| case.compare()),
+            Ok(()),
+            "{trial}"
+        );
+    }
+}
+
+#[test]
+fn long_totals_stay_accurate() {
+    const TERMS: usize = 200_000;
+    let model = Model::trace(|io| {
+        let (xs, symbols): (List<Tensor>, List<IntTensor>) =
+            (io.input("xs", dims!["terms", 1]), io.input("symbols", dims!["terms"]));
+        let (w, bias): (Tensor, Tensor) = (io.weight("w", &wave([1, 1])), io.weight("bias", &wave([1])));
+        let table: List<Tensor> = io.weight("table", &wave([50_000, 1]));
+        io.output("ys", xs.zip(symbols).map(|(x, symbol)| x.matmul(w) + bias + table.get(symbol)));
+    });
+    let tenths = Array::from_fn([TERMS, 1], |_| 0.1);
+    let symbols = Array::from_fn([TERMS], |_| 49_999.0);
+    let inputs = Arrays::from([("xs", tenths.clone()), ("symbols", symbols), ("ys.grad", tenths)]);
+    let (outputs, _) =
+        Case::new((model.unwrap().gradient(&Gradient::of_outputs(["ys"])).unwrap(), inputs)).execute();
+    // One running sum in f32 would be off by a few thousandths.
+    for (name, term) in [("w.grad", 0.01), ("bias.grad", 0.1), ("table.grad", 0.1)] {
+        let sum = outputs[name].data().last().unwrap();
+        assert!((sum / (term * TERMS as f32) - 1.0).abs() < 2e-6, "`{name}` is {sum}");
+    }
+}
+
+#[test]
+fn a_gradient_can_be_inspected_and_drawn() {
+    let trial = Trial::of_kind(Kind::Lstm, [2, 8, 5, 2]);
+    for Trial { model, .. } in
+        [trial.gradient(), trial.gradient_with(|all| all.checkpoint("length")).unwrap()]
+    {
+        for stage in [Stage::Program, Stage::Nests, Stage::Schedule] {
+            assert!(model.inspect(stage, &Scenario::new()).unwrap().contains("total of outer products"));
+        }
+        assert!(model.draw(Stage::Nests, Format::Dot, &Scenario::new()).unwrap().contains("weight_hh.grad"));
+        roxmltree::Document::parse(&model.draw(Stage::Schedule, Format::Svg, &Scenario::new()).unwrap())
+            .unwrap();
+    }
 }
 
 #[test]

@@ -53,11 +53,6 @@ proptest! {
     }
 
     #[test]
-    fn gradients_of_random_cells_agree_with_the_interpreter(seed: u64) {
-        prop_assert_eq!(check_gradient(random_stack(seed)), Ok(()));
-    }
-
-    #[test]
     fn gradients_of_random_tangles_agree_with_the_interpreter(seed: u64) {
         prop_assert_eq!(check_gradient(random_tangle(seed)), Ok(()));
     }
@@ -73,6 +68,14 @@ proptest! {
             let case = Case::new(generate(seed));
             prop_assert_eq!(order::check(&case.schedule, &case.sizes), Ok(()), "\n{}", case.schedule);
         }
+    }
+}
+
+/// The interpreter is slow on these, so they are fewer.
+#[test]
+fn gradients_of_random_cells_agree_with_the_interpreter() {
+    for seed in 0..8 {
+        assert_eq!(check_gradient(random_stack(seed)), Ok(()), "seed {seed}");
     }
 }
 

@@ -170,6 +170,7 @@ impl OpenLoop {
             carries,
             body,
             results,
+            is_checkpointed: false,
         }))?;
         Ok((last, lists))
     }

@@ -29,6 +29,18 @@ fn model(stack: &Stack) -> Model {
     stack.model(&stack.random_weights(1).unwrap()).unwrap()
 }
 
+#[test]
+fn a_gradient_of_everything_is_three_times_the_work() {
+    let forward = model(&Stack::new(Kind::Lstm, 16, 2));
+    let all = crate::Gradient::of_outputs(["output"]).inputs(["input", "h_0"]);
+    let operations = |model: &Model| {
+        let given = model.inputs().into_iter().filter(|port| !port.is_optional).map(|port| port.name);
+        let sizes = model.bind(Vec::from_iter(given).iter().map(|name| (&**name, &[5, 3, 16][..]))).unwrap();
+        Work::of(model, &sizes, Precision::F32, 0).operations
+    };
+    assert_eq!(operations(&forward.gradient(&all).unwrap()), 3.0 * operations(&forward));
+}
+
 /// A real plan and picture, with times that a GPU might give.
 fn gpu_report(name: &str) -> Report {
     let model = model(&Stack::new(Kind::Lstm, 128, 4)).with_name(name);

@@ -66,6 +66,21 @@ pub fn programs() -> Vec<Trial> {
     ]
 }
 
+/// Each of them at sizes that the interpreter can differentiate quickly.
+pub fn small_programs() -> Vec<Trial> {
+    let keys = [2, 3, 4, 5];
+    vec![
+        trial(
+            "products",
+            products::model(3, 4, 5, 6),
+            &[("a", &[7, 4]), ("b", &[3, 4, 5]), ("c", &[3, 5, 6])],
+        ),
+        trial("attention", attention::model(3, 4, 5), &[("q", &[2, 6, 5]), ("k", &keys), ("v", &keys)]),
+        trial("big bird", big_bird::model(2, 3), &["q", "k", "v"].map(|name| (name, &[2, 7, 2, 3][..]))),
+        trial("mixer", mixer(), &[("start", &[3, 24]), ("mixes", &[4, 24, 24])]),
+    ]
+}
+
 /// Each program in every shape of block that fits it.
 pub fn every_shape(target: &Target) -> Vec<Trial> {
     let ranked = programs().into_iter().flat_map(|trial| {

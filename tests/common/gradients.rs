@@ -3,7 +3,7 @@
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use wavefold::{Array, Gradient, internal};
-use wavefold_ir::program::interpret;
+use wavefold_ir::program::{Input, interpret};
 use wavefold_ir::{Arena, ensure};
 
 use super::trial::Trial;
@@ -11,6 +11,11 @@ use super::trial::Trial;
 impl Trial {
     /// The vector-Jacobian product of all outputs, for all weights and inputs, with random gradients of the outputs.
     pub fn gradient(&self) -> Self {
+        self.gradient_with(|all| all).unwrap()
+    }
+
+    /// The same, with further options.
+    pub fn gradient_with(&self, adjust: impl FnOnce(Gradient) -> Gradient) -> wavefold::Result<Self> {
         let (program, mut inputs) = (internal::program(&self.model), self.inputs.clone());
         let (sizes, mut rng) = (internal::bind(&self.model, &inputs).unwrap(), SmallRng::seed_from_u64(7));
         for output in program.outputs.values() {
@@ -20,8 +25,8 @@ impl Trial {
         }
         let [taken, returned] =
             [self.model.inputs(), self.model.outputs()].map(|ports| ports.into_iter().map(|port| port.name));
-        let model = self.model.gradient(&Gradient::of_outputs(returned).inputs(taken)).unwrap();
-        Self { name: format!("gradient of {}", self.name), model, inputs, ..self.clone() }
+        let model = self.model.gradient(&adjust(Gradient::of_outputs(returned).inputs(taken)))?;
+        Ok(Self { name: format!("gradient of {}", self.name), model, inputs, ..self.clone() })
     }
 
     /// Compares each of its gradients with a central difference in a random direction, all in f64. Returns how many were
@@ -49,7 +54,9 @@ impl Trial {
         };
         let (results, centre, mut rng, mut compared) =
             (run(program, &given).unwrap(), loss(&given), SmallRng::seed_from_u64(8), 0);
-        for (id, input) in plain.inputs.iter() {
+        let weights = self.model.weights();
+        let has_gradient = |input: &Input| !input.is_weight || weights.get(&input.name).is_some();
+        for (id, input) in plain.inputs.iter().filter(|(_, input)| has_gradient(input)) {
             let direction = Vec::from_iter(given[id].iter().map(|_| rng.random_range(-1.0..1.0)));
             let [left, right] = [-STEP, STEP].map(|step| {
                 let mut moved = given.clone();

@@ -7,6 +7,7 @@ use wavefold_runtime::cuda::compile;
 
 use crate::common::both;
 use crate::common::suites::hopper;
+use crate::common::trial::Trial;
 
 const GRAPHS: [&str; 7] = ["recurrent", "scan", "opset-8", "shapes", "windows", "heads", "functions"];
 
@@ -51,6 +52,19 @@ fn assert_agree(run: impl Fn(&Model, &Arrays) -> Arrays) {
 #[test]
 fn graphs_agree_with_onnx_runtime() {
     assert_agree(|model, inputs| both::run(model, inputs).unwrap());
+}
+
+#[test]
+fn graphs_have_the_right_slopes() {
+    for Fixture { path, inputs, .. } in fixtures() {
+        let trial = Trial::new(path.display().to_string(), (Model::open(&path).unwrap(), inputs));
+        // Masks, positions and initial zeros must not be trained.
+        let weights = trial.model.weights();
+        assert!(weights.iter().all(|(name, _)| name.starts_with("w_")), "{trial}: {weights:?}");
+        assert!(trial.check_slopes().unwrap_or_else(|problem| panic!("{trial}: {problem}")) > 0, "{trial}");
+        let Trial { model, inputs, .. } = trial.gradient();
+        both::run(&model, &inputs).unwrap();
+    }
 }
 
 #[test]

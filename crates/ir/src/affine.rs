@@ -18,6 +18,8 @@ pub enum Var {
     Quotient(Box<Affine>, Extent),
     /// What that division leaves.
     Remainder(Box<Affine>, Extent),
+    /// A function times a run-time size.
+    Multiple(Box<Affine>, SizeId),
     /// The index that a look-up computes. A point then has it as an extra last coordinate.
     LookedUp,
 }
@@ -49,7 +51,7 @@ impl Affine {
     /// Every variable, with those inside divisions.
     pub fn vars(&self) -> Vec<&Var> {
         let inside = self.terms.keys().flat_map(|var| match var {
-            Var::Quotient(inner, _) | Var::Remainder(inner, _) => inner.vars(),
+            Var::Quotient(inner, _) | Var::Remainder(inner, _) | Var::Multiple(inner, _) => inner.vars(),
             _ => Vec::new(),
         });
         self.terms.keys().chain(inside).collect()
@@ -60,7 +62,7 @@ impl Affine {
         !self.vars().iter().any(|var| matches!(var, Var::Axis(_) | Var::LookedUp))
     }
 
-    /// Whether it has no division and no look-up, so that a step along an axis always adds the same.
+    /// Whether it has no division, multiple or look-up, so that a step along an axis always adds the same.
     pub fn is_linear(&self) -> bool {
         self.terms.keys().all(|var| matches!(var, Var::Axis(_) | Var::Size(_)))
     }
@@ -76,6 +78,15 @@ impl Affine {
                 Var::Quotient(self.clone().into(), divisor).into(),
                 Var::Remainder(self.into(), divisor).into(),
             ),
+        }
+    }
+
+    /// The function times a length.
+    pub fn times(self, factor: Extent) -> Self {
+        match (self.as_constant(), factor) {
+            (Some(value), _) => Self::from(factor) * value,
+            (None, Extent::Fixed(factor)) => self * factor as i64,
+            (None, Extent::Named(size)) => Var::Multiple(self.into(), size).into(),
         }
     }
 
@@ -113,6 +124,9 @@ impl Affine {
             Var::Axis(axis) => sum + replace(*axis) * coefficient,
             Var::Quotient(inner, by) => sum + inner.substitute(replace).divided(*by).0 * coefficient,
             Var::Remainder(inner, by) => sum + inner.substitute(replace).divided(*by).1 * coefficient,
+            Var::Multiple(inner, by) => {
+                sum + inner.substitute(replace).times(Extent::Named(*by)) * coefficient
+            }
             Var::Size(_) | Var::LookedUp => sum + Self::from(var.clone()) * coefficient,
         })
     }
@@ -126,6 +140,7 @@ impl Affine {
                 Var::Size(size) => sizes[*size] as i64,
                 Var::Quotient(inner, by) => inner.at(point, sizes).div_euclid(divisor(by)),
                 Var::Remainder(inner, by) => inner.at(point, sizes).rem_euclid(divisor(by)),
+                Var::Multiple(inner, by) => inner.at(point, sizes).wrapping_mul(sizes[*by] as i64),
                 Var::LookedUp => point[point.len() - 1],
             }))
         })
@@ -141,6 +156,7 @@ impl Affine {
             Var::Size(size) => grouped(names[*size].clone()),
             Var::Quotient(inner, by) => divide(inner, "/", by),
             Var::Remainder(inner, by) => divide(inner, "mod", by),
+            Var::Multiple(inner, by) => divide(inner, "*", &Extent::Named(*by)),
             Var::LookedUp => "?".into(),
         };
         let terms = self.terms().map(|(var, coefficient)| match coefficient.unsigned_abs() {

@@ -12,6 +12,10 @@ pub enum Formula {
     Quotient(Affine, i64),
     /// Two sizes multiplied.
     Product(SizeId, SizeId),
+    /// The square root of a size, rounded down.
+    Root(SizeId),
+    /// How often the second size fits into the first with something left over.
+    Fits(SizeId, SizeId),
 }
 
 /// The formula of each derived size. Equal formulas share one size, so that their lists can be zipped.
@@ -34,6 +38,8 @@ impl Formulas {
         for (&size, formula) in &self.0 {
             sizes[size] = match formula {
                 Formula::Product(a, b) => sizes[*a].saturating_mul(sizes[*b]),
+                Formula::Root(of) => sizes[*of].isqrt(),
+                Formula::Fits(whole, part) => sizes[*whole].saturating_sub(1) / sizes[*part].max(1),
                 Formula::Quotient(sum, divisor) => {
                     let parts = terms(sum).map(|(size, factor)| sizes[size] as i128 * i128::from(factor));
                     let total = parts.fold(sum.offset().into(), i128::saturating_add);
@@ -49,7 +55,8 @@ impl Formulas {
         for (derived, formula) in self.0.iter().rev() {
             match formula {
                 _ if !found.remove(derived) => {}
-                Formula::Product(a, b) => found.extend([a, b]),
+                Formula::Product(a, b) | Formula::Fits(a, b) => found.extend([a, b]),
+                Formula::Root(of) => found.extend([of]),
                 Formula::Quotient(sum, _) => found.extend(terms(sum).map(|(size, _)| size)),
             }
         }
@@ -72,7 +79,7 @@ impl Formulas {
         }
         let name =
             if divisor == 1 { sum.show(names) } else { format!("{} / {divisor}", grouped(sum.show(names))) };
-        self.intern(names, Formula::Quotient(sum, divisor), name)
+        Extent::Named(self.intern(names, Formula::Quotient(sum, divisor), name))
     }
 
     /// The extent that is `a * b`.
@@ -84,9 +91,17 @@ impl Formulas {
             }
             (Extent::Named(a), Extent::Named(b)) => {
                 let name = format!("{} * {}", grouped(names[a].clone()), grouped(names[b].clone()));
-                self.intern(names, Formula::Product(a, b), name)
+                Extent::Named(self.intern(names, Formula::Product(a, b), name))
             }
         }
+    }
+
+    /// A length of about the square root of a run-time one, and how many such chunks leave from 1 step to a chunk of it.
+    pub(crate) fn chunks(&mut self, names: &mut Arena<SizeId, String>, whole: SizeId) -> (Extent, Extent) {
+        let name = names[whole].clone();
+        let length = self.intern(names, Formula::Root(whole), format!("sqrt({name})"));
+        let count = self.intern(names, Formula::Fits(whole, length), format!("chunks({name})"));
+        (Extent::Named(length), Extent::Named(count))
     }
 
     /// Replaces derived sizes by their formulas wherever rounding and the floor of 0 allow it.
@@ -115,7 +130,7 @@ impl Formulas {
         (expanded, divisor)
     }
 
-    fn intern(&mut self, names: &mut Arena<SizeId, String>, formula: Formula, name: String) -> Extent {
+    fn intern(&mut self, names: &mut Arena<SizeId, String>, formula: Formula, name: String) -> SizeId {
         /// Names repeat those that they are made of, so they could double at each step.
         const LONGEST_NAME: usize = 80;
         let known = self.0.iter().find(|(_, other)| **other == formula).map(|(&size, _)| size);
@@ -123,6 +138,6 @@ impl Formulas {
             names.push(if name.len() > LONGEST_NAME { format!("size {}", names.len()) } else { name })
         });
         self.0.insert(size, formula);
-        Extent::Named(size)
+        size
     }
 }

@@ -14,6 +14,7 @@ impl Builder<'_, '_> {
                 Var::Size(size) => self.extent(Extent::Named(*size)),
                 Var::Quotient(inner, by) => self.affine(inner, point) / self.extent(*by),
                 Var::Remainder(inner, by) => self.affine(inner, point) % self.extent(*by),
+                Var::Multiple(inner, by) => self.affine(inner, point) * self.extent(Extent::Named(*by)),
                 Var::LookedUp => point[point.len() - 1].clone(),
             };
             if coefficient < 0 { sum - value * -coefficient } else { sum + value * coefficient }

@@ -268,6 +268,7 @@ impl<'a> Draft<'a> {
             Stage::Wavefront(wavefront) => self.wavefront(wavefront),
             Stage::Loop { .. }
                 if self.request.strategy == Strategy::Resident
+                    && stage.chunk(&self.schedule.nests).is_none()
                     && !stage.members().iter().any(|it| self.ranks.contains_key(&it.nest)) =>
             {
                 Err("no hyperplane orders its loops, so they run one iteration at a time".into())

@@ -62,6 +62,7 @@ impl Nests {
 }
 
 /// Which nests need which.
+#[derive(Clone)]
 pub struct Graph(DiGraphMap<NestId, ()>);
 
 impl Graph {
@@ -81,6 +82,18 @@ impl Graph {
             }
         }
         Self(graph)
+    }
+
+    /// The graph as seen from outside the checkpointed loops, in each of which all nests need each other.
+    #[must_use]
+    pub fn with_chunks_tied(mut self, nests: &Nests) -> Self {
+        for &chunks in &nests.chunks {
+            let inside = Vec::from_iter(self.0.nodes().filter(|&nest| nests.chunks_of(nest) == Some(chunks)));
+            for (&nest, &next) in inside.iter().zip(inside.iter().cycle().skip(1)) {
+                self.0.add_edge(nest, next, ());
+            }
+        }
+        self
     }
 
     /// The sets of nests that need each other, producers first.

@@ -339,6 +339,7 @@ impl Flattener<'_> {
         self.close();
         let (position, axis) = (self.open.axes.len(), self.axis(looped.extent));
         self.open.axes.push(axis);
+        self.out.chunks.extend(looped.is_checkpointed.then_some(axis));
         let here = Affine::axis(position);
         let point = |index: Affine| [Affine::identity(position), vec![index]].concat();
         for read in &looped.reads {

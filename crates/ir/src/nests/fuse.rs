@@ -46,6 +46,7 @@ fn next_pair(nests: &Nests) -> Option<(NestId, NestId)> {
             && nests.nests[a].extents() == nests.nests[b].extents()
             && nests.nests[a].cell.values().all(|node| node.kind != NodeKind::Position)
             && [a, b].iter().all(|&nest| nests.nests[nest].total().is_none())
+            && nests.chunks_of(a) == nests.chunks_of(b)
             && pays(a, b)
             && is_legal(nests, &dependences, a, b)
     })
@@ -65,6 +66,7 @@ fn is_legal(nests: &Nests, dependences: &[Dependence], producer: NestId, consume
     };
     let within: Vec<_> = dependences.iter().filter(|dependence| !is_carried(dependence)).collect();
     let graph = Graph::new(nests.nests.ids(), within.iter().copied());
+    let graph = if nests.chunks_of(producer).is_none() { graph.with_chunks_tied(nests) } else { graph };
     let same_point = Affine::identity(axes.len());
     let direct: Vec<_> = within.iter().filter(|d| (d.producer, d.consumer) == (producer, consumer)).collect();
     let is_conditional = |dependence: &Dependence| {

@@ -72,6 +72,8 @@ pub struct Nests {
     pub faults: Arena<FaultId, String>,
     pub buffers: Arena<BufferId, Buffer>,
     pub nests: Arena<NestId, Nest>,
+    /// The axes of the [checkpointed](crate::program::Loop::is_checkpointed) loops.
+    pub chunks: Vec<Axis>,
 }
 
 /// Nested lists of tensors in memory.
@@ -354,6 +356,11 @@ impl Nests {
             }
         }
         writers
+    }
+
+    /// The checkpointed loop around a nest, which is then its first axis.
+    pub fn chunks_of(&self, nest: NestId) -> Option<Axis> {
+        self.nests[nest].axes.first().copied().filter(|axis| self.chunks.contains(axis))
     }
 
     /// Whether a buffer is a [`BufferKind::Temporary`].

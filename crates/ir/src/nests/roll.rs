@@ -27,6 +27,7 @@ fn layers(graph: &Graph) -> Vec<NestId> {
 fn next_siblings(nests: &Nests) -> Option<Vec<NestId>> {
     let graph = Graph::new(nests.nests.ids(), &nests.dependences());
     let layers = layers(&graph);
+    let tied = graph.clone().with_chunks_tied(nests);
     let mut neighbours = nests.nests.map(|_| BTreeSet::new());
     for &consumer in &layers {
         for producer in
@@ -44,9 +45,9 @@ fn next_siblings(nests: &Nests) -> Option<Vec<NestId>> {
         let (first, mut siblings) = (layers[start], vec![layers[start]]);
         for &next in &layers[start + 1..] {
             if neighbours[first] == neighbours[next]
-                && are_alike(&nests.nests[first], &nests.nests[next])
+                && are_alike(nests, first, next)
                 && [first, next].iter().all(|&nest| is_single(&nests.nests[nest]))
-                && !siblings.iter().any(|&sibling| graph.needs(next, sibling))
+                && !siblings.iter().any(|&sibling| seen_by(nests, next, [&graph, &tied]).needs(next, sibling))
             {
                 siblings.push(next);
             }
@@ -63,15 +64,15 @@ fn next_chain(nests: &Nests) -> Option<Vec<NestId>> {
         .filter(|dependence| dependence.point != Affine::identity(dependence.point.len()))
         .map(|dependence| (dependence.consumer, dependence.producer))
         .collect();
-    let layers = layers(&graph);
+    let (layers, tied) = (layers(&graph), graph.clone().with_chunks_tied(nests));
     (0..layers.len()).find_map(|start| {
         let mut chain = vec![layers[start]];
         for &next in &layers[start + 1..] {
             let follows = graph.producers(next).any(|producer| Some(&producer) == chain.last());
             if follows
-                && are_alike(&nests.nests[chain[0]], &nests.nests[next])
+                && are_alike(nests, chain[0], next)
                 && !chain.iter().any(|&layer| waits.contains(&(next, layer)))
-                && !graph.needs_indirectly(next, &chain)
+                && !seen_by(nests, next, [&graph, &tied]).needs_indirectly(next, &chain)
             {
                 chain.push(next);
             }
@@ -80,9 +81,16 @@ fn next_chain(nests: &Nests) -> Option<Vec<NestId>> {
     })
 }
 
+/// To a nest outside them, checkpointed loops run as a whole.
+fn seen_by<'a>(nests: &Nests, nest: NestId, [plain, tied]: [&'a Graph; 2]) -> &'a Graph {
+    if nests.chunks_of(nest).is_some() { plain } else { tied }
+}
+
 /// Whether two nests differ only in what they read and write.
-fn are_alike(a: &Nest, b: &Nest) -> bool {
-    a.extents() == b.extents()
+fn are_alike(nests: &Nests, first: NestId, second: NestId) -> bool {
+    let (a, b) = (&nests.nests[first], &nests.nests[second]);
+    nests.chunks_of(first) == nests.chunks_of(second)
+        && a.extents() == b.extents()
         && a.cell.len() == b.cell.len()
         && a.cell
             .values()

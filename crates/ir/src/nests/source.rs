@@ -141,7 +141,10 @@ impl Source {
         self.functions().into_iter().flat_map(Affine::vars).any(|var| {
             matches!(
                 var,
-                Var::Size(_) | Var::Quotient(_, Extent::Named(_)) | Var::Remainder(_, Extent::Named(_))
+                Var::Size(_)
+                    | Var::Multiple(..)
+                    | Var::Quotient(_, Extent::Named(_))
+                    | Var::Remainder(_, Extent::Named(_))
             )
         })
     }

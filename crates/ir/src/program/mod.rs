@@ -13,7 +13,7 @@ use std::collections::BTreeSet;
 use std::panic::Location;
 
 pub use condition::{Condition, Relation};
-pub use differentiate::{Derivative, differentiate};
+pub use differentiate::{Cause, Derivative, Obstacle, differentiate};
 pub use interpret::{apply, interpret};
 pub use total::{Summand, Total};
 pub use view::View;
@@ -116,7 +116,7 @@ pub enum Statement {
         index: ValueId,
         fault: FaultId,
     },
-    /// Never inside a scan.
+    /// Never inside a scan, unless that [is checkpointed](Loop::is_checkpointed).
     Total {
         result: ValueId,
         total: Total,
@@ -175,6 +175,8 @@ pub struct Loop {
     pub body: Vec<Statement>,
     /// Values of the body, each with the list that collects them after the loop.
     pub results: Vec<Elements>,
+    /// Whether it is an outermost scan over chunks of time, each of which must end before the next begins.
+    pub is_checkpointed: bool,
 }
 
 /// A list outside a loop and its element inside.

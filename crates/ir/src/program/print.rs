@@ -64,7 +64,11 @@ impl Program {
     }
 
     fn print_loop(&self, f: &mut fmt::Formatter<'_>, looped: &Loop, indent: &str) -> fmt::Result {
-        let kind = if looped.carries.is_empty() { "map" } else { "scan" };
+        let kind = match looped.carries[..] {
+            _ if looped.is_checkpointed => "checkpointed scan",
+            [] => "map",
+            _ => "scan",
+        };
         let dilation =
             if looped.dilation > 1 { format!(" dilated by {}", looped.dilation) } else { String::new() };
         writeln!(f, "{indent}{kind} over {}{dilation} {{", looped.extent.show(&self.sizes))?;

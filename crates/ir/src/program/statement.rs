@@ -1,5 +1,7 @@
 //! What passes over a program ask of any statement.
 
+use std::collections::BTreeSet;
+
 use super::{Loop, Statement, ValueId};
 use crate::Extent;
 
@@ -30,6 +32,18 @@ impl Statement {
         }
     }
 
+    /// All the values from before it that it names.
+    pub(super) fn uses(&self) -> Vec<ValueId> {
+        let inside = if let Self::Loop(looped) = self { looped.outside_values() } else { Vec::new() };
+        [self.args(), inside].concat()
+    }
+
+    /// The loop that it is, if it is one, and all within that.
+    pub(super) fn loops(&self) -> Vec<&Loop> {
+        let Self::Loop(looped) = self else { return Vec::new() };
+        [looped].into_iter().chain(looped.body.iter().flat_map(Self::loops)).collect()
+    }
+
     /// The same statement, which is no loop, with another result and other arguments.
     pub(super) fn renamed(&self, result: ValueId, args: &[ValueId]) -> Self {
         match self.clone() {
@@ -52,6 +66,21 @@ impl Loop {
             carries: Vec::new(),
             body: Vec::new(),
             results: Vec::new(),
+            is_checkpointed: false,
         }
+    }
+
+    /// The values that it defines for its body and in it.
+    pub(super) fn own_values(&self) -> BTreeSet<ValueId> {
+        let given =
+            self.reads.iter().map(|read| read.element).chain(self.carries.iter().map(|it| it.current));
+        given.chain(self.body.iter().flat_map(Statement::results)).collect()
+    }
+
+    /// The values from before it that its iterations name.
+    pub(super) fn outside_values(&self) -> Vec<ValueId> {
+        let leaving = self.carries.iter().map(|it| it.next).chain(self.results.iter().map(|it| it.element));
+        let named: BTreeSet<_> = self.body.iter().flat_map(Statement::uses).chain(leaving).collect();
+        named.difference(&self.own_values()).copied().collect()
     }
 }

@@ -54,7 +54,7 @@ pub struct Schedule {
 pub enum Stage {
     /// Hyperplanes, one after another.
     Wavefront(Wavefront),
-    /// An ordinary loop, for cycles that no hyperplane orders. It binds an axis of every nest inside.
+    /// An ordinary loop, for cycles that no hyperplane orders and for checkpoints. It binds an axis of every nest inside.
     #[allow(missing_docs)]
     Loop { extent: Extent, body: Vec<Stage> },
 }
@@ -88,6 +88,8 @@ pub struct Ring {
     pub normal: Vec<i64>,
     /// How many hyperplanes are kept.
     pub window: usize,
+    /// Whether each chunk of a checkpointed loop uses it afresh, so that the first axis is not stored either.
+    pub is_per_chunk: bool,
 }
 
 /// One dimension of a buffer as stored.
@@ -101,6 +103,12 @@ pub struct Coordinate {
 }
 
 impl Stage {
+    /// The stages of each chunk, if this is a checkpointed loop.
+    pub fn chunk(&self, nests: &Nests) -> Option<&[Self]> {
+        let Self::Loop { extent, body } = self else { return None };
+        (nests.chunks_of(self.members()[0].nest)?.extent == *extent).then_some(body)
+    }
+
     /// Every member of every wavefront inside.
     pub fn members(&self) -> Vec<&Member> {
         match self {
@@ -186,8 +194,9 @@ impl Schedule {
             extent: Extent::Fixed(ring.window),
             wraps: true,
         };
-        let (skewed, rows): (Vec<_>, Vec<_>) =
-            (0..extents.len()).filter(|&axis| axis != ring.axis).partition(|&axis| ring.normal[axis] != 0);
+        let (skewed, rows): (Vec<_>, Vec<_>) = (usize::from(ring.is_per_chunk)..extents.len())
+            .filter(|&axis| axis != ring.axis)
+            .partition(|&axis| ring.normal[axis] != 0);
         [slot].into_iter().chain(skewed.into_iter().chain(rows).map(plain)).collect()
     }
 
@@ -196,6 +205,7 @@ impl Schedule {
         let mut ty = self.nests.buffers[buffer].ty.clone();
         if let Some(ring) = &self.rings[buffer] {
             ty.lists[ring.axis] = Extent::Fixed(ring.window);
+            ty.lists.drain(..usize::from(ring.is_per_chunk));
         }
         ty.elements(sizes)
     }

@@ -18,9 +18,10 @@ impl fmt::Display for Schedule {
         for (id, ring) in self.rings.iter().filter_map(|(id, ring)| Some((id, ring.as_ref()?))) {
             let slot = self.nests.show_affine(&dot(&ring.normal, &Affine::identity(ring.normal.len())));
             let name = &self.nests.buffers[id].name;
+            let reused = if ring.is_per_chunk { ", in each chunk anew" } else { "" };
             writeln!(
                 f,
-                "{id} {name:?} is a ring: slot ({slot}) mod {} replaces i{}",
+                "{id} {name:?} is a ring: slot ({slot}) mod {} replaces i{}{reused}",
                 ring.window, ring.axis
             )?;
         }

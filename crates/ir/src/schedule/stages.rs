@@ -28,8 +28,10 @@ fn stages(
     bound: &Bound,
 ) -> Vec<Stage> {
     let graph = Graph::new(group.iter().copied(), dependences.iter().copied());
+    let graph = if bound.is_empty() { graph.with_chunks_tied(nests) } else { graph };
+    let is_chunked = |cycle: &[NestId]| bound.is_empty() && nests.chunks_of(cycle[0]).is_some();
     let is_recurrent = |cycle: &[NestId]| cycle.len() > 1 || graph.is_recurrent(cycle[0]);
-    let is_total = |cycle: &[NestId]| nests.nests[cycle[0]].total().is_some();
+    let is_total = |cycle: &[NestId]| nests.nests[cycle[0]].total().is_some() && !is_chunked(cycle);
     let is_straight = |member: &Member| member.normal.iter().sum::<i64>() <= 1;
     let find = |group: &[NestId]| {
         hyperplane::find(nests, group, &within(group, dependences), bound)
@@ -56,7 +58,7 @@ fn stages(
         }
         let next = next.unwrap_or(0);
         let mut chosen = waiting[next].clone();
-        let mut wavefront = find(&chosen);
+        let mut wavefront = if is_chunked(&chosen) { None } else { find(&chosen) };
         if order == Order::Wavefront && wavefront.is_some() && is_recurrent(&chosen) {
             // A parallel nest stays only if a later recurrence joins: on its own it is one large product.
             let mut grown = chosen.clone();
@@ -64,6 +66,7 @@ fn stages(
                 let trial = [&grown[..], cycle].concat();
                 if trial.len() > MOST_MEMBERS
                     || is_total(cycle)
+                    || is_chunked(cycle)
                     || !is_ready(cycle, &grown)
                     || is_ready(cycle, &[])
                 {
@@ -104,6 +107,11 @@ fn sequential(
     dependences: &[&Dependence],
     bound: &Bound,
 ) -> Stage {
+    if let Some(chunks) = nests.chunks_of(cycle[0]).filter(|_| bound.is_empty()) {
+        let inner = cycle.iter().map(|&nest| (nest, vec![0])).collect();
+        let remaining = Vec::from_iter(dependences.iter().copied().filter(|d| d.point[0] == Affine::axis(0)));
+        return Stage::Loop { extent: chunks.extent, body: stages(order, nests, cycle, &remaining, &inner) };
+    }
     let classes = Classes::new(nests, cycle, dependences);
     let loop_along = |&class: &usize| {
         let mut inner = bound.clone();

@@ -19,7 +19,14 @@ impl Verify for Schedule {
                 "{consumer} reads {buffer} before {producer} writes it"
             );
             if let Some(ring) = &self.rings[buffer] {
-                let lag = position(&stages, producer).and_then(|at| outermost(&stages[at]).lag(&dependence));
+                let mut stage = position(&stages, producer).map(|at| &stages[at]);
+                if ring.is_per_chunk {
+                    let body = stage
+                        .and_then(|stage| stage.chunk(&self.nests))
+                        .filter(|_| dependence.point[0] == Affine::axis(0));
+                    stage = body.and_then(|body| Some(&body[position(body, producer)?]));
+                }
+                let lag = stage.and_then(|stage| outermost(stage, ring.is_per_chunk.into()).lag(&dependence));
                 ensure!(
                     lag.is_some_and(|lag| lag < ring.window as i64),
                     "{buffer} is overwritten before {consumer} reads it"

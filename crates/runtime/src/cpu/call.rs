@@ -1,9 +1,11 @@
 //! Everything that calls of one size need, allocated and compiled ahead of them.
 
+use std::ops::Range;
 use std::time::Instant;
 
 use wavefold_ir::nests::{BufferId, BufferKind};
 use wavefold_ir::program::{InputId, OutputId};
+use wavefold_ir::schedule::Stage;
 use wavefold_ir::{Arena, Sizes};
 
 use super::crew::Crew;
@@ -46,6 +48,8 @@ pub struct Call {
     lodgers: Vec<Lodger>,
     memory: Memory,
     crews: Vec<Crew>,
+    /// Consecutive crews, and for how many chunks they run.
+    rounds: Vec<(Range<usize>, usize)>,
     helpers: Hired,
     handover_work: usize,
 }
@@ -69,18 +73,38 @@ impl Call {
 
         let mut storage = Storage::new(schedule, sizes, executor.vectors, &executor.constants.is_packed);
         let stages = stages.iter().filter(|stage| !storage.absorb(stage, |buffer| is_written[buffer]));
-        let stages: Vec<_> = stages.map(|stage| Freedom::new(stage, schedule, sizes)).collect();
-        let shifts = tuning.shifts(&stages);
+        let outermost: Vec<_> = stages.collect();
+        let is_plain = |stage: &Stage| stage.chunk(&schedule.nests).is_none();
+        let (mut stages, mut shifts, mut rounds, mut times) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for group in outermost.chunk_by(|a, b| is_plain(a) && is_plain(b)) {
+            let (inner, chunks) = match group[0] {
+                Stage::Loop { extent, body } if !is_plain(group[0]) => {
+                    (body.iter().collect(), extent.get(sizes))
+                }
+                _ => (group.to_vec(), 1),
+            };
+            let own = Vec::from_iter(inner.into_iter().map(|stage| Freedom::new(stage, schedule, sizes)));
+            let first = shifts.len();
+            for cuts in tuning.shifts(&own) {
+                // What any stage of a loop touches is alive throughout it.
+                times.extend(cuts.iter().map(|_| if chunks > 1 { first } else { shifts.len() }));
+                shifts.push(cuts);
+            }
+            rounds.push((first..shifts.len(), chunks));
+            stages.extend(own);
+        }
         for (stage, cut) in stages.iter().zip(shifts.iter().flatten()) {
             // A track may be this many hyperplanes further ahead of its readers.
             for buffer in stage.handed_over() {
                 storage.windows[buffer] += cut.turns * cut.steps - 1;
             }
         }
-        let shift_of_each =
-            shifts.iter().enumerate().flat_map(|(shift, cuts)| cuts.iter().map(move |_| shift));
-        let lodgers =
-            if purpose == Purpose::Run { lodge(shift_of_each.zip(&stages), &storage) } else { Vec::new() };
+        let lodgers = if purpose == Purpose::Run {
+            lodge(times.into_iter().zip(&stages), &storage)
+        } else {
+            Vec::new()
+        };
 
         let lengths: Arena<_, _> = buffers.ids().map(|buffer| storage.elements(buffer)).collect();
         let temporaries = buffers.iter().map(|(id, buffer)| {
@@ -104,6 +128,7 @@ impl Call {
             lodgers,
             memory,
             crews,
+            rounds,
             helpers,
             handover_work: tuning.handover_work,
         })
@@ -205,16 +230,22 @@ impl Call {
             self.memory[buffer] = self.memory[host].part(start, self.lengths[buffer]);
         }
         let helpers = self.helpers.get(self.threads() - 1)?;
-        let context = Context {
+        let mut context = Context {
             sizes: &self.sizes,
             memory: &self.memory,
             vectors: self.executor.vectors,
             handover_work: self.handover_work,
             is_timed,
-            repeat: 0,
+            chunk: 0,
         };
         let _flush = Flush::begin();
-        self.crews.iter_mut().try_for_each(|crew| crew.run(helpers, &context))
+        for (crews, chunks) in &self.rounds {
+            for chunk in 0..*chunks {
+                context.chunk = chunk as i64;
+                self.crews[crews.clone()].iter_mut().try_for_each(|crew| crew.run(helpers, &context))?;
+            }
+        }
+        Ok(())
     }
 }
 

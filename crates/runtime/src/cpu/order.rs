@@ -23,6 +23,10 @@ pub(super) struct Loops<'a> {
     pub outer: Vec<usize>,
     /// The axes that tell its tracks apart.
     pub tracks: Vec<usize>,
+    /// The axis of the checkpointed loop around it, which the call itself runs.
+    pub chunks: Option<usize>,
+    /// The temporaries that it writes. Exports are read only after its stage, or in a later chunk.
+    temporaries: Vec<BufferId>,
     /// The lengths of `along` and of the sweep.
     pub rows: usize,
     pub steps: usize,
@@ -43,6 +47,8 @@ impl<'a> Loops<'a> {
             along,
             outer,
             tracks,
+            chunks: schedule.nests.chunks_of(member.nest).map(|_| 0),
+            temporaries: written(nest).filter(|&buffer| schedule.nests.is_temporary(buffer)).collect(),
             rows: along.map_or(1, length),
             steps: member.sweep.map_or(1, length),
             varying: nest.varying_axes(),
@@ -55,7 +61,7 @@ impl<'a> Loops<'a> {
     }
 
     fn writes(&self, buffer: BufferId) -> bool {
-        self.nest.writes.iter().any(|write| write.target.buffer == buffer)
+        self.temporaries.contains(&buffer)
     }
 
     pub fn reads(&self) -> impl Iterator<Item = &'a Access> + use<'a> {
@@ -66,6 +72,10 @@ impl<'a> Loops<'a> {
     pub fn is_carry(&self, access: &Access) -> bool {
         self.writes(access.buffer) && self.tracks.iter().all(|&axis| shift(access, axis) == Some(0))
     }
+}
+
+fn written(nest: &Nest) -> impl Iterator<Item = BufferId> {
+    nest.writes.iter().map(|write| write.target.buffer)
 }
 
 /// How far ahead of the reader's own point a temporary of the same nest is read.
@@ -109,7 +119,13 @@ impl<'a> Freedom<'a> {
                 };
             }
         }
-        let work = members.iter().map(|loops| work(loops.nest, sizes)).fold(0, usize::saturating_add);
+        let work = members
+            .iter()
+            .map(|loops| {
+                work(loops.nest, sizes)
+                    / loops.chunks.map_or(1, |axis| loops.nest.axes[axis].extent.get(sizes))
+            })
+            .fold(0, usize::saturating_add);
         let tracks = members.iter().map(|loops| {
             loops
                 .tracks
@@ -136,7 +152,9 @@ impl<'a> Freedom<'a> {
     /// Whether it reads what an earlier stage writes.
     pub fn needs(&self, earlier: &Self) -> bool {
         let mut reads = self.members.iter().flat_map(Loops::reads);
-        reads.any(|access| earlier.members.iter().any(|loops| loops.writes(access.buffer)))
+        reads.any(|access| {
+            earlier.members.iter().flat_map(|loops| written(loops.nest)).any(|it| it == access.buffer)
+        })
     }
 
     /// The buffers that one of its tracks writes and another reads.

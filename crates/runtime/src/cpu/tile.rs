@@ -22,8 +22,8 @@ pub(super) struct Context<'a> {
     pub vectors: Vectors,
     pub handover_work: usize,
     pub is_timed: bool,
-    /// The index of the loop that the call itself runs around the stage, if it does.
-    pub repeat: i64,
+    /// The index of the checkpointed loop around the stage, if there is one.
+    pub chunk: i64,
 }
 
 pub(super) struct Tile {

@@ -20,6 +20,8 @@ pub(super) struct Worker {
     parts: Vec<Part>,
     /// A stage of totals has this instead of parts.
     adder: Option<Adder>,
+    /// As in [`Loops`].
+    chunks: Option<usize>,
 }
 
 /// Its share of one member.
@@ -42,8 +44,13 @@ struct Job<'a> {
 
 impl Worker {
     pub fn new(stage: &Freedom, cut: Cut, storage: &Storage) -> Result<Self> {
+        let chunks = stage.members[0].chunks;
         if stage.sums() {
-            return Ok(Self { parts: Vec::new(), adder: Some(Adder::new(stage, cut.workers, storage)?) });
+            return Ok(Self {
+                parts: Vec::new(),
+                adder: Some(Adder::new(stage, cut.workers, storage)?),
+                chunks,
+            });
         }
         let part = |loops: &Loops| {
             let rows = loops.rows.div_ceil(cut.slices);
@@ -60,7 +67,7 @@ impl Worker {
             let (member, tracks, outer) = (loops.member.clone(), loops.tracks.clone(), loops.outer.clone());
             Ok(Part { member, tile, lengths, tracks, outer, rows: loops.rows, points })
         };
-        Ok(Self { parts: stage.members.iter().map(part).collect::<Result<_>>()?, adder: None })
+        Ok(Self { parts: stage.members.iter().map(part).collect::<Result<_>>()?, adder: None, chunks })
     }
 
     pub fn scratch_bytes(&self) -> usize {
@@ -84,11 +91,15 @@ impl Worker {
                 Ok(())
             });
         }
+        if let Some(axis) = self.chunks {
+            self.parts.iter_mut().for_each(|part| part.tile.point[axis] = context.chunk);
+        }
+        let depth = usize::from(self.chunks.is_some());
         let hyperplanes = self.parts.iter().map(Part::hyperplanes).max().unwrap_or(0);
         team.work(hyperplanes, |ticket| {
             let multiplier =
                 Multiplier { vectors: &context.vectors, assistants, handover_work: context.handover_work };
-            self.visit(&team.stage, 0, 0, &mut Job { ticket, multiplier, context }).map(drop)
+            self.visit(&team.stage, depth, 0, &mut Job { ticket, multiplier, context }).map(drop)
         })
     }
 

@@ -1,26 +1,28 @@
 //! Finds the values that gradients flow through.
 
+use std::collections::BTreeSet;
+
 use petgraph::graphmap::DiGraphMap;
 use petgraph::visit::{Dfs, Reversed};
 
 use super::operations::passes_gradient;
-use crate::Arena;
 use crate::program::{Program, Statement, ValueId};
 
-/// Whether each value changes smoothly with one of the sources, and one of the sinks with it.
+/// The values that change smoothly with one of the sources, and one of the sinks with them.
 pub(super) fn active_values(
     program: &Program,
     sources: impl Iterator<Item = ValueId>,
     sinks: impl Iterator<Item = ValueId>,
-) -> Arena<ValueId, bool> {
+) -> BTreeSet<ValueId> {
     let mut flows = DiGraphMap::<ValueId, ()>::from_edges(edges(&program.body));
     program.values.ids().for_each(|value| _ = flows.add_node(value));
     let (mut forward, mut backward) = (Dfs::empty(&flows), Dfs::empty(Reversed(&flows)));
     (forward.stack, backward.stack) = (sources.collect(), sinks.collect());
     while forward.next(&flows).is_some() {}
     while backward.next(Reversed(&flows)).is_some() {}
-    let is_active = |value| forward.discovered.contains(&value) && backward.discovered.contains(&value);
-    program.values.ids().map(is_active).collect()
+    let is_active =
+        |value: &ValueId| forward.discovered.contains(value) && backward.discovered.contains(value);
+    program.values.ids().filter(is_active).collect()
 }
 
 fn edges(body: &[Statement]) -> Vec<(ValueId, ValueId)> {

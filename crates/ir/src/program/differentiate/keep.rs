@@ -20,16 +20,13 @@ pub(super) struct Mirror {
     pub own: BTreeSet<ValueId>,
     /// The backward loop's names for some of those. They are defined when it closes.
     twins: BTreeMap<ValueId, ValueId>,
+    /// How many loops are open in its body.
+    depth: usize,
 }
 
 impl Mirror {
-    pub fn new(forward: &Loop) -> Self {
-        let given =
-            forward.reads.iter().map(|read| read.element).chain(forward.carries.iter().map(|it| it.current));
-        Self {
-            own: given.chain(forward.body.iter().flat_map(Statement::results)).collect(),
-            twins: BTreeMap::new(),
-        }
+    pub fn new(forward: &Loop, depth: usize) -> Self {
+        Self { own: forward.own_values(), twins: BTreeMap::new(), depth }
     }
 }
 
@@ -39,8 +36,9 @@ impl Backward {
         let Some(at) = self.mirrors.iter().rposition(|mirror| mirror.own.contains(&value)) else {
             return value;
         };
+        let depth = self.mirrors[at].depth;
         *self.mirrors[at].twins.entry(value).or_insert_with(|| {
-            let twin = self.out.define_at(at + 1, self.out.ty(value).clone());
+            let twin = self.out.define_at(depth, self.out.ty(value).clone());
             self.out.program.values[twin].label = self.out.program.values[value].label.clone();
             twin
         })
@@ -76,7 +74,7 @@ impl Backward {
     }
 
     /// The forward list that holds a value for every iteration.
-    fn list_of(&mut self, forward: &mut Loop, element: ValueId) -> ValueId {
+    pub(super) fn list_of(&mut self, forward: &mut Loop, element: ValueId) -> ValueId {
         if let Some(known) =
             forward.reads.iter().chain(&forward.results).find(|known| known.element == element)
         {

@@ -1,6 +1,7 @@
 //! Moves work on weights out of all loops, as maps over the layers that it differs by.
 //!
 //! A cell that transposes its matrix would otherwise need that matrix's gradient at every step, and not once.
+//! Data that differ by iteration are only ever rearranged ahead: arithmetic on them must stay behind its guards.
 
 use std::collections::HashMap;
 
@@ -8,15 +9,20 @@ use super::writer::Writer;
 use crate::program::{Elements, Loop, Program, Statement, ValueId};
 use crate::{Affine, Extent, Op};
 
-pub(super) fn lift(mut program: Program) -> Program {
+/// If `time` is to be cut into chunks, views leave all other loops too.
+pub(super) fn lift(mut program: Program, time: Option<Extent>) -> Program {
     let body = std::mem::take(&mut program.body);
-    let lifted = program.inputs.values().map(|input| (input.value, Lifted::whole(input.value))).collect();
-    let mut lifter = Lifter { out: Writer::new(program), lifted, loops: Vec::new() };
+    let inputs = program.inputs.values();
+    let lifted = inputs.map(|input| (input.value, Lifted::whole(input.value, input.is_weight))).collect();
+    let mut lifter = Lifter { out: Writer::new(program), lifted, loops: Vec::new(), time };
     for mut statement in body {
+        let is_weight = statement.uses().iter().all(|value| lifter.lifted[value].is_weight);
         if let Statement::Loop(looped) = &mut statement {
             lifter.iteration(looped);
         }
-        lifter.lifted.extend(statement.results().into_iter().map(|value| (value, Lifted::whole(value))));
+        lifter
+            .lifted
+            .extend(statement.results().into_iter().map(|value| (value, Lifted::whole(value, is_weight))));
         lifter.out.push(statement);
     }
     lifter.out.finish(Vec::new())
@@ -27,11 +33,13 @@ pub(super) fn lift(mut program: Program) -> Program {
 struct Lifted {
     list: ValueId,
     loops: Vec<usize>,
+    /// Whether it is made of weights alone.
+    is_weight: bool,
 }
 
 impl Lifted {
-    fn whole(list: ValueId) -> Self {
-        Self { list, loops: Vec::new() }
+    fn whole(list: ValueId, is_weight: bool) -> Self {
+        Self { list, loops: Vec::new(), is_weight }
     }
 }
 
@@ -41,11 +49,12 @@ struct Lifter {
     lifted: HashMap<ValueId, Lifted>,
     /// The extent of each open loop, and the reads that it gains.
     loops: Vec<(Extent, Vec<Elements>)>,
+    time: Option<Extent>,
 }
 
 impl Lifter {
     fn iteration(&mut self, looped: &mut Loop) {
-        for read in looped.reads.iter().filter(|_| matches!(looped.extent, Extent::Fixed(_))) {
+        for read in looped.reads.iter().filter(|_| Some(looped.extent) != self.time) {
             if let Some(mut lifted) = self.lifted.get(&read.list).cloned() {
                 lifted.loops.push(self.loops.len());
                 self.lifted.insert(read.element, lifted);
@@ -59,7 +68,7 @@ impl Lifter {
             }
             Statement::Tensor { result, op: op @ Op::Constant(..), .. } => {
                 let copy = self.out.apply(op.clone(), &[]);
-                self.lifted.insert(*result, Lifted::whole(copy));
+                self.lifted.insert(*result, Lifted::whole(copy, true));
                 true
             }
             Statement::Tensor { .. } | Statement::View { .. } => self.move_out(statement).is_none(),
@@ -74,8 +83,14 @@ impl Lifter {
             statement.args().iter().map(|arg| self.lifted.get(arg).cloned()).collect::<Option<_>>()?;
         let loops =
             Vec::from_iter((0..self.loops.len()).filter(|at| args.iter().any(|arg| arg.loops.contains(at))));
-        (loops.len() < self.loops.len()).then_some(())?;
         let extents = Vec::from_iter(loops.iter().map(|&at| self.loops[at].0));
+        let pays = loops.len() < self.loops.len() && extents.iter().all(|it| matches!(it, Extent::Fixed(_)));
+        let moves = match statement {
+            Statement::View { .. } => pays || self.time.is_some(),
+            Statement::Tensor { op: Op::Rearrange(_) | Op::Slice { .. } | Op::Concat, .. } => pays,
+            _ => pays && args.iter().all(|arg| arg.is_weight || arg.loops.is_empty()),
+        };
+        moves.then_some(())?;
         let axis = |at: &usize| Affine::axis(loops.partition_point(|other| other < at));
         let spread =
             |arg: &Lifted| self.out.reindex(arg.list, extents.clone(), arg.loops.iter().map(axis).collect());
@@ -96,7 +111,8 @@ impl Lifter {
             self.loops[at].1.push(Elements { list, element });
             element
         });
-        self.lifted.insert(result, Lifted { list: whole, loops });
+        self.lifted
+            .insert(result, Lifted { list: whole, loops, is_weight: args.iter().all(|arg| arg.is_weight) });
         Some(())
     }
 }

@@ -35,6 +35,11 @@ impl Backward {
             arriving.into_iter().map(|(value, (d, own))| (value, self.out.guarded(d, &own, &guards)));
         let (arriving, outside): (BTreeMap<_, _>, _) =
             (arriving.collect(), std::mem::take(&mut self.cotangents));
+        if forward.is_checkpointed {
+            let gradients = self.chunks(forward, &arriving);
+            self.cotangents = outside;
+            return gradients.into_iter().for_each(|(value, d)| self.contribute(value, d, &guards));
+        }
         let open = self.write_body(forward, &arriving);
         self.cotangents = outside;
         self.close(forward, open, &guards);
@@ -48,7 +53,7 @@ impl Backward {
         let is_scan = !carries.is_empty();
         let mut open = Open { looped, is_scan, from_zeros: Vec::new(), lasts: Vec::new(), terms: Vec::new() };
         self.out.open(is_scan);
-        self.mirrors.push(Mirror::new(forward));
+        self.mirrors.push(Mirror::new(forward, self.out.depth()));
         let currents = Vec::from_iter(carries.iter().map(|carry| {
             let current = self.out.define(self.out.ty(carry.next).clone());
             self.contribute(carry.next, current, &[]);
@@ -145,15 +150,18 @@ impl Backward {
 
     /// Closes the backward loop, and hands on what leaves it.
     fn close(&mut self, forward: &mut Loop, mut open: Open, guards: &[ValueId]) {
-        let mut collected = BTreeSet::new();
+        let mut collected =
+            BTreeSet::from_iter(open.terms.iter().flat_map(|(_, term, _)| &term.factors).copied());
         for (_, term, _) in &mut open.terms {
             for guard in &mut term.guards {
-                if self.out.is_local(*guard) || !self.out.ty(*guard).lists.is_empty() {
+                if self.out.is_local(*guard)
+                    || !self.out.ty(*guard).lists.is_empty()
+                    || collected.contains(guard)
+                {
                     *guard = self.out.spread(*guard, &term.levels);
                     collected.insert(*guard);
                 }
             }
-            collected.extend(&term.factors);
         }
         let (Open { mut looped, is_scan, from_zeros, lasts, terms }, body) = (open, self.out.close());
         let (again, reads) = self.define_twins(forward);

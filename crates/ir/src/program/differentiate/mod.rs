@@ -5,6 +5,8 @@
 //! becomes one large [`Total`](super::Total) after the loops.
 
 mod activity;
+mod checkpoint;
+mod copy;
 mod keep;
 mod layouts;
 mod lift;
@@ -16,10 +18,11 @@ mod writer;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use self::checkpoint::{Cause, Obstacle};
 use self::terms::{Cotangent, Term};
 use self::writer::Writer;
 use super::{Input, InputId, Output, OutputId, Program, Statement, Summand, ValueId};
-use crate::{Arena, Verify};
+use crate::{Extent, SizeId, Verify};
 
 /// Which gradients a program should return.
 #[derive(Clone, Debug)]
@@ -28,19 +31,25 @@ pub struct Derivative {
     pub seeds: Vec<(OutputId, Option<String>)>,
     /// The inputs and weights whose gradients become new outputs of these names.
     pub wanted: Vec<(InputId, String)>,
+    /// A size along which only a few states are kept, and all else is computed again.
+    pub checkpoint: Option<SizeId>,
 }
 
 /// Adds the backward pass to a verified program. Its inputs and outputs keep their ids.
-pub fn differentiate(program: &Program, derivative: &Derivative) -> Program {
-    let mut program = lift::lift(program.clone()).verified_after("lift");
+pub fn differentiate(program: &Program, derivative: &Derivative) -> Result<Program, Obstacle> {
+    let time = derivative.checkpoint.map(|size| checkpoint::time_of(program, size)).transpose()?;
+    let mut program = lift::lift(program.clone(), time.map(Extent::Named)).verified_after("lift");
+    if let Some(time) = time {
+        program = checkpoint::cut(&program, time)?.verified_after("checkpoint");
+    }
     let sources = derivative.wanted.iter().map(|&(input, _)| program.inputs[input].value);
     let sinks = derivative.seeds.iter().map(|&(output, _)| program.outputs[output].value);
-    let is_active = activity::active_values(&program, sources, sinks);
+    let active = activity::active_values(&program, sources, sinks);
     program.is_gradient = true;
     let mut forward = std::mem::take(&mut program.body);
     let mut pass = Backward {
         out: Writer::new(program),
-        is_active,
+        active,
         cotangents: BTreeMap::new(),
         mirrors: Vec::new(),
         exact: BTreeSet::new(),
@@ -54,14 +63,14 @@ pub fn differentiate(program: &Program, derivative: &Derivative) -> Program {
         let value = pass.take_or_zeros(pass.out.program.inputs[*input].value);
         pass.out.program.outputs.push(Output { name: name.clone(), value });
     }
-    pass.out.finish([pass.ahead, forward].concat()).verified_after("differentiate")
+    Ok(pass.out.finish([pass.ahead, forward].concat()).verified_after("differentiate"))
 }
 
 /// The backward pass in the making.
 struct Backward {
     out: Writer,
-    /// Whether each forward value lies between a wanted input and a seeded output.
-    is_active: Arena<ValueId, bool>,
+    /// The forward values that lie between a wanted input and a seeded output.
+    active: BTreeSet<ValueId>,
     /// What the statements seen so far contribute to the gradient of each forward value.
     cotangents: BTreeMap<ValueId, Cotangent>,
     /// One for each forward loop that is being mirrored, outermost first.
@@ -74,7 +83,7 @@ struct Backward {
 
 impl Backward {
     fn is_active(&self, value: ValueId) -> bool {
-        self.is_active.get(value) == Some(&true)
+        self.active.contains(&value)
     }
 
     fn seed(&mut self, output: OutputId, name: Option<&str>) {

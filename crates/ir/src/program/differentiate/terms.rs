@@ -8,6 +8,9 @@ use super::writer::Writer;
 use crate::program::{Statement, Summand, Total, ValueId, View};
 use crate::{Binary, Extent, Op, Type};
 
+/// A list with more elements than this for each piece is not stacked from them, which would name every zero.
+const SPARSEST_STACK: usize = 32;
+
 /// The contributions to one gradient.
 #[derive(Default)]
 pub(super) struct Cotangent {
@@ -124,6 +127,14 @@ impl Writer {
     fn assemble(&mut self, mut pieces: Vec<Piece>, ty: &Type, pending: &[ValueId]) -> Vec<ValueId> {
         let (mut wholes, element) = (Vec::new(), ty.element());
         let length = if let Some((Extent::Fixed(length), _)) = element { length } else { ty.shape.width() };
+        if element.is_some() && length > SPARSEST_STACK * pieces.len() {
+            let place = |Piece { start, value, guards }| {
+                let value = self.guarded(value, &guards, pending);
+                let alone = self.view(View::Stack, &[value]);
+                self.placed(alone, (start as i64).into(), ty)
+            };
+            return pieces.into_iter().map(place).collect();
+        }
         let zeros = |out: &mut Self, count: usize| match &element {
             _ if count == 0 => Vec::new(),
             Some((_, element)) => vec![out.filled(0.0, element); count],

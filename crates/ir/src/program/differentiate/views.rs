@@ -49,6 +49,18 @@ impl Backward {
             ([_], [index], _) if followed[0].is_none() && (index.clone() - Affine::axis(0)).is_uniform() => {
                 self.out.placed(d, index.clone() - Affine::axis(0), &ty)
             }
+            (&[count, length], [index], Some(&all))
+                if *index == Affine::axis(0).times(length) + Affine::axis(1)
+                    && self.out.product(count, length) == all =>
+            {
+                self.out.flatten(d)
+            }
+            (&[all], [outer, inner], Some(&count))
+                if (outer.clone(), inner.clone()) == Affine::axis(0).divided(ty.lists[1])
+                    && self.out.product(count, ty.lists[1]) == all =>
+            {
+                self.out.split(d, count, ty.lists[1])
+            }
             _ => {
                 let term = self.out.gathered_back(d, extents, index, &followed, &ty);
                 let term = Term { guards: guards.to_vec(), ..term };
@@ -71,7 +83,7 @@ impl Backward {
 
 impl Writer {
     /// A list of this type with some elements from `start` on, and zeros around them.
-    fn placed(&mut self, mut items: ValueId, start: Affine, ty: &Type) -> ValueId {
+    pub fn placed(&mut self, mut items: ValueId, start: Affine, ty: &Type) -> ValueId {
         let (length, element) = ty.element().expect("it is a list");
         for (count, is_before) in [(self.extent(start), true), (length, false)] {
             if count != Extent::Fixed(0) {

@@ -163,6 +163,29 @@ impl Writer {
         self.reindex(list, order.iter().map(|&old| self.ty(list).lists[old]).collect(), index)
     }
 
+    /// The same lists with one level moved in or out.
+    pub fn move_level(&mut self, list: ValueId, from: usize, to: usize) -> ValueId {
+        let mut order = Vec::from_iter((0..=from.max(to)).filter(|&level| level != from));
+        order.insert(to, from);
+        self.permute(list, &order)
+    }
+
+    /// A list as so many consecutive lists of this length.
+    pub fn split(&mut self, list: ValueId, count: Extent, length: Extent) -> ValueId {
+        self.reindex(list, vec![count, length], vec![Affine::axis(0).times(length) + Affine::axis(1)])
+    }
+
+    /// The two outer levels of a list as one.
+    pub fn flatten(&mut self, lists: ValueId) -> ValueId {
+        let [count, length] = [0, 1].map(|level| self.ty(lists).lists[level]);
+        let all = self.product(count, length);
+        self.reindex(lists, vec![all], <[_; 2]>::from(Affine::axis(0).divided(length)).into())
+    }
+
+    pub fn product(&mut self, a: Extent, b: Extent) -> Extent {
+        self.program.formulas.product(&mut self.program.sizes, a, b)
+    }
+
     /// The length that is this sum of sizes, or 0 if that is negative.
     pub fn extent(&mut self, sum: Affine) -> Extent {
         self.program.formulas.quotient(&mut self.program.sizes, sum, 1)

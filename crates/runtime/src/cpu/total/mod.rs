@@ -57,7 +57,8 @@ impl Pieces {
         // Routes then move along the innermost sum by additions.
         let innermost = (loops.nest.levels()..loops.nest.axes.len()).next_back();
         let member = Member { sweep: innermost, ..loops.member.clone() };
-        let loops = Loops { along: None, ..Loops::new(&member, storage.schedule, storage.sizes) };
+        let mut loops = Loops::new(&member, storage.schedule, storage.sizes);
+        loops.along = None;
         let terms = Terms::new(&loops, storage);
         let (shape, largest, smallest) = match &total.summand {
             Summand::Outer(shape) => (shape.as_matrix().expect("verified"), LARGEST_PIECE, SMALLEST_PIECE),

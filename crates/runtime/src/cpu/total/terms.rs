@@ -20,8 +20,7 @@ pub(super) struct Terms {
     elements: usize,
     point: Vec<i64>,
     lengths: Vec<usize>,
-    /// The axis along which the call repeats the stage, if it does.
-    repeated: Option<usize>,
+    chunks: Option<usize>,
     /// The axes that tell sums apart, those that terms are scattered along, and those summed over.
     kept: Vec<usize>,
     places: Range<usize>,
@@ -50,7 +49,7 @@ impl<'call> Term<'_, 'call> {
 impl Terms {
     /// The sweep of `loops` is the innermost axis that is summed over.
     pub fn new(loops: &Loops, storage: &Storage) -> Self {
-        let (nest, bound) = (loops.nest, &loops.member.bound);
+        let nest = loops.nest;
         let (total, args) = nest.total().expect("the stage holds only totals");
         let reads = args.iter().map(|&arg| &nest.cell[arg]).map(|read| {
             (Route::new(read.source().expect("totals sum reads"), loops, storage), read.shape.elements())
@@ -67,8 +66,8 @@ impl Terms {
             elements: nest.cell[nest.writes[0].value].shape.elements(),
             point: vec![0; nest.axes.len()],
             lengths: nest.axes.iter().map(|axis| axis.extent.get(storage.sizes)).collect(),
-            repeated: bound.first().copied(),
-            kept: (0..total.kept).filter(|axis| !bound.contains(axis)).collect(),
+            chunks: loops.chunks,
+            kept: (0..total.kept).filter(|axis| Some(*axis) != loops.chunks).collect(),
             places: total.kept..total.levels(),
             summed: total.levels()..nest.axes.len(),
         }
@@ -91,7 +90,7 @@ impl Terms {
 
     /// Visits its terms in order, but for those with a guard of 0.
     pub fn each<'call>(&mut self, context: &'call Context, mut visit: impl FnMut(Term<'_, 'call>)) {
-        self.repeated.inspect(|&axis| self.point[axis] = context.repeat);
+        self.chunks.inspect(|&axis| self.point[axis] = context.chunk);
         let innermost = self.summed.clone().next_back();
         let steps = innermost.map_or(1, |axis| self.lengths[axis]);
         let (mut done, all) = (0, self.lengths[self.summed.clone()].iter().product());

@@ -1,0 +1,111 @@
+//! Gradients that keep only a few states, against those that keep all.
+
+mod common;
+mod levels;
+
+use common::gallery::noise;
+use common::random::{random_linear, random_nests, random_stack};
+use common::suites::stack_options;
+use common::trial::Trial;
+use levels::{Case, order};
+use wavefold::models::{Direction, Kind, Stack};
+use wavefold::{Array, Arrays, Gradient, IntTensor, Io, List, Model, Tensor, dims};
+
+type Seq = List<Tensor>;
+type Define = fn(Seq) -> Seq;
+
+/// Fails unless checkpoints change no result, in the interpreter or on the CPU. False if they are refused.
+fn agrees(trial: &Trial) -> bool {
+    let Ok(saving) = trial.gradient_with(|all| all.checkpoint("length")) else { return false };
+    let [got, want] = [&saving, &trial.gradient()].map(|it| it.model.interpret(&it.inputs).unwrap());
+    assert!(got.relative_error(&want) < 1e-6, "{trial}: {got:?} is not {want:?}");
+    let case = Case::new((saving.model, saving.inputs));
+    assert_eq!(order::check(&case.schedule, &case.sizes).and_then(|()| case.compare()), Ok(()), "{trial}");
+    true
+}
+
+#[test]
+fn every_length_gives_the_same_gradients() {
+    for length in [0, 1, 2, 3, 4, 5, 9, 10, 11] {
+        assert!(agrees(&Trial::of_kind(Kind::Lstm, [2, 3, length, 2])));
+    }
+}
+
+#[test]
+fn forward_stacks_may_be_ragged_reset_and_dropped_out() {
+    let mut accepted = 0;
+    for stack in stack_options(8) {
+        let mut trial = Trial::of_stack(&stack.dropout(0.25), 3, 11);
+        if trial.model.inputs().iter().any(|port| port.name == "seed") {
+            trial.inputs.insert("seed", Array::new([], [5.0]).unwrap());
+        }
+        accepted += usize::from(agrees(&trial));
+    }
+    // Three kinds of forward stack in three shapes, and the two alternating ones that have a single layer.
+    assert_eq!(accepted, 11);
+}
+
+#[test]
+fn random_models_are_refused_or_give_the_same_gradients() {
+    let accepted = |generate: fn(u64) -> (Model, Arrays), count: u64| {
+        (0..count).filter(|&seed| agrees(&Trial::new(format!("seed {seed}"), generate(seed)))).count()
+    };
+    assert_eq!(accepted(random_stack, 4), 4);
+    assert!(accepted(|seed| random_linear(seed, [2, 3, 8]), 12) >= 4);
+    assert!(accepted(random_nests, 100) >= 10);
+}
+
+#[test]
+fn given_lists_may_be_shifted_reversed_and_counted() {
+    let model = Model::trace(|io| {
+        let rows: List<List<IntTensor>> = io.input("symbols", dims!["batch", "length"]);
+        let gains: Seq = io.input("gains", dims!["length", 3]);
+        let table: Seq = io.weight("table", &noise("table", &[4, 3]));
+        let losses = rows.map(|symbols| {
+            let pairs = symbols.skip_last(1).zip(symbols.slice(1..)).zip(gains.reverse().slice(1..));
+            let start = (gains.first(), Tensor::zeros([1]));
+            let (_, sum) = pairs.enumerate().fold(start, |(h, sum), (step, ((symbol, next), gain))| {
+                let h = (h * gain + table.get(symbol)).tanh();
+                (h, sum + (h * table.get(next)).row_sum() * step.to_float())
+            });
+            sum / symbols.length().to_float()
+        });
+        io.output("losses", losses);
+    });
+    let symbols = Array::from_fn([2, 12], |at| (at * 7 % 11 % 4) as f32);
+    let inputs = Arrays::from([("symbols", symbols), ("gains", noise("gains", &[12, 3]))]);
+    assert!(agrees(&Trial::new("next symbol", (model.unwrap(), inputs))));
+}
+
+#[test]
+fn refusals_name_the_cause_and_the_line() {
+    let refusal = |define: Define| {
+        let trace = |io: &Io| io.output("ys", define(io.input("xs", dims!["length", 2])));
+        let gradient = Gradient::of_outputs(["ys"]).inputs(["xs"]).checkpoint("length");
+        Model::trace(trace).unwrap().gradient(&gradient).unwrap_err().to_string()
+    };
+    fn sums(xs: Seq) -> (Tensor, Seq) {
+        xs.scan(Tensor::zeros([2]), |sum, x| (sum + x, sum))
+    }
+    let line = line!();
+    let cases: [(Define, &str, u32); 5] = [
+        (|xs| sums(sums(xs).1.reverse()).1, "a list is reversed, shifted or cut along it", line + 2),
+        (|xs| xs.dilated_scan(2, xs.first(), |h, x| (h + x, h)), "a scan over it is dilated", line + 3),
+        (|xs| List::stack([sums(xs).1.get(1.into())]), "is needed whole", line + 4),
+        (|xs| xs.scan(sums(xs).0, |h, x| (h + x, h)).1, "known only after its last step", line - 2),
+        (|xs| xs.map(|x| x.tanh()), "no scan or fold runs over it", 0),
+    ];
+    for (define, cause, line) in cases {
+        let message = refusal(define);
+        assert!(
+            message.starts_with("cannot checkpoint over `length`: ") && message.contains(cause),
+            "{message}"
+        );
+        assert!(line == 0 || message.contains(&format!("at {}:{line}:", file!())), "{message}");
+    }
+
+    let both_ways = Trial::of_stack(&Stack::new(Kind::Gru, 3, 2).direction(Direction::Bidirectional), 2, 4);
+    let refusal = |size| both_ways.gradient_with(|all| all.checkpoint(size)).err().unwrap().to_string();
+    assert!(refusal("length").contains("reversed"));
+    assert_eq!(refusal("time"), "unknown run-time size `time`; the model has `length`, `batch`");
+}
