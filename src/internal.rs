@@ -8,7 +8,7 @@ use wavefold_ir::program::{InputId, Program};
 
 pub use crate::files::Pending;
 pub use crate::import::Imported;
-pub use crate::peer::{Candidate, Job, Peer, Rules};
+pub use crate::peer::{Candidate, Job, Peer, Rules, Turn};
 pub use crate::report::Subject;
 pub use crate::run::DeviceChoice;
 use crate::{Array, Arrays, Import, Model, Options, Result, Runner, pipeline};

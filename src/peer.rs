@@ -2,7 +2,9 @@
 
 #![allow(missing_docs)]
 
+use std::cell::RefCell;
 use std::fmt::Display;
+use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 use std::time::Duration;
 
 use wavefold_runtime::cuda::Operands;
@@ -54,6 +56,30 @@ pub struct Candidate {
     pub bytes: usize,
 }
 
+/// A thread's share of a machine on which several work at once, but only one at a time measures.
+pub struct Turn<'m> {
+    machine: &'m RwLock<()>,
+    share: RefCell<Option<RwLockReadGuard<'m, ()>>>,
+}
+
+impl<'m> Turn<'m> {
+    pub fn take(machine: &'m RwLock<()>) -> Self {
+        Self { machine, share: Some(machine.read().unwrap_or_else(PoisonError::into_inner)).into() }
+    }
+
+    /// Does some work while every other thread with a turn waits for its own.
+    pub fn alone<T>(&self, work: impl FnOnce() -> T) -> T {
+        let Some(share) = self.share.take() else { return work() };
+        drop(share);
+        let result = {
+            let _alone = self.machine.write().unwrap_or_else(PoisonError::into_inner);
+            work()
+        };
+        self.share.swap(&Self::take(self.machine).share);
+        result
+    }
+}
+
 impl Peer {
     /// The time of the standard algorithm called eagerly, if it took part.
     pub fn standard_ms(&self) -> Option<f64> {
@@ -76,6 +102,11 @@ impl Job {
     }
 
     pub fn time(&self, cudnn: &Cudnn, name: impl Display, rules: Rules) -> Result<Peer> {
+        self.time_in_turn(cudnn, name, rules, &Turn::take(&RwLock::new(())))
+    }
+
+    /// Loading and checking take far longer than timing, and go on beside the other threads' work.
+    pub fn time_in_turn(&self, cudnn: &Cudnn, name: impl Display, rules: Rules, turn: &Turn) -> Result<Peer> {
         let Rules { algorithms, calls, budget } = rules;
         let first = algorithms[0];
         let rnn = self
@@ -91,12 +122,16 @@ impl Job {
             |all: &[(Candidate, &Rnn)]| all.iter().map(|(it, _)| it.ms).fold(f64::INFINITY, f64::min);
         let mut candidates = Vec::new();
         for &(algorithm, ref rnn) in &accepted {
-            if !candidates.is_empty() && rnn.is_slower_than(fastest(&candidates) * HOPELESS_MARGIN)? {
+            if !candidates.is_empty()
+                && turn.alone(|| rnn.is_slower_than(fastest(&candidates) * HOPELESS_MARGIN))?
+            {
                 continue;
             }
             let bytes = rnn.workspace_bytes() + rnn.reserve_bytes();
             for mode in [Mode::Eager, Mode::Graph] {
-                let Some(ms) = Rnn::median_ms(&[rnn], calls, mode, Duration::ZERO)? else { continue };
+                let Some(ms) = turn.alone(|| Rnn::median_ms(&[rnn], calls, mode, Duration::ZERO))? else {
+                    continue;
+                };
                 match self.download(rnn)?.relative_error(&outputs) {
                     error if error < GROSS_ERROR => {
                         candidates.push((Candidate { algorithm, mode, ms, bytes }, rnn))
@@ -113,7 +148,8 @@ impl Job {
 
         let cutoff = fastest(&candidates) * CONTENDER_MARGIN;
         for (contender, rnn) in candidates.iter_mut().filter(|(it, _)| it.ms <= cutoff) {
-            contender.ms = Rnn::median_ms(&[rnn], calls, contender.mode, budget)?.unwrap_or(contender.ms);
+            let ms = turn.alone(|| Rnn::median_ms(&[rnn], calls, contender.mode, budget))?;
+            contender.ms = ms.unwrap_or(contender.ms);
         }
         let mut ranking: Vec<_> = candidates.into_iter().map(|(candidate, _)| candidate).collect();
         ranking.sort_by(|a, b| a.ms.total_cmp(&b.ms));

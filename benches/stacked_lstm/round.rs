@@ -16,7 +16,7 @@ use crate::row::{Outcome, Row};
 use crate::shapes::Entry;
 use crate::variants;
 
-const RULES: Rules = Rules { algorithms: &Algorithm::ALL, calls: 1, budget: Duration::MAX };
+const RULES: Rules = Rules { algorithms: &Algorithm::ALL, calls: 1, budget: Duration::from_millis(30) };
 
 /// A case with all its host work done.
 struct Prepared {

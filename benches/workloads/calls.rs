@@ -12,7 +12,7 @@ const SAMPLES: usize = 11;
 /// The inputs of a call that takes only these steps of any `input`.
 pub fn part(inputs: &Arrays, steps: Range<usize>) -> Arrays {
     let mut part = inputs.clone();
-    if let Some(input) = inputs.get("input") {
+    if let Some(input) = inputs.get("input").filter(|input| steps != (0..input.shape()[0])) {
         let (step, count) = (input.data().len() / input.shape()[0], steps.len());
         let numbers = &input.data()[steps.start * step..];
         part.insert(
@@ -26,6 +26,9 @@ pub fn part(inputs: &Arrays, steps: Range<usize>) -> Arrays {
 /// The outputs of consecutive calls as those of one: every `output`, and the last state.
 pub fn joined(calls: &[Arrays]) -> Result<Arrays> {
     let mut whole = calls.last().context("there were no calls")?.clone();
+    if calls.len() == 1 {
+        return Ok(whole);
+    }
     let mut shape = whole["output"].shape().to_vec();
     shape[0] = calls.iter().map(|call| call["output"].shape()[0]).sum();
     let parts: Vec<_> = calls.iter().map(|call| call["output"].data()).collect();

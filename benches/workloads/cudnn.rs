@@ -10,7 +10,7 @@ use wavefold_runtime::cudnn::{Algorithm, Cudnn, Mode, Problem, Rnn};
 
 use crate::calls;
 use crate::catalogue::{Network, Pace, Workload};
-use crate::common::cudnn::{Job, Peer, Rules};
+use crate::common::cudnn::{Job, Peer, Rules, Turn};
 
 const RULES: Rules = Rules { algorithms: &Algorithm::ALL, calls: 1, budget: Duration::from_millis(300) };
 /// Beyond this many steps of all layers, the standard algorithm takes seconds, so there are heats on a prefix.
@@ -35,19 +35,17 @@ pub struct Chain {
 }
 
 impl Chain {
-    pub fn compile(&self, cudnn: &Cudnn) {
+    /// Only the first job is loaded before anything can be timed, so the kernels of later ones are compiled ahead.
+    fn compile(&self, cudnn: &Cudnn) {
         if self.workload.network == Network::Dilated {
             (0..self.workload.depth).for_each(|layer| self.dilated_layer(layer, None).compile(cudnn));
-        } else if self.workload.lengths().all(|own| own == self.workload.length) {
-            self.steps(0..1).compile(cudnn);
-        } else {
-            self.whole.compile(cudnn);
         }
     }
 
-    pub fn time(&self, cudnn: &Cudnn) -> Result<Timed> {
+    pub fn time(&self, cudnn: &Cudnn, turn: &Turn) -> Result<Timed> {
+        self.compile(cudnn);
         let Workload { network, length, depth, pace, .. } = self.workload;
-        let algorithms = self.finalists(cudnn)?;
+        let algorithms = self.finalists(cudnn, turn)?;
         let rules = Rules {
             algorithms: &algorithms,
             calls: if pace == Pace::StepPerCall { length } else { 1 },
@@ -62,7 +60,7 @@ impl Chain {
                 _ if pace == Pace::StepPerCall => self.steps(0..1),
                 _ => carrying(previous, self.steps(index * length / count..(index + 1) * length / count)),
             };
-            peers.push(job.time(cudnn, self.workload, rules)?);
+            peers.push(job.time_in_turn(cudnn, self.workload, rules, turn)?);
             jobs.push(job);
         }
 
@@ -70,7 +68,7 @@ impl Chain {
         names.dedup();
         let mut best_ms = peers.iter().map(|peer| peer.ranking[0].ms).sum();
         if count > 1 {
-            best_ms = back_to_back_ms(cudnn, &jobs, &peers)?.min(best_ms);
+            best_ms = back_to_back_ms(cudnn, &jobs, &peers, turn)?.min(best_ms);
         }
         let standard_ms = peers.iter().map(Peer::standard_ms).sum();
         let outputs: Vec<_> = peers.into_iter().map(|peer| peer.outputs).collect();
@@ -84,11 +82,12 @@ impl Chain {
         Ok(Timed { outputs, standard_ms, best_ms, winner: names.join(" + ") })
     }
 
-    fn finalists(&self, cudnn: &Cudnn) -> Result<Vec<Algorithm>> {
+    fn finalists(&self, cudnn: &Cudnn, turn: &Turn) -> Result<Vec<Algorithm>> {
         let mut algorithms = Algorithm::ALL.to_vec();
         if self.workload.length * self.workload.depth > MOST_CELLS_WITHOUT_HEATS {
             let heat = self.steps(0..HEAT_LENGTH.min(self.workload.length));
-            let ranking = heat.time(cudnn, self.workload, Rules { budget: Duration::ZERO, ..RULES })?.ranking;
+            let rules = Rules { budget: Duration::ZERO, ..RULES };
+            let ranking = heat.time_in_turn(cudnn, self.workload, rules, turn)?.ranking;
             let cutoff = ranking[0].ms * HEAT_MARGIN;
             algorithms
                 .retain(|&algorithm| ranking.iter().any(|it| it.algorithm == algorithm && it.ms <= cutoff));
@@ -143,7 +142,7 @@ fn resized(array: &Array, shape: &[usize]) -> Array {
 }
 
 /// The time of every job's best algorithm in one go, which spares cuDNN the gaps of timing each alone.
-fn back_to_back_ms(cudnn: &Cudnn, jobs: &[Job], peers: &[Peer]) -> Result<f64> {
+fn back_to_back_ms(cudnn: &Cudnn, jobs: &[Job], peers: &[Peer], turn: &Turn) -> Result<f64> {
     let load = |(job, peer): (&Job, &Peer)| {
         job.load(cudnn, peer.ranking[0].algorithm)?.context("it refused an algorithm that it had accepted")
     };
@@ -151,7 +150,7 @@ fn back_to_back_ms(cudnn: &Cudnn, jobs: &[Job], peers: &[Peer]) -> Result<f64> {
     let parts: Vec<_> = rnns.iter().collect();
     let mut best = f64::INFINITY;
     for mode in [Mode::Eager, Mode::Graph] {
-        best = Rnn::median_ms(&parts, 1, mode, RULES.budget)?.map_or(best, |ms| ms.min(best));
+        best = turn.alone(|| Rnn::median_ms(&parts, 1, mode, RULES.budget))?.map_or(best, |ms| ms.min(best));
     }
     Ok(best)
 }

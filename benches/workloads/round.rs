@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use crate::case::Case;
 use crate::catalogue::Workload;
-use crate::common::cudnn::{Job, beside};
+use crate::common::cudnn::{Job, in_turns};
 use crate::common::flags::guarded;
 use crate::common::machine::Machine;
 use crate::common::plans::{Loaded, Variant};
@@ -47,13 +47,8 @@ pub fn run(machine: &Machine, workloads: &[Workload]) -> Vec<Outcome> {
     let prepared = match &machine.gpu {
         None => host_work(),
         Some(gpu) => {
-            let (prepared, timed) = beside(
-                gpu,
-                &chains,
-                |cudnn, chain| chain.compile(cudnn),
-                |cudnn, chain| guarded(|| chain.time(cudnn)),
-                host_work,
-            );
+            let (prepared, timed) =
+                in_turns(gpu, &chains, |cudnn, chain, turn| guarded(|| chain.time(cudnn, turn)), host_work);
             indices.into_iter().zip(timed).for_each(|(index, timed)| peers[index] = Some(timed.flatten()));
             progress("timed cuDNN");
             prepared
