@@ -1,7 +1,8 @@
 //! Arrays in files: every way that NumPy stores them, the limits, and seeded damage to them and to state dicts.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
+#[path = "common/allocator.rs"]
+mod allocator;
+
 use std::fs;
 use std::io::{Cursor, Write};
 
@@ -13,36 +14,12 @@ use wavefold::models::{Direction, Kind, Stack};
 use wavefold::{Array, Arrays, Device, Dim, Model, Options, Result, read_array, read_arrays, write_arrays};
 use zip::write::SimpleFileOptions;
 
-thread_local! {
-    static LARGEST_ALLOCATION: Cell<usize> = const { Cell::new(0) };
-}
-
-struct Watching;
-
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Watching {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        LARGEST_ALLOCATION.set(LARGEST_ALLOCATION.get().max(layout.size()));
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, data: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(data, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Watching = Watching;
-
 /// Opens a file of these bytes, and checks that no large allocation is even tried.
 fn open<T>(bytes: &[u8], read: impl FnOnce(&NamedTempFile) -> Result<T>) -> Result<T, String> {
     let file = NamedTempFile::new().unwrap();
     fs::write(&file, bytes).unwrap();
-    LARGEST_ALLOCATION.set(0);
-    let outcome = read(&file).map_err(|error| error.to_string());
-    assert!(LARGEST_ALLOCATION.get() < 8 << 20, "{} for {}", LARGEST_ALLOCATION.get(), bytes.escape_ascii());
+    let (outcome, largest) = allocator::watched(|| read(&file).map_err(|error| error.to_string()));
+    assert!(largest < 8 << 20, "{largest} for {}", bytes.escape_ascii());
     outcome
 }
 

@@ -1,5 +1,7 @@
 //! The ONNX importer. `onnx/make_fixtures.py` makes the graphs that are compared with ONNX Runtime.
 
+#[path = "common/allocator.rs"]
+mod allocator;
 mod common;
 
 mod onnx {

@@ -1,7 +1,5 @@
 //! Damaged graphs give an error or a result: never a panic, a hang or a huge allocation.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
@@ -12,35 +10,12 @@ use wavefold::{Device, Options, internal};
 
 use super::reference::fixtures;
 use super::writer::{field, number, open_in};
+use crate::allocator::watched;
 
 const LARGEST_ALLOCATION: usize = 1 << 28;
 /// A sound model with a larger list is imported, but not run.
 const LARGEST_RUN: usize = 1 << 16;
 const EDGES: [i64; 14] = [0, 1, 2, 3, 4, 7, -1, -2, 1 << 16, 1 << 24, 1 << 31, 1 << 40, i64::MAX, i64::MIN];
-
-thread_local! {
-    static LARGEST: Cell<usize> = const { Cell::new(0) };
-}
-
-/// Notes the largest request of each thread.
-struct Watched;
-
-// SAFETY: the system's allocator does all the work.
-unsafe impl GlobalAlloc for Watched {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        LARGEST.set(LARGEST.get().max(layout.size()));
-        // SAFETY: the caller's contract.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's contract.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Watched = Watched;
 
 /// A protobuf field, parsed without a schema: whatever parses as a message counts as one.
 #[derive(Clone)]
@@ -130,8 +105,7 @@ fn a_damaged_graph_gives_an_error_or_a_result() {
                 bytes[at] = rng.random();
             }
             let start = Instant::now();
-            LARGEST.set(0);
-            let outcome = catch_unwind(AssertUnwindSafe(|| {
+            let attempt = AssertUnwindSafe(|| {
                 let model = open_in(folder.path(), &bytes).ok()?;
                 let sizes = internal::bind(&model, &fixture.inputs).ok()?;
                 let is_small = internal::program(&model)
@@ -141,14 +115,13 @@ fn a_damaged_graph_gives_an_error_or_a_result() {
                 is_small.then(|| {
                     model.load(&Device::cpu(), &Options::new().threads(1)).ok()?.run(&fixture.inputs).ok()
                 })?
-            }));
+            });
+            let (outcome, largest) = watched(|| catch_unwind(attempt));
             match outcome {
-                Ok(result)
-                    if LARGEST.get() <= LARGEST_ALLOCATION && start.elapsed() < Duration::from_secs(60) =>
-                {
+                Ok(result) if largest <= LARGEST_ALLOCATION && start.elapsed() < Duration::from_secs(60) => {
                     counts[usize::from(result.is_some())] += 1;
                 }
-                _ => failures.push((seed, LARGEST.get(), start.elapsed())),
+                _ => failures.push((seed, largest, start.elapsed())),
             }
         }
     }
