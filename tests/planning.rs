@@ -129,6 +129,16 @@ fn a_reduce_over_products_of_data_is_one_launch_that_stores_only_its_results() {
 }
 
 #[test]
+fn a_state_within_one_crosses_l2_without_tags() {
+    let is_marked = |trial: &Trial| trial.plan(&hopper()).unwrap().cuda().contains("16, 104, true, ");
+    let trials = wide::marked(&hopper());
+    assert_eq!(trials.iter().filter(|trial| is_marked(trial)).count(), 5);
+    // A GRU's state mixes in its initial value, which can be anything.
+    let unbounded = Trial::of_kind(Kind::Gru, [19, 104, 7, 1]).precision(Precision::F16);
+    assert!(!is_marked(&unbounded.run_so(&hopper(), &["through L2", "by single warps"]).unwrap()));
+}
+
+#[test]
 fn a_neighbour_that_cannot_be_fused_stays_outside() {
     let plan = common::fused::computed_keys().plan(&hopper()).unwrap().to_string();
     assert!(plan.contains("fused with the maps around it"), "{plan}");

@@ -21,6 +21,12 @@ fn trial(name: &str, model: wavefold::Result<Model>, shapes: &[(&str, &[usize])]
     Trial::new(name, (model.unwrap(), inputs.collect())).strategy(Strategy::Auto).precision(Precision::F16)
 }
 
+fn attend([heads, tokens, blocks, block, width]: [usize; 5]) -> Trial {
+    let keys = [heads, blocks, block, width];
+    let shapes = [("q", &[heads, tokens, width][..]), ("k", &keys), ("v", &keys)];
+    trial("attention", attention::model(blocks, block, width), &shapes)
+}
+
 /// A scan whose state is a product's left side, with a mask, a bias, a matrix for all steps and a result at each.
 fn mixer() -> wavefold::Result<Model> {
     Model::trace(|io| {
@@ -43,11 +49,6 @@ fn mixer() -> wavefold::Result<Model> {
 
 /// Sizes that fill no tile, and some that cannot be loaded four numbers at a time.
 pub fn programs() -> Vec<Trial> {
-    let attend = |[heads, tokens, blocks, block, width]: [usize; 5]| {
-        let keys = [heads, blocks, block, width];
-        let shapes = [("q", &[heads, tokens, width][..]), ("k", &keys), ("v", &keys)];
-        trial("attention", attention::model(blocks, block, width), &shapes)
-    };
     vec![
         trial(
             "products",
@@ -91,6 +92,14 @@ pub fn every_shape(target: &Target) -> Vec<Trial> {
         })
     });
     ranked.collect()
+}
+
+/// Attention with several blocks on each multiprocessor, and with scores so large that their rounding exceeds any exponent.
+pub fn extremes() -> Vec<Trial> {
+    let mut huge = attend([2, 70, 3, 16, 24]).precision(Precision::Bf16);
+    let queries = &huge.inputs["q"];
+    huge.inputs.insert("q", wavefold::Array::from_fn(queries.shape(), |index| 1e12 * queries.data()[index]));
+    vec![attend([2500, 9, 5, 8, 8]), attend([150, 250, 4, 8, 128]), huge]
 }
 
 /// Attention whose keys are computed first, which a fused kernel cannot do for itself.

@@ -80,6 +80,23 @@ pub fn separate_heads(target: &Target) -> Vec<Trial> {
     trials.collect()
 }
 
+/// States that cross L2 with a mark for a tag. Their odd numbers of steps leave the slots with unlike marks.
+pub fn marked(target: &Target) -> Vec<Trial> {
+    let stack = Stack::new(Kind::Lstm, 104, 2);
+    let cases = [
+        (stack.clone(), 19, 7, "is 1 sub-tiles of 8 rows"),
+        (stack.clone(), 19, 5, "is 2 sub-tiles of 8 rows"),
+        (stack.clone(), 30, 3, "by warpgroups"),
+        (stack.clone(), 1, 9, "by single warps in 2 shares"),
+        (stack.ragged(), 19, 11, "is 1 sub-tiles of 16 rows"),
+    ];
+    let trials = cases.into_iter().enumerate().filter_map(|(turn, (stack, batch, length, words))| {
+        let precision = rotate(&[Precision::F16, Precision::Bf16], turn);
+        Trial::of_stack(&stack, batch, length).precision(precision).run_so(target, &["through L2", words])
+    });
+    trials.collect()
+}
+
 /// A few of each, for the checks that need no GPU.
 pub fn all(target: &Target) -> Vec<Trial> {
     [random_cells(target, WAYS.len()), stacks(target, 2 * WAYS.len()), separate_heads(target)].concat()

@@ -3,7 +3,7 @@
 use wavefold::models::{Kind, Stack};
 use wavefold::{Precision, Strategy};
 
-use super::harness::{Loaded, agrees, check_on_gpu, target};
+use super::harness::{Loaded, agrees, agrees_repeatedly, check_on_gpu, target};
 use crate::common::suites::{self, STEPPED, stepped_and_auto};
 use crate::common::trial::Trial;
 use crate::common::{fused, wide};
@@ -61,11 +61,7 @@ fn gpu_wide_random_cells_agree_in_every_way() {
 fn gpu_wide_stacks_agree_in_every_way() {
     let trials = [wide::stacks(&target(), 66), wide::separate_heads(&target())].concat();
     assert_eq!(trials.len(), 69);
-    check_on_gpu(trials, |trial| {
-        let mut loaded = Loaded::new(trial)?;
-        let calls = loaded.two_calls()?;
-        loaded.repeats(&calls, |count| count < 20)
-    });
+    check_on_gpu(trials, |trial| agrees_repeatedly(trial, 20));
 }
 
 #[test]
@@ -76,11 +72,19 @@ fn gpu_pools_of_different_sizes_repeat_their_bits() {
         let trial = Trial::of_kind(Kind::Gru, shape).precision(Precision::F16);
         trial.run_so(&target(), &["by single warps in 2 shares"]).unwrap()
     });
-    check_on_gpu(trials, |trial| {
-        let mut loaded = Loaded::new(trial)?;
-        let calls = loaded.two_calls()?;
-        loaded.repeats(&calls, |count| count < 300)
-    });
+    check_on_gpu(trials, |trial| agrees_repeatedly(trial, 300));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_marked_words_are_fresh_in_every_call() {
+    check_on_gpu(wide::marked(&target()), |trial| agrees_repeatedly(trial, 50));
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn gpu_fused_reductions_agree_at_their_extremes() {
+    check_on_gpu(fused::extremes(), |trial| agrees_repeatedly(trial, 20));
 }
 
 #[test]

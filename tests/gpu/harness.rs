@@ -35,6 +35,13 @@ pub fn agrees(trial: &Trial) -> Outcome {
     Loaded::new(trial)?.agrees(&trial.inputs).map(drop)
 }
 
+/// Two confirmed calls, which must then keep their bits over this many more.
+pub fn agrees_repeatedly(trial: &Trial, repeats: usize) -> Outcome {
+    let mut loaded = Loaded::new(trial)?;
+    let calls = loaded.two_calls()?;
+    loaded.repeats(&calls, |count| count < repeats)
+}
+
 /// A trial's kernels, on a queue of their own.
 pub struct Loaded<'t> {
     pub trial: &'t Trial,

@@ -6,6 +6,7 @@ use wavefold::{Arrays, Precision, Strategy};
 use super::harness::{Loaded, agrees, check_on_gpu, scaled, target};
 use crate::common::suites::every_way;
 use crate::common::trial::{Exchange, Trial};
+use crate::common::wide;
 
 /// Factors for the weights and inputs whose names start so.
 type Scaling = &'static [(&'static str, f32)];
@@ -55,7 +56,9 @@ fn nans(arrays: &Arrays) -> impl Iterator<Item = bool> {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_nan_spreads_as_in_the_interpreter_and_no_further() {
-    check_on_gpu(every_way(&target()), |trial| {
+    // In a ragged batch the NaN could fall into the padding.
+    let marked = wide::marked(&target()).into_iter().filter(|trial| trial.inputs.get("lengths").is_none());
+    check_on_gpu(every_way(&target()).into_iter().chain(marked), |trial| {
         let (mut loaded, mut inputs) = (Loaded::new(trial)?, trial.inputs.clone());
         let mut input = inputs["input"].clone();
         let middle = input.data().len() / 2;

@@ -5,7 +5,7 @@ use wavefold_ir::schedule::Member;
 use wavefold_ir::{Extent, Sizes};
 
 use crate::kernel::{Blocks, Builder, Expr, Role, exprs, split_index, wf};
-use crate::plan::{Draft, KernelId, Launch, Scratch, ScratchId};
+use crate::plan::{Draft, KernelId, Launch, Scratch, ScratchId, points};
 use crate::products::Format;
 
 /// What one block converts, and with how many threads.
@@ -121,9 +121,9 @@ impl Conversion {
     }
 
     fn blocks(&self, nests: &Nests, sizes: &Sizes) -> usize {
-        let extent = |&axis: &usize| nests.nests[self.nest()].axes[axis].extent.get(sizes);
-        let parts = self.rows.iter().map(extent).fold(1, usize::saturating_mul).div_ceil(ROWS_PER_BLOCK);
-        self.points.iter().map(extent).fold(parts, usize::saturating_mul)
+        let extent = |&axis: &usize| &nests.nests[self.nest()].axes[axis].extent;
+        let parts = points(self.rows.iter().map(extent), sizes).div_ceil(ROWS_PER_BLOCK);
+        points(self.points.iter().map(extent), sizes).saturating_mul(parts)
     }
 }
 

@@ -79,6 +79,10 @@ impl Ranges {
         self.intervals[nest][node].is_within(-LARGEST_BOUND, LARGEST_BOUND)
     }
 
+    pub(crate) fn is_within_one(&self, nest: NestId, node: NodeId) -> bool {
+        self.intervals[nest][node].is_within(-1.0, 1.0)
+    }
+
     /// Whether a value meets a significant bias before anything but sums, slices and choices use it.
     pub(crate) fn meets_bias(&self, nest: &Nest, value: NodeId) -> bool {
         let is_bias = nest.analyse(|node, is_bias| match &node.kind {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use wavefold_ir::nests::{Carry, NodeId, Source, Write};
-use wavefold_ir::{Affine, Op, Precision, Unary, replacing};
+use wavefold_ir::{Affine, Op, Precision, Reduction, Unary, replacing};
 
 use super::shape::Place;
 use super::{Fusion, Lines, Panel, Shape, constant};
@@ -23,11 +23,12 @@ struct Writer<'w> {
     /// The block's first row, and the rows of its cell.
     first_row: Expr,
     count: Expr,
-    rows: Expr,
     strip: Expr,
     band: Expr,
     panels: BTreeMap<NodeId, Expr>,
     known: BTreeMap<NodeId, Expr>,
+    /// As in [`Fusion::partial_sums`].
+    partial: BTreeMap<NodeId, NodeId>,
 }
 
 pub(super) fn write(draft: &mut Draft, fusion: &Fusion, shape: Shape) -> KernelId {
@@ -36,7 +37,7 @@ pub(super) fn write(draft: &mut Draft, fusion: &Fusion, shape: Shape) -> KernelI
     let (per_cell, block) = (code.integer("blocks per cell"), Expr::from("blockIdx.x"));
     let per_cell = wf("u32").call(exprs![per_cell]);
     code.alias("Element", wf(if code.draft.request.precision == Precision::Bf16 { "Bf16" } else { "F16" }));
-    let (cell, part) = (code.index("cell", &block / &per_cell), code.index("part", block % per_cell));
+    let (cell, part) = (code.index("cell", &block / &per_cell), code.index("part", block % &per_cell));
     let mut point = vec![Expr::Int(0); nest.axes.len()];
     split_index(&mut code, nest, &fusion.cells, cell, &mut point);
     split_index(&mut code, nest, &fusion.rows, Expr::row() / fusion.tensor_rows, &mut point);
@@ -44,36 +45,64 @@ pub(super) fn write(draft: &mut Draft, fusion: &Fusion, shape: Shape) -> KernelI
     let (strip, band) = (&group / shape.bands, &group % shape.bands);
     let (first_row, count) =
         (code.index("first row", part * shape.rows()), code.points(nest, &fusion.rows) * fusion.tensor_rows);
-    let rows = code.constant("rows", wf("StripRows").call(exprs![&first_row + &strip * 64, &count]));
-    let (panels, known) = (BTreeMap::new(), BTreeMap::new());
-    Writer { fusion, shape, places, point, first_row, count, rows, strip, band, panels, known }
-        .write(&mut code);
+    let (panels, known, partial) = Default::default();
+    let writer =
+        Writer { fusion, shape, places, point, first_row, count, strip, band, panels, known, partial };
+    match fusion.time.filter(|_| !fusion.has_one_step()) {
+        Some(time) => writer.write_steps(&mut code, time),
+        None => writer.write_turns(&mut code, wf("Index").call(exprs![per_cell]) * shape.rows()),
+    }
+    let together = fusion.together(code.draft, shape);
     let about = "Runs every step of its rows, with all that lies between inputs and results on chip.".into();
-    code.finish("fused", about, Role::Fused, Blocks { shared_bytes, ..Blocks::of(shape.threads()) })
+    code.finish("fused", about, Role::Fused, Blocks { shared_bytes, together, ..Blocks::of(shape.threads()) })
+}
+
+fn across_row(how: Reduction, parts: Expr) -> Expr {
+    wf("across_row").of(exprs![lanes::reduction(how)]).call(exprs![parts])
 }
 
 impl Writer<'_> {
-    fn write(mut self, code: &mut Builder) {
-        let fusion = self.fusion;
-        let (nest, Some(time)) = (&fusion.nest, fusion.time.filter(|_| !fusion.has_one_step())) else {
-            self.fill(code, |_| true);
+    /// A cell without a loop. Its matrices serve one tile of rows after another, `apart` from each other.
+    fn write_turns(mut self, code: &mut Builder, apart: Expr) {
+        let finish = |writer: &mut Self, code: &mut Builder| {
+            writer.fill(code, |panel| panel.kind == Lines::RowsOfLeft);
             code.run(wf("publish_panels").call(Vec::new()));
-            return fusion.nest.writes.iter().for_each(|write| self.store(code, write));
+            writer.fusion.nest.writes.iter().for_each(|write| writer.store(code, write));
         };
-        self.request(code, &self.point);
+        self.fill(code, |panel| panel.kind != Lines::RowsOfLeft);
+        if self.shape.turns == 1 {
+            return finish(&mut self, code);
+        }
+        let range = [self.first_row.clone(), self.count.clone(), apart];
+        code.repeat(wf("Index"), "first row", range, |code, first_row| {
+            finish(&mut Self { first_row, ..self }, code);
+            code.run(Expr::from("__syncthreads").call(Vec::new()));
+        });
+    }
 
-        self.fill(code, |panel| panel.is_steady);
-        let start = |carry: &Carry| {
-            let value = self.clone().value(code, carry.read);
-            code.variable(&format!("{} carry", lanes::name(code.draft, nest, carry.next)), value)
-        };
-        let registers: Vec<_> = fusion.carries.iter().map(start).collect();
-
+    fn write_steps(mut self, code: &mut Builder, time: usize) {
+        let (fusion, nest) = (self.fusion, &self.fusion.nest);
+        let length = code.extent(nest.axes[time].extent);
+        if self.shape.prefetches {
+            self.begin_relays(code, time, &length);
+        } else {
+            self.fill(code, |panel| panel.is_steady);
+        }
         // What needs only the final carries waits until the loop has ended, and its sums' registers are free.
         let last = [(time, Affine::from(nest.axes[time].extent) - 1)];
         let is_late = |write: &&Write| write.only_at == last && self.needs_only_carries(write.value);
         let (late, early): (Vec<_>, Vec<_>) = nest.writes.iter().partition(is_late);
-        let length = code.extent(nest.axes[time].extent);
+        self.partial = fusion.partial_sums(&early);
+        let partial = self.partial.clone();
+        let is_in_parts = |carry: &Carry| partial.contains_key(&carry.next);
+
+        let start = |carry: &Carry| {
+            let value = self.clone().value(code, carry.read);
+            let value = if is_in_parts(carry) { wf("in_parts").call(exprs![value]) } else { value };
+            code.variable(&format!("{} carry", lanes::name(code.draft, nest, carry.next)), value)
+        };
+        let registers: Vec<_> = fusion.carries.iter().map(start).collect();
+
         code.repeat(wf("Index"), "t", [0.into(), length.clone(), 1.into()], |code, t| {
             let mut step = self.clone();
             step.point[time] = t.clone();
@@ -88,7 +117,10 @@ impl Writer<'_> {
             nexts.iter().zip(values).for_each(|((_, register), value)| code.assign(register, value));
         });
         self.point[time] = length - 1;
-        self.known.extend(fusion.carries.iter().map(|carry| carry.next).zip(registers));
+        for (carry, value) in fusion.carries.iter().zip(registers) {
+            let value = if is_in_parts(carry) { across_row(Reduction::Sum, value) } else { value };
+            self.known.insert(carry.next, self.named(code, carry.next, value));
+        }
         late.into_iter().for_each(|write| self.store(code, &Write { only_at: Vec::new(), ..write.clone() }));
     }
 
@@ -114,10 +146,14 @@ impl Writer<'_> {
         ])
     }
 
-    fn open(&mut self, code: &mut Builder, id: NodeId, offset: Expr) -> Expr {
+    fn rows(&self) -> Expr {
+        wf("StripRows").call(exprs![&self.first_row + &self.strip * 64, &self.count])
+    }
+
+    fn open(&mut self, code: &mut Builder, id: NodeId, panel: Expr) -> Expr {
         let name =
             format!("{} panel", lanes::name(code.draft, &self.fusion.nest, self.fusion.panels[&id].read));
-        let panel = code.constant(&name, self.panel_type(id).call(exprs![offset + self.places[&id].at]));
+        let panel = code.constant(&name, panel);
         self.panels.insert(id, panel.clone());
         panel
     }
@@ -138,40 +174,41 @@ impl Writer<'_> {
 
     fn fill(&mut self, code: &mut Builder, is_wanted: impl Fn(&Panel) -> bool) {
         for (&id, _) in self.fusion.panels.iter().filter(|(_, panel)| is_wanted(panel)) {
-            let (lines, panel) = (self.lines(code, id, &self.point), self.open(code, id, 0.into()));
+            let lines = self.lines(code, id, &self.point);
+            let panel = self.open(code, id, self.panel_type(id).call(exprs![self.places[&id].at]));
             code.run(panel.dot("fill").call(exprs![lines]));
         }
     }
 
-    fn prefetched(&self) -> Vec<(NodeId, usize)> {
-        let changing =
-            self.fusion.panels.iter().filter(|(_, panel)| self.shape.prefetches && !panel.is_steady);
-        changing.map(|(&id, _)| (id, self.places[&id].at + 2 * self.places[&id].bytes)).collect()
-    }
-
-    fn request(&self, code: &mut Builder, point: &[Expr]) {
-        for (id, raw) in self.prefetched() {
-            let lines = self.lines(code, id, point);
-            code.run(self.panel_type(id).scoped("request").call(exprs![raw, lines]));
-        }
+    /// Fills the panels of the first step while the values of the second are on their way.
+    fn begin_relays(&mut self, code: &mut Builder, time: usize, length: &Expr) {
+        let (changing, mut second) = (self.fusion.changing(), self.point.clone());
+        second[time] = Expr::Int(1);
+        code.when(second[time].less(length), |code| {
+            for &id in &changing {
+                let (lines, Place { at, bytes, .. }) = (self.lines(code, id, &second), self.places[&id]);
+                code.run(self.panel_type(id).scoped("request").call(exprs![at + 2 * bytes, lines]));
+            }
+        });
+        code.run(wf("begin_relays").of(exprs![changing.len()]).call(Vec::new()));
+        self.fill(code, |_| true);
+        code.run(wf("publish_panels").call(Vec::new()));
     }
 
     /// Brings in the matrices of a step.
     fn fetch(&mut self, code: &mut Builder, time: usize, length: &Expr) {
-        let (t, mut next) = (self.point[time].clone(), self.point.clone());
-        next[time] = &t + 1;
-        if self.shape.prefetches {
-            for (id, raw) in self.prefetched() {
-                let panel = self.open(code, id, &t % 2 * self.places[&id].bytes);
-                code.run(panel.dot("receive").call(exprs![raw]));
-            }
-
-            code.when(next[time].less(length), |code| self.request(code, &next));
-        } else {
+        if !self.shape.prefetches {
             code.run(Expr::from("__syncthreads").call(Vec::new()));
             self.fill(code, |panel| !panel.is_steady);
+            return code.run(wf("publish_panels").call(Vec::new()));
         }
-        code.run(wf("publish_panels").call(Vec::new()));
+        let (changing, mut later) = (self.fusion.changing(), self.point.clone());
+        later[time] = &self.point[time] + 2;
+        for (index, &id) in changing.iter().enumerate() {
+            let (lines, Place { at, bytes, .. }) = (self.lines(code, id, &later), self.places[&id]);
+            let relay = wf("relay").of(exprs![self.panel_type(id), at, bytes, index, changing.len()]);
+            self.open(code, id, relay.call(exprs![&self.point[time], length, lines]));
+        }
     }
 
     /// Where [`Expr::row`] of a value starts. A value with fewer rows than others repeats.
@@ -242,11 +279,16 @@ impl Writer<'_> {
             }
             (Some(Op::MatMul), _) => self.product(code, id, filled(0.0)),
             (Some(Op::Reduce(_)), &[row]) if self.width(row) == 1 => self.known[&row].clone(),
-            (Some(&Op::Reduce(how)), &[row]) => wf("across_row")
-                .of(exprs![lanes::reduction(how), self.width(row)])
-                .call(exprs![&self.known[&row]]),
+            (Some(&Op::Reduce(how)), &[row]) => self.reduction(id, how, row),
             // Such kernels are bound by their exponentials, whose results f16 rounds far more than this does.
-            (Some(Op::Unary(Unary::Exp)), &[x]) => wf("fast_exp").call(exprs![&self.known[&x]]),
+            (Some(Op::Unary(Unary::Exp)), &[x]) => match self.fusion.below_level(x) {
+                Some((wide, level)) => {
+                    let (wide, factor) = self.fusion.unscaled(wide).unwrap_or((wide, 1.0));
+                    let args = exprs![&self.known[&wide], Expr::Float(factor), &self.known[&level]];
+                    wf("exp_below").of(exprs![width]).call(args)
+                }
+                None => wf("fast_exp").call(exprs![&self.known[&x]]),
+            },
             (Some(op), args) => {
                 lanes::elementwise(code.draft, op, args.iter().map(|&arg| self.argument(arg, id)).collect())
             }
@@ -261,8 +303,18 @@ impl Writer<'_> {
                     return filled(value.get());
                 }
                 let address = self.address(code, &source, id) + self.first_column(id);
-                self.rows.dot("load").of(exprs![width]).call(exprs![address.of_row()])
+                self.rows().dot("load").of(exprs![width]).call(exprs![address.of_row()])
             }
+        }
+    }
+
+    fn reduction(&self, id: NodeId, how: Reduction, row: NodeId) -> Expr {
+        let within_lane = wf("within_lane").of(exprs![lanes::reduction(how), self.width(row)]);
+        let own = |row: NodeId| within_lane.call(exprs![&self.known[&row]]);
+        match self.fusion.unscaled(row).filter(|_| how == Reduction::Max) {
+            Some((row, factor)) => wf("scaled").call(exprs![across_row(how, own(row)), Expr::Float(factor)]),
+            None if self.partial.values().any(|&sum| sum == id) => own(row),
+            None => across_row(how, own(row)),
         }
     }
 
@@ -286,7 +338,7 @@ impl Writer<'_> {
             + self.within(write.value)
             + self.first_column(write.value);
         let is_wanted = code.pins_hold(&write.only_at, &self.point);
-        let store = self.rows.dot("store").of(exprs![self.width(write.value)]);
+        let store = self.rows().dot("store").of(exprs![self.width(write.value)]);
         code.when(is_wanted, |code| code.run(store.call(exprs![address.of_row(), value])));
     }
 }

@@ -2,17 +2,18 @@
 //! new at each step or for each group of rows. Everything between the inputs and the results stays on chip.
 
 mod kernel;
+mod patterns;
 mod shape;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use wavefold_ir::nests::{Carry, Enclosure, Nest, NestId, NodeId, NodeKind, Source};
 use wavefold_ir::schedule::{Stage, Wavefront};
-use wavefold_ir::{Arena, Binary, Extent, Layout, Op, Precision, Sizes};
+use wavefold_ir::{Arena, Extent, Layout, Op, Precision, Sizes};
 
 pub(crate) use self::shape::Shape;
 use crate::Kernel;
-use crate::plan::{Draft, KernelId, Launch, Strategy};
+use crate::plan::{Draft, KernelId, Launch, Strategy, points};
 use crate::products::packable;
 
 /// A strip has 64 rows, and with fewer than this it would be nearly all padding.
@@ -173,6 +174,11 @@ impl Fusion {
         }
     }
 
+    /// The panels that are new at each step.
+    fn changing(&self) -> Vec<NodeId> {
+        self.panels.iter().filter(|(_, panel)| !panel.is_steady).map(|(&id, _)| id).collect()
+    }
+
     fn is_left_panel(&self, id: NodeId) -> bool {
         self.panels.get(&id).is_some_and(|panel| panel.kind == Lines::RowsOfLeft)
     }
@@ -191,19 +197,6 @@ impl Fusion {
             self.needs(id).into_iter().for_each(|arg| is_needed[arg] |= is_needed[id]);
         }
         self.nest.cell.ids().filter(|&id| is_needed[id]).collect()
-    }
-
-    /// If a value is a product plus something else, and the product has no other use: those two.
-    fn accumulation(&self, id: NodeId) -> Option<(NodeId, NodeId)> {
-        let (cell, &[a, b]) = (&self.nest.cell, self.nest.cell[id].args()) else { return None };
-        let is_only_summed = |product: NodeId| {
-            cell[product].op() == Some(&Op::MatMul)
-                && cell.values().flat_map(|user| user.args()).filter(|&&arg| arg == product).count() == 1
-                && self.nest.writes.iter().all(|write| write.value != product)
-                && self.carries.iter().all(|carry| carry.next != product)
-        };
-        let is_sum = cell[id].op() == Some(&Op::Binary(Binary::Add));
-        [(b, a), (a, b)].into_iter().find(|&(product, _)| is_sum && is_only_summed(product))
     }
 
     fn extents(&self, axes: &[usize]) -> Vec<Extent> {
@@ -226,10 +219,6 @@ fn constant(draft: &Draft, source: &Source) -> Option<Op> {
     let nests = &draft.schedule.nests;
     let (nest, value) = nests.writers()[source.as_access()?.buffer]?;
     nests.nests[nest].cell[value].op().filter(|op| matches!(op, Op::Constant(..))).cloned()
-}
-
-fn points(extents: &[Extent], sizes: &Sizes) -> usize {
-    extents.iter().map(|extent| extent.get(sizes)).fold(1, usize::saturating_mul)
 }
 
 impl Panel {
@@ -258,17 +247,15 @@ impl Panel {
 
 pub(crate) fn generate(draft: &mut Draft, fusion: &Fusion, shape: Shape) -> Fused {
     let rows = [fusion.extents(&fusion.rows), vec![Extent::Fixed(fusion.tensor_rows)]].concat();
+
     Fused { kernel: kernel::write(draft, fusion, shape), shape, rows, cells: fusion.extents(&fusion.cells) }
 }
 
 impl Fused {
     pub fn launch(&self, sizes: &Sizes) -> Launch {
-        let per_cell = points(&self.rows, sizes).div_ceil(self.shape.rows());
-        Launch {
-            kernel: self.kernel,
-            blocks: per_cell.saturating_mul(points(&self.cells, sizes)),
-            integers: vec![per_cell as i64],
-        }
+        let per_cell = points(&self.rows, sizes).div_ceil(self.shape.rows() * self.shape.turns);
+        let blocks = per_cell.saturating_mul(points(&self.cells, sizes));
+        Launch { kernel: self.kernel, blocks, integers: vec![per_cell as i64] }
     }
 
     pub fn describe(&self, kernels: &Arena<KernelId, Kernel>) -> Vec<String> {

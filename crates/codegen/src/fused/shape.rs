@@ -6,13 +6,18 @@ use std::fmt;
 use wavefold_ir::nests::NodeId;
 use wavefold_ir::{Extent, Op};
 
-use super::{Fusion, Lines, Panel, points};
-use crate::plan::Draft;
+use super::{Fusion, Lines, Panel};
+use crate::plan::{Draft, points};
 use crate::warpgroups::{CLOCKS_PER_US, instruction_clocks};
 
 /// The most columns of one instruction.
 const WIDEST_PRODUCT: usize = 256;
 const MOST_WARPGROUPS: usize = 4;
+/// The registers of a multiprocessor, and those that a thread needs beside its strips.
+const REGISTERS: usize = 65536;
+const ADDRESSES: usize = 16;
+/// Room for a barrier for each panel that is fetched ahead.
+const HEADER_BYTES: usize = 128;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Shape {
@@ -22,6 +27,8 @@ pub(crate) struct Shape {
     pub(super) bands: usize,
     /// Whether the next step's matrices are on their way during this one.
     pub(super) prefetches: bool,
+    /// The tiles of rows that a block takes one after another, if its matrices never change.
+    pub(super) turns: usize,
 }
 
 /// Where a panel lies in shared memory. One that is prefetched has two places of `bytes`, then its raw values.
@@ -45,7 +52,8 @@ impl Shape {
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let prefetching = if self.prefetches { ", a step's matrices fetched ahead" } else { "" };
-        write!(f, "blocks of {} rows and {} bands of columns{prefetching}", self.rows(), self.bands)
+        let turns = if self.turns > 1 { format!(", in {} turns", self.turns) } else { String::new() };
+        write!(f, "blocks of {} rows and {} bands of columns{prefetching}{turns}", self.rows(), self.bands)
     }
 }
 
@@ -55,8 +63,14 @@ impl Fusion {
         let all = [1, 2, 4]
             .into_iter()
             .flat_map(|bands| (1..=MOST_WARPGROUPS / bands).map(move |strips| (strips, bands)));
-        let all = all
-            .flat_map(|(strips, bands)| [true, false].map(|prefetches| Shape { strips, bands, prefetches }));
+        let ways: &[_] = if self.has_one_step() {
+            &[(false, 1), (false, 2), (false, 4)]
+        } else {
+            &[(true, 1), (false, 1)]
+        };
+        let all = all.flat_map(|(strips, bands)| {
+            ways.iter().map(move |&(prefetches, turns)| Shape { strips, bands, prefetches, turns })
+        });
         let mut shapes: Vec<_> =
             all.filter_map(|shape| Some((shape, self.estimate_us(draft, shape)?))).collect();
         shapes.sort_by(|a, b| a.1.total_cmp(&b.1));
@@ -75,7 +89,7 @@ impl Fusion {
 
     /// The place of each panel, and the end of the last.
     pub(super) fn places(&self, shape: Shape) -> (BTreeMap<NodeId, Place>, usize) {
-        let mut end = 0;
+        let mut end = HEADER_BYTES;
         let places = self.panels.iter().map(|(&id, panel)| {
             let lines = if panel.kind == Lines::RowsOfLeft { shape.rows() } else { panel.lines };
             let place = Place {
@@ -141,19 +155,38 @@ impl Fusion {
         self.nest.cell.ids().find(is_its_sum).unwrap_or(id)
     }
 
+    fn blocks(&self, draft: &Draft, shape: Shape) -> usize {
+        let per_cell = self.all_rows(&draft.sizes).div_ceil(shape.rows() * shape.turns);
+        per_cell.saturating_mul(points(&self.extents(&self.cells), &draft.sizes))
+    }
+
+    /// How many blocks share a multiprocessor.
+    pub(super) fn together(&self, draft: &Draft, shape: Shape) -> usize {
+        /// What the GPU keeps of each block's shared memory.
+        const RESERVED_BYTES: usize = 1024;
+        let target = &draft.request.target;
+        let registers = (self.registers(shape) + 2 * ADDRESSES).next_multiple_of(8);
+        let fitting = (target.shared_bytes + RESERVED_BYTES) / (self.places(shape).1 + RESERVED_BYTES);
+        let wanted = self.blocks(draft, shape).div_ceil(target.sm_count);
+        (REGISTERS / (registers * shape.threads())).min(fitting).min(wanted).max(1)
+    }
+
     /// None if it does not fit.
     fn estimate_us(&self, draft: &Draft, shape: Shape) -> Option<f64> {
-        const ADDRESSES: usize = 16;
         const LOADED_BYTES_PER_CLOCK: f64 = 32.0;
         /// A round trip to memory.
         const LATENCY: f64 = 1200.0;
         let (target, (places, bytes)) = (&draft.request.target, self.places(shape));
         let registers = self.registers(shape) + ADDRESSES;
-        let changing = || self.panels.values().filter(|panel| !panel.is_steady);
+        let is_relayed = |id: &NodeId| {
+            let users = self.nest.products().filter(|(.., matrix)| matrix == id);
+            users.count() == 1 && self.panels[id].is_aligned(&self.nest)
+        };
+        let changing = self.changing();
         let can_prefetch =
-            !self.has_one_step() && changing().count() > 0 && changing().all(|it| it.is_aligned(&self.nest));
+            (1..=HEADER_BYTES / 8).contains(&changing.len()) && changing.iter().all(is_relayed);
         (bytes <= target.shared_bytes
-            && registers <= (65536 / shape.threads()).min(248)
+            && registers <= (REGISTERS / shape.threads()).min(248)
             && self.has_even_bands(shape)
             && self.nest.products().all(|(product, ..)| self.width(product, shape) <= WIDEST_PRODUCT)
             && (can_prefetch || !shape.prefetches))
@@ -174,12 +207,11 @@ impl Fusion {
         let each = loading(|panel| !panel.is_steady);
         let step = if shape.prefetches { each.max(computing + each / 4.0) } else { each + computing };
         let steps = points(&self.extents(self.time.as_slice()), &draft.sizes) as f64;
-        let blocks = self.all_rows(&draft.sizes).div_ceil(shape.rows()) as f64
-            * points(&self.extents(&self.cells), &draft.sizes) as f64;
-        Some(
-            (blocks / target.sm_count as f64).ceil()
-                * (2.0 * loading(|panel| panel.is_steady) + steps * step)
-                / CLOCKS_PER_US,
-        )
+        let later_turns = (shape.turns - 1) as f64 * (computing + 2.0 * LATENCY);
+        let alone = 2.0 * loading(|panel| panel.is_steady) + steps * step + later_turns;
+        // Blocks that share a multiprocessor fill about half of each other's time.
+        let together = self.together(draft, shape);
+        let waves = self.blocks(draft, shape).div_ceil(together * target.sm_count);
+        Some(waves as f64 * alone * (1 + together) as f64 / 2.0 / CLOCKS_PER_US)
     }
 }

@@ -50,6 +50,8 @@ pub enum Role {
 pub struct Blocks {
     pub threads: usize,
     pub shared_bytes: usize,
+    /// How many must find room for their registers on one multiprocessor.
+    pub together: usize,
     /// Blocks per cluster, or 1.
     pub cluster: usize,
     /// Whether blocks wait for others outside their cluster, so that all must be resident together.
@@ -104,6 +106,6 @@ impl Kernel {
 
 impl Blocks {
     pub(crate) fn of(threads: usize) -> Self {
-        Self { threads, shared_bytes: 0, cluster: 1, cooperative: false, overlaps: false }
+        Self { threads, shared_bytes: 0, together: 1, cluster: 1, cooperative: false, overlaps: false }
     }
 }

@@ -5,13 +5,14 @@ use std::fmt::{self, Display, Formatter};
 use wavefold_ir::join;
 
 use super::expr::Operator;
-use super::{Expr, Kernel, Statement};
+use super::{Blocks, Expr, Kernel, Statement};
 
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let parameters = self.parameters.iter().map(|(_, ty, name)| format!("\n    {ty} {name}"));
+        let Blocks { threads, together, .. } = self.blocks;
         writeln!(f, "// {}", self.about)?;
-        write!(f, "extern \"C\" __global__ void __launch_bounds__({}, 1) ", self.blocks.threads)?;
+        write!(f, "extern \"C\" __global__ void __launch_bounds__({threads}, {together}) ")?;
         write!(f, "{}({}) ", self.name, join(parameters, ","))?;
         block(f, &self.body, 0)?;
         writeln!(f)

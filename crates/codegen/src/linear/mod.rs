@@ -11,7 +11,7 @@ use wavefold_ir::{Arena, Extent, Sizes};
 
 use self::kernels::Writer;
 use crate::Kernel;
-use crate::plan::{Draft, KernelId, Launch};
+use crate::plan::{Draft, KernelId, Launch, points};
 
 const THREADS: usize = 128;
 /// Chunks are added until there are this many threads.
@@ -49,7 +49,7 @@ impl Linear {
     /// The launches of the whole scan, inside loops that stand at these indices.
     pub fn launches(&self, sizes: &Sizes, loops: &[i64]) -> Vec<Launch> {
         let length = self.length.get(sizes);
-        let elements = self.elements.iter().map(|extent| extent.get(sizes)).fold(1, usize::saturating_mul);
+        let elements = points(&self.elements, sizes);
         // Each chunk is walked twice and the chunks once, which is shortest at this root.
         let wanted = (self.most_threads / elements).min((2 * length).isqrt());
         // Two chunks would only run one after the other.

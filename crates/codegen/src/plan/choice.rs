@@ -7,8 +7,8 @@ use std::rc::Rc;
 use wavefold_ir::nests::NestId;
 use wavefold_ir::schedule::{Schedule, Stage, Wavefront};
 
-use super::{Draft, Strategy, with_lengths};
-use crate::fused::{self, Fusion};
+use super::{Alternative, Draft, Strategy, with_lengths};
+use crate::fused::Fusion;
 use crate::resident::{Layout, Recurrence};
 use crate::stepped::{self, Variant};
 
@@ -16,12 +16,13 @@ use crate::stepped::{self, Variant};
 const FEWEST_WEIGHTS_APART: usize = 1 << 19;
 /// A layer at a time keeps its products for all steps, so it has to win clearly.
 const APART_HANDICAP: f64 = 1.12;
+/// The part of those products' trip through memory that their making and the recurrence do not hide.
+const EXPOSED_TRAFFIC: f64 = 0.4;
 
 #[derive(Clone)]
 pub(crate) enum Way {
     Resident(Rc<Recurrence>, Layout),
     Stepped(Variant),
-    Fused(fused::Shape),
 }
 
 /// The ways of one wavefront, the fastest first, each with its time in µs.
@@ -79,7 +80,6 @@ impl fmt::Display for Way {
         match self {
             Self::Resident(_, layout) => write!(f, "resident: {}", layout.to_string().replace('\n', "; ")),
             Self::Stepped(variant) => write!(f, "stepped: {variant}"),
-            Self::Fused(shape) => write!(f, "fused: {shape}"),
         }
     }
 }
@@ -111,34 +111,47 @@ pub(super) fn for_short_calls(
 }
 
 /// One way to run a recurrence of a schedule: as its wavefront, or a layer at a time.
-pub(super) struct Choice {
-    pub is_apart: bool,
+struct Choice {
+    is_apart: bool,
     /// Among the ways of its wavefront, or of each layer's.
-    pub rank: usize,
-    pub way: Way,
-    pub us: f64,
+    rank: usize,
+    way: Way,
+    us: f64,
 }
 
-/// The choices for a stage of the draft's schedule, the fastest first. None for plain parallel work.
-pub(super) fn choices(draft: &Draft, position: usize) -> Option<Vec<Choice>> {
-    let Stage::Wavefront(wavefront) = &draft.schedule.run[position] else { return None };
-    if let Some(fusion) = fusions(draft, &draft.schedule.run).remove(&position) {
-        let choice = |(rank, (shape, us))| Choice { is_apart: false, rank, way: Way::Fused(shape), us };
-        return Some(fusion.shapes(draft).into_iter().enumerate().map(choice).collect());
-    }
-    is_recurrent(wavefront).then_some(())?;
-    let together = Ways::of(draft, wavefront).ranked.into_iter().enumerate();
-    let mut choices: Vec<_> =
-        together.map(|(rank, (way, us))| Choice { is_apart: false, rank, way, us }).collect();
-    if may_go_apart(draft, wavefront) {
-        choices.extend(apart(draft, position).into_iter().flatten());
-    }
+/// The alternatives for each stage of the draft's schedule that is more than plain parallel work, the fastest first.
+pub(super) fn alternatives(draft: &Draft) -> Vec<Vec<Alternative>> {
+    let fusions = fusions(draft, &draft.schedule.run);
+    let of_stage = |(position, stage): (usize, &Stage)| {
+        if let Some(fusion) = fusions.get(&position) {
+            let describe =
+                |(shape, estimate_us)| Alternative { about: format!("fused: {shape}"), estimate_us };
+            return Some(fusion.shapes(draft).into_iter().map(describe).collect());
+        }
+        let Stage::Wavefront(wavefront) = stage else { return None };
+        is_recurrent(wavefront).then_some(())?;
+        let describe = |Choice { is_apart, way, us, .. }| Alternative {
+            about: format!("{}{way}", if is_apart { "a layer at a time, " } else { "" }),
+            estimate_us: us,
+        };
+        let apart = may_go_apart(draft, wavefront).then(|| apart(draft, position)).flatten();
+        Some(choices(&Ways::of(draft, wavefront), apart).into_iter().map(describe).collect())
+    };
+    draft.schedule.run.iter().enumerate().filter_map(of_stage).collect()
+}
+
+/// Both kinds of choice, the fastest first.
+fn choices(together: &Ways, apart: Option<Vec<Choice>>) -> Vec<Choice> {
+    let together = together.ranked.iter().cloned().enumerate();
+    let together = together.map(|(rank, (way, us))| Choice { is_apart: false, rank, way, us });
+    let mut choices: Vec<_> = together.chain(apart.into_iter().flatten()).collect();
     choices.sort_by(|a, b| a.us.total_cmp(&b.us));
-    Some(choices)
+    choices
 }
 
 fn may_go_apart(draft: &Draft, wavefront: &Wavefront) -> bool {
     matches!(draft.request.strategy, Strategy::Auto | Strategy::Resident)
+        && is_recurrent(wavefront)
         && wavefront.members.iter().any(|member| stepped::weights(draft, member) >= FEWEST_WEIGHTS_APART)
         && Fusion::find(draft, wavefront).is_none()
 }
@@ -164,7 +177,7 @@ fn apart(draft: &Draft, position: usize) -> Option<Vec<Choice>> {
     let traffic_us = crate::linear::traffic_us(draft, draft.schedule, &separated.schedule)?;
     let ranges = draft.ranges.of(&separated.schedule.nests);
     let draft = &Draft { ranges: &ranges, ..draft.of(&separated.schedule) };
-    let (mut parallel_us, mut layers) = (traffic_us, Vec::new());
+    let (mut parallel_us, mut layers) = (EXPOSED_TRAFFIC * traffic_us, Vec::new());
     for stage in &separated.schedule.run[separated.stages] {
         let (times, body) = match stage {
             Stage::Loop { extent, body } => (extent.get(&draft.sizes) as f64, &body[..]),
@@ -195,20 +208,35 @@ fn apart(draft: &Draft, position: usize) -> Option<Vec<Choice>> {
     Some(choices.collect())
 }
 
-/// Takes apart the recurrences whose chosen way is a layer at a time, and says which way each of their nests takes.
-pub(super) fn separate(draft: &Draft) -> (Option<Schedule>, HashMap<NestId, usize>) {
-    let (mut best, mut ranks) = (None::<Schedule>, HashMap::new());
+/// What has been settled for the recurrences that could run a layer at a time.
+#[derive(Default)]
+pub(super) struct Decisions {
+    /// The way that each of their nests takes.
+    pub ranks: HashMap<NestId, usize>,
+    /// Their ways by first nest, if the schedule is still the one that those were ranked for.
+    pub ways: HashMap<NestId, Ways>,
+}
+
+/// Takes apart the recurrences whose chosen way is a layer at a time.
+pub(super) fn separate(draft: &Draft) -> (Option<Schedule>, Decisions) {
+    let (mut best, mut decisions) = (None::<Schedule>, Decisions::default());
     // Backwards, so that the stages still to come keep their positions.
     for (position, stage) in draft.schedule.run.iter().enumerate().rev() {
-        if !matches!(stage, Stage::Wavefront(wavefront) if may_go_apart(draft, wavefront)) {
+        let Stage::Wavefront(wavefront) = stage else { continue };
+        if !may_go_apart(draft, wavefront) {
             continue;
         }
-        let choices = choices(draft, position).unwrap_or_default();
+        let ways = Ways::of(draft, wavefront);
+        let choices = choices(&ways, apart(draft, position));
         let Some(choice) = choices.get(draft.request.rank).or(choices.last()) else { continue };
-        ranks.extend(stage.members().iter().map(|member| (member.nest, choice.rank)));
+        decisions.ranks.extend(wavefront.members.iter().map(|member| (member.nest, choice.rank)));
+        decisions.ways.insert(wavefront.members[0].nest, ways);
         if choice.is_apart {
             best = best.as_ref().unwrap_or(draft.schedule).layer_by_layer(position).map(|it| it.schedule);
         }
     }
-    (best, ranks)
+    if best.is_some() {
+        decisions.ways.clear();
+    }
+    (best, decisions)
 }

@@ -4,16 +4,16 @@ mod choice;
 mod commands;
 mod print;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub(crate) use choice::Ways;
 pub use commands::{Command, Launch, LibraryProduct};
-use wavefold_ir::nests::{BufferId, LinearScan, NestId};
+use wavefold_ir::nests::{BufferId, LinearScan};
 use wavefold_ir::schedule::{Schedule, Stage, Wavefront};
 use wavefold_ir::{Arena, Extent, Precision, Sizes, Verify, id};
 
-use self::choice::{Way, is_recurrent};
+use self::choice::{Decisions, Way, is_recurrent};
 use crate::fused::{self, Fused, Fusion};
 use crate::linear::{self, Linear};
 use crate::resident::{self, Resident};
@@ -131,8 +131,7 @@ pub(crate) struct Draft<'a> {
     pub constant: Arena<BufferId, bool>,
     /// The recurrences that run parallel over time.
     scans: Vec<LinearScan>,
-    /// The recurrences that do not take the request's rank among their wavefront's ways.
-    ranks: HashMap<NestId, usize>,
+    decisions: Decisions,
     /// False while planning the work that computes weights, which comes before they are packed.
     pub weights_are_ready: bool,
     pub kernels: Arena<KernelId, Kernel>,
@@ -153,17 +152,18 @@ pub fn plan(
         Request { precision: Precision::F32, strategy: Strategy::Stepped, rank: 0, ..request.clone() };
     let given = Draft::new(schedule, ranges, request, sizes);
     let separated = (request.strategy == Strategy::Auto).then(|| linear::separate(&given)).flatten();
-    let (schedule, scans) = separated
-        .map_or_else(|| (schedule.clone(), Vec::new()), |(schedule, scans)| (schedule.into(), scans));
-    let ranges = ranges.of(&schedule.nests);
-    let (apart, ranks) = choice::separate(&Draft { ranges: &ranges, ..given.of(&schedule) });
-    let (ranges, schedule) =
-        apart.map_or((ranges, schedule), |apart| (given.ranges.of(&apart.nests), apart.into()));
+    let derive = |derived: Schedule| (given.ranges.of(&derived.nests), Arc::new(derived));
+    let ((ranges, schedule), scans) = separated.map_or_else(
+        || ((ranges.clone(), schedule.clone()), Vec::new()),
+        |(schedule, scans)| (derive(schedule), scans),
+    );
+    let (apart, decisions) = choice::separate(&Draft { ranges: &ranges, ..given.of(&schedule) });
+    let (ranges, schedule) = apart.map_or((ranges, schedule), derive);
     let mut draft = Draft {
         request: &exact,
         ranges: &ranges,
         scans,
-        ranks,
+        decisions,
         weights_are_ready: false,
         ..given.of(&schedule)
     };
@@ -195,13 +195,12 @@ pub fn alternatives(
     request: &Request,
     sizes: &Sizes,
 ) -> Vec<Vec<Alternative>> {
-    let draft = Draft::new(schedule, ranges, request, sizes);
-    let describe = |choice: choice::Choice| Alternative {
-        about: format!("{}{}", if choice.is_apart { "a layer at a time, " } else { "" }, choice.way),
-        estimate_us: choice.us,
-    };
-    let recurrences = (0..schedule.run.len()).filter_map(|position| choice::choices(&draft, position));
-    recurrences.map(|choices| choices.into_iter().map(describe).collect()).collect()
+    choice::alternatives(&Draft::new(schedule, ranges, request, sizes))
+}
+
+/// The product of some extents; saturates instead of overflowing.
+pub(crate) fn points<'e>(extents: impl IntoIterator<Item = &'e Extent>, sizes: &Sizes) -> usize {
+    extents.into_iter().map(|extent| extent.get(sizes)).fold(1, usize::saturating_mul)
 }
 
 /// The sizes that a plan depends on: these, but with every length of a recurrence a typical one.
@@ -234,7 +233,7 @@ impl<'a> Draft<'a> {
             sizes: typical_sizes(schedule, sizes),
             constant: schedule.nests.constant_buffers(),
             scans: Vec::new(),
-            ranks: HashMap::new(),
+            decisions: Decisions::default(),
             weights_are_ready: true,
             kernels: Arena::default(),
             scratch: Arena::default(),
@@ -250,7 +249,7 @@ impl<'a> Draft<'a> {
             sizes: self.sizes.clone(),
             constant: schedule.nests.buffers.ids().map(|id| self.constant.get(id) == Some(&true)).collect(),
             scans: Vec::new(),
-            ranks: HashMap::new(),
+            decisions: Decisions::default(),
             kernels: Arena::default(),
             scratch: Arena::default(),
             packing: Vec::new(),
@@ -269,7 +268,7 @@ impl<'a> Draft<'a> {
             Stage::Loop { .. }
                 if self.request.strategy == Strategy::Resident
                     && stage.chunk(&self.schedule.nests).is_none()
-                    && !stage.members().iter().any(|it| self.ranks.contains_key(&it.nest)) =>
+                    && !stage.members().iter().any(|it| self.decisions.ranks.contains_key(&it.nest)) =>
             {
                 Err("no hyperplane orders its loops, so they run one iteration at a time".into())
             }
@@ -289,11 +288,14 @@ impl<'a> Draft<'a> {
             return Ok(Work::Linear(linear::generate(self, first, &scan)));
         }
         let is_ranked = is_recurrent(wavefront) || self.request.strategy == Strategy::Stepped;
-        let rank =
-            self.ranks.get(&first.nest).copied().unwrap_or(if is_ranked { self.request.rank } else { 0 });
-        let ways = Ways::of(self, wavefront);
+        let rank = self.decisions.ranks.get(&first.nest).copied().unwrap_or(if is_ranked {
+            self.request.rank
+        } else {
+            0
+        });
+        let ways = self.decisions.ways.remove(&first.nest).unwrap_or_else(|| Ways::of(self, wavefront));
         match ways.at(rank) {
-            None | Some((Way::Fused(_), _)) => Err(ways.obstacle.unwrap_or_default()),
+            None => Err(ways.obstacle.unwrap_or_default()),
             Some((Way::Resident(recurrence, layout), _)) => {
                 let may_step = self.request.strategy == Strategy::Auto
                     && matches!(recurrence.length(), Extent::Named(_));
@@ -332,10 +334,9 @@ impl Plan {
             Storage::Buffer(buffer) => self.schedule.elements(buffer, sizes).saturating_mul(size_of::<f32>()),
             Storage::Scratch(id) => {
                 let Scratch { bytes, repeats, tiles: (height, rows), .. } = &self.scratch[id];
-                let points = |extents: &[Extent]| {
-                    extents.iter().map(|it| it.get(sizes)).fold(1, usize::saturating_mul)
-                };
-                bytes.saturating_mul(points(repeats)).saturating_mul(points(rows).div_ceil(*height))
+                bytes
+                    .saturating_mul(points(repeats, sizes))
+                    .saturating_mul(points(rows, sizes).div_ceil(*height))
             }
         }
     }

@@ -60,6 +60,8 @@ template <int GROUPS, int SLOTS, int BYTES, class Fetch> struct Conveyor {
   WF typename Sums::Result multiply(Factors factors, typename Sums::Result start) {
     using Format = typename Sums::Format;
     const u32 own_weights = Factors::OPERAND_BYTES + warpgroup() * Factors::WEIGHT_BYTES;
+    // With so many sums in flight from one turn to the next, the assembler would wait after every instruction.
+    constexpr bool IS_CROWDED = Sums::IS_SPLIT && Factors::Packed::PAIRS * Factors::ROWS >= 128;
     Sums sums(Format::SCALED ? typename Sums::Result() : start);
 #pragma unroll 1
     for (int span = 0; span < Factors::SPANS; span++, used++) {
@@ -69,7 +71,7 @@ template <int GROUPS, int SLOTS, int BYTES, class Fetch> struct Conveyor {
         group_mma(typename Format::Element(), sum, weights.fragment(i), planes);
       });
       // The tensor cores work on this span while the slot of the one before is refilled.
-      wait_for_products<1>();
+      wait_for_products<IS_CROWDED ? 0 : 1>();
       __syncthreads();
       if (threadIdx.x == 0 && used > 0) fetch(used - 1 + SLOTS, slot(used - 1), barrier(used - 1));
     }

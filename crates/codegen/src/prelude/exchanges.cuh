@@ -1,20 +1,53 @@
 // How the warps of a group give each other the values that all of them need whole.
 
+// A pair of 16-bit floats from -1 to 1 leaves the top bit of their exponents free, so it needs no tag beside it. One such
+// bit flips whenever the word is rewritten, which is enough for a reader that sees every version.
+constexpr u32 MARK = 1 << 14;
+// A NaN needs the bit, so it moves to the other half. It spoils all products of its row from there too.
+WF u32 marked(u32 pair, u32 mark) { return (pair & MARK ? 0x7fff0000 : pair) | mark; }
+
+// A warp copies a share of BYTES of marked data to shared memory, once it has arrived.
+template <int BYTES, int SHARES> WF void copy_marked(u32 target, const char* source, int share, u32 mark, Patience patience) {
+  constexpr int PIECES = BYTES / 16, ROUNDS = (PIECES + 32 * SHARES - 1) / (32 * SHARES);
+  const auto offset = [&](int round) { return 16 * least((share * ROUNDS + round) * 32 + lane(), PIECES - 1); };
+  uint4 got[ROUNDS];
+#pragma unroll 1
+  for (u32 tries = 0;;) {
+    WF_UNROLLED(round, ROUNDS) {
+      uint4& x = got[round];
+      asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(source + offset(round)) : "memory");
+    }
+    u32 stale = 0;
+    WF_UNROLLED(round, ROUNDS) {
+      uint4& x = got[round];
+      stale |= (x.x ^= mark) | (x.y ^= mark) | (x.z ^= mark) | (x.w ^= mark);
+    }
+    if (__all_sync(~0u, (stale & MARK) == 0) || !patience.allows(++tries)) break;
+  }
+  WF_UNROLLED(round, ROUNDS) shared_at<uint4>(target + offset(round)) = got[round];
+}
+
 // Gives every block of the group a SLICE of bytes for each of its chunks. SLOTS rounds are alive at once, BYTES apart
 // from byte AT on. Blocks that exchange within themselves, as the heads of a block-diagonal product can, have no peers.
 //
 // A warp waits for round n - 1 before it sends round n, which frees the oldest slot. When rounds are copied, though,
 // each sub-tile has one slot here and two in L2, and waits for its own rounds only.
-template <class Block, int SLICE, int HEADER, int SLOTS, int AT, int BYTES, int FIRST_BARRIER> struct Exchange {
+template <class Block, int SLICE, int HEADER, int SLOTS, int AT, int BYTES, int FIRST_BARRIER, bool IS_MARKED = false> struct Exchange {
   static constexpr int PEERS = Block::SPAN == ONE_BLOCK ? 1 : Block::BLOCKS, PAYLOAD = SLICE * PEERS * Block::CHUNKS;
   const Block& block;
   // The group's memory in L2 has flags before this address, and slots from it on.
   char* through_l2;
   // The lane's first word within a slot's payload, and the bytes that its arrival announces.
   u32 own, expected;
+  // A bit for each slot: the mark of its first round.
+  u32 marks = 0;
   WF Exchange(const Block& block, char* through_l2, int own)
       : block(block), through_l2(through_l2), own(own),
-        expected(lane() == 0 && block.share() == 0 ? SLICE * (Block::BLOCKS - 1) : 0) {}
+        expected(lane() == 0 && block.share() == 0 ? SLICE * (Block::BLOCKS - 1) : 0) {
+    // Every round rewrites a whole slot, so the block's own words show what the last launch left in all of it.
+    if constexpr (IS_MARKED) marks = __ballot_sync(~0u, lane() < SLOTS && (peek((u32*)(in_l2(lane()) + block.rank * Block::CHUNKS * SLICE)) & MARK) == 0);
+  }
+  WF u32 mark(u32 round) const { return (marks >> round % SLOTS ^ round / SLOTS) % 2 * MARK; }
   static WF int chunk(const Block& block) { return PEERS == 1 ? block.own_chunk() : block.chunk(); }
   static WF u32 slot(u32 round) { return AT + round % SLOTS * BYTES; }
   WF Barrier barrier(u32 round) const { return block.barrier(FIRST_BARRIER + round % SLOTS * (Block::SPAN == COPIED ? 2 : 1)); }
@@ -23,6 +56,7 @@ template <class Block, int SLICE, int HEADER, int SLOTS, int AT, int BYTES, int 
 
   WF void put(u32 round, int index, u32 word) const {
     if (!block.is_owner()) return;
+    if constexpr (IS_MARKED) return post((u32*)(in_l2(round) + own) + index, marked(word, mark(round)));
     if constexpr (Block::SPAN == THROUGH_L2) return put_tagged(in_l2(round) + 2 * own, index, word, block.tag(round));
     if constexpr (Block::SPAN == COPIED) return void(((u32*)(in_l2(round) + own))[index] = word);
     const u32 first = block.memory + own + HEADER + slot(round);
@@ -61,10 +95,12 @@ template <class Block, int SLICE, int HEADER, int SLOTS, int AT, int BYTES, int 
 
   WF void wait(u32 round) const {
     if constexpr (Block::SPAN == THROUGH_L2) {
-      constexpr int TURNS = (PAYLOAD + 2048 * Block::WARPS - 1) / (2048 * Block::WARPS);
+      constexpr int AT_ONCE = (IS_MARKED ? 4096 : 2048) * Block::WARPS, TURNS = (PAYLOAD + AT_ONCE - 1) / AT_ONCE, SHARES = TURNS * Block::WARPS;
 #pragma unroll 1
       for (int turn = 0; turn < TURNS; turn++) {
-        TaggedCopy<PAYLOAD, TURNS * Block::WARPS>::run(block.memory + slot(round) + HEADER, in_l2(round), turn * Block::WARPS + block.warp, block.tag(round), block.patience);
+        const u32 target = block.memory + slot(round) + HEADER, share = turn * Block::WARPS + block.warp;
+        if constexpr (IS_MARKED) copy_marked<PAYLOAD, SHARES>(target, in_l2(round), share, mark(round), block.patience);
+        else TaggedCopy<PAYLOAD, SHARES>::run(target, in_l2(round), share, block.tag(round), block.patience);
       }
     }
     if constexpr (Block::SPAN == CLUSTER) barrier(round).wait(round / SLOTS);
@@ -80,8 +116,8 @@ template <class Block, int SLICE, int HEADER, int SLOTS, int AT, int BYTES, int 
 };
 
 // An exchange of the operand of a product. A carried one is read a step after it was sent.
-template <class Block, class Format, int WIDTH, int SLOTS, int AT, int BYTES, int FIRST_BARRIER, class Tile = Tile<Format, Block::ROWS>>
-struct Operand : Exchange<Block, Tile::SLICE, Tile::HEADER, SLOTS, AT, BYTES, FIRST_BARRIER> {
+template <class Block, class Format, int WIDTH, bool IS_MARKED, int SLOTS, int AT, int BYTES, int FIRST_BARRIER, class Tile = Tile<Format, Block::ROWS>>
+struct Operand : Exchange<Block, Tile::SLICE, Tile::HEADER, SLOTS, AT, BYTES, FIRST_BARRIER, IS_MARKED> {
   WF Operand(const Block& block, char* through_l2)
       : Operand::Exchange(block, through_l2, Operand::chunk(block) * Tile::SLICE + block.first_own_row() * 16 + 4 * kept(Tile::own_word())) {}
   WF void send(u32 tick, int unit, Lanes<Block::LANES> x) const {

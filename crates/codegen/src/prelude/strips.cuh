@@ -18,16 +18,35 @@ template <int WIDTH> WF Strip<WIDTH> strip_columns(int first) {
   return x;
 }
 
-template <class How, int WIDTH> WF Strip<1> across_row(Strip<WIDTH> x) {
+// A row is reduced within each of its lanes, and then across the four.
+template <class How, int WIDTH> WF Strip<1> within_lane(Strip<WIDTH> x) {
   Lanes<4> parts(How::nothing());
   WF_UNROLLED(j, sizeof(x) / 4) if (in_strip<WIDTH>(j)) parts.at[j % 4] = j < 4 ? x.at[j] : How::of(parts.at[j % 4], x.at[j]);
-  Strip<1> total;
-  WF_UNROLLED(half, 2) {
-    float own = How::of(parts.at[2 * half], parts.at[2 * half + 1]);
-    own = How::of(own, swapped(own, 1));
-    total.at[half] = How::of(own, swapped(own, 2));
+  Strip<1> own;
+  WF_UNROLLED(half, 2) own.at[half] = How::of(parts.at[2 * half], parts.at[2 * half + 1]);
+  return own;
+}
+template <class How> WF Strip<1> across_row(Strip<1> x) {
+  WF_UNROLLED(level, 2) WF_UNROLLED(half, 2) x.at[half] = How::of(x.at[half], swapped(x.at[half], 1 << level));
+  return x;
+}
+// A sum as the parts of four lanes.
+WF Strip<1> in_parts(Strip<1> x) { return lane() % 4 == 0 ? x : Strip<1>(0); }
+
+// A product that is rounded, even if it is then added to.
+template <int N> WF Lanes<N> scaled(Lanes<N> x, float factor) {
+  WF_UNROLLED(j, N) x.at[j] = __fmul_rn(x.at[j], factor);
+  return x;
+}
+
+// exp(x * factor - level) in two instructions for each value. Large levels would not cancel exactly that way.
+template <int WIDTH> WF Strip<WIDTH> exp_below(Strip<WIDTH> x, float factor, Strip<1> level) {
+  constexpr float LOG2_E = 1.442695041f, LARGE = 256;
+  if (__any_sync(~0u, fmaxf(fabsf(level.at[0]), fabsf(level.at[1])) > LARGE)) {
+    x = scaled(x, factor) - spread<WIDTH>(level), factor = 1, level = Strip<1>(0);
   }
-  return total;
+  WF_UNROLLED(j, sizeof(x) / 4) x.at[j] = power_of_two(fmaf(x.at[j], factor * LOG2_E, -LOG2_E * level.at[j / 2 % 2]));
+  return x;
 }
 
 // `at` maps a row to its address. Loads past an edge repeat the edge, and stores there are dropped.
@@ -65,51 +84,57 @@ template <class Element_, int LINES, int WIDTH, bool ALIGNED, int THREADS> struc
   // A warp takes 32 values of each of four lines, which are whole lines of the cache. A gap after each plane spreads
   // them over all banks.
   static constexpr int ALL_LINES = (LINES + 15) / 16 * 16, PLANE = (ALL_LINES + 2) * 16, RUNS = (WIDTH + 31) / 32;
-  static constexpr int ITEMS = ALL_LINES * RUNS * 8, ROUNDS = (ITEMS + THREADS - 1) / THREADS;
+  static constexpr int SIDE_BY_SIDE = THREADS / 8, ROUNDS = (ALL_LINES + SIDE_BY_SIDE - 1) / SIDE_BY_SIDE * RUNS;
   u32 start;
   WF explicit Panel(u32 offset) : start(shared_address(shared) + offset) {}
 
+  // All of a thread's items lie a fixed way from its first, so that they share the registers of one address.
   struct Item {
-    u32 index;
-    WF explicit Item(int round) : index(round * THREADS + threadIdx.x % THREADS) {}
-    WF u32 line() const { return index / 32 / RUNS * 4 + index / 8 % 4; }
-    WF u32 column() const { return index / 32 % RUNS * 32 + index % 8 * 4; }
-    WF bool has(int i) const { return ((LINES == ALL_LINES && ITEMS % THREADS == 0) || line() < LINES) && (WIDTH % 32 == 0 || column() + i < WIDTH); }
-    WF u32 raw(u32 offset) const { return shared_address(shared) + offset + index * 16; }
+    int line, column;
+    WF explicit Item(int round)
+        : line(round / RUNS * SIDE_BY_SIDE + threadIdx.x % THREADS / 8), column(round % RUNS * 32 + threadIdx.x % 8 * 4) {}
+    WF bool has(int i) const { return (LINES % SIDE_BY_SIDE == 0 || line < LINES) && (WIDTH % 32 == 0 || column + i < WIDTH); }
+    WF u32 raw(u32 offset) const { return shared_address(shared) + offset + (line * WIDTH + column) * 4; }
   };
-  WF void put(Item item, float4 x) const {
-    if (ITEMS % THREADS != 0 && item.index >= ITEMS) return;
-    shared_at<uint2>(start + item.column() / 8 * PLANE + item.line() * 16 + item.index % 2 * 8) = make_uint2(Element::pair(x.x, x.y), Element::pair(x.z, x.w));
+  WF void put(int round, float4 x) const {
+    if (ALL_LINES % SIDE_BY_SIDE != 0 && Item(round).line >= ALL_LINES) return;
+    const u32 own = Item(0).column / 8 * PLANE + Item(0).line * 16 + threadIdx.x % 2 * 8;
+    shared_at<uint2>(start + own + (round % RUNS * 4 * PLANE + round / RUNS * SIDE_BY_SIDE * 16)) = make_uint2(Element::pair(x.x, x.y), Element::pair(x.z, x.w));
   }
 
   template <class At> WF void fill(At at) const {
-    constexpr int AT_ONCE = least(ROUNDS, THREADS > 256 ? 8 : 16);
+    constexpr int AT_ONCE = least(ROUNDS, THREADS > 256 && LINES < 128 ? 8 : 16);
     WF_UNROLLED(batch, (ROUNDS + AT_ONCE - 1) / AT_ONCE) {
       float4 x[AT_ONCE] = {};
       WF_UNROLLED(i, AT_ONCE) {
         const Item item(batch * AT_ONCE + i);
         if (batch * AT_ONCE + i >= ROUNDS || !item.has(0)) continue;
-        const float* const source = at(item.line()) + item.column();
+        const float* const source = at(item.line) + item.column;
         if constexpr (ALIGNED) x[i] = __ldg((const float4*)source);
         else x[i] = make_float4(source[0], item.has(1) ? source[1] : 0, item.has(2) ? source[2] : 0, item.has(3) ? source[3] : 0);
       }
-      WF_UNROLLED(i, AT_ONCE) if (batch * AT_ONCE + i < ROUNDS) put(Item(batch * AT_ONCE + i), x[i]);
+      WF_UNROLLED(i, AT_ONCE) if (batch * AT_ONCE + i < ROUNDS) put(batch * AT_ONCE + i, x[i]);
     }
   }
 
-  // The same in two parts, with the values waiting from byte `raw` on. A thread takes back only what it asked for.
+  // A panel can also be filled in two parts, with the values waiting from byte `raw` on.
+  // A thread takes back only what it asked for.
   template <class At> static WF void request(u32 raw, At at) {
     WF_UNROLLED(round, ROUNDS) if (const Item item(round); item.has(0)) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(item.raw(raw)), "l"(at(item.line()) + item.column()) : "memory");
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(item.raw(raw)), "l"(at(item.line) + item.column) : "memory");
     }
   }
   WF void receive(u32 raw) const {
-    asm volatile("cp.async.wait_all;" ::: "memory");
     WF_UNROLLED(round, ROUNDS) {
       const Item item(round);
-      put(item, item.has(0) ? shared_at<float4>(item.raw(raw)) : make_float4(0, 0, 0, 0));
+      put(round, item.has(0) ? shared_at<float4>(item.raw(raw)) : make_float4(0, 0, 0, 0));
     }
   }
+
+  // A product calls these around its work.
+  WF void before() const {}
+  WF void during() const {}
+  WF void after() const {}
 
   // One step of a sum that runs along the lines, or across them. `first` is where the other dimension starts.
   WF Index along(int step, int first) const { return Descriptor(start + first * 16).matrix(step * 2 * PLANE, PLANE); }
@@ -120,6 +145,41 @@ template <class Element_, int LINES, int WIDTH, bool ALIGNED, int THREADS> struc
 WF void publish_panels() {
   fence_shared_tiles();
   __syncthreads();
+}
+
+// The COUNT matrices that are fetched ahead have a barrier each, at the start of shared memory.
+WF void end_requests() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int COUNT> WF void begin_relays() {
+  WF_UNROLLED(i, COUNT) end_requests();
+  if (threadIdx.x < COUNT) Barrier{shared_address(shared) + 8 * threadIdx.x}.expect_threads(blockDim.x / 32);
+}
+
+// The panel of one step, in one of two places BYTES apart. Its product also fills the other for the next step, and asks
+// for the values of the step after that. No warp waits for the others until the same product of the next step,
+// so warpgroups drift apart, and the products of one overlap the other work of the rest.
+template <class Panel, int AT, int BYTES, int INDEX, int COUNT, class At> struct Relay : Panel {
+  u32 step, length;
+  At later;
+  WF Relay(u32 step, u32 length, At later) : Panel(AT + step % 2 * BYTES), step(step), length(length), later(later) {}
+  static WF Barrier barrier() { return {shared_address(shared) + 8 * INDEX}; }
+
+  WF void before() const {
+    barrier().wait(step + 1);
+    asm volatile("cp.async.wait_group %0;" ::"n"(COUNT - 1) : "memory");
+    if (step + 1 < length) Panel(AT + (step + 1) % 2 * BYTES).receive(AT + 2 * BYTES);
+    fence_shared_tiles();
+  }
+  WF void during() const {
+    if (step + 2 < length) Panel::request(AT + 2 * BYTES, later);
+    end_requests();
+  }
+  WF void after() const {
+    __syncwarp();
+    if (lane() == 0) barrier().arrive();
+  }
+};
+template <class Panel, int AT, int BYTES, int INDEX, int COUNT, class At> WF auto relay(u32 step, u32 length, At later) {
+  return Relay<Panel, AT, BYTES, INDEX, COUNT, At>(step, length, later);
 }
 
 // The left side of a product, from registers or from a strip of a panel.
@@ -141,6 +201,7 @@ template <class Panel> WF auto strip_of(Panel panel, int strip) { return [=](int
 // `sum` plus a product with DEPTH terms by the matrix's columns from `first` on.
 template <int DEPTH, bool LINES_ARE_ROWS, int N, class Left, class Panel> WF Lanes<N> strip_product(Left left, Panel matrix, int first, Lanes<N> sum) {
   const auto pin = [&] { WF_UNROLLED(j, N) asm volatile("" : "+f"(sum.at[j])::"memory"); };
+  matrix.before();
   pin();
   begin_products();
   WF_UNROLLED(step, (DEPTH + 15) / 16) {
@@ -148,7 +209,9 @@ template <int DEPTH, bool LINES_ARE_ROWS, int N, class Left, class Panel> WF Lan
     group_mma(typename Panel::Element(), sum.at, left(step), right, Transposed<LINES_ARE_ROWS>());
   }
   end_products();
+  matrix.during();
   wait_for_products<0>();
   pin();
+  matrix.after();
   return sum;
 }

@@ -12,14 +12,16 @@ use crate::warpgroups::instruction_clocks;
 pub(super) const CLOCKS_PER_US: f64 = 1980.0;
 const LAUNCH: f64 = 4100.0;
 /// Setting up the barriers and loading the state.
-const PASS: f64 = 4060.0;
+const PASS: f64 = 3750.0;
 /// Waits, arrivals and the latency of the elementwise chain.
-const TICK: f64 = 385.0;
+const TICK: f64 = 350.0;
+/// Only a few lanes own a single row, and the others must be kept from acting on it.
+const SINGLE_ROW: f64 = 100.0;
 const REDUCTION: f64 = 255.0;
 /// The meetings at which shares are added.
 const POOL: f64 = 120.0;
 /// A warp's round trip to L2, and what it fetches in one.
-const JOB: f64 = 820.0;
+const JOB: f64 = 780.0;
 const JOB_BYTES: f64 = 1024.0;
 /// What each multiprocessor gets when all of them copy.
 const L2_BYTES_PER_CLOCK: f64 = 26.0;
@@ -51,7 +53,7 @@ impl StageCost {
         let (mut of_inputs, mut of_state, mut fragments) = (0.0, 0.0, 0.0);
         for (product, &weights) in tick.products.iter().zip(&placement.weights) {
             let is_pooled = group.shares > 1 && tick.finished(product).next().is_some();
-            let pooling = if is_pooled { POOL + placement.pool_bytes as f64 / 64.0 } else { 0.0 };
+            let pooling = if is_pooled { POOL + placement.pool_bytes as f64 / 56.0 } else { 0.0 };
             let total = if tick.is_of_input(product) { &mut of_inputs } else { &mut of_state };
             *total += product_clocks(weights, group) + pooling;
             fragments += (weights.packing.fragments() / group.shares) as f64;
@@ -62,16 +64,26 @@ impl StageCost {
         let phases = tick.exchanges.last().map_or(0, |last| last.phase) as f64;
         let reductions = tick.exchanges.iter().filter(|exchange| exchange.is_reduction).count() as f64;
 
-        let exchange_bytes = sent_bytes / tick.exchanges.len().max(1) as f64;
+        let (exchange_bytes, blocks) = (sent_bytes / tick.exchanges.len().max(1) as f64, group.blocks as f64);
         // The second is the part of a carried exchange that holds the compute warps up even when they have other work.
         let (exchange, exposed) = match group.span {
             Span::OneBlock => (0.0, 0.0),
-            Span::Cluster => (170.0 + 8.0 * group.blocks as f64 + exchange_bytes / 17.5, 0.48),
-            Span::ThroughL2 => (900.0 + exchange_bytes / 20.0, 1.0),
-            Span::Copied => (1800.0 + 12.0 * group.blocks as f64 + exchange_bytes / 40.0, 0.0),
+            Span::Cluster => {
+                // Each word of a thread is a store to each peer.
+                let sent = tick
+                    .exchanges
+                    .iter()
+                    .map(|it| if it.is_reduction { 1 } else { words(placement.format(it.node), group) });
+                let words = sent.max().unwrap_or(0) as f64;
+                (185.0 + 7.0 * blocks + 9.5 * (blocks - 1.0) * words + exchange_bytes / 36.0, 0.63)
+            }
+            Span::ThroughL2 if placement.marked.is_empty() => (570.0 + exchange_bytes / 19.0, 1.0),
+            Span::ThroughL2 => (570.0 + exchange_bytes / 33.0, 1.0),
+            Span::Copied => (1680.0 + 19.0 * blocks + exchange_bytes / 40.0, 0.0),
         };
+        let fixed = TICK + if group.rows == 1 && group.engine == Engine::Warp { SINGLE_ROW } else { 0.0 };
         let others =
-            TICK + of_state + 1.16 * rivals * elementwise + REDUCTION * reductions + phases * exchange;
+            fixed + of_state + 1.22 * rivals * elementwise + REDUCTION * reductions + phases * exchange;
         let busy = others + of_inputs + exposed * exchange;
         let waiting = if group.span == Span::Copied { others + exchange } else { 0.0 };
         let fetching = if group.span == Span::Copied {
@@ -83,7 +95,7 @@ impl StageCost {
         let loading = (loaded / JOB_BYTES / team).ceil() * team / group.fillers() as f64 * JOB;
         Self {
             start: PASS + 17.3 * fragments * warps,
-            hop: 400.0 + 1.56 * busy,
+            hop: 400.0 + 1.5 * busy,
             step: (group.subtiles as f64 * busy.max(loading).max(fetching)).max(waiting),
         }
     }
@@ -107,6 +119,11 @@ impl StageCost {
     }
 }
 
+/// The words in which a thread sends its part of an operand.
+fn words(format: Format, group: Group) -> usize {
+    if format.suits_warpgroups() { group.lanes().div_ceil(2) * format.parts() } else { group.lanes() }
+}
+
 /// One product of one tick, by all warps of a block.
 fn product_clocks(Weights { packing, held, .. }: Weights, group: Group) -> f64 {
     let (warps, rivals) = (group.warps() as f64, group.warps().div_ceil(4) as f64);
@@ -114,18 +131,18 @@ fn product_clocks(Weights { packing, held, .. }: Weights, group: Group) -> f64 {
     if group.engine == Engine::Warpgroup {
         let each = held * instruction_clocks(group.rows, true)
             + (own - held) * instruction_clocks(group.rows, false);
-        return 150.0 + rivals * each * if packing.format.parts() == 2 { 1.8 } else { 1.0 };
+        return 115.0 + rivals * each * if packing.format.parts() == 2 { 1.9 } else { 1.07 };
     }
     let row_groups = group.rows.div_ceil(8) as f64;
     let loads = (packing.steps() / group.shares) as f64 * row_groups + own - held;
-    (0.23 + 0.5 * rivals) * own * row_groups * fragment_clocks(packing.format) + (8.6 + warps) * loads
+    (0.28 + 0.47 * rivals) * own * row_groups * fragment_clocks(packing.format) + (8.6 + 1.35 * warps) * loads
 }
 
 /// The clocks for which multiplying 8 rows, or the only one, by a fragment of weights occupies a scheduler.
 fn fragment_clocks(format: Format) -> f64 {
     match format {
-        Format::Fma => 3.3,
-        Format::SplitF16 => 13.4,
+        Format::Fma => 3.7,
+        Format::SplitF16 => 13.2,
         Format::SplitTf32 => 50.0,
         _ => 6.0,
     }

@@ -20,7 +20,8 @@ pub(super) fn open(code: &mut Builder, frame: &Frame, cell: usize) -> Vec<Expr> 
                 }
                 _ => {
                     let width = group.window().unwrap_or(node.shape.width());
-                    ("Operand", exprs!["Block", placement.format(exchange.node).ty(), width])
+                    let is_marked = placement.marked.contains(&exchange.node);
+                    ("Operand", exprs!["Block", placement.format(exchange.node).ty(), width, is_marked])
                 }
             };
             let place =

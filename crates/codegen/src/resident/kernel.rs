@@ -121,6 +121,7 @@ pub(super) fn write(
     let blocks = Blocks {
         threads: group.threads(target),
         shared_bytes: layout.placements.iter().map(|placement| placement.end).max().unwrap_or(0),
+        together: 1,
         cluster: if group.span == Span::Cluster { group.blocks } else { 1 },
         cooperative: layout.stages > 1 || memory.exchanged.is_some(),
         overlaps: false,

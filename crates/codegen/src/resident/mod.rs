@@ -26,7 +26,7 @@ use self::tick::Tick;
 use crate::images::{Conversion, Converter};
 use crate::kernel::Kernel;
 use crate::lanes;
-use crate::plan::{Draft, KernelId, Launch};
+use crate::plan::{Draft, KernelId, Launch, points};
 
 /// The ticks that a ring between two stages holds: enough to cover the delay of its readers' reports.
 const RING: usize = 16;
@@ -152,7 +152,7 @@ pub(crate) fn generate(draft: &mut Draft, recurrence: Recurrence, layout: Layout
 
 impl Chain {
     fn rows(&self, sizes: &Sizes) -> usize {
-        self.batch.iter().map(|extent| extent.get(sizes)).fold(1, usize::saturating_mul)
+        points(&self.batch, sizes)
     }
 }
 

@@ -23,6 +23,8 @@ pub(super) struct Placement {
     /// Where each delivery starts within a slot of the inbox.
     pub deliveries: Vec<usize>,
     pub exchanges: Vec<Region>,
+    /// The operands that cross L2 with a mark in a spare bit, rather than beside a tag.
+    pub marked: Vec<NodeId>,
     pub tiles_end: usize,
     /// Where the shares of a sum meet lies between the tiles and the weights.
     pub pool_bytes: usize,
@@ -51,7 +53,6 @@ pub(super) struct Weights {
 pub(super) fn fit_f16(draft: &Draft, chain: &Chain, index: usize, tick: &Tick) -> BTreeMap<NodeId, bool> {
     let cell = &chain.cells[index];
     let nest = &draft.schedule.nests.nests[cell.nest];
-    let ends_rows = draft.schedule.nests.row_length(cell.nest).is_some_and(|row| row.is_forward);
     let fits = |operand: NodeId| {
         // What comes from memory gets a scale per row; what a cell computes must make do with the fixed one.
         let computed: Vec<_> = match cell.reads.get(&operand) {
@@ -61,10 +62,7 @@ pub(super) fn fit_f16(draft: &Draft, chain: &Chain, index: usize, tick: &Tick) -
                 .filter(|run| run.cell == index)
                 .filter_map(|run| run.feeds.get(&operand).copied())
                 .collect(),
-            // What a row carries beyond its end may be its initial state, but this cell's products of that go unused.
-            Some(Read::Carry { next, .. }) if ends_rows => vec![(index, nest.cell[*next].args()[1])],
-            Some(Read::Carry { next, .. }) => vec![(index, *next)],
-            _ => vec![(index, operand)],
+            _ => vec![(index, sent(draft, cell, operand))],
         };
         let mut products = nest.products().filter(|&(_, left, _)| left == operand);
         computed.is_empty()
@@ -72,6 +70,19 @@ pub(super) fn fit_f16(draft: &Draft, chain: &Chain, index: usize, tick: &Tick) -
                 && products.all(|(product, ..)| draft.ranges.meets_bias(nest, product))
     };
     tick.products.iter().map(|product| (product.operand, fits(product.operand))).collect()
+}
+
+/// The value that a cell computes for one of its own operands.
+fn sent(draft: &Draft, cell: &Cell, operand: NodeId) -> NodeId {
+    let nests = &draft.schedule.nests;
+    match cell.reads.get(&operand) {
+        // What a row carries beyond its end may be its initial state, but this cell's products of that go unused.
+        Some(Read::Carry { next, .. }) if nests.row_length(cell.nest).is_some_and(|row| row.is_forward) => {
+            nests.nests[cell.nest].cell[*next].args()[1]
+        }
+        Some(Read::Carry { next, .. }) => *next,
+        _ => operand,
+    }
 }
 
 impl Placement {
@@ -112,6 +123,13 @@ impl Placement {
             first_barrier += group.slots(exchange.phase == 0) * group.barriers_per_slot();
         }
 
+        let has_spare_bit = |operand: &NodeId| {
+            matches!(formats[operand], Format::PlainF16 | Format::PlainBf16)
+                && draft.ranges.is_within_one(cell.nest, sent(draft, cell, *operand))
+        };
+        let polled = tick.exchanges.iter().filter(|it| group.span == Span::ThroughL2 && !it.is_reduction);
+        let marked = polled.map(|exchange| exchange.node).filter(has_spare_bit).collect();
+
         let packings = tick.products.iter().map(|product| {
             let packing = product.packing(formats[&product.operand], group.engine, group.shares);
             match group.window().filter(|_| !tick.is_of_input(product)) {
@@ -147,6 +165,7 @@ impl Placement {
             inbox,
             deliveries,
             exchanges,
+            marked,
             tiles_end,
             pool_bytes,
             weights,

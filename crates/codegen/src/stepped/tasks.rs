@@ -12,7 +12,7 @@ use super::tiling::Tiling;
 use super::{THREADS, Variant};
 use crate::images::ROWS_PER_BLOCK;
 use crate::lanes::{Column, Lane, Uses};
-use crate::plan::Draft;
+use crate::plan::{Draft, points};
 use crate::products::{Product, packable};
 
 /// The units of a block whose warps each own 8.
@@ -228,10 +228,8 @@ impl Task {
 
     pub fn blocks_per_cell(&self, nests: &Nests, sizes: &Sizes) -> usize {
         let (axes, (rows, _)) = (&nests.nests[self.member.nest].axes, self.member.rows_and_cells(nests));
-        let rows = rows
-            .iter()
-            .map(|&axis| axes[axis].extent.get(sizes))
-            .fold(self.tensor_rows, usize::saturating_mul);
+        let rows =
+            points(rows.iter().map(|&axis| &axes[axis].extent), sizes).saturating_mul(self.tensor_rows);
         match self.threads {
             Threads::PerElement => rows.saturating_mul(self.width).div_ceil(THREADS),
             Threads::WarpPerRow(_) => rows.div_ceil(THREADS / 32),

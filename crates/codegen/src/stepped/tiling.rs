@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use wavefold_ir::Precision;
+
 use super::cuts::Cuts;
 use super::tasks::Task;
 use crate::plan::Draft;
@@ -63,9 +65,9 @@ impl Tiling {
         HEADER_BYTES + self.slots(target, products) * self.slot_bytes(products)
     }
 
-    /// Whether a task's sums fit the registers, and enough of its spans the shared memory.
+    /// Whether a task's sums and its rows' scales fit the registers, and enough of its spans the shared memory.
     pub(super) fn fits(self, draft: &Draft, cuts: &Cuts, task: &Task) -> bool {
-        const SPARE_REGISTERS: usize = 216;
+        const SPARE_REGISTERS: usize = 208;
         let (products, format) = (task.products(draft, cuts), Self::format(draft));
         let chained: BTreeMap<_, _> = products::chained(cuts.nest, &products, &task.uses(cuts));
         let (mut held, mut most) = (0, 0);
@@ -77,7 +79,7 @@ impl Tiling {
         }
         // An image has each row of its operand once, so a product cannot be repeated along the task's rows.
         products.iter().all(|product| cuts.nest.cell[product.operand].shape.rows() == task.tensor_rows)
-            && most * self.rows / 4 <= SPARE_REGISTERS
+            && (most + usize::from(format.is_scaled())) * self.rows / 4 <= SPARE_REGISTERS
             && self.slots(&draft.request.target, &products) >= 3
     }
 
@@ -85,17 +87,25 @@ impl Tiling {
     /// another block can hide.
     pub(super) fn clocks(self, draft: &Draft, cuts: &Cuts, task: &Task, has_company: bool) -> (f64, f64) {
         const L2_BYTES_PER_CLOCK: f64 = 48.0;
-        // A wait, a meeting and the next copies. Two blocks on a multiprocessor take these turns side by side.
-        let span = if self.groups == 1 && has_company { 200.0 } else { 400.0 };
+        // A wait, a meeting and the next copies, which only another warpgroup's products can hide.
+        let (span, exposed) = match (self.groups, has_company) {
+            (1, true) => (200.0, 0.0),
+            (1, false) => (400.0, 220.0),
+            _ => (400.0, 0.0),
+        };
         let products = task.products(draft, cuts);
         let each = products.iter().map(|product| {
             let packing = self.packing(draft, product);
             let instructions = self.groups * self.steps * packing.pairs() * (1 + packing.format.parts());
             let multiplying = 1.12 * instructions as f64 * instruction_clocks(self.rows, false);
+            // As in the prelude's conveyor, such sums are waited for after each span.
+            let is_crowded = packing.format.parts() == 2 && packing.pairs() * self.rows >= 128;
+            let exposed = if is_crowded { 2.0 * exposed } else { exposed };
             let fetching = self.slot_bytes(std::slice::from_ref(product)) as f64 / L2_BYTES_PER_CLOCK;
-            (packing.steps() / self.steps) as f64 * multiplying.max(fetching).max(span)
+            (packing.steps() / self.steps) as f64 * (multiplying + exposed).max(fetching).max(span)
         });
         let work = task.lanes(cuts).len() + 6 * task.outputs.len();
-        (each.sum(), 2.5 * (work * self.groups * self.rows / 4) as f64)
+        let is_exact = matches!(draft.request.precision, Precision::F32 | Precision::Tf32);
+        (each.sum(), if is_exact { 5.0 } else { 2.5 } * (work * self.groups * self.rows / 4) as f64)
     }
 }
