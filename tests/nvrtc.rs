@@ -7,9 +7,9 @@ mod common;
 use std::fmt;
 
 use common::failures::check_all;
-use common::linear;
 use common::suites::{self, STEPPED, rotate};
 use common::trial::Trial;
+use common::{backward, linear};
 use wavefold::models::Kind;
 use wavefold::{Precision, Strategy};
 use wavefold_codegen::Target;
@@ -117,4 +117,13 @@ fn nvrtc_compiles_models_with_awkward_names() {
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_linear_scans() {
     assert_compile(in_turn(linear::cells().take(7).chain(linear::models()).chain([linear::extremes()])));
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_gradients() {
+    let anywhere =
+        backward::library_cells().step_by(7).chain(backward::totals()).chain(backward::programs(1).take(4));
+    let layouts = backward::layouts(&suites::hopper()).into_iter().step_by(8);
+    assert_compile(in_turn(anywhere).chain(layouts.map(|trial| Job(trial, suites::hopper()))));
 }

@@ -10,7 +10,7 @@ use std::sync::Mutex;
 use common::failures::{Outcome, check_all};
 use common::suites::{self, hopper};
 use common::trial::{Exchange, Trial};
-use common::wide;
+use common::{backward, wide};
 use interleave::Kind::{DeadBarrier, Deadlock, OverwriteBeforeRead, ReadBeforeWrite};
 use interleave::{Guard, Launch};
 use wavefold::Strategy;
@@ -120,6 +120,13 @@ impl fmt::Display for Case {
 
 /// For two groups, of which the last depends on nothing and so can run whole passes ahead.
 const RUNAWAY: &str = "--+-+-+";
+
+#[test]
+fn backward_passes_are_safe() {
+    check_all(backward::layouts(&hopper()), |trial| {
+        check_in_passes_too(&shrunk(protocols(trial)?.pop().ok_or("it has no backward pass")?))
+    });
+}
 
 #[test]
 fn passes_are_safe() {

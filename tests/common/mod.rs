@@ -1,6 +1,7 @@
 //! Helpers shared by the test programs.
 #![allow(dead_code, reason = "each test program uses only some of them")]
 
+pub mod backward;
 pub mod both;
 pub mod changes;
 pub mod failures;

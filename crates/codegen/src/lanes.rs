@@ -46,6 +46,21 @@ impl Lane {
         Self::new(nest, nest.cell[self.node].args()[0], Column::Fixed(0))
     }
 
+    /// The lane of the part of a join that this one starts in.
+    fn part(self, nest: &Nest) -> Self {
+        let (Column::Unit(mut first) | Column::Fixed(mut first)) = self.column;
+        let (&last, others) = nest.cell[self.node].args().split_last().expect("a join has parts");
+        let holds = |part: &&NodeId| {
+            first.checked_sub(nest.cell[**part].shape.width()).map(|rest| first = rest).is_none()
+        };
+        let part = others.iter().find(holds).copied().unwrap_or(last);
+        Self::new(
+            nest,
+            part,
+            if let Column::Unit(_) = self.column { Column::Unit(first) } else { Column::Fixed(first) },
+        )
+    }
+
     /// What the same thread computes this lane from. Nothing, for values that need whole rows or memory.
     pub fn arguments(self, nest: &Nest) -> Vec<Self> {
         let node = &nest.cell[self.node];
@@ -53,6 +68,7 @@ impl Lane {
             (Some(op), column) if op.is_elementwise() => column,
             (Some(Op::Slice { start, .. }), Column::Unit(offset)) => Column::Unit(start + offset),
             (Some(Op::Slice { start, .. }), Column::Fixed(column)) => Column::Fixed(start + column),
+            (Some(Op::Concat), _) => return vec![self.part(nest)],
             _ => return Vec::new(),
         };
         node.args().iter().map(|&arg| Self::new(nest, arg, column)).collect()
@@ -218,7 +234,7 @@ impl<'a> Values<'a> {
         let args: Vec<_> = self.needs(lane).into_iter().map(|arg| self.get(arg)).collect();
         let value = match node.op() {
             Some(Op::Constant(value, _)) => Expr::from("Value").call(exprs![Expr::Float(value.get() as f32)]),
-            Some(Op::Slice { .. }) => args[0].clone(),
+            Some(Op::Slice { .. } | Op::Concat) => args[0].clone(),
             Some(op) if op.is_elementwise() => elementwise(code.draft, op, args.clone()),
             None if self.tables.contains_key(&lane) => self.tables[&lane].call(args.clone()),
             other => unreachable!("{other:?} is not elementwise, so its generator defines it"),

@@ -4,6 +4,7 @@
 
 mod faults;
 mod fused;
+mod homes;
 mod images;
 mod kernel;
 mod lanes;
@@ -14,6 +15,7 @@ mod range;
 mod resident;
 mod stepped;
 mod target;
+mod totals;
 mod warpgroups;
 
 pub use faults::fault_of_alarm;

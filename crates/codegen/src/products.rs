@@ -104,6 +104,10 @@ pub(crate) struct Packing {
     pub depth: usize,
     /// If the matrix is block-diagonal, each run of this many units may keep only the rows that face it.
     pub window: Option<usize>,
+    /// If each thread sends several columns of the operand: how many, and how far apart. They arrive in turns of 8 units.
+    pub weave: Option<[usize; 2]>,
+    /// Whether a lone gate keeps the second half of each step where a second gate would be, rather than zeros.
+    pub is_folded: bool,
 }
 
 impl Packing {
@@ -118,11 +122,17 @@ impl Packing {
 
     /// The 16-byte fragments of weights that each thread of a unit multiplies by.
     pub fn fragments(self) -> usize {
-        self.steps() * self.pairs() * 2
+        self.steps() * self.pairs() * if self.is_folded { 1 } else { 2 }
     }
 
     pub fn ty(self) -> Expr {
-        wf("Packing").of(exprs![self.format.ty(), self.gates, self.depth, self.engine.warps()])
+        wf("Packing").of(exprs![
+            self.format.ty(),
+            self.gates,
+            self.depth,
+            self.engine.warps(),
+            self.is_folded
+        ])
     }
 }
 
@@ -181,6 +191,8 @@ impl Product {
             gates: self.gates.len(),
             depth: format.padded(self.depth, steps),
             window: None,
+            weave: None,
+            is_folded: false,
         }
     }
 
@@ -206,6 +218,9 @@ impl Product {
         let columns = self.gates.iter().map(|gate| {
             let skipped = packing.window.map(|window| &unit / window * window);
             let column = column(&mut code, nest, gate.node, &point, gate.column.index(&unit), skipped);
+            let column = packing
+                .weave
+                .map_or(column.clone(), |[parts, units]| column.dot("woven").call(exprs![parts, units]));
             code.constant("gate", column)
         });
         let columns = Expr::List(columns.collect());

@@ -24,9 +24,11 @@ impl Builder<'_, '_> {
 
     /// The address of a tensor's first element.
     pub fn address(&mut self, access: &Access, point: &[Expr]) -> Expr {
-        let schedule = self.draft.schedule;
-        let tensor = self.position(schedule.coordinates(access), point);
-        self.storage(access.buffer) + tensor * schedule.nests.buffers[access.buffer].ty.shape.elements()
+        let (schedule, (access, column)) = (self.draft.schedule, self.draft.homes.locate(access));
+        let tensor = self.position(schedule.coordinates(&access), point);
+        self.storage(access.buffer)
+            + tensor * schedule.nests.buffers[access.buffer].ty.shape.elements()
+            + column
     }
 
     /// How many places precede the one at some coordinates.

@@ -1,7 +1,7 @@
 //! Writes one kernel statement by statement, and collects the parameters that it turns out to need.
 
-use wavefold_ir::Extent;
 use wavefold_ir::nests::BufferKind;
+use wavefold_ir::{Extent, Precision};
 
 use super::names::Names;
 use super::{Blocks, Expr, Kernel, Parameter, Role, Statement, identifier, prune, wf};
@@ -65,7 +65,10 @@ impl<'d, 'a> Builder<'d, 'a> {
     }
 
     pub fn storage(&mut self, storage: impl Into<Storage>) -> Expr {
-        let storage = storage.into();
+        let storage = match storage.into() {
+            Storage::Buffer(buffer) => self.draft.homes.host(buffer).into(),
+            scratch => scratch,
+        };
         let (ty, hint) = match storage {
             Storage::Scratch(id) => (self.draft.scratch[id].pointer, self.draft.scratch[id].name.clone()),
             Storage::Buffer(id) => {
@@ -74,7 +77,12 @@ impl<'d, 'a> Builder<'d, 'a> {
                     BufferKind::Input(_) | BufferKind::Weights(_) => ("const float*", buffer.name.clone()),
                     BufferKind::Output(_) => ("float*", buffer.name.clone()),
                     BufferKind::Temporary | BufferKind::Export => {
-                        ("float*", format!("{} buffer", buffer.name))
+                        let pointer = match self.draft.request.precision {
+                            _ if !self.draft.homes.is_narrow(id) => "float*",
+                            Precision::Bf16 => "wf::Bf16*",
+                            _ => "wf::F16*",
+                        };
+                        (pointer, format!("{} buffer", buffer.name))
                     }
                 }
             }
@@ -106,7 +114,7 @@ impl<'d, 'a> Builder<'d, 'a> {
         self.declare("auto".into(), hint, value, true)
     }
 
-    pub fn typed(&mut self, ty: &'static str, hint: &str, value: Expr) -> Expr {
+    pub fn typed(&mut self, ty: impl Into<Expr>, hint: &str, value: Expr) -> Expr {
         self.declare(ty.into(), hint, value, false)
     }
 

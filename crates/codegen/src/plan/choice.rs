@@ -14,8 +14,9 @@ use crate::stepped::{self, Variant};
 
 /// Smaller layers gain too much from their wavefront to give it up.
 const FEWEST_WEIGHTS_APART: usize = 1 << 19;
-/// A layer at a time keeps its products for all steps, so it has to win clearly.
-const APART_HANDICAP: f64 = 1.12;
+/// A layer at a time keeps its products for all steps, so it has to win clearly: the second factor is for
+/// gradients, whose memory that would double.
+const APART_HANDICAP: [f64; 2] = [1.12, 1.5];
 /// The part of those products' trip through memory that their making and the recurrence do not hide.
 const EXPOSED_TRAFFIC: f64 = 0.4;
 
@@ -202,7 +203,7 @@ fn apart(draft: &Draft, position: usize) -> Option<Vec<Choice>> {
             is_apart: true,
             rank,
             way: layers[layers.len() - 1].1.ranked[rank].0.clone(),
-            us: us * APART_HANDICAP,
+            us: us * APART_HANDICAP[usize::from(draft.schedule.nests.is_gradient)],
         }
     });
     Some(choices.collect())

@@ -108,6 +108,9 @@ impl Plan {
                     commands.extend(linear.launches(sizes, loops).into_iter().map(Command::Launch))
                 }
                 Work::Fused(fused) => commands.push(Command::Launch(fused.launch(sizes))),
+                Work::Totals(totals) => commands.extend(
+                    totals.launches(&self.schedule.nests, sizes, loops).into_iter().map(Command::Launch),
+                ),
                 Work::Enclosed => {}
                 Work::Loop(extent, body) => {
                     for index in 0..extent.get(sizes) as i64 {

@@ -9,15 +9,17 @@ use std::sync::Arc;
 
 pub(crate) use choice::Ways;
 pub use commands::{Command, Launch, LibraryProduct};
-use wavefold_ir::nests::{BufferId, LinearScan};
+use wavefold_ir::nests::{BufferId, LinearScan, NestId};
 use wavefold_ir::schedule::{Schedule, Stage, Wavefront};
 use wavefold_ir::{Arena, Extent, Precision, Sizes, Verify, id};
 
 use self::choice::{Decisions, Way, is_recurrent};
 use crate::fused::{self, Fused, Fusion};
+use crate::homes::Homes;
 use crate::linear::{self, Linear};
 use crate::resident::{self, Resident};
 use crate::stepped::{self, Stepped};
+use crate::totals::{self, Totals};
 use crate::warpgroups::Instruction;
 use crate::{Kernel, Ranges, Target};
 
@@ -106,6 +108,7 @@ pub struct Plan {
     packing: Vec<Launch>,
     run: Vec<Work>,
     constant: Arena<BufferId, bool>,
+    homes: Homes,
 }
 
 /// How one stage of the schedule runs.
@@ -116,6 +119,7 @@ enum Work {
     /// With what runs instead in calls of up to so many steps.
     Resident(Box<Resident>, Option<(Stepped, usize)>),
     Linear(Linear),
+    Totals(Totals),
     Fused(Fused),
     /// A fused kernel does this stage's work too.
     Enclosed,
@@ -129,6 +133,7 @@ pub(crate) struct Draft<'a> {
     pub request: &'a Request,
     pub sizes: Sizes,
     pub constant: Arena<BufferId, bool>,
+    pub homes: Homes,
     /// The recurrences that run parallel over time.
     scans: Vec<LinearScan>,
     decisions: Decisions,
@@ -147,9 +152,6 @@ pub fn plan(
     request: &Request,
     sizes: &Sizes,
 ) -> Result<Plan, String> {
-    // Weights are computed once, so they may as well be exact.
-    let exact =
-        Request { precision: Precision::F32, strategy: Strategy::Stepped, rank: 0, ..request.clone() };
     let given = Draft::new(schedule, ranges, request, sizes);
     let separated = (request.strategy == Strategy::Auto).then(|| linear::separate(&given)).flatten();
     let derive = |derived: Schedule| (given.ranges.of(&derived.nests), Arc::new(derived));
@@ -157,34 +159,28 @@ pub fn plan(
         || ((ranges.clone(), schedule.clone()), Vec::new()),
         |(schedule, scans)| (derive(schedule), scans),
     );
-    let (apart, decisions) = choice::separate(&Draft { ranges: &ranges, ..given.of(&schedule) });
+    let (apart, Decisions { ranks, mut ways }) =
+        choice::separate(&Draft { ranges: &ranges, ..given.of(&schedule) });
     let (ranges, schedule) = apart.map_or((ranges, schedule), derive);
-    let mut draft = Draft {
-        request: &exact,
-        ranges: &ranges,
-        scans,
-        decisions,
-        weights_are_ready: false,
-        ..given.of(&schedule)
+    let (empty, mut fused) = (Draft { ranges: &ranges, ..given.of(&schedule) }, Vec::new());
+    if schedule.nests.is_gradient {
+        // They were laid out before it was known which buffers are narrow.
+        ways.clear();
+        for (position, fusion) in choice::fusions(&empty, &schedule.run) {
+            fused.extend(fusion.neighbours.into_iter().chain([schedule.run[position].members()[0].nest]));
+        }
+    }
+    let mut generate = |careless: &[NestId]| {
+        let homes = Homes::new(&schedule, request.precision, &fused, careless);
+        let decisions = Decisions { ranks: ranks.clone(), ways: std::mem::take(&mut ways) };
+        Draft { scans: scans.clone(), decisions, homes, ..empty.of(&schedule) }.finish(schedule.clone())
     };
-    let prepare = draft.stages(&schedule.prepare)?;
-    (draft.request, draft.weights_are_ready) = (request, true);
-    let run = draft
-        .stages(&schedule.run)
-        .map_err(|obstacle| format!("the model cannot run resident: {obstacle}"))?;
-    let Draft { sizes, constant, kernels, scratch, packing, instructions, .. } = draft;
-    let plan = Plan {
-        schedule: schedule.clone(),
-        request: request.clone(),
-        sizes,
-        kernels,
-        scratch,
-        instructions,
-        prepare,
-        packing,
-        run,
-        constant,
-    };
+    // Whether a nest may store its results where it reads shows only once it is planned.
+    let (mut careless, mut plan) = (Vec::new(), generate(&[])?);
+    while let found @ [_, ..] = &plan.careless_overwriters()[..] {
+        careless.extend(found);
+        plan = generate(&careless)?;
+    }
     Ok(plan.verified_after("plan"))
 }
 
@@ -232,6 +228,7 @@ impl<'a> Draft<'a> {
             request,
             sizes: typical_sizes(schedule, sizes),
             constant: schedule.nests.constant_buffers(),
+            homes: Homes::default(),
             scans: Vec::new(),
             decisions: Decisions::default(),
             weights_are_ready: true,
@@ -248,6 +245,7 @@ impl<'a> Draft<'a> {
             schedule,
             sizes: self.sizes.clone(),
             constant: schedule.nests.buffers.ids().map(|id| self.constant.get(id) == Some(&true)).collect(),
+            homes: Homes::default(),
             scans: Vec::new(),
             decisions: Decisions::default(),
             kernels: Arena::default(),
@@ -258,12 +256,43 @@ impl<'a> Draft<'a> {
         }
     }
 
+    /// Generates all the work of its schedule.
+    fn finish(self, schedule: Arc<Schedule>) -> Result<Plan, String> {
+        let request = self.request;
+        // Weights are computed once, so they may as well be exact.
+        let exact =
+            Request { precision: Precision::F32, strategy: Strategy::Stepped, rank: 0, ..request.clone() };
+        let mut draft = Draft { request: &exact, weights_are_ready: false, ..self };
+        let prepare = draft.stages(&schedule.prepare)?;
+        (draft.request, draft.weights_are_ready) = (request, true);
+        let run = draft
+            .stages(&schedule.run)
+            .map_err(|obstacle| format!("the model cannot run resident: {obstacle}"))?;
+        let Draft { sizes, constant, homes, kernels, scratch, packing, instructions, .. } = draft;
+        Ok(Plan {
+            schedule,
+            request: request.clone(),
+            sizes,
+            kernels,
+            scratch,
+            instructions,
+            prepare,
+            packing,
+            run,
+            constant,
+            homes,
+        })
+    }
+
     fn stages(&mut self, stages: &[Stage]) -> Result<Vec<Work>, String> {
         let mut fusions = choice::fusions(self, stages);
         let enclosed: Vec<_> = fusions.values().flat_map(|fusion| fusion.neighbours.clone()).collect();
         let work = stages.iter().enumerate().map(|(position, stage)| match stage {
             _ if stage.members().iter().any(|member| enclosed.contains(&member.nest)) => Ok(Work::Enclosed),
             _ if let Some(fusion) = fusions.remove(&position) => Ok(self.fused(&fusion)),
+            Stage::Wavefront(totals) if totals.sums(&self.schedule.nests) => {
+                Ok(Work::Totals(totals::generate(self, totals)))
+            }
             Stage::Wavefront(wavefront) => self.wavefront(wavefront),
             Stage::Loop { .. }
                 if self.request.strategy == Strategy::Resident
@@ -298,7 +327,8 @@ impl<'a> Draft<'a> {
             None => Err(ways.obstacle.unwrap_or_default()),
             Some((Way::Resident(recurrence, layout), _)) => {
                 let may_step = self.request.strategy == Strategy::Auto
-                    && matches!(recurrence.length(), Extent::Named(_));
+                    && matches!(recurrence.length(), Extent::Named(_))
+                    && self.homes.overwriters().all(|nest| wavefront.member(nest).is_none());
                 let short = may_step.then(|| choice::for_short_calls(self, wavefront, layout)).flatten();
                 let resident = resident::generate(self, (**recurrence).clone(), layout.clone());
                 let short =
@@ -331,7 +361,9 @@ impl Plan {
     /// The size of some memory in a call; saturates instead of overflowing.
     pub fn bytes(&self, storage: Storage, sizes: &Sizes) -> usize {
         match storage {
-            Storage::Buffer(buffer) => self.schedule.elements(buffer, sizes).saturating_mul(size_of::<f32>()),
+            Storage::Buffer(buffer) => {
+                self.schedule.elements(buffer, sizes).saturating_mul(self.homes.element_bytes(buffer))
+            }
             Storage::Scratch(id) => {
                 let Scratch { bytes, repeats, tiles: (height, rows), .. } = &self.scratch[id];
                 bytes
@@ -369,6 +401,11 @@ impl Plan {
     pub(crate) fn resident(&self) -> impl Iterator<Item = &Resident> {
         self.work()
             .filter_map(|work| if let Work::Resident(resident, _) = work { Some(&**resident) } else { None })
+    }
+
+    /// The nests that store results where they read, and are not sure to read first.
+    fn careless_overwriters(&self) -> Vec<NestId> {
+        self.homes.overwriters().filter(|nest| self.resident().all(|it| !it.careful.contains(nest))).collect()
     }
 
     /// Whether it has a recurrence, and every one runs resident.

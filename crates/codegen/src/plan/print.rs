@@ -16,6 +16,7 @@ const COMMON: [&str; 4] = [
 ];
 const STEPPED: &str = include_str!("../prelude/stepped.cuh");
 const LINEAR: &str = include_str!("../prelude/linear.cuh");
+const TOTALS: &str = include_str!("../prelude/totals.cuh");
 /// What the next three build on.
 const ASYNCHRONOUS: [&str; 3] = [
     include_str!("../prelude/waits.cuh"),
@@ -37,6 +38,7 @@ impl Plan {
         let request = &self.request;
         let resident = if self.resident().next().is_some() { &RESIDENT[..] } else { &[] };
         let linear = self.work().any(|work| matches!(work, Work::Linear(_))).then_some(&LINEAR);
+        let totals = self.work().any(|work| matches!(work, Work::Totals(_))).then_some(&TOTALS);
         let fused = self.work().any(|work| matches!(work, Work::Fused(_))).then_some(&FUSED);
         let conveyor = (!self.instructions.is_empty()).then_some(&CONVEYOR);
         let shared = if resident.is_empty() && conveyor.is_none() { &[] } else { &ASYNCHRONOUS[..] };
@@ -47,7 +49,8 @@ impl Plan {
             .chain(conveyor)
             .chain(fused)
             .chain(resident)
-            .chain(linear);
+            .chain(linear)
+            .chain(totals);
         let prelude = join(
             files.map(ToString::to_string).chain(self.instructions.iter().map(ToString::to_string)),
             "\n",
@@ -79,6 +82,7 @@ impl Plan {
                 }
                 Work::Fused(fused) => fused.describe(&self.kernels),
                 Work::Enclosed => Vec::new(),
+                Work::Totals(totals) => totals.describe(&self.kernels),
                 Work::Linear(linear) => linear.describe(&self.kernels),
                 Work::Stepped(stepped, reason) => {
                     let reason = reason.iter().map(|reason| format!("  not resident, because {reason}"));

@@ -140,6 +140,24 @@ struct Operand : Exchange<Block, Tile::SLICE, Tile::HEADER, SLOTS, AT, BYTES, FI
   }
 };
 
+// The same for an operand that is not carried, of which each thread has a column in every UNITS. A chunk sends its parts
+// side by side, and the weights are woven to match.
+template <class Block, class Format, int WIDTH, int UNITS, int SLOTS, int AT, int BYTES, int FIRST_BARRIER,
+          class Tile = Tile<Format, Block::ROWS>, int PARTS = (WIDTH + UNITS - 1) / UNITS>
+struct WideOperand : Exchange<Block, PARTS * Tile::SLICE, Tile::HEADER, SLOTS, AT, BYTES, FIRST_BARRIER> {
+  WF WideOperand(const Block& block, char* through_l2)
+      : WideOperand::Exchange(block, through_l2, block.chunk() * PARTS * Tile::SLICE + block.first_own_row() * 16 + 4 * kept(Tile::own_word())) {}
+  WF void send(u32 tick, int unit, const Lanes<Block::LANES> (&parts)[PARTS]) const {
+    WF_UNROLLED(part, PARTS) {
+      const int columns = least(UNITS, WIDTH - part * UNITS);
+      const bool is_padding = columns < Block::BLOCKS * Block::CHUNKS * 8 && unit >= columns;
+      Tile::encode(is_padding ? Lanes<Block::LANES>(0) : parts[part], [&](int index, u32 word) { this->put(tick, part * Tile::SLICE / 4 + index, word); });
+    }
+    this->publish(tick);
+  }
+  WF Tile current(u32 tick) const { return this->block.template tile_at<Format>(this->slot(tick)); }
+};
+
 // An exchange of each warp's part of a row reduction. A thread's rows are padded to a power of two, N.
 template <class Block, class How, int SLOTS, int AT, int BYTES, int FIRST_BARRIER, int N = Block::LANES == 6 ? 8 : Block::LANES>
 struct Reduction : Exchange<Block, 16 * N * Block::OWNERS, 0, SLOTS, AT, BYTES, FIRST_BARRIER> {

@@ -7,11 +7,13 @@
 struct F16 {
   unsigned short bits;
   WF void operator=(float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
+  WF operator float() const { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x; }
   static WF u32 pair(float a, float b) { u32 r; asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(r) : "f"(a), "f"(b)); return r; }
 };
 struct Bf16 {
   unsigned short bits;
   WF void operator=(float x) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
+  WF operator float() const { return __uint_as_float(u32(bits) << 16); }
   static WF u32 pair(float a, float b) { u32 r; asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(r) : "f"(a), "f"(b)); return r; }
 };
 struct Tf32 {

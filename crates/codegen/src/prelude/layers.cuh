@@ -20,6 +20,12 @@ template <class Block, int POSITIONS, int RING, int BYTES> struct Link {
     needed = before + 1 - (is_ring ? RING : 2 * block.all_ticks);
     received = block.counters + ((int)(position - block.position) * (int)(block.tiles * Block::BLOCKS) - (int)block.rank) * Block::COUNTERS + 1;
   }
+  // The link as one thread writes to it, from this byte of each slot on.
+  WF Link kept_from(int byte) const {
+    Link own = *this;
+    own.start = kept(start + byte), own.first_tag = kept(first_tag), own.first_slot = kept(first_slot), own.slot_mask = kept(slot_mask);
+    return own;
+  }
   WF char* slot(u32 tick) const { return start + (Index)((first_slot + tick) & slot_mask) * BYTES; }
 
   // Holds a tick back until every block above has received what that tick will overwrite.
@@ -42,10 +48,8 @@ template <class Block, class Format, int WIDTH, int AT, class Link> struct Outle
   using Image = Tile<Format, Block::ROWS>;
   Link link;
   u32 is_open;
-  WF Outlet(const Block& block, Link into, bool is_wanted) : link(into), is_open(kept(is_wanted && block.is_owner() && block.chunk() * 8 < WIDTH)) {
-    link.start = kept(link.start + 2 * (AT + block.chunk() * Image::SLICE + block.first_own_row() * 16 + 4 * Image::own_word()));
-    link.first_tag = kept(link.first_tag), link.first_slot = kept(link.first_slot), link.slot_mask = kept(link.slot_mask);
-  }
+  WF Outlet(const Block& block, Link into, bool is_wanted) : link(into.kept_from(2 * (AT + block.chunk() * Image::SLICE + block.first_own_row() * 16 + 4 * Image::own_word()))),
+        is_open(kept(is_wanted && block.is_owner() && block.chunk() * 8 < WIDTH)) {}
   WF void send(u32 tick, int unit, Lanes<Block::LANES> x) const {
     if (WIDTH < Block::BLOCKS * Block::CHUNKS * 8 && unit >= WIDTH) x = Lanes<Block::LANES>(0);
     char* const first = link.slot(tick);
@@ -53,11 +57,25 @@ template <class Block, class Format, int WIDTH, int AT, class Link> struct Outle
   }
 };
 
+// The same for a value that is only used elementwise, so that each block above needs just its own units: [block][row][unit].
+template <class Block, int AT, class Link> struct OwnOutlet {
+  static constexpr int UNITS = Block::CHUNKS * 8;
+  Link link;
+  u32 is_open;
+  WF OwnOutlet(const Block& block, Link into, bool is_wanted)
+      : link(into.kept_from(2 * AT + 8 * ((block.rank * Block::ROWS + block.own_row) * UNITS + block.own_chunk() * 8 + lane() / 4))),
+        is_open(kept(is_wanted && block.is_owner() && (Block::ROWS > 1 || lane() % 4 == 0))) {}
+  WF void send(u32 tick, int, Lanes<Block::LANES> x) const {
+    char* const first = link.slot(tick);
+    WF_UNROLLED(j, Block::LANES) put_tagged(first, Rows<Block::LANES>::offset(j) * UNITS, __float_as_uint(x.at[j]), link.first_tag + tick, is_open);
+  }
+};
+
 // The inputs of the next few ticks, in slots of BYTES from byte AT on. Teams of loaders take ticks in turn,
 // and the members of a team take jobs in turn.
 template <class Block, int AT, int BYTES> struct Inbox {
   // The bytes between rows of the block's own columns. The padding spreads a warp's reads over all banks.
-  static constexpr int PITCH = Block::CHUNKS * 32 + 16;
+  template <int SIZE> static constexpr int PITCH = Block::CHUNKS * 8 * SIZE + 16;
   const Block& block;
   u32 jobs = 0;
   WF Inbox(const Block& block) : block(block) {}
@@ -71,14 +89,14 @@ template <class Block, int AT, int BYTES> struct Inbox {
   // The thread's values of a column, from whole rows or from what `load_own` brought.
   template <int WIDTH, int OFFSET> WF Lanes<Block::LANES> read(u32 tick, int column) const {
     column = least(column, WIDTH - 1);
-    return rows_apart<16>(slot(tick) + OFFSET + column / 4 * Block::ROWS * 16 + column % 4 * 4);
+    return rows_apart<float, 16>(slot(tick) + OFFSET + column / 4 * Block::ROWS * 16 + column % 4 * 4);
   }
-  template <int OFFSET> WF Lanes<Block::LANES> read_own(u32 tick) const {
-    return rows_apart<PITCH>(slot(tick) + OFFSET + block.own_chunk() * 32 + lane() / 4 * 4);
+  template <class Number, int OFFSET> WF Lanes<Block::LANES> read_own(u32 tick) const {
+    return rows_apart<Number, PITCH<sizeof(Number)>>(slot(tick) + OFFSET + (block.own_chunk() * 8 + lane() / 4) * sizeof(Number));
   }
-  template <int APART> WF Lanes<Block::LANES> rows_apart(u32 first) const {
+  template <class Number, int APART> WF Lanes<Block::LANES> rows_apart(u32 first) const {
     Lanes<Block::LANES> x;
-    WF_UNROLLED(j, Block::LANES) x.at[j] = shared_at<float>(first + (block.own_row + Rows<Block::LANES>::offset(j)) * APART);
+    WF_UNROLLED(j, Block::LANES) x.at[j] = shared_at<Number>(first + (block.own_row + Rows<Block::LANES>::offset(j)) * APART);
     return x;
   }
 
@@ -106,12 +124,16 @@ template <class Block, int AT, int BYTES> struct Inbox {
 
   // Brings only the block's own units of the columns from FIRST on, and does not wait for them.
   template <int WIDTH, int FIRST, int OFFSET, class At> WF void load_own(u32 tick, At at) const {
-    constexpr int EACH = WIDTH % 4 == 0 && FIRST % 4 == 0 ? 4 : 1, PER_ROW = Block::CHUNKS * 8 / EACH;
+    constexpr int SIZE = sizeof(*at(0)), MOST = 16 / SIZE;
+    constexpr int EACH = WIDTH % MOST == 0 && FIRST % MOST == 0 ? MOST : 1, PER_ROW = Block::CHUNKS * 8 / EACH;
 #pragma unroll 1
     for (int i = threadIdx.x % (32 * Block::TEAM); i < Block::ROWS * PER_ROW; i += 32 * Block::TEAM) {
       const int own = i % PER_ROW * EACH, column = least<int>(FIRST + block.rank * Block::CHUNKS * 8 + own, WIDTH - EACH);
-      asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
-                   ::"r"(slot(tick) + OFFSET + i / PER_ROW * PITCH + own * 4), "l"(at(block.row(tick, i / PER_ROW)) + column), "n"(4 * EACH) : "memory");
+      const u32 target = slot(tick) + OFFSET + i / PER_ROW * PITCH<SIZE> + own * SIZE;
+      const auto* const source = at(block.row(tick, i / PER_ROW)) + column;
+      // No asynchronous copy is as small as one 16-bit number.
+      if constexpr (SIZE * EACH == 2) shared_at<unsigned short>(target) = source->bits;
+      else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(target), "l"(source), "n"(SIZE * EACH) : "memory");
     }
   }
   WF void expect_own(u32 tick) const { full(tick).expect_own_copies(); }
@@ -122,12 +144,22 @@ template <class Block, int AT, int BYTES> struct Inbox {
     bulk_copy(slot(tick) + OFFSET, image.tile(block.row(tick, 0)), Image::BYTES, full(tick));
   }
 
-  template <class Format, int WIDTH, int OFFSET, class Link> WF void receive(u32 tick, const Link& below) {
+  static WF constexpr int jobs_for(int bytes) { return ((bytes - 1) / (1024 * Block::TEAM) + 1) * Block::TEAM; }
+
+  template <int OFFSET, int LINKED, class Link> WF void receive_own(u32 tick, const Link& below) {
+    constexpr int ROW = Block::CHUNKS * 32, PAYLOAD = Block::ROWS * ROW, JOBS = jobs_for(PAYLOAD);
+    take_turns<JOBS>([&](int job) {
+      const char* const source = below.slot(tick) + 2 * (LINKED + block.rank * PAYLOAD);
+      TaggedCopy<PAYLOAD, JOBS, ROW, PITCH<4> - ROW>::run(slot(tick) + OFFSET, source, job, below.first_tag + tick, block.patience);
+    });
+  }
+
+  template <class Format, int WIDTH, int OFFSET, int LINKED, class Link> WF void receive(u32 tick, const Link& below) {
     using Image = Tile<Format, Block::ROWS>;
-    constexpr int PAYLOAD = (WIDTH + 7) / 8 * Image::SLICE, JOBS = ((PAYLOAD - 1) / (1024 * Block::TEAM) + 1) * Block::TEAM;
+    constexpr int PAYLOAD = (WIDTH + 7) / 8 * Image::SLICE, JOBS = jobs_for(PAYLOAD);
     take_turns<JOBS>([&](int job) {
       const u32 target = tile<Format, OFFSET>(tick, false).start + Image::HEADER;
-      TaggedCopy<PAYLOAD, JOBS>::run(target, below.slot(tick) + 2 * OFFSET, job, below.first_tag + tick, block.patience);
+      TaggedCopy<PAYLOAD, JOBS>::run(target, below.slot(tick) + 2 * LINKED, job, below.first_tag + tick, block.patience);
     });
   }
 };

@@ -5,8 +5,13 @@ extern __shared__ __align__(128) char shared[];
 // One column of a matrix that may be block-diagonal. Columns past the edge are zero.
 struct Column {
   const float* top;
-  int stride, first, depth;
-  WF float operator[](int k) const { return k >= first && k < first + depth ? top[(Index)k * stride] : 0; }
+  int stride, first, depth, parts = 1, units = 1 << 30;
+  // For an operand whose parts, of `units` columns each, take turns of eight.
+  WF Column woven(int parts, int units) const { return {top, stride, first, depth, parts, units}; }
+  WF float operator[](int at) const {
+    const int unit = at / (8 * parts) * 8 + at % 8, k = at / 8 % parts * units + unit;
+    return unit < units && k >= first && k < first + depth ? top[(Index)k * stride] : 0;
+  }
 };
 template <int BLOCKS, int K, int COLUMNS> WF Column column(const float* matrix, int index, int skipped = 0) {
   return {matrix + index % COLUMNS + (Index)skipped * COLUMNS, COLUMNS, index / COLUMNS * K - skipped, index < BLOCKS * COLUMNS ? K : 0};
@@ -14,11 +19,13 @@ template <int BLOCKS, int K, int COLUMNS> WF Column column(const float* matrix, 
 
 // The weights of WARPS warps, one or a warpgroup, are [step][pair of gates][2] fragments, then [pair of gates] scales.
 // One warp's fragment has each lane's four words together. A warpgroup's is laid out as a tile of 64 rows.
-template <class Format_, int GATES_, int K_, int WARPS_> struct Packing {
+// If FOLDED, a lone gate has one fragment for each step, with the step's halves in place of two gates.
+template <class Format_, int GATES_, int K_, int WARPS_, bool FOLDED_> struct Packing {
+  static constexpr bool FOLDED = FOLDED_;
   using Format = Format_;
   static constexpr int GATES = GATES_, K = K_, WARPS = WARPS_, PAIRS = (GATES + 1) / 2;
   static constexpr int STEP = 32 / Format::PARTS, STEPS = (K + STEP - 1) / STEP;
-  static constexpr int FRAGMENTS = STEPS * PAIRS * 2;
+  static constexpr int FRAGMENTS = STEPS * PAIRS * (FOLDED ? 1 : 2);
   template <class T> static WF T* of_warps(T* packed, Index warp) { return packed + warp / WARPS * (FRAGMENTS + PAIRS) * WARPS * 32; }
   static WF int word_at(int warp, int index) { return WARPS == 1 ? lane() * 4 + index : index / 2 * 256 + (warp % 4 * 2 + index % 2) * 32 + lane(); }
 
@@ -56,9 +63,9 @@ template <class Format_, int GATES_, int K_, int WARPS_> struct Packing {
       }
       WF_UNROLLED(gate, 2) put(FRAGMENTS + pair, gate, __float_as_uint(unscale[gate]));
 #pragma unroll 1
-      for (int i = 0; i < 2 * STEPS; i++) {
-        const auto weight = [&](int gate, int k) { return both[gate][i / 2 * STEP + k] * inverse(unscale[gate]); };
-        WF_UNROLLED(index, 4) put((i / 2 * PAIRS + pair) * 2 + i % 2, index, word(i % 2, index, weight));
+      for (int i = 0; i < 2 * STEPS; i += 1 + FOLDED) {
+        const auto weight = [&](int gate, int k) { return both[FOLDED ? 0 : gate][i / 2 * STEP + FOLDED * gate * 16 + k] * inverse(unscale[gate]); };
+        WF_UNROLLED(index, 4) put(FOLDED ? i / 2 : (i / 2 * PAIRS + pair) * 2 + i % 2, index, word(i % 2, index, weight));
       }
     }
   }
@@ -167,14 +174,14 @@ WF Gates<Packed::GATES, Tile::LANES> multiply(Tile tile, Fragment fragment, Gate
   using Format = typename Packed::Format;
   constexpr int GROUPS = (Tile::ROWS + 7) / 8, PAIRS = Packed::PAIRS;
   // With fewer than four sums a tensor core waits for its own results, so each is then split in two.
-  constexpr bool TWO_SUMS = Format::TENSOR_CORES && (Format::EXTRA != 1 || (GROUPS * PAIRS * RIVALS < 4 && STEPS > 1));
+  constexpr bool TWO_SUMS = Format::TENSOR_CORES && (Format::EXTRA != 1 || Packed::FOLDED || (GROUPS * PAIRS * RIVALS < 4 && STEPS > 1));
   float sum[GROUPS][PAIRS][4] = {}, extra[GROUPS][PAIRS][4] = {};
   WF_UNROLLED(g, Packed::GATES) WF_UNROLLED(j, Tile::LANES) {
     sum[j / 2][g / 2][g % 2 * 2 + j % 2] = Format::TENSOR_CORES ? start[g].at[j] : start[g].share;
   }
   WF_UNROLLED(step, STEPS) {
     uint4 a[PAIRS * 2];
-    WF_UNROLLED(i, PAIRS * 2) a[i] = fragment(step * PAIRS * 2 + i);
+    WF_UNROLLED(i, PAIRS * 2) a[i] = !Packed::FOLDED ? fragment(step * PAIRS * 2 + i) : i == 0 ? fragment(step) : a[0];
     WF_UNROLLED(n, GROUPS) {
       const u32 planes = tile.own_piece + Tile::HEADER + step * 4 * Tile::PLANE + n * 128;
       const uint4 b = Format::TENSOR_CORES ? load_matrices(planes) : load_piece(planes);
@@ -184,7 +191,7 @@ WF Gates<Packed::GATES, Tile::LANES> multiply(Tile tile, Fragment fragment, Gate
   Gates<Packed::GATES, Tile::LANES> result;
   WF_UNROLLED(g, Packed::GATES) WF_UNROLLED(j, Tile::LANES) {
     float total = sum[j / 2][g / 2][g % 2 * 2 + j % 2];
-    if constexpr (TWO_SUMS) total = fmaf(extra[j / 2][g / 2][g % 2 * 2 + j % 2], Format::EXTRA, total);
+    if constexpr (TWO_SUMS) total = fmaf(extra[j / 2][g / 2][(g + Packed::FOLDED) % 2 * 2 + j % 2], Format::EXTRA, total);
     if constexpr (!Format::TENSOR_CORES) {
       result.gate[g].share = total += sum[0][g / 2][g % 2 * 2 + 1];
       total += swapped(total, 1);

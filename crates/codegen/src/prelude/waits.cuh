@@ -66,8 +66,8 @@ WF uint4 get_two_tagged(const char* source) {
   return r;
 }
 
-// A warp copies a share of BYTES of tagged data to shared memory, once it has arrived.
-template <int BYTES, int SHARES> struct TaggedCopy {
+// A warp copies a share of BYTES of tagged data to shared memory, once it has arrived. A GAP follows each ROW of bytes.
+template <int BYTES, int SHARES, int ROW = BYTES, int GAP = 0> struct TaggedCopy {
   static constexpr int PIECES = BYTES / 8, ROUNDS = (PIECES + 32 * SHARES - 1) / (32 * SHARES);
   static WF void run(u32 target, const char* source, int share, u32 tag, Patience patience) {
     const auto piece = [&](int round) { return least((share * ROUNDS + round) * 32 + lane(), PIECES - 1); };
@@ -79,6 +79,6 @@ template <int BYTES, int SHARES> struct TaggedCopy {
       WF_UNROLLED(round, ROUNDS) all_fresh &= got[round].y == tag && got[round].w == tag;
       if (__all_sync(~0u, all_fresh) || !patience.allows(++tries)) break;
     }
-    WF_UNROLLED(round, ROUNDS) shared_at<uint2>(target + piece(round) * 8) = make_uint2(got[round].x, got[round].z);
+    WF_UNROLLED(round, ROUNDS) shared_at<uint2>(target + piece(round) * 8 + piece(round) * 8 / ROW * GAP) = make_uint2(got[round].x, got[round].z);
   }
 };

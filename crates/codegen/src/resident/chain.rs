@@ -129,6 +129,16 @@ impl Chain {
         self.cells.last().map_or(0, |cell| cell.stages.end)
     }
 
+    /// Whether some layer of a cell gets a stream from the stage below.
+    pub fn is_fed(&self, cell: usize, stream: NodeId) -> bool {
+        self.runs.iter().any(|run| run.cell == cell && run.feeds.contains_key(&stream))
+    }
+
+    /// The values that a cell hands to the stage above.
+    pub fn handed_over(&self, cell: usize) -> impl Iterator<Item = NodeId> {
+        self.fed_by(cell).flat_map(|run| run.feeds.values().map(|&(_, value)| value))
+    }
+
     /// The runs that a cell hands values to.
     pub fn fed_by(&self, cell: usize) -> impl Iterator<Item = &Run> {
         self.runs.iter().filter(move |run| run.feeds.values().any(|&(below, _)| below == cell))
@@ -166,7 +176,7 @@ impl Cell {
                         name()
                     );
                 }
-                NodeKind::Op(Op::Columns(_), _) => {}
+                NodeKind::Op(Op::Columns(_) | Op::Concat, _) => {}
                 _ => {
                     ensure!(node.is_rowwise(), "`{}` joins or rearranges columns", name());
                 }
@@ -180,8 +190,9 @@ impl Cell {
         let is_result = |write: &&Write| {
             let outside = nests.nests.iter().filter(|(id, _)| wavefront.member(*id).is_none());
             let mut read = outside.flat_map(|(_, nest)| nest.sources()).flat_map(Source::accesses);
-            !nests.is_temporary(write.target.buffer)
-                || read.any(|access| access.buffer == write.target.buffer)
+            let buffer = write.target.buffer;
+            !draft.homes.repeats_output(buffer)
+                && (!nests.is_temporary(buffer) || read.any(|access| access.buffer == buffer))
         };
         Ok(Self {
             nest: member.nest,
@@ -193,6 +204,14 @@ impl Cell {
             stages: first_stage..first_stage + layers,
             reads: BTreeMap::new(),
         })
+    }
+
+    /// The size in memory of each number of a stream.
+    pub fn element_bytes(&self, draft: &Draft, stream: NodeId) -> usize {
+        let source = draft.schedule.nests.nests[self.nest].cell[stream].source();
+        source
+            .and_then(Source::as_access)
+            .map_or(size_of::<f32>(), |access| draft.homes.element_bytes(access.buffer))
     }
 
     /// Whether an axis has one index throughout a stage.

@@ -16,7 +16,7 @@ use crate::faults;
 use crate::kernel::{Builder, Expr, exprs, wf};
 use crate::lanes::{self, Column, Lane, Store, Values};
 use crate::plan::{Scratch, ScratchId};
-use crate::products::{Engine, Product};
+use crate::products::{Engine, Format, Product};
 use crate::warpgroups::Instruction;
 
 struct Writer<'w> {
@@ -277,7 +277,11 @@ impl<'w> Writer<'w> {
                     self.multiply(code, delivery.stream, tile.call(exprs![now, is_from_memory]));
                 }
                 Part::Own(first) => {
-                    let value = self.inbox.dot("read_own").of(exprs![offset]).call(exprs![now]);
+                    let element = match self.cell.element_bytes(code.draft, delivery.stream) {
+                        2 => Format::new(code.draft.request.precision, false).ty().scoped("Element"),
+                        _ => "float".into(),
+                    };
+                    let value = self.inbox.dot("read_own").of(exprs![element, offset]).call(exprs![now]);
                     self.values.define(
                         code,
                         Lane { node: delivery.stream, column: Column::Unit(first) },
@@ -341,7 +345,11 @@ impl<'w> Writer<'w> {
         let exchange = self.tick.exchanges[index];
         let how = match self.nest.cell[exchange.node].op() {
             Some(&Op::Reduce(how)) if exchange.is_reduction => lanes::reduction(how),
-            _ => return self.values.compute(code, Lane::new(self.nest, exchange.sent, Column::Unit(0))),
+            _ => {
+                let lanes = lanes::covering(self.nest, exchange.sent, self.frame.resident.units);
+                let mut parts = Vec::from_iter(lanes.map(|(_, lane)| self.values.compute(code, lane)));
+                return if exchange.parts > 1 { Expr::List(parts) } else { parts.remove(0) };
+            }
         };
         let nothing = Expr::from("Value").call(exprs![how.scoped("nothing").call(Vec::new())]);
         lanes::covering(self.nest, exchange.sent, self.frame.resident.units).fold(
@@ -357,17 +365,24 @@ impl<'w> Writer<'w> {
         let (frame, resident) = (self.frame, self.frame.resident);
         for run in resident.chain.fed_by(self.index) {
             let placement = &frame.layout.placements[run.cell];
-            for (&delivery, &offset) in resident.ticks[run.cell].inbox.iter().zip(&placement.deliveries) {
+            for (&delivery, &offset) in resident.ticks[run.cell].inbox.iter().zip(&placement.links) {
                 let Some(&(_, node)) = run.feeds.get(&delivery.stream) else { continue };
-                let form =
-                    exprs!["Block", placement.delivered(delivery).ty(), self.width(node), offset, "Link"];
+                let outlet = match delivery.part {
+                    Part::Own(_) => wf("OwnOutlet").of(exprs!["Block", offset, "Link"]),
+                    _ => wf("Outlet").of(exprs![
+                        "Block",
+                        placement.delivered(delivery).ty(),
+                        self.width(node),
+                        offset,
+                        "Link"
+                    ]),
+                };
                 let args = exprs![
                     &frame.block,
                     frame.link(code, true),
                     frame.is_in(&self.cell.stages, 1, &run.stages)
                 ];
-                let outlet =
-                    code.constant(&self.name(code, node, "outlet"), wf("Outlet").of(form).call(args));
+                let outlet = code.constant(&self.name(code, node, "outlet"), outlet.call(args));
                 self.outlets.push((outlet, node));
             }
         }

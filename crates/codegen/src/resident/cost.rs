@@ -70,10 +70,9 @@ impl StageCost {
             Span::OneBlock => (0.0, 0.0),
             Span::Cluster => {
                 // Each word of a thread is a store to each peer.
-                let sent = tick
-                    .exchanges
-                    .iter()
-                    .map(|it| if it.is_reduction { 1 } else { words(placement.format(it.node), group) });
+                let sent = tick.exchanges.iter().map(|it| {
+                    if it.is_reduction { 1 } else { it.parts * words(placement.format(it.node), group) }
+                });
                 let words = sent.max().unwrap_or(0) as f64;
                 (185.0 + 7.0 * blocks + 9.5 * (blocks - 1.0) * words + exchange_bytes / 36.0, 0.63)
             }
@@ -133,9 +132,10 @@ fn product_clocks(Weights { packing, held, .. }: Weights, group: Group) -> f64 {
             + (own - held) * instruction_clocks(group.rows, false);
         return 115.0 + rivals * each * if packing.format.parts() == 2 { 1.9 } else { 1.07 };
     }
-    let row_groups = group.rows.div_ceil(8) as f64;
+    let (row_groups, uses) = (group.rows.div_ceil(8) as f64, if packing.is_folded { 2.0 } else { 1.0 });
     let loads = (packing.steps() / group.shares) as f64 * row_groups + own - held;
-    (0.28 + 0.47 * rivals) * own * row_groups * fragment_clocks(packing.format) + (8.6 + 1.35 * warps) * loads
+    (0.28 + 0.47 * rivals) * own * uses * row_groups * fragment_clocks(packing.format)
+        + (8.6 + 1.35 * warps) * loads
 }
 
 /// The clocks for which multiplying 8 rows, or the only one, by a fragment of weights occupies a scheduler.

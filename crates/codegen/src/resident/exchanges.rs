@@ -18,6 +18,10 @@ pub(super) fn open(code: &mut Builder, frame: &Frame, cell: usize) -> Vec<Expr> 
                 Some(&Op::Reduce(how)) if exchange.is_reduction => {
                     ("Reduction", exprs!["Block", lanes::reduction(how)])
                 }
+                _ if exchange.parts > 1 => (
+                    "WideOperand",
+                    exprs!["Block", placement.format(exchange.node).ty(), node.shape.width(), resident.units],
+                ),
                 _ => {
                     let width = group.window().unwrap_or(node.shape.width());
                     let is_marked = placement.marked.contains(&exchange.node);

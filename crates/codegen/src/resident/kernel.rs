@@ -50,7 +50,7 @@ struct Memory {
 impl Memory {
     fn new(draft: &mut Draft, resident: &Recurrence, layout: &Layout) -> Self {
         let (group, fed) = (layout.group, resident.chain.runs.iter().filter(|run| !run.feeds.is_empty()));
-        let link_bytes = 2 * fed.map(|run| layout.placements[run.cell].inbox.bytes).max().unwrap_or(0);
+        let link_bytes = 2 * fed.map(|run| layout.placements[run.cell].link_bytes).max().unwrap_or(0);
         let buffers = if resident.passes(layout) > 1 { 2 * layout.tiles } else { 0 };
         let flag_bytes = group.all_slots(&resident.ticks) * group.blocks * COUNTER_BYTES;
         let group_bytes = flag_bytes + 2 * layout.tiles_end();

@@ -99,7 +99,7 @@ impl Recurrence {
         let (batch, steps) = (chain.rows(&draft.sizes), chain.length.get(&draft.sizes));
         let (room, all_tiles) =
             (group.resident(&draft.request.target), batch.div_ceil(group.rows * group.subtiles));
-        let tick_bytes = placements.iter().map(|placement| placement.inbox.bytes).max()?;
+        let tick_bytes = placements.iter().map(|placement| placement.link_bytes).max()?;
         let splits = (1..=chain.stages().min(room)).map(|stages| {
             let waves = all_tiles.div_ceil(room / stages);
             let tiles = all_tiles.div_ceil(waves);

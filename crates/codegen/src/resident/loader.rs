@@ -46,15 +46,19 @@ pub(super) fn write(code: &mut Builder, frame: &Frame, run: &Run) {
                 (LoaderAction::AwaitRoom, None) => {}
                 (LoaderAction::Fetch, _) => {
                     let deliveries = &frame.resident.ticks[run.cell].inbox;
-                    for (&delivery, &offset) in deliveries.iter().zip(&placement.deliveries) {
+                    for (at, &delivery) in deliveries.iter().enumerate() {
+                        let (offset, linked) = (placement.deliveries[at], placement.links[at]);
                         let (Delivery { stream, part }, width) =
                             (delivery, nest.cell[delivery.stream].shape.width());
                         let rows = exprs![placement.delivered(delivery).ty(), width, offset];
                         let image =
                             frame.conversions.get(&(run.cell, stream)).filter(|_| part == Part::Operand);
                         let (how, form, from) = match (&cell.reads[&stream], &below, image, part) {
+                            (_, Some(below), _, Part::Own(_)) if run.feeds.contains_key(&stream) => {
+                                ("receive_own", exprs![offset, linked], below.clone())
+                            }
                             (_, Some(below), ..) if run.feeds.contains_key(&stream) => {
-                                ("receive", rows, below.clone())
+                                ("receive", [rows, exprs![linked]].concat(), below.clone())
                             }
                             (_, _, Some(image), _) => ("copy", exprs![offset], image.at(code, point)),
                             (Read::Stream(Some(memory)), .., Part::Own(first)) => (

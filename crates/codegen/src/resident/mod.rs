@@ -12,17 +12,18 @@ mod placement;
 pub mod protocol;
 mod ragged;
 mod tick;
+mod units;
 
 use std::collections::BTreeMap;
 
-use wavefold_ir::nests::{Nests, NodeId};
+use wavefold_ir::nests::{NestId, Nests, NodeId, Source};
 use wavefold_ir::schedule::Wavefront;
 use wavefold_ir::{Arena, Extent, Sizes, ensure, join};
 
 use self::chain::{Chain, Read};
 pub(crate) use self::layout::Layout;
 use self::ragged::Ends;
-use self::tick::Tick;
+use self::tick::{Part, Tick};
 use crate::images::{Conversion, Converter};
 use crate::kernel::Kernel;
 use crate::lanes;
@@ -51,6 +52,8 @@ pub(crate) struct Resident {
     layout: Layout,
     converter: Option<Converter>,
     kernel: KernelId,
+    /// The nests in which whatever gets overwritten is read once, by the block that then overwrites it.
+    pub careful: Vec<NestId>,
     /// Where each cell's weights are, what it exchanges, and how long all that should take.
     notes: Vec<String>,
 }
@@ -60,9 +63,10 @@ impl Recurrence {
     pub fn new(draft: &Draft, wavefront: &Wavefront) -> Result<Self, String> {
         let (mut chain, nests) = (Chain::new(draft, wavefront)?, &draft.schedule.nests.nests);
         let ends = Ends::take_from(&draft.schedule.nests, &mut chain);
-        let (units, cells) = (tick::units(draft, &chain), 0..chain.cells.len());
+        let (units, cells) = (units::count(draft, &chain)?, 0..chain.cells.len());
         let ticks: Vec<_> = cells.clone().map(|cell| Tick::new(draft, &chain, cell, units)).collect();
         for (nest, tick) in chain.cells.iter().map(|cell| &nests[cell.nest]).zip(&ticks) {
+            units::check_joins(draft, nest, &tick.lanes, units)?;
             let carried =
                 tick.exchanges.iter().filter(|exchange| exchange.phase == 0).map(|exchange| exchange.node);
             for node in tick.operands().chain(carried) {
@@ -110,6 +114,15 @@ impl Recurrence {
         conversions
     }
 
+    fn reads_before_overwriting(&self, draft: &Draft, cell: usize) -> bool {
+        let nest = &draft.schedule.nests.nests[self.chain.cells[cell].nest];
+        self.ticks[cell].inbox.iter().all(|delivery| {
+            let read = nest.cell[delivery.stream].source().and_then(Source::as_access);
+            read.is_none_or(|access| !draft.homes.is_overwritten(access.buffer))
+                || matches!(delivery.part, Part::Own(first) if first.is_multiple_of(self.units))
+        })
+    }
+
     fn notes(&self, draft: &Draft, layout: &Layout, index: usize) -> Vec<String> {
         let (cell, tick, placement) =
             (&self.chain.cells[index], &self.ticks[index], &layout.placements[index]);
@@ -147,7 +160,10 @@ pub(crate) fn generate(draft: &mut Draft, recurrence: Recurrence, layout: Layout
     let mut notes =
         vec![format!("{bytes} bytes of shared memory; estimated {:.0} µs", layout.estimate_us(steps))];
     notes.extend((0..recurrence.ticks.len()).flat_map(|cell| recurrence.notes(draft, &layout, cell)));
-    Resident { recurrence, layout, converter, kernel, notes }
+    let careful =
+        (0..recurrence.ticks.len()).filter(|&cell| recurrence.reads_before_overwriting(draft, cell));
+    let careful = careful.map(|cell| recurrence.chain.cells[cell].nest).collect();
+    Resident { recurrence, layout, converter, kernel, careful, notes }
 }
 
 impl Chain {

@@ -7,7 +7,8 @@ use wavefold_ir::nests::NodeId;
 use super::Recurrence;
 use super::chain::{Cell, Chain, Read, Run};
 use super::group::{Group, Span};
-use super::tick::{Delivery, Part, Tick};
+use super::tick::{Delivery, Exchange, Part, Tick};
+use crate::lanes::Lane;
 use crate::plan::Draft;
 use crate::products::{Engine, Format, Packing};
 
@@ -22,6 +23,9 @@ pub(super) struct Placement {
     pub inbox: Region,
     /// Where each delivery starts within a slot of the inbox.
     pub deliveries: Vec<usize>,
+    /// The same within a slot of the link from the stage below, and the bytes of that slot, both without tags.
+    pub links: Vec<usize>,
+    pub link_bytes: usize,
     pub exchanges: Vec<Region>,
     /// The operands that cross L2 with a mark in a spare bit, rather than beside a tag.
     pub marked: Vec<NodeId>,
@@ -101,13 +105,23 @@ impl Placement {
 
         let at = (8 * group.barriers(&recurrence.ticks)).next_multiple_of(128);
         let (mut inbox, mut deliveries) = (Region { at, bytes: 0, first_barrier: 0 }, Vec::new());
+        let (mut links, mut link_bytes) = (Vec::new(), 0);
         for &Delivery { stream, part } in &tick.inbox {
-            deliveries.push(inbox.bytes);
-            inbox.bytes += match part {
+            let bytes = match part {
                 Part::Rows => Format::Whole.tile_bytes(group.rows, width(stream)),
-                Part::Own(_) => group.rows * (group.chunks * 32 + 16),
+                Part::Own(_) => group.rows * (group.chunks * 8 * cell.element_bytes(draft, stream) + 16),
                 Part::Operand => group.form(formats[&stream], width(stream)).tile_bytes(),
             };
+            deliveries.push(inbox.bytes);
+            links.push(link_bytes);
+            inbox.bytes += bytes;
+            if recurrence.chain.is_fed(index, stream) {
+                link_bytes += if let Part::Own(_) = part {
+                    group.rows * group.units() * size_of::<f32>()
+                } else {
+                    bytes
+                };
+            }
         }
         let (mut end, mut first_barrier, mut exchanges) =
             (inbox.at + group.inbox * inbox.bytes, 2 * group.inbox, Vec::new());
@@ -116,7 +130,9 @@ impl Placement {
                 (group.lanes() <= MOST_REDUCED_LANES).then_some(())?;
                 group.units() / 8 * group.owners() * group.lanes().next_power_of_two() * 16
             } else {
-                group.form(formats[&exchange.node], group.window().unwrap_or(group.units())).tile_bytes()
+                group
+                    .form(formats[&exchange.node], group.window().unwrap_or(exchange.parts * group.units()))
+                    .tile_bytes()
             };
             exchanges.push(Region { at: end, bytes, first_barrier });
             end += group.slots(exchange.phase == 0) * bytes;
@@ -132,6 +148,16 @@ impl Placement {
 
         let packings = tick.products.iter().map(|product| {
             let packing = product.packing(formats[&product.operand], group.engine, group.shares);
+            let is_plain = matches!(packing.format, Format::PlainF16 | Format::PlainBf16);
+            let packing = Packing {
+                is_folded: is_plain && packing.gates == 1 && group.engine == Engine::Warp,
+                ..packing
+            };
+            let exchange = tick.exchanges.iter().find(|it| it.node == product.operand && it.parts > 1);
+            if let Some(&Exchange { parts, .. }) = exchange {
+                let depth = packing.format.padded(parts * group.units(), group.shares);
+                return Packing { depth, weave: Some([parts, recurrence.units]), ..packing };
+            }
             match group.window().filter(|_| !tick.is_of_input(product)) {
                 Some(window) => Packing {
                     depth: packing.format.padded(window, group.shares),
@@ -164,6 +190,8 @@ impl Placement {
             formats,
             inbox,
             deliveries,
+            links,
+            link_bytes,
             exchanges,
             marked,
             tiles_end,
@@ -188,7 +216,7 @@ impl Placement {
         let sized = tick.inbox.iter().zip(self.deliveries.iter().zip(ends));
         let loaded = sized.filter(|(delivery, _)| match delivery.part {
             Part::Rows => true,
-            Part::Own(_) => false,
+            Part::Own(_) => run.feeds.contains_key(&delivery.stream),
             Part::Operand => !group.copies_inputs || run.feeds.contains_key(&delivery.stream),
         });
         loaded.map(|(_, (start, end))| end - start).sum()
@@ -207,11 +235,17 @@ fn working_registers(cell: &Cell, tick: &Tick, packings: &[Packing], group: Grou
             None => {}
         }
     }
+    // What is stored stays in registers to the end of the tick. The next carries, and one more, are allowed for anyway.
+    let is_next =
+        |value| cell.reads.values().any(|read| matches!(read, Read::Carry { next, .. } if *next == value));
+    let is_stored =
+        |lane: &&Lane| !is_next(lane.node) && cell.results.iter().any(|write| write.value == lane.node);
+    per_row += 2 * tick.lanes.iter().filter(is_stored).count().saturating_sub(1);
     let summed_rows = group.rows.div_ceil(4);
     for (product, packing) in tick.products.iter().zip(packings) {
         let (format, sums) = (packing.format, 2 * packing.pairs() * summed_rows);
         let is_short = sums < 16 && group.engine != Engine::Warpgroup;
-        let second_sums = if format == Format::SplitF16 || is_short { sums } else { 0 };
+        let second_sums = if format == Format::SplitF16 || is_short || packing.is_folded { sums } else { 0 };
         let fragments = packing.pairs()
             * match format {
                 _ if group.engine == Engine::Warpgroup => 2,
@@ -226,7 +260,8 @@ fn working_registers(cell: &Cell, tick: &Tick, packings: &[Packing], group: Grou
         in_flight = in_flight.max(second_sums + fragments);
     }
     // A warp polls for up to 2 KiB at once, and the tags double that.
-    let polled = (group.rows * group.units() / group.warps() / 32).min(32);
+    let parts = tick.exchanges.iter().map(|exchange| exchange.parts).max().unwrap_or(1);
+    let polled = (group.rows * parts * group.units() / group.warps() / 32).min(32);
     let polled = if group.span == Span::ThroughL2 { polled + polled / 2 } else { 0 };
     ADDRESSES_AND_COUNTERS + per_row * group.lanes() + per_thread + in_flight.max(polled)
 }

@@ -51,6 +51,8 @@ pub(super) struct Exchange {
     /// The value that is sent.
     pub sent: NodeId,
     pub is_reduction: bool,
+    /// The columns of an operand that each thread sends.
+    pub parts: usize,
 }
 
 /// One thing that a warp does in each tick. Kernels are written from these, and their protocol is checked on them.
@@ -96,32 +98,6 @@ impl LoaderAction {
         [Self::AwaitSlot, Self::Report, Self::AwaitRoom, Self::Fetch, Self::Deliver];
 }
 
-/// How many threads, each with a unit, share a row: enough for every value that is passed on to fit once.
-pub(super) fn units(draft: &Draft, chain: &Chain) -> usize {
-    let (mut passed, mut written) = (Vec::new(), Vec::new());
-    for (index, cell) in chain.cells.iter().enumerate() {
-        let nest = &draft.schedule.nests.nests[cell.nest];
-        let operands = nest
-            .products()
-            .map(|(_, left, _)| left)
-            .filter(|left| !matches!(cell.reads.get(left), Some(Read::Stream(_))));
-        let carries =
-            cell.reads.iter().filter(|(_, read)| matches!(read, Read::Carry { .. })).map(|(&node, _)| node);
-        passed.extend(
-            operands
-                .chain(carries)
-                .chain(handed_over(chain, index))
-                .map(|node| nest.cell[node].shape.width()),
-        );
-        written.extend(nest.writes.iter().map(|write| nest.cell[write.value].shape.width()));
-    }
-    passed.into_iter().max().or(written.into_iter().max()).unwrap_or(1)
-}
-
-fn handed_over(chain: &Chain, cell: usize) -> impl Iterator<Item = NodeId> {
-    chain.fed_by(cell).flat_map(|run| run.feeds.values().map(|&(_, value)| value))
-}
-
 impl Tick {
     pub fn new(draft: &Draft, chain: &Chain, index: usize, units: usize) -> Self {
         let cell = &chain.cells[index];
@@ -135,14 +111,13 @@ impl Tick {
         let carried = cell.reads.keys().filter_map(|&node| next_of(node));
         let roots: Vec<_> = stored
             .chain(carried)
-            .chain(handed_over(chain, index))
+            .chain(chain.handed_over(index))
             .flat_map(|node| lanes::covering(nest, node, units))
             .map(|(_, lane)| lane)
             .collect();
         let needs = |lane: Lane| match (nest.cell[lane.node].op(), nest.cell[lane.node].args()) {
             (Some(Op::MatMul), &[left, _]) if is_stream(left) || next_of(left).is_some() => Vec::new(),
-            (Some(Op::MatMul), &[left, _]) => vec![Lane::new(nest, left, Column::Unit(0))],
-            (Some(Op::Reduce(_)), &[row]) => {
+            (Some(Op::MatMul | Op::Reduce(_)), &[row, ..]) => {
                 lanes::covering(nest, row, units).map(|(_, lane)| lane).collect()
             }
             (None, [_]) => vec![lane.index(nest)],
@@ -163,6 +138,7 @@ impl Tick {
                 node,
                 sent: next_of(node).unwrap_or(node),
                 is_reduction: false,
+                parts: product.depth.div_ceil(units),
             }
         });
         let reductions = lanes
@@ -174,12 +150,12 @@ impl Tick {
             node,
             sent: nest.cell[node].args()[0],
             is_reduction: true,
+            parts: 1,
         });
         let exchanges = Vec::from_iter(operands.chain(reductions).collect::<BTreeSet<_>>());
 
-        let is_fed = |node| chain.runs.iter().any(|run| run.cell == index && run.feeds.contains_key(&node));
         let part = |lane: &Lane| match lane.column {
-            Column::Unit(first) if !is_fed(lane.node) => Part::Own(first),
+            Column::Unit(first) if first == 0 || !chain.is_fed(index, lane.node) => Part::Own(first),
             _ => Part::Rows,
         };
         let wanted = products.iter().map(|product| (product.operand, Part::Operand));

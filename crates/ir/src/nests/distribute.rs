@@ -91,7 +91,8 @@ impl Rewriter<'_> {
                 && cell[id].args().iter().all(|&part| !cell[part].shape.0.is_empty())
         };
         if is_join(own, left) {
-            return Some(own[left].args().iter().map(|&part| self.new_ids[part]).collect());
+            return (!self.is_best_whole(left))
+                .then(|| own[left].args().iter().map(|&part| self.new_ids[part]).collect());
         }
         let access = own[left].source()?.as_access()?;
         let (writer, joined) = self.writers[access.buffer].filter(|&(writer, _)| writer != self.id)?;
@@ -102,6 +103,16 @@ impl Rewriter<'_> {
             Some(self.cell.push(Node { kind: NodeKind::Read(source), ..other[part].clone() }))
         });
         parts.collect()
+    }
+
+    /// A join that is stored anyway needs no copy, and one exchange serves all its parts, unless other joins want them too.
+    fn is_best_whole(&self, join: NodeId) -> bool {
+        let nest = &self.nests.nests[self.id];
+        let others = || nest.cell.iter().filter(|&(id, node)| id != join && node.op() == Some(&Op::Concat));
+        let is_own = |part: &NodeId| {
+            nest.cell[*part].source().is_none() && others().all(|(_, it)| !it.args().contains(part))
+        };
+        nest.writes.iter().any(|write| write.value == join) && nest.cell[join].args().iter().all(is_own)
     }
 
     /// `select(m, a, b)·W = select(m, a·W, b·W)`, where `m` picks whole rows and one side is made of weights.

@@ -74,6 +74,8 @@ pub struct Nests {
     pub nests: Arena<NestId, Nest>,
     /// The axes of the [checkpointed](crate::program::Loop::is_checkpointed) loops.
     pub chunks: Vec<Axis>,
+    /// Whether they have a backward pass.
+    pub is_gradient: bool,
 }
 
 /// Nested lists of tensors in memory.

@@ -1,0 +1,170 @@
+// Sums over many rows, by blocks of 256 threads. `counts(term)` says whether a term is one of them.
+
+// A row in memory, of floats or of 16-bit numbers.
+struct Row {
+  const void* start;
+  bool is_narrow;
+  WF Row(const float* start) : start(start), is_narrow(false) {}
+  WF Row(const F16* start) : start(start), is_narrow(true) {}
+  WF Row(const Bf16* start) : start(start), is_narrow(true) {}
+  // Eight numbers, as they are stored. Those from `valid` on are zero.
+  template <bool ALIGNED> WF Chunk load(int column, int valid) const {
+    if (!is_narrow) return Chunk::load<ALIGNED>((const float*)start + column, valid);
+    return Chunk::load<true>((const float*)((const F16*)start + column), valid > 0 ? 4 : 0);
+  }
+};
+
+// The terms that one block adds up: its share of all.
+struct Terms {
+  Index from, to;
+  WF Terms(Index all, Index share, Index shares) : from((all + shares - 1) / shares * share), to(least(from + (all + shares - 1) / shares, all)) {}
+};
+
+// Where a sum goes: to each of N places that is not null. If it has several shares, each goes to `partial` first.
+template <int N> struct Targets {
+  float *places[N], *partial;
+  WF void store(Index at, float sum) const {
+    if (partial) return void(partial[at] = sum);
+    WF_UNROLLED(i, N) if (places[i]) places[i][at] = sum;
+  }
+  WF void add_shares(const float* first, Index at, Index elements, Index shares) const {
+    if (at >= elements) return;
+    float sum = 0;
+    for (Index share = 0; share < shares; share++) sum += first[share * elements + at];
+    store(at, sum);
+  }
+};
+
+// 64 columns of the sum of some rows.
+template <class Narrow, int WIDTH, class Counts, class At, class Targets>
+WF void sum_rows(int tile, Terms terms, Targets targets, Counts counts, At at) {
+  const int own = threadIdx.x % 8 * 8, column = tile * 64 + own;
+  Chunk sum;
+#pragma unroll 2
+  for (Index term = terms.from + threadIdx.x / 8; term < terms.to; term += 32) {
+    const Row row = at(term);
+    const Chunk x = row.load<WIDTH % 4 == 0>(column, counts(term) ? WIDTH - column : 0);
+    WF_UNROLLED(i, 8) sum.at[i] += row.is_narrow ? float(Narrow{(unsigned short)(__float_as_uint(x.at[i / 2]) >> i % 2 * 16)}) : x.at[i];
+  }
+  float* const parts = (float*)shared;
+  WF_UNROLLED(i, 8) parts[threadIdx.x / 8 * 64 + own + i] = sum.at[i];
+  __syncthreads();
+  if (threadIdx.x >= least(64, WIDTH - tile * 64)) return;
+  float total = 0;
+  for (int part = 0; part < 32; part++) total += parts[part * 64 + threadIdx.x];
+  targets.store(tile * 64 + threadIdx.x, total);
+}
+
+// A warp adds 128 columns of the few rows that count, in their order.
+template <int WIDTH, class Counts, class At, class Targets>
+WF void sum_few_rows(int tile, Terms terms, Targets targets, Counts counts, At at) {
+  float sum[4] = {};
+  for (Index first = terms.from; first < terms.to; first += 32) {
+    for (u32 found = __ballot_sync(~0u, first + lane() < terms.to && counts(first + lane())); found; found &= found - 1) {
+      const float* const row = (const float*)at(first + __ffs(found) - 1).start;
+      WF_UNROLLED(i, 4) sum[i] += row[least(tile * 128 + i * 32 + lane(), WIDTH - 1)];
+    }
+  }
+  WF_UNROLLED(i, 4) if (tile * 128 + i * 32 + lane() < WIDTH) targets.store(tile * 128 + i * 32 + lane(), sum[i]);
+}
+
+// COLUMNS columns of one factor of an outer product, for a span of terms. They lie in shared memory as [term][column],
+// padded to spread them over the banks.
+template <class Format, int COLUMNS, bool ALIGNED> struct Panel {
+  static constexpr int SIZE = 2 * Format::PARTS, TERMS = 128 / SIZE, ACROSS = 256 / TERMS, PITCH = (COLUMNS + 8) * SIZE;
+  static constexpr int BYTES = TERMS * PITCH, CHUNKS = (COLUMNS / 8 + ACROSS - 1) / ACROSS;
+  // Fills the thread's part of one term, with zeros from column `valid` on. Narrow rows arrive later.
+  static WF void fetch(u32 panel, Row row, int first, int valid) {
+    const int own = threadIdx.x % ACROSS * 8;
+    if (own >= COLUMNS) return;
+    const u32 target = panel + threadIdx.x / ACROSS * PITCH + own * SIZE;
+    if (row.is_narrow) {
+      WF_UNROLLED(i, CHUNKS) {
+        const bool exists = own + i * ACROSS * 8 < valid;
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                     ::"r"(target + i * ACROSS * 16), "l"((const F16*)row.start + (exists ? first + own + i * ACROSS * 8 : 0)), "r"(exists ? 16 : 0) : "memory");
+      }
+      return;
+    }
+    constexpr int AT_ONCE = least(CHUNKS, 2);
+    WF_UNROLLED(round, CHUNKS / AT_ONCE) {
+      const auto column = [&](int i) { return (round * AT_ONCE + i) * ACROSS * 8; };
+      Chunk x[AT_ONCE];
+      WF_UNROLLED(i, AT_ONCE) x[i] = Chunk::load<ALIGNED>((const float*)row.start + first + own + column(i), valid - own - column(i));
+      WF_UNROLLED(i, AT_ONCE) WF_UNROLLED(part, Format::PARTS) shared_at<uint4>(target + column(i) * SIZE + part * 16) = x[i].template piece<Format>(part, 1);
+    }
+  }
+  // A step's terms of 16 columns, as four squares: the left operand of one instruction, or the right ones of two.
+  static WF uint4 squares(u32 panel, int step, int column) {
+    uint4 r;
+    if constexpr (Format::PAIRED) {
+      const u32 own_row = panel + (step * 16 + lane() / 16 * 8 + lane() % 8) * PITCH + (column + lane() / 8 % 2 * 8) * SIZE;
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(own_row) : "memory");
+    } else {
+      const auto word = [&](int i) { return shared_at<u32>(panel + (step * 8 + i / 2 * 4 + lane() % 4) * PITCH + (column + i % 2 * 8 + lane() / 4) * SIZE); };
+      r = make_uint4(word(0), word(1), word(2), word(3));
+    }
+    return r;
+  }
+};
+
+template <class Format> WF void add_product(Format, float (&sum)[2][4], uint4 a, uint4 b) {
+  if constexpr (Format::PAIRED) mma(typename Format::Element(), sum[0], a, b.x, b.z), mma(typename Format::Element(), sum[1], a, b.y, b.w);
+  else mma(Tf32(), sum[0], a, b.x, b.z), mma(Tf32(), sum[1], a, b.y, b.w);
+}
+WF void add_product(SplitTf32, float (&sum)[2][4], uint4 a, uint4 b) {
+  const auto high = [](uint4 x) { return make_uint4(x.x & 0xffffe000, x.y & 0xffffe000, x.z & 0xffffe000, x.w & 0xffffe000); };
+  const auto rest = [](u32 x) { return Tf32::nearest(__uint_as_float(x) - __uint_as_float(x & 0xffffe000)); };
+  const auto low = [&](uint4 x) { return make_uint4(rest(x.x), rest(x.y), rest(x.z), rest(x.w)); };
+  add_product(Whole(), sum, low(a), high(b)), add_product(Whole(), sum, high(a), low(b)), add_product(Whole(), sum, high(a), high(b));
+}
+
+// One tile, HEIGHT by 128, of the sum of `left(term)` transposed times `right(term)`: diagonal blocks of K by N.
+// SLOTS spans of terms are under way at once.
+template <class Format, int HEIGHT, int SLOTS, int K, int N, class Counts, class Left, class Right, class Targets>
+WF void sum_outer_products(int tile, Terms terms, Targets targets, Counts counts, Left left, Right right) {
+  using Down = Panel<Format, HEIGHT, K % 4 == 0>;
+  using Across = Panel<Format, 128, N % 4 == 0>;
+  constexpr int HIGH = (K + HEIGHT - 1) / HEIGHT, WIDE = (N + 127) / 128, ROWS = HEIGHT / 32;
+  const int block = tile / (HIGH * WIDE), top = tile / WIDE % HIGH * HEIGHT, side = tile % WIDE * 128;
+  const int own_top = threadIdx.x / 128 * (HEIGHT / 2), own_side = threadIdx.x / 32 % 4 * 32;
+  const int spans = (terms.to - terms.from + Down::TERMS - 1) / Down::TERMS;
+  const auto slot = [](u32 span) { return shared_address(shared) + span % SLOTS * (Down::BYTES + Across::BYTES); };
+  float total[ROWS][2][2][4] = {};
+#pragma unroll 1
+  for (int span = 1 - SLOTS; span < spans; span++) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(SLOTS - 2) : "memory");
+    __syncthreads();
+    if (const int ahead = span + SLOTS - 1; ahead < spans) {
+      const Index wanted = terms.from + (Index)ahead * Down::TERMS + threadIdx.x / Down::ACROSS, term = least(wanted, terms.to - 1);
+      const bool is_term = wanted < terms.to && counts(term);
+      Across::fetch(slot(ahead) + Down::BYTES, right(term), block * N + side, is_term ? N - side : 0);
+      Down::fetch(slot(ahead), left(term), block * K + top, is_term ? K - top : 0);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+    if (span < 0) continue;
+    // Tensor cores truncate, which only the 16-bit formats are too rough to show.
+    float own[ROWS][2][2][4] = {};
+#pragma unroll(Format::PAIRED ? 4 : 1)
+    for (int step = 0; step < 4; step++) {
+      const uint4 b[2] = {Across::squares(slot(span) + Down::BYTES, step, own_side), Across::squares(slot(span) + Down::BYTES, step, own_side + 16)};
+      WF_UNROLLED(i, ROWS) {
+        const uint4 a = Down::squares(slot(span), step, own_top + i * 16);
+        WF_UNROLLED(j, 2) add_product(Format(), Format::PAIRED ? total[i][j] : own[i][j], a, b[j]);
+      }
+    }
+    if constexpr (!Format::PAIRED) WF_UNROLLED(i, ROWS) WF_UNROLLED(j, 16) total[i][j / 8][j / 4 % 2][j % 4] += own[i][j / 8][j / 4 % 2][j % 4];
+  }
+  // By way of shared memory, so that warps store whole lines.
+  auto& sums = *(float (*)[HEIGHT][136])shared;
+  __syncthreads();
+  WF_UNROLLED(i, ROWS) WF_UNROLLED(j, 16) {
+    sums[own_top + i * 16 + j / 2 % 2 * 8 + lane() / 4][own_side + j / 4 * 8 + lane() % 4 * 2 + j % 2] = total[i][j / 8][j / 4 % 2][j % 4];
+  }
+  __syncthreads();
+  const int column = threadIdx.x % 128;
+#pragma unroll 2
+  for (int row = threadIdx.x / 128; row < least(HEIGHT, K - top) && side + column < N; row += 2) {
+    targets.store(((Index)block * K + top + row) * N + side + column, sums[row][column]);
+  }
+}

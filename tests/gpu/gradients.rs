@@ -1,0 +1,49 @@
+//! Gradients agree with the interpreter, and repeat their bits although the backward pass overwrites what it reads.
+
+use wavefold::Precision;
+use wavefold::models::Kind;
+
+use super::harness::{agrees, agrees_repeatedly, check_on_gpu, target};
+use crate::common::backward;
+
+use crate::common::trial::Trial;
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_smoke_gradients() {
+    let trials = [(Kind::Lstm, Precision::F16), (Kind::Gru, Precision::F32)];
+    check_on_gpu(
+        trials.map(|(kind, precision)| Trial::of_kind(kind, [11, 72, 3, 2]).precision(precision).gradient()),
+        agrees,
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_gradients_of_library_cells_run_resident() {
+    check_on_gpu(backward::library_cells(), |trial| agrees_repeatedly(trial, 10));
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn gpu_gradients_agree_in_every_layout() {
+    check_on_gpu(backward::layouts(&target()), |trial| agrees_repeatedly(trial, 10));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_gradients_of_stacks_agree_with_the_interpreter() {
+    check_on_gpu(backward::stacks(&target()), agrees);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_gradients_of_random_programs_agree_with_the_interpreter() {
+    check_on_gpu(backward::programs(16), agrees);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_gradients_sum_many_terms_in_a_fixed_order() {
+    check_on_gpu(backward::totals(), |trial| agrees_repeatedly(trial, 10));
+}
