@@ -13,6 +13,9 @@ use crate::plan::{Draft, KernelId};
 use crate::products::Format;
 use crate::warpgroups::Instruction;
 
+/// How long before the end of a block the next one's values are asked for.
+const WARMING_STEPS: usize = 3;
+
 #[derive(Clone)]
 struct Writer<'w> {
     fusion: &'w Fusion,
@@ -34,25 +37,29 @@ struct Writer<'w> {
 pub(super) fn write(draft: &mut Draft, fusion: &Fusion, shape: Shape) -> KernelId {
     let (nest, (places, shared_bytes)) = (&fusion.nest, fusion.places(shape));
     let mut code = Builder::new(draft);
-    let (per_cell, block) = (code.integer("blocks per cell"), Expr::from("blockIdx.x"));
-    let per_cell = wf("u32").call(exprs![per_cell]);
+    let per_cell = wf("u32").call(exprs![code.integer("blocks per cell")]);
     code.alias("Element", wf(if code.draft.request.precision == Precision::Bf16 { "Bf16" } else { "F16" }));
-    let (cell, part) = (code.index("cell", &block / &per_cell), code.index("part", block % &per_cell));
-    let mut point = vec![Expr::Int(0); nest.axes.len()];
-    split_index(&mut code, nest, &fusion.cells, cell, &mut point);
-    split_index(&mut code, nest, &fusion.rows, Expr::row() / fusion.tensor_rows, &mut point);
     let group = code.typed("int", "group", wf("warpgroup").call(Vec::new()));
-    let (strip, band) = (&group / shape.bands, &group % shape.bands);
-    let (first_row, count) =
-        (code.index("first row", part * shape.rows()), code.points(nest, &fusion.rows) * fusion.tensor_rows);
-    let (panels, known, partial) = Default::default();
-    let writer =
-        Writer { fusion, shape, places, point, first_row, count, strip, band, panels, known, partial };
+    let count = code.points(nest, &fusion.rows) * fusion.tensor_rows;
+    let writer = |code: &mut Builder, block: &Expr| {
+        let (cell, part) = (code.index("cell", block / &per_cell), code.index("part", block % &per_cell));
+        let mut point = vec![Expr::Int(0); nest.axes.len()];
+        split_index(code, nest, &fusion.cells, cell, &mut point);
+        split_index(code, nest, &fusion.rows, Expr::row() / fusion.tensor_rows, &mut point);
+        let (strip, band) = (&group / shape.bands, &group % shape.bands);
+        let (first_row, count) = (code.index("first row", part * shape.rows()), count.clone());
+        let (places, (panels, known, partial)) = (places.clone(), Default::default());
+        Writer { fusion, shape, places, point, first_row, count, strip, band, panels, known, partial }
+    };
+    let (block, together) = (Expr::from("blockIdx.x"), fusion.together(code.draft, shape));
+    let (own, successor) = (writer(&mut code, &block), block + together * code.draft.request.target.sm_count);
     match fusion.time.filter(|_| !fusion.has_one_step()) {
-        Some(time) => writer.write_steps(&mut code, time),
-        None => writer.write_turns(&mut code, wf("Index").call(exprs![per_cell]) * shape.rows()),
+        None => own.write_turns(&mut code, wf("Index").call(exprs![&per_cell]) * shape.rows()),
+        Some(time) => own.write_steps(&mut code, time, |code, is_due| {
+            let is_wanted = Expr::all([shape.prefetches.into(), is_due, successor.less("gridDim.x")]);
+            code.when(is_wanted, |code| writer(code, &successor).warm(code));
+        }),
     }
-    let together = fusion.together(code.draft, shape);
     let about = "Runs every step of its rows, with all that lies between inputs and results on chip.".into();
     code.finish("fused", about, Role::Fused, Blocks { shared_bytes, together, ..Blocks::of(shape.threads()) })
 }
@@ -80,7 +87,8 @@ impl Writer<'_> {
         });
     }
 
-    fn write_steps(mut self, code: &mut Builder, time: usize) {
+    /// `look_ahead` is written into each step, with the condition under which it should prepare for the next block.
+    fn write_steps(mut self, code: &mut Builder, time: usize, look_ahead: impl FnOnce(&mut Builder, Expr)) {
         let (fusion, nest) = (self.fusion, &self.fusion.nest);
         let length = code.extent(nest.axes[time].extent);
         if self.shape.prefetches {
@@ -115,6 +123,7 @@ impl Writer<'_> {
                 values.into_iter().map(|(value, next)| step.named(code, next, value)).collect();
             early.iter().for_each(|write| step.store(code, write));
             nexts.iter().zip(values).for_each(|((_, register), value)| code.assign(register, value));
+            look_ahead(code, (t + WARMING_STEPS).equals(&length));
         });
         self.point[time] = length - 1;
         for (carry, value) in fusion.carries.iter().zip(registers) {
@@ -122,6 +131,14 @@ impl Writer<'_> {
             self.known.insert(carry.next, self.named(code, carry.next, value));
         }
         late.into_iter().for_each(|write| self.store(code, &Write { only_at: Vec::new(), ..write.clone() }));
+    }
+
+    /// Brings what all steps use into L2. Blocks start at the same time, which would choke the memory.
+    fn warm(&self, code: &mut Builder) {
+        for (&id, _) in self.fusion.panels.iter().filter(|(_, panel)| panel.is_steady) {
+            let lines = self.lines(code, id, &self.point);
+            code.run(self.panel_type(id).scoped("warm").call(exprs![lines]));
+        }
     }
 
     fn needs_only_carries(&self, value: NodeId) -> bool {

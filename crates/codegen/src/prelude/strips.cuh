@@ -117,6 +117,11 @@ template <class Element_, int LINES, int WIDTH, bool ALIGNED, int THREADS> struc
     }
   }
 
+  template <class At> static WF void warm(At at) {
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < LINES * RUNS; i += THREADS) asm volatile("prefetch.global.L2 [%0];" ::"l"(at(i / RUNS) + i % RUNS * 32));
+  }
+
   // A panel can also be filled in two parts, with the values waiting from byte `raw` on.
   // A thread takes back only what it asked for.
   template <class At> static WF void request(u32 raw, At at) {
