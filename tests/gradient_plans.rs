@@ -60,6 +60,9 @@ fn what_decides_a_branch_is_not_rounded() {
 
 #[test]
 fn every_gradient_has_a_plan() {
-    let trials = backward::library_cells().chain(backward::stacks(&hopper())).chain(backward::programs(16));
+    let trials = backward::library_cells()
+        .chain(backward::stacks(&hopper()))
+        .chain(backward::programs(16))
+        .chain(backward::checkpointed());
     check_all(trials, |trial| Ok(trial.plan(&hopper()).map(drop)?));
 }

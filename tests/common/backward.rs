@@ -60,6 +60,19 @@ pub fn stacks(target: &Target) -> impl Iterator<Item = Trial> + use<> {
     all.chain(deep).map(|trial| trial.gradient())
 }
 
+/// Checkpointed stacks, whose last stretch of steps is shorter than the chunks.
+pub fn checkpointed() -> impl Iterator<Item = Trial> {
+    let stacks = [
+        (Stack::new(Kind::Lstm, 72, 3), Precision::F16, Strategy::Auto),
+        (Stack::new(Kind::Gru, 16, 2).input_width(5).ragged().resets(), Precision::F32, Strategy::Auto),
+        (Stack::new(Kind::Lstm, 8, 2), Precision::Bf16, Strategy::Stepped),
+    ];
+    stacks.into_iter().map(|(stack, precision, strategy)| {
+        let trial = Trial::of_stack(&stack, 11, 23).precision(precision).strategy(strategy);
+        trial.gradient_with(|all| all.checkpoint("length")).unwrap()
+    })
+}
+
 /// Random programs and the gallery. The strategies take turns.
 pub fn programs(count: usize) -> impl Iterator<Item = Trial> {
     const STRATEGIES: [Strategy; 5] =

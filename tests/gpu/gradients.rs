@@ -47,3 +47,9 @@ fn gpu_gradients_of_random_programs_agree_with_the_interpreter() {
 fn gpu_gradients_sum_many_terms_in_a_fixed_order() {
     check_on_gpu(backward::totals(), |trial| agrees_repeatedly(trial, 10));
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_gradients_agree_with_checkpoints() {
+    check_on_gpu(backward::checkpointed(), |trial| agrees_repeatedly(trial, 3));
+}

@@ -90,6 +90,7 @@ pub struct Scratch {
     repeats: Vec<Extent>,
     /// And for each tile of this height among the points of these.
     tiles: (usize, Vec<Extent>),
+    most_tiles: usize,
     holds_weights: bool,
 }
 
@@ -365,10 +366,10 @@ impl Plan {
                 self.schedule.elements(buffer, sizes).saturating_mul(self.homes.element_bytes(buffer))
             }
             Storage::Scratch(id) => {
-                let Scratch { bytes, repeats, tiles: (height, rows), .. } = &self.scratch[id];
+                let Scratch { bytes, repeats, tiles: (height, rows), most_tiles, .. } = &self.scratch[id];
                 bytes
                     .saturating_mul(points(repeats, sizes))
-                    .saturating_mul(points(rows, sizes).div_ceil(*height))
+                    .saturating_mul(points(rows, sizes).div_ceil(*height).min(*most_tiles))
             }
         }
     }
@@ -420,7 +421,7 @@ impl Plan {
 
 impl Scratch {
     pub(crate) fn weights(name: String, pointer: &'static str, bytes: usize) -> Self {
-        Self { name, pointer, bytes, repeats: Vec::new(), tiles: (1, Vec::new()), holds_weights: true }
+        Self { holds_weights: true, ..Self::workspace(name, pointer, bytes, Vec::new()) }
     }
 
     pub(crate) fn workspace(
@@ -429,7 +430,19 @@ impl Scratch {
         bytes: usize,
         repeats: Vec<Extent>,
     ) -> Self {
-        Self { name: name.into(), pointer, bytes, repeats, tiles: (1, Vec::new()), holds_weights: false }
+        Self {
+            name: name.into(),
+            pointer,
+            bytes,
+            repeats,
+            tiles: (1, Vec::new()),
+            most_tiles: usize::MAX,
+            holds_weights: false,
+        }
+    }
+
+    pub(crate) fn for_at_most(self, most_tiles: usize) -> Self {
+        Self { most_tiles, ..self }
     }
 
     pub(crate) fn for_each_tile(self, rows: Vec<Extent>, height: usize) -> Self {

@@ -16,8 +16,8 @@ use crate::products::Format;
 const THREADS: usize = 256;
 /// The blocks of a multiprocessor, so that one multiplies while the other loads.
 const TOGETHER: usize = 2;
-/// A share with fewer terms would spend its time on storing its tile.
-const FEWEST_TERMS: usize = 256;
+/// Shares of far fewer terms would take more memory than their factors, and spend their time on filling it.
+const TERMS_PER_SHARE: usize = 768;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Totals {
@@ -97,7 +97,7 @@ impl Sum {
     }
 
     fn shares(&self, nests: &Nests, sizes: &Sizes) -> usize {
-        (self.count(nests, &self.summed, sizes, self.rows) / FEWEST_TERMS).clamp(1, self.most_shares)
+        self.count(nests, &self.summed, sizes, self.rows).div_ceil(TERMS_PER_SHARE).min(self.most_shares)
     }
 }
 
@@ -117,9 +117,16 @@ pub(crate) fn generate(draft: &mut Draft, wavefront: &Wavefront) -> Totals {
     for sum in sums.iter_mut().filter(|sum| sum.tiles_per_block == 1) {
         sum.most_shares = shares[usize::from(is_product(sum))].max(1);
         if sum.most_shares > 1 {
-            let bytes = sum.most_shares * sum.elements * size_of::<f32>();
+            let (bytes, terms) = (
+                sum.elements * size_of::<f32>(),
+                [sum.extents(nests, &sum.summed), vec![Extent::Fixed(sum.rows)]].concat(),
+            );
             let scratch = Scratch::workspace("shares", "float*", bytes, sum.extents(nests, &sum.kept));
-            sum.partial = Some(draft.scratch.push(scratch));
+            sum.partial = Some(
+                draft
+                    .scratch
+                    .push(scratch.for_each_tile(terms, TERMS_PER_SHARE).for_at_most(sum.most_shares)),
+            );
         }
     }
     let kernel = kernels::sum(draft, &sums);
