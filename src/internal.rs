@@ -1,12 +1,16 @@
-//! What the command line, the benchmarks and the tests of the compiler's levels need. It has no stable interface.
+//! What the command line, the Python package, the benchmarks and the tests of the compiler's levels need. It has no stable interface.
 
 use std::path::Path;
 
 use wavefold_codegen::{Alternative, Plan, Ranges, Target};
 use wavefold_ir::Sizes;
 use wavefold_ir::program::{InputId, Program};
+pub use wavefold_runtime::cuda::prefer_packages;
+pub use wavefold_runtime::foreign::Format as NumberFormat;
+pub use wavefold_runtime::gpu::FOREIGN_ALIGNMENT;
 
 pub use crate::files::Pending;
+pub use crate::foreign::{Hosted, Interface, Part, Prepared};
 pub use crate::import::Imported;
 pub use crate::peer::{Candidate, Job, Peer, Rules, Turn};
 pub use crate::report::Subject;

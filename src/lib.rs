@@ -10,6 +10,7 @@ mod draw;
 mod dsl;
 mod error;
 mod files;
+mod foreign;
 mod gradient;
 mod import;
 mod inspect;

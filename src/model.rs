@@ -151,6 +151,11 @@ impl Model {
         self.weight(input).map_or(&[], Array::data)
     }
 
+    /// Where a state dict keeps the weights of its stacks.
+    pub(crate) fn keys(&self) -> &[Keys] {
+        &self.keys
+    }
+
     pub(crate) fn source(&self, input: InputId) -> &Source {
         &self.sources[input]
     }

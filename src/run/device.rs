@@ -81,6 +81,10 @@ impl Device {
         self.as_cuda().map(|cuda| &cuda.gpu)
     }
 
+    pub(crate) fn target(&self) -> Option<&Target> {
+        self.as_cuda().map(|cuda| &cuda.target)
+    }
+
     pub(super) fn as_cuda(&self) -> Option<&Arc<Cuda>> {
         match &self.0 {
             Kind::Cpu { .. } => None,

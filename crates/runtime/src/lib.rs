@@ -4,6 +4,7 @@ pub mod cpu;
 pub mod cuda;
 pub mod cudnn;
 mod error;
+pub mod foreign;
 pub mod gpu;
 
 pub use error::{Error, Result};

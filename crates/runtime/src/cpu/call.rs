@@ -171,7 +171,11 @@ impl Call {
     }
 
     /// Computes the outputs from dense inputs.
-    pub fn run<'a>(&mut self, inputs: &dyn Fn(InputId) -> &'a [f32], outputs: &mut Outputs) -> Result<()> {
+    pub fn run<'a>(
+        &mut self,
+        inputs: &dyn Fn(InputId) -> &'a [f32],
+        outputs: &mut Arena<OutputId, impl AsMut<[f32]>>,
+    ) -> Result<()> {
         self.lend(inputs, outputs)?;
         self.execute(false)
     }
@@ -202,14 +206,21 @@ impl Call {
     }
 
     /// Points `memory` at the caller's arrays, which must outlive the `execute` that follows.
-    fn lend<'a>(&mut self, inputs: &dyn Fn(InputId) -> &'a [f32], outputs: &mut Outputs) -> Result<()> {
+    fn lend<'a>(
+        &mut self,
+        inputs: &dyn Fn(InputId) -> &'a [f32],
+        outputs: &mut Arena<OutputId, impl AsMut<[f32]>>,
+    ) -> Result<()> {
         for (id, buffer) in self.executor.schedule.nests.buffers.iter() {
             let (span, given) = match buffer.kind {
                 BufferKind::Input(input) => {
                     let data = inputs(input);
                     (Span::reading(data), data.len())
                 }
-                BufferKind::Output(output) => (Span::writing(&mut outputs[output]), outputs[output].len()),
+                BufferKind::Output(output) => {
+                    let data = outputs[output].as_mut();
+                    (Span::writing(data), data.len())
+                }
                 _ => continue,
             };
             check_length(&buffer.name, self.lengths[id], given)?;

@@ -11,7 +11,7 @@ use crate::{Error, Result};
 pub(super) const LINE: usize = 16;
 
 /// Zeros, or an error where `vec!` would abort. Fresh pages stay untouched until a thread writes them.
-pub(super) fn zeros(elements: usize) -> Result<Vec<f32>> {
+pub(crate) fn zeros(elements: usize) -> Result<Vec<f32>> {
     let no_room = || Error::OutOfHostMemory { needed: elements.saturating_mul(size_of::<f32>()) };
     if elements == 0 {
         return Ok(Vec::new());

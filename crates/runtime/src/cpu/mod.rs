@@ -39,6 +39,7 @@ pub use self::cut::Tuning;
 use self::kernels::Packing;
 pub use self::kernels::Vectors;
 use self::memory::Aligned;
+pub(crate) use self::memory::zeros;
 use self::pool::Pool;
 use crate::{Error, Result};
 

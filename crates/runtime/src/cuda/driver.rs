@@ -28,6 +28,10 @@ impl<T> Clone for Raw<T> {
 }
 
 impl<T> Raw<T> {
+    pub(super) fn new(pointer: *mut T) -> Self {
+        Self(pointer)
+    }
+
     /// Takes the handle that `create` writes to its argument.
     pub(crate) fn create(create: impl FnOnce(&mut *mut T) -> Result<()>) -> Result<Self> {
         let mut pointer = std::ptr::null_mut();

@@ -49,6 +49,7 @@ struct Stream {
     raw: Raw<sys::CUstream_st>,
     /// Written during a capture, so that other threads' work waits instead of joining the graph.
     access: RwLock<()>,
+    is_foreign: bool,
 }
 
 thread_local! {
@@ -72,6 +73,17 @@ impl Gpu {
     /// The same GPU with an independent stream. Memory and functions can be used on both.
     pub fn with_new_stream(&self) -> Result<Self> {
         Ok(Self { properties: self.properties.clone(), stream: Stream::new(self.context())? })
+    }
+
+    /// The same GPU with a stream that other code owns, where 0 is the default stream.
+    ///
+    /// # Safety
+    ///
+    /// The stream must belong to this GPU's primary context, and outlive the result.
+    pub(crate) unsafe fn on_foreign_stream(&self, stream: u64) -> Self {
+        let (context, raw) = (self.context(), Raw::new(stream as sys::CUstream));
+        let stream = Arc::new(Stream { context, raw, access: RwLock::new(()), is_foreign: true });
+        Self { properties: self.properties.clone(), stream }
     }
 
     /// The GPU's name and limits.
@@ -130,15 +142,17 @@ impl Stream {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the context is bound.
         let raw = Raw::create(|out| unsafe { sys::cuStreamCreate(out, flags) }.check("create a stream"))?;
-        Ok(Arc::new(Self { context, raw, access: RwLock::new(()) }))
+        Ok(Arc::new(Self { context, raw, access: RwLock::new(()), is_foreign: false }))
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
         let raw = self.raw;
-        // SAFETY: this was the stream's only owner.
-        self.context.release(move || _ = unsafe { sys::cuStreamDestroy_v2(raw.get()) });
+        if !self.is_foreign {
+            // SAFETY: this was the stream's only owner.
+            self.context.release(move || _ = unsafe { sys::cuStreamDestroy_v2(raw.get()) });
+        }
     }
 }
 

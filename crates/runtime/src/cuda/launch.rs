@@ -107,6 +107,31 @@ impl Gpu {
         for (pointer, argument) in pointers.iter_mut().zip(args) {
             *pointer = ptr::from_ref(argument).cast_mut().cast();
         }
+        // SAFETY: there is a pointer to each argument.
+        unsafe { self.launch_pointing(function, shape, pointers) }
+    }
+
+    /// Queues a kernel whose one argument is a struct of these words.
+    ///
+    /// # Safety
+    ///
+    /// As for [`launch`](Self::launch).
+    pub(crate) unsafe fn launch_with_struct(
+        &self,
+        function: &Function,
+        shape: &LaunchShape,
+        words: &[u64],
+    ) -> Result<()> {
+        // SAFETY: the one pointer is to the whole struct.
+        unsafe { self.launch_pointing(function, shape, &mut [words.as_ptr().cast_mut().cast()]) }
+    }
+
+    unsafe fn launch_pointing(
+        &self,
+        function: &Function,
+        shape: &LaunchShape,
+        pointers: &mut [*mut c_void],
+    ) -> Result<()> {
         let (mut attributes, count) = shape.attributes();
         self.on_stream(|stream| {
             let config = shape.config(stream, &mut attributes[..count]);

@@ -29,6 +29,7 @@ pub use module::{Function, Module, Resources};
 pub use nvrtc::{Compiled, compile, spilled_bytes};
 pub use nvtx::{Nvtx, OpenRange};
 pub use record::Record;
+pub use search_path::prefer_packages;
 pub use staging::Staging;
 pub use survey::Survey;
 pub use timing::Event;

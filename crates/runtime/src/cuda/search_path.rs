@@ -2,6 +2,15 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+static PREFERRED_PACKAGES: OnceLock<Vec<PathBuf>> = OnceLock::new();
+
+/// Names the package folders of the Python that runs this process, whose wheels then come before any toolkit.
+/// Only the first call counts.
+pub fn prefer_packages(folders: Vec<PathBuf>) {
+    _ = PREFERRED_PACKAGES.set(folders);
+}
 
 /// One place to look for a library.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -24,8 +33,6 @@ pub(super) fn places(variable: impl Fn(&str) -> Option<OsString>) -> Vec<Place> 
     let mut pythons: Vec<_> = pythons.chain(python_prefixes(&list("PATH"))).collect();
     pythons.extend(folder("PYTHONUSERBASE").or_else(|| Some(folder("HOME")?.join(".local"))));
     let packages = pythons.iter().flat_map(|prefix| package_folders(prefix)).chain(list("PYTHONPATH"));
-    let wheels =
-        packages.filter(|packages| packages.is_absolute()).flat_map(|it| entries(&it.join("nvidia"), ""));
 
     // A conda environment is a toolkit too, and may be on PATH without having been activated.
     let environments = pythons.iter().filter(|prefix| prefix.join("conda-meta").is_dir()).cloned();
@@ -34,9 +41,17 @@ pub(super) fn places(variable: impl Fn(&str) -> Option<OsString>) -> Vec<Place> 
     let toolkit_folders = toolkits.flat_map(|root| [root.join("lib64"), root.join("lib")]);
 
     let mut places: Vec<_> = list("WAVEFOLD_CUDA_LIBS").into_iter().map(Place::Folder).collect();
-    places.push(Place::LoaderPath);
-    places.extend(toolkit_folders.chain(wheels.map(|wheel| wheel.join("lib"))).map(Place::Folder));
     places
+        .extend(PREFERRED_PACKAGES.get().into_iter().flatten().cloned().flat_map(wheels).map(Place::Folder));
+    places.push(Place::LoaderPath);
+    places.extend(toolkit_folders.chain(packages.flat_map(wheels)).map(Place::Folder));
+    places
+}
+
+/// The library folders of NVIDIA's wheels among some packages.
+fn wheels(packages: PathBuf) -> impl Iterator<Item = PathBuf> {
+    let wheels = if packages.is_absolute() { entries(&packages.join("nvidia"), "") } else { Vec::new() };
+    wheels.into_iter().map(|wheel| wheel.join("lib"))
 }
 
 /// The installation of the first `python3` on the path, or all those that it may stand for if it is a shim.

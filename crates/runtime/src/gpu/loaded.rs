@@ -54,4 +54,19 @@ impl Loaded {
             is_stale: false,
         })
     }
+
+    /// The same kernels for another plan that has this one's source, and needs neither cuBLAS nor weights of its own.
+    pub fn with_plan(&self, plan: Plan, tuned_for: Sizes) -> Self {
+        Self {
+            labels: Labels::new(&plan),
+            plan,
+            tuned_for,
+            source: self.source.clone(),
+            functions: self.functions.clone(),
+            log: self.log.clone(),
+            blas: None,
+            weights: HashMap::new(),
+            is_stale: false,
+        }
+    }
 }

@@ -2,11 +2,13 @@
 
 mod alarm;
 mod candidates;
+mod foreign;
 mod labels;
 mod loaded;
 mod profile;
 mod queue;
 mod target;
+mod transfer;
 mod weights;
 
 use std::collections::HashMap;
@@ -15,6 +17,7 @@ use std::time::Instant;
 
 pub use alarm::Receipt;
 pub use candidates::Candidate;
+pub use foreign::{FOREIGN_ALIGNMENT, GpuCall, GpuHost};
 pub use profile::{KernelProfile, KernelResources};
 pub use target::target;
 use wavefold_codegen::{Plan, Ranges, Request, Storage, plan, typical_sizes};
@@ -97,12 +100,7 @@ impl Executor {
 
     /// Plans, compiles and packs for calls of these sizes, unless that has been done for sizes like them.
     pub fn prepare(&mut self, sizes: &Sizes) -> Result<&Plan> {
-        if let Some((size, value)) = sizes.iter().find(|(_, value)| !(1..=LARGEST_SIZE).contains(*value)) {
-            let name = &self.schedule.nests.sizes[size];
-            return Err(Error::InvalidArgument(format!(
-                "`{name}` is {value}, and a GPU takes 1 to {LARGEST_SIZE}"
-            )));
-        }
+        check_sizes(&self.schedule, sizes)?;
         let typical = typical_sizes(&self.schedule, sizes);
         if self.loaded.last().is_none_or(|loaded| loaded.tuned_for != typical) {
             self.unbind();
@@ -266,4 +264,14 @@ impl Executor {
     pub fn workspace_bytes(&self) -> usize {
         self.workspace.iter().flat_map(|workspace| workspace.memory.values()).map(Memory::bytes).sum()
     }
+}
+
+fn check_sizes(schedule: &Schedule, sizes: &Sizes) -> Result<()> {
+    if let Some((size, value)) = sizes.iter().find(|(_, value)| !(1..=LARGEST_SIZE).contains(*value)) {
+        let name = &schedule.nests.sizes[size];
+        return Err(Error::InvalidArgument(format!(
+            "`{name}` is {value}, and a GPU takes 1 to {LARGEST_SIZE}"
+        )));
+    }
+    Ok(())
 }
