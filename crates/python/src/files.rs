@@ -1,0 +1,88 @@
+//! Models from files, run on buffers of f32.
+
+use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
+
+use pyo3::buffer::PyBuffer;
+use pyo3::prelude::*;
+use pyo3::types::PyByteArray;
+use wavefold::internal::DeviceChoice;
+use wavefold::{Array, Arrays, Error, Import, Model, Options, Port};
+
+use crate::{Length, detached, exception, lengths};
+
+/// The name, shape and numbers of each array.
+type Named<Numbers> = Vec<(String, Vec<usize>, Numbers)>;
+
+#[pyclass(frozen)]
+pub struct Runner {
+    model: Model,
+    runner: Mutex<wavefold::Runner>,
+    #[pyo3(get)]
+    device: String,
+}
+
+#[pymethods]
+impl Runner {
+    #[new]
+    fn new(
+        py: Python,
+        path: PathBuf,
+        options: (String, String, usize),
+        import: (Option<String>, bool, Option<String>),
+        example: Named<PyBuffer<f32>>,
+    ) -> PyResult<Self> {
+        let ((device, precision, threads), (module, batch_first, nonlinearity)) = (options, import);
+        let example = arrays(py, example)?;
+        detached(py, || {
+            let choice = device.parse::<DeviceChoice>();
+            let device = choice
+                .map_err(|hint| Error::Argument(format!("unknown device `{device}`; {hint}")))?
+                .open()?;
+            let options = Options::new().precision(precision.parse()?).threads(threads);
+            let import = module.into_iter().fold(Import::new(), Import::module).batch_first(batch_first);
+            let import = nonlinearity
+                .map(|name| name.parse())
+                .transpose()?
+                .into_iter()
+                .fold(import, Import::nonlinearity);
+            let model = import.inputs_like(&example).open(path)?;
+            Ok(Self { runner: Mutex::new(model.load(&device, &options)?), model, device: device.to_string() })
+        })
+    }
+
+    fn ports(&self) -> [Vec<(String, Vec<Length>)>; 2] {
+        let described = |port: Port| (port.name, lengths(port.dims));
+        [self.model.inputs(), self.model.outputs()].map(|ports| ports.into_iter().map(described).collect())
+    }
+
+    fn run<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: Named<PyBuffer<f32>>,
+    ) -> PyResult<Named<Bound<'py, PyByteArray>>> {
+        let inputs = arrays(py, inputs)?;
+        let outputs =
+            detached(py, || self.runner.lock().unwrap_or_else(PoisonError::into_inner).run(&inputs))?;
+        let copies = outputs.iter().map(|(name, array)| {
+            let bytes = PyByteArray::new_with(py, size_of_val(array.data()), |bytes| {
+                bytes
+                    .as_chunks_mut()
+                    .0
+                    .iter_mut()
+                    .zip(array.data())
+                    .for_each(|(to, from)| *to = from.to_ne_bytes());
+                Ok(())
+            });
+            Ok((name.into(), array.shape().into(), bytes?))
+        });
+        copies.collect()
+    }
+}
+
+fn arrays(py: Python, given: Named<PyBuffer<f32>>) -> PyResult<Arrays> {
+    let array = |(name, shape, buffer): (_, _, PyBuffer<f32>)| {
+        Ok((name, Array::new(shape, buffer.to_vec(py)?).map_err(exception)?))
+    };
+    given.into_iter().map(array).collect()
+}

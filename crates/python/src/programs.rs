@@ -1,0 +1,129 @@
+//! Programs from their descriptions, and their calls on the addresses of PyTorch's tensors.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use pyo3::prelude::*;
+use serde_json::{Value, from_str, from_value};
+use wavefold::internal::{self, Interface, NumberFormat};
+use wavefold::models::{Direction, Kind, Stack};
+use wavefold::{Device, Error, Options, Result};
+
+use crate::{Length, cells, detached, lengths};
+
+/// The cell; the input's width, the hidden size, the depth and any projection; whether it is bidirectional, ragged,
+/// with biases and batch first; its dropout; and the names of its weights.
+type StackDescription = (String, [usize; 4], [bool; 4], f32, Vec<String>);
+
+#[pyclass(frozen)]
+pub struct Program(Arc<Interface>);
+
+#[pyclass(frozen)]
+pub struct Hosted(internal::Hosted);
+
+#[pyclass(frozen)]
+pub struct Prepared(internal::Prepared);
+
+#[pymethods]
+impl Program {
+    #[new]
+    fn new(py: Python, description: &str) -> PyResult<Self> {
+        let unreadable = |error| Error::Argument(format!("a program's description is damaged: {error}"));
+        detached(py, || {
+            let (kind, details): (String, Value) = from_str(description).map_err(unreadable)?;
+            let interface = match &*kind {
+                "stack" => stack(from_value(details).map_err(unreadable)?),
+                _ => cells::interface(&from_value::<Vec<_>>(details).map_err(unreadable)?),
+            };
+            Ok(Self(Arc::new(interface?)))
+        })
+    }
+
+    fn gradient(&self, py: Python, wanted: Vec<bool>) -> PyResult<Self> {
+        detached(py, || Ok(Self(Arc::new(self.0.gradient(&wanted)?))))
+    }
+
+    fn dims(&self) -> [Vec<Vec<Length>>; 2] {
+        self.0.dims().map(|arrays| arrays.into_iter().map(lengths).collect())
+    }
+
+    fn host(&self, py: Python, gpu: Option<usize>, precision: &str) -> PyResult<Hosted> {
+        detached(py, || {
+            let device = gpu.map_or(Ok(Device::cpu()), opened)?;
+            self.0.host(&device, &Options::new().precision(precision.parse()?)).map(Hosted)
+        })
+    }
+}
+
+#[pymethods]
+impl Hosted {
+    fn prepare(
+        &self,
+        py: Python,
+        inputs: Vec<Option<(Vec<usize>, String)>>,
+        outputs: Vec<String>,
+        threads: usize,
+    ) -> PyResult<Prepared> {
+        detached(py, || {
+            let inputs = inputs
+                .into_iter()
+                .map(|input| input.map(|(shape, name)| Ok((shape, format(&name)?))).transpose());
+            let outputs = outputs.iter().map(|name| format(name)).collect::<Result<Vec<_>>>()?;
+            self.0.prepare(&inputs.collect::<Result<Vec<_>>>()?, &outputs, threads).map(Prepared)
+        })
+    }
+}
+
+#[pymethods]
+impl Prepared {
+    fn workspace_bytes(&self) -> usize {
+        self.0.workspace_bytes()
+    }
+
+    fn run(
+        &self,
+        py: Python,
+        inputs: Vec<u64>,
+        outputs: Vec<u64>,
+        workspace: u64,
+        stream: u64,
+    ) -> PyResult<()> {
+        // SAFETY: the package calls this only with dense tensors that it has described, and holds them meanwhile.
+        detached(py, || unsafe { self.0.run(&inputs, &outputs, workspace, stream) })
+    }
+}
+
+fn stack((kind, sizes, flags, dropout, weights): StackDescription) -> Result<Interface> {
+    let ([input, hidden, depth, projection], [is_bidirectional, is_ragged, has_biases, is_batch_first]) =
+        (sizes, flags);
+    let mut stack = match projection {
+        0 => Stack::new(kind.parse()?, hidden, depth),
+        _ => Stack::new(Kind::LstmProjected, hidden, depth).projection(projection),
+    };
+    if is_bidirectional {
+        stack = stack.direction(Direction::Bidirectional);
+    }
+    if is_ragged {
+        stack = stack.ragged();
+    }
+    Interface::of_stack(stack.input_width(input).dropout(dropout), has_biases, is_batch_first, &weights)
+}
+
+fn format(name: &str) -> Result<NumberFormat> {
+    match name {
+        "f32" => Ok(NumberFormat::F32),
+        "f16" => Ok(NumberFormat::F16),
+        "bf16" => Ok(NumberFormat::Bf16),
+        _ => Err(Error::Argument(format!("unknown format `{name}`"))),
+    }
+}
+
+/// A GPU stays open, since closing it would wait for all its work.
+fn opened(index: usize) -> Result<Device> {
+    static OPEN: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
+    Ok(match OPEN.lock().unwrap_or_else(PoisonError::into_inner).entry(index) {
+        Entry::Occupied(known) => known.get().clone(),
+        Entry::Vacant(none) => none.insert(Device::cuda_at(index)?).clone(),
+    })
+}

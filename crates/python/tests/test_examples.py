@@ -1,0 +1,47 @@
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from support import assert_close, error
+
+ROOT = Path(__file__).parents[3]
+
+
+def test_the_manuals_code_runs(tmp_path, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    assert blocks
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks), {})
+
+
+def test_two_processes_reach_the_weights_of_one_on_the_joined_batch(tmp_path):
+    script, saved = ROOT / "examples/torch/distributed.py", tmp_path / "weights.pt"
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "WORLD_SIZE": "2"}
+    command = [
+        sys.executable,
+        script,
+        "--steps",
+        "5",
+        "--save",
+        saved,
+        "--rendezvous",
+        (tmp_path / "store").as_uri(),
+    ]
+    processes = [subprocess.Popen(command, env={**environment, "RANK": str(rank)}) for rank in range(2)]
+    try:
+        assert [process.wait(timeout=300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+
+    example = runpy.run_path(str(script))
+    torch.manual_seed(0)
+    model = example["Adder"]()
+    untrained = model.rnn.weight_hh_l0.detach().clone()
+    example["train"](model, steps=5, rank=0, processes=1, device=torch.device("cpu"))
+    assert error(model.rnn.weight_hh_l0, untrained) > 1e-3
+    assert_close(torch.load(saved), model.state_dict(), 1e-5)

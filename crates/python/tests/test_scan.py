@@ -1,0 +1,261 @@
+import inspect
+from collections import namedtuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import LayerNormCell, assert_close, assert_same_function, leaves, loop, loop_layers, random
+
+import wavefold
+
+LENGTH, BATCH, WIDTH, HIDDEN = 6, 5, 8, 16
+
+# Each of the next five gives a cell, its init and xs, and the other tensors that need gradients.
+
+
+def layer_norm_lstm(new, device):
+    cell = LayerNormCell(WIDTH, HIDDEN).to(device)
+    return cell, (new(BATCH, HIDDEN), new(BATCH, HIDDEN)), new(LENGTH, BATCH, WIDTH), [*cell.parameters()]
+
+
+def minimal_gru(new, device):
+    w, b = new(2 * HIDDEN, WIDTH, scale=0.3), new(2 * HIDDEN)
+
+    def cell(h, x):
+        gate, candidate = F.linear(x, w, b).split(HIDDEN, dim=1)
+        h = torch.lerp(h, candidate, gate.sigmoid())
+        return h, h
+
+    return cell, new(BATCH, HIDDEN), new(LENGTH, BATCH, WIDTH), [w, b]
+
+
+def exponential_gates(new, device):
+    w, u = new(WIDTH, 4 * HIDDEN, scale=0.3), new(4 * HIDDEN, HIDDEN, scale=0.2)
+
+    def cell(state, x):
+        gates = x @ w
+        gates += state["h"] @ u.t()
+        i, f, z, o = gates.chunk(4, -1)
+        f = F.logsigmoid(f) + state["m"]
+        m = torch.maximum(f, i)
+        i, f = (i - m).exp(), (f - m).exp()
+        c, n = f * state["c"] + i * z.tanh(), f * state["n"] + i
+        h = o.sigmoid() * c / n
+        return {"m": m, "n": n, "c": c, "h": h}, h
+
+    init = {name: new(BATCH, HIDDEN) for name in "hcm"} | {"n": torch.ones(BATCH, HIDDEN, device=device)}
+    return cell, init, new(LENGTH, BATCH, WIDTH), [w, u]
+
+
+def masked_with_context(new, device):
+    gru, context, rate = torch.nn.GRUCell(WIDTH + 8, HIDDEN, device=device), new(BATCH, 8), new(HIDDEN)
+
+    def cell(h, step):
+        x, is_valid = step
+        h = torch.where(is_valid[:, None], gru(torch.cat([x, context], 1), h * rate.sigmoid()), h)
+        return h, (h, h.mean(-1))
+
+    xs = new(LENGTH, BATCH, WIDTH), torch.rand(LENGTH, BATCH, device=device) < 0.7
+    return cell, new(BATCH, HIDDEN), xs, [context, rate, *gru.parameters()]
+
+
+def attending_decoder(new, device):
+    lstm, memory = torch.nn.LSTMCell(WIDTH + HIDDEN, HIDDEN, device=device), new(BATCH, 4, HIDDEN)
+
+    def cell(state, x):
+        weights = (memory * state[0].unsqueeze(1)).sum(-1).softmax(-1)
+        read = torch.bmm(weights.unsqueeze(1), memory).squeeze(1)
+        return lstm(torch.cat((x, read), dim=-1), state), weights
+
+    init = new(BATCH, HIDDEN), new(BATCH, HIDDEN)
+    return cell, init, new(LENGTH, BATCH, WIDTH), [memory, *lstm.parameters()]
+
+
+CELLS = [layer_norm_lstm, minimal_gru, exponential_gates, masked_with_context, attending_decoder]
+
+
+def example(make, device):
+    cell, init, xs, others = make(lambda *shape, **scale: random(*shape, device=device, **scale), device)
+    return cell, init, xs, [tensor for tensor in leaves([init, xs, others]) if tensor.requires_grad]
+
+
+@pytest.mark.parametrize("make", CELLS)
+def test_a_cell_is_its_loop(make, device):
+    cell, init, xs, sources = example(make, device)
+    assert_same_function(wavefold.scan(cell, init, xs), sources, loop(cell, init, xs))
+
+
+@pytest.mark.parametrize("width", [HIDDEN, WIDTH])
+def test_layers_are_their_loops(width, device):
+    cells = torch.nn.ModuleList(LayerNormCell(inputs, HIDDEN) for inputs in (width, HIDDEN, HIDDEN)).to(
+        device
+    )
+    inits = [(random(BATCH, HIDDEN, device=device), random(BATCH, HIDDEN, device=device)) for _ in cells]
+    xs = random(LENGTH, BATCH, width, device=device)
+    got, wanted = wavefold.scan_layers(cells, inits, xs), loop_layers(cells, inits, xs)
+    assert_same_function(got, [xs, inits, *cells.parameters()], wanted)
+
+
+def functions(x, w):
+    positive = x * x + 0.5
+    yield from (
+        -x,
+        abs(x),
+        x.exp(),
+        x.expm1(),
+        x.erf(),
+        x.floor(),
+        x.square(),
+        x**2,
+        2**x,
+        1 - x,
+        3 / positive,
+    )
+    yield from (f(positive) for f in (torch.log, torch.log1p, torch.sqrt, torch.rsqrt, torch.reciprocal))
+    yield from (f(x) for f in (F.relu, F.leaky_relu, F.elu, F.hardtanh, F.hardsigmoid, F.silu, F.gelu))
+    yield from (F.gelu(x, approximate="tanh"), F.softplus(x * 30), F.softplus(x * 0), F.softplus(x, 2.0, 1.0))
+    yield from (positive**w, w - x, w / positive, torch.sub(x, w, alpha=2), torch.addcmul(w, x, x, value=3))
+    yield from (
+        x.clamp(-0.5, 0.5),
+        x.clamp(max=0.1),
+        torch.min(x, w),
+        (x * 0).clamp(min=0),
+        x.clone().tanh_(),
+    )
+
+
+def choices(x, w):
+    yield from (x < w, x <= 0, x.floor() >= 0, x.floor() == 0, x.floor() != 0, ~(x > 0), x.floor().bool())
+    yield from ((x > 0) & (w > 0), (w > 0) | (x > 0), (x > 0) ^ (x > 1), (x > 0).to(x.dtype) * x)
+    yield from (x.where(x > 0, w), w.where(x > 0, x), torch.where(x > 0, 1.0, x), torch.ones_like(x) - x)
+    yield from (
+        x.masked_fill(w > 0, float("-inf")).softmax(1),
+        x + x.new_ones(x.size(0), 1),
+        w.type_as(x) * x,
+    )
+
+
+def shapes(x, w):
+    grid = x.view(len(x), 2, -1)
+    yield from (grid.transpose(1, 2).flatten(1), x.unflatten(1, (2, 2, 2)).permute(0, 3, 1, 2), x[..., -3:])
+    yield from (
+        grid[:, 1],
+        grid[:, :1, None, 2],
+        *grid.unbind(2)[:2],
+        *x.split([3, 5], 1),
+        x.narrow(1, -4, 2),
+    )
+    yield from (
+        torch.stack([x, -x], 1),
+        torch.cat([grid, grid * 2], 1),
+        x[:, :1].expand(-1, 3),
+        x.reshape(-1, 4, 2),
+    )
+
+
+def reductions(x, w):
+    grid = x.reshape(-1, 2, 4)
+    yield from (
+        grid.sum(1),
+        grid.mean((1, 2), keepdim=True),
+        x.amax(1),
+        grid.amin(-1),
+        x.var(1),
+        x.std(1, False),
+    )
+    yield from (F.softmax(grid, 1), x.log_softmax(-1), F.layer_norm(grid, (2, 4)), F.rms_norm(x, (WIDTH,), w))
+    yield from (F.glu(x), x @ w, grid @ w.view(4, 2), torch.addmm(w, x, w.outer(w)))
+    yield from (cell(x, x, w.outer(w), w.diag()) for cell in (torch.rnn_tanh_cell, torch.rnn_relu_cell))
+
+
+@pytest.mark.parametrize("family", [functions, choices, shapes, reductions])
+def test_each_operation_is_pytorchs(family):
+    xs, w = random(3, BATCH, WIDTH), random(WIDTH)
+    cell = lambda _, x: (None, tuple(family(x, w)))  # noqa: E731
+    got, wanted = wavefold.scan(cell, None, xs), loop(cell, None, xs)
+    assert [y.dtype for y in got[1]] == [y.dtype for y in wanted[1]]
+    assert_same_function(got, [xs, w], wanted)
+
+
+def test_a_trace_follows_its_tensors_numbers_and_sizes():
+    State = namedtuple("State", ["h"])
+    settings = {"rate": 0.5, "w": torch.randn(4, 4)}
+
+    def cell(state, x):
+        h = (settings["rate"] * state.h @ settings["w"] + x).tanh()
+        return State(h), h
+
+    for change, length, batch in [
+        ({}, 3, 4),
+        ({"rate": 0.25}, 3, 4),
+        ({"w": torch.eye(4)}, 5, 1),
+        ({}, 1, 0),
+    ]:
+        settings.update(change)
+        init, xs = State(torch.randn(batch, 4)), torch.randn(length, batch, 4)
+        got = wavefold.scan(cell, init, xs)
+        assert isinstance(got[0], State)
+        assert_close(got, loop(cell, init, xs))
+    last, ys = wavefold.scan(cell, init := State(torch.randn(2, 4)), torch.zeros(0, 2, 4))
+    assert torch.equal(last.h, init.h) and ys.shape == (0, 2, 4)
+
+
+def test_dropout_differs_by_layer_step_and_row():
+    dropout, xs = torch.nn.Dropout(0.5), torch.ones(20, 8, 64, requires_grad=True)
+    cells = [lambda _, x: (None, dropout(x))] * 2
+    _, ys = wavefold.scan_layers(cells, [None, None], xs)
+    assert ys.unique().tolist() == [0, 4] and abs(ys.mean() - 1) < 0.1
+    assert len(ys.flatten(0, 1).unique(dim=0)) == 20 * 8
+    assert torch.equal(torch.autograd.grad(ys.sum(), xs)[0], ys)
+    dropout.eval()
+    assert torch.equal(wavefold.scan_layers(cells, [None, None], xs)[1], xs)
+
+
+def test_autocast_keeps_the_carrys_dtype(device):
+    cell, init, xs, sources = example(layer_norm_lstm, device)
+    with torch.autocast(device, torch.float16):
+        got = wavefold.scan(cell, init, xs)
+    assert got[0][1].dtype == torch.float32
+    assert_same_function(got, sources, loop(cell, init, xs), tolerance=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason", "body"),
+    [
+        ("cumsum", "lists the operations", lambda x: torch.cumsum(x, 1)),
+        ("detach", "lists the operations", lambda x: x.detach()),
+        ("batch_norm", "lists the operations", lambda x: F.batch_norm(x, None, None, training=True)),
+        ("mean", "mix the rows", lambda x: x - x.mean(0)),
+        ("sum", "mix the rows", lambda x: x / x.sum()),
+        ("__mul__", "mix the rows", lambda x: x * x.sum(1)),
+        ("__getitem__", "mix the rows", lambda x: x[0]),
+        ("view", "mix the rows", lambda x: x.view(-1, 2)),
+        ("cat", "mix the rows", lambda x: torch.cat([x, x])),
+        ("matmul", "rows times a weight", lambda x: torch.matmul(torch.eye(4), x)),
+        ("__bool__", "torch.where", lambda x: x if x > 0 else -x),
+        ("sigmoid_", "not in place", lambda x: (x + 1).chunk(2, 1)[0].sigmoid_()),
+        ("div", "these arguments", lambda x: torch.div(x, 2, rounding_mode="floor")),
+        ("randn", "same numbers", lambda x: x + torch.randn(4, 4)),
+    ],
+)
+def test_what_cannot_be_compiled_is_named_with_its_line(name, reason, body):
+    with pytest.raises(NotImplementedError, match=f"`{name}`: .*{reason}") as refusal:
+        wavefold.scan(lambda _, x: (None, body(x)), None, torch.zeros(3, 4, 4))
+    assert f"{__file__}:{inspect.getsourcelines(body)[1]}:" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("cell", "init", "xs", "kind", "message"),
+    [
+        (lambda h, x: h + x, torch.zeros(2, 4), torch.zeros(3, 2, 4), TypeError, r"return \(carry, y\)"),
+        (lambda h, x: (x, x), torch.zeros(2, 1), torch.zeros(3, 2, 4), ValueError, "keep its form"),
+        (lambda h, x: (h, h), torch.zeros(4), torch.zeros(3, 2, 4), ValueError, "the batch of 2"),
+        (lambda h, x: (h, h), 0.0, torch.zeros(3, 2, 4), TypeError, "holds a float"),
+        (lambda h, x: (h, x), None, torch.zeros(3), ValueError, r"\[length, batch\]"),
+        (lambda h, x: (h, x), None, torch.zeros(3, 2).long(), TypeError, "got torch.int64"),
+        (lambda h, x: (h, x + torch.ones(5)), None, torch.zeros(3, 2, 4), RuntimeError, "do not broadcast"),
+    ],
+)
+def test_mistakes_are_named(cell, init, xs, kind, message):
+    with pytest.raises(kind, match=message):
+        wavefold.scan(cell, init, xs)

@@ -1,0 +1,124 @@
+"""torch.compile, torch.export, streams and CUDA graphs."""
+
+import pytest
+import torch
+from support import LayerNormCell, assert_close, assert_same_function, gradients, loop_layers, random
+from test_nn import BATCH, HIDDEN, LENGTH, pair
+from test_scan import CELLS, WIDTH, choices, example, functions, reductions, shapes
+
+import wavefold
+
+
+def compiled(function, backend="aot_eager", **options):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+def test_a_module_compiles_whole_for_any_size(device):
+    ours, theirs = pair("LSTM", device, num_layers=3, input_size=HIDDEN)
+    # Inductor needs a C++ compiler for the CPU, and takes long with it.
+    module = compiled(ours, "inductor" if device == "cuda" else "aot_eager", dynamic=True)
+    for length in (LENGTH, 9):
+        x = random(length, BATCH, HIDDEN, device=device)
+        assert_same_function(module(x), [x, *ours.parameters()], theirs(x), [x, *theirs.parameters()])
+
+
+def test_a_module_exports():
+    ours, theirs = pair("GRU")
+    x = torch.randn(LENGTH, BATCH, 7)
+    assert_close(torch.export.export(ours, (x,)).module()(x), theirs(x))
+
+
+@pytest.mark.parametrize("make", CELLS)
+def test_a_scan_compiles_whole(make):
+    cell, init, xs, sources = example(make, "cpu")
+    scan = lambda init, xs: wavefold.scan(cell, init, xs)  # noqa: E731
+    assert_same_function(compiled(scan)(init, xs), sources, scan(init, xs))
+
+
+@pytest.mark.parametrize("family", [functions, choices, shapes, reductions])
+def test_each_operation_compiles(family):
+    xs, w = torch.randn(3, BATCH, WIDTH), torch.randn(WIDTH)
+    scan = lambda: wavefold.scan(lambda _, x: (None, tuple(family(x, w))), None, xs)  # noqa: E731
+    assert_close(compiled(scan, "eager")(), scan(), 0)
+
+
+def test_a_compiled_scan_sees_new_numbers_and_refuses_randomness():
+    def scan(rate, noise):
+        return wavefold.scan(lambda h, x: (h * rate + x + noise(2, 4), h), xs[0], xs)
+
+    xs, function = torch.randn(3, 2, 4), compiled(scan)
+    for rate in (0.5, 0.25, 0.125):
+        assert_close(function(rate, torch.ones), scan(rate, torch.ones))
+    with pytest.raises(Exception, match="`rand`: every step would get the same numbers"):
+        function(0.5, torch.rand)
+
+
+def test_a_cell_that_breaks_the_graph_still_runs():
+    def cell(h, x):
+        torch._dynamo.graph_break()
+        return h + x, h
+
+    xs = torch.randn(3, 2, 4)
+    scan = torch.compile(lambda: wavefold.scan(cell, xs[0], xs), backend="aot_eager")
+    assert_close(scan()[0], xs[0] + xs.sum(0))
+
+
+def test_layers_compile_whole_for_any_size(device):
+    cells = torch.nn.ModuleList(LayerNormCell(HIDDEN, HIDDEN) for _ in range(2)).to(device)
+
+    def run(scan_layers, xs):
+        zeros = xs.new_zeros(xs.shape[1:])
+        return scan_layers(cells, [(zeros, zeros)] * 2, xs)
+
+    function = compiled(lambda xs: run(wavefold.scan_layers, xs), dynamic=True)
+    for length, batch in ((LENGTH, BATCH), (4, 3)):
+        xs = random(length, batch, HIDDEN, device=device)
+        assert_same_function(function(xs), [xs, *cells.parameters()], run(loop_layers, xs))
+
+
+@pytest.mark.gpu
+def test_a_captured_step_follows_its_inputs_and_weights():
+    ours, theirs = pair("LSTM", "cuda", num_layers=3, input_size=HIDDEN)
+    cell, init, xs, sources = example(CELLS[0], "cuda")
+    x = random(LENGTH, BATCH, HIDDEN, device="cuda")
+
+    def step(module):
+        output = module(x)[0], wavefold.scan(cell, init, xs)[1]
+        return [it.detach() for it in output], gradients(output, [x, *module.parameters(), *sources])
+
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step(ours)
+    with torch.cuda.graph(graph, stream=side):
+        captured = step(ours)
+    for _ in range(3):
+        for tensor in (x, xs, *ours.parameters(), *cell.parameters()):
+            tensor.data += 0.05 * torch.randn_like(tensor)
+        theirs.load_state_dict(ours.state_dict())
+        # A call of another size must not disturb the graph.
+        ours(torch.zeros(40, BATCH, HIDDEN, device="cuda"))
+        graph.replay()
+        assert_close(captured, step(theirs), 6e-5)
+
+
+@pytest.mark.gpu
+def test_calls_queue_on_the_current_stream_without_waiting():
+    ours, theirs = pair("LSTM", "cuda", num_layers=3, input_size=HIDDEN)
+    inputs = torch.randn(2, LENGTH, BATCH, HIDDEN, device="cuda")
+    streams, results = [torch.cuda.Stream(), torch.cuda.Stream()], []
+    # The first round compiles, and fills the allocator's pools.
+    for cycles in (1, 1_000_000_000):
+        results.clear()
+        torch.cuda.synchronize()
+        for stream, x in zip(streams, inputs, strict=True):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(cycles)
+                output = ours(x * cycles**0.05)[0]
+                results.append((output.detach(), gradients(output, ours.parameters())))
+    assert not any(stream.query() for stream in streams)
+    torch.cuda.synchronize()
+    for result, x in zip(results, inputs, strict=True):
+        output = theirs(x * cycles**0.05)[0]
+        assert_close(result, (output, gradients(output, theirs.parameters())), 6e-5)

@@ -1,0 +1,27 @@
+"""Fused recurrent networks. `nn`, `scan` and `scan_layers` need PyTorch, and `load` needs only NumPy."""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING
+
+from . import _native
+from ._files import Model, load
+
+__all__ = ["Model", "load", "nn", "scan", "scan_layers"]
+__version__: str = _native.VERSION
+
+# PyTorch's wheel brings NVRTC with it, into one of these folders.
+_native.prefer_packages([folder for folder in sys.path if isinstance(folder, str)])
+
+if TYPE_CHECKING:
+    from . import nn
+    from ._scan import scan, scan_layers
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'wavefold' has no attribute {name!r}")
+        if name == "nn":
+            return importlib.import_module(".nn", __name__)
+        globals()[name] = getattr(importlib.import_module("._scan", __name__), name)
+        return globals()[name]

@@ -1,0 +1,136 @@
+"""Programs as differentiable operations: directly when eager, and as custom operators when PyTorch traces."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ._programs import Program, program_of
+
+# Nested tuples of names and numbers, as the native module reads them.
+Description = tuple[Any, ...]
+
+
+def call(
+    description: Description, inputs: Sequence[Tensor | None], dtype: torch.dtype, operands: torch.dtype
+) -> Sequence[Tensor]:
+    """Runs a program, with outputs of `dtype` and products of `operands`.
+
+    An input may be None for zeros unless `is_traced`.
+    """
+    assert inputs[0] is not None
+    if is_traced(inputs[0]):
+        outputs: list[Tensor] = torch.ops.wavefold.run(_text(description), list(inputs), dtype, operands)
+        return outputs
+    program = program_of(_remembered_text(description))
+    dtypes = (dtype,) * program.output_count
+    if not torch.is_grad_enabled() and torch.autograd.forward_ad._current_level < 0:
+        return program.run(inputs, dtypes, operands)
+    outputs = _Eager.apply(program, dtypes, operands, *inputs)  # type: ignore[no-untyped-call]
+    return outputs
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether the call must be one that PyTorch's dispatcher sees."""
+    is_plain = torch.compiler.is_compiling() is False and type(tensor) in (Tensor, torch.nn.Parameter)
+    return not is_plain or tensor.is_meta or torch._C._is_tracing()
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    kind = tensor.device.type
+    is_enabled = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_enabled else None
+
+
+def new_seed(like: Tensor) -> Tensor:
+    """What decides a call's dropout, drawn by PyTorch's generator for the device. 0 would turn it off."""
+    return torch.randint(1, 1 << 24, (), dtype=torch.float32, device=like.device)
+
+
+def _text(item: Any) -> str:
+    """JSON, written in a way that torch.compile folds into a constant."""
+    if isinstance(item, tuple):
+        return "[" + ",".join([_text(part) for part in item]) + "]"
+    if isinstance(item, str):
+        return '"' + item + '"'
+    if isinstance(item, bool):
+        return "true" if item else "false"
+    if torch.compiler.is_dynamo_compiling() or isinstance(item, torch.SymInt | torch.SymFloat):
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        item = guard_scalar(item)
+    return str(item)
+
+
+_remembered_text = functools.lru_cache(256)(_text)
+
+
+def _spread(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    remaining = iter(gradients)
+    return [next(remaining) if wants else None for wants in wanted]
+
+
+class _Eager(torch.autograd.Function):
+    """Saves only the inputs, since the derived program runs the forward pass again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        program: Program,
+        dtypes: tuple[torch.dtype, ...],
+        operands: torch.dtype,
+        *inputs: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        ctx.program, ctx.operands = program, operands
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        return tuple(program.run(inputs, dtypes, operands))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[3:]
+        results = ctx.program.run_gradient(ctx.saved_tensors, gradients, wanted, ctx.operands)
+        return None, None, None, *_spread(results, wanted)
+
+
+@torch.library.custom_op("wavefold::run", mutates_args=())
+def _run(text: str, inputs: list[Tensor], dtype: torch.dtype, operands: torch.dtype) -> list[Tensor]:
+    program = program_of(text)
+    return program.run(inputs, (dtype,) * program.output_count, operands)
+
+
+@torch.library.custom_op("wavefold::run_gradient", mutates_args=())
+def _run_gradient(
+    text: str, inputs: list[Tensor], gradients: list[Tensor], wanted: list[bool], operands: torch.dtype
+) -> list[Tensor]:
+    return program_of(text).run_gradient(inputs, gradients, tuple(wanted), operands)
+
+
+@_run.register_fake
+def _(text: str, inputs: list[Tensor], dtype: torch.dtype, operands: torch.dtype) -> list[Tensor]:
+    return [inputs[0].new_empty(shape, dtype=dtype) for shape in program_of(text).output_shapes(inputs[0])]
+
+
+@_run_gradient.register_fake
+def _(
+    text: str, inputs: list[Tensor], gradients: list[Tensor], wanted: list[bool], operands: torch.dtype
+) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor, wants in zip(inputs, wanted, strict=True) if wants]
+
+
+def _save(ctx: Any, inputs: tuple[str, list[Tensor], torch.dtype, torch.dtype], output: object) -> None:
+    ctx.text, tensors, _, ctx.operands = inputs
+    ctx.wanted = [tensor.requires_grad for tensor in tensors]
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[None, list[Tensor | None], None, None]:
+    results = _run_gradient(ctx.text, list(ctx.saved_tensors), gradients, ctx.wanted, ctx.operands)
+    return None, _spread(results, ctx.wanted), None, None
+
+
+_run.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,75 @@
+"""Models from files, run on NumPy arrays."""
+
+import os
+from collections.abc import Mapping
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from . import _native
+
+# A model holds integers as float32.
+_LARGEST_INTEGER = 1 << 24
+
+
+class Model:
+    """A model on a device, as `load` returns it. Calls from several threads take turns."""
+
+    def __init__(self, runner: _native.Runner) -> None:
+        self._runner = runner
+
+    @property
+    def inputs(self) -> dict[str, tuple[int | str, ...]]:
+        """The shape of each input. A dimension that may change from call to call is a name."""
+        return {name: tuple(dims) for name, dims in self._runner.ports()[0]}
+
+    @property
+    def outputs(self) -> dict[str, tuple[int | str, ...]]:
+        """The same for each output."""
+        return {name: tuple(dims) for name, dims in self._runner.ports()[1]}
+
+    def __call__(self, /, **inputs: ArrayLike) -> dict[str, NDArray[np.float32]]:
+        """Computes every output. Give a name that is no identifier as `**{name: array}`."""
+        outputs = self._runner.run(_flattened(inputs))
+        return {name: np.frombuffer(data, np.float32).reshape(shape) for name, shape, data in outputs}
+
+    def __repr__(self) -> str:
+        return f"<wavefold.Model from {self.inputs} to {self.outputs} on {self._runner.device}>"
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str = "auto",
+    precision: Literal["f32", "tf32", "f16", "bf16"] = "f32",
+    threads: int = 0,
+    inputs_like: Mapping[str, ArrayLike] | None = None,
+    module: str | None = None,
+    batch_first: bool = False,
+    nonlinearity: Literal["tanh", "relu"] | None = None,
+) -> Model:
+    """Opens an ONNX graph, or a safetensors state dict that holds an LSTM, GRU or RNN.
+
+    `device` is "auto", "cpu", "cuda" or "cuda:N". `precision` applies to a GPU, and `threads` to the CPU,
+    where 0 is all. `inputs_like` holds one call's inputs, and settles what the file leaves open, such as
+    whether a state dict takes `lengths`. The other three say what a state dict does not record.
+    """
+    # This raises the kind of OSError that Python's own functions would.
+    os.stat(path)
+    if threads < 0:
+        raise ValueError(f"threads must be at least 0, but is {threads}")
+    options = (device, precision, threads), (module, batch_first, nonlinearity)
+    return Model(_native.Runner(path, *options, _flattened(inputs_like or {})))
+
+
+def _flattened(arrays: Mapping[str, ArrayLike]) -> list[tuple[str, tuple[int, ...], NDArray[np.float32]]]:
+    flattened = []
+    for name, given in arrays.items():
+        array = np.asarray(given)
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"input `{name}` must hold real numbers, but its dtype is {array.dtype}")
+        if array.dtype.kind in "iu" and np.any(np.abs(array.astype(np.float64)) > _LARGEST_INTEGER):
+            raise ValueError(f"input `{name}` has an integer beyond ±{_LARGEST_INTEGER}")
+        flattened.append((name, array.shape, np.require(array, np.float32, ["C", "A"]).reshape(-1)))
+    return flattened

@@ -1,0 +1,157 @@
+"""Compiled programs, called on PyTorch's tensors. A program takes its weights anew with each call."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _native
+
+_FORMATS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+_MOST_PROGRAMS = 64
+_MOST_CALLS = 1024
+# Stands for the address of an absent tensor, since 0 is that of one without memory.
+_ABSENT = 1
+
+# A captured CUDA graph may use their kernels at any time, so they are never unloaded.
+_on_gpus: list[_native.Hosted] = []
+
+
+class _Call(NamedTuple):
+    # None if the batch is empty.
+    prepared: _native.Prepared | None
+    shapes: list[list[int]]
+    workspace_bytes: int
+    # The inputs that a GPU may read where they lie.
+    aligned: list[int]
+
+
+class Program:
+    def __init__(self, native: _native.Program, is_stack: bool) -> None:
+        self._native = native
+        self._is_stack = is_stack
+        self._input_dims, self._output_dims = native.dims()
+        self._gradients: dict[tuple[bool, ...], Program] = {}
+        self._hosts: dict[tuple[torch.device, str], _native.Hosted] = {}
+        self._calls: dict[object, _Call] = {}
+
+    @property
+    def output_count(self) -> int:
+        return len(self._output_dims)
+
+    def output_shapes(self, first: Tensor) -> list[list[int]]:
+        """The first input has every size that may change."""
+        sizes = dict(zip(self._input_dims[0], first.shape, strict=True))
+        return [[sizes[dim] if isinstance(dim, str) else dim for dim in dims] for dims in self._output_dims]
+
+    def run_gradient(
+        self,
+        inputs: Sequence[Tensor | None],
+        gradients: Sequence[Tensor | None],
+        wanted: tuple[bool, ...],
+        operands: torch.dtype,
+    ) -> list[Tensor]:
+        """The gradients of the inputs `wanted`, from those of the outputs."""
+        if wanted not in self._gradients:
+            self._gradients[wanted] = Program(self._native.gradient(wanted), self._is_stack)
+        dtypes = [
+            tensor.dtype for tensor, wants in zip(inputs, wanted, strict=True) if wants and tensor is not None
+        ]
+        return self._gradients[wanted].run([*inputs, *gradients], tuple(dtypes), operands)
+
+    def run(
+        self, inputs: Sequence[Tensor | None], dtypes: tuple[torch.dtype, ...], operands: torch.dtype
+    ) -> list[Tensor]:
+        """The outputs, in these dtypes. Any input but the first may be None for zeros."""
+        assert inputs[0] is not None
+        device = inputs[0].device
+        is_cuda = device.type == "cuda"
+        # The native module makes its GPU the thread's current one.
+        if is_cuda and device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self.run(inputs, dtypes, operands)
+        precision, threads = (self._precision(operands), 0) if is_cuda else ("f32", torch.get_num_threads())
+        key = (
+            precision,
+            threads,
+            dtypes,
+            *[t if t is None else (t.shape, t.dtype, t.device) for t in inputs],
+        )
+        call = self._calls.get(key)
+        if call is None:
+            if len(self._calls) >= _MOST_CALLS:
+                self._calls.clear()
+            call = self._calls[key] = self._prepare(inputs, dtypes, precision, threads)
+
+        shaped = zip(call.shapes, dtypes, strict=True)
+        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in shaped]
+        if call.prepared is None:
+            return [output.zero_() for output in outputs]
+        dense = [t if t is None else t.contiguous() for t in inputs]
+        addresses = [_ABSENT if t is None else t.data_ptr() for t in dense]
+        if 0 in addresses:
+            raise ValueError("a tensor has no memory of its own; give wavefold plain tensors")
+        results = [output.data_ptr() for output in outputs]
+        if not is_cuda:
+            call.prepared.run(addresses, results, 0, 0)
+            return outputs
+        for index in call.aligned:
+            if addresses[index] % _native.ALIGNMENT and (tensor := dense[index]) is not None:
+                dense[index] = tensor = tensor.clone()
+                addresses[index] = tensor.data_ptr()
+        # The allocator lends this memory again only to later work on the same stream.
+        workspace = torch.empty(call.workspace_bytes, dtype=torch.uint8, device=device)
+        call.prepared.run(
+            addresses, results, workspace.data_ptr(), torch.cuda.current_stream(device).cuda_stream
+        )
+        return outputs
+
+    def _precision(self, operands: torch.dtype) -> str:
+        if operands != torch.float32:
+            return _FORMATS[operands]
+        # Each follows the flag that the PyTorch code it replaces would.
+        backends: Any = torch.backends
+        flags = backends.cudnn.rnn if self._is_stack else backends.cuda.matmul
+        return "tf32" if flags.fp32_precision == "tf32" else "f32"
+
+    def _prepare(
+        self, inputs: Sequence[Tensor | None], dtypes: Sequence[torch.dtype], precision: str, threads: int
+    ) -> _Call:
+        given = [tensor for tensor in inputs if tensor is not None]
+        device = given[0].device
+        if device.type not in ("cpu", "cuda"):
+            raise RuntimeError(f"wavefold runs on the CPU and on CUDA, but the input is on {device}")
+        for tensor in given:
+            if tensor.device != device:
+                raise RuntimeError(f"the input is on {device}, but a state or weight is on {tensor.device}")
+            if tensor.dtype not in _FORMATS:
+                raise TypeError(f"wavefold takes float32, float16 and bfloat16, but got {tensor.dtype}")
+        shapes = self.output_shapes(given[0])
+        if 0 in given[0].shape[:2]:
+            return _Call(None, shapes, 0, [])
+        described = [t if t is None else (t.shape, _FORMATS[t.dtype]) for t in inputs]
+        prepared = self._host(device, precision).prepare(described, [_FORMATS[it] for it in dtypes], threads)
+        aligned = [index for index, dims in enumerate(self._input_dims) if "batch" in dims or not dims]
+        return _Call(prepared, shapes, prepared.workspace_bytes(), aligned)
+
+    def _host(self, device: torch.device, precision: str) -> _native.Hosted:
+        if (device, precision) not in self._hosts:
+            if device.type == "cpu":
+                hosted = self._native.host(None, precision)
+            elif torch.cuda.is_current_stream_capturing():
+                raise RuntimeError(
+                    "wavefold cannot compile while a CUDA graph is captured; warm the call up first"
+                )
+            else:
+                hosted = self._native.host(device.index, precision)
+                _on_gpus.append(hosted)
+            self._hosts[device, precision] = hosted
+        return self._hosts[device, precision]
+
+
+@functools.lru_cache(_MOST_PROGRAMS)
+def program_of(text: str) -> Program:
+    """The program that this JSON describes."""
+    return Program(_native.Program(text), text.startswith('["stack"'))

@@ -1,0 +1,132 @@
+"""Cells of torch operations, compiled.
+
+A cell is called once in each call, on stand-ins. That finds the tensors and numbers that it uses now, and the
+list of its operations names the compiled program. So a program cannot go stale.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+
+from ._autograd import is_traced
+from ._dynamo import Replay
+from ._recording import Recording, RefuseRandomness
+from ._trees import leaves, outline, rebuilt
+
+_Carry = TypeVar("_Carry")
+_Cell = Callable[[Any, Any], tuple[Any, Any]]
+# A carry for each layer, and the top one's results.
+_Results = tuple[list[Any], Any]
+
+
+def scan(cell: Callable[[_Carry, Any], tuple[_Carry, Any]], init: _Carry, xs: Any) -> tuple[_Carry, Any]:
+    """Runs `carry, y = cell(carry, x)` for each `x` of `xs`, and returns the last carry and the stacked `y`s.
+
+    The tensors of `xs` are `[length, batch, ...]` and those of `init` are `[batch, ...]`. Each of the carry,
+    `x` and `y` is a tensor, or tuples, lists and dicts of tensors. Tensors that the cell closes over get
+    gradients. An operation that cannot be compiled raises NotImplementedError.
+    """
+    carries, ys = scan_layers([cell], [init], xs)
+    return carries[0], ys
+
+
+def scan_layers(cells: Iterable[_Cell], inits: Iterable[Any], xs: Any) -> tuple[list[Any], Any]:
+    """A `scan` for each cell, which reads the `ys` of the one before, all in one wavefront.
+
+    Returns the last carry of each cell, and the `ys` of the top one.
+    """
+    cells, inits = list(cells), list(inits)
+    if len(cells) != len(inits) or not cells:
+        raise ValueError(
+            f"there must be one init for each of some cells, but got {len(inits)} for {len(cells)}"
+        )
+    dtype = _check_arguments(leaves(xs), leaves(inits))
+    if not torch.compiler.is_dynamo_compiling():
+        return _scan_eagerly(cells, inits, xs, dtype)
+    results: _Results = dynamo_bypassing_wrapper(_replayed, _mark_step, cells, inits, xs, dtype)
+    return results
+
+
+def _scan_eagerly(cells: Sequence[_Cell], inits: Sequence[Any], xs: Any, dtype: torch.dtype) -> _Results:
+    first = leaves(xs)[0]
+    # Watching for random operations is slow, so it waits for a sign of one.
+    if not is_traced(first):
+        recording, before = Recording(), _generator_state(first.device)
+        step = _step(recording.enter, cells, inits, xs, dtype)
+        if _generator_state(first.device) == before:
+            return _finished(recording.finish, step, inits, xs, dtype)
+    recording = Recording()
+    with RefuseRandomness():  # type: ignore[no-untyped-call]
+        step = _step(recording.enter, cells, inits, xs, dtype)
+    return _finished(recording.finish, step, inits, xs, dtype)
+
+
+def _mark_step(cells: Sequence[_Cell], inits: Sequence[Any], xs: Any, dtype: torch.dtype) -> _Results:
+    step = _step(torch.ops.wavefold.enter.default, cells, inits, xs, dtype)
+    return _finished(torch.ops.wavefold.finish.default, step, inits, xs, dtype)
+
+
+def _replayed(step: object) -> Callable[..., Any]:
+    """What runs in place of `_mark_step`. Dynamo gives its graph, unless the cell breaks that."""
+    return Replay(step).run if isinstance(step, torch.fx.GraphModule) else _scan_eagerly
+
+
+def _step(
+    enter: Callable[..., Any], cells: Sequence[_Cell], inits: Sequence[Any], x: Any, dtype: torch.dtype
+) -> _Results:
+    """Calls each cell once."""
+    carries: list[Any] = []
+    for cell, init in zip(cells, inits, strict=True):
+        if not leaves(x):
+            raise ValueError("each cell but the top one must return a y")
+        x, start = rebuilt((x, init), iter(enter(leaves(x), leaves(init), not carries, dtype)))
+        result = cell(start, x)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(f"a cell must return (carry, y), but returned {result!r}")
+        carry, x = result
+        if outline(carry) != outline(init):
+            raise ValueError(f"a carry must keep its form, but {outline(init)} becomes {outline(carry)}")
+        carries.append(carry)
+    return carries, x
+
+
+def _finished(
+    finish: Callable[..., Any], step: _Results, inits: Sequence[Any], xs: Any, dtype: torch.dtype
+) -> _Results:
+    if not leaves(step):
+        raise ValueError("the cell returns no tensor")
+    results: _Results = rebuilt(
+        step, iter(finish(leaves(xs)[0], leaves(inits), leaves(step[0]), leaves(step[1]), dtype))
+    )
+    return results
+
+
+def _check_arguments(sequences: list[Any], states: list[Any]) -> torch.dtype:
+    """Returns the dtype of the results."""
+    dtype = torch.bool
+    for tensor in sequences + states:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"init and xs must hold tensors, but one holds a {type(tensor).__name__}")
+        if tensor.dtype != dtype and tensor.dtype != torch.bool:
+            if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+                raise TypeError(
+                    f"init and xs may be float32, float16, bfloat16 or bool, but got {tensor.dtype}"
+                )
+            dtype = tensor.dtype if dtype == torch.bool else torch.float32
+    if not sequences or any(it.dim() < 2 or it.shape[:2] != sequences[0].shape[:2] for it in sequences):
+        shapes = [list(sequence.shape) for sequence in sequences]
+        raise ValueError(f"xs must hold tensors that start with the same [length, batch], but has {shapes}")
+    batch = sequences[0].shape[1]
+    for state in states:
+        if state.dim() == 0 or state.shape[0] != batch:
+            raise ValueError(f"init must start with the batch of {batch}, but has shape {list(state.shape)}")
+    return torch.float32 if dtype == torch.bool else dtype
+
+
+def _generator_state(device: torch.device) -> tuple[bytes, int]:
+    is_readable = device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+    offset = torch.cuda.default_generators[device.index].get_offset() if is_readable else 0
+    return torch.default_generator.get_state().numpy().tobytes(), offset

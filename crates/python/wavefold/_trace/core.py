@@ -1,0 +1,228 @@
+"""The trace, and the stand-ins for batched tensors that a cell is called with."""
+
+import os
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int, ...]
+# A name, the positions of earlier operations, some sizes and a number.
+Operation = tuple[str, tuple[int, ...], Shape, float]
+_Handler = TypeVar("_Handler", bound=Callable[..., Any])
+
+MIXES_ROWS = "it would mix the rows of the batch"
+LARGEST = float(torch.finfo(torch.float32).max)
+_UNKNOWN = "docs/python.md lists the operations that are supported"
+_HANDLERS: dict[str, Callable[..., Any]] = {}
+
+
+class Refusal(Exception):
+    """Why an operation cannot be traced. Its name and line are added on the way out."""
+
+
+def unsupported(name: str, reason: str) -> NotImplementedError:
+    """The error for an operation, with the latest line that is neither PyTorch's nor this package's."""
+    ours = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+    frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(ours)]
+    place = "".join(f"\n  at {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames[-1:])
+    return NotImplementedError(f"wavefold.scan cannot compile `{name}`: {reason}{place}")
+
+
+class Trace:
+    """The operations of one cell, and the tensors that its leaves stand for."""
+
+    def __init__(self, batch: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.batch, self.device, self.dtype = batch, device, dtype
+        self.operations: list[Operation] = []
+        self.tensors: list[Tensor] = []
+        self.has_dropout = False
+
+    def emit(
+        self, name: str, args: tuple[int, ...], row: Shape, sizes: Shape = (), number: float = 0.0
+    ) -> "Traced":
+        self.operations.append((name, args, sizes, number))
+        return Traced(self, len(self.operations) - 1, row)
+
+    def leaf(self, kind: str, row: Shape, is_bool: bool) -> "Traced":
+        if 0 in row:
+            raise ValueError(f"wavefold.scan cannot take a tensor whose rows have shape {list(row)}")
+        value = self.emit(kind, (), row, row)
+        value.is_bool, value.is_aliased = is_bool, True
+        return value
+
+    def closed_over(self, kind: str, tensor: Tensor, row: Shape) -> "Traced":
+        if not isinstance(tensor, Tensor) or tensor.is_complex():
+            raise Refusal(
+                "this argument must be a tensor of real numbers that depends on neither the carry nor x"
+            )
+        is_bool = tensor.dtype == torch.bool
+        if not row and kind == "weight" and (tensor.dtype == torch.float64 or tensor.device != self.device):
+            tensor = tensor.to(self.device, torch.float32)
+        self.tensors.append(tensor if tensor.is_floating_point() else tensor.float())
+        return self.leaf(kind, row, is_bool)
+
+    def batched(self, value: Any, kind: str = "row") -> "Traced":
+        """A value that has one row for each of the batch."""
+        if isinstance(value, Traced):
+            if value.trace is not self:
+                raise Refusal("it uses a value that was kept from another cell or call")
+            return value
+        if not isinstance(value, Tensor) or value.dim() == 0 or value.shape[0] != self.batch:
+            raise Refusal(f"it needs a tensor whose first dimension is the batch of {self.batch}")
+        return self.closed_over(kind, value, tuple(value.shape[1:]))
+
+    def operand(self, value: Any, rank: int) -> "Traced":
+        """A value that is broadcast against rows of this many dimensions."""
+        if isinstance(value, Traced):
+            if len(value.row) != rank:
+                raise Refusal(MIXES_ROWS)
+            return self.batched(value)
+        if not isinstance(value, Tensor):
+            constant = self.constant(value, ())
+            constant.is_bool = isinstance(value, bool)
+            return constant
+        if value.dim() <= rank:
+            return self.closed_over("weight", value, tuple(value.shape))
+        if value.dim() > rank + 1:
+            raise Refusal(MIXES_ROWS)
+        return self.operand(value[0], rank) if value.shape[0] == 1 else self.batched(value)
+
+    def constant(self, number: float, row: Shape) -> "Traced":
+        if -LARGEST <= number <= LARGEST:
+            return self.emit("constant", (), row, row, float(number))
+        # A program's own constants are finite.
+        return self.closed_over(
+            "weight", torch.full(row, number, dtype=torch.float32, device=self.device), row
+        )
+
+
+class Traced:
+    """Looks like a tensor `[batch, *row]`. `operation` gives it its other methods."""
+
+    def __init__(self, trace: Trace, index: int, row: Shape) -> None:
+        self.trace, self.index, self.row = trace, index, row
+        self.is_bool = False
+        # Whether PyTorch would share its memory with another tensor.
+        self.is_aliased = False
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self.trace.batch, *self.row))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.row) + 1
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bool if self.is_bool else self.trace.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.trace.device
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def __len__(self) -> int:
+        return self.trace.batch
+
+    def __repr__(self) -> str:
+        return f"<traced tensor of shape {list(self.shape)}>"
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and hasattr(Tensor, name):
+            raise unsupported(name, _UNKNOWN)
+        raise AttributeError(f"a traced tensor has no attribute {name!r}")
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = function.__name__
+        # The method takes its condition second.
+        if name == "where" and function is torch.where:
+            name = "_where"
+        if name not in _HANDLERS:
+            raise unsupported(name, _UNKNOWN)
+        return _HANDLERS[name](*args, **(kwargs or {}))
+
+    def apply(self, name: str, row: Shape, sizes: Shape = (), number: float = 0.0) -> "Traced":
+        """The result of an operation on this alone."""
+        return self.trace.emit(name, (self.index,), row, sizes, number)
+
+    def axis(self, dim: int | None, added: int = 0) -> int:
+        """The position within a row of one of the tensor's dimensions, once it has `added` more."""
+        rank = self.ndim + added
+        if dim is not None and not -rank <= dim < rank:
+            raise IndexError(f"dimension {dim} is out of range for a tensor with {rank}")
+        if dim is None or dim % rank == 0:
+            raise Refusal(MIXES_ROWS)
+        return dim % rank - 1
+
+
+def trace_of(values: Sequence[Any]) -> Traced:
+    """The first of the values that is traced."""
+    for value in values:
+        if isinstance(value, Traced):
+            return value
+    raise Refusal("a traced tensor cannot be that argument")
+
+
+def overwritten(target: Any, result: Traced, is_in_place: bool = True) -> Traced:
+    """The result of an operation that may work in place."""
+    if not is_in_place:
+        return result
+    if not isinstance(target, Traced) or target.is_aliased:
+        raise Refusal("it changes an argument, a view or an outer tensor; use the form that is not in place")
+    if target.row != result.row:
+        raise RuntimeError(
+            f"a result of shape {list(result.shape)} cannot replace one of {list(target.shape)}"
+        )
+    target.index = result.index
+    return target
+
+
+def operation(*names: str) -> Callable[[_Handler], _Handler]:
+    """Makes a function the meaning of these torch functions and tensor methods."""
+
+    def register(handler: _Handler) -> _Handler:
+        for name in names:
+            _HANDLERS[name] = _guarded(name.strip("_") if name == "_where" else name, handler)
+            setattr(Traced, name, _HANDLERS[name])
+        return handler
+
+    return register
+
+
+def _guarded(name: str, handler: Callable[..., Any]) -> Callable[..., Any]:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return handler(*args, **kwargs)
+        except Refusal as refusal:
+            raise unsupported(name, str(refusal)) from None
+        except TypeError as error:
+            raise unsupported(name, "it is not supported with these arguments") from error
+
+    return guarded
+
+
+@operation("__bool__", "__float__", "__int__", "item", "tolist", "numpy")
+def _read(input: Traced) -> None:
+    raise Refusal("a traced tensor has no values yet; choose with torch.where")
+
+
+@operation("__iter__")
+def _iterate(input: Traced) -> None:
+    raise Refusal(MIXES_ROWS)
+
+
+@operation("__setitem__", "__floordiv__", "__rfloordiv__", "__mod__", "__rmod__")
+def _refuse(*args: object) -> None:
+    raise Refusal(_UNKNOWN)

@@ -1,0 +1,267 @@
+"""Recurrent modules with the constructors, calls and state dicts of `torch.nn`'s."""
+
+import numbers
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+from torch.types import Device
+
+from ._autograd import autocast_dtype, call, is_traced, new_seed
+
+__all__ = ["GRU", "LSTM", "RNN", "LayerNormLSTM"]
+
+_Sequences = TypeVar("_Sequences", Tensor, PackedSequence)
+
+
+# torch.compile refuses every subclass of torch.nn.LSTM, GRU or RNN, so these are none.
+class _Stack(torch.nn.Module):
+    _gates: int
+    _cell: str
+    proj_size = 0
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        for name, size in (
+            ("input_size", input_size),
+            ("hidden_size", hidden_size),
+            ("num_layers", num_layers),
+        ):
+            if not isinstance(size, numbers.Integral):
+                raise TypeError(f"{name} must be an int, but is a {type(size).__name__}")
+            if size < 1:
+                raise ValueError(f"{name} must be at least 1, but is {size}")
+        if not 0 <= self.proj_size < hidden_size:
+            raise ValueError(f"proj_size must be at least 0 and below hidden_size, but is {self.proj_size}")
+        if isinstance(dropout, bool) or not 0 <= dropout <= 1:
+            raise ValueError(f"dropout must be a probability from 0 to 1, but is {dropout}")
+        if dropout > 0 and num_layers == 1:
+            warnings.warn(
+                "dropout acts between layers, so it does nothing when num_layers is 1", stacklevel=2
+            )
+        self.input_size, self.hidden_size, self.num_layers = (
+            int(input_size),
+            int(hidden_size),
+            int(num_layers),
+        )
+        self.bias, self.batch_first, self.bidirectional = bool(bias), bool(batch_first), bool(bidirectional)
+        self.dropout = float(dropout)
+
+        names, suffixes = [], ["", "_reverse"] if bidirectional else [""]
+        for layer in range(num_layers):
+            width = (self.proj_size or hidden_size) * len(suffixes) if layer else input_size
+            for suffix in suffixes:
+                for stem, shape in self._shapes(width).items():
+                    if bias or not stem.startswith("bias"):
+                        names.append(f"{stem}_l{layer}{suffix}")
+                        weight = torch.empty(shape, device=device, dtype=dtype)
+                        self.register_parameter(names[-1], torch.nn.Parameter(weight))
+        self._names = tuple(names)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws the weights as `torch.nn` does, so that one seed gives both the same."""
+        bound = self.hidden_size**-0.5
+        for name, weight in self.named_parameters():
+            if name.startswith(("gain", "bias_c")):
+                torch.nn.init.constant_(weight, 1.0 if name.startswith("gain") else 0.0)
+            else:
+                torch.nn.init.uniform_(weight, -bound, bound)
+
+    def flatten_parameters(self) -> None:
+        """Does nothing, since the weights may lie anywhere."""
+
+    def extra_repr(self) -> str:
+        defaults = {"proj_size": 0, "num_layers": 1, "bias": True, "batch_first": False, "dropout": 0}
+        defaults["bidirectional"] = False
+        changed = [
+            f"{name}={getattr(self, name)}" for name in defaults if getattr(self, name) != defaults[name]
+        ]
+        return ", ".join([str(self.input_size), str(self.hidden_size), *changed])
+
+    def _shapes(self, input_width: int) -> dict[str, tuple[int, ...]]:
+        gates = self._gates * self.hidden_size
+        matrices = {
+            "weight_ih": (gates, input_width),
+            "weight_hh": (gates, self.proj_size or self.hidden_size),
+        }
+        projection = {"weight_hr": (self.proj_size, self.hidden_size)} if self.proj_size else {}
+        return {**matrices, "bias_ih": (gates,), "bias_hh": (gates,), **projection}
+
+    def _forward(self, input: Any, states: Sequence[Tensor | None]) -> tuple[Any, Sequence[Tensor]]:
+        if isinstance(input, PackedSequence):
+            return self._run_packed(input, states)
+        if input.dim() == 3:
+            return self._run(input, states, self.batch_first, None)
+        if input.dim() != 2:
+            raise ValueError(f"the input must have 2 or 3 dimensions, but has {input.dim()}")
+        if any(state is not None and state.dim() != 2 for state in states):
+            raise RuntimeError("the states of an input without a batch must have 2 dimensions")
+        states = [state if state is None else state.unsqueeze(1) for state in states]
+        output, last = self._run(input.unsqueeze(1), states, False, None)
+        return output.squeeze(1), [state.squeeze(1) for state in last]
+
+    def _run_packed(
+        self, packed: PackedSequence, states: Sequence[Tensor | None]
+    ) -> tuple[PackedSequence, Sequence[Tensor]]:
+        data, batch_sizes, sorting, unsorting = packed
+        length, batch = len(batch_sizes), int(batch_sizes[0])
+        # PyTorch keeps the batch sizes on the CPU, so none of this waits for a GPU.
+        is_held = torch.arange(batch, device="cpu") < batch_sizes[:, None]
+        places = is_held.flatten().nonzero().squeeze(1).to(data.device, non_blocking=True)
+        lengths = is_held.sum(0, dtype=torch.float32).to(data.device, non_blocking=True)
+        padded = data.new_zeros(length * batch, *data.shape[1:]).index_copy_(0, places, data)
+        self._check_states(states, batch)
+        if sorting is not None:
+            states = [state if state is None else state.index_select(1, sorting) for state in states]
+        output, last = self._run(padded.view(length, batch, *data.shape[1:]), states, False, lengths)
+        if unsorting is not None:
+            last = [state.index_select(1, unsorting) for state in last]
+        return PackedSequence(
+            output.flatten(0, 1).index_select(0, places), batch_sizes, sorting, unsorting
+        ), last
+
+    def _check_states(self, states: Sequence[Tensor | None], batch: int) -> list[tuple[int, int, int]]:
+        """Returns the shapes that they must have."""
+        passes = self.num_layers * (2 if self.bidirectional else 1)
+        shapes = [(passes, batch, self.proj_size or self.hidden_size), (passes, batch, self.hidden_size)]
+        for name, state, shape in zip(("h_0", "c_0"), states, shapes, strict=False):
+            if state is not None and state.shape != shape:
+                raise RuntimeError(f"{name} must have shape {list(shape)}, but has {list(state.shape)}")
+        return shapes
+
+    def _run(
+        self, input: Tensor, states: Sequence[Tensor | None], batch_first: bool, lengths: Tensor | None
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        if input.dim() != 3 or input.shape[2] != self.input_size:
+            raise RuntimeError(
+                f"each step must have {self.input_size} numbers, but has shape {list(input.shape[2:])}"
+            )
+        if input.shape[1 if batch_first else 0] == 0:
+            raise RuntimeError("the sequence must have at least one step")
+        shapes = self._check_states(states, input.shape[0 if batch_first else 1])
+        if is_traced(input):
+            states = [
+                input.new_zeros(shapes[at]) if state is None else state for at, state in enumerate(states)
+            ]
+        # A weight that is pruned or parametrised is an attribute, which is slower to find.
+        own = self._parameters
+        weights = [own[name] if name in own else getattr(self, name) for name in self._names]
+        dtype = autocast_dtype(input)
+        if dtype is None:
+            dtype = input.dtype
+            if weights[0] is not None and weights[0].dtype != dtype:
+                raise ValueError(f"the input is {dtype}, but the weights are {weights[0].dtype}")
+
+        dropout = self.dropout if self.training and self.num_layers > 1 else 0.0
+        extras = ([] if lengths is None else [lengths]) + ([new_seed(input)] if dropout > 0 else [])
+        sizes = (self.input_size, self.hidden_size, self.num_layers, self.proj_size)
+        flags = (self.bidirectional, lengths is not None, self.bias, batch_first)
+        description = ("stack", (self._cell, sizes, flags, dropout, self._names))
+        outputs = call(description, [input, *states, *extras, *weights], dtype, dtype)
+        return outputs[0], outputs[1:]
+
+
+class _OneState(_Stack):
+    def forward(self, input: _Sequences, hx: Tensor | None = None) -> tuple[_Sequences, Tensor]:
+        """Returns `output, h_n`."""
+        output, last = self._forward(input, [hx])
+        return output, last[0]
+
+
+class _TwoStates(_Stack):
+    _gates = 4
+
+    def forward(
+        self, input: _Sequences, hx: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[_Sequences, tuple[Tensor, Tensor]]:
+        """Returns `output, (h_n, c_n)`."""
+        if hx is not None and len(hx) != 2:
+            raise ValueError(f"hx must be (h_0, c_0), but has {len(hx)} parts")
+        output, last = self._forward(input, [None, None] if hx is None else [hx[0], hx[1]])
+        return output, (last[0], last[1])
+
+
+class LSTM(_TwoStates):
+    """`torch.nn.LSTM`, with all layers and steps fused."""
+
+    _cell = "lstm"
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.proj_size = int(proj_size)
+        super().__init__(
+            input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, device, dtype
+        )
+
+
+class LayerNormLSTM(_TwoStates):
+    """An `LSTM` that normalises both of its products, and `c` before its tanh.
+
+    Each layer also has the parameters `gain_ih`, `gain_hh`, `gain_c` and `bias_c`.
+    """
+
+    _cell = "layer-norm-lstm"
+
+    def _shapes(self, input_width: int) -> dict[str, tuple[int, ...]]:
+        gates, state = (self._gates * self.hidden_size,), (self.hidden_size,)
+        return {
+            **super()._shapes(input_width),
+            "gain_ih": gates,
+            "gain_hh": gates,
+            "gain_c": state,
+            "bias_c": state,
+        }
+
+
+class GRU(_OneState):
+    """`torch.nn.GRU`, with all layers and steps fused."""
+
+    _gates = 3
+    _cell = "gru"
+
+
+class RNN(_OneState):
+    """`torch.nn.RNN`, with all layers and steps fused."""
+
+    _gates = 1
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: Literal["tanh", "relu"] = "tanh",
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """The other arguments are those of `GRU`, from `bias` on."""
+        if nonlinearity not in ("tanh", "relu"):
+            raise ValueError(f"nonlinearity must be 'tanh' or 'relu', but is {nonlinearity!r}")
+        self.nonlinearity, self._cell = nonlinearity, f"rnn-{nonlinearity}"
+        super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
