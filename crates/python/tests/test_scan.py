@@ -1,4 +1,6 @@
+import gc
 import inspect
+import weakref
 from collections import namedtuple
 
 import pytest
@@ -198,6 +200,70 @@ def test_a_trace_follows_its_tensors_numbers_and_sizes():
         assert_close(got, loop(cell, init, xs))
     last, ys = wavefold.scan(cell, init := State(torch.randn(2, 4)), torch.zeros(0, 2, 4))
     assert torch.equal(last.h, init.h) and ys.shape == (0, 2, 4)
+
+
+RATE = 0.5
+
+
+class Changeable(torch.nn.Module):
+    offset = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.gains, self.switch = torch.nn.Linear(4, 4), [1.0], None
+
+    def forward(self, h, x):
+        h = (RATE * self.linear(h) * self.gains[-1] + x + self.offset).tanh()
+        return h, -h if self.switch is not None and self.switch else h
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda cell, patch: patch.setitem(globals(), "RATE", 0.25),
+        lambda cell, patch: patch.setattr(Changeable, "offset", 1.0),
+        lambda cell, patch: setattr(cell, "offset", 1.0),
+        lambda cell, patch: cell.gains.append(2.0),
+        lambda cell, patch: setattr(cell.linear, "weight", torch.nn.Parameter(torch.eye(4))),
+        lambda cell, patch: setattr(cell.linear.weight, "data", torch.eye(4)),
+        lambda cell, patch: setattr(cell.linear, "bias", None),
+        lambda cell, patch: setattr(cell, "linear", torch.nn.Tanh()),
+        lambda cell, patch: cell.linear.register_forward_hook(lambda module, inputs, output: -output),
+    ],
+)
+def test_a_kept_trace_sees_each_change(change, monkeypatch):
+    cell, arguments = Changeable(), (torch.randn(2, 4), torch.randn(3, 2, 4))
+    for _ in range(2):
+        wavefold.scan(cell, *arguments)
+    with monkeypatch.context() as patch:
+        # By now the cell is not traced any more.
+        patch.delattr("wavefold._scan.Recording")
+        before = wavefold.scan(cell, *arguments)
+    assert_same_function(before, cell.parameters(), loop(cell, *arguments), [*cell.parameters()])
+    change(cell, monkeypatch)
+    after = wavefold.scan(cell, *arguments)
+    assert_close(after, loop(cell, *arguments))
+    assert not torch.equal(before[1], after[1])
+
+
+def test_no_trace_is_kept_of_a_cell_that_reads_a_value_or_an_unknown_object():
+    module, rates, init, xs = Changeable(), iter(range(9)), torch.randn(2, 4), torch.randn(1, 2, 4)
+    module.switch = torch.tensor(False)
+    counting = lambda h, x: (h, x * rates.__next__())  # noqa: E731
+    for call in range(4):
+        module.switch.fill_(call == 3)
+        assert_close(wavefold.scan(module, init, xs), loop(module, init, xs))
+        assert_close(wavefold.scan(counting, init, xs)[1], xs * call)
+
+
+def test_a_kept_trace_does_not_keep_its_cell_alive():
+    cell = Changeable()
+    for _ in range(3):
+        wavefold.scan(cell, torch.zeros(2, 4), torch.zeros(3, 2, 4))
+    weight = weakref.ref(cell.linear.weight)
+    del cell
+    gc.collect()
+    assert weight() is None
 
 
 def test_dropout_differs_by_layer_step_and_row():

@@ -15,7 +15,7 @@ Description = tuple[Any, ...]
 
 
 def call(
-    description: Description, inputs: Sequence[Tensor | None], dtype: torch.dtype, operands: torch.dtype
+    text: str, inputs: Sequence[Tensor | None], dtype: torch.dtype, operands: torch.dtype
 ) -> Sequence[Tensor]:
     """Runs a program, with outputs of `dtype` and products of `operands`.
 
@@ -23,9 +23,9 @@ def call(
     """
     assert inputs[0] is not None
     if is_traced(inputs[0]):
-        outputs: list[Tensor] = torch.ops.wavefold.run(_text(description), list(inputs), dtype, operands)
+        outputs: list[Tensor] = torch.ops.wavefold.run(text, list(inputs), dtype, operands)
         return outputs
-    program = program_of(_remembered_text(description))
+    program = program_of(text)
     dtypes = (dtype,) * program.output_count
     if not torch.is_grad_enabled() and torch.autograd.forward_ad._current_level < 0:
         return program.run(inputs, dtypes, operands)
@@ -48,6 +48,17 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
 def new_seed(like: Tensor) -> Tensor:
     """What decides a call's dropout, drawn by PyTorch's generator for the device. 0 would turn it off."""
     return torch.randint(1, 1 << 24, (), dtype=torch.float32, device=like.device)
+
+
+def describe(description: Description) -> str:
+    """The text that names a program."""
+    if torch.compiler.is_compiling():
+        return _text(description)
+    try:
+        return _remembered_text(description)
+    except TypeError:
+        # A symbolic size has no hash.
+        return _text(description)
 
 
 def _text(item: Any) -> str:

@@ -55,6 +55,9 @@ class Replay(torch.fx.Interpreter):
         if n.target is torch.ops.wavefold.enter.default:
             return self._recording.enter(*self.fetch_args_kwargs_from_env(n)[0])
         if n.target is torch.ops.wavefold.finish.default:
-            return self._recording.finish(*self.fetch_args_kwargs_from_env(n)[0])
+            _, init, carries, ys, dtype = self.fetch_args_kwargs_from_env(n)[0]
+            return self._recording.finish((list(carries), list(ys))).run(
+                self._recording.sequences, init, dtype
+            )
         with RefuseRandomness():  # type: ignore[no-untyped-call]
             return super().run_node(n)

@@ -101,11 +101,11 @@ class Program:
             if addresses[index] % _native.ALIGNMENT and (tensor := dense[index]) is not None:
                 dense[index] = tensor = tensor.clone()
                 addresses[index] = tensor.data_ptr()
+        # The public way makes a Stream, which takes as long as several launches.
+        stream = torch._C._cuda_getCurrentRawStream(device.index)
         # The allocator lends this memory again only to later work on the same stream.
         workspace = torch.empty(call.workspace_bytes, dtype=torch.uint8, device=device)
-        call.prepared.run(
-            addresses, results, workspace.data_ptr(), torch.cuda.current_stream(device).cuda_stream
-        )
+        call.prepared.run(addresses, results, workspace.data_ptr(), stream)
         return outputs
 
     def _precision(self, operands: torch.dtype) -> str:

@@ -1,7 +1,7 @@
 """Cells of torch operations, compiled.
 
-A cell is called once in each call, on stand-ins. That finds the tensors and numbers that it uses now, and the
-list of its operations names the compiled program. So a program cannot go stale.
+A cell is called once, on stand-ins, and the list of its operations names the compiled program. It is called
+again in each later call, unless nothing that it can read has changed.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 
-from ._autograd import is_traced
+from ._autograd import autocast_dtype, is_traced
 from ._dynamo import Replay
-from ._recording import Recording, RefuseRandomness
-from ._trees import leaves, outline, rebuilt
+from ._memory import remembered
+from ._recording import Recorded, Recording, RefuseRandomness
+from ._trees import leaves, outline, rebuilt, signature
 
 _Carry = TypeVar("_Carry")
 _Cell = Callable[[Any, Any], tuple[Any, Any]]
@@ -51,22 +52,39 @@ def scan_layers(cells: Iterable[_Cell], inits: Iterable[Any], xs: Any) -> tuple[
 
 
 def _scan_eagerly(cells: Sequence[_Cell], inits: Sequence[Any], xs: Any, dtype: torch.dtype) -> _Results:
-    first = leaves(xs)[0]
+    sequences = leaves(xs)
+    first = sequences[0]
+
+    def record() -> Recorded:
+        recording = Recording()
+        return recording.finish(_step(recording.enter, cells, inits, xs, dtype))
+
     # Watching for random operations is slow, so it waits for a sign of one.
-    if not is_traced(first):
-        recording, before = Recording(), _generator_state(first.device)
-        step = _step(recording.enter, cells, inits, xs, dtype)
-        if _generator_state(first.device) == before:
-            return _finished(recording.finish, step, inits, xs, dtype)
-    recording = Recording()
-    with RefuseRandomness():  # type: ignore[no-untyped-call]
-        step = _step(recording.enter, cells, inits, xs, dtype)
-    return _finished(recording.finish, step, inits, xs, dtype)
+    def record_quickly() -> Recorded:
+        before, recorded = _generator_state(first.device), record()
+        return recorded if _generator_state(first.device) == before else record_watching()
+
+    def record_watching() -> Recorded:
+        with RefuseRandomness():  # type: ignore[no-untyped-call]
+            return record()
+
+    if is_traced(first):
+        recorded = record_watching()
+    else:
+        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_dtype(first)
+        arguments = signature(xs, 1), signature(inits, 0), dtype, first.device, modes
+        recorded = remembered(cells, arguments, record_quickly)
+    results: _Results = rebuilt(recorded.form, iter(recorded.run(sequences, leaves(inits), dtype)))
+    return results
 
 
 def _mark_step(cells: Sequence[_Cell], inits: Sequence[Any], xs: Any, dtype: torch.dtype) -> _Results:
     step = _step(torch.ops.wavefold.enter.default, cells, inits, xs, dtype)
-    return _finished(torch.ops.wavefold.finish.default, step, inits, xs, dtype)
+    flat = torch.ops.wavefold.finish.default(
+        leaves(xs)[0], leaves(inits), leaves(step[0]), leaves(step[1]), dtype
+    )
+    results: _Results = rebuilt(step, iter(flat))
+    return results
 
 
 def _replayed(step: object) -> Callable[..., Any]:
@@ -90,18 +108,9 @@ def _step(
         if outline(carry) != outline(init):
             raise ValueError(f"a carry must keep its form, but {outline(init)} becomes {outline(carry)}")
         carries.append(carry)
-    return carries, x
-
-
-def _finished(
-    finish: Callable[..., Any], step: _Results, inits: Sequence[Any], xs: Any, dtype: torch.dtype
-) -> _Results:
-    if not leaves(step):
+    if not leaves((carries, x)):
         raise ValueError("the cell returns no tensor")
-    results: _Results = rebuilt(
-        step, iter(finish(leaves(xs)[0], leaves(inits), leaves(step[0]), leaves(step[1]), dtype))
-    )
-    return results
+    return carries, x
 
 
 def _check_arguments(sequences: list[Any], states: list[Any]) -> torch.dtype:
@@ -129,4 +138,6 @@ def _check_arguments(sequences: list[Any], states: list[Any]) -> torch.dtype:
 def _generator_state(device: torch.device) -> tuple[bytes, int]:
     is_readable = device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
     offset = torch.cuda.default_generators[device.index].get_offset() if is_readable else 0
-    return torch.default_generator.get_state().numpy().tobytes(), offset
+    # Reading the state is no work of the cell's.
+    with torch._C.DisableTorchFunction():
+        return torch.default_generator.get_state().numpy().tobytes(), offset

@@ -1,13 +1,15 @@
 """Tensors inside tuples, lists and dicts, where None holds none."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 
+_SEQUENCES = (tuple, list)
+
 
 def leaves(tree: Any) -> list[Any]:
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, _SEQUENCES):
         return [leaf for part in tree for leaf in leaves(part)]
     if isinstance(tree, dict):
         return leaves([tree[key] for key in sorted(tree)])
@@ -16,7 +18,7 @@ def leaves(tree: Any) -> list[Any]:
 
 def rebuilt(tree: Any, others: Iterator[Any]) -> Any:
     """The same containers around other leaves."""
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, _SEQUENCES):
         parts = [rebuilt(part, others) for part in tree]
         if isinstance(tree, list):
             return parts
@@ -31,8 +33,17 @@ def outline(tree: Any) -> Any:
     """What a carry must keep: its containers, and each tensor's shape and whether it is boolean."""
     if isinstance(tree, dict):
         return {key: outline(part) for key, part in tree.items()}
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, _SEQUENCES):
         return tuple([outline(part) for part in tree])
     if not hasattr(tree, "shape"):
         return tree
     return [*tree.shape, "bool"] if tree.dtype == torch.bool else [*tree.shape]
+
+
+def signature(tree: Any, skipped: int) -> Hashable:
+    """All that a cell can learn of its argument, whose tensors lose their first `skipped` dimensions."""
+    if isinstance(tree, torch.Tensor):
+        return tuple(tree.shape)[skipped:], tree.dtype
+    if isinstance(tree, dict):
+        return dict, *[(key, signature(part, skipped)) for key, part in tree.items()]
+    return None if tree is None else (type(tree), *[signature(part, skipped) for part in tree])

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
-from ._autograd import autocast_dtype, call, is_traced, new_seed
+from ._autograd import autocast_dtype, call, describe, is_traced, new_seed
 
 __all__ = ["GRU", "LSTM", "RNN", "LayerNormLSTM"]
 
@@ -172,7 +172,7 @@ class _Stack(torch.nn.Module):
         sizes = (self.input_size, self.hidden_size, self.num_layers, self.proj_size)
         flags = (self.bidirectional, lengths is not None, self.bias, batch_first)
         description = ("stack", (self._cell, sizes, flags, dropout, self._names))
-        outputs = call(description, [input, *states, *extras, *weights], dtype, dtype)
+        outputs = call(describe(description), [input, *states, *extras, *weights], dtype, dtype)
         return outputs[0], outputs[1:]
 
 
