@@ -210,8 +210,8 @@ def test_a_misshapen_weight_and_a_second_derivative_are_refused():
 
 @pytest.mark.gpu
 def test_tf32_follows_cudnns_flag():
-    ours, theirs = pair("LSTM", "cuda")
-    x = torch.randn(LENGTH, BATCH, 7, device="cuda")
-    wanted = theirs(x)[0]
+    # A small call may not use the tensor cores, and is then exact in any precision.
+    module, x = wavefold.nn.LSTM(256, 256, device="cuda"), torch.randn(LENGTH, 256, 256, device="cuda")
+    exact = module(x)[0]
     torch.backends.cudnn.allow_tf32 = True
-    assert 2e-5 < error(ours(x)[0], wanted) < 3e-3
+    assert 2e-5 < error(module(x)[0], exact) < 3e-3

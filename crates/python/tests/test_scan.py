@@ -246,6 +246,16 @@ def test_a_kept_trace_sees_each_change(change, monkeypatch):
     assert not torch.equal(before[1], after[1])
 
 
+def test_a_kept_trace_follows_a_transposed_weight(monkeypatch):
+    w, init, xs = random(4, 4), torch.randn(2, 4), torch.randn(3, 2, 4)
+    cell = lambda h, x: ((h @ w.t() + x @ w.T).tanh(), h)  # noqa: E731
+    for _ in range(2):
+        wavefold.scan(cell, init, xs)
+    monkeypatch.delattr("wavefold._scan.Recording")
+    w.data = torch.randn(4, 4)
+    assert_same_function(wavefold.scan(cell, init, xs), [w], loop(cell, init, xs))
+
+
 def test_no_trace_is_kept_of_a_cell_that_reads_a_value_or_an_unknown_object():
     module, rates, init, xs = Changeable(), iter(range(9)), torch.randn(2, 4), torch.randn(1, 2, 4)
     module.switch = torch.tensor(False)

@@ -117,6 +117,7 @@ def test_calls_queue_on_the_current_stream_without_waiting():
                 torch.cuda._sleep(cycles)
                 output = ours(x * cycles**0.05)[0]
                 results.append((output.detach(), gradients(output, ours.parameters())))
+                del output
     assert not any(stream.query() for stream in streams)
     torch.cuda.synchronize()
     for result, x in zip(results, inputs, strict=True):

@@ -27,7 +27,10 @@ _PURE_BUILTINS = set(
     "tuple zip AssertionError RuntimeError TypeError ValueError".split()
 )
 _UNREAD = ("__init__", "__annotations__", "__annotate_func__", "reset_parameters")
-_QUERIES = {"__get__", "__len__", "dim", "size", "is_complex", "is_contiguous", "is_floating_point"}
+# These read no numbers.
+_QUERIES = set(
+    "__get__ __len__ dim is_complex is_contiguous is_floating_point size storage_offset stride t".split()
+)
 _describe = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 

@@ -39,8 +39,18 @@ def _matmul(input: Any, other: Any) -> Any:
     if other.dim() == 1:
         return squeeze(_matmul(input, other[:, None]), -1)
     if not other.is_contiguous():
-        return _linear(input, other.t())
+        return _linear(input, _transposed(other))
     return _times(input, trace.closed_over("weight", other, tuple(other.shape)))
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """For `w.t()` this is `w` itself, which a trace can keep."""
+    base = matrix._base
+    if base is None or (base.requires_grad and torch.is_grad_enabled() and matrix.grad_fn is None):
+        return matrix.t()
+    layout = matrix.shape[::-1], matrix.stride()[::-1], matrix.storage_offset(), matrix.requires_grad
+    is_same = layout == (base.shape, base.stride(), base.storage_offset(), base.requires_grad)
+    return base if is_same and base.dtype == matrix.dtype else matrix.t()
 
 
 @operation("__rmatmul__")
