@@ -5,11 +5,11 @@ mod levels;
 
 use common::gallery::noise;
 use common::random::{random_linear, random_nests, random_stack};
-use common::suites::stack_options;
+use common::suites::{hopper, stack_options};
 use common::trial::Trial;
 use levels::{Case, order};
 use wavefold::models::{Direction, Kind, Stack};
-use wavefold::{Array, Arrays, Gradient, IntTensor, Io, List, Model, Tensor, dims};
+use wavefold::{Array, Arrays, Gradient, IntTensor, Io, List, Model, Tensor, dims, internal};
 
 type Seq = List<Tensor>;
 type Define = fn(Seq) -> Seq;
@@ -22,6 +22,22 @@ fn agrees(trial: &Trial) -> bool {
     let case = Case::new((saving.model, saving.inputs));
     assert_eq!(order::check(&case.schedule, &case.sizes).and_then(|()| case.compare()), Ok(()), "{trial}");
     true
+}
+
+/// A stack with a head on its last output, and a scalar loss.
+fn regression(stack: &Stack, length: usize) -> Trial {
+    let weights = stack.random_weights(1).unwrap();
+    let model = Model::trace(|io| {
+        let batch: List<Seq> = io.input("input", dims!["batch", "length", 32]);
+        let head: Tensor = io.weight("head", &noise("head", &[32, 1]));
+        let errors = stack.layers(io, "", &weights).run(batch).1.map(|hs| hs.last().matmul(head) - 1.0);
+        io.output("loss", errors.fold(Tensor::zeros([1]), |sum, error| sum + error * error));
+    });
+    Trial::new("regression", (model.unwrap(), Arrays::from([("input", noise("input", &[16, length, 32]))])))
+}
+
+fn checkpointed(trial: Trial) -> Trial {
+    Trial { model: trial.model.gradient(&Gradient::of_loss("loss").checkpoint("length")).unwrap(), ..trial }
 }
 
 #[test]
@@ -75,6 +91,38 @@ fn given_lists_may_be_shifted_reversed_and_counted() {
     let symbols = Array::from_fn([2, 12], |at| (at * 7 % 11 % 4) as f32);
     let inputs = Arrays::from([("symbols", symbols), ("gains", noise("gains", &[12, 3]))]);
     assert!(agrees(&Trial::new("next symbol", (model.unwrap(), inputs))));
+}
+
+#[test]
+fn four_times_the_length_takes_twice_the_memory() {
+    let stack = Stack::new(Kind::Lstm, 32, 3);
+    let [short, middle, long] = [256, 1024, 4096].map(|length| {
+        let trial = checkpointed(regression(&stack, length));
+        let (plan, sizes) =
+            (trial.plan(&hopper()).unwrap(), internal::bind(&trial.model, &trial.inputs).unwrap());
+        // Inputs grow with the length whatever is kept.
+        let given = size_of_val(trial.inputs["input"].data());
+        let on_gpu =
+            plan.storage().into_iter().map(|storage| plan.bytes(storage, &sizes)).sum::<usize>() - given;
+        let schedule = Case::new((trial.model, trial.inputs)).schedule;
+        let scheduled = schedule.nests.buffers.ids().map(|buffer| 4 * schedule.elements(buffer, &sizes));
+        [on_gpu, scheduled.sum::<usize>() - given].map(|bytes| bytes as f64)
+    });
+    // Differences leave out what is the same at any length, such as the weights.
+    for at in [0, 1] {
+        let growth = (long[at] - middle[at]) / (middle[at] - short[at]);
+        assert!((1.9..2.1).contains(&growth), "{short:?} {middle:?} {long:?}");
+    }
+}
+
+#[test]
+fn each_chunk_is_a_wavefront_that_can_run_resident() {
+    let plan = checkpointed(regression(&Stack::new(Kind::Lstm, 32, 3), 100)).plan(&hopper()).unwrap();
+    // Forward in the chunks and after them, the sum of the loss, backward, and both ways in the chunks again.
+    assert_eq!(
+        Vec::from_iter(plan.protocols().iter().map(|protocol| protocol.stages.len())),
+        [3, 3, 1, 3, 3, 3]
+    );
 }
 
 #[test]

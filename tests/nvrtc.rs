@@ -122,8 +122,11 @@ fn nvrtc_compiles_linear_scans() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_gradients() {
-    let anywhere =
-        backward::library_cells().step_by(7).chain(backward::totals()).chain(backward::programs(1).take(4));
+    let anywhere = backward::library_cells()
+        .step_by(7)
+        .chain(backward::totals())
+        .chain(backward::programs(1).take(2))
+        .chain(backward::checkpointed().take(1));
     let layouts = backward::layouts(&suites::hopper()).into_iter().step_by(8);
     assert_compile(in_turn(anywhere).chain(layouts.map(|trial| Job(trial, suites::hopper()))));
 }
