@@ -37,7 +37,17 @@ pub fn bind(model: &Model, inputs: &Arrays) -> Result<Sizes> {
     model.bind(inputs.iter().map(|(name, array)| (name, array.shape())))
 }
 
-/// For each recurrence, the ways that [`Options::layout_rank`] chooses among.
+/// The same model, scheduled in plain loops, to measure what its wavefronts gain.
+pub fn in_loop_order(model: Model) -> Model {
+    model.in_loop_order()
+}
+
+/// Runs each recurrence in the way that the cost model ranks here, to test and calibrate that model.
+pub fn with_rank(options: Options, layout_rank: usize) -> Options {
+    Options { layout_rank, ..options }
+}
+
+/// For each recurrence, the ways that [`with_rank`] chooses among.
 pub fn alternatives(
     model: &Model,
     options: &Options,

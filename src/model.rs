@@ -89,9 +89,7 @@ impl Model {
     }
 
     /// The same model, scheduled in plain loops, to measure what its wavefronts gain.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn in_loop_order(self) -> Self {
+    pub(crate) fn in_loop_order(self) -> Self {
         let schedule = Arc::new(schedule_in(Order::Loops, nests::lower(&self.program)));
         Self { schedule: Arc::new(schedule.into()), ..self }
     }

@@ -55,12 +55,6 @@ impl Options {
     pub fn threads(self, threads: usize) -> Self {
         Self { threads, ..self }
     }
-
-    /// Takes the resident layout that the cost model ranks here, to test and calibrate that model.
-    #[doc(hidden)]
-    pub fn layout_rank(self, layout_rank: usize) -> Self {
-        Self { layout_rank, ..self }
-    }
 }
 
 impl Default for Options {

@@ -168,7 +168,7 @@ fn one_of_several_modules_is_chosen_by_its_whole_prefix() {
     let file = save(&[("rnn.", &first), ("rnn2.", &second)], Dtype::F32);
     assert_loads(&file, Some("rnn"), &stack(), &first);
     assert_loads(&file, Some("rnn2"), &stack(), &second);
-    let several = "the file holds several recurrent modules: `rnn`, `rnn2`; choose one with `--module`";
+    let several = "the file holds several recurrent modules: `rnn`, `rnn2`; choose one with `--module` or `Import::module`";
     assert_eq!(problem(Model::open(&file)), several);
     let unknown = "found no recurrent module `rn`; the file holds `rnn`, `rnn2`";
     assert_eq!(problem(Import::new().module("rn").open(&file)), unknown);

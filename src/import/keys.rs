@@ -100,9 +100,9 @@ fn choose_prefix<'a>(keys: &[Key<'a>], wanted: Option<&str>) -> Result<&'a str, 
                 .into())
         }
         ([only], None) => Ok(only),
-        (_, None) => {
-            Err(format!("the file holds several recurrent modules: {names}; choose one with `--module`"))
-        }
+        (_, None) => Err(format!(
+            "the file holds several recurrent modules: {names}; choose one with `--module` or `Import::module`"
+        )),
         (_, Some(wanted)) => {
             let found = prefixes.iter().find(|&&prefix| prefix.strip_suffix('.') == Some(wanted));
             let found = found.or_else(|| prefixes.iter().find(|&&prefix| prefix == wanted)).copied();

@@ -100,7 +100,7 @@ impl Reader<'_> {
             _ => return Err(self.unknown_cell(gates, state)),
         };
         if nonlinearity.is_some() && class != "an RNN" {
-            return Err(format!("`--nonlinearity` applies only to a `torch.nn.RNN`, and this is {class}"));
+            return Err(format!("a nonlinearity applies only to a `torch.nn.RNN`, and this is {class}"));
         }
         let is_bidirectional = keys.iter().any(|key| key.is_reverse);
         if is_bidirectional && depth > MAX_BIDIRECTIONAL_DEPTH {

@@ -94,7 +94,7 @@ impl Trial {
 
     pub fn options(&self) -> Options {
         let options = Options::new().precision(self.precision).strategy(self.strategy);
-        options.clusters(self.clusters).layout_rank(self.rank)
+        internal::with_rank(options.clusters(self.clusters), self.rank)
     }
 
     pub fn plan(&self, target: &Target) -> wavefold::Result<Plan> {

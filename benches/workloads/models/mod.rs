@@ -35,7 +35,11 @@ pub fn build(workload: Workload) -> Result<Built> {
         Network::MinGru | Network::MinGruScan => min_gru::build(workload),
         Network::Decoder => decoder::build(workload),
     }?;
-    let model = if workload.pace == Pace::LoopOrder { built.model.in_loop_order() } else { built.model };
+    let model = if workload.pace == Pace::LoopOrder {
+        wavefold::internal::in_loop_order(built.model)
+    } else {
+        built.model
+    };
     Ok(Built { model, ..built })
 }
 
