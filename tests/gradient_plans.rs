@@ -7,7 +7,7 @@ use common::failures::check_all;
 use common::suites::hopper;
 use common::trial::Trial;
 use wavefold::models::{Kind, Stack};
-use wavefold::{Precision, Strategy, internal};
+use wavefold::{Array, Arrays, Gradient, List, Model, Precision, Strategy, Tensor, dims, internal};
 use wavefold_codegen::{Plan, Storage};
 use wavefold_ir::nests::{BufferKind, lower};
 
@@ -65,4 +65,37 @@ fn every_gradient_has_a_plan() {
         .chain(backward::programs(16))
         .chain(backward::checkpointed());
     check_all(trials, |trial| Ok(trial.plan(&hopper()).map(drop)?));
+}
+
+/// A stack with a head of this width, whose loss for each step is summed along time and then over the batch.
+fn with_head(batch: usize, width: usize, loss: fn(Tensor) -> Tensor) -> Trial {
+    let stack = Stack::new(Kind::Lstm, 64, 2);
+    let model = Model::trace(|io| {
+        let rows: List<List<Tensor>> = io.input("input", dims!["batch", "length", 64]);
+        let head: Tensor = io.weight("head", &Array::zeros([64, width]));
+        let (zero, (_, rows)) =
+            (Tensor::zeros([1]), stack.layers(io, "", &stack.random_weights(1).unwrap()).run(rows));
+        let sums = rows.map(|hs| hs.fold(zero, |sum, h| sum + loss(h.matmul(head)).row_sum()));
+        io.output("loss", sums.fold(zero, |total, sum| total + sum));
+    });
+    let model = model.unwrap().gradient(&Gradient::of_loss("loss")).unwrap();
+    let inputs = Arrays::from([("input", Array::zeros([batch, 3, 64]))]);
+    Trial::new("head", (model, inputs)).precision(Precision::F16).strategy(Strategy::Auto)
+}
+
+#[test]
+fn what_the_backward_pass_divides_by_or_may_be_huge_is_not_rounded() {
+    let losses: [fn(Tensor) -> Tensor; 2] = [|x| (1.0 - x.sigmoid()).log() + x.sigmoid(), |x| x.exp()];
+    for loss in losses {
+        let cuda = with_head(8, 16, loss).plan(&hopper()).unwrap().cuda();
+        let mut narrow = cuda.lines().filter(|line| line.trim_start().starts_with("wf::F16* "));
+        assert_eq!(narrow.find(|line| ["sigmoid", "exp", "sub"].iter().any(|it| line.contains(it))), None);
+    }
+}
+
+#[test]
+fn a_loss_over_the_batch_and_a_large_head_leave_the_stack_its_plan() {
+    let plan = with_head(2048, 5000, |x| x * x).plan(&hopper()).unwrap();
+    assert!(plan.to_string().contains("batch = 2048, length = 64"), "{plan}");
+    assert_eq!(plan.protocols().iter().filter(|protocol| protocol.stages.len() == 2).count(), 2, "{plan}");
 }

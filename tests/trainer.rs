@@ -109,6 +109,8 @@ fn a_file_that_does_not_suit_is_refused_and_changes_nothing() {
         ("head.value", filled(&[4, 1], f32::NAN), "holds NaN"),
         ("head.exp_avg_sq", filled(&[4, 1], -1.0), "holds -1"),
         ("learning_rate", filled(&[1], f32::INFINITY), "holds inf"),
+        ("steps", filled(&[2], 1e30), "the file is damaged"),
+        ("seed", filled(&[1], 0.5), "holds 0.5"),
     ] {
         let mut damaged = saved.clone();
         damaged.remove(name);

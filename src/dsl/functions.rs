@@ -5,7 +5,7 @@ use std::f32::consts::FRAC_1_SQRT_2;
 use wavefold_ir::Op;
 
 use super::tensor::apply;
-use super::{IntTensor, Tensor};
+use super::{BoolTensor, IntTensor, Tensor};
 
 impl Tensor {
     /// Each element held between two tensors or `f32`s.
@@ -76,5 +76,13 @@ impl Tensor {
         let is_best = self.equals(self.row_max()) | !self.equals(self);
         let columns = apply(Op::Columns(self.width()), &[]);
         IntTensor((0.0 - is_best.select(-columns, Self::from(f32::MIN)).row_max()).0)
+    }
+}
+
+impl IntTensor {
+    /// A row that is true only in the column that this integer names, if there is one.
+    #[track_caller]
+    pub fn one_hot(self, width: usize) -> BoolTensor {
+        apply(Op::Columns(width), &[]).equals(self.to_float())
     }
 }

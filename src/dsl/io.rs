@@ -60,8 +60,13 @@ impl Io {
     /// An array that the model holds: one tensor, or a list such as one tensor per layer.
     #[track_caller]
     pub fn weight<T: Dense>(&self, name: &str, array: &Array) -> T {
-        let dims: Vec<_> = array.shape().iter().copied().map(Dim::Fixed).collect();
-        self.declare(name, &dims, Source::Weight(array.clone()))
+        self.hold(name, array, Source::Weight)
+    }
+
+    /// An array that the model holds, but that is no weight and so is never trained, such as a mask.
+    #[track_caller]
+    pub fn constant<T: Dense>(&self, name: &str, array: &Array) -> T {
+        self.hold(name, array, Source::Literal)
     }
 
     /// An array that every call returns.
@@ -91,6 +96,12 @@ impl Io {
             recorder.keys.push(keys);
             Ok(())
         });
+    }
+
+    #[track_caller]
+    fn hold<T: Dense>(&self, name: &str, array: &Array, source: fn(Array) -> Source) -> T {
+        let dims: Vec<_> = array.shape().iter().copied().map(Dim::Fixed).collect();
+        self.declare(name, &dims, source(array.clone()))
     }
 
     #[track_caller]

@@ -61,6 +61,8 @@ impl Model {
     /// let model = stack.model(&given)?;
     /// assert_eq!(model.weights()["weight_hh"].shape(), [3, 32, 96]);
     /// assert_eq!(model.state_dict(&model.weights())?, given);
+    /// let other = stack.model(&stack.random_weights(2)?)?;
+    /// assert_eq!(other.with_state_dict(&given)?.weights(), model.weights());
     /// # Ok::<(), wavefold::Error>(())
     /// ```
     pub fn state_dict(&self, arrays: &Arrays) -> Result<Arrays> {
@@ -70,7 +72,14 @@ impl Model {
                 Some(weight) if weights.get(name).is_none() => (weight, GRADIENT_SUFFIX),
                 _ => (name, ""),
             };
-            let Some(own) = weights.get(weight) else { continue };
+            let Some(own) = weights.get(weight) else {
+                if self.keys.iter().any(|keys| keys.keys.iter().any(|key| key == weight)) {
+                    return Err(Error::Weights(format!(
+                        "`{name}` is of a state dict already, and not like the model's weights"
+                    )));
+                }
+                continue;
+            };
             check_shape(name, array.shape(), own.shape())?;
             let parts = match self.keys.iter().find(|keys| keys.weight == weight) {
                 Some(keys) => keys.split(array).collect(),
@@ -83,6 +92,27 @@ impl Model {
             }
         }
         Ok(dict)
+    }
+
+    /// The same model with all its weights from such a [`state_dict`](Self::state_dict).
+    pub fn with_state_dict(&self, dict: &Arrays) -> Result<Self> {
+        let (mut weights, own) = (self.weights(), self.state_dict(&self.weights())?);
+        if let Some((name, _)) = dict.iter().find(|(name, _)| own.get(name).is_none()) {
+            return Err(Error::Weights(format!("unknown weight `{name}` in the state dict")));
+        }
+        for (name, own) in own.iter() {
+            let given =
+                dict.get(name).ok_or_else(|| Error::Weights(format!("the state dict lacks `{name}`")))?;
+            check_shape(name, given.shape(), own.shape())?;
+        }
+        for (name, weight) in self.weights().iter() {
+            let data = match self.keys.iter().find(|keys| keys.weight == name) {
+                Some(keys) => keys.keys.iter().flat_map(|key| dict[key].transposed().into_data()).collect(),
+                None => dict[name].data().to_vec(),
+            };
+            weights.insert(name, Array::new(weight.shape(), data)?);
+        }
+        self.with_weights(&weights)
     }
 
     /// The same model, with other keys in its state dict.

@@ -31,6 +31,13 @@ impl Trainer {
         for name in COUNTERS.into_iter().chain(self.is_scaled.then_some(LOSS_SCALE)) {
             saved.insert(name, self.array(name).download()?);
         }
+        if let Some((name, _)) =
+            saved.iter().find(|(_, array)| array.data().iter().any(|number| number.is_nan()))
+        {
+            return Err(Error::Weights(format!(
+                "training has diverged: `{name}` holds NaN, so nothing was saved"
+            )));
+        }
         write_arrays(path, &saved)
     }
 
@@ -90,6 +97,14 @@ impl Trainer {
             // A weight may be infinite, as a mask is.
             let range = *least..=f32::MAX.max(-least);
             if let Some(number) = array.data().iter().find(|number| !range.contains(number)) {
+                return Err(format!("tensor `{name}` holds {number}: the file is damaged"));
+            }
+        }
+        let counts = [(STEPS, 0.0), (UPDATES, 0.0), (SKIPPED, 0.0), (STREAK, 0.0), (SEED, 1.0)];
+        for (name, least) in counts {
+            let is_count =
+                |number: &&f32| number.fract() == 0.0 && (least..=(1 << DIGIT_BITS) as f32).contains(*number);
+            if let Some(number) = saved[name].data().iter().find(|number| !is_count(number)) {
                 return Err(format!("tensor `{name}` holds {number}: the file is damaged"));
             }
         }

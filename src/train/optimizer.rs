@@ -8,7 +8,7 @@ use crate::{Error, Result, Tensor};
 /// use wavefold::Optimizer;
 ///
 /// let sgd = Optimizer::sgd(0.1).momentum(0.9);
-/// let adamw = Optimizer::adam(1e-3).weight_decay(0.01).clip_norm(1.0);
+/// let adamw = Optimizer::adamw(1e-3).clip_norm(1.0);
 /// ```
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
@@ -26,6 +26,7 @@ pub struct Optimizer {
 enum Rule {
     Sgd,
     Adam,
+    AdamW,
 }
 
 impl Optimizer {
@@ -42,9 +43,14 @@ impl Optimizer {
         }
     }
 
-    /// `torch.optim.Adam`, which with a [`weight_decay`](Self::weight_decay) is `torch.optim.AdamW`.
+    /// `torch.optim.Adam`.
     pub fn adam(learning_rate: f32) -> Self {
         Self { rule: Rule::Adam, ..Self::sgd(learning_rate) }
+    }
+
+    /// `torch.optim.AdamW`, whose weight decay is 0.01 unless it is set.
+    pub fn adamw(learning_rate: f32) -> Self {
+        Self { rule: Rule::AdamW, weight_decay: 0.01, ..Self::sgd(learning_rate) }
     }
 
     /// Sets the momentum of SGD, which is otherwise 0.
@@ -62,7 +68,7 @@ impl Optimizer {
         Self { epsilon: Some(epsilon), ..self }
     }
 
-    /// Sets the weight decay, which is otherwise 0. SGD adds it to the gradient, and Adam applies it to the weights.
+    /// Sets the weight decay. AdamW applies it to the weights; SGD and Adam add it to the gradient, and otherwise have none.
     pub fn weight_decay(self, weight_decay: f32) -> Self {
         Self { weight_decay, ..self }
     }
@@ -78,7 +84,7 @@ impl Optimizer {
             Rule::Sgd if self.betas.is_some() || self.epsilon.is_some() => {
                 "only Adam has betas and an epsilon"
             }
-            Rule::Adam if self.momentum.is_some() => "only SGD has a momentum; Adam has betas",
+            Rule::Adam | Rule::AdamW if self.momentum.is_some() => "only SGD has a momentum; Adam has betas",
             _ => "",
         };
         if !misplaced.is_empty() {
@@ -101,7 +107,7 @@ impl Optimizer {
         match self.rule {
             Rule::Sgd if self.momentum.is_some_and(|momentum| momentum > 0.0) => &["momentum_buffer"],
             Rule::Sgd => &[],
-            Rule::Adam => &["exp_avg", "exp_avg_sq"],
+            Rule::Adam | Rule::AdamW => &["exp_avg", "exp_avg_sq"],
         }
     }
 
@@ -120,18 +126,26 @@ impl Optimizer {
         let ([first, second], epsilon) = (self.betas.unwrap_or([0.9, 0.999]), self.epsilon.unwrap_or(1e-8));
         // `1 - beta^count`, without cancelling.
         let correction = |beta: f32| -(count * beta.ln().max(-100.0)).expm1();
-        let (step, gain, kept) =
-            (rate / correction(first), correction(second).rsqrt(), 1.0 - rate * weight_decay);
+        let (step, gain, kept) = (
+            rate / correction(first),
+            correction(second).rsqrt(),
+            1.0 - rate * if rule == Rule::AdamW { weight_decay } else { 0.0 },
+        );
         let decayed = move |gradient, weight: Tensor| {
-            if weight_decay > 0.0 { gradient + weight * weight_decay } else { gradient }
+            if weight_decay > 0.0 && rule != Rule::AdamW {
+                gradient + weight * weight_decay
+            } else {
+                gradient
+            }
         };
-        move |old, gradient| match (rule, &old[..]) {
-            (Rule::Adam, &[weight, mean, square]) => {
+        move |old, gradient| match old[..] {
+            [weight, mean, square] => {
+                let gradient = decayed(gradient, weight);
                 let mean = mean + (gradient - mean) * (1.0 - first);
                 let square = square * second + gradient * gradient * (1.0 - second);
                 vec![weight * kept - step * (mean / (square.sqrt() * gain + epsilon)), mean, square]
             }
-            (_, &[weight, velocity]) => {
+            [weight, velocity] => {
                 let velocity = velocity * momentum.unwrap_or(0.0) + decayed(gradient, weight);
                 vec![weight - rate * velocity, velocity]
             }

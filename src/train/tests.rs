@@ -54,6 +54,8 @@ fn the_scale_grows_after_a_streak_the_seed_wraps_and_an_alarm_skips() {
     assert_eq!(after(&[(STREAK, 1998.0)], [LOSS_SCALE, STREAK]), [8.0, 1999.0]);
     assert_eq!(after(&[(STREAK, 1999.0)], [LOSS_SCALE, STREAK]), [16.0, 0.0]);
     assert_eq!(after(&[(STREAK, 1999.0), (ALL_GRADIENTS, f32::NAN)], [LOSS_SCALE, STREAK]), [4.0, 0.0]);
+    assert_eq!(after(&[(LOSS, f32::NAN)], [SKIPPED, WEIGHTS]), [1.0, 0.0]);
+    assert_eq!(after(&[(LOSS, f32::NAN), (ALL_GRADIENTS, f32::NAN)], [LOSS_SCALE, SKIPPED]), [8.0, 1.0]);
     assert_eq!(after(&[(SEED, LAST_SEED as f32)], [SEED, WEIGHTS]), [1.0, -2.0]);
     assert_eq!(after(&[(ALARM, f32::from_bits(1))], [SKIPPED, WEIGHTS]), [1.0, 0.0]);
 }

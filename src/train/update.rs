@@ -38,7 +38,9 @@ pub(super) fn model(optimizer: &Optimizer, [rows, width]: [usize; 2], is_scaled:
         let all = io.input::<Tensor>(ALL_GRADIENTS, dims![rows, width]) * unscale;
         let norm = (all * all).row_sum().reshape([rows]).row_sum().sqrt();
         let is_finite = norm.at_most(f32::MAX);
-        let is_sound = is_finite & scalar(ALARM).equals(0.0);
+        // A loss that is not finite comes from the batch, and so says nothing about the scale.
+        let has_loss = scalar(LOSS).abs().at_most(f32::MAX);
+        let is_sound = is_finite & has_loss & scalar(ALARM).equals(0.0);
 
         let factor = optimizer.clipping(norm) * unscale;
         let update = optimizer.update(updates + 1.0, scalar(LEARNING_RATE));
@@ -49,7 +51,8 @@ pub(super) fn model(optimizer: &Optimizer, [rows, width]: [usize; 2], is_scaled:
 
         let streak = is_finite.select(streak + 1.0, 0.0.into());
         let grows = streak.at_least(GROWTH_INTERVAL);
-        let next_scale = is_finite.select(grows.select(scale * 2.0, scale), scale * 0.5);
+        let next_scale =
+            is_finite.select(grows.select(scale * 2.0, scale), has_loss.select(scale * 0.5, scale));
         let scalars = [
             (LOSS, scalar(LOSS)),
             (NORM, norm),

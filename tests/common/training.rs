@@ -92,11 +92,11 @@ pub fn steps_are_pytorchs(run: &str, device: &Device, precision: Precision, tole
         "sgd" => Optimizer::sgd(rate),
         "momentum" => Optimizer::sgd(rate).momentum(0.9).weight_decay(0.1).clip_norm(1.0),
         "adam" => Optimizer::adam(rate),
-        "adamw" => Optimizer::adam(rate).betas(0.8, 0.9).epsilon(1e-3).weight_decay(0.5).clip_norm(1.0),
+        "adamw" => Optimizer::adamw(rate).betas(0.8, 0.9).epsilon(1e-3).weight_decay(0.5).clip_norm(1.0),
         _ => {
             gradient =
                 gradient.weights(model.weights().iter().map(|it| it.0).filter(|name| !name.contains("_l0")));
-            Optimizer::adam(rate).weight_decay(0.5)
+            Optimizer::adamw(rate).weight_decay(0.5)
         }
     };
     let mut trainer =
@@ -156,15 +156,11 @@ pub fn a_gradient_that_is_not_finite_is_skipped(device: &Device, precision: Prec
         let progress = disturbed.step(&bad).unwrap();
         assert!(!progress.gradient_norm.is_finite());
         assert_eq!(progress.skipped_steps, before.skipped_steps + count);
-        let scale = if precision == Precision::F16 { before.loss_scale / (1 << count) as f32 } else { 1.0 };
-        assert_eq!((progress.loss_scale, weights(&disturbed)), (scale, kept.clone()));
+        assert_eq!((progress.loss_scale, weights(&disturbed)), (before.loss_scale, kept.clone()));
     }
-    // In f16 on a GPU their scales now differ, and with those the rounding and the steps that overflow.
-    if precision != Precision::F16 || !device.is_gpu() {
-        calm.step(&batch(0)).unwrap();
-        [&mut calm, &mut disturbed].into_iter().for_each(|trainer| _ = trainer.step(&batch(1)).unwrap());
-        assert_eq!(weights(&disturbed), weights(&calm));
-    }
+    calm.step(&batch(0)).unwrap();
+    [&mut calm, &mut disturbed].into_iter().for_each(|trainer| _ = trainer.step(&batch(1)).unwrap());
+    assert_eq!(weights(&disturbed), weights(&calm));
 }
 
 pub fn a_step_that_fails_leaves_the_weights(device: &Device) {

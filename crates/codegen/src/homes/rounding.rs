@@ -25,7 +25,8 @@ pub(super) fn may_be_narrow(nests: &Nests, kept: &Kept) -> bool {
     is_operand || nests.buffers[kept.buffer].may_round && kept.readers.iter().all(is_smooth)
 }
 
-/// Whether threads load a read's columns one by one, and nothing that follows from it decides anything.
+/// Whether threads load a read's columns one by one, and nothing that follows from it decides anything or magnifies its error,
+/// as dividing by `1 - p` would.
 fn is_used_smoothly(nest: &Nest, read: NodeId) -> bool {
     let (mut is_loaded, mut follows) = (nest.cell.map(|_| false), nest.cell.map(|_| false));
     (is_loaded[read], follows[read]) = (true, true);
@@ -42,8 +43,11 @@ fn is_used_smoothly(nest: &Nest, read: NodeId) -> bool {
                 }
                 Op::MatMul | Op::Rearrange(_) => !loads,
                 Op::Select => !follows[args[0]],
-                Op::Unary(Unary::Floor)
-                | Op::Binary(Binary::Less | Binary::Equal | Binary::Hash)
+                Op::Binary(Binary::Div) => !follows[args[1]],
+                Op::Unary(
+                    Unary::Floor | Unary::Exp | Unary::Expm1 | Unary::Log | Unary::Log1p | Unary::Rsqrt,
+                )
+                | Op::Binary(Binary::Pow | Binary::Less | Binary::Equal | Binary::Hash)
                 | Op::Reduce(Reduction::Max) => !follows[id],
                 _ => true,
             }

@@ -205,16 +205,23 @@ pub fn typical_sizes(schedule: &Schedule, sizes: &Sizes) -> Sizes {
     with_lengths(schedule, sizes, TYPICAL_LENGTH)
 }
 
-/// The sizes, with this length for every recurrence.
+/// The sizes, with this length for every recurrence. A batch that is only summed over, as for a loss, keeps its size.
 pub(crate) fn with_lengths(schedule: &Schedule, sizes: &Sizes, length: usize) -> Sizes {
     let (mut typical, formulas) = (sizes.clone(), &schedule.nests.formulas);
+    // Each size of each nest, with whether that steps through it, and whether it is a recurrence with products.
+    let mut uses = BTreeSet::new();
     for member in schedule.run.iter().flat_map(Stage::members) {
-        for (axis, about) in schedule.nests.nests[member.nest].axes.iter().enumerate() {
-            if let (Extent::Named(size), true) =
-                (about.extent, member.normal[axis] != 0 || member.bound.contains(&axis))
-            {
-                formulas.origins(size).into_iter().for_each(|origin| typical[origin] = length);
-            }
+        let nest = &schedule.nests.nests[member.nest];
+        let is_heavy = member.sweep.is_some() && nest.products().next().is_some();
+        for (axis, about) in nest.axes.iter().enumerate() {
+            let Extent::Named(size) = about.extent else { continue };
+            let is_stepped = member.normal[axis] != 0 || member.bound.contains(&axis);
+            uses.extend(formulas.origins(size).into_iter().map(|origin| (origin, is_stepped, is_heavy)));
+        }
+    }
+    for &(size, is_stepped, is_heavy) in &uses {
+        if is_stepped && (is_heavy || !uses.contains(&(size, false, true))) {
+            typical[size] = length;
         }
     }
     formulas.apply(&mut typical);

@@ -12,7 +12,7 @@ use petgraph::visit::{Dfs, EdgeRef};
 
 use super::Backward;
 use crate::program::{Elements, Loop, Program, Statement, ValueId};
-use crate::{Op, Unary};
+use crate::{Binary, Op, Unary};
 
 /// A forward loop whose backward loop is open.
 pub(super) struct Mirror {
@@ -88,26 +88,30 @@ impl Backward {
 }
 
 /// The rows that already hold the rounding of a product's operands, and are no state. State can dwarf a product that it is
-/// added to, so it must have been squashed since.
+/// added to, as can a quotient or a power, so those must have been squashed since.
 fn after_products(forward: &Loop) -> BTreeSet<ValueId> {
-    let (mut found, mut holds_state) =
+    let (mut found, mut may_be_large) =
         (BTreeSet::new(), BTreeSet::from_iter(forward.carries.iter().map(|it| it.current)));
-    holds_state.extend(forward.reads.iter().map(|read| read.element));
+    may_be_large.extend(forward.reads.iter().map(|read| read.element));
     for statement in &forward.body {
         let Statement::Tensor { result, op, args } = statement else {
-            holds_state.extend(statement.results());
+            may_be_large.extend(statement.results());
             continue;
         };
         let forgets = matches!(op, Op::MatMul | Op::Unary(Unary::Sigmoid | Unary::Tanh));
-        if !forgets && args.iter().any(|arg| holds_state.contains(arg)) {
-            holds_state.insert(*result);
+        let magnifies = matches!(
+            op,
+            Op::Unary(Unary::Exp | Unary::Expm1 | Unary::Rsqrt) | Op::Binary(Binary::Div | Binary::Pow)
+        );
+        if magnifies || !forgets && args.iter().any(|arg| may_be_large.contains(arg)) {
+            may_be_large.insert(*result);
         }
         if *op == Op::MatMul || args.iter().any(|arg| found.contains(arg)) {
             found.insert(*result);
         }
     }
-    holds_state.extend(forward.carries.iter().map(|carry| carry.next));
-    &found - &holds_state
+    may_be_large.extend(forward.carries.iter().map(|carry| carry.next));
+    &found - &may_be_large
 }
 
 /// The values of a body to keep, so that all that are `asked` for follow from them cheaply. Of equal cuts, the latest.
