@@ -330,6 +330,7 @@ def test_what_cannot_be_compiled_is_named_with_its_line(name, reason, body):
         (lambda h, x: (h, x), None, torch.zeros(3), ValueError, r"\[length, batch\]"),
         (lambda h, x: (h, x), None, torch.zeros(3, 2).long(), TypeError, "got torch.int64"),
         (lambda h, x: (h, x + torch.ones(5)), None, torch.zeros(3, 2, 4), RuntimeError, "do not broadcast"),
+        (lambda h, x: (h, x.narrow(1, 1, 4)), None, torch.zeros(3, 2, 4), IndexError, "exceed a dimension"),
     ],
 )
 def test_mistakes_are_named(cell, init, xs, kind, message):

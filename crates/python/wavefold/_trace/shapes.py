@@ -123,6 +123,8 @@ def _expand_as(input: Any, other: Any) -> Any:
 def _narrow(input: Traced, dim: int, start: int, length: int) -> Traced:
     axis = input.axis(dim)
     start = start + input.row[axis] if start < 0 else start
+    if not 0 <= start <= input.row[axis] - length:
+        raise IndexError(f"{length} indices from {start} on exceed a dimension of {input.row[axis]}")
     return _part(input, axis, start, start + length)
 
 
