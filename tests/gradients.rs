@@ -253,3 +253,13 @@ fn the_gradient_of_an_output_must_have_its_derived_length() {
         "input `rest.grad` has a dimension of 3, but `length - 1` is 2"
     );
 }
+
+#[test]
+fn smooth_functions_have_their_slope_at_zero() {
+    let model = Model::trace(|io| {
+        let x: Tensor = io.weight("x", &Array::zeros([1]));
+        io.output("y", x.softplus() + x.elu(1.0) * 2.0);
+    });
+    let gradient = model.unwrap().gradient(&Gradient::of_loss("y")).unwrap();
+    assert_eq!(gradient.interpret(&Arrays::new()).unwrap()["x.grad"].data(), [2.5]);
+}

@@ -23,13 +23,14 @@ impl Tensor {
     /// `x` where it is positive, and otherwise `alpha * (exp(x) - 1)`.
     #[track_caller]
     pub fn elu(self, alpha: f32) -> Self {
-        self.greater(0.0).select(self, self.min(0.0).expm1() * alpha)
+        self.greater(0.0).select(self, Self::from(0.0).min(self).expm1() * alpha)
     }
 
     /// `log(1 + exp(x))` of each element, without overflow.
     #[track_caller]
     pub fn softplus(self) -> Self {
-        self.relu() + (-self.abs()).exp().log1p()
+        // A tie goes to the second side, which gives the right slope at 0. So too in `elu`.
+        self.relu() + (-self).min(self).exp().log1p()
     }
 
     /// `x * sigmoid(x)` of each element.

@@ -41,7 +41,9 @@ pub(super) fn find(name: &str) -> Option<Function> {
         "LeakyRelu" => with(&[("alpha", 0.01)], |x, p| x.less(0.0).select(x * p[0], x)),
         "ThresholdedRelu" => with(&[("alpha", 1.0)], |x, p| x.greater(p[0]).select(x, 0.0)),
         "Elu" => with(&[("alpha", 1.0)], |x, p| elu(x, p[0])),
-        "Celu" => with(&[("alpha", 1.0)], |x, p| x.max(0.0) + ((x / p[0]).expm1() * p[0]).min(0.0)),
+        "Celu" => {
+            with(&[("alpha", 1.0)], |x, p| Term::from(0.0).max(x) + ((x / p[0]).expm1() * p[0]).min(0.0))
+        }
         "Selu" => with(&[("alpha", 1.673_263_2), ("gamma", 1.050_701)], |x, p| elu(x, p[0]) * p[1]),
         "HardSigmoid" => with(&[("alpha", 0.2), ("beta", 0.5)], |x, p| (x * p[0] + p[1]).max(0.0).min(1.0)),
         "Affine" => with(&[("alpha", 1.0), ("beta", 0.0)], |x, p| x * p[0] + p[1]),
@@ -53,12 +55,13 @@ pub(super) fn find(name: &str) -> Option<Function> {
     })
 }
 
+/// Here and in the ELUs, `min` and `max` have their sides in the order that gives the right slope at 0.
 fn softplus(x: Term) -> Term {
-    x.max(0.0) + (-x.abs()).exp().log1p()
+    x.max(0.0) + (-x).min(x).exp().log1p()
 }
 
 fn elu(x: Term, alpha: f64) -> Term {
-    x.greater(0.0).select(x, x.min(0.0).expm1() * alpha)
+    x.greater(0.0).select(x, Term::from(0.0).min(x).expm1() * alpha)
 }
 
 /// To the nearest integer, and a half to the even one.
