@@ -33,7 +33,7 @@ fn regression(stack: &Stack, length: usize) -> Trial {
         let errors = stack.layers(io, "", &weights).run(batch).1.map(|hs| hs.last().matmul(head) - 1.0);
         io.output("loss", errors.fold(Tensor::zeros([1]), |sum, error| sum + error * error));
     });
-    Trial::new("regression", (model.unwrap(), Arrays::from([("input", noise("input", &[16, length, 32]))])))
+    Trial::new("regression", (model.unwrap(), Arrays::from([("input", noise("input", &[48, length, 32]))])))
 }
 
 fn checkpointed(trial: Trial) -> Trial {

@@ -32,14 +32,14 @@ pub(super) fn model(optimizer: &Optimizer, [rows, width]: [usize; 2], is_scaled:
     let model = Model::trace(|io| {
         let scalar = |name| io.input::<Tensor>(name, dims![1]);
         let flat = |name| io.input::<List<Tensor>>(name, dims![rows, width]);
-        let [scale, streak, updates, seed] = [LOSS_SCALE, STREAK, UPDATES, SEED].map(scalar);
+        let [loss, scale, streak, updates, seed] = [LOSS, LOSS_SCALE, STREAK, UPDATES, SEED].map(scalar);
 
         let unscale = 1.0 / scale;
         let all = io.input::<Tensor>(ALL_GRADIENTS, dims![rows, width]) * unscale;
         let norm = (all * all).row_sum().reshape([rows]).row_sum().sqrt();
         let is_finite = norm.at_most(f32::MAX);
         // A loss that is not finite comes from the batch, and so says nothing about the scale.
-        let has_loss = scalar(LOSS).abs().at_most(f32::MAX);
+        let has_loss = loss.abs().at_most(f32::MAX);
         let is_sound = is_finite & has_loss & scalar(ALARM).equals(0.0);
 
         let factor = optimizer.clipping(norm) * unscale;
@@ -54,7 +54,7 @@ pub(super) fn model(optimizer: &Optimizer, [rows, width]: [usize; 2], is_scaled:
         let next_scale =
             is_finite.select(grows.select(scale * 2.0, scale), has_loss.select(scale * 0.5, scale));
         let scalars = [
-            (LOSS, scalar(LOSS)),
+            (LOSS, loss),
             (NORM, norm),
             (UPDATES, updates + is_sound.to_float()),
             (SKIPPED, scalar(SKIPPED) + (!is_sound).to_float()),
