@@ -45,6 +45,8 @@ fn gradients_of_gates_take_the_place_of_the_gates() {
     // Four gates, `c` in f32, and `h`.
     assert_eq!(bytes(3, Precision::F16, Strategy::Resident), 8 + 4 + 2);
     assert_eq!(bytes(3, Precision::F32, Strategy::Resident), 16 + 4 + 4);
+    let uneven = Stack::new(Kind::Lstm, 64, 3).input_width(40);
+    assert_eq!(bytes_per_cell(&uneven, 64 * 3, Precision::F16, Strategy::Resident), 8 + 4 + 2);
     // One layer's `h` is the output.
     assert_eq!(bytes(1, Precision::Bf16, Strategy::Resident), 8 + 4);
     // Later launches of a hyperplane read the gates again.

@@ -1,7 +1,7 @@
 //! Gradients agree with the interpreter, and repeat their bits although the backward pass overwrites what it reads.
 
 use wavefold::Precision;
-use wavefold::models::Kind;
+use wavefold::models::{Kind, Stack};
 
 use super::harness::{agrees, agrees_repeatedly, check_on_gpu, target};
 use crate::common::backward;
@@ -13,7 +13,9 @@ use crate::common::trial::Trial;
 fn gpu_smoke_gradients() {
     let trials = [(Kind::Lstm, Precision::F16), (Kind::Gru, Precision::F32)];
     check_on_gpu(
-        trials.map(|(kind, precision)| Trial::of_kind(kind, [11, 72, 3, 2]).precision(precision).gradient()),
+        trials.map(|(kind, precision)| {
+            Trial::of_stack(&Stack::new(kind, 72, 3).input_width(5), 11, 3).precision(precision).gradient()
+        }),
         agrees,
     );
 }

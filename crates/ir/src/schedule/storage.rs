@@ -1,11 +1,11 @@
 //! Shrinks each temporary of a recurrence to its live window. What later stages read is written a second
 //! time, to an export that holds only that part.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::{Member, Ring, Stage, Wavefront};
 use crate::nests::{Access, Buffer, BufferId, BufferKind, NestId, Nests, Pin, Source, Write};
-use crate::{Affine, Arena, Type};
+use crate::{Affine, Arena, Extent, Type};
 
 pub(super) fn assign<'a>(
     nests: &mut Nests,
@@ -87,12 +87,21 @@ fn export(nests: &mut Nests, producer: NestId, write: &Write, stay: impl Fn(Nest
         nests.chunks_of(reader) == nests.chunks_of(producer) && nests.chunks_of(reader).is_some()
     });
     let are_inside: Arena<NestId, bool> = are_inside.collect();
+    // A gradient reads each layer of a rolled stack. In one export, the backward pass can overwrite them in place.
+    let is_read_whole = |axis: usize| {
+        let accesses = nests.nests.values().flat_map(|nest| nest.sources()).flat_map(Source::accesses);
+        let read = accesses
+            .filter(|it| it.buffer == write.target.buffer)
+            .filter_map(|it| it.index[axis].as_constant());
+        nests.is_gradient && whole.ty.lists[axis] == Extent::Fixed(HashSet::<_>::from_iter(read).len())
+    };
+    let is_read_whole = Vec::from_iter((0..whole.ty.lists.len()).map(is_read_whole));
     let mut redirect = |reader: NestId, access: &Access| {
         if access.buffer != write.target.buffer || stay(reader, access) {
             return Source::At(access.clone());
         }
-        let (pinned, open): (Vec<_>, Vec<_>) =
-            (0..access.index.len()).partition(|&axis| access.index[axis].is_uniform());
+        let (pinned, open): (Vec<_>, Vec<_>) = (0..access.index.len())
+            .partition(|&axis| access.index[axis].is_uniform() && !is_read_whole[axis]);
         let only_at: Vec<Pin> = pinned.iter().map(|&axis| (axis, access.index[axis].clone())).collect();
         let known = exports
             .iter()
