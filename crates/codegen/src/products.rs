@@ -11,6 +11,8 @@ use crate::plan::{Draft, Launch, Scratch, ScratchId};
 
 /// More gates than this in one product would not leave registers for their sums.
 const MOST_GATES: usize = 8;
+/// The warps that pack the weights of one.
+const MOST_PACKERS: usize = 16;
 
 /// How operands are stored and multiplied. Each is the prelude's type of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -210,9 +212,10 @@ impl Product {
         let bytes = blocks * (packing.fragments() + packing.pairs()) * 32 * 16;
         let packed = draft.scratch.push(Scratch::weights(format!("{matrix} packed"), "uint4*", bytes));
 
+        let packers = (2 * packing.steps()).min(MOST_PACKERS);
         let mut code = Builder::new(draft);
         let warp = code.index("warp", "blockIdx.x".into());
-        let unit = code.typed("int", "unit", &warp % warps * 8 + Expr::from("threadIdx.x") / 4);
+        let unit = code.typed("int", "unit", &warp % warps * 8 + wf("lane").call(Vec::new()) / 4);
         let mut point = vec![Expr::Int(0); nest.axes.len()];
         split_index(&mut code, nest, &self.axes, &warp / warps, &mut point);
         let columns = self.gates.iter().map(|gate| {
@@ -225,9 +228,9 @@ impl Product {
         });
         let columns = Expr::List(columns.collect());
         let target = code.storage(packed);
-        code.run(packing.ty().scoped("pack").call(exprs![target, warp, columns]));
+        code.run(packing.ty().scoped("pack").of(exprs![packers]).call(exprs![target, warp, columns]));
         let about = format!("Packs {matrix} into the fragments that each thread multiplies by.");
-        let kernel = code.finish("pack", about, Role::Gather, Blocks::of(32));
+        let kernel = code.finish("pack", about, Role::Gather, Blocks::of(32 * packers));
         draft.packing.push(Launch { kernel, blocks, integers: Vec::new() });
         packed
     }

@@ -49,21 +49,29 @@ template <class Format_, int GATES_, int K_, int WARPS_, bool FOLDED_> struct Pa
     }
   }
 
-  static WF void pack(uint4* packed, Index warp, const Column (&columns)[GATES]) {
+  // The block's warps take turns along the sum, since weights that are being trained are packed for every call.
+  template <int PACKERS> static WF void pack(uint4* packed, Index warp, const Column (&columns)[GATES]) {
+    const int packer = threadIdx.x / 32;
     const auto put = [&](int fragment, int index, u32 word) { ((u32*)(of_warps(packed, warp) + fragment * WARPS * 32))[word_at(warp, index)] = word; };
 #pragma unroll 1
     for (int pair = 0; pair < PAIRS; pair++) {
       const Column both[2] = {columns[2 * pair], 2 * pair + 1 < GATES ? columns[2 * pair + 1] : Column{}};
       float unscale[2] = {1, 1};
       if constexpr (Format::SCALED) WF_UNROLLED(gate, 2) {
+        __shared__ float found[8][4 * PACKERS];
+        const int turn = packer * 4 + lane() % 4;
         float largest = 0;
 #pragma unroll 1
-        for (int k = 0; k < K; k++) largest = fmaxf(largest, fabsf(both[gate][k]));
+        for (int k = turn; k < K; k += 4 * PACKERS) largest = fmaxf(largest, fabsf(both[gate][k]));
+        __syncthreads();
+        found[lane() / 4][turn] = largest;
+        __syncthreads();
+        for (float other : found[lane() / 4]) largest = fmaxf(largest, other);
         unscale[gate] = unscale_for(largest);
       }
-      WF_UNROLLED(gate, 2) put(FRAGMENTS + pair, gate, __float_as_uint(unscale[gate]));
+      if (packer == 0) WF_UNROLLED(gate, 2) put(FRAGMENTS + pair, gate, __float_as_uint(unscale[gate]));
 #pragma unroll 1
-      for (int i = 0; i < 2 * STEPS; i += 1 + FOLDED) {
+      for (int i = packer * (1 + FOLDED); i < 2 * STEPS; i += PACKERS * (1 + FOLDED)) {
         const auto weight = [&](int gate, int k) { return both[FOLDED ? 0 : gate][i / 2 * STEP + FOLDED * gate * 16 + k] * inverse(unscale[gate]); };
         WF_UNROLLED(index, 4) put(FOLDED ? i / 2 : (i / 2 * PAIRS + pair) * 2 + i % 2, index, word(i % 2, index, weight));
       }
