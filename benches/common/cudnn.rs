@@ -8,21 +8,32 @@ pub use wavefold::internal::{Job, Peer, Rules, Turn};
 use wavefold_runtime::cuda::Gpu;
 use wavefold_runtime::cudnn::Cudnn;
 
-/// Does `host_work` while each family's thread runs `compile`, and then has each in turn `time` on an idle machine.
+/// Does `host_work` while cuDNN compiles, and then times each case on an idle machine. The CPU has no peer.
 ///
-/// cuDNN's dynamic algorithm is slow to compile, and its kernel serves only the `Cudnn` that compiled it.
-pub fn beside<Family: Sync, Timed: Send, T>(
-    gpu: &Gpu,
-    families: &[Family],
-    compile: impl Fn(&Cudnn, &Family) + Sync,
-    time: impl Fn(&Cudnn, &Family) -> Timed + Sync,
+/// cuDNN's dynamic algorithm is slow to compile, and its kernel serves only the `Cudnn` that compiled it. So cases of one
+/// `family`, which is their batch and hidden size, share both.
+pub fn beside<Case: Sync, T>(
+    gpu: Option<&Gpu>,
+    cases: &[Case],
+    family: impl Fn(&Case) -> [usize; 2],
+    compile: impl Fn(&Cudnn, &Case) + Sync,
+    time: impl Fn(&Cudnn, &Case) -> Result<Peer> + Sync,
     host_work: impl FnOnce() -> T,
-) -> (T, Vec<Result<Timed>>) {
-    let work = |cudnn: &Cudnn, family: &Family, turn: &Turn| {
-        compile(cudnn, family);
-        turn.alone(|| time(cudnn, family))
+) -> Result<(T, Vec<Option<Result<Peer>>>)> {
+    let mut peers = Vec::from_iter(cases.iter().map(|_| None));
+    let Some(gpu) = gpu else { return Ok((host_work(), peers)) };
+    let mut order = Vec::from_iter(cases.iter().enumerate());
+    order.sort_by_key(|(_, case)| family(case));
+    let families = Vec::from_iter(order.chunk_by(|a, b| family(a.1) == family(b.1)));
+    let work = |cudnn: &Cudnn, members: &&[(usize, &Case)], turn: &Turn| {
+        compile(cudnn, members[0].1);
+        turn.alone(|| Vec::from_iter(members.iter().map(|&(index, case)| (index, time(cudnn, case)))))
     };
-    in_turns(gpu, families, work, host_work)
+    let (result, timed) = in_turns(gpu, &families, work, host_work);
+    for members in timed {
+        members?.into_iter().for_each(|(index, peer)| peers[index] = Some(peer));
+    }
+    Ok((result, peers))
 }
 
 /// Does `host_work` while a thread for each family does `work`. Nothing is timed until the former has ended.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use criterion::Criterion;
 use rayon::prelude::*;
-use wavefold_runtime::cudnn::Algorithm;
+use wavefold_runtime::cudnn::{Algorithm, Cudnn};
 
 use crate::case::Case;
 use crate::common::cudnn::{self, Peer, Rules};
@@ -32,7 +32,10 @@ impl Machine {
         let cases = entries.par_iter().with_max_len(1).map(|&entry| Case::new(entry, self.precision));
         let cases = cases.collect::<Result<Vec<_>>>()?;
 
-        let (prepared, peers) = self.with_peers(&cases, || {
+        let family = |case: &Case| [case.entry.shape.batch, case.entry.shape.hidden];
+        let compile = |cudnn: &Cudnn, case: &Case| case.job().compile(cudnn);
+        let time = |cudnn: &Cudnn, case: &Case| Ok(case.job().time(cudnn, case.entry, RULES)?);
+        let (prepared, peers) = cudnn::beside(self.gpu.as_ref(), &cases, family, compile, time, || {
             let prepared: Vec<_> = cases.par_iter().with_max_len(1).map(|case| self.prepare(case)).collect();
             progress("interpreted and compiled");
             prepared
@@ -50,38 +53,6 @@ impl Machine {
             strategies.flat_map_iter(|&strategy| plans::load(self, &case.model, &case.inputs, strategy));
         let (reference, plans) = rayon::join(|| case.reference(), || plans.collect());
         Prepared { reference, plans }
-    }
-
-    /// Does `host_work` while cuDNN compiles, and then times cuDNN on each case. The CPU has no peer.
-    fn with_peers<T>(
-        &self,
-        cases: &[Case],
-        host_work: impl FnOnce() -> T,
-    ) -> Result<(T, Vec<Option<Result<Peer>>>)> {
-        let mut peers: Vec<_> = cases.iter().map(|_| None).collect();
-        let Some(gpu) = &self.gpu else { return Ok((host_work(), peers)) };
-        // Cases of one batch and hidden size share the kernel that cuDNN's dynamic algorithm compiles.
-        let family = |&index: &usize| (cases[index].entry.shape.batch, cases[index].entry.shape.hidden);
-        let mut order: Vec<_> = (0..cases.len()).collect();
-        order.sort_by_key(family);
-
-        let families: Vec<_> = order.chunk_by(|a, b| family(a) == family(b)).collect();
-        let (result, timed) = cudnn::beside(
-            gpu,
-            &families,
-            |cudnn, members| cases[members[0]].job().compile(cudnn),
-            |cudnn, members| -> Vec<_> {
-                members
-                    .iter()
-                    .map(|&index| Ok(cases[index].job().time(cudnn, cases[index].entry, RULES)?))
-                    .collect()
-            },
-            host_work,
-        );
-        for (members, timed) in families.iter().zip(timed) {
-            members.iter().zip(timed?).for_each(|(&index, peer)| peers[index] = Some(peer));
-        }
-        Ok((result, peers))
     }
 
     /// A row that fails is recorded rather than fatal, so that one run shows every failure.

@@ -150,11 +150,7 @@ impl Converter {
         code.run(wf("follow_previous_launch").call(Vec::new()));
         let loops: Vec<_> = (0..depth).map(|_| code.integer("iteration")).collect();
         let ends: Vec<_> = conversions.iter().map(|_| code.integer("end block")).collect();
-        let block = Expr::from("blockIdx.x");
-        code.cases(ends.iter().map(|end| block.less(end)).collect(), |code, index| {
-            let start = index.checked_sub(1).map_or(Expr::Int(0), |before| ends[before].clone());
-            conversions[index].write(code, &block - start, &loops);
-        });
+        code.divide_blocks(&ends, |code, index, block| conversions[index].write(code, block, &loops));
         let about = "Converts the operands that come from memory into tiles.".into();
         let kernel =
             code.finish("convert", about, Role::Gather, Blocks { overlaps: true, ..Blocks::of(THREADS) });

@@ -2,6 +2,8 @@
 
 /// The largest cluster that any GPU offers.
 pub(crate) const LARGEST_CLUSTER: usize = 16;
+/// What a GPU keeps of each block's shared memory.
+const RESERVED_BYTES: usize = 1024;
 
 /// What the planner knows of a GPU.
 #[derive(Clone, Debug, PartialEq)]
@@ -49,6 +51,16 @@ impl Target {
         let resident_clusters = ON_132_SMS[..sizes].iter().map(|count| count * sm_count / 132).collect();
         let suffix = if (major, minor) == (9, 0) { "a" } else { "" };
         Some(Self { arch: format!("sm_{major}{minor}{suffix}"), sm_count, shared_bytes, resident_clusters })
+    }
+
+    /// How many blocks fit on a multiprocessor, if each has this much shared memory.
+    pub(crate) fn blocks_sharing(&self, bytes: usize) -> usize {
+        (self.shared_bytes + RESERVED_BYTES) / (bytes + RESERVED_BYTES)
+    }
+
+    /// The shared memory that each of this many blocks on one multiprocessor can have.
+    pub(crate) fn shared_bytes_among(&self, blocks: usize) -> usize {
+        (self.shared_bytes + RESERVED_BYTES) / blocks - RESERVED_BYTES
     }
 
     /// Whether a launch can get ready while the previous one runs.

@@ -162,11 +162,9 @@ impl Fusion {
 
     /// How many blocks share a multiprocessor.
     pub(super) fn together(&self, draft: &Draft, shape: Shape) -> usize {
-        /// What the GPU keeps of each block's shared memory.
-        const RESERVED_BYTES: usize = 1024;
         let target = &draft.request.target;
         let registers = (self.registers(shape) + 2 * ADDRESSES).next_multiple_of(8);
-        let fitting = (target.shared_bytes + RESERVED_BYTES) / (self.places(shape).1 + RESERVED_BYTES);
+        let fitting = target.blocks_sharing(self.places(shape).1);
         let wanted = self.blocks(draft, shape).div_ceil(target.sm_count);
         (REGISTERS / (registers * shape.threads())).min(fitting).min(wanted).max(1)
     }

@@ -6,7 +6,7 @@ mod sharing;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use wavefold_ir::nests::{Access, BufferId, BufferKind, NestId, NodeId};
+use wavefold_ir::nests::{Access, Buffer, BufferId, BufferKind, NestId, NodeId};
 use wavefold_ir::schedule::Schedule;
 use wavefold_ir::{Arena, Precision};
 
@@ -110,13 +110,10 @@ fn kept_buffers(schedule: &Schedule) -> Vec<Kept> {
     let writes = writes
         .flat_map(|(id, nest)| nest.writes.iter().map(move |write| (write.target.buffer, (id, write.value))));
     let is_kept = |buffer: BufferId| {
-        let Some(ty) = matches!(nests.buffers[buffer].kind, BufferKind::Temporary | BufferKind::Export)
-            .then(|| &nests.buffers[buffer].ty)
-        else {
-            return false;
-        };
+        let Buffer { kind, ty, .. } = &nests.buffers[buffer];
         // Eight 16-bit numbers are what one copy moves.
-        schedule.rings[buffer].is_none()
+        matches!(kind, BufferKind::Temporary | BufferKind::Export)
+            && schedule.rings[buffer].is_none()
             && !constant[buffer]
             && ty.shape.rows() == 1
             && ty.shape.width().is_multiple_of(8)

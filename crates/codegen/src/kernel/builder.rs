@@ -163,6 +163,18 @@ impl<'d, 'a> Builder<'d, 'a> {
         self.body.extend(chain);
     }
 
+    /// Gives each job the blocks up to its end. `write` gets the job, and the block's number among those of the job.
+    pub fn divide_blocks<'e>(
+        &mut self,
+        ends: impl IntoIterator<Item = &'e Expr>,
+        mut write: impl FnMut(&mut Self, usize, Expr),
+    ) {
+        let (ends, block) = (Vec::from_iter(ends), Expr::from("blockIdx.x"));
+        self.cases(ends.iter().map(|&end| block.less(end)).collect(), |code, job| {
+            write(code, job, &block - job.checked_sub(1).map_or(Expr::Int(0), |before| ends[before].clone()));
+        });
+    }
+
     /// A loop over `[from, to, by]`.
     pub fn repeat(&mut self, ty: Expr, hint: &str, range: [Expr; 3], write: impl FnOnce(&mut Self, Expr)) {
         let name = self.names.fresh(hint);

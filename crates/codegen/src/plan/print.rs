@@ -124,7 +124,7 @@ impl Display for Plan {
         if self.sizes.values().next().is_some() {
             writeln!(
                 f,
-                "tuned for {}; it runs any sizes, and scans get a typical length",
+                "planned for {}; it runs any sizes, and scans get a typical length",
                 join(sizes, ", ")
             )?;
         }

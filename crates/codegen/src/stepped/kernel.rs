@@ -57,12 +57,10 @@ pub(super) fn write(
         .map(|_| ["first cell", "blocks per cell", "end block"].map(|hint| code.integer(hint)))
         .collect();
 
-    let block = Expr::from("blockIdx.x");
-    code.cases(shares.iter().map(|[.., end]| block.less(end)).collect(), |code, index| {
+    code.divide_blocks(shares.iter().map(|[.., end]| end), |code, index, block| {
         let (task, [first_cell, per_cell, _]) = (&tasks[index], &shares[index]);
-        let start = index.checked_sub(1).map_or(Expr::Int(0), |before| shares[before][2].clone());
-        let (own, per_cell) =
-            (code.typed("wf::u32", "own block", &block - start), wf("u32").call(exprs![per_cell]));
+
+        let (own, per_cell) = (code.typed("wf::u32", "own block", block), wf("u32").call(exprs![per_cell]));
         let (cell, part) =
             (code.index("cell", first_cell + &own / &per_cell), code.index("part", own % &per_cell));
         let point = locate(code, cuts_of(task), task, step.as_ref(), &loops, &cell);

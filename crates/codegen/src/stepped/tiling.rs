@@ -13,8 +13,6 @@ use crate::warpgroups::instruction_clocks;
 
 /// Room for the barriers, before the slots.
 const HEADER_BYTES: usize = 128;
-/// What the GPU keeps of each block's shared memory.
-const RESERVED_BYTES: usize = 1024;
 const MOST_SLOTS: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,7 +55,7 @@ impl Tiling {
     }
 
     pub fn slots(self, target: &Target, products: &[Product]) -> usize {
-        let own = (target.shared_bytes + RESERVED_BYTES) * self.groups / 2 - RESERVED_BYTES;
+        let own = target.shared_bytes_among(2 / self.groups);
         ((own - HEADER_BYTES) / self.slot_bytes(products)).min(MOST_SLOTS)
     }
 

@@ -57,13 +57,11 @@ fn each_sum<'d, 'a>(
     let loops = Vec::from_iter(sums[0].bound.iter().map(|_| code.integer("iteration")));
     let integers =
         Vec::from_iter(sums.iter().map(|_| ["shares", "end block"].map(|hint| code.integer(hint))));
-    let block = Expr::from("blockIdx.x");
-    code.cases(integers.iter().map(|[_, end]| block.less(end)).collect(), |code, index| {
-        let (sum, start) =
-            (&sums[index], index.checked_sub(1).map_or(Expr::Int(0), |it| integers[it][1].clone()));
+    code.divide_blocks(integers.iter().map(|[_, end]| end), |code, index, block| {
+        let sum = &sums[index];
         let mut point = vec![Expr::Int(0); nests[sum.nest].axes.len()];
         sum.bound.iter().zip(&loops).for_each(|(&axis, index)| point[axis] = index.clone());
-        let own = code.index("own block", &block - start);
+        let own = code.index("own block", block);
         write(code, Writer { sum, nest: &nests[sum.nest], point, shares: integers[index][0].clone() }, own);
     });
     code
