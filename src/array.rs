@@ -20,7 +20,7 @@ impl Array {
         let wanted = element_count(&shape);
         if wanted != data.len() {
             let problem = format!("shape {shape:?} holds {wanted} numbers, but {} were given", data.len());
-            return Err(Error::Argument(problem));
+            return Err(Error::argument(problem));
         }
         Ok(Self { shape, data: Arc::new(data) })
     }
@@ -93,7 +93,7 @@ impl Array {
     pub(crate) fn try_zeros(shape: Vec<usize>) -> Result<Self> {
         let (mut data, count) = (Vec::new(), element_count(&shape));
         data.try_reserve_exact(count).map_err(|_| {
-            Error::OutOfMemory(format!("main memory has no room for an array of shape {shape:?}"))
+            Error::out_of_memory(format!("main memory has no room for an array of shape {shape:?}"))
         })?;
         data.resize(count, 0.0);
         Self::new(shape, data)
@@ -117,7 +117,7 @@ pub(crate) fn element_count(shape: &[usize]) -> usize {
 /// Room for this many numbers, or an error where `Vec` would abort.
 pub(crate) fn reserve(count: usize) -> Result<Vec<f32>> {
     let mut data = Vec::new();
-    let full = |_| Error::OutOfMemory(format!("main memory has no room for {count} numbers"));
+    let full = |_| Error::out_of_memory(format!("main memory has no room for {count} numbers"));
     data.try_reserve_exact(count).map_err(full)?;
     Ok(data)
 }

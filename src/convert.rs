@@ -53,7 +53,7 @@ impl Array {
     ) -> Result<Self> {
         let mut data = reserve(numbers.len())?;
         for number in numbers {
-            data.push(number.to_f32().map_err(Error::Argument)?);
+            data.push(number.to_f32().map_err(Error::argument)?);
         }
         Self::new(shape, data)
     }
@@ -109,6 +109,6 @@ mod with_ndarray {
 
     fn mismatch<D: Dimension>(shape: &[usize]) -> Error {
         let rank = D::NDIM.unwrap_or(shape.len());
-        Error::Argument(format!("shape {shape:?} does not fit an ndarray of {rank} dimensions"))
+        Error::argument(format!("shape {shape:?} does not fit an ndarray of {rank} dimensions"))
     }
 }

@@ -25,20 +25,40 @@ pub enum Error {
         remedy: String,
     },
     /// The arrays given to a model are not the ones it takes.
-    #[error("{0}")]
-    Input(String),
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Input {
+        /// The message.
+        problem: String,
+    },
     /// The weights given for a model are missing or mis-shaped.
-    #[error("{0}")]
-    Weights(String),
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Weights {
+        /// The message.
+        problem: String,
+    },
     /// A name, size or setting makes no sense.
-    #[error("{0}")]
-    Argument(String),
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Argument {
+        /// The message.
+        problem: String,
+    },
     /// A device or one of its libraries is missing, or failed.
-    #[error("{0}")]
-    Device(String),
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Device {
+        /// The message.
+        problem: String,
+    },
     /// The device or the host has no room for the model or the call.
-    #[error("{0}")]
-    OutOfMemory(String),
+    #[error("{problem}")]
+    #[non_exhaustive]
+    OutOfMemory {
+        /// The message.
+        problem: String,
+    },
     /// A file could not be read, understood or written.
     #[error("{}: {problem}", path.display())]
     #[non_exhaustive]
@@ -51,6 +71,26 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn input(problem: String) -> Self {
+        Self::Input { problem }
+    }
+
+    pub(crate) fn weights(problem: String) -> Self {
+        Self::Weights { problem }
+    }
+
+    pub(crate) fn argument(problem: String) -> Self {
+        Self::Argument { problem }
+    }
+
+    pub(crate) fn device(problem: String) -> Self {
+        Self::Device { problem }
+    }
+
+    pub(crate) fn out_of_memory(problem: String) -> Self {
+        Self::OutOfMemory { problem }
+    }
+
     pub(crate) fn file(path: &Path, problem: impl Display) -> Self {
         Self::File { path: path.into(), problem: problem.to_string() }
     }
@@ -62,10 +102,10 @@ impl From<wavefold_runtime::Error> for Error {
         use wavefold_runtime::Error as Cause;
         let message = error.to_string();
         match error {
-            Cause::InvalidArgument(_) => Self::Argument(message),
-            Cause::InvalidInput(_) => Self::Input(message),
-            Cause::OutOfMemory { .. } | Cause::OutOfHostMemory { .. } => Self::OutOfMemory(message),
-            _ => Self::Device(message),
+            Cause::InvalidArgument(_) => Self::argument(message),
+            Cause::InvalidInput(_) => Self::input(message),
+            Cause::OutOfMemory { .. } | Cause::OutOfHostMemory { .. } => Self::out_of_memory(message),
+            _ => Self::device(message),
         }
     }
 }
@@ -74,7 +114,7 @@ impl From<wavefold_runtime::Error> for Error {
 pub(crate) fn choose<T: Copy + Display>(what: &str, name: &str, choices: &[T]) -> Result<T> {
     let found = choices.iter().copied().find(|choice| choice.to_string() == name);
     found.ok_or_else(|| {
-        Error::Argument(format!("unknown {what} `{name}`; choose from {}", join(choices, ", ")))
+        Error::argument(format!("unknown {what} `{name}`; choose from {}", join(choices, ", ")))
     })
 }
 

@@ -67,7 +67,7 @@ impl Interface {
             mut known: impl Iterator<Item = (I, &'a String)>,
         ) -> Result<(I, Part)> {
             let found = known.find(|(_, name)| **name == part.array);
-            Ok((found.ok_or_else(|| Error::Argument(format!("unknown array `{}`", part.array)))?.0, part))
+            Ok((found.ok_or_else(|| Error::argument(format!("unknown array `{}`", part.array)))?.0, part))
         }
         let program = model.program();
         let inputs = inputs
@@ -98,7 +98,7 @@ impl Interface {
         for name in weights {
             let found =
                 model.keys().iter().find_map(|it| Some((it, it.keys.iter().position(|key| key == name)?)));
-            let (keys, layer) = found.ok_or_else(|| Error::Weights(format!("unknown weight `{name}`")))?;
+            let (keys, layer) = found.ok_or_else(|| Error::weights(format!("unknown weight `{name}`")))?;
             inputs.push(Part {
                 array: keys.weight.clone(),
                 layer: keys.is_stacked.then_some(layer),
@@ -109,15 +109,15 @@ impl Interface {
         Self::new(model, inputs, outputs)
     }
 
-    /// What takes these inputs and then the gradient of each output, and returns the gradients of the inputs `wanted`.
-    pub fn gradient(&self, wanted: &[bool]) -> Result<Self> {
+    /// What takes these inputs and then the gradients of the outputs `used`, and returns those of the inputs `wanted`.
+    pub fn gradient(&self, wanted: &[bool], used: &[bool]) -> Result<Self> {
         let wanted =
             Vec::from_iter(self.inputs.iter().zip(wanted).filter_map(|(input, is)| is.then_some(input)));
         let names = |are_weights: bool| {
             let alike = wanted.iter().filter(move |(id, _)| self.model.weight(*id).is_some() == are_weights);
             alike.map(|(_, part)| &part.array)
         };
-        let seeds = self.outputs.iter().map(|(_, part)| part);
+        let seeds = self.outputs.iter().zip(used).filter_map(|((_, part), is)| is.then_some(part));
         let gradient = Gradient::of_outputs(seeds.clone().map(|part| &part.array))
             .inputs(names(false))
             .weights(names(true));
@@ -178,7 +178,7 @@ impl Interface {
         let program = self.model.program();
         if (inputs.len(), outputs.len()) != (self.inputs.len(), self.outputs.len()) {
             let (inputs, outputs) = (self.inputs.len(), self.outputs.len());
-            return Err(Error::Input(format!("the model takes {inputs} arrays and returns {outputs}")));
+            return Err(Error::input(format!("the model takes {inputs} arrays and returns {outputs}")));
         }
         let mut sizes = program.sizes.map(|_| 0);
         for ((id, part), given) in self.inputs.iter().zip(inputs).rev() {
@@ -195,7 +195,7 @@ impl Interface {
             let wanted = self.shape(program.inputs[*id].value, part, &sizes);
             if *shape != wanted {
                 let layer = part.layer.map(|layer| format!(" of layer {layer}")).unwrap_or_default();
-                return Err(Error::Input(format!(
+                return Err(Error::input(format!(
                     "`{}`{layer} has shape {shape:?}, but must be {wanted:?}",
                     part.array
                 )));

@@ -8,7 +8,7 @@ use crate::{Error, Model, Result};
 /// What [`Model::gradient`] differentiates, and with respect to what.
 ///
 /// The gradient of an array `x` is called `x.grad`, and has the shape of `x`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Gradient {
     pub(crate) outputs: Vec<String>,
@@ -47,7 +47,7 @@ impl Gradient {
     ///
     /// Each step may need only its own elements and the step before it. [`Model::gradient`] refuses a model that
     /// reverses, shifts or looks up in a list that it has computed along that size.
-    pub fn checkpoint(self, size: &str) -> Self {
+    pub fn checkpoint_over(self, size: &str) -> Self {
         Self { checkpoint: Some(size.into()), ..self }
     }
 
@@ -61,7 +61,7 @@ impl Gradient {
         };
         let line = location.map(|line| format!("\n  at {line}")).unwrap_or_default();
         let size = self.checkpoint.as_deref().unwrap_or_default();
-        Error::Argument(format!("cannot checkpoint over `{size}`: {cause}{line}"))
+        Error::argument(format!("cannot checkpoint over `{size}`: {cause}{line}"))
     }
 
     fn derivative(&self, model: &Model) -> Result<Derivative> {
@@ -78,7 +78,7 @@ impl Gradient {
         let mut wanted =
             self.weights.as_ref().map_or(Ok(weights.clone()), |names| choose("weight", &weights, names))?;
         wanted.extend(choose("input", &inputs, &self.inputs)?);
-        let refuse = |problem: String| Err(Error::Argument(problem));
+        let refuse = |problem: String| Err(Error::argument(problem));
         match (&seeds[..], &wanted[..]) {
             ([], _) => return refuse("a gradient needs at least one output to differentiate".into()),
             (_, []) => {
@@ -99,7 +99,7 @@ impl Gradient {
         }
         let named = |name: &str, is_taken: &dyn Fn(&str) -> bool| match format!("{name}.grad") {
             own if is_taken(&own) => {
-                Err(Error::Argument(format!("the model already has an array named `{own}`")))
+                Err(Error::argument(format!("the model already has an array named `{own}`")))
             }
             own => Ok(own),
         };
@@ -129,7 +129,7 @@ fn names(names: impl IntoIterator<Item: Into<String>>) -> Vec<String> {
 fn choose<'a, I: Copy>(kind: &str, known: &[(I, &'a str)], names: &[String]) -> Result<Vec<(I, &'a str)>> {
     if let Some(name) = names.iter().find(|name| known.iter().all(|(_, other)| other != name)) {
         let has = if known.is_empty() { "none".into() } else { quoted(known.iter().map(|(_, name)| name)) };
-        return Err(Error::Argument(format!("unknown {kind} `{name}`; the model has {has}")));
+        return Err(Error::argument(format!("unknown {kind} `{name}`; the model has {has}")));
     }
     Ok(known.iter().copied().filter(|(_, name)| names.iter().any(|other| other == name)).collect())
 }
@@ -154,7 +154,7 @@ impl Model {
     /// ```
     pub fn gradient(&self, gradient: &Gradient) -> Result<Self> {
         if self.program().is_gradient {
-            return Err(Error::Argument(
+            return Err(Error::argument(
                 "the model is a gradient already, and second derivatives are not supported".into(),
             ));
         }

@@ -46,7 +46,7 @@ impl Stage {
 }
 
 /// The GPU, options and run-time sizes that [`Model::inspect`] and [`Model::draw`] assume.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Scenario {
     arch: String,
@@ -114,10 +114,10 @@ impl Model {
                 } else {
                     quoted(given_sizes().map(|(_, name)| name))
                 };
-                return Err(Error::Argument(format!("unknown size `{name}`; the model has {known}")));
+                return Err(Error::argument(format!("unknown size `{name}`; the model has {known}")));
             };
             if value == 0 {
-                return Err(Error::Argument(format!("`{name}` must be at least 1 to plan for it")));
+                return Err(Error::argument(format!("`{name}` must be at least 1 to plan for it")));
             }
             sizes[size] = value;
         }

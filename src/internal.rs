@@ -9,13 +9,19 @@ pub use wavefold_runtime::cuda::prefer_packages;
 pub use wavefold_runtime::foreign::Format as NumberFormat;
 pub use wavefold_runtime::gpu::FOREIGN_ALIGNMENT;
 
+pub use crate::dsl::Handle;
 pub use crate::files::Pending;
 pub use crate::foreign::{Hosted, Interface, Part, Prepared};
 pub use crate::import::Imported;
 pub use crate::peer::{Candidate, Job, Peer, Rules, Turn};
 pub use crate::report::Subject;
 pub use crate::run::DeviceChoice;
-use crate::{Array, Arrays, Import, Model, Options, Result, Runner, pipeline};
+use crate::{Array, Arrays, Error, Import, Model, Options, Result, Runner, pipeline};
+
+/// An [`Error::Argument`].
+pub fn bad_argument(problem: String) -> Error {
+    Error::argument(problem)
+}
 
 /// The model's verified program.
 pub fn program(model: &Model) -> &Program {

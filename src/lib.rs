@@ -29,9 +29,7 @@ mod train;
 
 pub use array::{Array, Arrays};
 pub use convert::Element;
-pub use draw::Format;
-#[doc(hidden)]
-pub use dsl::Handle;
+pub use draw::PictureFormat;
 pub use dsl::{BoolTensor, Dense, Dim, IntTensor, Io, List, Ragged, Seed, Tensor, Value};
 pub use error::{Error, Result};
 pub use files::{read_array, read_arrays, write_arrays};
@@ -46,7 +44,15 @@ pub use run::{
     Device, DeviceArray, DeviceArrays, KernelProfile, KernelResources, Profile, Role, Runner, Stream, Tuning,
     TuningProgress, TuningTrial,
 };
-pub use train::{Optimizer, Progress, Trainer};
+pub use train::{Optimizer, Trainer, TrainingProgress};
+
+// Programs may rely on these, so no field may take them away.
+const _: () = {
+    const fn is_sent<T: Send>() {}
+    const fn is_shared<T: Send + Sync>() {}
+    is_sent::<(Runner, Stream, Trainer)>();
+    is_shared::<(Model, Device, Arrays, DeviceArrays, Error)>();
+};
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/language.md")]

@@ -117,7 +117,7 @@ impl Model {
         let arrays = self.complete(&sizes, given)?;
         let inputs = arrays.values().map(Array::data).collect();
         let results = interpret(program, &sizes, &inputs, operands.map(Precision::to_ir))
-            .map_err(|fault| Error::Input(program.faults[fault].clone()))?;
+            .map_err(|fault| Error::input(program.faults[fault].clone()))?;
         let shapes = self.output_shapes(&sizes);
         let outputs = shapes.iter().map(|(id, (name, shape))| {
             (*name, Array::from_fn(shape.clone(), |index| results[id][index] as f32))
@@ -186,7 +186,7 @@ impl Model {
         {
             let names = quoted(taken().map(|(_, input)| &input.name));
             let takes = if names.is_empty() { "no inputs" } else { &names };
-            return Err(Error::Input(format!("unknown input `{name}`; the model takes {takes}")));
+            return Err(Error::input(format!("unknown input `{name}`; the model takes {takes}")));
         }
         let mut bound = self.program.sizes.map(|_| None);
         for (id, input) in taken() {
@@ -195,7 +195,7 @@ impl Model {
                 Some((_, shape)) => self.bind_input(name, ty, shape, &mut bound)?,
                 None if matches!(self.sources[id], Source::Optional) => {}
                 None => {
-                    return Err(Error::Input(format!("missing input `{name}` of shape {}", self.show(ty))));
+                    return Err(Error::input(format!("missing input `{name}` of shape {}", self.show(ty))));
                 }
             }
         }
@@ -205,7 +205,7 @@ impl Model {
         for (size, (length, name)) in bound.iter().filter_map(|(size, &bound)| Some((size, bound?))) {
             if sizes[size] != length {
                 let (formula, wanted) = (&self.program.sizes[size], sizes[size]);
-                return Err(Error::Input(format!(
+                return Err(Error::input(format!(
                     "input `{name}` has a dimension of {length}, but `{formula}` is {wanted}"
                 )));
             }
@@ -217,14 +217,14 @@ impl Model {
     pub(crate) fn complete_sizes(&self, mut sizes: Sizes) -> Result<Sizes> {
         self.program.formulas.apply(&mut sizes);
         for condition in &self.program.conditions {
-            condition.check(&sizes, &self.program.sizes).map_err(Error::Input)?;
+            condition.check(&sizes, &self.program.sizes).map_err(Error::input)?;
         }
         for Requirement { size, rule, label } in &self.program.requirements {
             if !rule.allows(sizes[*size]) {
                 let (operator, name) =
                     (label.name.as_deref().unwrap_or_default(), &self.program.sizes[*size]);
                 let line = label.location.map(|line| format!("\n  at {line}")).unwrap_or_default();
-                return Err(Error::Input(format!(
+                return Err(Error::input(format!(
                     "`{operator}` needs a length that is {rule}, but `{name}` is {}{line}",
                     sizes[*size]
                 )));
@@ -244,7 +244,7 @@ impl Model {
     ) -> Result<()> {
         let mismatch = |detail: String| {
             let wanted = self.show(ty);
-            Err(Error::Input(format!(
+            Err(Error::input(format!(
                 "input `{name}` has shape {shape:?}, but the model takes {wanted}{detail}"
             )))
         };
@@ -275,7 +275,7 @@ impl Model {
         let too_large = |ty: &&Type| element_count(&ty.dimensions(&at_least_one)) as u64 > limit;
         match self.program.values.values().map(|value| &value.ty).find(too_large) {
             None => Ok(()),
-            Some(ty) => Err(Error::Input(format!(
+            Some(ty) => Err(Error::input(format!(
                 "these inputs need an array of shape {:?}, beyond the limit of 2^{} numbers",
                 ty.dimensions(sizes),
                 limit.ilog2()

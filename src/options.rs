@@ -13,7 +13,7 @@ use crate::error::{Error, Result, choose};
 ///
 /// let options = Options::new().precision(Precision::F16).strategy(Strategy::Resident);
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Options {
     pub(crate) precision: Precision,

@@ -111,7 +111,7 @@ impl Job {
         let first = algorithms[0];
         let rnn = self
             .load(cudnn, first)?
-            .ok_or_else(|| Error::Device(format!("it refused the {first} algorithm")))?;
+            .ok_or_else(|| Error::device(format!("it refused the {first} algorithm")))?;
         let outputs = self.download(&rnn)?;
         let mut accepted = vec![(first, rnn)];
         for &algorithm in &algorithms[1..] {
@@ -143,7 +143,7 @@ impl Job {
             }
         }
         if candidates.first().is_none_or(|(it, _)| (it.algorithm, it.mode) != (first, Mode::Eager)) {
-            return Err(Error::Device(format!("its {first} algorithm gives no usable values")));
+            return Err(Error::device(format!("its {first} algorithm gives no usable values")));
         }
 
         let cutoff = fastest(&candidates) * CONTENDER_MARGIN;
@@ -162,7 +162,7 @@ impl Job {
         let (&[length, batch, input_width], &[passes, _, hidden]) =
             (inputs["input"].shape(), inputs["h_0"].shape())
         else {
-            return Err(Error::Argument("a stack's input and state have three dimensions".into()));
+            return Err(Error::argument("a stack's input and state have three dimensions".into()));
         };
         let directions = self.directions();
         let layers = (0..passes).map(|pass| {

@@ -19,7 +19,7 @@ pub(crate) fn schedule(program: &Program) -> Arc<Schedule> {
 pub(crate) fn plan(model: &Model, request: &Request, sizes: &Sizes) -> Result<Plan> {
     let schedule = model.schedule();
     let ranges = Ranges::new(&schedule.nests, &|input| model.weight_data(input));
-    wavefold_codegen::plan(schedule, &ranges, request, sizes).map_err(Error::Argument)
+    wavefold_codegen::plan(schedule, &ranges, request, sizes).map_err(Error::argument)
 }
 
 /// What the planner is asked for.

@@ -16,7 +16,7 @@ type Define = fn(Seq) -> Seq;
 
 /// Fails unless checkpoints change no result, in the interpreter or on the CPU. False if they are refused.
 fn agrees(trial: &Trial) -> bool {
-    let Ok(saving) = trial.gradient_with(|all| all.checkpoint("length")) else { return false };
+    let Ok(saving) = trial.gradient_with(|all| all.checkpoint_over("length")) else { return false };
     let [got, want] = [&saving, &trial.gradient()].map(|it| it.model.interpret(&it.inputs).unwrap());
     assert!(got.relative_error(&want) < 1e-6, "{trial}: {got:?} is not {want:?}");
     let case = Case::new((saving.model, saving.inputs));
@@ -37,7 +37,10 @@ fn regression(stack: &Stack, length: usize) -> Trial {
 }
 
 fn checkpointed(trial: Trial) -> Trial {
-    Trial { model: trial.model.gradient(&Gradient::of_loss("loss").checkpoint("length")).unwrap(), ..trial }
+    Trial {
+        model: trial.model.gradient(&Gradient::of_loss("loss").checkpoint_over("length")).unwrap(),
+        ..trial
+    }
 }
 
 #[test]
@@ -129,7 +132,7 @@ fn each_chunk_is_a_wavefront_that_can_run_resident() {
 fn refusals_name_the_cause_and_the_line() {
     let refusal = |define: Define| {
         let trace = |io: &Io| io.output("ys", define(io.input("xs", dims!["length", 2])));
-        let gradient = Gradient::of_outputs(["ys"]).inputs(["xs"]).checkpoint("length");
+        let gradient = Gradient::of_outputs(["ys"]).inputs(["xs"]).checkpoint_over("length");
         Model::trace(trace).unwrap().gradient(&gradient).unwrap_err().to_string()
     };
     fn sums(xs: Seq) -> (Tensor, Seq) {
@@ -153,7 +156,7 @@ fn refusals_name_the_cause_and_the_line() {
     }
 
     let both_ways = Trial::of_stack(&Stack::new(Kind::Gru, 3, 2).direction(Direction::Bidirectional), 2, 4);
-    let refusal = |size| both_ways.gradient_with(|all| all.checkpoint(size)).err().unwrap().to_string();
+    let refusal = |size| both_ways.gradient_with(|all| all.checkpoint_over(size)).err().unwrap().to_string();
     assert!(refusal("length").contains("reversed"));
     assert_eq!(refusal("time"), "unknown run-time size `time`; the model has `length`, `batch`");
 }

@@ -131,7 +131,8 @@ fn run_says_when_it_does_what_was_probably_not_meant() {
     let project = Project::new();
     let notes = |flags: &str| project.succeed(&format!("run model --inputs inputs --device cpu {flags}")).1;
     assert!(notes("--output y=out.npz").contains("no output `y`"));
-    assert!(notes("--output out.csv").contains("written as safetensors"));
+    assert!(notes("--output out.bin").contains("written as safetensors"));
+    project.refuse("run model --inputs inputs --output new --output out.CSV", "does not write .csv files");
     assert_eq!(notes("--output ./lr=1.NPZ --output h_n=lr=2.npy"), "");
     project.refuse("run model --inputs inputs --output h_n=", "names no file");
 

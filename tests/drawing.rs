@@ -6,7 +6,7 @@ use common::suites;
 use regex::Regex;
 use roxmltree::Document;
 use wavefold::models::{Direction, Kind, Stack};
-use wavefold::{Format, List, Model, Scenario, Stage, Tensor, dims};
+use wavefold::{List, Model, PictureFormat, Scenario, Stage, Tensor, dims};
 
 fn model(stack: Stack) -> Model {
     stack.model(&stack.random_weights(1).unwrap()).unwrap()
@@ -14,7 +14,7 @@ fn model(stack: Stack) -> Model {
 
 fn svg(model: &Model, sizes: &[(&str, usize)]) -> String {
     let scenario = sizes.iter().fold(Scenario::new(), |scenario, &(name, size)| scenario.size(name, size));
-    model.draw(Stage::Schedule, Format::Svg, &scenario).unwrap()
+    model.draw(Stage::Schedule, PictureFormat::Svg, &scenario).unwrap()
 }
 
 fn count(svg: &str, tag: &str) -> usize {
@@ -32,7 +32,7 @@ fn steps(svg: &str) -> Vec<i64> {
 
 /// The graph, which must be made of plain statements whose only free text is inside quotes.
 fn dot(model: &Model) -> String {
-    let dot = model.draw(Stage::Nests, Format::Dot, &Scenario::new()).unwrap();
+    let dot = model.draw(Stage::Nests, PictureFormat::Dot, &Scenario::new()).unwrap();
     let attribute = r#"\w+=(\w+|"([^"\\\n]|\\["\\n])*")"#;
     let grammar = format!(r"^digraph \{{\n(  \w+( -> \w+)? \[{attribute}(, {attribute})*\]\n)+\}}\n$");
     assert!(Regex::new(&grammar.replace(r"\w", "[a-z0-9]")).unwrap().is_match(&dot), "{dot}");
@@ -122,7 +122,8 @@ fn names_stay_text() {
 
 #[test]
 fn a_format_that_a_stage_lacks_is_an_error() {
-    let error =
-        model(Stack::new(Kind::Gru, 4, 1)).draw(Stage::Nests, Format::Svg, &Scenario::new()).unwrap_err();
+    let error = model(Stack::new(Kind::Gru, 4, 1))
+        .draw(Stage::Nests, PictureFormat::Svg, &Scenario::new())
+        .unwrap_err();
     assert!(error.to_string().starts_with("the stage `nests` cannot be drawn as svg"), "{error}");
 }

@@ -10,7 +10,10 @@ use common::{both, fused, gallery};
 use levels::{Case, order};
 use rayon::prelude::*;
 use wavefold::models::Kind;
-use wavefold::{Array, Arrays, Format, Gradient, IntTensor, List, Model, Scenario, Stage, Tensor, dims};
+use wavefold::{
+    Array, Arrays, Device, Gradient, IntTensor, List, Model, Options, PictureFormat, Scenario, Stage, Tensor,
+    dims,
+};
 
 /// Fails if any gradient is wrong, or if too few could be compared.
 fn check(trials: impl IntoIterator<Item = Trial>) {
@@ -214,14 +217,21 @@ fn long_totals_stay_accurate() {
 fn a_gradient_can_be_inspected_and_drawn() {
     let trial = Trial::of_kind(Kind::Lstm, [2, 8, 5, 2]);
     for Trial { model, .. } in
-        [trial.gradient(), trial.gradient_with(|all| all.checkpoint("length")).unwrap()]
+        [trial.gradient(), trial.gradient_with(|all| all.checkpoint_over("length")).unwrap()]
     {
         for stage in [Stage::Program, Stage::Nests, Stage::Schedule] {
             assert!(model.inspect(stage, &Scenario::new()).unwrap().contains("total of outer products"));
         }
-        assert!(model.draw(Stage::Nests, Format::Dot, &Scenario::new()).unwrap().contains("weight_hh.grad"));
-        roxmltree::Document::parse(&model.draw(Stage::Schedule, Format::Svg, &Scenario::new()).unwrap())
-            .unwrap();
+        assert!(
+            model
+                .draw(Stage::Nests, PictureFormat::Dot, &Scenario::new())
+                .unwrap()
+                .contains("weight_hh.grad")
+        );
+        roxmltree::Document::parse(
+            &model.draw(Stage::Schedule, PictureFormat::Svg, &Scenario::new()).unwrap(),
+        )
+        .unwrap();
     }
 }
 
@@ -262,4 +272,21 @@ fn smooth_functions_have_their_slope_at_zero() {
     });
     let gradient = model.unwrap().gradient(&Gradient::of_loss("y")).unwrap();
     assert_eq!(gradient.interpret(&Arrays::new()).unwrap()["x.grad"].data(), [2.5]);
+}
+
+#[test]
+fn a_detached_value_passes_no_gradient() {
+    let model = Model::trace(|io| {
+        let xs: List<Tensor> = io.input("xs", dims!["length", 1]);
+        let w: Tensor = io.weight("w", &Array::from_fn([1], |_| 2.0));
+        io.output("y", xs.fold(Tensor::from(1.0).reshape([1]), |h, x| h.detach() * w + x.detach() * x));
+    });
+    let gradient = model.unwrap().gradient(&Gradient::of_loss("y").inputs(["xs"])).unwrap();
+    let inputs = Arrays::from([("xs", Array::new([2, 1], [3.0, 4.0]).unwrap())]);
+    let outputs = gradient.load(&Device::cpu(), &Options::new()).unwrap().run(&inputs).unwrap();
+    assert_eq!(outputs, gradient.interpret(&inputs).unwrap());
+    assert_eq!(
+        ["y", "w.grad", "xs.grad"].map(|name| outputs[name].data()),
+        [&[38.0][..], &[11.0], &[0.0, 4.0]]
+    );
 }

@@ -93,7 +93,7 @@ fn a_call_too_large_for_memory_is_an_error() {
     });
     let mut runner = load(&model.unwrap());
     let mut call = |n: usize| runner.run(&Arrays::from([("xs", Array::zeros([n, 1]))])).unwrap_err();
-    assert!(matches!(call(1 << 20), Error::OutOfMemory(_)));
+    assert!(matches!(call(1 << 20), Error::OutOfMemory { .. }));
     assert!(call(1 << 21).to_string().contains("beyond the limit"));
 }
 
@@ -167,7 +167,7 @@ fn tuning_on_the_cpu_only_checks_the_inputs() {
     let mut runner = load(&model);
     let tuning = runner.tune(&inputs(2, 3), |progress| panic!("{progress}")).unwrap();
     assert!(tuning.chosen.is_none() && tuning.trials.is_empty());
-    assert!(matches!(runner.tune(&Arrays::new(), |_| ()), Err(Error::Input(_))));
+    assert!(matches!(runner.tune(&Arrays::new(), |_| ()), Err(Error::Input { .. })));
     assert_agrees(&model, &mut runner, &inputs(2, 3));
 }
 

@@ -26,13 +26,13 @@ fn a_stacks_state_dict_is_what_it_was_made_from() {
     for stack in kinds.chain(suites::stack_options(4)).chain([Stack::new(Kind::Slstm, 6, 1).heads(2)]) {
         let given = stack.random_weights(1).unwrap();
         let model = stack.model(&given).unwrap();
-        assert_eq!(model.state_dict(&model.weights()).unwrap(), given, "{stack:?}");
+        assert_eq!(model.state_dict().unwrap(), given, "{stack:?}");
 
         let as_gradients = |arrays: &Arrays| renamed(arrays, |name| format!("{name}.grad"));
         let mut results = as_gradients(&model.weights());
         results.insert("output", Array::zeros([1]));
         results.insert("input.grad", Array::zeros([1]));
-        assert_eq!(model.state_dict(&results).unwrap(), as_gradients(&given));
+        assert_eq!(model.to_state_dict(&results).unwrap(), as_gradients(&given));
     }
 }
 
@@ -51,7 +51,7 @@ fn an_opened_state_dict_keeps_the_keys_of_its_file() {
         without_biases(weights(both_ways)),
     ] {
         let model = reopened(&dict);
-        assert_eq!(model.state_dict(&model.weights()).unwrap(), dict);
+        assert_eq!(model.state_dict().unwrap(), dict);
         run(&model, &Arrays::from([("input", Array::from_fn([3, 2, 4], |at| (at as f32).sin()))])).unwrap();
     }
 }
@@ -75,7 +75,7 @@ fn other_weights_make_the_model_that_they_belong_to() {
     assert!(
         with("input", &[1]).unwrap_err().to_string().starts_with("unknown weight `input`; the model has")
     );
-    assert!(old.state_dict(&Arrays::from([("bias_hh.grad", Array::zeros([16]))])).is_err());
+    assert!(old.to_state_dict(&Arrays::from([("bias_hh.grad", Array::zeros([16]))])).is_err());
 }
 
 #[test]
@@ -107,7 +107,7 @@ fn a_stack_inside_a_model_computes_and_saves_as_it_does_alone() {
         let (model, alone) = (with_head(&stack, &weights), stack.model(&weights).unwrap());
         assert!(run(&model, &inputs).unwrap().relative_error(&alone.interpret(&inputs).unwrap()) < 1e-6);
 
-        let mut dict = model.state_dict(&model.weights()).unwrap();
+        let mut dict = model.state_dict().unwrap();
         assert_eq!(with_head(&stack, &dict).weights(), model.weights());
         assert_eq!(reopened(&dict).weights(), alone.weights());
         assert_eq!(dict.remove("head").as_ref(), model.weights().get("head"));

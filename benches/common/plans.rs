@@ -92,7 +92,7 @@ pub fn load(machine: &Machine, model: &Model, inputs: &Arrays, strategy: Strateg
     };
     match prepare(other) {
         // The shape does not fit on chip.
-        Err(Error::Argument(_)) if other == Strategy::Resident => vec![first],
+        Err(Error::Argument { .. }) if other == Strategy::Resident => vec![first],
         second => vec![first, second.context(other)],
     }
 }

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use wavefold::models::{Kind, Stack};
-use wavefold::{Format, Options, Precision, Scenario, Stage};
+use wavefold::{Options, PictureFormat, Precision, Scenario, Stage};
 
 fn main() -> Result<(), Box<dyn Error>> {
     // The library's cells are written in the same language as yours.
@@ -21,7 +21,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("{schedule}");
     assert!(schedule.contains("on k = i1 + i2"));
 
-    // The plan says which kernels run those hyperplanes. It is tuned for a typical length, and serves any.
+    // The plan says which kernels run those hyperplanes. It is made for a typical length, and serves any.
     println!("{}", inspect(Stage::Plan)?);
 
     // The kernels are at the end of the source. A value marked with `named("h")` is called `h` there.
@@ -31,8 +31,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let folder = Path::new("target").join("tutorial");
     fs::create_dir_all(&folder)?;
     fs::write(folder.join("kernels.cu"), cuda)?;
-    fs::write(folder.join("schedule.svg"), model.draw(Stage::Schedule, Format::Svg, &scenario)?)?;
-    fs::write(folder.join("nests.dot"), model.draw(Stage::Nests, Format::Dot, &scenario)?)?;
+    fs::write(folder.join("schedule.svg"), model.draw(Stage::Schedule, PictureFormat::Svg, &scenario)?)?;
+    fs::write(folder.join("nests.dot"), model.draw(Stage::Nests, PictureFormat::Dot, &scenario)?)?;
     println!("kernels.cu, schedule.svg and nests.dot are in {}", folder.display());
     Ok(())
 }

@@ -89,7 +89,7 @@ pub struct Inspect {
     /// Batch, hidden size, length and depth [default: 64,128,50,4; a file has its own H and D]
     #[arg(long, value_name = "B,H,T,D")]
     pub shape: Option<Shape>,
-    /// One run-time size to plan for; may be repeated [default: that of the inputs, or 64]
+    /// One run-time size to plan for; may be repeated [default: that of the inputs, or 50 for `length` and 64 for others]
     #[arg(long, value_name = "NAME=N", value_parser = named::<usize>)]
     pub size: Vec<(String, usize)>,
     #[command(flatten)]

@@ -4,7 +4,8 @@ use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use wavefold::{Arrays, Error, Model, Result, internal, read_arrays};
+use wavefold::internal::bad_argument;
+use wavefold::{Arrays, Model, Result, internal, read_arrays};
 use wavefold_ir::join;
 
 use crate::arguments::Inputs;
@@ -18,13 +19,13 @@ impl Inputs {
             let only = arrays.iter().next().filter(|_| arrays.len() == 1).map(|(_, array)| array.clone());
             let array = arrays.remove(name).or(only).ok_or_else(|| {
                 let names = join(arrays.iter().map(|(name, _)| format!("`{name}`")), ", ");
-                Error::Argument(format!(
+                bad_argument(format!(
                     "{}: expected one array, or one named `{name}`, but it holds [{names}]",
                     path.display()
                 ))
             })?;
             if inputs.insert(name, array).is_some() {
-                return Err(Error::Argument(format!("input `{name}` is given twice")));
+                return Err(bad_argument(format!("input `{name}` is given twice")));
             }
         }
         Ok(inputs)
@@ -36,7 +37,7 @@ impl Inputs {
         let is_named =
             |path: &Path| names.iter().any(|name| path.file_stem().is_some_and(|stem| stem == &**name));
         match &self.inputs {
-            Some(path) if is_npy(path) && !is_named(path) => Err(Error::Argument(format!(
+            Some(path) if is_npy(path) && !is_named(path) => Err(bad_argument(format!(
                 "a .npy file does not say which input it is; use `--input NAME={}` with one of `{}`",
                 path.display(),
                 join(names, "`, `")
@@ -69,13 +70,13 @@ impl Destination {
         let names: Vec<_> = names.collect();
         let named = names.iter().find_map(|name| Some((name, text.strip_prefix(name)?.strip_prefix('=')?)));
         match named {
-            Some((name, "")) => return Err(Error::Argument(format!("`--output {name}=` names no file"))),
+            Some((name, "")) => return Err(bad_argument(format!("`--output {name}=` names no file"))),
             Some((name, path)) => return Ok(Self { name: Some(name.clone()), path: path.into() }),
             None => {}
         }
         let path = PathBuf::from(argument);
         if names.len() > 1 && is_npy(&path) {
-            return Err(Error::Argument(format!(
+            return Err(bad_argument(format!(
                 "a .npy file holds one array, and the outputs are `{}`; choose with `--output NAME=FILE`, or write a \
                  .npz file",
                 join(names, "`, `")
@@ -128,7 +129,7 @@ pub fn check_distinct<'a>(
         let Some(file) = identity(path) else { continue };
         if taken.contains(&file) {
             let path = path.display();
-            return Err(Error::Argument(format!(
+            return Err(bad_argument(format!(
                 "`{path}` would be overwritten, but the command also reads or writes it"
             )));
         }

@@ -1,10 +1,11 @@
 //! `wavefold doctor`: what was found, whether it works, and the command for what is missing.
 
+use std::error::Error;
 use std::fmt::Display;
 use std::thread::available_parallelism;
 
 use wavefold::models::{Kind, Stack};
-use wavefold::{Device, Error, Options, Precision, Result};
+use wavefold::{Device, Options, Precision};
 use wavefold_runtime::cpu::Vectors;
 use wavefold_runtime::cuda::{Properties, Survey};
 
@@ -58,13 +59,13 @@ pub fn examine() -> String {
 }
 
 /// Runs a small stack, and compares it with the interpreter.
-fn try_out(device: &Device) -> Result<()> {
+fn try_out(device: &Device) -> Result<(), Box<dyn Error>> {
     let stack = Stack::new(Kind::Lstm, 16, 2);
     let (model, inputs) = (stack.model(&stack.random_weights(1)?)?, stack.random_inputs(2, 5, 2)?);
     let outputs = model.load(device, &Options::new())?.run(&inputs)?;
     match outputs.relative_error(&model.interpret(&inputs)?) {
         error if error <= Precision::F32.tolerance() => Ok(()),
-        error => Err(Error::Device(format!("a test model is off by {error:.1e}"))),
+        error => Err(format!("a test model is off by {error:.1e}").into()),
     }
 }
 

@@ -1,7 +1,8 @@
 //! `wavefold inspect`: what a model takes and returns, or one stage of compiling it.
 
+use wavefold::internal::bad_argument;
 use wavefold::models::{Kind, Stack};
-use wavefold::{Arrays, Dim, Error, Format, Model, Port, Result, Scenario, internal};
+use wavefold::{Arrays, Dim, Model, PictureFormat, Port, Result, Scenario, internal};
 use wavefold_ir::join;
 
 use crate::arguments::{FormatChoice, Inspect, Shape};
@@ -24,15 +25,15 @@ pub fn inspect(arguments: &Inspect) -> Result<String> {
     let scenario = sizes.into_iter().fold(scenario, |scenario, (name, size)| scenario.size(name, size));
     match arguments.format {
         FormatChoice::Text => model.inspect(stage, &scenario),
-        FormatChoice::Svg => model.draw(stage, Format::Svg, &scenario),
-        FormatChoice::Dot => model.draw(stage, Format::Dot, &scenario),
+        FormatChoice::Svg => model.draw(stage, PictureFormat::Svg, &scenario),
+        FormatChoice::Dot => model.draw(stage, PictureFormat::Dot, &scenario),
     }
 }
 
 fn open(Inspect { model: path, shape, compilation, .. }: &Inspect, inputs: &Arrays) -> Result<Model> {
     match path.to_string_lossy().parse::<Kind>() {
         Ok(kind) if !path.is_file() && compilation.import() != Default::default() => {
-            Err(Error::Argument(format!(
+            Err(bad_argument(format!(
                 "`{kind}` is a library cell, and --module, --batch-first and --nonlinearity apply only to state dicts"
             )))
         }
@@ -43,17 +44,17 @@ fn open(Inspect { model: path, shape, compilation, .. }: &Inspect, inputs: &Arra
         }
         Err(_) if !path.exists() => {
             let (path, cells) = (path.display(), join(Kind::ALL, ", "));
-            Err(Error::Argument(format!("`{path}` is neither a file nor a library cell ({cells})")))
+            Err(bad_argument(format!("`{path}` is neither a file nor a library cell ({cells})")))
         }
         _ => {
             let imported = internal::import(&compilation.import().inputs_like(inputs), path)?;
             // A shape that contradicts the file would otherwise be ignored in silence.
             match shape.map(|shape| (shape, imported.hidden_size_and_depth)) {
                 Some((_, None)) => {
-                    Err(Error::Argument("--shape does not apply to an ONNX graph; use --size".into()))
+                    Err(bad_argument("--shape does not apply to an ONNX graph; use --size".into()))
                 }
                 Some((shape, Some((hidden, depth)))) if (hidden, depth) != (shape.hidden, shape.depth) => {
-                    Err(Error::Argument(format!(
+                    Err(bad_argument(format!(
                         "--shape has hidden size {} and depth {}, but the file's are {hidden} and {depth}",
                         shape.hidden, shape.depth
                     )))

@@ -5,9 +5,8 @@ mod sheet;
 pub(crate) mod space;
 
 use std::fmt;
-use std::str::FromStr;
 
-use crate::error::{Error, Result, choose};
+use crate::error::{Error, Result};
 use crate::{Model, Scenario, Stage};
 
 const LONGEST_LINE: usize = 120;
@@ -15,40 +14,35 @@ const LONGEST_LINE: usize = 120;
 /// A file format for pictures. What they show is for people to read, and may change in any release.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub enum Format {
+pub enum PictureFormat {
     /// Scalable Vector Graphics.
     Svg,
     /// Graphviz's language, which `dot -Tsvg` lays out.
     Dot,
 }
 
-impl Format {
-    /// Every format.
-    pub const ALL: &[Self] = &[Self::Svg, Self::Dot];
-}
-
 impl Model {
-    /// A picture of one stage: [`Stage::Schedule`] as [`Format::Svg`] is the iteration space with its
-    /// hyperplanes, and [`Stage::Nests`] as [`Format::Dot`] is the dataflow graph. Any other pair is an error.
+    /// A picture of one stage: [`Stage::Schedule`] as [`PictureFormat::Svg`] is the iteration space with its
+    /// hyperplanes, and [`Stage::Nests`] as [`PictureFormat::Dot`] is the dataflow graph. Any other pair is an error.
     ///
     /// Only the iteration space depends on the scenario, through its sizes. Of a long axis, only the start is drawn.
     ///
     /// ```
     /// use wavefold::models::{Kind, Stack};
-    /// use wavefold::{Format, Scenario, Stage};
+    /// use wavefold::{PictureFormat, Scenario, Stage};
     ///
     /// let stack = Stack::new(Kind::Gru, 32, 3);
     /// let model = stack.model(&stack.random_weights(1)?)?;
-    /// assert!(model.draw(Stage::Schedule, Format::Svg, &Scenario::new().size("length", 10))?.starts_with("<svg"));
+    /// assert!(model.draw(Stage::Schedule, PictureFormat::Svg, &Scenario::new().size("length", 10))?.starts_with("<svg"));
     /// # Ok::<(), wavefold::Error>(())
     /// ```
-    pub fn draw(&self, stage: Stage, format: Format, scenario: &Scenario) -> Result<String> {
+    pub fn draw(&self, stage: Stage, format: PictureFormat, scenario: &Scenario) -> Result<String> {
         match (stage, format) {
-            (Stage::Schedule, Format::Svg) => {
+            (Stage::Schedule, PictureFormat::Svg) => {
                 Ok(space::draw(self.name(), self.schedule(), &self.sizes_in(scenario)?))
             }
-            (Stage::Nests, Format::Dot) => Ok(dataflow::draw(self.name(), self.schedule())),
-            _ => Err(Error::Argument(format!(
+            (Stage::Nests, PictureFormat::Dot) => Ok(dataflow::draw(self.name(), self.schedule())),
+            _ => Err(Error::argument(format!(
                 "the stage `{stage}` cannot be drawn as {format}; `schedule` can as svg, and `nests` as dot"
             ))),
         }
@@ -70,19 +64,11 @@ fn printable(text: &str) -> String {
     line
 }
 
-impl fmt::Display for Format {
+impl fmt::Display for PictureFormat {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Svg => "svg",
             Self::Dot => "dot",
         })
-    }
-}
-
-impl FromStr for Format {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        choose("format", name, Self::ALL)
     }
 }

@@ -2,6 +2,9 @@
 //!
 //! Here a [`Tensor`] may name lists of any depth. Each function returns the trace's mistake at once.
 
+use std::collections::HashSet;
+use std::iter;
+
 use wavefold_ir::program::{Condition, Relation, View};
 use wavefold_ir::{Affine, Extent, Op, Type};
 
@@ -48,7 +51,7 @@ pub(crate) fn input(io: &Io, name: &str, dims: &[Dim], levels: usize) -> Outcome
     check().map(|()| Tensor(handle))
 }
 
-/// The same for a weight or a literal. Its name is numbered if it is taken.
+/// The same for a weight or a literal. If its name is taken, it is numbered from 2 on.
 pub(crate) fn weight(
     name: &str,
     array: Array,
@@ -57,10 +60,9 @@ pub(crate) fn weight(
 ) -> Outcome<Tensor> {
     recorded(|recorder| {
         let dims: Vec<_> = array.shape().iter().copied().map(Dim::Fixed).collect();
-        let (mut name, inputs) = (name.to_owned(), &recorder.program.inputs);
-        while inputs.values().any(|input| input.name == name) {
-            name = format!("{name} {}", inputs.len());
-        }
+        let taken = HashSet::<&str>::from_iter(recorder.program.inputs.values().map(|input| &*input.name));
+        let mut names = iter::once(name.to_owned()).chain((2..).map(|number| format!("{name} {number}")));
+        let name = names.find(|name| !taken.contains(&**name)).expect("the numbers do not end");
         io::declare(recorder, &name, &dims, levels, source(array)).map(Tensor)
     })
 }

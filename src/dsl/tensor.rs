@@ -80,6 +80,8 @@ impl Tensor {
         erf => Op::Unary(Unary::Erf);
         /// Each element rounded down.
         floor => Op::Unary(Unary::Floor);
+        /// The same numbers, through which no gradient passes.
+        detach => Op::Unary(Unary::Detach);
         /// The sum of each row, as a row of width 1.
         row_sum => Op::Reduce(Reduction::Sum);
         /// The largest element of each row, as a row of width 1.

@@ -120,7 +120,7 @@ macro_rules! record {
         }
 
         impl $crate::Value for $name {
-            fn map_handles(&self, replace: &mut dyn FnMut($crate::Handle) -> $crate::Handle) -> Self {
+            fn map_handles(&self, replace: &mut dyn FnMut($crate::internal::Handle) -> $crate::internal::Handle) -> Self {
                 Self { $($field: $crate::Value::map_handles(&self.$field, replace),)+ }
             }
         }

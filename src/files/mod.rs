@@ -21,6 +21,10 @@ use crate::{Array, Arrays, Error, Result};
 const MAX_BYTES: u64 = 16 << 30;
 const MAX_ARRAYS: usize = 16_384;
 const MAX_RANK: usize = 32;
+const OTHER_FORMATS: [&str; 15] = [
+    "csv", "tsv", "txt", "json", "parquet", "arrow", "xlsx", "h5", "hdf5", "mat", "pt", "pth", "pkl", "onnx",
+    "wav",
+];
 
 /// Reads every array of a safetensors or `.npz` file, or the one of a `.npy` file under the file's own name.
 ///
@@ -51,9 +55,15 @@ pub fn read_array(path: impl AsRef<Path>) -> Result<Array> {
 }
 
 /// Writes arrays as f32: in NumPy's format if the path ends in `.npz`, or in `.npy` and there is one array, and
-/// otherwise as safetensors. The file appears whole or not at all.
+/// otherwise as safetensors. A name that promises another format, such as `.csv` or `.pt`, is refused.
+/// The file appears whole or not at all.
 pub fn write_arrays(path: impl AsRef<Path>, arrays: &Arrays) -> Result<()> {
     Pending::of_arrays(path.as_ref(), arrays)?.commit()
+}
+
+/// The same as safetensors, whatever the name.
+pub(crate) fn write_safetensors(path: &Path, arrays: &Arrays) -> Result<()> {
+    Pending::new(path, tensors::encode(arrays).map_err(|problem| Error::file(path, problem))?)?.commit()
 }
 
 fn encode(path: &Path, arrays: &Arrays) -> Result<Vec<u8>, String> {
@@ -64,6 +74,9 @@ fn encode(path: &Path, arrays: &Arrays) -> Result<Vec<u8>, String> {
                 format!("a .npy file holds one array, but {found}; choose one, or write a .npz file")
             })
             .and_then(npy::encode),
+        Some(other) if OTHER_FORMATS.contains(&other) => {
+            Err(format!("wavefold does not write .{other} files; choose .safetensors, .npz or .npy"))
+        }
         _ => tensors::encode(arrays),
     }
 }

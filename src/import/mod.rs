@@ -25,7 +25,7 @@ use crate::{Arrays, Model};
 ///     .open("model.safetensors")?;
 /// # Ok::<(), wavefold::Error>(())
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Import {
     module: Option<String>,
@@ -115,14 +115,14 @@ impl Import {
 
     fn refuse_state_dict_options(&self) -> Result<(), String> {
         let options = [
-            ("--module", self.module.is_some()),
-            ("--batch-first", self.batch_first),
-            ("--nonlinearity", self.nonlinearity.is_some()),
+            ("module", self.module.is_some()),
+            ("batch first", self.batch_first),
+            ("nonlinearity", self.nonlinearity.is_some()),
             ("ragged", self.ragged),
         ];
         match options.into_iter().find(|&(_, is_set)| is_set) {
             Some((option, _)) => {
-                Err(format!("`{option}` applies only to state dicts, and this is an ONNX graph"))
+                Err(format!("the option `{option}` applies only to state dicts, and this is an ONNX graph"))
             }
             None => Ok(()),
         }

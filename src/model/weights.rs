@@ -31,8 +31,8 @@ impl Keys {
 }
 
 impl Model {
-    /// The weights, named and shaped as [`Io::weight`](crate::Io::weight) got them.
-    /// To save those of the library's stacks, pass them through [`state_dict`](Self::state_dict).
+    /// The weights, named and shaped as [`Io::weight`](crate::Io::weight) got them, or as
+    /// [`Stack::layers`](crate::models::Stack::layers) describes. To save them, use [`state_dict`](Self::state_dict).
     pub fn weights(&self) -> Arrays {
         let inputs = self.program.inputs.iter();
         inputs.filter_map(|(id, input)| Some((&input.name, self.parameter(id)?.clone()))).collect()
@@ -47,8 +47,7 @@ impl Model {
         Ok(Self { sources: Arc::new(sources), ..self.clone() })
     }
 
-    /// Gives PyTorch's names and layout to arrays that are like the [`weights`](Self::weights), or like their
-    /// gradients `NAME.grad`. Other arrays are left out.
+    /// The [`weights`](Self::weights), with PyTorch's names and layout.
     ///
     /// That changes the weights of the library's stacks, and of a model opened from a state dict, which get the keys
     /// that its file had. All other weights stay as they are.
@@ -60,12 +59,18 @@ impl Model {
     /// let given = stack.random_weights(1)?;
     /// let model = stack.model(&given)?;
     /// assert_eq!(model.weights()["weight_hh"].shape(), [3, 32, 96]);
-    /// assert_eq!(model.state_dict(&model.weights())?, given);
+    /// assert_eq!(model.state_dict()?, given);
     /// let other = stack.model(&stack.random_weights(2)?)?;
     /// assert_eq!(other.with_state_dict(&given)?.weights(), model.weights());
     /// # Ok::<(), wavefold::Error>(())
     /// ```
-    pub fn state_dict(&self, arrays: &Arrays) -> Result<Arrays> {
+    pub fn state_dict(&self) -> Result<Arrays> {
+        self.to_state_dict(&self.weights())
+    }
+
+    /// Does as [`state_dict`](Self::state_dict) to arrays that are like the weights, or like their gradients
+    /// `NAME.grad`. Other arrays are left out.
+    pub fn to_state_dict(&self, arrays: &Arrays) -> Result<Arrays> {
         let (weights, mut dict) = (self.weights(), Arrays::new());
         for (name, array) in arrays.iter() {
             let (weight, suffix) = match name.strip_suffix(GRADIENT_SUFFIX) {
@@ -74,7 +79,7 @@ impl Model {
             };
             let Some(own) = weights.get(weight) else {
                 if self.keys.iter().any(|keys| keys.keys.iter().any(|key| key == weight)) {
-                    return Err(Error::Weights(format!(
+                    return Err(Error::weights(format!(
                         "`{name}` is of a state dict already, and not like the model's weights"
                     )));
                 }
@@ -87,7 +92,7 @@ impl Model {
             };
             for (key, part) in parts {
                 if dict.insert(format!("{key}{suffix}"), part).is_some() {
-                    return Err(Error::Weights(format!("two weights would be saved as `{key}`; rename one")));
+                    return Err(Error::weights(format!("two weights would be saved as `{key}`; rename one")));
                 }
             }
         }
@@ -96,23 +101,28 @@ impl Model {
 
     /// The same model with all its weights from such a [`state_dict`](Self::state_dict).
     pub fn with_state_dict(&self, dict: &Arrays) -> Result<Self> {
-        let (mut weights, own) = (self.weights(), self.state_dict(&self.weights())?);
+        let own = self.state_dict()?;
         if let Some((name, _)) = dict.iter().find(|(name, _)| own.get(name).is_none()) {
-            return Err(Error::Weights(format!("unknown weight `{name}` in the state dict")));
+            return Err(Error::weights(format!("unknown weight `{name}` in the state dict")));
         }
         for (name, own) in own.iter() {
             let given =
-                dict.get(name).ok_or_else(|| Error::Weights(format!("the state dict lacks `{name}`")))?;
+                dict.get(name).ok_or_else(|| Error::weights(format!("the state dict lacks `{name}`")))?;
             check_shape(name, given.shape(), own.shape())?;
         }
-        for (name, weight) in self.weights().iter() {
+        self.with_weights(&self.gather(&self.weights(), |key| &dict[key])?)
+    }
+
+    /// Undoes [`to_state_dict`](Self::to_state_dict): arrays like some of the weights, from parts that have been checked.
+    pub(crate) fn gather<'d>(&self, weights: &Arrays, part: impl Fn(&str) -> &'d Array) -> Result<Arrays> {
+        let gathered = weights.iter().map(|(name, weight)| {
             let data = match self.keys.iter().find(|keys| keys.weight == name) {
-                Some(keys) => keys.keys.iter().flat_map(|key| dict[key].transposed().into_data()).collect(),
-                None => dict[name].data().to_vec(),
+                Some(keys) => keys.keys.iter().flat_map(|key| part(key).transposed().into_data()).collect(),
+                None => part(name).data().to_vec(),
             };
-            weights.insert(name, Array::new(weight.shape(), data)?);
-        }
-        self.with_weights(&weights)
+            Ok((name, Array::new(weight.shape(), data)?))
+        });
+        gathered.collect()
     }
 
     /// The same model, with other keys in its state dict.
@@ -128,7 +138,7 @@ impl Model {
         let Some((id, weight)) = named.and_then(|(id, _)| Some((id, self.parameter(id)?))) else {
             let names = quoted(self.weights().iter().map(|(name, _)| name));
             let has = if names.is_empty() { "none" } else { &names };
-            return Err(Error::Weights(format!("unknown weight `{name}`; the model has {has}")));
+            return Err(Error::weights(format!("unknown weight `{name}`; the model has {has}")));
         };
         check_shape(name, shape, weight.shape()).map(|()| id)
     }
@@ -137,7 +147,7 @@ impl Model {
 /// Refuses a weight of another shape.
 pub(crate) fn check_shape(name: &str, got: &[usize], wanted: &[usize]) -> Result<()> {
     if got != wanted {
-        return Err(Error::Weights(format!("weight `{name}` has shape {got:?}, but must be {wanted:?}")));
+        return Err(Error::weights(format!("weight `{name}` has shape {got:?}, but must be {wanted:?}")));
     }
     Ok(())
 }

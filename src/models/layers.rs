@@ -37,6 +37,10 @@ impl Stack {
     /// In the model's [`state_dict`](crate::Model::state_dict) their names follow `module` and a dot, as in PyTorch.
     /// `weights` is such a state dict, or else is what [`model`](Self::model) takes.
     ///
+    /// Among the model's [`weights`](crate::Model::weights), each matrix is transposed. If all layers run the same way and
+    /// take inputs of one width, they share an array, such as `weight_hh` of `[depth, hidden, gates]`. Otherwise each has
+    /// its own, such as `weight_hh_l0`.
+    ///
     /// ```
     /// use wavefold::models::{Kind, Stack};
     /// use wavefold::{Array, List, Model, Tensor, dims};
@@ -49,7 +53,7 @@ impl Stack {
     ///     let head: Tensor = io.weight("head", &Array::zeros([32, 5]));
     ///     io.output("scores", outputs.map(|hs| hs.last().matmul(head)));
     /// })?;
-    /// assert_eq!(model.state_dict(&model.weights())?["rnn.weight_ih_l0"], weights["weight_ih_l0"]);
+    /// assert_eq!(model.state_dict()?["rnn.weight_ih_l0"], weights["weight_ih_l0"]);
     /// # Ok::<(), wavefold::Error>(())
     /// ```
     #[track_caller]

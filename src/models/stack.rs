@@ -115,14 +115,14 @@ impl Stack {
         let parameters = self.parameters()?;
         for (name, parameter) in &parameters {
             let missing =
-                || Error::Weights(format!("missing weight `{name}` of shape {:?}", parameter.shape));
+                || Error::weights(format!("missing weight `{name}` of shape {:?}", parameter.shape));
             parameter.check(name, weights.get(name).ok_or_else(missing)?)?;
         }
         if let Some((name, _)) =
             weights.iter().find(|(name, _)| parameters.iter().all(|(known, _)| known != name))
         {
             let Self { kind, depth, .. } = self;
-            return Err(Error::Weights(format!("`{name}` is not a weight of {kind} with depth {depth}")));
+            return Err(Error::weights(format!("`{name}` is not a weight of {kind} with depth {depth}")));
         }
         Ok(())
     }
@@ -215,7 +215,7 @@ impl Stack {
             }
             None => return Ok(()),
         };
-        Err(Error::Argument(problem))
+        Err(Error::argument(problem))
     }
 }
 
@@ -224,7 +224,7 @@ fn random(arrays: Vec<(String, Vec<usize>, Range<f32>)>, seed: u64) -> Result<Ar
     let total = arrays.iter().map(|(_, shape, _)| element_count(shape)).fold(0, usize::saturating_add);
     if total > MAX_RANDOM_ELEMENTS {
         let limit = MAX_RANDOM_ELEMENTS.ilog2();
-        return Err(Error::Argument(format!(
+        return Err(Error::argument(format!(
             "these sizes need more than the limit of 2^{limit} random numbers"
         )));
     }

@@ -61,7 +61,7 @@ impl Subject<'_> {
         let sizes = model.bind(inputs.iter().map(|(name, array)| (name, array.shape())))?;
         if let Some((empty, _)) = sizes.iter().find(|(_, size)| **size == 0) {
             let name = &model.program().sizes[empty];
-            return Err(Error::Input(format!("`{name}` is 0, so the call has no work to report on")));
+            return Err(Error::input(format!("`{name}` is 0, so the call has no work to report on")));
         }
         let outputs = runner.run(inputs)?;
         let code = if device.is_gpu() {

@@ -196,7 +196,7 @@ impl DeviceArrays {
     pub fn feed(&mut self, input: &str, outputs: &mut Self, output: &str) -> Result<()> {
         let Some(array) = outputs.remove(output) else {
             let names = quoted(outputs.iter().map(|(name, _)| name));
-            return Err(Error::Argument(format!("there is no array `{output}` among [{names}]")));
+            return Err(Error::argument(format!("there is no array `{output}` among [{names}]")));
         };
         if let Some(replaced) = self.insert(input, array) {
             outputs.spare.insert(output.into(), replaced);

@@ -49,7 +49,7 @@ pub struct KernelProfile {
 }
 
 /// What a kernel takes of a multiprocessor.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct KernelResources {
     /// Registers per thread.
@@ -88,7 +88,8 @@ impl Profile {
         with_role.fold(0.0, |sum, kernel| sum + self.share_of(kernel))
     }
 
-    /// The profile as a JSON object whose keys are the fields' names, and `peak_bytes`.
+    /// The profile as a JSON object whose keys are the fields' names, and `peak_bytes`. Each kernel also has
+    /// `share` and `mean_ms`, and the fields of its resources in place of those.
     pub fn to_json(&self) -> String {
         let kernels = self.kernels.iter().map(|kernel| {
             json!({
@@ -100,10 +101,10 @@ impl Profile {
                 "mean_ms": kernel.mean_ms(),
                 "min_ms": kernel.min_ms,
                 "max_ms": kernel.max_ms,
-                "registers": kernel.resources.map(|used| used.registers),
-                "spilled_bytes": kernel.resources.map(|used| used.spilled_bytes),
-                "shared_bytes": kernel.resources.map(|used| used.shared_bytes),
-                "occupancy": kernel.resources.map(|used| used.occupancy),
+                "registers": kernel.resources.as_ref().map(|used| used.registers),
+                "spilled_bytes": kernel.resources.as_ref().map(|used| used.spilled_bytes),
+                "shared_bytes": kernel.resources.as_ref().map(|used| used.shared_bytes),
+                "occupancy": kernel.resources.as_ref().map(|used| used.occupancy),
             })
         });
         let profile = json!({
@@ -129,7 +130,7 @@ impl Profile {
         let mut row = vec![kernel.name.clone(), percent(self.share_of(kernel))];
         row.extend([format!("{:.4}", kernel.total_ms), kernel.calls.to_string()]);
         row.extend([kernel.mean_ms(), kernel.min_ms, kernel.max_ms].map(|ms| format!("{ms:.4}")));
-        row.extend(match kernel.resources {
+        row.extend(match &kernel.resources {
             Some(used) => [
                 used.registers.to_string(),
                 bytes(used.spilled_bytes),

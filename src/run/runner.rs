@@ -114,14 +114,14 @@ impl Runner {
     /// input named first in each of `carries` takes the value of the output named second.
     pub fn stream(&self, inputs: &Arrays, carries: &[(&str, &str)]) -> Result<Stream> {
         let Engine::Cpu(cpu) = &self.engine else {
-            return Err(Error::Argument(
+            return Err(Error::argument(
                 "a stream runs on the CPU; load the model on `Device::cpu()`, or use `run_on_device`".into(),
             ));
         };
         let sizes = self.sizes_of(inputs)?;
         if let Some((empty, _)) = sizes.iter().find(|(_, size)| **size == 0) {
             let name = &self.model.program().sizes[empty];
-            return Err(Error::Input(format!("a stream needs `{name}` to be at least 1")));
+            return Err(Error::input(format!("a stream needs `{name}` to be at least 1")));
         }
         cpu.stream(&sizes, inputs, carries)
     }
@@ -135,7 +135,7 @@ impl Runner {
     }
 
     /// Compiles and loads the kernels for inputs of these shapes, so that the first call need not.
-    /// On a GPU, the same kernels serve every length.
+    /// On a GPU, the same kernels serve every length of a scanned list.
     pub fn prepare(&mut self, inputs: &Arrays) -> Result<()> {
         let sizes = self.sizes_of(inputs)?;
         match self.engine_for(&sizes)? {
@@ -216,7 +216,7 @@ impl Runner {
 
     fn check_device(&self, role: &str, arrays: &DeviceArrays) -> Result<()> {
         match arrays.iter().find(|(_, array)| !array.is_on(&self.device)) {
-            Some((name, _)) => Err(Error::Input(format!(
+            Some((name, _)) => Err(Error::input(format!(
                 "{role} `{name}` is on another device; upload it with the `Device` that the model was loaded on"
             ))),
             None => Ok(()),
@@ -261,7 +261,7 @@ impl Runner {
                 "the CPU runs the schedule itself; `Model::inspect` shows a GPU's plan and CUDA"
             }
         };
-        Err(Error::Argument(problem.into()))
+        Err(Error::argument(problem.into()))
     }
 }
 

@@ -69,7 +69,7 @@ fn carry(model: &Model, sizes: &Sizes, input: &str, output: &str) -> Result<(Inp
     let [wanted, given] = [program.inputs[to].value, program.outputs[from].value]
         .map(|value| program.ty(value).dimensions(sizes));
     if wanted != given {
-        return Err(Error::Argument(format!(
+        return Err(Error::argument(format!(
             "output `{output}` of shape {given:?} cannot be carried to input `{input}` of shape {wanted:?}"
         )));
     }
@@ -80,14 +80,14 @@ fn input_named(model: &Model, name: &str) -> Result<InputId> {
     let inputs = || model.program().inputs.iter().filter(|(_, input)| !input.is_weight);
     let names = inputs().map(|(_, input)| &input.name);
     let found = inputs().find_map(|(id, input)| (input.name == name).then_some(id));
-    found.ok_or_else(|| Error::Argument(format!("there is no input `{name}` among [{}]", quoted(names))))
+    found.ok_or_else(|| Error::argument(format!("there is no input `{name}` among [{}]", quoted(names))))
 }
 
 fn output_named(model: &Model, name: &str) -> Result<OutputId> {
     let outputs = &model.program().outputs;
     let names = outputs.values().map(|output| &output.name);
     let found = outputs.iter().find_map(|(id, output)| (output.name == name).then_some(id));
-    found.ok_or_else(|| Error::Argument(format!("there is no output `{name}` among [{}]", quoted(names))))
+    found.ok_or_else(|| Error::argument(format!("there is no output `{name}` among [{}]", quoted(names))))
 }
 
 impl fmt::Debug for Stream {

@@ -37,7 +37,7 @@ pub struct TuningTrial {
 }
 
 /// How far [`Runner::tune`] has come. `Display` gives it as a line of text.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TuningProgress<'a> {
     /// The number of plans to try.
@@ -134,7 +134,7 @@ impl Contest<'_> {
         };
         let (error, tolerance) = (difference(&outputs, reference), gpu.precision.tolerance());
         if error > tolerance {
-            return Err(Error::Device(format!(
+            return Err(Error::device(format!(
                 "its outputs differ from the first plan's by {error:.1e}, beyond {tolerance:.0e}"
             )));
         }

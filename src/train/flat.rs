@@ -45,17 +45,17 @@ impl Flat {
         }
         if end > MAX_ELEMENTS {
             let limit = MAX_ELEMENTS.ilog2();
-            return Err(Error::Argument(format!("{end} numbers to train are beyond the limit of 2^{limit}")));
+            return Err(Error::argument(format!("{end} numbers to train are beyond the limit of 2^{limit}")));
         }
         let width = end.isqrt().next_power_of_two().max(ALIGNMENT);
         Ok(Self { slots, shape: [end.div_ceil(width), width] })
     }
 
-    /// From the arrays whose names are those of the weights and then `suffix`, which have been checked.
-    pub fn join(&self, arrays: &Arrays, suffix: &str) -> Result<Array> {
+    /// From arrays that are like the weights.
+    pub fn join(&self, arrays: &Arrays) -> Result<Array> {
         let mut flat = Array::try_zeros(self.shape.into())?;
         for slot in &self.slots {
-            let data = arrays[&format!("{}{suffix}", slot.name)].data();
+            let data = arrays[&slot.name].data();
             flat.data_mut()[slot.start..][..element_count(&slot.shape)].copy_from_slice(data);
         }
         Ok(flat)

@@ -1,8 +1,8 @@
 //! Training: a model's gradient and an optimiser's update, run in turn on one device.
 
-mod checkpoint;
 mod flat;
 mod optimizer;
+mod saving;
 mod update;
 
 use std::fmt;
@@ -25,7 +25,7 @@ use crate::{
 
 /// A model being trained on a device, where its weights and the optimiser's state stay, in f32.
 ///
-/// A step whose gradient is not finite is skipped and [counted](Progress::skipped_steps). In
+/// A step whose gradient is not finite is skipped and [counted](TrainingProgress::skipped_steps). In
 /// [`Precision::F16`] the loss is scaled, by a factor that such a step halves, so a few of them are to be expected.
 ///
 /// ```
@@ -66,9 +66,9 @@ pub struct Trainer {
 }
 
 /// Where training stands after a step.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct Progress {
+pub struct TrainingProgress {
     /// The latest step's loss, before its update. NaN until there has been one, as is the norm.
     pub loss: f32,
     /// The L2 norm of that step's gradients, before clipping. If it is not finite, the step was skipped.
@@ -94,20 +94,22 @@ impl Trainer {
         optimizer.check()?;
         if gradient.is_seeded || !gradient.inputs.is_empty() {
             let problem = "a trainer needs `Gradient::of_loss`, and no gradients of inputs; `Model::gradient` gives others";
-            return Err(Error::Argument(problem.into()));
+            return Err(Error::argument(problem.into()));
         }
+        // What could not be saved is refused now, rather than after the training.
+        model.state_dict()?;
         let derived = model.gradient(&Gradient { is_seeded: true, ..gradient.clone() })?;
         let loss = model.outputs().into_iter().find(|port| port.name == gradient.outputs[0]);
         let loss = loss.expect("the gradient has found it");
         if loss.dims.iter().any(|dim| *dim != Dim::Fixed(1)) {
-            return Err(Error::Argument(format!("a loss must be one number, but it is `{loss}`; sum it")));
+            return Err(Error::argument(format!("a loss must be one number, but it is `{loss}`; sum it")));
         }
         let (flat, is_scaled) =
             (Flat::new(&derived, gradient.weights.as_deref())?, options.precision == Precision::F16);
         let update = update::model(optimizer, flat.shape, is_scaled)?;
 
         let mut state = Arrays::from([
-            (WEIGHTS, flat.join(&model.weights(), "")?),
+            (WEIGHTS, flat.join(&model.weights())?),
             (LEARNING_RATE, number(optimizer.learning_rate)),
             (LOSS_SCALE, number(if is_scaled { FIRST_SCALE } else { 1.0 })),
             (SEED, number(first_seed(0))),
@@ -143,7 +145,7 @@ impl Trainer {
     }
 
     /// Trains on one batch: uploads it, takes a step, and waits for the result.
-    pub fn step(&mut self, inputs: &Arrays) -> Result<Progress> {
+    pub fn step(&mut self, inputs: &Arrays) -> Result<TrainingProgress> {
         let (inputs, mut outputs) = (self.device.upload(inputs)?, std::mem::take(&mut self.outputs));
         self.step_on_device(&inputs, &mut outputs)?;
         self.outputs = outputs;
@@ -177,11 +179,11 @@ impl Trainer {
     }
 
     /// Waits for the steps that have been started, and says how the last went.
-    pub fn progress(&self) -> Result<Progress> {
+    pub fn progress(&self) -> Result<TrainingProgress> {
         self.runner.finish()?;
         let read = |array: &DeviceArray| array.download().map(|array| array.data()[0]);
         let reported = |name| self.report.get(name).filter(|_| self.has_stepped).map_or(Ok(f32::NAN), read);
-        Ok(Progress {
+        Ok(TrainingProgress {
             loss: reported(LOSS)?,
             gradient_norm: reported(NORM)?,
             steps: self.steps,
@@ -217,7 +219,7 @@ impl Trainer {
         let scale_name = format!("{}{GRADIENT_SUFFIX}", self.loss.name);
         if all.insert(&scale_name, self.array(LOSS_SCALE).part(0, &vec![1; self.loss.dims.len()])?).is_some()
         {
-            return Err(Error::Input(format!("unknown input `{scale_name}`; the trainer sets that itself")));
+            return Err(Error::input(format!("unknown input `{scale_name}`; the trainer sets that itself")));
         }
         // A GPU then writes the gradients in their places, and nothing is left to copy.
         for slot in &self.flat.slots {

@@ -88,7 +88,7 @@ impl Optimizer {
             _ => "",
         };
         if !misplaced.is_empty() {
-            return Err(Error::Argument(misplaced.into()));
+            return Err(Error::argument(misplaced.into()));
         }
         let fractions = self.betas.into_iter().flatten().map(|beta| ("a beta", beta));
         for (what, value) in fractions.chain(self.momentum.map(|momentum| ("the momentum", momentum))) {
@@ -163,5 +163,5 @@ fn check_amount(what: &str, value: f32) -> Result<()> {
 }
 
 fn require(what: &str, value: f32, holds: bool, rule: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::Argument(format!("{what} must be {rule}, but is {value}"))) }
+    if holds { Ok(()) } else { Err(Error::argument(format!("{what} must be {rule}, but is {value}"))) }
 }

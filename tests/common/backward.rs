@@ -69,7 +69,7 @@ pub fn checkpointed() -> impl Iterator<Item = Trial> {
     ];
     stacks.into_iter().map(|(stack, precision, strategy)| {
         let trial = Trial::of_stack(&stack, 11, 23).precision(precision).strategy(strategy);
-        trial.gradient_with(|all| all.checkpoint("length")).unwrap()
+        trial.gradient_with(|all| all.checkpoint_over("length")).unwrap()
     })
 }
 

@@ -46,7 +46,7 @@ pub fn gradients_are_pytorchs(
     let given = model.inputs().into_iter().map(|port| port.name).filter(|name| name != "lengths");
     let model = model.gradient(&Gradient::of_outputs(outputs).inputs(given))?;
     let mut results = run(&model, &inputs)?;
-    model.state_dict(&results)?.iter().for_each(|(name, array)| _ = results.insert(name, array.clone()));
+    model.to_state_dict(&results)?.iter().for_each(|(name, array)| _ = results.insert(name, array.clone()));
     compare(module, &results, &under(&case, "out"), TOLERANCE)
 }
 
@@ -113,7 +113,7 @@ pub fn steps_are_pytorchs(run: &str, device: &Device, precision: Precision, tole
         let got = got.map(|(name, number)| (name, Array::from_fn([], |_| number)));
         compare(&format!("step {step}"), &got.into(), &of_run(run, &format!("{step}/out")), tolerance)?;
     }
-    compare("the end", &model.state_dict(&weights(&trainer))?, &of_run(run, "after"), tolerance)
+    compare("the end", &model.to_state_dict(&weights(&trainer))?, &of_run(run, "after"), tolerance)
 }
 
 /// Also shows that steps which are only queued give the same bits as those that are waited for.
@@ -136,7 +136,7 @@ pub fn resuming_changes_nothing(device: &Device, precision: Precision) {
     let mut outputs = DeviceArrays::new();
     batches.iter().for_each(|batch| resumed.step_on_device(batch, &mut outputs).unwrap());
     let progress = resumed.progress().unwrap();
-    assert_eq!((progress, progress.steps), (whole.progress().unwrap(), 12));
+    assert_eq!((&progress, progress.steps), (&whole.progress().unwrap(), 12));
     assert_eq!(
         outputs.download().unwrap(),
         Arrays::from([("loss", Array::new([1], [progress.loss]).unwrap())])

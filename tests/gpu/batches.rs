@@ -19,7 +19,7 @@ fn streams_like_plain_calls(loaded: &mut Loaded, batches: &[Arrays]) -> Outcome<
     for (position, (inputs, streamed)) in batches.iter().zip(streamed).enumerate() {
         match (streamed, loaded.runner.run(inputs)) {
             (Ok(streamed), Ok(plain)) if streamed == plain && bits(&streamed).eq(bits(&plain)) => {}
-            (Err(Error::OutOfMemory(_)), Err(Error::OutOfMemory(_))) => failed.push(position),
+            (Err(Error::OutOfMemory { .. }), Err(Error::OutOfMemory { .. })) => failed.push(position),
             (Err(streamed), Err(plain)) if streamed.to_string() == plain.to_string() => failed.push(position),
             (streamed, plain) => return Err(format!("batch {position}: {streamed:?}, not {plain:?}").into()),
         }

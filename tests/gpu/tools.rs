@@ -45,7 +45,9 @@ fn gpu_tools_running_out_of_memory_says_how_much_and_leaves_the_device_usable() 
     for strategy in [Strategy::Resident, Strategy::Stepped] {
         let mut runner = model.load(&device, &Options::new().strategy(strategy)).unwrap();
         let before = runner.run(&small).unwrap();
-        let Err(Error::OutOfMemory(message)) = runner.run(&huge) else { panic!("it is not out of memory") };
+        let Err(Error::OutOfMemory { problem: message, .. }) = runner.run(&huge) else {
+            panic!("it is not out of memory")
+        };
         let needed = format!("no room for {} more bytes", length * 8 * 64 * 4);
         assert!(message.contains(&needed) && message.contains("are free"), "{message}");
         assert_eq!(runner.run(&small).unwrap(), before);

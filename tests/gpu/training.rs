@@ -34,14 +34,13 @@ fn training(name: &str, stack: &Stack) -> Trial {
 
 fn matches_cudnn_and_repeats(trial: &Trial) -> Outcome {
     let Trial { model, inputs, precision, .. } = trial;
-    let job =
-        Job { weights: model.state_dict(&model.weights())?, inputs: inputs.clone(), precision: *precision };
+    let job = Job { weights: model.state_dict()?, inputs: inputs.clone(), precision: *precision };
     let rnn = job.load(&Cudnn::new(&Gpu::open(0)?)?, Algorithm::Standard)?.ok_or("cuDNN refused it")?;
     let theirs = job.download(&rnn)?;
 
     let mut loaded = Loaded::new(trial)?;
     let ours = loaded.run(inputs)?;
-    let of_weights = model.state_dict(&ours)?;
+    let of_weights = model.to_state_dict(&ours)?;
     let errors = theirs.iter().map(|(name, wanted)| {
         (
             name,

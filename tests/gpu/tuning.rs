@@ -20,8 +20,8 @@ fn gpu_tuning_keeps_the_fastest_plan_gives_right_values_and_is_remembered() -> O
     let mut first = Loaded::new(&trial)?;
     let (untuned, mut steps) = (first.runner.inspect(Stage::Cuda)?, Vec::new());
     let tuning = first.runner.tune(&trial.inputs, |progress| {
-        say(progress);
         steps.push(progress.trials.len());
+        say(progress);
     })?;
     assert!(!tuning.is_remembered && tuning.trials.len() > 1);
     assert!(steps.into_iter().eq(0..=tuning.trials.len()));

@@ -94,7 +94,10 @@ pub fn run(machine: &Machine, mut steps: Vec<Step>, out: &Path) -> Result<Vec<St
     for (step, case) in steps.iter().zip(built) {
         case.map_or_else(|error| fail(step, error), |case| cases.push(case));
     }
-    let (prepared, peers) = with_peers(machine, &cases, || {
+    let family = |case: &Case| [case.step.shape[0], case.step.shape[1]];
+    let compile = |cudnn: &Cudnn, case: &Case| case.job.compile(cudnn);
+    let time = |cudnn: &Cudnn, case: &Case| guarded(|| Ok(case.job.time(cudnn, case.step, RULES)?));
+    let (prepared, peers) = beside(machine.gpu.as_ref(), &cases, family, compile, time, || {
         let prepared: Vec<_> =
             cases.par_iter().with_max_len(1).map(|case| guarded(|| case.prepare(machine))).collect();
         progress("interpreted and compiled");
@@ -113,23 +116,6 @@ pub fn run(machine: &Machine, mut steps: Vec<Step>, out: &Path) -> Result<Vec<St
     progress("checked and timed");
     report::write(&folder, &conditions, &rows)?;
     Ok(failures)
-}
-
-/// Does `host_work` while cuDNN compiles, and then times cuDNN on each case. The CPU has no peer.
-fn with_peers<T>(
-    machine: &Machine,
-    cases: &[Case],
-    host_work: impl FnOnce() -> T,
-) -> Result<(T, Vec<Option<Result<Peer>>>)> {
-    let Some(gpu) = &machine.gpu else { return Ok((host_work(), cases.iter().map(|_| None).collect())) };
-    // Depths of one shape share the kernel that cuDNN's dynamic algorithm compiles.
-    let families: Vec<_> = cases.chunk_by(|a, b| a.step.shape[..3] == b.step.shape[..3]).collect();
-    let time = |cudnn: &Cudnn, family: &&[Case]| -> Vec<_> {
-        family.iter().map(|case| Some(guarded(|| Ok(case.job.time(cudnn, case.step, RULES)?)))).collect()
-    };
-    let (result, timed) =
-        beside(gpu, &families, |cudnn, family| family[0].job.compile(cudnn), time, host_work);
-    Ok((result, timed.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect()))
 }
 
 impl<'s> Case<'s> {
@@ -190,7 +176,7 @@ impl<'s> Case<'s> {
 
     /// The results of a call, with the weights' gradients named and laid out as cuDNN's are.
     fn under_pytorch_names(&self, mut results: Arrays) -> Result<Arrays> {
-        let gradients = self.model.state_dict(&results)?;
+        let gradients = self.model.to_state_dict(&results)?;
         self.model.weights().iter().for_each(|(name, _)| _ = results.remove(&format!("{name}.grad")));
         gradients.iter().for_each(|(name, array)| _ = results.insert(name, array.clone()));
         Ok(results)

@@ -37,6 +37,8 @@ pub enum Unary {
     Log1p,
     Erf,
     Floor,
+    /// The element itself, through which no gradient passes. Only a Program has it.
+    Detach,
 }
 
 impl Unary {
@@ -55,6 +57,7 @@ impl Unary {
             Self::Log1p => x.ln_1p(),
             Self::Erf => libm::erf(x),
             Self::Floor => x.floor(),
+            Self::Detach => x,
         }
     }
 }

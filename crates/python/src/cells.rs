@@ -3,8 +3,8 @@
 //! The program takes the sequences, then each layer's carries, rows and weights as its operations name them, and
 //! last a seed if it has dropout. It returns each layer's carries, and then the top layer's sequences.
 
-use wavefold::internal::{Interface, Part};
-use wavefold::{Array, Dim, Error, IntTensor, Io, List, Model, Result, Seed, Tensor, dims};
+use wavefold::internal::{Interface, Part, bad_argument};
+use wavefold::{Array, Dim, IntTensor, Io, List, Model, Result, Seed, Tensor, dims};
 
 /// A name, the positions of earlier operations, some sizes and a number.
 type Operation = (String, Vec<usize>, Vec<usize>, f32);
@@ -17,15 +17,25 @@ type Tensors = Vec<Tensor>;
 type Given = (Tensors, Tensors);
 
 pub fn interface(layers: &[Layer]) -> Result<Interface> {
+    if layers.is_empty() || !layers.iter().all(refers_to_itself) {
+        return Err(bad_argument("a program's description is damaged".into()));
+    }
     let (mut inputs, mut outputs, mut unknown) = (Vec::new(), Vec::new(), None);
     let model = Model::trace(|io| {
         let mut tracer = Tracer { io, inputs: &mut inputs, outputs: &mut outputs, unknown: &mut unknown };
         tracer.define(layers);
     });
     match unknown {
-        Some(name) => Err(Error::Argument(format!("unknown operation `{name}`"))),
+        Some(name) => Err(bad_argument(format!("unknown operation `{name}`"))),
         None => Interface::new(model?.with_name("scan"), inputs, outputs),
     }
+}
+
+/// Whether each position is that of an earlier operation.
+fn refers_to_itself((operations, carries, results): &Layer) -> bool {
+    let are_below = |positions: &[usize], end| positions.iter().all(|&at| at < end);
+    operations.iter().enumerate().all(|(at, (_, args, ..))| are_below(args, at))
+        && [carries, results].iter().all(|positions| are_below(positions, operations.len()))
 }
 
 struct Tracer<'a> {
@@ -157,8 +167,8 @@ impl Tracer<'_> {
                     "carry" => leaves[1].next(),
                     "row" => leaves[2].next(),
                     "weight" | "transposed" => leaves[3].next(),
-                    "dropout" => seed.map(|seed| {
-                        values[args[0]].dropout(*number, seed.at(step[0]).at(values.len() as i32))
+                    "dropout" => seed.zip(args.first()).map(|(seed, &arg)| {
+                        values[arg].dropout(*number, seed.at(step[0]).at(values.len() as i32))
                     }),
                     _ => apply(operation, &values),
                 };
@@ -176,7 +186,7 @@ impl Tracer<'_> {
 
 /// Booleans are 0 or 1.
 fn apply((name, args, sizes, number): &Operation, values: &[Tensor]) -> Option<Tensor> {
-    let args = args.iter().map(|&at| values.get(at).copied()).collect::<Option<Tensors>>()?;
+    let args = Tensors::from_iter(args.iter().map(|&at| values[at]));
     Some(match (&**name, &args[..], &sizes[..]) {
         ("constant", [], _) => Tensor::full(sizes.clone(), *number),
         ("neg", &[x], []) => -x,
@@ -191,6 +201,7 @@ fn apply((name, args, sizes, number): &Operation, values: &[Tensor]) -> Option<T
         ("rsqrt", [x], []) => x.rsqrt(),
         ("erf", [x], []) => x.erf(),
         ("floor", [x], []) => x.floor(),
+        ("detach", [x], []) => x.detach(),
         ("sum", [x], []) => x.row_sum(),
         ("mean", [x], []) => x.row_mean(),
         ("amax", [x], []) => x.row_max(),

@@ -6,8 +6,8 @@ use std::sync::{Mutex, PoisonError};
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
-use wavefold::internal::DeviceChoice;
-use wavefold::{Array, Arrays, Error, Import, Model, Options, Port};
+use wavefold::internal::{DeviceChoice, bad_argument};
+use wavefold::{Array, Arrays, Import, Model, Options, Port};
 
 use crate::{Length, detached, exception, lengths};
 
@@ -36,9 +36,8 @@ impl Runner {
         let example = arrays(py, example)?;
         detached(py, || {
             let choice = device.parse::<DeviceChoice>();
-            let device = choice
-                .map_err(|hint| Error::Argument(format!("unknown device `{device}`; {hint}")))?
-                .open()?;
+            let device =
+                choice.map_err(|hint| bad_argument(format!("unknown device `{device}`; {hint}")))?.open()?;
             let options = Options::new().precision(precision.parse()?).threads(threads);
             let import = module.into_iter().fold(Import::new(), Import::module).batch_first(batch_first);
             let import = nonlinearity

@@ -13,8 +13,8 @@ use wavefold::{Dim, Error, internal};
 fn exception(error: Error) -> PyErr {
     let message = error.to_string();
     match error {
-        Error::Device(_) => PyRuntimeError::new_err(message),
-        Error::OutOfMemory(_) => PyMemoryError::new_err(message),
+        Error::Device { .. } => PyRuntimeError::new_err(message),
+        Error::OutOfMemory { .. } => PyMemoryError::new_err(message),
         // The line that it names is one of this crate's.
         Error::Trace { problem, .. } => PyValueError::new_err(problem),
         _ => PyValueError::new_err(message),

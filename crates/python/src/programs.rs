@@ -1,4 +1,6 @@
 //! Programs from their descriptions, and their calls on the addresses of PyTorch's tensors.
+//!
+//! `torch.export` stores descriptions in users' files. So each kind must keep its meaning, and a new form gets a new kind.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -6,9 +8,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
 use serde_json::{Value, from_str, from_value};
-use wavefold::internal::{self, Interface, NumberFormat};
+use wavefold::internal::{self, Interface, NumberFormat, bad_argument};
 use wavefold::models::{Direction, Kind, Stack};
-use wavefold::{Device, Error, Options, Result};
+use wavefold::{Device, Options, Result};
 
 use crate::{Length, cells, detached, lengths};
 
@@ -29,19 +31,20 @@ pub struct Prepared(internal::Prepared);
 impl Program {
     #[new]
     fn new(py: Python, description: &str) -> PyResult<Self> {
-        let unreadable = |error| Error::Argument(format!("a program's description is damaged: {error}"));
+        let unreadable = |error| bad_argument(format!("a program's description is damaged: {error}"));
         detached(py, || {
             let (kind, details): (String, Value) = from_str(description).map_err(unreadable)?;
             let interface = match &*kind {
                 "stack" => stack(from_value(details).map_err(unreadable)?),
-                _ => cells::interface(&from_value::<Vec<_>>(details).map_err(unreadable)?),
+                "cells" => cells::interface(&from_value::<Vec<_>>(details).map_err(unreadable)?),
+                _ => Err(bad_argument(format!("a program of the kind `{kind}` needs a later wavefold"))),
             };
             Ok(Self(Arc::new(interface?)))
         })
     }
 
-    fn gradient(&self, py: Python, wanted: Vec<bool>) -> PyResult<Self> {
-        detached(py, || Ok(Self(Arc::new(self.0.gradient(&wanted)?))))
+    fn gradient(&self, py: Python, wanted: Vec<bool>, used: Vec<bool>) -> PyResult<Self> {
+        detached(py, || Ok(Self(Arc::new(self.0.gradient(&wanted, &used)?))))
     }
 
     fn dims(&self) -> [Vec<Vec<Length>>; 2] {
@@ -115,7 +118,7 @@ fn format(name: &str) -> Result<NumberFormat> {
         "f32" => Ok(NumberFormat::F32),
         "f16" => Ok(NumberFormat::F16),
         "bf16" => Ok(NumberFormat::Bf16),
-        _ => Err(Error::Argument(format!("unknown format `{name}`"))),
+        _ => Err(bad_argument(format!("unknown format `{name}`"))),
     }
 }
 

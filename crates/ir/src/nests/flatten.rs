@@ -7,7 +7,7 @@ use super::{
     Access, Axis, Buffer, BufferId, BufferKind, Lookup, Nest, Nests, Node, NodeId, NodeKind, Source, Write,
 };
 use crate::program::{Carry, FaultId, Label, Loop, Program, Statement, Total, ValueId, View};
-use crate::{Affine, Arena, Extent, Number, Op, Shape, Type, Var, replacing};
+use crate::{Affine, Arena, Extent, Number, Op, Shape, Type, Unary, Var, replacing};
 
 /// In the source of a list, axis `LEVEL + i` stands for the index into its `i`th list level.
 const LEVEL: usize = 1 << 16;
@@ -172,20 +172,25 @@ impl Flattener<'_> {
 
     fn tensor(&mut self, result: ValueId, op: &Op, args: &[ValueId]) {
         self.settle(args);
-        let args = args.iter().map(|&arg| self.node(arg)).collect();
-        let node = self.make(result, NodeKind::Op(op.clone(), args));
-        let access = if let Op::Constant(..) = op {
-            self.constants.insert(result, op.clone());
-            self.apart(Vec::new(), node)
-        } else {
-            self.compute(result, node)
+        let args = Vec::from_iter(args.iter().map(|&arg| self.node(arg)));
+        let access = match op {
+            Op::Unary(Unary::Detach) => self.store(result, args[0]),
+            Op::Constant(..) => {
+                self.constants.insert(result, op.clone());
+                self.apart(Vec::new(), self.make(result, NodeKind::Op(op.clone(), args)))
+            }
+            _ => self.compute(result, NodeKind::Op(op.clone(), args)),
         };
         self.sources[result] = Some(Source::At(access));
     }
 
     /// Adds a value to the open cell, and stores it.
-    fn compute(&mut self, result: ValueId, node: Node) -> Access {
-        let value = self.open.cell.push(node);
+    fn compute(&mut self, result: ValueId, kind: NodeKind) -> Access {
+        let value = self.open.cell.push(self.make(result, kind));
+        self.store(result, value)
+    }
+
+    fn store(&mut self, result: ValueId, value: NodeId) -> Access {
         self.nodes.insert(result, value);
         let access = self.open.keep(value, &mut self.out.buffers);
         self.out.buffers[access.buffer].may_round = self.program.may_round.contains(&result);
@@ -207,7 +212,7 @@ impl Flattener<'_> {
         let source = element(self.source(list), &Var::LookedUp.into());
         let lookup =
             Lookup { source, index: self.node(index), length: self.program.ty(list).lists[0], fault };
-        let access = self.compute(result, self.make(result, NodeKind::Lookup(lookup)));
+        let access = self.compute(result, NodeKind::Lookup(lookup));
         self.sources[result] = Some(Source::At(access));
     }
 

@@ -7,10 +7,12 @@ use super::terms::Term;
 use crate::program::{Summand, ValueId};
 use crate::{Binary, Op, Reduction, Unary};
 
-/// Whether an operation changes smoothly with the argument at this position, rather than in jumps.
+/// Whether a gradient reaches the argument at this position. None passes through jumps.
 pub(super) fn passes_gradient(op: &Op, position: usize) -> bool {
     match op {
-        Op::Unary(Unary::Floor) | Op::Binary(Binary::Less | Binary::Equal | Binary::Hash) => false,
+        Op::Unary(Unary::Floor | Unary::Detach) | Op::Binary(Binary::Less | Binary::Equal | Binary::Hash) => {
+            false
+        }
         Op::Select => position > 0,
         _ => true,
     }
@@ -104,7 +106,9 @@ impl Backward {
             _ => self.twin(y),
         };
         let (how, factor) = match op {
-            Unary::Neg | Unary::Floor => unreachable!("one has returned, and the other passes no gradient"),
+            Unary::Neg | Unary::Floor | Unary::Detach => {
+                unreachable!("it has returned, or passes no gradient")
+            }
             Unary::Abs => {
                 let zero = self.out.number(0.0);
                 let [above, below] =

@@ -1,12 +1,14 @@
 //! A trainer's state in a file.
 //!
-//! It holds `NAME.value` for each weight, `NAME.exp_avg` and the like for each that is trained, and a few numbers.
+//! It holds `KEY.value` for each key of the model's state dict, `KEY.exp_avg` and the like for each that is trained, and a
+//! few numbers.
 
 use std::path::Path;
 
 use super::update::{LEARNING_RATE, LOSS_SCALE, SEED, SKIPPED, STREAK, UPDATES, WEIGHTS};
 use super::{Trainer, number};
-use crate::{Array, Arrays, Error, Result, read_arrays, write_arrays};
+use crate::files::write_safetensors;
+use crate::{Array, Arrays, Error, Result, read_arrays};
 
 const VERSION_KEY: &str = "wavefold_trainer_version";
 const VERSION: f32 = 1.0;
@@ -16,7 +18,7 @@ const DIGIT_BITS: u32 = 24;
 const COUNTERS: [&str; 5] = [LEARNING_RATE, UPDATES, SKIPPED, SEED, STREAK];
 
 impl Trainer {
-    /// Saves all that [`resume`](Self::resume) needs, as [`write_arrays`] does: whole or not at all.
+    /// Saves all that [`resume`](Self::resume) needs as safetensors, whole or not at all.
     /// For the weights alone, save the [`state_dict`](crate::Model::state_dict) of [`model`](Self::model).
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let steps = [self.steps >> DIGIT_BITS, self.steps % (1 << DIGIT_BITS)].map(|digit| digit as f32);
@@ -24,9 +26,9 @@ impl Trainer {
         let mut add = |arrays: Arrays, kind: &str| {
             arrays.iter().for_each(|(name, array)| _ = saved.insert(format!("{name}.{kind}"), array.clone()));
         };
-        add(self.model()?.weights(), WEIGHTS);
+        add(self.model()?.state_dict()?, WEIGHTS);
         for moment in self.moments {
-            add(self.flat.split(self.array(moment))?.download()?, moment);
+            add(self.model.to_state_dict(&self.flat.split(self.array(moment))?.download()?)?, moment);
         }
         for name in COUNTERS.into_iter().chain(self.is_scaled.then_some(LOSS_SCALE)) {
             saved.insert(name, self.array(name).download()?);
@@ -34,11 +36,11 @@ impl Trainer {
         if let Some((name, _)) =
             saved.iter().find(|(_, array)| array.data().iter().any(|number| number.is_nan()))
         {
-            return Err(Error::Weights(format!(
+            return Err(Error::weights(format!(
                 "training has diverged: `{name}` holds NaN, so nothing was saved"
             )));
         }
-        write_arrays(path, &saved)
+        write_safetensors(path.as_ref(), &saved)
     }
 
     /// Goes on from what a trainer of the same weights and kind of optimiser has saved, on any device and in any
@@ -46,12 +48,15 @@ impl Trainer {
     /// If the file is refused, nothing changes.
     pub fn resume(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let saved = read_arrays(&path)?;
-        self.check(&saved).map_err(|problem| Error::file(path.as_ref(), problem))?;
-        let value = |(name, _)| (name, saved[&format!("{name}.{WEIGHTS}")].clone());
-        let weights: Arrays = self.model.weights().iter().map(value).collect();
-        let mut state = Arrays::new();
+        let all = self.model.weights();
+        let trained =
+            Arrays::from_iter(self.flat.slots.iter().map(|slot| (&slot.name, all[&slot.name].clone())));
+        self.check(&saved, &self.model.state_dict()?, &self.model.to_state_dict(&trained)?)
+            .map_err(|problem| Error::file(path.as_ref(), problem))?;
+        let of_kind = |like, kind| self.model.gather(like, |key| &saved[&format!("{key}.{kind}")]);
+        let (weights, mut state) = (of_kind(&all, WEIGHTS)?, Arrays::new());
         for kind in [&[WEIGHTS], self.moments].concat() {
-            state.insert(kind, self.flat.join(&saved, &format!(".{kind}"))?);
+            state.insert(kind, self.flat.join(&of_kind(&trained, kind)?)?);
         }
         let has_scale = self.is_scaled && saved.get(LOSS_SCALE).is_some();
         for name in COUNTERS.into_iter().chain(has_scale.then_some(LOSS_SCALE)) {
@@ -67,7 +72,8 @@ impl Trainer {
         Ok(())
     }
 
-    fn check(&self, saved: &Arrays) -> Result<(), String> {
+    /// `all` is the model's state dict, and `trained` a part of it.
+    fn check(&self, saved: &Arrays, all: &Arrays, trained: &Arrays) -> Result<(), String> {
         match saved.get(VERSION_KEY).map(Array::data) {
             Some([VERSION]) => {}
             Some([version]) => {
@@ -79,14 +85,14 @@ impl Trainer {
         let mut wanted = vec![(VERSION_KEY.to_owned(), vec![1], 0.0), (STEPS.into(), vec![2], 0.0)];
         wanted.extend(COUNTERS.map(|name| (name.into(), vec![1], 0.0)));
         wanted.extend(saved.get(LOSS_SCALE).map(|_| (LOSS_SCALE.into(), vec![1], f32::MIN_POSITIVE)));
-        for (name, weight) in self.model.weights().iter() {
+        for (name, weight) in all.iter() {
             wanted.push((format!("{name}.{WEIGHTS}"), weight.shape().into(), f32::NEG_INFINITY));
         }
-        for (slot, moment) in
-            self.flat.slots.iter().flat_map(|slot| self.moments.iter().map(move |it| (slot, it)))
+        for ((name, weight), moment) in
+            trained.iter().flat_map(|entry| self.moments.iter().map(move |it| (entry, it)))
         {
             let least = if moment.ends_with("_sq") { 0.0 } else { f32::MIN };
-            wanted.push((format!("{}.{moment}", slot.name), slot.shape.clone(), least));
+            wanted.push((format!("{name}.{moment}"), weight.shape().into(), least));
         }
         let hint = "it is of another model or optimiser, or other weights were trained";
         for (name, shape, least) in &wanted {
