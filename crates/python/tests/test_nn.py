@@ -62,6 +62,9 @@ def test_modules_start_print_and_save_as_pytorchs(kind, options):
     assert repr(ours) == repr(theirs)
     assert list(ours.state_dict()) == list(theirs.state_dict())
     assert_close(ours.state_dict(), theirs.state_dict(), 0)
+    assert ours.mode == theirs.mode
+    assert [len(it) for it in ours.all_weights] == [len(it) for it in theirs.all_weights]
+    assert_close(ours.all_weights, theirs.all_weights, 0)
     theirs.load_state_dict(ours.state_dict())
 
 
@@ -181,6 +184,8 @@ def test_the_layer_norm_lstm_is_its_loop(device):
         (lambda _: wavefold.nn.LSTM(3, 4, 2, dropout=1.5), ValueError, "probability"),
         (lambda _: wavefold.nn.RNN(3, 4, nonlinearity="gelu"), ValueError, "'tanh' or 'relu'"),
         (lambda gru: gru(torch.zeros(2, 1, 5)), RuntimeError, "must have 3 numbers"),
+        (lambda gru: gru(torch.zeros(2, 3), (torch.zeros(1, 4),)), TypeError, "but is a tuple"),
+        (lambda gru: torch.vmap(gru)(torch.zeros(2, 2, 3)), NotImplementedError, "torch.func"),
         (lambda gru: gru(torch.zeros(3)), ValueError, "2 or 3 dimensions"),
         (lambda gru: gru(torch.zeros(0, 1, 3)), RuntimeError, "at least one step"),
         (
@@ -200,9 +205,9 @@ def test_mistakes_are_named(mistake, kind, message):
 
 def test_a_misshapen_weight_and_a_second_derivative_are_refused():
     gru, x = wavefold.nn.GRU(3, 4), random(2, 1, 3)
-    (gradient,) = torch.autograd.grad(gru(x)[0].square().sum(), x, create_graph=True)
+    (gradient,) = torch.autograd.grad(gru(x)[0].sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
-        gradient.sum().backward()
+        torch.autograd.grad(gradient.square().sum(), gru.weight_hh_l0)
     gru.weight_hh_l0.data = torch.zeros(4, 12)
     with pytest.raises(ValueError, match=r"`weight_hh_l0` has shape \[4, 12\], but must be \[12, 4\]"):
         gru(x)

@@ -1,5 +1,4 @@
 import gc
-import inspect
 import weakref
 from collections import namedtuple
 
@@ -98,87 +97,6 @@ def test_layers_are_their_loops(width, device):
     assert_same_function(got, [xs, inits, *cells.parameters()], wanted)
 
 
-def functions(x, w):
-    positive = x * x + 0.5
-    yield from (
-        -x,
-        abs(x),
-        x.exp(),
-        x.expm1(),
-        x.erf(),
-        x.floor(),
-        x.square(),
-        x**2,
-        2**x,
-        1 - x,
-        3 / positive,
-    )
-    yield from (f(positive) for f in (torch.log, torch.log1p, torch.sqrt, torch.rsqrt, torch.reciprocal))
-    yield from (f(x) for f in (F.relu, F.leaky_relu, F.elu, F.hardtanh, F.hardsigmoid, F.silu, F.gelu))
-    yield from (F.gelu(x, approximate="tanh"), F.softplus(x * 30), F.softplus(x * 0), F.softplus(x, 2.0, 1.0))
-    yield from (positive**w, w - x, w / positive, torch.sub(x, w, alpha=2), torch.addcmul(w, x, x, value=3))
-    yield from (
-        x.clamp(-0.5, 0.5),
-        x.clamp(max=0.1),
-        torch.min(x, w),
-        (x * 0).clamp(min=0),
-        x.clone().tanh_(),
-    )
-
-
-def choices(x, w):
-    yield from (x < w, x <= 0, x.floor() >= 0, x.floor() == 0, x.floor() != 0, ~(x > 0), x.floor().bool())
-    yield from ((x > 0) & (w > 0), (w > 0) | (x > 0), (x > 0) ^ (x > 1), (x > 0).to(x.dtype) * x)
-    yield from (x.where(x > 0, w), w.where(x > 0, x), torch.where(x > 0, 1.0, x), torch.ones_like(x) - x)
-    yield from (
-        x.masked_fill(w > 0, float("-inf")).softmax(1),
-        x + x.new_ones(x.size(0), 1),
-        w.type_as(x) * x,
-    )
-
-
-def shapes(x, w):
-    grid = x.view(len(x), 2, -1)
-    yield from (grid.transpose(1, 2).flatten(1), x.unflatten(1, (2, 2, 2)).permute(0, 3, 1, 2), x[..., -3:])
-    yield from (
-        grid[:, 1],
-        grid[:, :1, None, 2],
-        *grid.unbind(2)[:2],
-        *x.split([3, 5], 1),
-        x.narrow(1, -4, 2),
-    )
-    yield from (
-        torch.stack([x, -x], 1),
-        torch.cat([grid, grid * 2], 1),
-        x[:, :1].expand(-1, 3),
-        x.reshape(-1, 4, 2),
-    )
-
-
-def reductions(x, w):
-    grid = x.reshape(-1, 2, 4)
-    yield from (
-        grid.sum(1),
-        grid.mean((1, 2), keepdim=True),
-        x.amax(1),
-        grid.amin(-1),
-        x.var(1),
-        x.std(1, False),
-    )
-    yield from (F.softmax(grid, 1), x.log_softmax(-1), F.layer_norm(grid, (2, 4)), F.rms_norm(x, (WIDTH,), w))
-    yield from (F.glu(x), x @ w, grid @ w.view(4, 2), torch.addmm(w, x, w.outer(w)))
-    yield from (cell(x, x, w.outer(w), w.diag()) for cell in (torch.rnn_tanh_cell, torch.rnn_relu_cell))
-
-
-@pytest.mark.parametrize("family", [functions, choices, shapes, reductions])
-def test_each_operation_is_pytorchs(family):
-    xs, w = random(3, BATCH, WIDTH), random(WIDTH)
-    cell = lambda _, x: (None, tuple(family(x, w)))  # noqa: E731
-    got, wanted = wavefold.scan(cell, None, xs), loop(cell, None, xs)
-    assert [y.dtype for y in got[1]] == [y.dtype for y in wanted[1]]
-    assert_same_function(got, [xs, w], wanted)
-
-
 def test_a_trace_follows_its_tensors_numbers_and_sizes():
     State = namedtuple("State", ["h"])
     settings = {"rate": 0.5, "w": torch.randn(4, 4)}
@@ -223,6 +141,7 @@ class Changeable(torch.nn.Module):
         lambda cell, patch: patch.setitem(globals(), "RATE", 0.25),
         lambda cell, patch: patch.setattr(Changeable, "offset", 1.0),
         lambda cell, patch: setattr(cell, "offset", 1.0),
+        lambda cell, patch: patch.setattr(Changeable.forward, "__code__", (lambda _, h, x: (h, x)).__code__),
         lambda cell, patch: cell.gains.append(2.0),
         lambda cell, patch: setattr(cell.linear, "weight", torch.nn.Parameter(torch.eye(4))),
         lambda cell, patch: setattr(cell.linear.weight, "data", torch.eye(4)),
@@ -266,8 +185,10 @@ def test_no_trace_is_kept_of_a_cell_that_reads_a_value_or_an_unknown_object():
         assert_close(wavefold.scan(counting, init, xs)[1], xs * call)
 
 
-def test_a_kept_trace_does_not_keep_its_cell_alive():
+@pytest.mark.parametrize("refers_to_itself", [False, True])
+def test_a_kept_trace_does_not_keep_its_cell_alive(refers_to_itself):
     cell = Changeable()
+    cell.method = cell.forward if refers_to_itself else None
     for _ in range(3):
         wavefold.scan(cell, torch.zeros(2, 4), torch.zeros(3, 2, 4))
     weight = weakref.ref(cell.linear.weight)
@@ -295,44 +216,13 @@ def test_autocast_keeps_the_carrys_dtype(device):
     assert_same_function(got, sources, loop(cell, init, xs), tolerance=1e-2)
 
 
-@pytest.mark.parametrize(
-    ("name", "reason", "body"),
-    [
-        ("cumsum", "lists the operations", lambda x: torch.cumsum(x, 1)),
-        ("detach", "lists the operations", lambda x: x.detach()),
-        ("batch_norm", "lists the operations", lambda x: F.batch_norm(x, None, None, training=True)),
-        ("mean", "mix the rows", lambda x: x - x.mean(0)),
-        ("sum", "mix the rows", lambda x: x / x.sum()),
-        ("__mul__", "mix the rows", lambda x: x * x.sum(1)),
-        ("__getitem__", "mix the rows", lambda x: x[0]),
-        ("view", "mix the rows", lambda x: x.view(-1, 2)),
-        ("cat", "mix the rows", lambda x: torch.cat([x, x])),
-        ("matmul", "rows times a weight", lambda x: torch.matmul(torch.eye(4), x)),
-        ("__bool__", "torch.where", lambda x: x if x > 0 else -x),
-        ("sigmoid_", "not in place", lambda x: (x + 1).chunk(2, 1)[0].sigmoid_()),
-        ("div", "these arguments", lambda x: torch.div(x, 2, rounding_mode="floor")),
-        ("randn", "same numbers", lambda x: x + torch.randn(4, 4)),
-    ],
-)
-def test_what_cannot_be_compiled_is_named_with_its_line(name, reason, body):
-    with pytest.raises(NotImplementedError, match=f"`{name}`: .*{reason}") as refusal:
-        wavefold.scan(lambda _, x: (None, body(x)), None, torch.zeros(3, 4, 4))
-    assert f"{__file__}:{inspect.getsourcelines(body)[1]}:" in str(refusal.value)
+def test_an_unused_output_spoils_no_gradient(device):
+    cell, xs = lambda h, x: (h + x, x.sqrt()), torch.zeros(3, 2, 4, device=device, requires_grad=True)
+    (gradient,) = torch.autograd.grad(wavefold.scan(cell, xs[0].detach(), xs)[0].sum(), xs)
+    assert torch.equal(gradient, torch.ones_like(xs))
 
 
-@pytest.mark.parametrize(
-    ("cell", "init", "xs", "kind", "message"),
-    [
-        (lambda h, x: h + x, torch.zeros(2, 4), torch.zeros(3, 2, 4), TypeError, r"return \(carry, y\)"),
-        (lambda h, x: (x, x), torch.zeros(2, 1), torch.zeros(3, 2, 4), ValueError, "keep its form"),
-        (lambda h, x: (h, h), torch.zeros(4), torch.zeros(3, 2, 4), ValueError, "the batch of 2"),
-        (lambda h, x: (h, h), 0.0, torch.zeros(3, 2, 4), TypeError, "holds a float"),
-        (lambda h, x: (h, x), None, torch.zeros(3), ValueError, r"\[length, batch\]"),
-        (lambda h, x: (h, x), None, torch.zeros(3, 2).long(), TypeError, "got torch.int64"),
-        (lambda h, x: (h, x + torch.ones(5)), None, torch.zeros(3, 2, 4), RuntimeError, "do not broadcast"),
-        (lambda h, x: (h, x.narrow(1, 1, 4)), None, torch.zeros(3, 2, 4), IndexError, "exceed a dimension"),
-    ],
-)
-def test_mistakes_are_named(cell, init, xs, kind, message):
-    with pytest.raises(kind, match=message):
-        wavefold.scan(cell, init, xs)
+def test_a_cell_may_change_what_it_has_just_made():
+    cell = lambda h, x: (h + x * torch.tensor([1.0, 2.0]).mul_(2) * torch.ones(2).add_(1), h)  # noqa: E731
+    arguments = torch.zeros(3, 2), torch.randn(4, 3, 2)
+    assert_close(wavefold.scan(cell, *arguments), loop(cell, *arguments))

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
-from support import LayerNormCell, assert_close, assert_same_function, gradients, loop_layers, random
+from support import LayerNormCell, assert_close, assert_same_function, gradients, loop, loop_layers, random
 from test_nn import BATCH, HIDDEN, LENGTH, pair
-from test_scan import CELLS, WIDTH, choices, example, functions, reductions, shapes
+from test_operations import FAMILIES
+from test_refusals import Spike
+from test_scan import CELLS, WIDTH, example
 
 import wavefold
 
@@ -29,6 +31,25 @@ def test_a_module_exports():
     assert_close(torch.export.export(ours, (x,)).module()(x), theirs(x))
 
 
+def test_the_descriptions_in_exported_files_keep_their_meaning():
+    """Each is as a release wrote it."""
+    x, h, w, u = torch.randn(3, 2, 4), torch.randn(1, 2, 4), torch.randn(4, 4), torch.randn(4, 4)
+    wanted = loop(lambda h, x: ((x @ w.T + h @ u.T).tanh(),) * 2, h[0], x)[1]
+    stack = '["stack",["rnn-tanh",[4,4,1,0],[false,false,false,false],0.0,["weight_ih_l0","weight_hh_l0"]]]'
+    cells = (
+        '["cells",[[[["x",[],[4],0.0],["carry",[],[4],0.0],["transposed",[],[4,4],0.0],["matmul",[0,2],[],0.0],'
+        '["weight",[],[4,4],0.0],["matmul",[1,4],[],0.0],["add",[3,5],[],0.0],["tanh",[6],[],0.0]],[7],[7]]]]'
+    )
+
+    def run(text, *inputs):
+        return torch.ops.wavefold.run(text, inputs, torch.float32, torch.float32)
+
+    assert_close([run(stack, x, h, w, u)[0], run(cells, x, h[0], w, u.T)[1]], [wanted, wanted])
+    for text, message in [('["loops",[]]', "a later wavefold"), (cells.replace("[6]", "[7]"), "damaged")]:
+        with pytest.raises(ValueError, match=message):
+            run(text, x)
+
+
 @pytest.mark.parametrize("make", CELLS)
 def test_a_scan_compiles_whole(make):
     cell, init, xs, sources = example(make, "cpu")
@@ -36,7 +57,7 @@ def test_a_scan_compiles_whole(make):
     assert_same_function(compiled(scan)(init, xs), sources, scan(init, xs))
 
 
-@pytest.mark.parametrize("family", [functions, choices, shapes, reductions])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_each_operation_compiles(family):
     xs, w = torch.randn(3, BATCH, WIDTH), torch.randn(WIDTH)
     scan = lambda: wavefold.scan(lambda _, x: (None, tuple(family(x, w))), None, xs)  # noqa: E731
@@ -52,6 +73,12 @@ def test_a_compiled_scan_sees_new_numbers_and_refuses_randomness():
         assert_close(function(rate, torch.ones), scan(rate, torch.ones))
     with pytest.raises(Exception, match="`rand`: every step would get the same numbers"):
         function(0.5, torch.rand)
+
+
+def test_a_compiled_scan_refuses_a_gradient_of_the_cells_own():
+    w, xs = random(4), torch.randn(3, 2, 4)
+    with pytest.raises(Exception, match="wavefold.scan cannot compile"):
+        compiled(lambda: wavefold.scan(lambda h, x: (Spike.apply(h) * w + x, h), xs[0], xs))()
 
 
 def test_a_cell_that_breaks_the_graph_still_runs():

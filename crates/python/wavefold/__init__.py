@@ -25,3 +25,6 @@ else:
             return importlib.import_module(".nn", __name__)
         globals()[name] = getattr(importlib.import_module("._scan", __name__), name)
         return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,12 +1,11 @@
 """Programs as differentiable operations: directly when eager, and as custom operators when PyTorch traces."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ._programs import Program, program_of
 
@@ -22,6 +21,8 @@ def call(
     An input may be None for zeros unless `is_traced`.
     """
     assert inputs[0] is not None
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("wavefold does not support the transforms of torch.func, such as vmap")
     if is_traced(inputs[0]):
         outputs: list[Tensor] = torch.ops.wavefold.run(text, list(inputs), dtype, operands)
         return outputs
@@ -69,6 +70,8 @@ def _text(item: Any) -> str:
         return '"' + item + '"'
     if isinstance(item, bool):
         return "true" if item else "false"
+    if isinstance(item, Tensor):
+        raise NotImplementedError("wavefold.scan does not support torch.jit.trace; use torch.export")
     if torch.compiler.is_dynamo_compiling() or isinstance(item, torch.SymInt | torch.SymFloat):
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
@@ -101,11 +104,25 @@ class _Eager(torch.autograd.Function):
         return tuple(program.run(inputs, dtypes, operands))
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad[3:]
-        results = ctx.program.run_gradient(ctx.saved_tensors, gradients, wanted, ctx.operands)
+        if all(gradient is None for gradient in gradients):
+            return (None,) * len(ctx.needs_input_grad)
+        wanted, inputs = ctx.needs_input_grad[3:], ctx.saved_tensors
+        run = functools.partial(ctx.program.run_gradient, inputs, gradients, wanted, ctx.operands)
+        results = _Final.apply(run, *inputs, *gradients) if torch.is_grad_enabled() else run()  # type: ignore[no-untyped-call]
         return None, None, None, *_spread(results, wanted)
+
+
+class _Final(torch.autograd.Function):
+    """Ties gradients to what they were made from, so that a second derivative fails rather than being 0."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], list[Tensor]], *sources: Tensor | None) -> tuple[Tensor, ...]:
+        return tuple(run())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise NotImplementedError("wavefold cannot differentiate twice")
 
 
 @torch.library.custom_op("wavefold::run", mutates_args=())

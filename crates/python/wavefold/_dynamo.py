@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._recording import Recording, RefuseRandomness
+from ._recording import Recording
+from ._watch import RefuseEffects
 
 
 def _like(tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -32,7 +33,9 @@ def finish(
 @enter.register_fake
 def _(xs: list[Tensor], init: list[Tensor], is_bottom: bool, dtype: torch.dtype) -> list[Tensor]:
     steps = [_like(x, x.shape[1:] if is_bottom else x.shape, dtype) for x in xs]
-    return steps + [_like(state, state.shape, dtype) for state in init]
+    values = steps + [_like(state, state.shape, dtype) for state in init]
+    # Otherwise Dynamo would drop the backward half of an autograd.Function, unseen.
+    return [value.requires_grad_(value.is_floating_point()) for value in values]
 
 
 @finish.register_fake
@@ -49,6 +52,7 @@ class Replay(torch.fx.Interpreter):
 
     def run(self, *args: Any, **options: Any) -> Any:
         self._recording = Recording()
+        self._watch = RefuseEffects(self._recording.tensors)
         return super().run(*args, **options)
 
     def run_node(self, n: torch.fx.Node) -> Any:
@@ -59,5 +63,5 @@ class Replay(torch.fx.Interpreter):
             return self._recording.finish((list(carries), list(ys))).run(
                 self._recording.sequences, init, dtype
             )
-        with RefuseRandomness():  # type: ignore[no-untyped-call]
+        with self._watch:
             return super().run_node(n)

@@ -17,6 +17,8 @@ class Model:
     """A model on a device, as `load` returns it. Calls from several threads take turns."""
 
     def __init__(self, runner: _native.Runner) -> None:
+        if not isinstance(runner, _native.Runner):
+            raise TypeError("a Model is made by wavefold.load")
         self._runner = runner
 
     @property
@@ -43,7 +45,7 @@ def load(
     *,
     device: str = "auto",
     precision: Literal["f32", "tf32", "f16", "bf16"] = "f32",
-    threads: int = 0,
+    threads: int | None = None,
     inputs_like: Mapping[str, ArrayLike] | None = None,
     module: str | None = None,
     batch_first: bool = False,
@@ -52,14 +54,15 @@ def load(
     """Opens an ONNX graph, or a safetensors state dict that holds an LSTM, GRU or RNN.
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". `precision` applies to a GPU, and `threads` to the CPU,
-    where 0 is all. `inputs_like` holds one call's inputs, and settles what the file leaves open, such as
-    whether a state dict takes `lengths`. The other three say what a state dict does not record.
+    which otherwise uses all its cores. `inputs_like` holds one call's inputs, and settles what the file
+    leaves open, such as whether a state dict takes `lengths`. The other three say what a state dict does
+    not record.
     """
     # This raises the kind of OSError that Python's own functions would.
     os.stat(path)
-    if threads < 0:
+    if threads is not None and threads < 0:
         raise ValueError(f"threads must be at least 0, but is {threads}")
-    options = (device, precision, threads), (module, batch_first, nonlinearity)
+    options = (str(device), precision, threads or 0), (module, batch_first, nonlinearity)
     return Model(_native.Runner(path, *options, _flattened(inputs_like or {})))
 
 

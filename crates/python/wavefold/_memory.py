@@ -1,5 +1,6 @@
 """Traces that are used again, without calling the cells."""
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -44,7 +45,7 @@ def remembered(cells: Sequence[Any], arguments: Hashable, record: Callable[[], R
     if not isinstance(known, int) or known > 0:
         return record()
     try:
-        reach = Reach(cells)
+        reach = Reach(bottom, itertools.chain.from_iterable(owners))
     except Opaque:
         return record()
     with WatchTensors() as watch:

@@ -1,6 +1,7 @@
 """Compiled programs, called on PyTorch's tensors. A program takes its weights anew with each call."""
 
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,8 +34,8 @@ class Program:
         self._native = native
         self._is_stack = is_stack
         self._input_dims, self._output_dims = native.dims()
-        self._gradients: dict[tuple[bool, ...], Program] = {}
-        self._hosts: dict[tuple[torch.device, str], _native.Hosted] = {}
+        self._gradients: dict[tuple[tuple[bool, ...], ...], Program] = {}
+        self._hosts: dict[tuple[int, torch.device, str], _native.Hosted] = {}
         self._calls: dict[object, _Call] = {}
 
     @property
@@ -53,13 +54,16 @@ class Program:
         wanted: tuple[bool, ...],
         operands: torch.dtype,
     ) -> list[Tensor]:
-        """The gradients of the inputs `wanted`, from those of the outputs."""
-        if wanted not in self._gradients:
-            self._gradients[wanted] = Program(self._native.gradient(wanted), self._is_stack)
+        """The gradients of the inputs `wanted`, from those of the outputs, which are not all None."""
+        # Zeros for an unused output would meet its infinite slopes.
+        key = wanted, tuple([gradient is not None for gradient in gradients])
+        if key not in self._gradients:
+            self._gradients[key] = Program(self._native.gradient(*key), self._is_stack)
         dtypes = [
             tensor.dtype for tensor, wants in zip(inputs, wanted, strict=True) if wants and tensor is not None
         ]
-        return self._gradients[wanted].run([*inputs, *gradients], tuple(dtypes), operands)
+        given = [gradient for gradient in gradients if gradient is not None]
+        return self._gradients[key].run([*inputs, *given], tuple(dtypes), operands)
 
     def run(
         self, inputs: Sequence[Tensor | None], dtypes: tuple[torch.dtype, ...], operands: torch.dtype
@@ -74,6 +78,7 @@ class Program:
                 return self.run(inputs, dtypes, operands)
         precision, threads = (self._precision(operands), 0) if is_cuda else ("f32", torch.get_num_threads())
         key = (
+            os.getpid(),
             precision,
             threads,
             dtypes,
@@ -89,7 +94,7 @@ class Program:
         outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in shaped]
         if call.prepared is None:
             return [output.zero_() for output in outputs]
-        dense = [t if t is None else t.contiguous() for t in inputs]
+        dense = [t if t is None else t.resolve_neg().contiguous() for t in inputs]
         addresses = [_ABSENT if t is None else t.data_ptr() for t in dense]
         if 0 in addresses:
             raise ValueError("a tensor has no memory of its own; give wavefold plain tensors")
@@ -137,7 +142,9 @@ class Program:
         return _Call(prepared, shapes, prepared.workspace_bytes(), aligned)
 
     def _host(self, device: torch.device, precision: str) -> _native.Hosted:
-        if (device, precision) not in self._hosts:
+        # A forked process has neither its parent's threads, nor the locks that they held.
+        key = os.getpid(), device, precision
+        if key not in self._hosts:
             if device.type == "cpu":
                 hosted = self._native.host(None, precision)
             elif torch.cuda.is_current_stream_capturing():
@@ -147,8 +154,8 @@ class Program:
             else:
                 hosted = self._native.host(device.index, precision)
                 _on_gpus.append(hosted)
-            self._hosts[device, precision] = hosted
-        return self._hosts[device, precision]
+            self._hosts[key] = hosted
+        return self._hosts[key]
 
 
 @functools.lru_cache(_MOST_PROGRAMS)

@@ -6,6 +6,7 @@ It knows only functions, modules and plain containers. Other cells are traced in
 import dis
 import math
 import operator
+import weakref
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
@@ -31,6 +32,10 @@ _UNREAD = ("__init__", "__annotations__", "__annotate_func__", "reset_parameters
 _QUERIES = set(
     "__get__ __len__ dim is_complex is_contiguous is_floating_point size storage_offset stride t".split()
 )
+_GLOBAL_HOOKS = [
+    f"_global_{way}_{kind}" for way in ("forward", "backward") for kind in ("hooks", "pre_hooks")
+]
+_behaviour = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
 _describe = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 
@@ -39,7 +44,8 @@ class Opaque(Exception):
 
 
 class Reach:
-    def __init__(self, cells: Iterable[object]) -> None:
+    def __init__(self, first: object, others: Iterable[object]) -> None:
+        """Does not keep `first` alive, and so refuses whatever leads back to it."""
         hooks = torch.nn.modules.module
         # After the visit only the tensors stay, so that this does not keep the cells alive.
         self._seen: dict[int, object] = {}
@@ -48,9 +54,13 @@ class Reach:
         self._filled: list[Collection[Any]] = []
         self._variables: list[CellType] = []
         self._globals: list[tuple[dict[str, Any], str]] = []
+        self._functions: list[Any] = []
         self._tensors: list[Tensor] = []
+        self._first = id(first)
         try:
-            self._visit_all([hooks._global_forward_hooks, hooks._global_forward_pre_hooks, *cells])
+            self._visit(first)
+            self._visit_all([it for name, it in vars(hooks).items() if name in _GLOBAL_HOOKS])
+            self._visit_all([other for other in others if other is not first])
             self._objects, self._values = self._snapshot()
         except (RecursionError, ValueError) as error:
             raise Opaque from error
@@ -62,7 +72,7 @@ class Reach:
     def is_unchanged(self) -> bool:
         try:
             objects, values = self._snapshot()
-        except ValueError:
+        except (ReferenceError, ValueError):
             return False
         return values == self._values and all(map(operator.is_, objects, self._objects))
 
@@ -71,12 +81,13 @@ class Reach:
         objects = [*chain.from_iterable(self._filled)]
         objects += [variable.cell_contents for variable in self._variables]
         objects += [names.get(name) for names, name in self._globals]
+        objects += chain.from_iterable(map(_behaviour, self._functions))
         return objects, (any(self._empty), [*map(len, self._filled)], [*map(_describe, self._tensors)])
 
     def _visit_all(self, values: Iterable[Any]) -> None:
         for value in values:
             if type(value) not in _CONSTANTS and id(value) not in self._seen:
-                if len(self._seen) > _MOST_OBJECTS:
+                if len(self._seen) > _MOST_OBJECTS or id(value) == self._first:
                     raise Opaque
                 self._seen[id(value)] = value
                 self._visit(value)
@@ -115,6 +126,7 @@ class Reach:
         self._visit_all([variable.cell_contents for variable in variables])
         if function.__globals__ is vars(torch.nn.functional):
             return
+        self._functions.append(weakref.proxy(function))
         self._visit_all([function.__defaults__, function.__kwdefaults__, vars(function)])
         for name in set(_global_names(function.__code__)):
             if name not in function.__globals__ and name not in _PURE_BUILTINS:

@@ -1,12 +1,13 @@
 """A stack of cells, from its first stand-ins to its compiled call."""
 
+import gc
 import itertools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ._autograd import autocast_dtype, call, describe, new_seed
 from ._trace import Trace, Traced, unsupported
@@ -39,6 +40,10 @@ class Recording:
     def finish(self, step: tuple[Any, Any]) -> "Recorded":
         """`step` has the carry that each cell returned, and the top one's `y`."""
         self._ys.append(_returned(self._layers[-1][0], leaves(step[1])))
+        if any(y.dtype not in (torch.bool, y.trace.dtype) for y in self._ys[-1]):
+            raise unsupported(
+                "return", "y is float32, which init and xs are not; convert it back, or make init float32"
+            )
         remaining, descriptions = iter(leaves(step[0])), []
         for (trace, count), ys in zip(self._layers, self._ys, strict=True):
             carries = _returned(trace, [next(remaining) for _ in range(count)])
@@ -51,6 +56,22 @@ class Recording:
             ys=[(y.row, y.dtype) for y in self._ys[-1]],
             form=rebuilt(step, itertools.repeat(0)),
         )
+
+    def tensors(self) -> Iterator[Tensor]:
+        """The real ones that the cells have used so far."""
+        return (tensor for trace, _ in self._layers for tensor in trace.tensors)
+
+    def release(self) -> None:
+        """Lets go of the stand-ins, and checks that the cells have too."""
+        traces = [weakref.ref(trace) for trace, _ in self._layers]
+        self._layers, self._ys = [], []
+        if any(trace() for trace in traces):
+            gc.collect()
+        if any(trace() for trace in traces):
+            reason = (
+                "the cell keeps a value in an attribute, a variable or a list; return it in the carry or in y"
+            )
+            raise unsupported("=", reason)
 
 
 class Recorded(NamedTuple):
@@ -86,13 +107,3 @@ def _returned(trace: Trace, values: Sequence[Any]) -> list[Traced]:
         return [trace.batched(value) for value in values]
     except Refusal as refusal:
         raise unsupported("return", str(refusal)) from None
-
-
-class RefuseRandomness(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """A loop would draw anew at each step, but a cell is called only once."""
-
-    def __torch_dispatch__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in function.tags:
-            reason = "every step would get the same numbers; draw them outside the cell, and pass them in xs"
-            raise unsupported(function.overloadpacket.__name__, reason)
-        return function(*args, **(kwargs or {}))

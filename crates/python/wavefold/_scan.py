@@ -4,18 +4,20 @@ A cell is called once, on stand-ins, and the list of its operations names the co
 again in each later call, unless nothing that it can read has changed.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+from torch._compile import _disable_dynamo
 
 from ._autograd import autocast_dtype, is_traced
 from ._dynamo import Replay
 from ._memory import remembered
-from ._recording import Recorded, Recording, RefuseRandomness
+from ._recording import Recorded, Recording
 from ._trees import leaves, outline, rebuilt, signature
+from ._watch import RefuseEffects
 
 _Carry = TypeVar("_Carry")
 _Cell = Callable[[Any, Any], tuple[Any, Any]]
@@ -47,6 +49,9 @@ def scan_layers(cells: Iterable[_Cell], inits: Iterable[Any], xs: Any) -> tuple[
     dtype = _check_arguments(leaves(xs), leaves(inits))
     if not torch.compiler.is_dynamo_compiling():
         return _scan_eagerly(cells, inits, xs, dtype)
+    # It is private, so only compiled calls depend on it.
+    from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+
     results: _Results = dynamo_bypassing_wrapper(_replayed, _mark_step, cells, inits, xs, dtype)
     return results
 
@@ -54,28 +59,24 @@ def scan_layers(cells: Iterable[_Cell], inits: Iterable[Any], xs: Any) -> tuple[
 def _scan_eagerly(cells: Sequence[_Cell], inits: Sequence[Any], xs: Any, dtype: torch.dtype) -> _Results:
     sequences = leaves(xs)
     first = sequences[0]
-
-    def record() -> Recorded:
-        recording = Recording()
-        return recording.finish(_step(recording.enter, cells, inits, xs, dtype))
-
-    # Watching for random operations is slow, so it waits for a sign of one.
-    def record_quickly() -> Recorded:
-        before, recorded = _generator_state(first.device), record()
-        return recorded if _generator_state(first.device) == before else record_watching()
-
-    def record_watching() -> Recorded:
-        with RefuseRandomness():  # type: ignore[no-untyped-call]
-            return record()
-
+    record = functools.partial(_record, cells, inits, xs, dtype)
     if is_traced(first):
-        recorded = record_watching()
+        recorded = record()
     else:
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_dtype(first)
         arguments = signature(xs, 1), signature(inits, 0), dtype, first.device, modes
-        recorded = remembered(cells, arguments, record_quickly)
+        recorded = remembered(cells, arguments, record)
     results: _Results = rebuilt(recorded.form, iter(recorded.run(sequences, leaves(inits), dtype)))
     return results
+
+
+@_disable_dynamo
+def _record(cells: Sequence[_Cell], inits: Sequence[Any], xs: Any, dtype: torch.dtype) -> Recorded:
+    recording = Recording()
+    with RefuseEffects(recording.tensors):
+        recorded = recording.finish(_step(recording.enter, cells, inits, xs, dtype))
+    recording.release()
+    return recorded
 
 
 def _mark_step(cells: Sequence[_Cell], inits: Sequence[Any], xs: Any, dtype: torch.dtype) -> _Results:
@@ -133,11 +134,3 @@ def _check_arguments(sequences: list[Any], states: list[Any]) -> torch.dtype:
         if state.dim() == 0 or state.shape[0] != batch:
             raise ValueError(f"init must start with the batch of {batch}, but has shape {list(state.shape)}")
     return torch.float32 if dtype == torch.bool else dtype
-
-
-def _generator_state(device: torch.device) -> tuple[bytes, int]:
-    is_readable = device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
-    offset = torch.cuda.default_generators[device.index].get_offset() if is_readable else 0
-    # Reading the state is no work of the cell's.
-    with torch._C.DisableTorchFunction():
-        return torch.default_generator.get_state().numpy().tobytes(), offset

@@ -21,6 +21,7 @@ _Sequences = TypeVar("_Sequences", Tensor, PackedSequence)
 class _Stack(torch.nn.Module):
     _gates: int
     _cell: str
+    mode: str
     proj_size = 0
 
     def __init__(
@@ -82,6 +83,13 @@ class _Stack(torch.nn.Module):
             else:
                 torch.nn.init.uniform_(weight, -bound, bound)
 
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        """Those of each layer and direction."""
+        weights = [getattr(self, name) for name in self._names]
+        count = len(weights) // (self.num_layers * (2 if self.bidirectional else 1))
+        return [weights[start : start + count] for start in range(0, len(weights), count)]
+
     def flatten_parameters(self) -> None:
         """Does nothing, since the weights may lie anywhere."""
 
@@ -103,6 +111,9 @@ class _Stack(torch.nn.Module):
         return {**matrices, "bias_ih": (gates,), "bias_hh": (gates,), **projection}
 
     def _forward(self, input: Any, states: Sequence[Tensor | None]) -> tuple[Any, Sequence[Tensor]]:
+        for state in states:
+            if state is not None and not isinstance(state, Tensor):
+                raise TypeError(f"a state must be a tensor, but is a {type(state).__name__}")
         if isinstance(input, PackedSequence):
             return self._run_packed(input, states)
         if input.dim() == 3:
@@ -185,6 +196,7 @@ class _OneState(_Stack):
 
 class _TwoStates(_Stack):
     _gates = 4
+    mode = "LSTM"
 
     def forward(
         self, input: _Sequences, hx: tuple[Tensor, Tensor] | None = None
@@ -223,7 +235,7 @@ class LSTM(_TwoStates):
 class LayerNormLSTM(_TwoStates):
     """An `LSTM` that normalises both of its products, and `c` before its tanh.
 
-    Each layer also has the parameters `gain_ih`, `gain_hh`, `gain_c` and `bias_c`.
+    Each layer also has the parameters `gain_ih`, `gain_hh`, `gain_c` and, unless `bias` is false, `bias_c`.
     """
 
     _cell = "layer-norm-lstm"
@@ -244,6 +256,7 @@ class GRU(_OneState):
 
     _gates = 3
     _cell = "gru"
+    mode = "GRU"
 
 
 class RNN(_OneState):
@@ -257,11 +270,17 @@ class RNN(_OneState):
         hidden_size: int,
         num_layers: int = 1,
         nonlinearity: Literal["tanh", "relu"] = "tanh",
-        *args: Any,
-        **kwargs: Any,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        """The other arguments are those of `GRU`, from `bias` on."""
         if nonlinearity not in ("tanh", "relu"):
             raise ValueError(f"nonlinearity must be 'tanh' or 'relu', but is {nonlinearity!r}")
         self.nonlinearity, self._cell = nonlinearity, f"rnn-{nonlinearity}"
-        super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
+        self.mode = f"RNN_{nonlinearity.upper()}"
+        super().__init__(
+            input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, device, dtype
+        )

@@ -1,9 +1,10 @@
 """The trace, and the stand-ins for batched tensors that a cell is called with."""
 
+import math
 import os
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,7 +16,12 @@ _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 
 MIXES_ROWS = "it would mix the rows of the batch"
 LARGEST = float(torch.finfo(torch.float32).max)
-_UNKNOWN = "docs/python.md lists the operations that are supported"
+_UNKNOWN = "the manual's page on Python lists the operations that are supported"
+_OWN_GRADIENT = (
+    "a cell cannot use no_grad, a backward hook or an autograd.Function; "
+    "use detach, as in `smooth + (exact - smooth).detach()`"
+)
+_SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "split_size": "split_size_or_sections"}
 _HANDLERS: dict[str, Callable[..., Any]] = {}
 
 
@@ -39,10 +45,15 @@ class Trace:
         self.operations: list[Operation] = []
         self.tensors: list[Tensor] = []
         self.has_dropout = False
+        self.has_gradient = torch.is_grad_enabled()
+        # The operations that PyTorch would hold in float32, although `dtype` is narrower.
+        self.widened: set[int] = set()
 
     def emit(
         self, name: str, args: tuple[int, ...], row: Shape, sizes: Shape = (), number: float = 0.0
     ) -> "Traced":
+        if self.widened and name not in ("less", "equal") and not self.widened.isdisjoint(args):
+            self.widened.add(len(self.operations))
         self.operations.append((name, args, sizes, number))
         return Traced(self, len(self.operations) - 1, row)
 
@@ -54,7 +65,7 @@ class Trace:
         return value
 
     def closed_over(self, kind: str, tensor: Tensor, row: Shape) -> "Traced":
-        if not isinstance(tensor, Tensor) or tensor.is_complex():
+        if not is_real(tensor) or tensor.is_complex():
             raise Refusal(
                 "this argument must be a tensor of real numbers that depends on neither the carry nor x"
             )
@@ -99,10 +110,33 @@ class Trace:
         )
 
 
-class Traced:
+def is_real(value: object) -> bool:
+    """Whether it is a tensor, and no stand-in."""
+    return isinstance(value, Tensor) and not isinstance(value, Traced)
+
+
+if TYPE_CHECKING:
+    _Hollow = object
+else:
+
+    class _Hollow(Tensor):
+        """A tensor without numbers. It passes `isinstance`, and cannot slip through autograd unseen."""
+
+        def __new__(cls, trace: Trace, *_: object) -> Tensor:
+            return Tensor._make_wrapper_subclass(cls, (), requires_grad=trace.has_gradient)
+
+        # Only autograd gets past `__torch_function__`.
+        @classmethod
+        def __torch_dispatch__(cls, *args: object, **kwargs: object) -> None:
+            raise unsupported("apply", _OWN_GRADIENT)
+
+
+class Traced(_Hollow):
     """Looks like a tensor `[batch, *row]`. `operation` gives it its other methods."""
 
     def __init__(self, trace: Trace, index: int, row: Shape) -> None:
+        if trace.has_gradient and not torch.is_grad_enabled():
+            raise Refusal(_OWN_GRADIENT)
         self.trace, self.index, self.row = trace, index, row
         self.is_bool = False
         # Whether PyTorch would share its memory with another tensor.
@@ -118,11 +152,27 @@ class Traced:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.bool if self.is_bool else self.trace.dtype
+        if self.is_bool:
+            return torch.bool
+        return torch.float32 if self.index in self.trace.widened else self.trace.dtype
 
     @property
     def device(self) -> torch.device:
         return self.trace.device
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.trace.has_gradient and not self.is_bool
+
+    def is_floating_point(self) -> bool:
+        return not self.is_bool
+
+    def numel(self) -> int:
+        return self.trace.batch * math.prod(self.row)
 
     def dim(self) -> int:
         return self.ndim
@@ -136,16 +186,20 @@ class Traced:
     def __repr__(self) -> str:
         return f"<traced tensor of shape {list(self.shape)}>"
 
-    def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and hasattr(Tensor, name):
-            raise unsupported(name, _UNKNOWN)
-        raise AttributeError(f"a traced tensor has no attribute {name!r}")
+    def __format__(self, specification: str) -> str:
+        return repr(self)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name = function.__name__
+        name = (
+            function.__self__.__name__ if function.__name__ in ("__get__", "__set__") else function.__name__
+        )
         # The method takes its condition second.
         if name == "where" and function is torch.where:
             name = "_where"
@@ -155,11 +209,15 @@ class Traced:
 
     def apply(self, name: str, row: Shape, sizes: Shape = (), number: float = 0.0) -> "Traced":
         """The result of an operation on this alone."""
+        if not math.isfinite(number):
+            raise Refusal(f"its setting must be finite, but is {number}")
         return self.trace.emit(name, (self.index,), row, sizes, number)
 
     def axis(self, dim: int | None, added: int = 0) -> int:
         """The position within a row of one of the tensor's dimensions, once it has `added` more."""
         rank = self.ndim + added
+        if isinstance(dim, bool):
+            raise TypeError("a dimension must be an int")
         if dim is not None and not -rank <= dim < rank:
             raise IndexError(f"dimension {dim} is out of range for a tensor with {rank}")
         if dim is None or dim % rank == 0:
@@ -204,7 +262,7 @@ def operation(*names: str) -> Callable[[_Handler], _Handler]:
 def _guarded(name: str, handler: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         try:
-            return handler(*args, **kwargs)
+            return handler(*args, **{_SYNONYMS.get(key, key): value for key, value in kwargs.items()})
         except Refusal as refusal:
             raise unsupported(name, str(refusal)) from None
         except TypeError as error:

@@ -1,5 +1,6 @@
 """Arithmetic, comparisons, activations and conversions. Booleans are traced as 0 and 1."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from .core import Refusal, Shape, Traced, operation, overwritten, trace_of
+from .shapes import sizes_of
 
 
 def elementwise(name: str, *values: Any) -> Traced:
@@ -250,6 +252,36 @@ def _gelu(input: Any, *, approximate: str = "none") -> Traced:
     return _mul(input * 0.5, (input * math.sqrt(0.5)).erf() + 1.0)
 
 
+@operation("relu6")
+def _relu6(input: Traced, inplace: bool = False) -> Traced:
+    return _hardtanh(input, 0.0, 6.0, inplace)
+
+
+@operation("hardswish")
+def _hardswish(input: Traced, inplace: bool = False) -> Traced:
+    return overwritten(input, _mul(input, _hardsigmoid(input)), inplace)
+
+
+@operation("selu")
+def _selu(input: Traced, inplace: bool = False) -> Traced:
+    return overwritten(input, _mul(_elu(input, 1.6732632423543772), 1.0507009873554805), inplace)
+
+
+@operation("mish")
+def _mish(input: Traced, inplace: bool = False) -> Traced:
+    return overwritten(input, _mul(input, _softplus(input).tanh()), inplace)
+
+
+@operation("softsign")
+def _softsign(input: Traced) -> Traced:
+    return _div(input, _add(input.abs(), 1.0))
+
+
+@_function("sign")
+def _sign(input: Traced) -> Traced:
+    return _where(_less(input, 0.0), -1.0, _where(_greater(input, 0.0), 1.0, 0.0))
+
+
 @operation("softplus")
 def _softplus(input: Traced, beta: float = 1.0, threshold: float = 20.0) -> Traced:
     scaled = input if beta == 1 else _mul(input, beta)
@@ -273,24 +305,38 @@ def _dropout(input: Traced, p: float = 0.5, training: bool = True, inplace: bool
 
 
 @operation("clone")
-def _clone(input: Traced) -> Traced:
+def clone(input: Traced, *, memory_format: object = None) -> Traced:
     copy = Traced(input.trace, input.index, input.row)
     copy.is_bool = input.is_bool
     return copy
 
 
 @operation("contiguous", "__pos__")
-def _unchanged(input: Traced) -> Traced:
-    copy = _clone(input)
+def _unchanged(input: Traced, memory_format: object = None) -> Traced:
+    copy = clone(input)
     copy.is_aliased = input.is_aliased = True
     return copy
 
 
-@operation("float", "half", "bfloat16")
-def _as_float(input: Traced) -> Traced:
-    copy = _unchanged(input)
+@operation("detach")
+def _detach(input: Traced) -> Traced:
+    view = input.apply("detach", input.row)
+    view.is_bool, view.is_aliased, input.is_aliased = input.is_bool, True, True
+    return view
+
+
+def _as_float(input: Traced, dtype: torch.dtype) -> Traced:
+    """No number is rounded."""
+    copy, trace = _unchanged(input), input.trace
+    if (dtype == torch.float32 != trace.dtype) != (input.index in trace.widened):
+        copy.index = input.apply("reshape", input.row, input.row).index
+        trace.widened ^= {copy.index}
     copy.is_bool = False
     return copy
+
+
+for _name, _dtype in (("float", torch.float32), ("half", torch.float16), ("bfloat16", torch.bfloat16)):
+    operation(_name)(functools.partial(_as_float, dtype=_dtype))
 
 
 @operation("bool")
@@ -317,30 +363,28 @@ def _to(input: Any, *targets: Any, dtype: torch.dtype | None = None, device: Any
 def converted(input: Traced, dtype: torch.dtype | None) -> Any:
     if dtype not in (None, torch.bool, torch.float32, torch.float16, torch.bfloat16):
         raise Refusal(f"a cell computes in float32, and cannot hold {dtype}")
-    return _unchanged(input) if dtype is None else _truth(input) if dtype == torch.bool else _as_float(input)
+    if dtype is None:
+        return _unchanged(input)
+    return _truth(input) if dtype == torch.bool else _as_float(input, dtype)
 
 
 @operation("full_like")
-def _full_like(input: Traced, fill_value: float, *, dtype: torch.dtype | None = None) -> Any:
-    constant = input.trace.constant(fill_value, input.row)
-    return _clone(converted(constant, dtype or input.dtype))
+def _full_like(input: Traced, fill_value: float, *, dtype: Any = None, device: Any = None) -> Any:
+    return clone(_to(input.trace.constant(fill_value, input.row), dtype=dtype or input.dtype, device=device))
 
 
-@operation("zeros_like")
-def _zeros_like(input: Traced, *, dtype: torch.dtype | None = None) -> Any:
-    return _full_like(input, 0.0, dtype=dtype)
+@operation("new_full")
+def _new_full(input: Traced, size: Any, fill_value: float, *, dtype: Any = None, device: Any = None) -> Any:
+    return torch.full(size, fill_value, dtype=dtype or input.dtype, device=device or input.device)
 
 
-@operation("ones_like")
-def _ones_like(input: Traced, *, dtype: torch.dtype | None = None) -> Any:
-    return _full_like(input, 1.0, dtype=dtype)
+def _filled(name: str, number: float) -> None:
+    operation(f"{name}_like")(functools.partial(_full_like, fill_value=number))
+
+    @operation(f"new_{name}")
+    def new(input: Traced, *size: Any, **options: Any) -> Any:
+        return _new_full(input, sizes_of(size), number, **options)
 
 
-@operation("new_zeros")
-def _new_zeros(input: Traced, *size: Any) -> torch.Tensor:
-    return torch.zeros(*size, dtype=input.dtype, device=input.device)
-
-
-@operation("new_ones")
-def _new_ones(input: Traced, *size: Any) -> torch.Tensor:
-    return torch.ones(*size, dtype=input.dtype, device=input.device)
+_filled("zeros", 0.0)
+_filled("ones", 1.0)

@@ -1,66 +1,15 @@
-"""Products, reductions, normalisations and PyTorch's own cells."""
+"""Reductions, normalisations and PyTorch's own cells."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from .core import MIXES_ROWS, Refusal, Traced, operation, trace_of
-from .elementwise import relu
+from .core import LARGEST, MIXES_ROWS, Refusal, Traced, operation, trace_of
+from .elementwise import clone, relu
+from .products import linear
 from .shapes import flatten, reshaped, squeeze, swapped
-
-
-def _times(input: Traced, matrix: Traced) -> Traced:
-    if not input.row:
-        raise Refusal(MIXES_ROWS)
-    if input.row[-1] != matrix.row[0]:
-        raise RuntimeError(f"rows of width {input.row[-1]} cannot multiply a matrix of {list(matrix.row)}")
-    return input.trace.emit("matmul", (input.index, matrix.index), (*input.row[:-1], matrix.row[1]))
-
-
-@operation("linear")
-def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
-    if not isinstance(input, Traced) or not isinstance(weight, Tensor) or weight.dim() != 2:
-        raise Refusal("its weight must be a matrix that depends on neither the carry nor x")
-    outputs, inputs = weight.shape
-    product: Any = _times(input, input.trace.closed_over("transposed", weight, (inputs, outputs)))
-    return product if bias is None else product + bias
-
-
-@operation("matmul", "mm", "bmm", "__matmul__")
-def _matmul(input: Any, other: Any) -> Any:
-    trace = trace_of([input, other]).trace
-    if input.dim() == 3 and other.dim() == 3:
-        return _times(trace.batched(input), trace.batched(other))
-    if isinstance(other, Traced) or other.dim() > 2:
-        raise Refusal("it takes batched rows times a weight, or two batches of matrices")
-    if other.dim() == 1:
-        return squeeze(_matmul(input, other[:, None]), -1)
-    if not other.is_contiguous():
-        return _linear(input, _transposed(other))
-    return _times(input, trace.closed_over("weight", other, tuple(other.shape)))
-
-
-def _transposed(matrix: Tensor) -> Tensor:
-    """For `w.t()` this is `w` itself, which a trace can keep."""
-    base = matrix._base
-    if base is None or (base.requires_grad and torch.is_grad_enabled() and matrix.grad_fn is None):
-        return matrix.t()
-    layout = matrix.shape[::-1], matrix.stride()[::-1], matrix.storage_offset(), matrix.requires_grad
-    is_same = layout == (base.shape, base.stride(), base.storage_offset(), base.requires_grad)
-    return base if is_same and base.dtype == matrix.dtype else matrix.t()
-
-
-@operation("__rmatmul__")
-def _matmul_reflected(input: Any, other: Any) -> Any:
-    return _matmul(other, input)
-
-
-@operation("addmm")
-def _addmm(input: Any, mat1: Any, mat2: Any) -> Any:
-    return _matmul(mat1, mat2) + input
 
 
 def _along(input: Traced, dim: int | None, name: str, keeps_width: bool) -> Traced:
@@ -77,7 +26,7 @@ def _reduction(name: str) -> Callable[..., Any]:
         for axis in sorted([input.axis(each) for each in dims], reverse=True):
             input = _along(input, axis + 1, name, False)
             input = input if keepdim else squeeze(input, axis + 1)
-        return input
+        return clone(input)
 
     return operation(name)(reduce)
 
@@ -105,9 +54,41 @@ def _var(
     return _sum((input - mean).square(), dim, keepdim) / max(freedom, 0)
 
 
+def _root(square: Any) -> Any:
+    """With no slope at 0, which PyTorch gives a deviation and a norm."""
+    is_zero = square == 0
+    return square.masked_fill(is_zero, 1.0).sqrt().masked_fill(is_zero, 0.0)
+
+
 @operation("std")
 def _std(*args: Any, **kwargs: Any) -> Any:
-    return _var(*args, **kwargs).sqrt()
+    return _root(_var(*args, **kwargs))
+
+
+@operation("norm")
+def _norm(
+    input: Any, p: Any = "fro", dim: Any = None, keepdim: bool = False, out: None = None, dtype: None = None
+) -> Any:
+    if p not in ("fro", 1, 2) or out is not None or dtype is not None:
+        raise Refusal("it takes only the norms 1 and 2")
+    return _sum(input.abs(), dim, keepdim) if p == 1 else _root(_sum(input.square(), dim, keepdim))
+
+
+@operation("linalg_vector_norm")
+def _vector_norm(x: Any, ord: float = 2, dim: Any = None, keepdim: bool = False) -> Any:
+    return _norm(x, ord, dim, keepdim)
+
+
+@operation("normalize")
+def _normalize(input: Any, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: None = None) -> Any:
+    return input / _norm(input, p, dim, True, out).clamp(min=eps)
+
+
+@operation("logsumexp")
+def _logsumexp(input: Any, dim: Any, keepdim: bool = False) -> Any:
+    # An infinite level would turn its row into NaN.
+    level = _amax(input.detach(), dim, True).clamp(-LARGEST, LARGEST)
+    return _sum((input - level).exp(), dim, keepdim).log() + _amax(level, dim, keepdim)
 
 
 def _distribution(name: str) -> None:
@@ -147,6 +128,15 @@ def _rms_norm(
     return _normalised(input, "rms_norm", normalized_shape, weight, 2.0**-23 if eps is None else eps)
 
 
+@operation("group_norm")
+def _group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    groups = flatten(input.unflatten(1, (num_groups, -1)), 2)
+    result: Any = reshaped(_normalised(groups, "layer_norm", groups.row[1:], None, eps), input.row)
+    channels = (slice(None), *[None] * (input.ndim - 2))
+    result = clone(result) if weight is None else result * (weight[channels] if input.ndim > 2 else weight)
+    return result if bias is None else result + (bias[channels] if input.ndim > 2 else bias)
+
+
 @operation("glu")
 def _glu(input: Traced, dim: int = -1) -> Any:
     value, gate = input.chunk(2, dim)
@@ -157,7 +147,7 @@ def _products(
     input: Any, h: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None
 ) -> tuple[Any, Any]:
     trace = trace_of([input, h]).trace
-    return _linear(trace.batched(input), w_ih, b_ih), _linear(trace.batched(h), w_hh, b_hh)
+    return linear(trace.batched(input), w_ih, b_ih), linear(trace.batched(h), w_hh, b_hh)
 
 
 @operation("lstm_cell")

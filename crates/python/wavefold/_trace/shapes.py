@@ -8,6 +8,8 @@ from .core import MIXES_ROWS, Refusal, Shape, Traced, operation, trace_of
 
 
 def _view(input: Traced, name: str, row: Shape, sizes: Shape) -> Traced:
+    if any(size < 0 for size in row):
+        raise RuntimeError(f"rows cannot have the shape {list(row)}")
     if 0 in row:
         raise Refusal("its result would be empty")
     is_same = row == input.row and name != "transpose"
@@ -27,6 +29,16 @@ def swapped(input: Traced, a: int, b: int) -> Traced:
     return reshaped(input, input.row) if a == b else _view(input, "transpose", tuple(row), (a, b))
 
 
+def permuted(input: Traced, wanted: Sequence[int]) -> Traced:
+    """With the axes of its rows in another order."""
+    order = sorted(wanted)
+    for place, axis in enumerate(wanted):
+        other = order.index(axis)
+        if other != place:
+            input, order[place], order[other] = swapped(input, place, other), axis, order[place]
+    return input
+
+
 def _part(input: Traced, axis: int, start: int, end: int) -> Traced:
     row = (*input.row[:axis], max(end - start, 0), *input.row[axis + 1 :])
     if axis == len(row) - 1:
@@ -34,7 +46,7 @@ def _part(input: Traced, axis: int, start: int, end: int) -> Traced:
     return _view(input, "narrow", row, (axis, start, end))
 
 
-def _sizes(given: Sequence[Any]) -> Shape:
+def sizes_of(given: Sequence[Any]) -> Shape:
     return tuple(given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given)
 
 
@@ -49,7 +61,7 @@ def _completed(shape: Shape, elements: int) -> Shape:
 
 @operation("view", "reshape")
 def _reshape(input: Traced, *sizes: Any) -> Traced:
-    shape, elements = _sizes(sizes), math.prod(input.row)
+    shape, elements = sizes_of(sizes), math.prod(input.row)
     if not shape or not (
         math.prod(shape[1:]) == elements if shape[0] == -1 else shape[0] == input.trace.batch
     ):
@@ -93,21 +105,20 @@ def _transpose(input: Traced, dim0: int, dim1: int) -> Traced:
     return swapped(input, input.axis(dim0), input.axis(dim1))
 
 
+setattr(Traced, "mT", property(lambda input: input.transpose(-2, -1)))  # noqa: B010
+
+
 @operation("permute")
 def _permute(input: Traced, *dims: Any) -> Traced:
-    wanted, order = [dim % input.ndim for dim in _sizes(dims)], list(range(input.ndim))
-    if sorted(wanted) != order:
+    wanted = [dim % input.ndim for dim in sizes_of(dims)]
+    if sorted(wanted) != list(range(input.ndim)):
         raise RuntimeError(f"{wanted} is no order of {input.ndim} dimensions")
-    for place, dim in enumerate(wanted):
-        other = order.index(dim)
-        if other != place:
-            input, order[place], order[other] = _transpose(input, place, other), dim, order[place]
-    return input
+    return permuted(input, [input.axis(dim) for dim in wanted[1:]])
 
 
 @operation("expand", "broadcast_to")
 def _expand(input: Traced, *sizes: Any) -> Traced:
-    shape = _sizes(sizes)
+    shape = sizes_of(sizes)
     if len(shape) != input.ndim or (shape[0] != -1 and shape[0] != input.trace.batch):
         raise Refusal(MIXES_ROWS)
     row = tuple([old if new == -1 else new for old, new in zip(input.row, shape[1:], strict=True)])
@@ -132,6 +143,8 @@ def _narrow(input: Traced, dim: int, start: int, length: int) -> Traced:
 def _split(tensor: Traced, split_size_or_sections: Any, dim: int = 0) -> tuple[Traced, ...]:
     axis, sizes = tensor.axis(dim), split_size_or_sections
     length = tensor.row[axis]
+    if not isinstance(sizes, tuple | list) and sizes < 1:
+        raise RuntimeError(f"each part must have a size of at least 1, but has {sizes}")
     if not isinstance(sizes, tuple | list):
         sizes = [min(sizes, length - start) for start in range(0, length, sizes)]
     if sum(sizes) != length:
@@ -145,6 +158,8 @@ def _split(tensor: Traced, split_size_or_sections: Any, dim: int = 0) -> tuple[T
 
 @operation("chunk", "unsafe_chunk")
 def _chunk(input: Traced, chunks: int, dim: int = 0) -> tuple[Traced, ...]:
+    if chunks < 1:
+        raise RuntimeError(f"there must be at least one chunk, but there are {chunks}")
     return _split(input, (input.row[input.axis(dim)] + chunks - 1) // chunks, dim)
 
 
