@@ -95,6 +95,7 @@ def products(x, w):
     heads, cube = x.view(-1, 2, 4), x.view(-1, 2, 2, 2)
     matrices = w.outer(w.cos())
     yield from (cube @ cube.mT, matrices @ x[..., None], w @ x[..., None], cube @ w.view(2, 2, 2))
+    yield from (x[:, None] @ matrices[None], torch.addmm(x, w.expand(len(x), -1), matrices))
     yield torch.einsum("bhi,hij->bhj", heads, matrices[:4].view(2, 4, 4))
     yield torch.einsum("oi,bi->bo", matrices, x)
     yield torch.einsum("bhi,bhj->bjih", heads, heads.tanh())

@@ -7,14 +7,6 @@ import torch.nn.functional as F
 import wavefold
 
 
-def test_a_half_cell_may_work_in_float32_but_not_return_it():
-    xs = torch.full((3, 2, 4), 300.0).half()
-    _, ys = wavefold.scan(lambda _, x: (None, x.float().square().sqrt().type_as(x)), None, xs)
-    assert torch.equal(ys, xs)
-    with pytest.raises(NotImplementedError, match="y is float32"):
-        wavefold.scan(lambda _, x: (None, x.float().square()), None, xs)
-
-
 class Spike(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: (x > 0).float())
     backward = staticmethod(lambda ctx, gradient: gradient)
@@ -25,14 +17,25 @@ class Reversal(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: -gradient)
 
 
+class Recomputing(Reversal):
+    forward = staticmethod(torch.enable_grad()(lambda ctx, x: x * 1))
+
+
 HOOKED = torch.nn.Tanh()
 HOOKED.register_full_backward_hook(lambda module, inputs, outputs: (inputs[0] * 2,))
 
 
-@pytest.mark.parametrize("body", [Spike.apply, Reversal.apply, HOOKED, torch.no_grad()(lambda x: x.clone())])
+@pytest.mark.parametrize(
+    "body", [Spike.apply, Reversal.apply, Recomputing.apply, HOOKED, torch.no_grad()(lambda x: x.clone())]
+)
 def test_a_gradient_of_the_cells_own_is_refused(body):
     with pytest.raises(NotImplementedError, match="use detach"):
         wavefold.scan(lambda _, x: (None, body(x)), None, torch.zeros(3, 2, 4))
+
+
+def test_a_stand_in_lends_no_memory():
+    with pytest.raises((BufferError, RuntimeError), match="meta"):
+        wavefold.scan(lambda _, x: (None, torch.utils.dlpack.to_dlpack(x)), None, torch.zeros(3, 2, 4))
 
 
 def test_state_beside_the_carry_is_refused():
@@ -47,7 +50,7 @@ def test_state_beside_the_carry_is_refused():
         wavefold.scan(cell, None, torch.zeros(3, 2, 4))
 
 
-COUNT = torch.zeros(())
+COUNT, STATISTICS = torch.zeros(()), torch.ones(2, 4).unbind()
 
 
 @pytest.mark.parametrize(
@@ -71,6 +74,12 @@ COUNT = torch.zeros(())
         ("randn", "same numbers", lambda x: x + torch.randn(4, 4)),
         ("rand", "same numbers", lambda x: x + torch.rand(4, generator=torch.Generator())),
         ("mul_", "was used already", lambda x: x * (gain := torch.ones(4)) + gain.mul_(2)),
+        (
+            "native_batch_norm",
+            "from outside",
+            lambda x: x * F.batch_norm(torch.eye(4), *STATISTICS, training=True),
+        ),
+        ("scan", "another scan", lambda x: wavefold.scan(lambda h, y: (h, y), x, torch.zeros(1, 4, 4))),
         ("add_", "from outside the cell", lambda x: x * COUNT.add_(1)),
     ],
 )

@@ -222,6 +222,31 @@ def test_an_unused_output_spoils_no_gradient(device):
     assert torch.equal(gradient, torch.ones_like(xs))
 
 
+def mixed_dtypes(device):
+    """Each result would overflow in float16, except those that stay so."""
+    gain, w = torch.full((4,), 1000.0, device=device), torch.eye(4, device=device)
+
+    def cell(h, x):
+        narrow = x.float().square().sqrt().type_as(x), x.sign(), x * gain[0] ** -1, x > 0
+        return h + x * gain, (x * gain, x.float().square() @ w, x.softmax(1, torch.float32), *narrow)
+
+    xs = torch.full((3, 2, 4), 300.0, device=device).half()
+    return cell, xs[0], xs
+
+
+def test_results_have_the_dtypes_of_the_loop(device):
+    got, wanted = (leaves(run(*mixed_dtypes(device))) for run in (wavefold.scan, loop))
+    assert [it.dtype for it in got] == [it.dtype for it in wanted]
+    assert_close(got, wanted, 1e-3)
+
+
+def test_a_weight_may_pass_through_dropout_that_is_off():
+    w, dropout, arguments = torch.randn(4, 4), torch.nn.Dropout().eval(), (None, torch.randn(3, 2, 4))
+    cell = lambda _, x: (None, x @ dropout(w))  # noqa: E731
+    with torch.inference_mode():
+        assert_close(wavefold.scan(cell, *arguments), loop(cell, *arguments))
+
+
 def test_a_cell_may_change_what_it_has_just_made():
     cell = lambda h, x: (h + x * torch.tensor([1.0, 2.0]).mul_(2) * torch.ones(2).add_(1), h)  # noqa: E731
     arguments = torch.zeros(3, 2), torch.randn(4, 3, 2)

@@ -2,11 +2,20 @@
 
 import pytest
 import torch
-from support import LayerNormCell, assert_close, assert_same_function, gradients, loop, loop_layers, random
+from support import (
+    LayerNormCell,
+    assert_close,
+    assert_same_function,
+    gradients,
+    leaves,
+    loop,
+    loop_layers,
+    random,
+)
 from test_nn import BATCH, HIDDEN, LENGTH, pair
 from test_operations import FAMILIES
 from test_refusals import Spike
-from test_scan import CELLS, WIDTH, example
+from test_scan import CELLS, WIDTH, example, mixed_dtypes
 
 import wavefold
 
@@ -73,6 +82,18 @@ def test_a_compiled_scan_sees_new_numbers_and_refuses_randomness():
         assert_close(function(rate, torch.ones), scan(rate, torch.ones))
     with pytest.raises(Exception, match="`rand`: every step would get the same numbers"):
         function(0.5, torch.rand)
+
+
+def test_a_compiled_scan_has_the_same_dtypes_and_ignores_unused_outputs():
+    arguments = mixed_dtypes("cpu")
+    got, wanted = leaves(compiled(lambda: wavefold.scan(*arguments))()), leaves(wavefold.scan(*arguments))
+    assert [it.dtype for it in got] == [it.dtype for it in wanted]
+    assert_close(got, wanted, 0)
+    xs = torch.zeros(3, 2, 4, requires_grad=True)
+    compiled(
+        lambda: wavefold.scan(lambda h, x: (h + x, x.sqrt()), torch.zeros(2, 4), xs)[0].sum()
+    )().backward()
+    assert torch.equal(xs.grad, torch.ones_like(xs))
 
 
 def test_a_compiled_scan_refuses_a_gradient_of_the_cells_own():

@@ -133,7 +133,7 @@ def _run(text: str, inputs: list[Tensor], dtype: torch.dtype, operands: torch.dt
 
 @torch.library.custom_op("wavefold::run_gradient", mutates_args=())
 def _run_gradient(
-    text: str, inputs: list[Tensor], gradients: list[Tensor], wanted: list[bool], operands: torch.dtype
+    text: str, inputs: list[Tensor], gradients: list[Tensor | None], wanted: list[bool], operands: torch.dtype
 ) -> list[Tensor]:
     return program_of(text).run_gradient(inputs, gradients, tuple(wanted), operands)
 
@@ -145,7 +145,7 @@ def _(text: str, inputs: list[Tensor], dtype: torch.dtype, operands: torch.dtype
 
 @_run_gradient.register_fake
 def _(
-    text: str, inputs: list[Tensor], gradients: list[Tensor], wanted: list[bool], operands: torch.dtype
+    text: str, inputs: list[Tensor], gradients: list[Tensor | None], wanted: list[bool], operands: torch.dtype
 ) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor, wants in zip(inputs, wanted, strict=True) if wants]
 
@@ -154,9 +154,12 @@ def _save(ctx: Any, inputs: tuple[str, list[Tensor], torch.dtype, torch.dtype], 
     ctx.text, tensors, _, ctx.operands = inputs
     ctx.wanted = [tensor.requires_grad for tensor in tensors]
     ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[None, list[Tensor | None], None, None]:
+def _backward(ctx: Any, gradients: list[Tensor | None]) -> tuple[None, list[Tensor | None], None, None]:
+    if all(gradient is None for gradient in gradients):
+        return None, [None] * len(ctx.wanted), None, None
     results = _run_gradient(ctx.text, list(ctx.saved_tensors), gradients, ctx.wanted, ctx.operands)
     return None, _spread(results, ctx.wanted), None, None
 

@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ._trace import Traced, unsupported
 from ._trees import leaves
 
+# With one of these off, an operation draws nothing and updates nothing.
+_SWITCHES = ("train", "training", "use_input_stats", "p", "dropout_p")
 _RANDOM = "every step would get the same numbers; draw them outside the cell, and pass them in xs"
 _CHANGED = (
     "it changes a tensor that is from outside the cell, or was used already; use a form that is not in place"
@@ -28,16 +30,22 @@ class RefuseEffects(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if Traced in types:
             return NotImplemented
         kwargs, name = kwargs or {}, function.overloadpacket.__name__
-        if torch.Tag.nondeterministic_seeded in function.tags:
+        arguments = function._schema.arguments
+        given = {
+            it.name: args[at] if at < len(args) else kwargs.get(it.name, it.default_value)
+            for at, it in enumerate(arguments)
+        }
+        is_idle = any(isinstance(it, int | float) and it == 0 for it in map(given.get, _SWITCHES))
+        if torch.Tag.nondeterministic_seeded in function.tags and not is_idle:
             raise unsupported(name, _RANDOM)
-        if function._schema.is_mutable:
-            changed = [
-                args[at] if at < len(args) else kwargs.get(argument.name)
-                for at, argument in enumerate(function._schema.arguments)
-                if argument.is_write
-            ]
-            if not _memories(changed) <= self._made - _memories(list(self._used())):
-                raise unsupported(name, _CHANGED)
+        # A batch normalisation does not declare that it updates its statistics.
+        changed = [
+            given[it.name]
+            for it in arguments
+            if it.is_write or (it.name.startswith("running_") and not is_idle)
+        ]
+        if changed and not _memories(changed) <= self._made - _memories(list(self._used())):
+            raise unsupported(name, _CHANGED)
         result = function(*args, **kwargs)
         # That is how `torch.tensor` shows what it has made.
         self._made |= _memories(result) - (set() if name == "lift_fresh" else _memories(args))

@@ -3,7 +3,7 @@
 import math
 import os
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -37,31 +37,43 @@ def unsupported(name: str, reason: str) -> NotImplementedError:
     return NotImplementedError(f"wavefold.scan cannot compile `{name}`: {reason}{place}")
 
 
+def promoted(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """That of arithmetic on tensors of these."""
+    floats = set(dtypes) - {torch.bool}
+    return floats.pop() if len(floats) == 1 else torch.float32
+
+
+def _gradient_modes() -> tuple[bool, bool]:
+    """An autograd.Function turns both off, and its code can only turn the first on again."""
+    return torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+
 class Trace:
     """The operations of one cell, and the tensors that its leaves stand for."""
 
-    def __init__(self, batch: int, device: torch.device, dtype: torch.dtype) -> None:
-        self.batch, self.device, self.dtype = batch, device, dtype
+    def __init__(self, batch: int, device: torch.device) -> None:
+        self.batch, self.device = batch, device
         self.operations: list[Operation] = []
         self.tensors: list[Tensor] = []
+        self.product_dtypes: set[torch.dtype] = set()
         self.has_dropout = False
         self.has_gradient = torch.is_grad_enabled()
-        # The operations that PyTorch would hold in float32, although `dtype` is narrower.
-        self.widened: set[int] = set()
+        self.gradient_modes = _gradient_modes()
 
     def emit(
-        self, name: str, args: tuple[int, ...], row: Shape, sizes: Shape = (), number: float = 0.0
+        self, name: str, args: Sequence["Traced"], row: Shape, sizes: Shape = (), number: float = 0.0
     ) -> "Traced":
-        if self.widened and name not in ("less", "equal") and not self.widened.isdisjoint(args):
-            self.widened.add(len(self.operations))
-        self.operations.append((name, args, sizes, number))
-        return Traced(self, len(self.operations) - 1, row)
+        dtype = promoted([arg.dtype for arg in args if not arg.is_weak])
+        if name == "matmul":
+            self.product_dtypes.add(dtype)
+        self.operations.append((name, tuple([arg.index for arg in args]), sizes, number))
+        return Traced(self, len(self.operations) - 1, row, dtype)
 
-    def leaf(self, kind: str, row: Shape, is_bool: bool) -> "Traced":
+    def leaf(self, kind: str, row: Shape, dtype: torch.dtype) -> "Traced":
         if 0 in row:
             raise ValueError(f"wavefold.scan cannot take a tensor whose rows have shape {list(row)}")
         value = self.emit(kind, (), row, row)
-        value.is_bool, value.is_aliased = is_bool, True
+        value.dtype, value.is_aliased = dtype, True
         return value
 
     def closed_over(self, kind: str, tensor: Tensor, row: Shape) -> "Traced":
@@ -69,11 +81,13 @@ class Trace:
             raise Refusal(
                 "this argument must be a tensor of real numbers that depends on neither the carry nor x"
             )
-        is_bool = tensor.dtype == torch.bool
+        is_bool, is_weak = tensor.dtype == torch.bool, tensor.dim() == 0 or not tensor.is_floating_point()
         if not row and kind == "weight" and (tensor.dtype == torch.float64 or tensor.device != self.device):
             tensor = tensor.to(self.device, torch.float32)
         self.tensors.append(tensor if tensor.is_floating_point() else tensor.float())
-        return self.leaf(kind, row, is_bool)
+        value = self.leaf(kind, row, torch.bool if is_bool else self.tensors[-1].dtype)
+        value.is_weak = is_weak
+        return value
 
     def batched(self, value: Any, kind: str = "row") -> "Traced":
         """A value that has one row for each of the batch."""
@@ -93,7 +107,7 @@ class Trace:
             return self.batched(value)
         if not isinstance(value, Tensor):
             constant = self.constant(value, ())
-            constant.is_bool = isinstance(value, bool)
+            constant.dtype, constant.is_weak = torch.bool if isinstance(value, bool) else torch.float32, True
             return constant
         if value.dim() <= rank:
             return self.closed_over("weight", value, tuple(value.shape))
@@ -123,22 +137,30 @@ else:
         """A tensor without numbers. It passes `isinstance`, and cannot slip through autograd unseen."""
 
         def __new__(cls, trace: Trace, *_: object) -> Tensor:
-            return Tensor._make_wrapper_subclass(cls, (), requires_grad=trace.has_gradient)
+            # On any other device, DLPack would lend out memory that it does not have.
+            return Tensor._make_wrapper_subclass(cls, (), device="meta", requires_grad=trace.has_gradient)
 
-        # Only autograd gets past `__torch_function__`.
+        # Autograd gets past `__torch_function__` with a view, as does `torch.tensor` with a copy.
         @classmethod
-        def __torch_dispatch__(cls, *args: object, **kwargs: object) -> None:
-            raise unsupported("apply", _OWN_GRADIENT)
+        def __torch_dispatch__(cls, function: Any, *args: object, **kwargs: object) -> None:
+            name = function.overloadpacket.__name__
+            raise unsupported(name, _OWN_GRADIENT if name == "view" else _UNKNOWN)
+
+        # A stand-in keeps its own.
+        dtype = None
 
 
 class Traced(_Hollow):
     """Looks like a tensor `[batch, *row]`. `operation` gives it its other methods."""
 
-    def __init__(self, trace: Trace, index: int, row: Shape) -> None:
-        if trace.has_gradient and not torch.is_grad_enabled():
+    def __init__(self, trace: Trace, index: int, row: Shape, dtype: torch.dtype) -> None:
+        if trace.has_gradient and _gradient_modes() != trace.gradient_modes:
             raise Refusal(_OWN_GRADIENT)
         self.trace, self.index, self.row = trace, index, row
-        self.is_bool = False
+        # What PyTorch would hold it in. It is computed in float32 all the same.
+        self.dtype = dtype
+        # Whether it takes no part in the dtype of a result, as a number does.
+        self.is_weak = False
         # Whether PyTorch would share its memory with another tensor.
         self.is_aliased = False
 
@@ -151,10 +173,8 @@ class Traced(_Hollow):
         return len(self.row) + 1
 
     @property
-    def dtype(self) -> torch.dtype:
-        if self.is_bool:
-            return torch.bool
-        return torch.float32 if self.index in self.trace.widened else self.trace.dtype
+    def is_bool(self) -> bool:
+        return self.dtype == torch.bool
 
     @property
     def device(self) -> torch.device:
@@ -167,12 +187,6 @@ class Traced(_Hollow):
     @property
     def requires_grad(self) -> bool:
         return self.trace.has_gradient and not self.is_bool
-
-    def is_floating_point(self) -> bool:
-        return not self.is_bool
-
-    def numel(self) -> int:
-        return self.trace.batch * math.prod(self.row)
 
     def dim(self) -> int:
         return self.ndim
@@ -211,7 +225,7 @@ class Traced(_Hollow):
         """The result of an operation on this alone."""
         if not math.isfinite(number):
             raise Refusal(f"its setting must be finite, but is {number}")
-        return self.trace.emit(name, (self.index,), row, sizes, number)
+        return self.trace.emit(name, (self,), row, sizes, number)
 
     def axis(self, dim: int | None, added: int = 0) -> int:
         """The position within a row of one of the tensor's dimensions, once it has `added` more."""
@@ -274,6 +288,10 @@ def _guarded(name: str, handler: Callable[..., Any]) -> Callable[..., Any]:
 @operation("__bool__", "__float__", "__int__", "item", "tolist", "numpy")
 def _read(input: Traced) -> None:
     raise Refusal("a traced tensor has no values yet; choose with torch.where")
+
+
+operation("numel", "nelement")(lambda input: input.trace.batch * math.prod(input.row))
+operation("is_floating_point")(lambda input: not input.is_bool)
 
 
 @operation("__iter__")

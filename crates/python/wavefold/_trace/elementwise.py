@@ -14,18 +14,19 @@ from .shapes import sizes_of
 def elementwise(name: str, *values: Any) -> Traced:
     first = trace_of(values)
     trace, row, is_bool = first.trace, first.row, True
-    args: list[int] = []
+    args: list[Traced] = []
     for value in values:
         operand = trace.operand(value, len(row))
         if operand.row != row:
             row = _broadcast(row, operand.row)
         # A mask takes no part in the type of what it chooses.
         is_bool = is_bool and (operand.is_bool or (name == "where" and not args))
-        args.append(operand.index)
+        args.append(operand)
     if is_bool and name in ("add", "sub"):
         raise Refusal("both sides are booleans; use | or ^")
-    result = trace.emit(name, tuple(args), row)
-    result.is_bool = name in ("less", "equal") or (is_bool and name in ("mul", "max", "min", "where"))
+    result = trace.emit(name, args, row)
+    if name in ("less", "equal") or (is_bool and name in ("mul", "max", "min", "where")):
+        result.dtype = torch.bool
     return result
 
 
@@ -179,7 +180,7 @@ def _not(input: Traced) -> Traced:
 
 
 def _truth(value: Any) -> Any:
-    return value if isinstance(value, bool) or value.dtype == torch.bool else value != 0
+    return value if getattr(value, "dtype", None) == torch.bool else value != 0
 
 
 @_operator("and", "logical_and", "bitwise_and")
@@ -279,7 +280,9 @@ def _softsign(input: Traced) -> Traced:
 
 @_function("sign")
 def _sign(input: Traced) -> Traced:
-    return _where(_less(input, 0.0), -1.0, _where(_greater(input, 0.0), 1.0, 0.0))
+    sign = _where(_less(input, 0.0), -1.0, _where(_greater(input, 0.0), 1.0, 0.0))
+    sign.dtype = input.dtype
+    return sign
 
 
 @operation("softplus")
@@ -306,9 +309,7 @@ def _dropout(input: Traced, p: float = 0.5, training: bool = True, inplace: bool
 
 @operation("clone")
 def clone(input: Traced, *, memory_format: object = None) -> Traced:
-    copy = Traced(input.trace, input.index, input.row)
-    copy.is_bool = input.is_bool
-    return copy
+    return Traced(input.trace, input.index, input.row, input.dtype)
 
 
 @operation("contiguous", "__pos__")
@@ -321,17 +322,14 @@ def _unchanged(input: Traced, memory_format: object = None) -> Traced:
 @operation("detach")
 def _detach(input: Traced) -> Traced:
     view = input.apply("detach", input.row)
-    view.is_bool, view.is_aliased, input.is_aliased = input.is_bool, True, True
+    view.dtype, view.is_aliased, input.is_aliased = input.dtype, True, True
     return view
 
 
 def _as_float(input: Traced, dtype: torch.dtype) -> Traced:
     """No number is rounded."""
-    copy, trace = _unchanged(input), input.trace
-    if (dtype == torch.float32 != trace.dtype) != (input.index in trace.widened):
-        copy.index = input.apply("reshape", input.row, input.row).index
-        trace.widened ^= {copy.index}
-    copy.is_bool = False
+    copy = _unchanged(input) if dtype == input.dtype else clone(input)
+    copy.dtype = dtype
     return copy
 
 
@@ -345,7 +343,13 @@ def _as_bool(input: Traced) -> Any:
 
 
 @operation("to", "type_as")
-def _to(input: Any, *targets: Any, dtype: torch.dtype | None = None, device: Any = None) -> Any:
+def _to(
+    input: Any,
+    *targets: Any,
+    dtype: torch.dtype | None = None,
+    device: Any = None,
+    non_blocking: bool = False,
+) -> Any:
     for target in targets:
         if isinstance(target, Traced | torch.Tensor):
             device, dtype = target.device, target.dtype

@@ -23,7 +23,10 @@ def _along(input: Traced, dim: int | None, name: str, keeps_width: bool) -> Trac
 def _reduction(name: str) -> Callable[..., Any]:
     def reduce(input: Traced, dim: Any = None, keepdim: bool = False) -> Any:
         dims = dim if isinstance(dim, tuple | list) and len(dim) > 0 else [None if dim in ((), []) else dim]
-        for axis in sorted([input.axis(each) for each in dims], reverse=True):
+        axes = sorted([input.axis(each) for each in dims], reverse=True)
+        if len(set(axes)) < len(axes):
+            raise RuntimeError(f"{list(dims)} names a dimension twice")
+        for axis in axes:
             input = _along(input, axis + 1, name, False)
             input = input if keepdim else squeeze(input, axis + 1)
         return clone(input)
@@ -93,8 +96,8 @@ def _logsumexp(input: Any, dim: Any, keepdim: bool = False) -> Any:
 
 def _distribution(name: str) -> None:
     @operation(name)
-    def distribute(input: Traced, dim: int, _stacklevel: int = 0, dtype: torch.dtype | None = None) -> Traced:
-        return _along(input, dim, name, True)
+    def distribute(input: Traced, dim: int, dtype: torch.dtype | None = None, _stacklevel: int = 0) -> Traced:
+        return _along(input if dtype is None else input.to(dtype), dim, name, True)
 
 
 _distribution("softmax")
@@ -113,19 +116,27 @@ def _normalised(input: Any, name: str, shape: Sequence[int], weight: Any, eps: f
     return result if weight is None else result * weight
 
 
+def _like(input: Traced, result: Traced) -> Traced:
+    """A normalisation keeps the dtype of its input, whatever those of its weights."""
+    result.dtype = input.dtype
+    return result
+
+
 @operation("layer_norm")
 def _layer_norm(
     input: Any, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Any:
     scaled = _normalised(input, "layer_norm", normalized_shape, weight, eps)
-    return scaled if bias is None else scaled + bias
+    return _like(input, scaled if bias is None else scaled + bias)
 
 
 @operation("rms_norm")
 def _rms_norm(
     input: Any, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None
 ) -> Any:
-    return _normalised(input, "rms_norm", normalized_shape, weight, 2.0**-23 if eps is None else eps)
+    return _like(
+        input, _normalised(input, "rms_norm", normalized_shape, weight, 2.0**-23 if eps is None else eps)
+    )
 
 
 @operation("group_norm")
@@ -134,7 +145,7 @@ def _group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = Non
     result: Any = reshaped(_normalised(groups, "layer_norm", groups.row[1:], None, eps), input.row)
     channels = (slice(None), *[None] * (input.ndim - 2))
     result = clone(result) if weight is None else result * (weight[channels] if input.ndim > 2 else weight)
-    return result if bias is None else result + (bias[channels] if input.ndim > 2 else bias)
+    return _like(input, result if bias is None else result + (bias[channels] if input.ndim > 2 else bias))
 
 
 @operation("glu")

@@ -17,7 +17,7 @@ def _times(input: Traced, matrix: Traced) -> Traced:
         raise Refusal(MIXES_ROWS)
     if input.row[-1] != matrix.row[0]:
         raise RuntimeError(f"rows of width {input.row[-1]} cannot multiply a matrix of {list(matrix.row)}")
-    return input.trace.emit("matmul", (input.index, matrix.index), (*input.row[:-1], matrix.row[1]))
+    return input.trace.emit("matmul", (input, matrix), (*input.row[:-1], matrix.row[1]))
 
 
 @operation("linear")
@@ -31,6 +31,11 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Any:
 
 @operation("matmul", "mm", "bmm", "__matmul__")
 def _matmul(input: Any, other: Any) -> Any:
+    if is_real(other) and is_real(input):
+        return input @ other
+    # A weight's leading dimension of 1 repeats over the batch.
+    if is_real(other) and 2 < other.dim() == input.dim() and other.shape[0] == 1:
+        return _matmul(input, other[0])
     if is_real(other) and other.dim() == 1:
         return clone(squeeze(_matmul(input, other[:, None]), -1))
     if not is_real(other) or other.dim() > 2:
@@ -123,7 +128,7 @@ def _contracted(a: Traced, a_letters: str, b: Traced, b_letters: str, letters: s
         leading = (rows,) if rows > 1 else ()
         a = reshaped(a, (*leading, blocks * depth))
         b = reshaped(b, (blocks, depth, width) if blocks > 1 else (depth, width))
-        product = a.trace.emit("matmul", (a.index, b.index), (*leading, blocks * width))
+        product = a.trace.emit("matmul", (a, b), (*leading, blocks * width))
     order = left + shared + right
     return permuted(
         reshaped(product, tuple([sizes[it] for it in order])), [order.index(it) for it in letters]

@@ -13,8 +13,8 @@ def _view(input: Traced, name: str, row: Shape, sizes: Shape) -> Traced:
     if 0 in row:
         raise Refusal("its result would be empty")
     is_same = row == input.row and name != "transpose"
-    view = Traced(input.trace, input.index, row) if is_same else input.apply(name, row, sizes)
-    view.is_bool, view.is_aliased, input.is_aliased = input.is_bool, True, True
+    view = Traced(input.trace, input.index, row, input.dtype) if is_same else input.apply(name, row, sizes)
+    view.dtype, view.is_aliased, input.is_aliased = input.dtype, True, True
     return view
 
 
@@ -214,8 +214,9 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Traced:
     # Only the last dimension can be joined.
     parts = parts if axis == last else [swapped(part, axis, last) for part in parts]
     row = (*parts[0].row[:-1], sum([part.row[-1] for part in parts]))
-    joined = first.trace.emit("concat", tuple([part.index for part in parts]), row)
-    joined.is_bool = all(part.is_bool for part in parts)
+    joined = first.trace.emit("concat", parts, row)
+    if all(part.is_bool for part in parts):
+        joined.dtype = parts[0].dtype
     return joined if axis == last else swapped(joined, axis, last)
 
 
