@@ -105,7 +105,13 @@ def _transpose(input: Traced, dim0: int, dim1: int) -> Traced:
     return swapped(input, input.axis(dim0), input.axis(dim1))
 
 
-setattr(Traced, "mT", property(lambda input: input.transpose(-2, -1)))  # noqa: B010
+@operation("mT")
+def _transpose_matrices(input: Traced) -> Traced:
+    return _transpose(input, -2, -1)
+
+
+# Only a compiled graph calls it as a function.
+setattr(Traced, "mT", property(vars(Traced)["mT"]))  # noqa: B010
 
 
 @operation("permute")
