@@ -17,7 +17,7 @@ type Tensors = Vec<Tensor>;
 type Given = (Tensors, Tensors);
 
 pub fn interface(layers: &[Layer]) -> Result<Interface> {
-    if layers.is_empty() || !layers.iter().all(refers_to_itself) {
+    if layers.is_empty() || !layers.iter().all(refers_backwards) {
         return Err(bad_argument("a program's description is damaged".into()));
     }
     let (mut inputs, mut outputs, mut unknown) = (Vec::new(), Vec::new(), None);
@@ -32,7 +32,7 @@ pub fn interface(layers: &[Layer]) -> Result<Interface> {
 }
 
 /// Whether each position is that of an earlier operation.
-fn refers_to_itself((operations, carries, results): &Layer) -> bool {
+fn refers_backwards((operations, carries, results): &Layer) -> bool {
     let are_below = |positions: &[usize], end| positions.iter().all(|&at| at < end);
     operations.iter().enumerate().all(|(at, (_, args, ..))| are_below(args, at))
         && [carries, results].iter().all(|positions| are_below(positions, operations.len()))

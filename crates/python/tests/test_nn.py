@@ -205,6 +205,9 @@ def test_mistakes_are_named(mistake, kind, message):
 
 def test_a_misshapen_weight_and_a_second_derivative_are_refused():
     gru, x = wavefold.nn.GRU(3, 4), random(2, 1, 3)
+    (gradient,) = torch.autograd.grad(gru(x)[0].square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        gradient.sum().backward()
     (gradient,) = torch.autograd.grad(gru(x)[0].sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
         torch.autograd.grad(gradient.square().sum(), gru.weight_hh_l0)

@@ -20,6 +20,7 @@ class Recording:
 
     def __init__(self) -> None:
         self._sequences: Sequence[Tensor] = []
+        # As given: a trace holds booleans as floats.
         self._init: list[Tensor] = []
         self._layers: list[tuple[Trace, int]] = []
         self._ys: list[list[Traced]] = []
@@ -118,9 +119,8 @@ def result_dtypes(
         dtypes += [y.dtype for y in ys]
     else:
         # Autocast chooses by the operation and the device, which a trace does not follow.
-        dtypes = [start.dtype for start in init] + [promoted([it.dtype for it in (*sequences, *init)])] * len(
-            ys
-        )
+        common = promoted([it.dtype for it in (*sequences, *init)])
+        dtypes = [start.dtype for start in init] + [common] * len(ys)
     return [
         torch.bool if it.dtype == torch.bool else dtype
         for it, dtype in zip((*carries, *ys), dtypes, strict=True)

@@ -87,7 +87,7 @@ class _Stack(torch.nn.Module):
     def all_weights(self) -> list[list[Tensor]]:
         """Those of each layer and direction."""
         weights = [getattr(self, name) for name in self._names]
-        count = len(weights) // (self.num_layers * (2 if self.bidirectional else 1))
+        count = len(weights) // self._passes()
         return [weights[start : start + count] for start in range(0, len(weights), count)]
 
     def flatten_parameters(self) -> None:
@@ -100,6 +100,9 @@ class _Stack(torch.nn.Module):
             f"{name}={getattr(self, name)}" for name in defaults if getattr(self, name) != defaults[name]
         ]
         return ", ".join([str(self.input_size), str(self.hidden_size), *changed])
+
+    def _passes(self) -> int:
+        return self.num_layers * (2 if self.bidirectional else 1)
 
     def _shapes(self, input_width: int) -> dict[str, tuple[int, ...]]:
         gates = self._gates * self.hidden_size
@@ -148,7 +151,7 @@ class _Stack(torch.nn.Module):
 
     def _check_states(self, states: Sequence[Tensor | None], batch: int) -> list[tuple[int, int, int]]:
         """Returns the shapes that they must have."""
-        passes = self.num_layers * (2 if self.bidirectional else 1)
+        passes = self._passes()
         shapes = [(passes, batch, self.proj_size or self.hidden_size), (passes, batch, self.hidden_size)]
         for name, state, shape in zip(("h_0", "c_0"), states, shapes, strict=False):
             if state is not None and state.shape != shape:

@@ -57,8 +57,11 @@ class Trace:
         self.tensors: list[Tensor] = []
         self.product_dtypes: set[torch.dtype] = set()
         self.has_dropout = False
-        self.has_gradient = torch.is_grad_enabled()
         self.gradient_modes = _gradient_modes()
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.gradient_modes[0]
 
     def emit(
         self, name: str, args: Sequence["Traced"], row: Shape, sizes: Shape = (), number: float = 0.0

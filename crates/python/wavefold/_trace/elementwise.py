@@ -121,7 +121,7 @@ def _addcmul(input: Any, tensor1: Any, tensor2: Any, *, value: float = 1) -> Tra
 
 def _extreme(name: str) -> Callable[..., Traced]:
     def extreme(input: Any, other: Any = None, *args: Any, **kwargs: Any) -> Traced:
-        if not isinstance(other, Traced | torch.Tensor) or args or kwargs:
+        if not isinstance(other, torch.Tensor) or args or kwargs:
             raise Refusal(f"it takes two tensors here; reduce a dimension with a{name}")
         return elementwise(name, input, other)
 
@@ -319,13 +319,6 @@ def _unchanged(input: Traced, memory_format: object = None) -> Traced:
     return copy
 
 
-@operation("detach")
-def _detach(input: Traced) -> Traced:
-    view = input.apply("detach", input.row)
-    view.dtype, view.is_aliased, input.is_aliased = input.dtype, True, True
-    return view
-
-
 def _as_float(input: Traced, dtype: torch.dtype) -> Traced:
     """No number is rounded."""
     copy = _unchanged(input) if dtype == input.dtype else clone(input)
@@ -351,7 +344,7 @@ def _to(
     non_blocking: bool = False,
 ) -> Any:
     for target in targets:
-        if isinstance(target, Traced | torch.Tensor):
+        if isinstance(target, torch.Tensor):
             device, dtype = target.device, target.dtype
         elif isinstance(target, torch.dtype):
             dtype = target

@@ -12,7 +12,7 @@ def _view(input: Traced, name: str, row: Shape, sizes: Shape) -> Traced:
         raise RuntimeError(f"rows cannot have the shape {list(row)}")
     if 0 in row:
         raise Refusal("its result would be empty")
-    is_same = row == input.row and name != "transpose"
+    is_same = row == input.row and name not in ("transpose", "detach")
     view = Traced(input.trace, input.index, row, input.dtype) if is_same else input.apply(name, row, sizes)
     view.dtype, view.is_aliased, input.is_aliased = input.dtype, True, True
     return view
@@ -20,6 +20,11 @@ def _view(input: Traced, name: str, row: Shape, sizes: Shape) -> Traced:
 
 def reshaped(input: Traced, row: Shape) -> Traced:
     return _view(input, "reshape", row, row)
+
+
+@operation("detach")
+def _detach(input: Traced) -> Traced:
+    return _view(input, "detach", input.row, ())
 
 
 def swapped(input: Traced, a: int, b: int) -> Traced:
@@ -149,9 +154,9 @@ def _narrow(input: Traced, dim: int, start: int, length: int) -> Traced:
 def _split(tensor: Traced, split_size_or_sections: Any, dim: int = 0) -> tuple[Traced, ...]:
     axis, sizes = tensor.axis(dim), split_size_or_sections
     length = tensor.row[axis]
-    if not isinstance(sizes, tuple | list) and sizes < 1:
-        raise RuntimeError(f"each part must have a size of at least 1, but has {sizes}")
     if not isinstance(sizes, tuple | list):
+        if sizes < 1:
+            raise RuntimeError(f"each part must have a size of at least 1, but has {sizes}")
         sizes = [min(sizes, length - start) for start in range(0, length, sizes)]
     if sum(sizes) != length:
         raise RuntimeError(f"the sizes {list(sizes)} do not add up to {length}")
