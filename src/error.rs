@@ -110,6 +110,13 @@ impl From<wavefold_runtime::Error> for Error {
     }
 }
 
+#[doc(hidden)]
+impl From<wavefold_cpu::Error> for Error {
+    fn from(error: wavefold_cpu::Error) -> Self {
+        wavefold_runtime::Error::from(error).into()
+    }
+}
+
 /// The choice that prints as `name`, or an error that lists the choices.
 pub(crate) fn choose<T: Copy + Display>(what: &str, name: &str, choices: &[T]) -> Result<T> {
     let found = choices.iter().copied().find(|choice| choice.to_string() == name);

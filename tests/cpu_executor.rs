@@ -6,9 +6,9 @@ mod levels;
 use levels::Case;
 use wavefold::models::{Direction, Kind, Stack};
 use wavefold::{Array, Arrays, Device, DeviceArrays, IntTensor, List, Model, Options, Tensor, dims};
+use wavefold_cpu::Error;
+use wavefold_cpu::{Executor, Tuning, Vectors};
 use wavefold_ir::Sizes;
-use wavefold_runtime::Error;
-use wavefold_runtime::cpu::{Executor, Tuning, Vectors};
 
 fn wave(shape: &[usize]) -> Array {
     Array::from_fn(shape, |index| (index as f32 * 0.37).sin())

@@ -6,7 +6,7 @@ use std::thread::available_parallelism;
 
 use wavefold::models::{Kind, Stack};
 use wavefold::{Device, Options, Precision};
-use wavefold_runtime::cpu::Vectors;
+use wavefold_cpu::Vectors;
 use wavefold_runtime::cuda::{Properties, Survey};
 
 /// The report. A missing GPU is no failure, since the CPU runs every model.

@@ -4,9 +4,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::available_parallelism;
 use std::time::{Duration, Instant};
 
+use wavefold_cpu::{Call, Executor, Tuning, Vectors};
 use wavefold_ir::Sizes;
 use wavefold_ir::schedule::Schedule;
-use wavefold_runtime::cpu::{Call, Executor, Tuning, Vectors};
 
 use super::{Device, DeviceArrays, KernelProfile, Profile, Role, Stream};
 use crate::{Array, Arrays, Model, Precision, Result};

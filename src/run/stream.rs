@@ -2,9 +2,9 @@
 
 use std::fmt;
 
+use wavefold_cpu::{Call, Outputs};
 use wavefold_ir::program::{InputId, OutputId};
 use wavefold_ir::{Arena, Sizes};
-use wavefold_runtime::cpu::{Call, Outputs};
 
 use crate::error::quoted;
 use crate::{Array, Arrays, Error, Model, Result};

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use wavefold::models::Stack;
 use wavefold::{Array, Arrays, Model, internal};
+use wavefold_cpu::{Executor, Profile, Tuning, Vectors};
 use wavefold_ir::nests::lower;
 use wavefold_ir::schedule::{Schedule, schedule};
 use wavefold_ir::{Sizes, ensure};
-use wavefold_runtime::cpu::{Executor, Profile, Tuning, Vectors};
 
 use crate::common::trial::Trial;
 

@@ -74,6 +74,16 @@ pub enum Error {
     InvalidArgument(String),
 }
 
+impl From<wavefold_cpu::Error> for Error {
+    fn from(error: wavefold_cpu::Error) -> Self {
+        match error {
+            wavefold_cpu::Error::OutOfHostMemory { needed } => Self::OutOfHostMemory { needed },
+            wavefold_cpu::Error::InvalidInput(problem) => Self::InvalidInput(problem),
+            wavefold_cpu::Error::InvalidArgument(problem) => Self::InvalidArgument(problem),
+        }
+    }
+}
+
 fn show_gpus(names: &[String]) -> String {
     let gpus = names.iter().enumerate().map(|(ordinal, name)| format!("cuda:{ordinal} ({name})"));
     if names.is_empty() { "none".into() } else { wavefold_ir::join(gpus, ", ") }

@@ -1,6 +1,5 @@
 //! Internal to wavefold, with no stable interface: its devices, kernel cache and executors.
 
-pub mod cpu;
 pub mod cuda;
 pub mod cudnn;
 mod error;

@@ -10,7 +10,7 @@ use wavefold_ir::{Arena, Id};
 
 use super::{Format, Signature, Transfer};
 use crate::Result;
-use crate::cpu::{Call, Executor, Tuning, Vectors, zeros};
+use wavefold_cpu::{Call, Executor, Tuning, Vectors, zeros};
 
 /// The format and bytes of a foreign weight.
 type HeldWeight = (Format, Vec<u8>);

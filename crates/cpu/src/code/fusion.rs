@@ -1,0 +1,156 @@
+//! Finds the operations that one kernel can do together. That changes how they round, so it must not depend on how
+//! the work is cut up.
+
+use wavefold_ir::nests::{Cell, NodeId};
+use wavefold_ir::{Arena, Binary, Op, Reduction, Unary};
+
+use super::{LONGEST_SUM, Phase};
+use crate::kernels::{Formula, Gate, MOST_TERMS, Vectors};
+use crate::order::Loops;
+
+/// How a value is computed.
+#[derive(Clone)]
+pub(super) enum Form {
+    /// As the cell says, with no kernel.
+    Plain,
+    /// As a part of its only user.
+    Absorbed,
+    /// Products, those of the earliest phase first, added to a value that is no later than any of them.
+    Sum(Vec<NodeId>, Option<NodeId>),
+    Formula(Formula, Vec<NodeId>),
+}
+
+struct Fuser<'a> {
+    loops: &'a Loops<'a>,
+    cell: &'a Cell,
+    phases: &'a Arena<NodeId, Phase>,
+    uses: Arena<NodeId, usize>,
+    forms: Arena<NodeId, Form>,
+}
+
+pub(super) fn fuse(loops: &Loops, phases: &Arena<NodeId, Phase>, vectors: Vectors) -> Arena<NodeId, Form> {
+    let cell = &loops.nest.cell;
+    let mut uses = cell.map(|_| 0);
+    let stored = loops.nest.writes.iter().map(|write| &write.value);
+    cell.values().flat_map(|node| node.args()).chain(stored).for_each(|&value| uses[value] += 1);
+    let mut fuser = Fuser { loops, cell, phases, uses, forms: Arena::default() };
+    for id in cell.ids() {
+        let form = match fuser.form(id) {
+            Form::Formula(formula, _) if (vectors.row_kernel)(formula).is_none() => Form::Plain,
+            form => form,
+        };
+        fuser.forms.push(form);
+    }
+    fuser.forms
+}
+
+impl Fuser<'_> {
+    fn form(&mut self, id: NodeId) -> Form {
+        let (node, args) = (&self.cell[id], self.cell[id].args());
+        let alone = |formula| Form::Formula(formula, args.to_vec());
+        match node.op() {
+            Some(Op::MatMul) => Form::Sum(vec![id], None),
+            Some(Op::Binary(Binary::Mul)) => self.gated(id, args[0], args[1]),
+            Some(Op::Binary(Binary::Add)) => {
+                let (a, b) = (args[0], args[1]);
+                (self.joined_sums(id, a, b))
+                    .or_else(|| self.sum_onto(id, b, a).or_else(|| self.sum_onto(id, a, b)))
+                    .or_else(|| self.gated_onto(id, b, a).or_else(|| self.gated_onto(id, a, b)))
+                    .unwrap_or_else(|| alone(Formula::Binary(Binary::Add)))
+            }
+            Some(&Op::Reduce(op)) => self.dot(id, op, args[0]).unwrap_or_else(|| alone(Formula::Reduce(op))),
+            Some(&Op::Binary(op)) => alone(Formula::Binary(op)),
+            Some(&Op::Unary(op)) => alone(Formula::Unary(op)),
+            Some(Op::Select) => alone(Formula::Select),
+            _ => Form::Plain,
+        }
+    }
+
+    /// Whether computing `part` within `user` repeats no work, their phases aside.
+    fn is_private(&self, part: NodeId, user: NodeId) -> bool {
+        self.uses[part] == 1
+            && self.loops.is_shared(part) == self.loops.is_shared(user)
+            && (self.cell[part].shape == self.cell[user].shape
+                || matches!(self.cell[user].op(), Some(Op::Reduce(_))))
+    }
+
+    /// The formula of `part` and its arguments, if `user` may absorb it.
+    fn formula(&self, part: NodeId, user: NodeId) -> Option<(Formula, Vec<NodeId>)> {
+        let Form::Formula(formula, args) = &self.forms[part] else { return None };
+        (self.is_private(part, user) && self.phases[part] == self.phases[user])
+            .then(|| (*formula, args.clone()))
+    }
+
+    fn gated(&mut self, id: NodeId, a: NodeId, b: NodeId) -> Form {
+        let is = |part, op| self.formula(part, id).is_some_and(|(formula, _)| formula == Formula::Unary(op));
+        let ways = [
+            (Gate::SigmoidTanh, [Some(Unary::Sigmoid), Some(Unary::Tanh)]),
+            (Gate::Sigmoid, [Some(Unary::Sigmoid), None]),
+            (Gate::Tanh, [Some(Unary::Tanh), None]),
+        ];
+        let (gate, activations, factors) = (ways.into_iter())
+            .flat_map(|(gate, activations)| [(gate, activations, [a, b]), (gate, activations, [b, a])])
+            .find(|(_, activations, factors)| {
+                factors.iter().zip(activations).all(|(&factor, op)| op.is_none_or(|op| is(factor, op)))
+            })
+            .unwrap_or((Gate::Plain, [None; 2], [a, b]));
+        let args = factors.into_iter().zip(activations).map(|(factor, activation)| match activation {
+            Some(_) => {
+                self.forms[factor] = Form::Absorbed;
+                self.cell[factor].args()[0]
+            }
+            None => factor,
+        });
+        Form::Formula(Formula::Gated { gate, adds: false }, args.collect())
+    }
+
+    fn gated_onto(&mut self, id: NodeId, part: NodeId, addend: NodeId) -> Option<Form> {
+        let (Formula::Gated { gate, adds: false }, mut args) = self.formula(part, id)? else { return None };
+        self.forms[part] = Form::Absorbed;
+        args.push(addend);
+        Some(Form::Formula(Formula::Gated { gate, adds: true }, args))
+    }
+
+    fn dot(&mut self, id: NodeId, op: Reduction, part: NodeId) -> Option<Form> {
+        let (formula, args) = self.formula(part, id)?;
+        let is_dot = (op, formula) == (Reduction::Sum, Formula::Gated { gate: Gate::Plain, adds: false })
+            && args.iter().all(|&arg| self.cell[arg].shape == self.cell[part].shape);
+        is_dot.then(|| {
+            self.forms[part] = Form::Absorbed;
+            Form::Formula(Formula::Dot, args)
+        })
+    }
+
+    /// The terms and the addend of `part`, if `user` may absorb it.
+    fn sum(&self, part: NodeId, user: NodeId) -> Option<(Vec<NodeId>, Option<NodeId>)> {
+        let Form::Sum(terms, addend) = &self.forms[part] else { return None };
+        let matrix = self.cell[self.cell[terms[0]].args()[1]].shape.as_matrix();
+        let can_join = matches!(matrix, Some([1, ..=LONGEST_SUM, _]))
+            && self.is_private(part, user)
+            && (self.phases[part] == Phase::Once) == (self.phases[user] == Phase::Once);
+        can_join.then(|| (terms.clone(), *addend))
+    }
+
+    fn joined_sums(&mut self, id: NodeId, a: NodeId, b: NodeId) -> Option<Form> {
+        let (first, second) = (self.sum(a, id)?, self.sum(b, id)?);
+        let (mut terms, addend) = ([first.0, second.0].concat(), first.1.or(second.1));
+        terms.sort_by_key(|&term| self.phases[term]);
+        let fits = terms.len() <= MOST_TERMS
+            && first.1.and(second.1).is_none()
+            && addend.is_none_or(|addend| self.phases[addend] <= self.phases[terms[0]]);
+        fits.then(|| {
+            (self.forms[a], self.forms[b]) = (Form::Absorbed, Form::Absorbed);
+            Form::Sum(terms, addend)
+        })
+    }
+
+    fn sum_onto(&mut self, id: NodeId, part: NodeId, addend: NodeId) -> Option<Form> {
+        let (terms, None) = self.sum(part, id)? else { return None };
+        let fits = self.cell[addend].shape.width() == self.cell[id].shape.width()
+            && self.phases[addend] <= self.phases[terms[0]];
+        fits.then(|| {
+            self.forms[part] = Form::Absorbed;
+            Form::Sum(terms, Some(addend))
+        })
+    }
+}

@@ -1,0 +1,157 @@
+//! Owned numbers, and the raw views through which threads share them.
+
+use std::alloc::{Layout, alloc_zeroed};
+
+use wavefold_ir::Arena;
+use wavefold_ir::nests::BufferId;
+
+use crate::{Error, Result};
+
+/// The numbers in a cache line.
+pub(crate) const LINE: usize = 16;
+
+/// Zeros, or an error where `vec!` would abort. Fresh pages stay untouched until a thread writes them.
+pub fn zeros(elements: usize) -> Result<Vec<f32>> {
+    let no_room = || Error::OutOfHostMemory { needed: elements.saturating_mul(size_of::<f32>()) };
+    if elements == 0 {
+        return Ok(Vec::new());
+    }
+    let layout = Layout::array::<f32>(elements).map_err(|_| no_room())?;
+    // SAFETY: the layout is not empty.
+    let data = std::ptr::NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or_else(no_room)?;
+    // SAFETY: the global allocator gave this layout, and zero bits are an `f32`.
+    Ok(unsafe { Vec::from_raw_parts(data.cast().as_ptr(), elements, elements) })
+}
+
+/// Numbers that start on a pair of cache lines, which is what processors fetch.
+pub(crate) struct Aligned {
+    data: Vec<f32>,
+    start: usize,
+}
+
+impl Aligned {
+    pub fn zeros(elements: usize) -> Result<Self> {
+        let mut data = zeros(elements.saturating_add(2 * LINE))?;
+        let start = data.as_ptr().align_offset(size_of::<[f32; 2 * LINE]>()).min(2 * LINE);
+        data.truncate(start + elements);
+        Ok(Self { data, start })
+    }
+
+    pub fn get(&self) -> &[f32] {
+        &self.data[self.start..]
+    }
+
+    pub fn get_mut(&mut self) -> &mut [f32] {
+        &mut self.data[self.start..]
+    }
+
+    /// Unlike a borrow, this leaves the addresses that were taken earlier valid.
+    pub fn address(&mut self, index: usize) -> *mut f32 {
+        self.data.as_mut_ptr().wrapping_add(self.start + index)
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of_val(self.get())
+    }
+}
+
+/// Where each buffer lies during one call.
+pub(crate) type Memory = Arena<BufferId, Span>;
+
+/// A borrow of a buffer, with no lifetime. It is made anew at the start of each call.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    data: *mut f32,
+    length: usize,
+}
+
+// SAFETY: it is only an address. Those who write through it keep to tensors of their own.
+unsafe impl Send for Span {}
+// SAFETY: as above.
+unsafe impl Sync for Span {}
+
+impl Span {
+    pub const EMPTY: Self = Self::reading(&[]);
+
+    /// For a buffer that no nest writes.
+    pub const fn reading(data: &[f32]) -> Self {
+        Self { data: data.as_ptr().cast_mut(), length: data.len() }
+    }
+
+    pub fn writing(data: &mut [f32]) -> Self {
+        Self { data: data.as_mut_ptr(), length: data.len() }
+    }
+
+    pub fn part(self, start: usize, length: usize) -> Self {
+        Self { data: self.tensors(start as i64, 0, 1, length), length }
+    }
+
+    /// The address of the first of `count` tensors of `length` numbers, all of which must lie inside.
+    #[inline]
+    pub fn tensors(self, start: i64, stride: i64, count: usize, length: usize) -> *mut f32 {
+        let last = start + stride * (count as i64 - 1);
+        assert!(
+            start.min(last) >= 0 && start.max(last) as usize + length <= self.length,
+            "bug in wavefold: an access leaves its buffer"
+        );
+        self.data.wrapping_offset(start as isize)
+    }
+}
+
+/// The tensors of consecutive points, each some rows of numbers.
+#[derive(Clone, Copy)]
+pub(crate) struct View {
+    pub data: *mut f32,
+    /// The distance between points; 0 if they share one tensor.
+    pub point: isize,
+    /// The distance between rows.
+    pub row: usize,
+    pub rows: usize,
+    pub width: usize,
+}
+
+impl View {
+    /// The start of a row. Rows repeat, which is how a tensor with fewer of them broadcasts.
+    #[inline(always)]
+    pub fn at(&self, point: usize, row: usize) -> *mut f32 {
+        let row = if row < self.rows { row } else { row % self.rows.max(1) };
+        self.data.wrapping_offset(point as isize * self.point).wrapping_add(row * self.row)
+    }
+
+    /// The rows of one point, lying end to end at `data`.
+    pub fn dense(self, data: *mut f32) -> Self {
+        Self { data, point: 0, row: self.width, ..self }
+    }
+
+    /// Copies `count` points to the start of each row of `to`.
+    ///
+    /// # Safety
+    /// Both must be valid for that many points, and no other thread may use what is written.
+    #[inline(always)]
+    pub unsafe fn copy_to(self, to: Self, count: usize) {
+        if count == 1 && to.rows == 1 {
+            // SAFETY: the caller's promise.
+            return unsafe { std::ptr::copy(self.data, to.data, self.width) };
+        }
+        // SAFETY: the same.
+        unsafe { self.copy_rows(to, count) };
+    }
+
+    #[inline(never)]
+    unsafe fn copy_rows(self, to: Self, count: usize) {
+        for row in 0..to.rows {
+            let (mut source, mut target) = (self.at(0, row), to.at(0, row));
+            for _ in 0..count {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    if self.width == 1 {
+                        *target = *source
+                    } else {
+                        std::ptr::copy(source, target, self.width)
+                    }
+                }
+                (source, target) = (source.wrapping_offset(self.point), target.wrapping_offset(to.point));
+            }
+        }
+    }
+}

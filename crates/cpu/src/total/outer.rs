@@ -1,0 +1,117 @@
+//! A sum of outer products as a matrix product, whose inner dimension runs over the terms.
+
+use super::terms::Terms;
+use super::{Piece, add};
+use crate::Result;
+use crate::kernels::{MOST_TERMS, Packing, Product, Rows, Term, Vectors};
+use crate::memory::{Aligned, LINE};
+use crate::tile::Context;
+
+/// The rows of factors that are multiplied at once, with their sums in registers.
+const DEPTH: usize = 128;
+/// So many of those products are added up in f32, and only then to the sums in f64.
+const PRODUCTS: usize = 16;
+/// The distance between transposed columns. A power of two would put them all in a few sets of the cache.
+const PITCH: usize = DEPTH + LINE;
+/// The rows that are transposed together.
+const GROUP: usize = 8;
+
+/// Copies of some factors, as the kernels take them.
+pub(super) struct Packed {
+    transposed: Aligned,
+    panels: Aligned,
+    /// The sum of the last few products. It is 0 between pieces.
+    recent: Aligned,
+}
+
+impl Packed {
+    /// For pieces of at most so many rows and columns.
+    pub fn new([rows, columns]: [usize; 2], vectors: Vectors) -> Result<Self> {
+        let columns = columns.next_multiple_of(vectors.panel);
+        Ok(Self {
+            transposed: Aligned::zeros(rows * PITCH)?,
+            panels: Aligned::zeros(DEPTH * columns)?,
+            recent: Aligned::zeros(rows * (columns + LINE))?,
+        })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.transposed.bytes() + self.panels.bytes() + self.recent.bytes()
+    }
+
+    /// Adds all terms to the sums of a piece, in a result that has these blocks, rows and columns.
+    pub fn multiply(
+        &mut self,
+        terms: &mut Terms,
+        piece: &Piece,
+        [blocks, k, n]: [usize; 3],
+        sums: &mut [f64],
+        context: &Context,
+    ) {
+        let (mut waiting, mut count) = ([[&[][..]; 2]; DEPTH], 0_usize);
+        let (width, vectors) = (piece.columns.len(), context.vectors);
+        terms.each(context, |term| {
+            let [lefts, rights] =
+                [(0, k), (1, n)].map(|(side, each)| term.factor(side).chunks(blocks * each));
+            for (left, right) in lefts.zip(rights) {
+                let (left, right) = (&left[piece.block * k..], &right[piece.block * n..]);
+                waiting[count % DEPTH] = [&left[piece.rows.clone()], &right[piece.columns.clone()]];
+                count += 1;
+                if count.is_multiple_of(DEPTH) {
+                    self.add_product(&waiting, vectors);
+                }
+                if count.is_multiple_of(DEPTH * PRODUCTS) {
+                    self.hand_over(sums, width, vectors);
+                }
+            }
+        });
+        self.add_product(&waiting[..count % DEPTH], vectors);
+        self.hand_over(sums, width, vectors);
+    }
+
+    /// Adds the outer products of some pairs of rows to `recent`.
+    fn add_product(&mut self, pairs: &[[&[f32]; 2]], vectors: Vectors) {
+        let Some(&[rows, width]) = pairs.first().map(|pair| pair.map(<[f32]>::len)).as_ref() else { return };
+        let (panel, pitch) = (Packing::new(DEPTH, width, vectors).panel, recent_pitch(width, vectors));
+        let transposed = &mut self.transposed.get_mut()[..rows * PITCH];
+        for (group, first) in pairs.chunks(GROUP).zip((0..).step_by(GROUP)) {
+            let lefts: [_; GROUP] = std::array::from_fn(|at| &group[at.min(group.len() - 1)][0][..rows]);
+            for (row, to) in (0..rows).zip(transposed.chunks_exact_mut(PITCH)) {
+                to[first..first + GROUP].iter_mut().zip(&lefts).for_each(|(to, left)| *to = left[row]);
+            }
+        }
+        let panels = &mut self.panels.get_mut()[..DEPTH * width.next_multiple_of(panel)];
+        for (index, [_, right]) in pairs.iter().enumerate() {
+            for (part, to) in right.chunks(panel).zip(panels.chunks_exact_mut(DEPTH * panel)) {
+                to[index * panel..][..part.len()].copy_from_slice(part);
+            }
+        }
+        let of = |data: &mut [f32], stride: usize| Rows { data: data.as_mut_ptr(), stride: stride as isize };
+        let out = of(&mut self.recent.get_mut()[..rows * pitch], pitch);
+        let (left, matrix) = (of(transposed, PITCH), of(panels, panel));
+        let product = Product {
+            columns: 0..width.div_ceil(vectors.lanes),
+            rows,
+            out,
+            addend: out,
+            adds_last: true,
+            is_reversed: false,
+            count: 1,
+            terms: [Term { left, matrix, between_panels: DEPTH * panel, k: pairs.len() }; MOST_TERMS],
+        };
+        // SAFETY: the three slices have these shapes, in whole vectors.
+        unsafe { (vectors.multiply)(&product) };
+    }
+
+    fn hand_over(&mut self, sums: &mut [f64], width: usize, vectors: Vectors) {
+        let recent = self.recent.get_mut().chunks_exact_mut(recent_pitch(width, vectors));
+        for (sums, recent) in sums.chunks_exact_mut(width).zip(recent) {
+            add(sums, recent);
+            recent.fill(0.0);
+        }
+    }
+}
+
+fn recent_pitch(width: usize, vectors: Vectors) -> usize {
+    width.next_multiple_of(vectors.lanes) + LINE
+}
