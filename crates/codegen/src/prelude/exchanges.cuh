@@ -103,7 +103,7 @@ template <class Block, int SLICE, int HEADER, int SLOTS, int AT, int BYTES, int 
         else TaggedCopy<PAYLOAD, SHARES>::run(target, in_l2(round), share, block.tag(round), block.patience);
       }
     }
-    if constexpr (Block::SPAN == CLUSTER) barrier(round).wait(round / SLOTS);
+    if constexpr (Block::SPAN == CLUSTER) barrier(round).wait_for_cluster(round / SLOTS);
     else if constexpr (Block::SPAN == COPIED) landed(round).wait(round / SLOTS);
     else Block::meet();
   }

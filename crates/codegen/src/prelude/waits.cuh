@@ -15,15 +15,27 @@ struct Barrier {
 
   // Round -1 counts as ended. Only warps of the same cluster arrive, and their own waits give up far sooner,
   // so the trap is a last resort.
+#define WF_WAIT(test)                                                                                      \
+  asm volatile("{.reg .pred ended, late; .reg .u32 tries; mov.u32 tries, 0;\n"                             \
+               "again: mbarrier." test ".shared.b64 ended, [%0], %1;\n"                                    \
+               "add.u32 tries, tries, 1; setp.eq.u32 late, tries, 0x40000000; @late trap; @!ended bra again;}" \
+               ::"r"(address), "r"(round % 2) : "memory")
   WF void wait(u32 round) const {
-    asm volatile("{.reg .pred ended, late; .reg .u32 tries; mov.u32 tries, 0;\n"
 #if __CUDA_ARCH__ >= 900
-                 "again: mbarrier.try_wait.parity.shared.b64 ended, [%0], %1;\n"
+    WF_WAIT("try_wait.parity");
 #else
-                 "again: mbarrier.test_wait.parity.shared.b64 ended, [%0], %1;\n"
+    WF_WAIT("test_wait.parity");
 #endif
-                 "add.u32 tries, tries, 1; setp.eq.u32 late, tries, 0x40000000; @late trap; @!ended bra again;}"
-                 ::"r"(address), "r"(round % 2) : "memory");
+  }
+  // Also makes visible what the cluster's other blocks stored in this one's shared memory.
+  WF void wait_for_cluster(u32 round) const {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+    // Acquiring only shared memory leaves the L1 cache valid.
+    WF_WAIT("try_wait.parity.relaxed.cluster");
+    asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+#else
+    WF_WAIT("try_wait.parity.acquire.cluster");
+#endif
   }
 };
 

@@ -118,12 +118,14 @@ pub(super) fn write(
         }
         if role == 0 { frame.write_loaders(code) } else { frame.write_compute_warps(code) }
     });
+    // Blocks that hold whole heads exchange nothing within a pass, but the next pass reads what all of them wrote.
+    let heads_hand_over = frame.is_chunked() && group.blocks > 1 && group.span == Span::OneBlock;
     let blocks = Blocks {
         threads: group.threads(target),
         shared_bytes: layout.placements.iter().map(|placement| placement.end).max().unwrap_or(0),
         together: 1,
         cluster: if group.span == Span::Cluster { group.blocks } else { 1 },
-        cooperative: layout.stages > 1 || memory.exchanged.is_some(),
+        cooperative: layout.stages > 1 || memory.exchanged.is_some() || heads_hand_over,
         overlaps: false,
     };
     code.finish(
