@@ -14,6 +14,8 @@ mod types;
 use std::fmt::Display;
 
 pub use affine::{Affine, Var, dot, replacing};
+#[doc(hidden)]
+pub use ids::entity_impl;
 pub use ids::{Arena, Id};
 pub use op::{Binary, Layout, Number, Op, Reduction, Unary};
 pub use sizes::{Formula, Formulas};
