@@ -17,7 +17,7 @@ extern "C" __global__ void copy(const float4* __restrict__ from, float4* __restr
 /// The median milliseconds of copying this many `f32`s from one array to another.
 pub fn median_ms(gpu: &Gpu, elements: usize) -> Result<f64> {
     let (major, minor) = gpu.properties().compute_capability;
-    let kernel = gpu.load(&compile_cached(KERNEL, &format!("sm_{major}{minor}"))?.cubin)?.function("copy")?;
+    let kernel = gpu.load(&compile_cached(KERNEL, &format!("sm_{major}{minor}"))?.code)?.function("copy")?;
     let vectors = elements.div_ceil(4);
     let (from, to) = (gpu.alloc(16 * vectors)?, gpu.alloc(16 * vectors)?);
     gpu.fill(&from, 1)?;

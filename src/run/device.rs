@@ -77,6 +77,13 @@ impl Device {
         Ok(uploaded)
     }
 
+    /// The same GPU, with plans made for another. That must be no newer, and have no more shared memory.
+    #[doc(hidden)]
+    pub fn planning_for(&self, target: Target) -> Self {
+        let gpu = self.gpu().cloned();
+        gpu.map_or_else(|| self.clone(), |gpu| Self(Kind::Cuda(Arc::new(Cuda { gpu, target }))))
+    }
+
     pub(crate) fn gpu(&self) -> Option<&Gpu> {
         self.as_cuda().map(|cuda| &cuda.gpu)
     }

@@ -82,7 +82,7 @@ impl GpuEngine {
     }
 
     pub fn alarm(&self) -> DeviceArray {
-        DeviceArray::of_memory(&self.cuda, Vec::new(), self.executor().alarm())
+        DeviceArray::of_memory(&self.cuda, Vec::new(), self.executor().error_flag())
     }
 
     pub fn finish(&self) -> Result<()> {

@@ -38,7 +38,7 @@ fn gpu_a_wait_that_cannot_end_gives_up_and_raises_the_alarm() {
             cooperative: true,
             ..LaunchShape::new([launch.blocks as u32, 1, 1], kernel.blocks.threads as u32)
         };
-        let function = gpu.load(&compile(&plan.cuda(), &target.arch)?.cubin)?.function(&kernel.name)?;
+        let function = gpu.load(&compile(&plan.cuda(), &target.arch)?.code)?.function(&kernel.name)?;
         // SAFETY: the plan sized the memory, and nothing that the kernel reads from it becomes an address.
         unsafe { gpu.launch(&function, &shape, &Vec::from_iter(args)) }?;
         gpu.synchronize()?;

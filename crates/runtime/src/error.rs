@@ -61,11 +61,15 @@ pub enum Error {
         /// The compiler's output.
         log: String,
     },
+    /// The GPU cannot hold all the blocks of a launch that needs them together.
+    #[error("the GPU refused to run a kernel's blocks together")]
+    LaunchRefused,
     /// A block of a resident kernel gave up waiting for another.
-    #[error(
-        "a kernel gave up waiting for another of its blocks, so the results since the last wait are void"
-    )]
+    #[error("a kernel gave up waiting for another of its blocks, so its results are void")]
     TimedOut,
+    /// A call that nothing waited for has failed since.
+    #[error("an earlier call failed on the GPU, and its results are NaN: {0}")]
+    Earlier(Box<Error>),
     /// The numbers given to a call were wrong: an index or a length was out of range.
     #[error("{0}")]
     InvalidInput(String),

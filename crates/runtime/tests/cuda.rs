@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(1024, 2) crowded(volatile float* va
 fn kernel(gpu: &Gpu, name: &str) -> Function {
     let (major, minor) = gpu.properties().compute_capability;
     let compiled = compile(KERNELS, &format!("sm_{major}{minor}")).unwrap();
-    gpu.load(&compiled.cubin).unwrap().function(name).unwrap()
+    gpu.load(&compiled.code).unwrap().function(name).unwrap()
 }
 
 /// Repeatable values between `-scale` and `scale`.
@@ -76,7 +76,12 @@ fn a_gpu_that_is_not_there_is_an_error() {
 fn nvrtc_compiles_and_reports_spills_every_time() {
     for compiler in [compile, compile, compile_cached, compile_cached] {
         let compiled = compiler(KERNELS, "sm_90a").unwrap();
-        assert!(compiled.cubin.starts_with(b"\x7fELF"));
+        assert!(compiled.code.starts_with(b"\x7fELF"));
+        assert!(
+            String::from_utf8(compiler(KERNELS, "compute_80").unwrap().code)
+                .unwrap()
+                .contains(".target sm_80")
+        );
         assert_eq!(spilled_bytes(&compiled.log, "add"), Some(0), "{}", compiled.log);
         assert!(spilled_bytes(&compiled.log, "crowded") > Some(0), "{}", compiled.log);
     }
@@ -88,8 +93,30 @@ fn nvrtc_explains_bad_input() {
     let error = compile("__global__ void f() { undeclared(); }", "sm_80").unwrap_err();
     assert!(matches!(&error, Error::Compile { log } if log.contains("undeclared")), "{error}");
     assert!(matches!(compile(KERNELS, "sm_1"), Err(Error::Compile { .. })));
-    assert!(matches!(compile(KERNELS, "compute_90"), Err(Error::InvalidArgument(_))));
+    assert!(matches!(compile(KERNELS, "hopper"), Err(Error::InvalidArgument(_))));
     assert!(matches!(compile("\0", "sm_80"), Err(Error::InvalidArgument(_))));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_work_leaves_the_threads_context_as_it_was() {
+    let current = || {
+        let mut context = std::ptr::null_mut();
+        // SAFETY: the driver has started, and the pointer is to a live variable.
+        unsafe { cudarc::driver::sys::cuCtxGetCurrent(&mut context) }.result().unwrap();
+        context
+    };
+    let gpu = Gpu::open(0).unwrap();
+    assert!(current().is_null());
+    let (memory, add) = (gpu.alloc(4).unwrap(), kernel(&gpu, "add"));
+    gpu.upload(&memory, 0, &[1.0]).unwrap();
+    // SAFETY: the kernel adds to one number, which is allocated.
+    let graph =
+        gpu.capture(|| unsafe { gpu.launch(&add, &LaunchShape::new([1; 3], 32), &[memory.address(), 1, 2]) });
+    gpu.replay(&graph.unwrap()).unwrap();
+    assert_eq!(gpu.download(&memory).unwrap(), [3.0]);
+    drop((memory, add, gpu));
+    assert!(current().is_null());
 }
 
 #[test]

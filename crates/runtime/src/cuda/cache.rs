@@ -1,7 +1,7 @@
 //! Compiled kernels kept on disk between runs.
 //!
-//! An entry is `FORMAT`, a SHA-256 checksum of its key and body, and the body: the CUBIN's length as 8
-//! little-endian bytes, the CUBIN and the log. Anything unreadable or unexpected counts as a miss.
+//! An entry is `FORMAT`, a SHA-256 checksum of its key and body, and the body: the code's length as 8
+//! little-endian bytes, the code and the log. Anything unreadable or unexpected counts as a miss.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -87,12 +87,12 @@ impl<'a> Entry<'a> {
     fn read(&self) -> Option<Compiled> {
         let body = self.read_body()?;
         let (length, rest) = body.split_first_chunk()?;
-        let (cubin, log) = rest.split_at_checked(u64::from_le_bytes(*length).try_into().ok()?)?;
-        Some(Compiled { cubin: cubin.to_vec(), log: String::from_utf8(log.to_vec()).ok()? })
+        let (code, log) = rest.split_at_checked(u64::from_le_bytes(*length).try_into().ok()?)?;
+        Some(Compiled { code: code.to_vec(), log: String::from_utf8(log.to_vec()).ok()? })
     }
 
-    fn write(&self, Compiled { cubin, log }: &Compiled) -> std::io::Result<()> {
-        self.write_body(&[&(cubin.len() as u64).to_le_bytes(), cubin.as_slice(), log.as_bytes()].concat())
+    fn write(&self, Compiled { code, log }: &Compiled) -> std::io::Result<()> {
+        self.write_body(&[&(code.len() as u64).to_le_bytes(), code.as_slice(), log.as_bytes()].concat())
     }
 
     pub fn write_body(&self, body: &[u8]) -> std::io::Result<()> {
@@ -121,7 +121,7 @@ mod tests {
     use super::*;
 
     fn compiled() -> Compiled {
-        Compiled { cubin: vec![1, 2, 3, 0, 255], log: "report".into() }
+        Compiled { code: vec![1, 2, 3, 0, 255], log: "report".into() }
     }
 
     fn entry<'a>(folder: &'a Path, source: &str) -> Entry<'a> {
@@ -230,10 +230,10 @@ mod tests {
     fn nvrtc_kernels_are_the_same_while_the_cache_is_damaged_deleted_and_raced() {
         const SOURCE: &str = r#"extern "C" __global__ void twice(float* x) { *x *= 2; }"#;
         let (root, compile) = (tempfile::tempdir().unwrap(), || nvrtc::compile(SOURCE, "sm_90a"));
-        let (folder, wanted) = (root.path().join("kernels"), compile().unwrap().cubin);
+        let (folder, wanted) = (root.path().join("kernels"), compile().unwrap().code);
         let entry = entry(&folder, SOURCE);
         let use_and_spoil = |round: usize| {
-            assert_eq!(entry.read_or(compile).unwrap().cubin, wanted);
+            assert_eq!(entry.read_or(compile).unwrap().code, wanted);
             // Another thread may have got there first.
             _ = match round % 3 {
                 0 => fs::remove_dir_all(&folder),

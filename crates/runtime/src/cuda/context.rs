@@ -21,10 +21,18 @@ impl Context {
             .map(Self)
     }
 
-    /// Makes this the calling thread's context.
-    pub(crate) fn bind(self) -> Result<()> {
+    /// Makes this the calling thread's context until the result is dropped.
+    ///
+    /// Other libraries, such as PyTorch, take the thread's context for its current GPU, so it must not stay changed.
+    pub(crate) fn bind(self) -> Result<Binding> {
+        // SAFETY: the driver has started, since it gave this context.
+        let previous = Raw::create(|out| unsafe { sys::cuCtxGetCurrent(out) }.check("select the GPU"))?.get();
+        if previous == self.0.get() {
+            return Ok(Binding { previous: None });
+        }
         // SAFETY: the context is never released.
-        unsafe { sys::cuCtxSetCurrent(self.0.get()) }.check("select the GPU")
+        unsafe { sys::cuCtxSetCurrent(self.0.get()) }.check("select the GPU")?;
+        Ok(Binding { previous: Some(previous) })
     }
 
     /// Calls `destroy` once all work queued so far has ended. It must not itself release anything.
@@ -32,6 +40,22 @@ impl Context {
         let mut releases = releases();
         releases.waiting.push((self, Box::new(destroy)));
         releases.run_unless_capturing();
+    }
+}
+
+/// Gives the thread its previous context back.
+#[must_use]
+pub(crate) struct Binding {
+    /// None if nothing was changed, and null if the thread had no context.
+    previous: Option<sys::CUcontext>,
+}
+
+impl Drop for Binding {
+    fn drop(&mut self) {
+        if let Some(previous) = self.previous {
+            // SAFETY: it was current on this thread, which a binding cannot leave.
+            unsafe { sys::cuCtxSetCurrent(previous) };
+        }
     }
 }
 
@@ -69,7 +93,7 @@ impl Releases {
             return;
         }
         for (context, destroy) in self.waiting.drain(..) {
-            if context.bind().is_ok() {
+            if let Ok(_bound) = context.bind() {
                 // SAFETY: the context is bound. If the wait fails, its work has been aborted.
                 unsafe { sys::cuCtxSynchronize() };
                 destroy();

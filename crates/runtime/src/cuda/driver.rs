@@ -3,8 +3,9 @@
 use std::sync::OnceLock;
 
 use cudarc::driver::DriverError;
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
+use crate::error::narrow;
 use crate::{Error, Result};
 
 /// CUDA 12.8, the first with every driver function used here. cudarc panics on a missing one.
@@ -83,6 +84,35 @@ pub(super) fn device_count() -> Result<usize> {
     // SAFETY: the driver has started.
     unsafe { sys::cuDeviceGetCount(&mut count) }.check("count the GPUs")?;
     Ok(count as usize)
+}
+
+/// The compute capability of each GPU, without opening any. Empty without a driver.
+pub(super) fn capabilities() -> Vec<(u32, u32)> {
+    let of = |ordinal| capability(device(ordinal)?);
+    (0..device_count().unwrap_or(0)).flat_map(of).collect()
+}
+
+/// The GPU of this number, which must be below [`device_count`].
+pub(super) fn device(ordinal: usize) -> Result<sys::CUdevice> {
+    let mut device = 0;
+    // SAFETY: the driver has started, since it has counted its GPUs.
+    unsafe { sys::cuDeviceGet(&mut device, narrow("the GPU's number", ordinal)?) }.check("find the GPU")?;
+    Ok(device)
+}
+
+pub(super) fn attribute(device: sys::CUdevice, attribute: Attribute) -> Result<u32> {
+    let mut value = 0;
+    // SAFETY: the device came from the started driver.
+    unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) }.check("describe the GPU")?;
+    Ok(value as u32)
+}
+
+/// The major and minor version of a GPU's architecture.
+pub(super) fn capability(device: sys::CUdevice) -> Result<(u32, u32)> {
+    Ok((
+        attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+        attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+    ))
 }
 
 pub(super) fn show_version(version: i32) -> String {

@@ -8,7 +8,6 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
 use super::context::Context;
 use super::driver::{self, Check, Raw};
-use crate::error::narrow;
 use crate::{Error, Result};
 
 /// What plans and profiles need to know about a GPU.
@@ -62,10 +61,10 @@ impl Gpu {
     pub fn open(ordinal: usize) -> Result<Self> {
         let count = driver::device_count()?;
         if ordinal >= count {
-            let names = (0..count).map(|other| Ok(Properties::of(find(other)?)?.name));
+            let names = (0..count).map(|other| Ok(Properties::of(driver::device(other)?)?.name));
             return Err(Error::NoDevice { ordinal, names: names.collect::<Result<_>>()? });
         }
-        let device = find(ordinal)?;
+        let device = driver::device(ordinal)?;
         let properties = Arc::new(Properties::of(device)?);
         Ok(Self { properties, stream: Stream::new(Context::retain(device)?)? })
     }
@@ -106,7 +105,7 @@ impl Gpu {
         let stream = self.stream.raw.get();
         let _shared = (RESERVED.get() != stream)
             .then(|| self.stream.access.read().unwrap_or_else(PoisonError::into_inner));
-        self.context().bind()?;
+        let _bound = self.context().bind()?;
         enqueue(stream)
     }
 
@@ -129,16 +128,9 @@ impl Gpu {
     }
 }
 
-fn find(ordinal: usize) -> Result<sys::CUdevice> {
-    let mut device = 0;
-    // SAFETY: the driver has started, since it has counted its GPUs.
-    unsafe { sys::cuDeviceGet(&mut device, narrow("the GPU's number", ordinal)?) }.check("find the GPU")?;
-    Ok(device)
-}
-
 impl Stream {
     fn new(context: Context) -> Result<Arc<Self>> {
-        context.bind()?;
+        let _bound = context.bind()?;
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the context is bound.
         let raw = Raw::create(|out| unsafe { sys::cuStreamCreate(out, flags) }.check("create a stream"))?;
@@ -158,12 +150,7 @@ impl Drop for Stream {
 
 impl Properties {
     fn of(device: sys::CUdevice) -> Result<Self> {
-        let read = |attribute| -> Result<u32> {
-            let mut value = 0;
-            // SAFETY: the device came from the started driver.
-            unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) }.check("describe the GPU")?;
-            Ok(value as u32)
-        };
+        let read = |attribute| driver::attribute(device, attribute);
         let mut name = [0u8; 256];
         // SAFETY: the buffer is longer than the length given.
         unsafe { sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device) }.check("name the GPU")?;
@@ -172,10 +159,7 @@ impl Properties {
         unsafe { sys::cuDeviceTotalMem_v2(&mut memory_bytes, device) }.check("describe the GPU")?;
         Ok(Self {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
-            compute_capability: (
-                read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-                read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-            ),
+            compute_capability: driver::capability(device)?,
             sm_count: read(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes_per_block: read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             l2_bytes: read(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,

@@ -27,6 +27,7 @@ impl Gpu {
     /// `enqueue` must not wait for the stream, so it cannot upload or download. Any thread may allocate and
     /// free meanwhile; other threads' work on this stream waits until the capture ends.
     pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        let _bound = self.context().bind()?;
         let recording = self.reserve_stream(|stream| {
             let _pause = ReleasePause::begin();
             let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -40,7 +41,6 @@ impl Gpu {
             let recording = ended.map(Recording);
             queued.unwrap_or_else(|panic| resume_unwind(panic)).and(recording)
         })?;
-        self.context().bind()?;
         let executable = Raw::create(|out| {
             // SAFETY: the recording is a whole graph, which the executable does not refer to afterwards.
             unsafe { sys::cuGraphInstantiateWithFlags(out, recording.0.get(), 0) }.check("prepare a graph")

@@ -3,11 +3,13 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use cudarc::driver::sys::{self, CUlaunchAttribute, CUlaunchAttributeID as Id, CUlaunchAttributeValue};
+use cudarc::driver::sys::{
+    self, CUlaunchAttribute, CUlaunchAttributeID as Id, CUlaunchAttributeValue, CUresult,
+};
 
 use super::driver::Check;
 use super::{Function, Gpu};
-use crate::Result;
+use crate::{Error, Result};
 
 /// Launches with up to this many arguments allocate nothing.
 const INLINE_ARGUMENTS: usize = 64;
@@ -95,7 +97,13 @@ impl Gpu {
     ///
     /// The kernel must take exactly `args`, 8 bytes each, and with this shape touch only memory that is
     /// allocated now. If the launch is captured, that memory and `function` must outlive the graph's replays.
-    pub unsafe fn launch(&self, function: &Function, shape: &LaunchShape, args: &[u64]) -> Result<()> {
+    pub unsafe fn launch<'a>(
+        &self,
+        function: &Function,
+        shape: &LaunchShape,
+        args: impl IntoIterator<Item = &'a u64, IntoIter: ExactSizeIterator>,
+    ) -> Result<()> {
+        let args = args.into_iter();
         let mut inline = [ptr::null_mut::<c_void>(); INLINE_ARGUMENTS];
         let mut spilled = Vec::new();
         let pointers = if args.len() <= INLINE_ARGUMENTS {
@@ -136,10 +144,15 @@ impl Gpu {
         self.on_stream(|stream| {
             let config = shape.config(stream, &mut attributes[..count]);
             // SAFETY: the driver only copies the arguments and attributes; the caller vouches for the kernel.
-            unsafe {
+            let status = unsafe {
                 sys::cuLaunchKernelEx(&config, function.raw.get(), pointers.as_mut_ptr(), ptr::null_mut())
+            };
+            match status {
+                CUresult::CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE
+                | CUresult::CUDA_ERROR_INVALID_CLUSTER_SIZE => Err(Error::LaunchRefused),
+                CUresult::CUDA_ERROR_NOT_SUPPORTED if shape.cooperative => Err(Error::LaunchRefused),
+                status => status.check("launch a kernel"),
             }
-            .check("launch a kernel")
         })
     }
 }

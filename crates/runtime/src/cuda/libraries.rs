@@ -4,12 +4,13 @@
 //! unversioned name such as `libnvrtc.so` first: any toolkit on the loader's path would then win over the
 //! library chosen. cudarc also panics on a missing function.
 
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use libloading::Library;
 
-use super::driver;
 use super::search_path::{self, Place};
+use super::{driver, nvrtc_fitness};
 use crate::{Error, Result};
 
 /// A library and how to get it.
@@ -26,7 +27,18 @@ pub(crate) struct Package {
     wheels: [&'static str; 2],
     /// Its name on conda-forge.
     conda: &'static str,
-    loaded: OnceLock<Result<Library>>,
+    /// Says why one copy of it would not serve this machine's GPUs.
+    check: fn(&Library) -> Verdict,
+    loaded: OnceLock<Result<Found>>,
+}
+
+type Verdict = std::result::Result<(), String>;
+
+#[derive(Debug)]
+struct Found {
+    library: Library,
+    /// A bare name if the loader chose.
+    path: PathBuf,
 }
 
 pub(crate) static NVRTC: Package = Package {
@@ -36,6 +48,7 @@ pub(crate) static NVRTC: Package = Package {
     companions: &["nvrtc-builtins"],
     wheels: ["nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvrtc==13.*"],
     conda: "cuda-nvrtc",
+    check: |nvrtc| nvrtc_fitness::check(nvrtc, &driver::capabilities()),
     loaded: OnceLock::new(),
 };
 
@@ -46,6 +59,7 @@ pub(crate) static CUBLAS: Package = Package {
     companions: &["cublasLt"],
     wheels: ["nvidia-cublas-cu12", "nvidia-cublas==13.*"],
     conda: "libcublas",
+    check: |_| Ok(()),
     loaded: OnceLock::new(),
 };
 
@@ -64,6 +78,7 @@ pub(crate) static CUDNN: Package = Package {
     ],
     wheels: ["nvidia-cudnn-cu12==9.*", "nvidia-cudnn-cu13==9.*"],
     conda: "cudnn=9",
+    check: |_| Ok(()),
     loaded: OnceLock::new(),
 };
 
@@ -74,14 +89,19 @@ pub(crate) static NVTX: Package = Package {
     companions: &[],
     wheels: ["nvidia-nvtx-cu12", "nvidia-nvtx==13.*"],
     conda: "cuda-nvtx",
+    check: |_| Ok(()),
     loaded: OnceLock::new(),
 };
 
 impl Package {
     /// Loads the library for the rest of the process. A failure is remembered too.
     pub(crate) fn load(&self) -> Result<&Library> {
-        let search = || self.search(&search_path::places(|name| std::env::var_os(name)));
-        self.loaded.get_or_init(search).as_ref().map_err(Error::clone)
+        Ok(&self.found()?.library)
+    }
+
+    fn found(&self) -> Result<&Found> {
+        let choose = || self.choose(&search_path::places(|name| std::env::var_os(name)), self.check);
+        self.loaded.get_or_init(choose).as_ref().map_err(Error::clone)
     }
 
     /// Looks up a function.
@@ -95,12 +115,16 @@ impl Package {
         symbol.map(|function| *function).map_err(|_| self.missing(&format!("the one found lacks {name}")))
     }
 
-    /// The path of the library that [`load`](Self::load) has found. Only the kernel knows it if the loader chose.
-    pub(super) fn loaded_file(&self) -> String {
+    /// Loads the library, and gives its path.
+    pub(super) fn file(&self) -> Result<String> {
+        let path = &self.found()?.path;
+        // Only the kernel knows the folder if the loader chose.
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-        let mut paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
-        let is_own = |path: &&str| self.stems.iter().any(|stem| path.contains(&format!("/lib{stem}.so")));
-        paths.find(is_own).unwrap_or("loaded").into()
+        let mut mapped = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+        let name = format!("/{}", path.display());
+        Ok(mapped
+            .find(|mapped| mapped.contains(&name))
+            .map_or_else(|| path.display().to_string(), String::from))
     }
 
     /// The error that says how to install this library.
@@ -116,7 +140,7 @@ impl Package {
     fn install_command(&self, cuda: u32, is_in_conda: bool) -> String {
         match is_in_conda {
             true => format!("conda install -c conda-forge {} cuda-version={cuda}", self.conda),
-            false => format!("python3 -m pip install '{}'", self.wheels[usize::from(cuda >= 13)]),
+            false => format!("python3 -m pip install --upgrade '{}'", self.wheels[usize::from(cuda >= 13)]),
         }
     }
 
@@ -131,23 +155,27 @@ impl Package {
         files
     }
 
-    fn search(&self, places: &[Place]) -> Result<Library> {
+    /// The first copy that passes `check`. Failing that the first of all, which may still serve some of the GPUs.
+    fn choose(&self, places: &[Place], check: impl Fn(&Library) -> Verdict) -> Result<Found> {
+        self.search(places, check).or_else(|_| self.search(places, |_| Ok(())))
+    }
+
+    fn search(&self, places: &[Place], check: impl Fn(&Library) -> Verdict) -> Result<Found> {
         let (mut first_failure, files) = (None, self.files());
         for place in places {
             for (file, major) in &files {
-                let Place::Folder(folder) = place else {
-                    match open(file.as_ref()) {
-                        Ok(library) => return Ok(library),
-                        Err(_) => continue,
+                let path = match place {
+                    Place::LoaderPath => PathBuf::from(file),
+                    Place::Folder(folder) if folder.join(file).is_file() => {
+                        self.preload_companions(folder, *major);
+                        folder.join(file)
                     }
+                    Place::Folder(_) => continue,
                 };
-                let path = folder.join(file);
-                if path.is_file() {
-                    self.preload_companions(folder, *major);
-                    match open(&path) {
-                        Ok(library) => return Ok(library),
-                        Err(reason) => _ = first_failure.get_or_insert(reason),
-                    }
+                match open(&path).and_then(|library| check(&library).map(|()| library)) {
+                    Ok(library) => return Ok(Found { library, path }),
+                    Err(_) if *place == Place::LoaderPath => {}
+                    Err(reason) => _ = first_failure.get_or_insert(reason),
                 }
             }
         }
@@ -155,7 +183,7 @@ impl Package {
     }
 
     /// Not every release has every companion, so one that is needed is left for the library to report.
-    fn preload_companions(&self, folder: &std::path::Path, major: u32) {
+    fn preload_companions(&self, folder: &Path, major: u32) {
         for stem in self.companions {
             // By prefix, since NVRTC's built-ins also carry the minor version.
             for path in search_path::entries(folder, &format!("lib{stem}.so.{major}")) {
@@ -173,7 +201,7 @@ fn cuda_majors() -> &'static [u32] {
     }
 }
 
-fn open(path: &std::path::Path) -> std::result::Result<Library, String> {
+fn open(path: &Path) -> std::result::Result<Library, String> {
     // SAFETY: NVIDIA's libraries have no initialisers with preconditions.
     unsafe { Library::new(path) }.map_err(|error| match std::error::Error::source(&error) {
         Some(cause) => cause.to_string(),
@@ -219,13 +247,51 @@ mod tests {
 
     #[test]
     fn an_absent_library_says_what_to_install() {
-        let message = CUDNN.search(&[]).unwrap_err().to_string();
+        let message = CUDNN.choose(&[], CUDNN.check).unwrap_err().to_string();
         assert!(message.contains(" install ") && message.contains("libcudnn.so.9"), "{message}");
-        assert_eq!(NVRTC.install_command(12, false), "python3 -m pip install 'nvidia-cuda-nvrtc-cu12'");
+        assert_eq!(
+            NVRTC.install_command(12, false),
+            "python3 -m pip install --upgrade 'nvidia-cuda-nvrtc-cu12'"
+        );
         assert_eq!(
             NVRTC.install_command(13, true),
             "conda install -c conda-forge cuda-nvrtc cuda-version=13"
         );
+    }
+
+    /// A folder with a library that answers as an NVRTC 12 does, and knows architectures up to `newest`.
+    fn mock_nvrtc(minor: u32, newest: u32) -> tempfile::TempDir {
+        let folder = tempfile::tempdir().unwrap();
+        let source = format!(
+            "int nvrtcVersion(int* major, int* minor) {{ *major = 12; *minor = {minor}; return 0; }}
+             int nvrtcGetNumSupportedArchs(int* count) {{ *count = 2; return 0; }}
+             int nvrtcGetSupportedArchs(int* list) {{ list[0] = 80; list[1] = {newest}; return 0; }}"
+        );
+        std::fs::write(folder.path().join("mock.c"), source).unwrap();
+        // Rust links through `cc`, so it is there.
+        let mut compiler = std::process::Command::new("cc");
+        compiler.args(["-shared", "-fPIC", "-o", "libnvrtc.so.12", "mock.c"]).current_dir(folder.path());
+        assert!(compiler.status().unwrap().success());
+        folder
+    }
+
+    #[test]
+    fn the_first_nvrtc_that_can_compile_for_the_gpus_is_chosen() {
+        let folders = [mock_nvrtc(0, 90), mock_nvrtc(4, 90), mock_nvrtc(8, 120)];
+        let places = folders.each_ref().map(|folder| Place::Folder(folder.path().into()));
+        let chosen = |gpus: &[(u32, u32)]| {
+            let found = NVRTC.choose(&places, |nvrtc| nvrtc_fitness::check(nvrtc, gpus)).unwrap();
+            let position = folders.iter().position(|folder| found.path.starts_with(folder.path()));
+            (position.unwrap(), nvrtc_fitness::check(&found.library, gpus).err())
+        };
+        assert_eq!(chosen(&[(8, 0)]), (0, None));
+        assert_eq!(chosen(&[(9, 0)]), (1, None));
+        assert_eq!(chosen(&[(12, 0)]), (2, None));
+        assert_eq!(chosen(&[(6, 1), (8, 0), (12, 0)]), (2, None));
+        let unknown =
+            nvrtc_fitness::check(&open(&folders[2].path().join("libnvrtc.so.12")).unwrap(), &[(13, 0)]);
+        assert_eq!(unknown.unwrap_err(), "version 12.8 cannot compile for compute capability 13.0");
+        assert_eq!(chosen(&[(13, 0)]), (0, Some("version 12.0 is older than 12.1".into())));
     }
 
     #[test]
@@ -233,7 +299,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("libcudnn.so.9");
         std::fs::write(&path, "not a library").unwrap();
-        let message = CUDNN.search(&[Place::Folder(folder.path().into())]).unwrap_err().to_string();
+        let message =
+            CUDNN.choose(&[Place::Folder(folder.path().into())], CUDNN.check).unwrap_err().to_string();
         assert!(message.contains(path.to_str().unwrap()), "{message}");
     }
 }

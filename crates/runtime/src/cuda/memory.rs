@@ -96,8 +96,18 @@ impl HostFlag {
 
     /// Reads the flag, without waiting for the GPU.
     pub fn get(&self) -> u32 {
+        self.word().load(Ordering::Acquire)
+    }
+
+    /// Reads the flag and clears it.
+    pub fn take(&self) -> u32 {
+        // Only a flag that was seen is written, so that a report on its way cannot be lost.
+        if self.get() == 0 { 0 } else { self.word().swap(0, Ordering::AcqRel) }
+    }
+
+    fn word(&self) -> &AtomicU32 {
         // SAFETY: the word is aligned, lives as long as `self`, and the host accesses it only here.
-        unsafe { AtomicU32::from_ptr(self.host.get().cast()) }.load(Ordering::Acquire)
+        unsafe { AtomicU32::from_ptr(self.host.get().cast()) }
     }
 }
 
@@ -122,7 +132,7 @@ impl Gpu {
     pub fn alloc(&self, bytes: usize) -> Result<Memory> {
         let mut address = 0;
         if bytes > 0 {
-            self.context().bind()?;
+            let _bound = self.context().bind()?;
             // SAFETY: the context is bound.
             match unsafe { sys::cuMemAlloc_v2(&mut address, bytes) } {
                 CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
@@ -134,9 +144,15 @@ impl Gpu {
         Ok(Memory { address, bytes, owner: Arc::new(Allocation { context: self.context(), address }) })
     }
 
+    /// Allocates memory, and queues its zeroing.
+    pub fn zeros(&self, bytes: usize) -> Result<Memory> {
+        let memory = self.alloc(bytes)?;
+        self.fill(&memory, 0).map(|()| memory)
+    }
+
     /// The free and the total bytes of the GPU's memory.
     pub fn room(&self) -> Result<(usize, usize)> {
-        self.context().bind()?;
+        let _bound = self.context().bind()?;
         let (mut free, mut total) = (0, 0);
         // SAFETY: the context is bound.
         unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }.check("measure the free memory")?;
@@ -186,7 +202,7 @@ impl Gpu {
 
     /// Allocates a flag in pinned host memory that this GPU can write.
     pub fn host_flag(&self) -> Result<HostFlag> {
-        self.context().bind()?;
+        let _bound = self.context().bind()?;
         let host = Raw::create(|out| {
             // SAFETY: the context is bound.
             unsafe { sys::cuMemHostAlloc(out, size_of::<u32>(), sys::CU_MEMHOSTALLOC_DEVICEMAP) }

@@ -12,7 +12,7 @@ use super::{Gpu, LaunchShape};
 use crate::error::narrow;
 use crate::{Error, Result};
 
-/// A loaded CUBIN. It is unloaded with its last clone or function, after the work in flight.
+/// Loaded kernels. It is unloaded with its last clone or function, after the work in flight.
 #[derive(Debug, Clone)]
 pub struct Module(Arc<Loaded>);
 
@@ -41,17 +41,21 @@ pub struct Resources {
 }
 
 impl Gpu {
-    /// Loads a whole CUBIN, as [`compile`](super::compile) returned it.
-    pub fn load(&self, cubin: &[u8]) -> Result<Module> {
-        // The driver takes no length, and would scan anything else as text up to a NUL.
+    /// Loads a whole CUBIN or PTX, as [`compile`](super::compile) returned it.
+    pub fn load(&self, code: &[u8]) -> Result<Module> {
+        // The driver takes no length: an ELF file states its own, and it scans anything else as text up to a NUL.
         const ELF_HEADER_BYTES: usize = 64;
-        if cubin.len() < ELF_HEADER_BYTES || !cubin.starts_with(b"\x7fELF") {
-            return Err(Error::InvalidArgument("the kernel image is not a CUBIN".into()));
+        let is_whole = match code.starts_with(b"\x7fELF") {
+            true => code.len() >= ELF_HEADER_BYTES,
+            false => code.starts_with(b"//") && code.ends_with(b"\0"),
+        };
+        if !is_whole {
+            return Err(Error::InvalidArgument("the kernels' code is neither a CUBIN nor PTX".into()));
         }
-        self.context().bind()?;
+        let _bound = self.context().bind()?;
+        // SAFETY: the context is bound, and the code shows the driver where it ends.
         let raw = Raw::create(|out| {
-            // SAFETY: the context is bound, and the image is an ELF file, which states its own extent.
-            unsafe { sys::cuModuleLoadData(out, cubin.as_ptr().cast()) }.check("load a kernel")
+            unsafe { sys::cuModuleLoadData(out, code.as_ptr().cast()) }.check("load a kernel")
         })?;
         Ok(Module(Arc::new(Loaded { context: self.context(), raw })))
     }
@@ -62,7 +66,7 @@ impl Module {
     pub fn function(&self, name: &str) -> Result<Function> {
         let unknown = || Error::InvalidArgument(format!("the module has no kernel named {name:?}"));
         let c_name = CString::new(name).map_err(|_| unknown())?;
-        self.0.context.bind()?;
+        let _bound = self.0.context.bind()?;
         let raw = Raw::create(|out| {
             // SAFETY: the module is loaded and the name ends in a NUL.
             match unsafe { sys::cuModuleGetFunction(out, self.0.raw.get(), c_name.as_ptr()) } {
@@ -126,13 +130,13 @@ impl Function {
     }
 
     fn set(&self, attribute: Attribute, value: i32, action: &'static str) -> Result<()> {
-        self.module.0.context.bind()?;
+        let _bound = self.module.0.context.bind()?;
         // SAFETY: the function's module is loaded.
         unsafe { sys::cuFuncSetAttribute(self.raw.get(), attribute, value) }.check(action)
     }
 
     fn query(&self, ask: impl FnOnce(&mut i32, sys::CUfunction) -> CUresult) -> Result<u32> {
-        self.module.0.context.bind()?;
+        let _bound = self.module.0.context.bind()?;
         let mut value = 0;
         ask(&mut value, self.raw.get()).check("describe a kernel")?;
         Ok(value as u32)

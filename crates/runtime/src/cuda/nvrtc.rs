@@ -5,8 +5,8 @@ use std::ptr;
 
 use cudarc::nvrtc::sys::{self, nvrtcProgram};
 
-use super::Raw;
 use super::libraries::{NVRTC, function_table};
+use super::{Raw, nvrtc_fitness};
 use crate::{Error, Result};
 
 function_table! {
@@ -22,20 +22,24 @@ function_table! {
     fn nvrtcGetProgramLog(program: nvrtcProgram, log: *mut c_char);
     fn nvrtcGetCUBINSize(program: nvrtcProgram, bytes: *mut usize);
     fn nvrtcGetCUBIN(program: nvrtcProgram, cubin: *mut c_char);
+    fn nvrtcGetPTXSize(program: nvrtcProgram, bytes: *mut usize);
+    fn nvrtcGetPTX(program: nvrtcProgram, ptx: *mut c_char);
 }
 
-/// The machine code of some kernels.
+/// Some compiled kernels.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Compiled {
-    /// The image for [`Gpu::load`](super::Gpu::load).
-    pub cubin: Vec<u8>,
+    /// A CUBIN or PTX, for [`Gpu::load`](super::Gpu::load).
+    pub code: Vec<u8>,
     /// Warnings, and the assembler's report of each kernel's registers and spills.
     pub log: String,
 }
 
-/// Compiles C++17 without headers or fast-math for a real architecture, such as `sm_80` or `sm_90a`.
+/// Compiles C++17 without headers or fast-math. A real architecture, such as `sm_90a`, gives machine code.
+/// A virtual one, such as `compute_80`, gives PTX, which the driver can assemble for any later GPU.
 pub fn compile(source: &str, arch: &str) -> Result<Compiled> {
-    if !arch.starts_with("sm_") {
+    let is_virtual = arch.starts_with("compute_");
+    if !is_virtual && !arch.starts_with("sm_") {
         return Err(Error::InvalidArgument(format!("{arch:?} is not an architecture such as sm_90a")));
     }
     let options =
@@ -44,10 +48,18 @@ pub fn compile(source: &str, arch: &str) -> Result<Compiled> {
     let outcome = program.compile(&options);
     let log = program.log()?;
     match outcome {
-        Ok(()) => Ok(Compiled { cubin: program.cubin()?, log }),
+        Ok(()) if is_virtual => {
+            Ok(Compiled { code: program.read(Api::nvrtcGetPTXSize, Api::nvrtcGetPTX)?, log })
+        }
+        Ok(()) => Ok(Compiled { code: program.read(Api::nvrtcGetCUBINSize, Api::nvrtcGetCUBIN)?, log }),
         Err(error) if log.is_empty() => Err(error),
         Err(_) => Err(Error::Compile { log }),
     }
+}
+
+/// Fails, saying what to install, unless NVRTC can compile for GPUs of these compute capabilities.
+pub fn check_compiles_for(capabilities: &[(u32, u32)]) -> Result<()> {
+    nvrtc_fitness::check(NVRTC.load()?, capabilities).map_err(|reason| NVRTC.missing(&reason))
 }
 
 /// The bytes of registers that `kernel` stores to local memory, or `None` if `log` does not report on it.
@@ -104,23 +116,23 @@ impl Program {
     }
 
     fn log(&self) -> Result<String> {
-        let mut bytes = 0;
-        // SAFETY: the program is alive.
-        unsafe { self.api.nvrtcGetProgramLogSize(self.raw, &mut bytes) }?;
-        let mut log = vec![0u8; bytes.max(1)];
-        // SAFETY: the buffer has the size that NVRTC asked for.
-        unsafe { self.api.nvrtcGetProgramLog(self.raw, log.as_mut_ptr().cast()) }?;
+        let log = self.read(Api::nvrtcGetProgramLogSize, Api::nvrtcGetProgramLog)?;
         Ok(String::from_utf8_lossy(&log).replace('\0', ""))
     }
 
-    fn cubin(&self) -> Result<Vec<u8>> {
+    /// One of the program's results, by NVRTC's pair of functions for it.
+    fn read(
+        &self,
+        size: unsafe fn(&Api, nvrtcProgram, *mut usize) -> Result<()>,
+        copy: unsafe fn(&Api, nvrtcProgram, *mut c_char) -> Result<()>,
+    ) -> Result<Vec<u8>> {
         let mut bytes = 0;
         // SAFETY: the program is alive.
-        unsafe { self.api.nvrtcGetCUBINSize(self.raw, &mut bytes) }?;
-        let mut cubin = vec![0u8; bytes];
+        unsafe { size(self.api, self.raw, &mut bytes) }?;
+        let mut result = vec![0u8; bytes.max(1)];
         // SAFETY: the buffer has the size that NVRTC asked for.
-        unsafe { self.api.nvrtcGetCUBIN(self.raw, cubin.as_mut_ptr().cast()) }?;
-        Ok(cubin)
+        unsafe { copy(self.api, self.raw, result.as_mut_ptr().cast()) }?;
+        Ok(result)
     }
 }
 

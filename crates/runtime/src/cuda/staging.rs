@@ -80,7 +80,7 @@ impl Staging {
             return Ok(());
         }
         self.release();
-        self.gpu.context().bind()?;
+        let _bound = self.gpu.context().bind()?;
         let bytes = total * size_of::<f32>();
         // SAFETY: the context is bound.
         let host = Raw::create(|out| match unsafe { sys::cuMemHostAlloc(out, bytes, 0) } {

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use super::libraries::{CUBLAS, CUDNN, NVRTC, NVTX, Package};
+use super::libraries::{CUBLAS, CUDNN, NVRTC, NVTX};
 use super::{Gpu, Properties, cache, driver, nvrtc};
 use crate::Result;
 
@@ -14,7 +14,7 @@ pub struct Survey {
     pub driver: Result<String>,
     /// Each GPU that the driver shows.
     pub gpus: Vec<Result<Properties>>,
-    /// NVRTC's version and file, once it has compiled something.
+    /// NVRTC's version and file, if it compiles, and knows every GPU.
     pub nvrtc: Result<String>,
     /// The file of cuBLAS.
     pub cublas: Result<String>,
@@ -32,16 +32,20 @@ impl Survey {
         let count = driver::device_count();
         let gpus =
             (0..*count.as_ref().unwrap_or(&0)).map(|ordinal| Ok(Gpu::open(ordinal)?.properties().clone()));
-        let file = |package: &Package| package.load().map(|_| package.loaded_file());
-        // Its built-ins are a second file, which only compiling opens.
-        let nvrtc = nvrtc::compile("", "sm_80").and_then(|_| nvrtc::version());
+        let nvrtc = || {
+            nvrtc::check_compiles_for(&driver::capabilities())?;
+            // Its built-ins are a second file, which only compiling opens.
+            nvrtc::compile("", "sm_80")?;
+            let (major, minor) = nvrtc::version()?;
+            Ok(format!("{major}.{minor}, {}", NVRTC.file()?))
+        };
         Self {
             gpus: gpus.collect(),
             driver: count.map(|_| driver::version().map(driver::show_version).unwrap_or_default()),
-            nvrtc: nvrtc.map(|(major, minor)| format!("{major}.{minor}, {}", NVRTC.loaded_file())),
-            cublas: file(&CUBLAS),
-            cudnn: file(&CUDNN),
-            nvtx: file(&NVTX),
+            nvrtc: nvrtc(),
+            cublas: CUBLAS.file(),
+            cudnn: CUDNN.file(),
+            nvtx: NVTX.file(),
             cache: cache::folder().map(|folder| (folder.clone(), cache::new_file(&folder).map(drop))),
         }
     }

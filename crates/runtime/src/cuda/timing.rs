@@ -22,7 +22,7 @@ pub struct Event {
 impl Event {
     /// Waits for both events, which must have been recorded, and gives the milliseconds between them.
     pub fn ms_since(&self, start: &Event) -> Result<f64> {
-        self.context.bind()?;
+        let _bound = self.context.bind()?;
         let mut ms = 0.0;
         // SAFETY: both events are alive.
         unsafe {
@@ -36,7 +36,7 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        if self.context.bind().is_ok() {
+        if let Ok(_bound) = self.context.bind() {
             // SAFETY: this was the event's only owner; the driver keeps a pending one until it completes.
             unsafe { sys::cuEventDestroy_v2(self.raw.get()) };
         }
@@ -46,7 +46,7 @@ impl Drop for Event {
 impl Gpu {
     /// Creates an event, not yet recorded.
     pub fn event(&self) -> Result<Event> {
-        self.context().bind()?;
+        let _bound = self.context().bind()?;
         let flags = sys::CUevent_flags::CU_EVENT_DEFAULT as u32;
         // SAFETY: the context is bound.
         let raw = Raw::create(|out| unsafe { sys::cuEventCreate(out, flags) }.check("create an event"))?;

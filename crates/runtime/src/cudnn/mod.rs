@@ -56,7 +56,7 @@ impl Cudnn {
     /// next, and problems that differ only in length or depth share the kernel.
     pub fn rnn(&self, problem: &Problem, algorithm: Algorithm) -> Result<Option<Rnn>> {
         problem.validate()?;
-        self.handle.gpu.context().bind()?;
+        let _bound = self.handle.gpu.context().bind()?;
         if algorithm == Algorithm::Dynamic {
             return self.dynamic_rnn(problem);
         }

@@ -2,22 +2,25 @@
 //!
 //! A call keeps nothing on the device. It packs the weights anew, in a workspace that its caller lends, and only queues
 //! launches on its caller's stream. So no weight can be stale, calls need no order among them, and one can be captured.
+//!
+//! Nothing waits for a call, and the replay of a graph runs no host code at all. So a call that fails on the device
+//! turns all its results into NaN, and leaves the cause for the next call to report.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use wavefold_codegen::{Command, Ranges, Request, Storage, plan, typical_sizes};
+use wavefold_codegen::{Ranges, Request};
 use wavefold_ir::Sizes;
 use wavefold_ir::nests::BufferKind;
 use wavefold_ir::program::InputId;
 use wavefold_ir::schedule::Schedule;
 
-use super::alarm::Alarm;
-use super::check_sizes;
+use super::compiler::Compiler;
+use super::error_flag::cause;
 use super::loaded::Loaded;
-use super::queue::Queue;
-use super::transfer::Mover;
-use crate::cuda::{Gpu, Memory};
+use super::queue::{Addresses, Queue};
+use super::transfer::{Guard, Mover};
+use crate::cuda::{Gpu, HostFlag, Memory};
 use crate::foreign::{Signature, Transfer};
 use crate::{Error, Result};
 
@@ -26,14 +29,11 @@ pub const FOREIGN_ALIGNMENT: usize = 256;
 
 /// A model whose weights come with each call. It must outlive every graph that has captured one.
 pub struct GpuHost {
-    gpu: Gpu,
-    schedule: Arc<Schedule>,
-    ranges: Ranges,
-    request: Request,
+    compiler: Compiler,
     mover: Mover,
     loaded: Mutex<Vec<Arc<Loaded>>>,
-    /// The one in use is the last. Captured graphs may still write to the others.
-    alarms: Mutex<Vec<Arc<Alarm>>>,
+    /// Where a call that has failed leaves its error flag.
+    report: HostFlag,
 }
 
 /// The work and the memory of calls of one signature.
@@ -45,15 +45,17 @@ pub struct GpuCall {
     /// For each piece that is copied in, its position among the addresses and the place of its array.
     imports: Vec<(usize, Place)>,
     exports: Vec<(usize, Place)>,
+    /// Each call has its own, so that a failure spoils no other. None if no kernel could raise it.
+    error_flag: Option<Place>,
     /// The workspace starts with what must be zeros.
     zeroed_bytes: usize,
     other_bytes: usize,
 }
 
 struct Phase {
-    commands: Vec<Command>,
-    sizes: Sizes,
-    places: HashMap<Storage, Place>,
+    queue: Queue,
+    /// That of each storage of the queue.
+    places: Vec<Place>,
 }
 
 /// An offset into one part of the workspace, or a position among the addresses.
@@ -75,67 +77,61 @@ impl GpuHost {
     ) -> Result<Self> {
         let mut ranges = Ranges::new(&schedule.nests, weights);
         ranges.forget_weights();
-        let (mover, alarms) =
-            (Mover::new(gpu, &request.target.arch)?, Mutex::new(vec![Alarm::new(gpu, &schedule)?]));
-        Ok(Self { gpu: gpu.clone(), schedule, ranges, request, mover, loaded: Mutex::default(), alarms })
+        let compiler = Compiler::new(gpu, schedule, ranges, request)?;
+        Ok(Self {
+            mover: Mover::new(&compiler)?,
+            compiler,
+            loaded: Mutex::default(),
+            report: gpu.host_flag()?,
+        })
     }
 
-    /// Compiles if need be, and lays out the workspace.
+    /// Compiles if need be, and lays out the workspace and every launch's arguments.
     pub fn prepare(&self, signature: Signature) -> Result<GpuCall> {
-        check_sizes(&self.schedule, &signature.sizes)?;
-        let loaded = self.load(typical_sizes(&self.schedule, &signature.sizes))?;
+        let loaded = self.load(self.compiler.typical_sizes(&signature.sizes)?)?;
         let work = [
-            (loaded.plan.preparation(&loaded.tuned_for), loaded.tuned_for.clone()),
-            (loaded.plan.commands(&signature.sizes), signature.sizes.clone()),
+            (Queue::of_packing(&loaded)?, loaded.tuned_for.clone()),
+            (Queue::of_call(&loaded.plan, &signature.sizes)?, signature.sizes.clone()),
         ];
-        let (phases, imports, exports) = Default::default();
         let mut call = GpuCall {
             signature,
             loaded: loaded.clone(),
-            phases,
-            imports,
-            exports,
+            phases: Vec::new(),
+            imports: Vec::new(),
+            exports: Vec::new(),
+            error_flag: None,
             zeroed_bytes: 0,
             other_bytes: 0,
         };
+        if work.iter().any(|(queue, _)| queue.may_fail()) {
+            call.error_flag = Some(call.allot(size_of::<u32>(), true));
+        }
         let mut weights = HashMap::new();
-        for (commands, sizes) in work {
-            let mut places = HashMap::new();
-            for storage in loaded.plan.addressed_by(&commands) {
-                let kind = match storage {
-                    // A plan may add temporaries of its own.
-                    Storage::Buffer(buffer) => self.schedule.nests.buffers.get(buffer).map(|it| &it.kind),
-                    Storage::Scratch(_) => None,
-                };
-                let place = match loaded.plan.holds_weights(storage) {
+        for (queue, sizes) in work {
+            let places = queue.storage.iter().map(|&storage| {
+                let kind = self.compiler.kind(storage);
+                match loaded.plan.holds_weights(storage) {
                     true => *weights.entry(storage).or_insert_with(|| {
                         call.place(kind, loaded.plan.bytes(storage, &loaded.tuned_for), false)
                     }),
                     false => call.place(kind, loaded.plan.bytes(storage, &sizes), true),
-                };
-                places.insert(storage, place);
-            }
-            call.phases.push(Phase { commands, sizes, places });
+                }
+            });
+            let places = places.collect();
+            call.phases.push(Phase { queue, places });
         }
         Ok(call)
     }
 
-    /// Many sizes come to the same kernels, which are then loaded once.
     fn load(&self, typical: Sizes) -> Result<Arc<Loaded>> {
         let mut all = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(known) = all.iter().find(|loaded| loaded.tuned_for == typical) {
             return Ok(known.clone());
         }
-        let plan =
-            plan(&self.schedule, &self.ranges, &self.request, &typical).map_err(Error::InvalidArgument)?;
-        if plan.uses_library() {
+        let loaded = self.compiler.load(typical, self.compiler.request.rank, all.iter().map(Arc::as_ref))?;
+        if loaded.plan.uses_library() {
             return Err(Error::InvalidArgument("cuBLAS cannot follow a foreign call's stream".into()));
         }
-        let source = plan.cuda();
-        let loaded = match all.iter().find(|loaded| loaded.source == source) {
-            Some(twin) => twin.with_plan(plan, typical),
-            None => Loaded::new(&self.gpu, plan, source, &self.request.target.arch, typical)?,
-        };
         Ok(all.push_mut(Arc::new(loaded)).clone())
     }
 
@@ -155,49 +151,50 @@ impl GpuHost {
     ) -> Result<()> {
         let signature = &call.signature;
         signature.check_addresses(inputs, outputs)?;
-        let alarm = self.alarm()?;
+        if let raised @ 1.. = self.report.take() {
+            return Err(Error::Earlier(cause(&self.compiler.schedule, raised).into()));
+        }
         let address = |place| match place {
             Place::Zeroed(offset) => workspace + offset as u64,
             Place::Uninitialised(offset) => workspace + (call.zeroed_bytes + offset) as u64,
             Place::Input(index) => inputs[index],
             Place::Output(index) => outputs[index],
         };
-        let queues = call.phases.iter().map(|Phase { commands, sizes, places }| {
-            let addresses: HashMap<_, _> =
-                places.iter().map(|(&storage, &place)| (storage, address(place))).collect();
-            if addresses.values().any(|address| !address.is_multiple_of(FOREIGN_ALIGNMENT as u64)) {
-                return Err(Error::InvalidArgument(format!(
-                    "an array is not aligned to {FOREIGN_ALIGNMENT} bytes"
-                )));
-            }
-            Queue::new(&call.loaded, commands.clone(), sizes, addresses, alarm)
-        });
-        let queues = queues.collect::<Result<Vec<_>>>()?;
+        let mut places = call.phases.iter().flat_map(|phase| &phase.places);
+        if places.any(|&place| !address(place).is_multiple_of(FOREIGN_ALIGNMENT as u64)) {
+            return Err(Error::InvalidArgument(format!(
+                "an array is not aligned to {FOREIGN_ALIGNMENT} bytes"
+            )));
+        }
         let imports = Vec::from_iter(call.imports.iter().filter_map(|&(index, place)| {
             Some(Transfer::importing(signature.inputs[index].as_ref()?, inputs[index], address(place)))
         }));
         let exports = Vec::from_iter(call.exports.iter().map(|&(index, place)| {
             Transfer::exporting(&signature.outputs[index], outputs[index], address(place))
         }));
+        let guard = call.error_flag.map(|place| {
+            let in_place =
+                call.phases.iter().flat_map(|phase| &phase.places).filter_map(|&place| match place {
+                    Place::Output(index) => Some((outputs[index], signature.outputs[index].elements())),
+                    _ => None,
+                });
+            Guard { error_flag: address(place), report: self.report.address(), in_place: in_place.collect() }
+        });
         // SAFETY: the caller vouches for the stream and the memory, within which the call has placed everything.
         unsafe {
-            let gpu = self.gpu.on_foreign_stream(stream);
+            let gpu = self.compiler.gpu.on_foreign_stream(stream);
             gpu.fill(&Memory::foreign(workspace, call.zeroed_bytes), 0)?;
-            self.mover.run(&gpu, &imports)?;
-            queues.iter().try_for_each(|queue| queue.run_directly(&gpu, &call.loaded))?;
-            self.mover.run(&gpu, &exports)
+            self.mover.run(&gpu, &imports, None)?;
+            for Phase { queue, places } in &call.phases {
+                let storage = places.iter().copied().map(address).collect();
+                queue.run(
+                    &gpu,
+                    &call.loaded,
+                    &Addresses { storage, error_flag: call.error_flag.map_or(0, address) },
+                )?;
+            }
+            self.mover.run(&gpu, &exports, guard.as_ref())
         }
-    }
-
-    /// The address of an alarm that has not rung.
-    fn alarm(&self) -> Result<u64> {
-        let mut alarms = self.alarms.lock().unwrap_or_else(PoisonError::into_inner);
-        let latest = alarms.last().expect("there is one from the start");
-        let outcome = latest.check().map(|()| latest.address());
-        if outcome.is_err() {
-            alarms.push(Alarm::new(&self.gpu, &self.schedule)?);
-        }
-        outcome
     }
 }
 

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use wavefold_codegen::{KernelId, Role};
 
 use super::loaded::Loaded;
-use super::queue::{Queue, Step};
+use super::queue::Step;
+use super::replay::Replay;
 use crate::Result;
 use crate::cuda::{Gpu, spilled_bytes};
 
@@ -34,14 +35,14 @@ pub struct KernelResources {
     pub occupancy: f64,
 }
 
-pub(super) fn measure(gpu: &Gpu, loaded: &Loaded, queue: &Queue) -> Result<Vec<KernelProfile>> {
-    let steps: Vec<_> = queue.steps().collect();
+pub(super) fn measure(gpu: &Gpu, loaded: &Loaded, replay: &Replay) -> Result<Vec<KernelProfile>> {
+    let steps: Vec<_> = replay.queue.steps().collect();
     let events = (0..=steps.len().min(LAUNCHES_AT_ONCE)).map(|_| gpu.event()).collect::<Result<Vec<_>>>()?;
     let mut times: BTreeMap<Option<KernelId>, Vec<f64>> = BTreeMap::new();
     for batch in steps.chunks(LAUNCHES_AT_ONCE) {
         gpu.record(&events[0])?;
         for (step, end) in batch.iter().zip(&events[1..]) {
-            step.run(gpu, loaded)?;
+            step.run(gpu, loaded, &replay.addresses)?;
             gpu.record(end)?;
         }
         for (step, around) in batch.iter().zip(events.windows(2)) {
@@ -58,12 +59,13 @@ pub(super) fn measure(gpu: &Gpu, loaded: &Loaded, queue: &Queue) -> Result<Vec<K
                 resources: None,
             });
         };
-        let (kernel, function) = (&loaded.plan.kernels[id], &loaded.functions[id]);
+        let (kernel, function) = (&loaded.plan.kernels[id], &loaded.kernels.functions[id]);
         let (given, threads) = (function.resources()?, kernel.blocks.threads as u32);
         let blocks = function.blocks_per_sm(threads, kernel.blocks.shared_bytes as u32)?;
         let resources = KernelResources {
             registers: given.registers,
-            spilled_bytes: spilled_bytes(&loaded.log, &kernel.name).unwrap_or(given.local_bytes as usize),
+            spilled_bytes: spilled_bytes(&loaded.kernels.log, &kernel.name)
+                .unwrap_or(given.local_bytes as usize),
             shared_bytes: kernel.blocks.shared_bytes + given.static_shared_bytes as usize,
             occupancy: f64::from(blocks * threads) / f64::from(gpu.properties().max_threads_per_sm),
         };

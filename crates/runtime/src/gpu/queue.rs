@@ -1,84 +1,127 @@
-//! A plan's commands with their addresses filled in, replayed as graphs of bounded size.
+//! The one executor of plans: their commands at given sizes, with every argument laid out ahead of the calls.
+//!
+//! A call then gives only its addresses, so it allocates and looks up nothing.
 
-use std::collections::HashMap;
-
-use wavefold_codegen::{Command, KernelId, LibraryProduct, Parameter, Storage};
+use wavefold_codegen::{Command, KernelId, Launch, LibraryProduct, Parameter, Plan, Storage};
 use wavefold_ir::{Precision, Sizes};
 
-use super::labels::Labels;
 use super::loaded::Loaded;
 use crate::Result;
-use crate::cuda::{Gpu, Graph, LaunchShape, Matrix, Operands, Product};
+use crate::cuda::{Gpu, LaunchShape, Matrix, Operands, Product};
 use crate::error::narrow;
 
-const LARGEST_GRAPH: usize = 4096;
+/// A segment may become a graph, and the driver is slow to prepare a larger one.
+const LARGEST_SEGMENT: usize = 4096;
 
 pub(super) struct Queue {
-    segments: Vec<Segment>,
-    has_run: bool,
-    /// The address and size of each array of the call.
-    pub arrays: Vec<Option<(u64, usize)>>,
+    /// The memory that it addresses, in the order of [`Addresses::storage`].
+    pub storage: Vec<Storage>,
+    pub segments: Vec<Segment>,
 }
 
-struct Segment {
-    steps: Vec<Step>,
-    times: usize,
-    graph: Option<Graph>,
+/// Where one call's memory lies. Each part must be as large as the plan says, and outlive the call.
+pub(super) struct Addresses {
+    pub storage: Vec<u64>,
+    pub error_flag: u64,
+}
+
+/// Steps that run this many times over.
+pub(super) struct Segment {
+    pub steps: Vec<Step>,
+    pub times: usize,
 }
 
 pub(super) enum Step {
-    Launch { kernel: KernelId, shape: LaunchShape, args: Vec<u64> },
-    Product(Product),
+    Launch {
+        kernel: KernelId,
+        shape: LaunchShape,
+        arguments: Vec<Argument>,
+    },
+    /// Its matrices' addresses are offsets into this storage: left, right and result.
+    Product(Product, [usize; 3]),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Argument {
+    Number(u64),
+    /// The address at this position.
+    Storage(usize),
+    ErrorFlag,
 }
 
 impl Queue {
-    /// The memory at `addresses` must be as large as the plan says, and outlive the queue's runs.
-    pub fn new(
-        loaded: &Loaded,
-        commands: Vec<Command>,
-        sizes: &Sizes,
-        addresses: HashMap<Storage, u64>,
-        alarm: u64,
-    ) -> Result<Self> {
-        let mut segments: Vec<Segment> = Vec::new();
+    /// The work of a call.
+    pub fn of_call(plan: &Plan, sizes: &Sizes) -> Result<Self> {
+        Self::new(plan, &plan.commands(sizes), sizes)
+    }
+
+    /// The work that computes and packs the weights.
+    pub fn of_packing(Loaded { plan, tuned_for, .. }: &Loaded) -> Result<Self> {
+        Self::new(plan, &plan.preparation(tuned_for), tuned_for)
+    }
+
+    fn new(plan: &Plan, commands: &[Command], sizes: &Sizes) -> Result<Self> {
+        let mut queue = Self { storage: Vec::from_iter(plan.addressed_by(commands)), segments: Vec::new() };
         let is_repeat = |command: &Command| matches!(command, Command::Repeat { .. });
-        for run in
-            commands.chunk_by(|a, b| !is_repeat(a) && !is_repeat(b)).flat_map(|run| run.chunks(LARGEST_GRAPH))
-        {
+        let runs = commands.chunk_by(|a, b| !is_repeat(a) && !is_repeat(b));
+        for run in runs.flat_map(|run| run.chunks(LARGEST_SEGMENT)) {
             let (times, commands) =
                 if let [Command::Repeat { times, body }] = run { (*times, &body[..]) } else { (1, run) };
             let mut steps = Vec::new();
             for command in commands {
                 steps.push(match command {
-                    Command::Launch(launch) => {
-                        let kernel = &loaded.plan.kernels[launch.kernel];
-                        let argument = |parameter| match parameter {
-                            Parameter::Storage(storage) => addresses.get(&storage).copied().expect("every storage of a command is bound"),
-                            Parameter::Size(size) => sizes[size] as u64,
-                            Parameter::Integer(position) => launch.integers[position] as u64,
-                            Parameter::Alarm => alarm,
-                        };
-                        let shape = LaunchShape {
-                            grid: [narrow::<i32, _>("the number of blocks", launch.blocks)? as u32, 1, 1],
-                            threads: kernel.blocks.threads as u32,
-                            shared_bytes: kernel.blocks.shared_bytes as u32,
-                            cluster: kernel.blocks.cluster as u32,
-                            cooperative: kernel.blocks.cooperative,
-                            overlap_previous: kernel.blocks.overlaps && matches!(steps.last(), Some(Step::Launch { shape, .. }) if !shape.cooperative),
-                        };
-                        Step::Launch { kernel: launch.kernel, shape, args: kernel.parameters().map(argument).collect() }
-                    }
-                    Command::Product(product) => Step::Product(library_product(product, &addresses)),
+                    Command::Launch(launch) => queue.launch(plan, launch, sizes, steps.last())?,
+                    Command::Product(product) => queue.library_product(product),
                     Command::Repeat { .. } => unreachable!("repeats do not nest"),
                 });
             }
-            segments.push(Segment { steps, times, graph: None });
+            queue.segments.push(Segment { steps, times });
         }
-        Ok(Self { segments, has_run: false, arrays: Vec::new() })
+        Ok(queue)
     }
 
-    pub fn for_arrays(self, arrays: Vec<Option<(u64, usize)>>) -> Self {
-        Self { arrays, ..self }
+    fn position(&self, storage: Storage) -> usize {
+        self.storage.binary_search(&storage).expect("the plan lists all that its commands address, in order")
+    }
+
+    fn launch(&self, plan: &Plan, launch: &Launch, sizes: &Sizes, previous: Option<&Step>) -> Result<Step> {
+        let kernel = &plan.kernels[launch.kernel];
+        let arguments = kernel.parameters().map(|parameter| match parameter {
+            Parameter::Storage(storage) => Argument::Storage(self.position(storage)),
+            Parameter::Size(size) => Argument::Number(sizes[size] as u64),
+            Parameter::Integer(position) => Argument::Number(launch.integers[position] as u64),
+            Parameter::Alarm => Argument::ErrorFlag,
+        });
+        let overlap_previous = kernel.blocks.overlaps
+            && matches!(previous, Some(Step::Launch { shape, .. }) if !shape.cooperative);
+        let shape = LaunchShape { overlap_previous, ..launch_shape(plan, launch)? };
+        Ok(Step::Launch { kernel: launch.kernel, shape, arguments: arguments.collect() })
+    }
+
+    fn library_product(&self, product: &LibraryProduct) -> Step {
+        let &LibraryProduct { rows, depth, columns, left, right, result, .. } = product;
+        let (operands, bytes) = match product.precision {
+            Precision::F32 => (Operands::F32, 4),
+            Precision::Tf32 => (Operands::Tf32, 4),
+            Precision::F16 => (Operands::F16, 2),
+            Precision::Bf16 => (Operands::Bf16, 2),
+        };
+        let matrix = |row_stride: usize, batch_stride: usize, bytes: usize| Matrix {
+            address: (product.batches.start * batch_stride * bytes) as u64,
+            row_stride,
+            batch_stride,
+        };
+        let at_offsets = Product {
+            operands,
+            rows,
+            columns,
+            depth,
+            batches: product.batches.len(),
+            left: matrix(depth, rows * depth, bytes),
+            right: matrix(columns, if product.shares_right { 0 } else { depth * columns }, bytes),
+            result: matrix(columns, rows * columns, size_of::<f32>()),
+        };
+        Step::Product(at_offsets, [left, right, result].map(|scratch| self.position(scratch.into())))
     }
 
     /// Every launch, in order.
@@ -86,62 +129,55 @@ impl Queue {
         self.segments.iter().flat_map(|segment| std::iter::repeat_n(&segment.steps, segment.times).flatten())
     }
 
-    pub fn run_directly(&self, gpu: &Gpu, loaded: &Loaded) -> Result<()> {
-        self.steps().try_for_each(|step| step.run(gpu, loaded))
+    /// Whether any of its kernels can raise the error flag.
+    pub fn may_fail(&self) -> bool {
+        let mut steps = self.segments.iter().flat_map(|segment| &segment.steps);
+        steps.any(
+            |step| matches!(step, Step::Launch { arguments, .. } if arguments.contains(&Argument::ErrorFlag)),
+        )
     }
 
-    /// Even one launch starts sooner from a graph, but recording one pays only if it is replayed.
-    pub fn run(&mut self, gpu: &Gpu, loaded: &Loaded) -> Result<()> {
-        let _range = loaded.labels.as_ref().map(Labels::open_call);
-        let is_repeated = std::mem::replace(&mut self.has_run, true);
-        for Segment { steps, times, graph } in &mut self.segments {
-            let launch = || steps.iter().try_for_each(|step| step.run(gpu, loaded));
-            if graph.is_none() && (is_repeated || *times > 1) {
-                *graph = Some(gpu.capture(launch)?);
-            }
-            (0..*times).try_for_each(|_| graph.as_ref().map_or_else(launch, |graph| gpu.replay(graph)))?;
-        }
-        Ok(())
+    pub fn run(&self, gpu: &Gpu, loaded: &Loaded, addresses: &Addresses) -> Result<()> {
+        self.steps().try_for_each(|step| step.run(gpu, loaded, addresses))
     }
 }
 
 impl Step {
-    pub fn run(&self, gpu: &Gpu, loaded: &Loaded) -> Result<()> {
+    pub fn run(&self, gpu: &Gpu, loaded: &Loaded, addresses: &Addresses) -> Result<()> {
         match self {
-            Self::Launch { kernel, shape, args } => {
+            Self::Launch { kernel, shape, arguments } => {
                 let _range = loaded.labels.as_ref().map(|labels| labels.open_launch(*kernel));
+                let values = arguments.iter().map(|argument| match argument {
+                    Argument::Number(number) => number,
+                    Argument::Storage(position) => &addresses.storage[*position],
+                    Argument::ErrorFlag => &addresses.error_flag,
+                });
                 // SAFETY: the plan made the kernel, its arguments and the sizes of the memory that they address.
-                unsafe { gpu.launch(&loaded.functions[*kernel], shape, args) }
+                unsafe { gpu.launch(&loaded.kernels.functions[*kernel], shape, values) }
             }
-            // SAFETY: the plan sized the three distinct allocations for this product.
-            Self::Product(product) => unsafe {
-                loaded.blas.as_ref().expect("a plan with products loads cuBLAS").product(product)
-            },
+            &Self::Product(mut product, positions) => {
+                for (matrix, position) in
+                    [&mut product.left, &mut product.right, &mut product.result].into_iter().zip(positions)
+                {
+                    matrix.address += addresses.storage[position];
+                }
+                let blas = loaded.kernels.blas.as_ref().expect("a plan with products loads cuBLAS");
+                // SAFETY: the plan sized the three distinct allocations for this product.
+                unsafe { blas.product(&product) }
+            }
         }
     }
 }
 
-fn library_product(product: &LibraryProduct, addresses: &HashMap<Storage, u64>) -> Product {
-    let &LibraryProduct { rows, depth, columns, .. } = product;
-    let (operands, bytes) = match product.precision {
-        Precision::F32 => (Operands::F32, 4),
-        Precision::Tf32 => (Operands::Tf32, 4),
-        Precision::F16 => (Operands::F16, 2),
-        Precision::Bf16 => (Operands::Bf16, 2),
-    };
-    let matrix = |scratch, row_stride: usize, batch_stride: usize, bytes: usize| {
-        let address =
-            addresses[&Storage::Scratch(scratch)] + (product.batches.start * batch_stride * bytes) as u64;
-        Matrix { address, row_stride, batch_stride }
-    };
-    Product {
-        operands,
-        rows,
-        columns,
-        depth,
-        batches: product.batches.len(),
-        left: matrix(product.left, depth, rows * depth, bytes),
-        right: matrix(product.right, columns, if product.shares_right { 0 } else { depth * columns }, bytes),
-        result: matrix(product.result, columns, rows * columns, size_of::<f32>()),
-    }
+/// That of a launch which waits for the one before it to end.
+pub(super) fn launch_shape(plan: &Plan, launch: &Launch) -> Result<LaunchShape> {
+    let blocks = plan.kernels[launch.kernel].blocks;
+    Ok(LaunchShape {
+        grid: [narrow::<i32, _>("the number of blocks", launch.blocks)? as u32, 1, 1],
+        threads: blocks.threads as u32,
+        shared_bytes: blocks.shared_bytes as u32,
+        cluster: blocks.cluster as u32,
+        cooperative: blocks.cooperative,
+        overlap_previous: false,
+    })
 }

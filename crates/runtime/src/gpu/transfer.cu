@@ -1,4 +1,5 @@
 // Copies up to MOST matrices in one launch, converting and transposing them. A block moves SIDE * SIDE numbers.
+// If a call has raised its error flag, it writes NaN in their place.
 
 typedef unsigned long long Word;
 
@@ -13,6 +14,9 @@ struct Transfer {
 
 // Unused entries start at a block that does not exist.
 struct Transfers {
+    // Both null unless the targets are the results of a call that can fail.
+    const unsigned* error_flag;
+    unsigned* report;
     Transfer list[MOST];
 };
 
@@ -60,6 +64,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) wavefold_transfer(const __
     }
     const Transfer transfer = all.list[own];
     const long long rows = transfer.rows, columns = transfer.columns, block = blockIdx.x - transfer.first_block;
+    const unsigned raised = all.error_flag ? *all.error_flag : 0;
+    const float nan = __int_as_float(0x7fffffff);
+    if (raised && blockIdx.x == 0 && threadIdx.x == 0) *(volatile unsigned*)all.report = raised;
+    // A result that is already in place has a single block, since failures are rare.
+    if (transfer.source == 0) {
+        for (long long at = threadIdx.x; raised && at < rows * columns; at += THREADS) ((float*)transfer.target)[at] = nan;
+        return;
+    }
 
     Part from = {block * SIDE * SIDE, SIDE, SIDE, SIDE, rows * columns}, to = from;
     if (transfer.transposes) {
@@ -84,6 +96,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) wavefold_transfer(const __
     }
 #pragma unroll
     for (int i = 0; i < EACH; ++i) {
-        if (to.at(i) >= 0) store(transfer.target, transfer.target_format, to.at(i), numbers[i]);
+        if (to.at(i) >= 0) store(transfer.target, transfer.target_format, to.at(i), raised ? nan : numbers[i]);
     }
 }

@@ -1,43 +1,63 @@
 //! The kernel that makes many transfers in one launch. Their list is its argument, so nothing is uploaded.
 
+use super::compiler::Compiler;
 use crate::Result;
-use crate::cuda::{Function, Gpu, LaunchShape, compile_cached};
+use crate::cuda::{Function, Gpu, LaunchShape};
 use crate::error::narrow;
-use crate::foreign::Transfer;
+use crate::foreign::{Format, Transfer};
 
 const SOURCE: &str = include_str!("transfer.cu");
 // These three are as in the source.
 const MOST: usize = 96;
 const SIDE: usize = 64;
 const THREADS: u32 = 256;
+/// The source of an entry that moves nothing, and is there only to be spoilt.
+const NO_SOURCE: u64 = 0;
 
 pub(super) struct Mover(Function);
 
+/// Makes a call's last transfers spoil all its results with NaN, if it has raised its error flag.
+pub(super) struct Guard {
+    pub error_flag: u64,
+    /// Where a raised flag is copied for the host.
+    pub report: u64,
+    /// The address and the count of numbers of each f32 result that needs no transfer.
+    pub in_place: Vec<(u64, usize)>,
+}
+
 impl Mover {
-    pub fn new(gpu: &Gpu, arch: &str) -> Result<Self> {
-        Ok(Self(gpu.load(&compile_cached(SOURCE, arch)?.cubin)?.function("wavefold_transfer")?))
+    pub fn new(compiler: &Compiler) -> Result<Self> {
+        Ok(Self(compiler.gpu.load(&compiler.compile(SOURCE)?.code)?.function("wavefold_transfer")?))
     }
 
     /// # Safety
     ///
-    /// Both ends of each transfer must be allocated on the GPU, and no target may overlap another end.
-    pub unsafe fn run(&self, gpu: &Gpu, transfers: &[Transfer]) -> Result<()> {
-        for transfers in transfers.chunks(MOST) {
-            let (mut list, mut blocks) = ([[u64::MAX; 5]; MOST], 0);
-            for (entry, &Transfer { source, target, shape: [rows, columns], transposes }) in
-                list.iter_mut().zip(transfers)
-            {
+    /// All that the transfers and the guard address must be allocated, and no target may overlap another end.
+    pub unsafe fn run(&self, gpu: &Gpu, transfers: &[Transfer], guard: Option<&Guard>) -> Result<()> {
+        let in_place = guard.iter().flat_map(|guard| &guard.in_place).map(|&(address, elements)| Transfer {
+            source: (NO_SOURCE, Format::F32),
+            target: (address, Format::F32),
+            shape: [1, elements],
+            transposes: false,
+        });
+        let mut transfers = transfers.iter().copied().chain(in_place).peekable();
+        while transfers.peek().is_some() {
+            let (mut words, mut blocks) = ([u64::MAX; 2 + 5 * MOST], 0);
+            (words[0], words[1]) = guard.map_or((0, 0), |guard| (guard.error_flag, guard.report));
+            for (entry, transfer) in words[2..].as_chunks_mut().0.iter_mut().zip(&mut transfers) {
+                let Transfer { source, target, shape: [rows, columns], transposes } = transfer;
                 let how = source.1 as u64 | (target.1 as u64) << 8 | u64::from(transposes) << 16;
                 *entry = [source.0, target.0, rows as u64, columns as u64, blocks as u64 | how << 32];
                 blocks += match transposes {
+                    _ if source.0 == NO_SOURCE => 1,
                     true => rows.div_ceil(SIDE) * columns.div_ceil(SIDE),
                     false => (rows * columns).div_ceil(SIDE * SIDE),
                 };
             }
             let shape =
                 LaunchShape::new([narrow::<i32, _>("the number of blocks", blocks)? as u32, 1, 1], THREADS);
-            // SAFETY: the list is laid out as the kernel's one argument, and the caller vouches for its addresses.
-            unsafe { gpu.launch_with_struct(&self.0, &shape, list.as_flattened()) }?;
+            // SAFETY: the words are laid out as the kernel's one argument, and the caller vouches for its addresses.
+            unsafe { gpu.launch_with_struct(&self.0, &shape, &words) }?;
         }
         Ok(())
     }
@@ -49,7 +69,7 @@ mod tests {
     #[ignore = "needs NVRTC"]
     fn nvrtc_compiles_the_transfers() {
         for arch in ["sm_80", "sm_90a"] {
-            assert!(crate::cuda::compile(super::SOURCE, arch).unwrap().cubin.starts_with(b"\x7fELF"));
+            assert!(crate::cuda::compile(super::SOURCE, arch).unwrap().code.starts_with(b"\x7fELF"));
         }
     }
 }

@@ -2,35 +2,45 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::sync::Arc;
 
 use wavefold_codegen::Storage;
-use wavefold_ir::nests::{BufferId, BufferKind, Nests};
+use wavefold_ir::nests::{BufferKind, Nests};
 use wavefold_ir::program::InputId;
 
-use super::Executor;
 use super::loaded::Loaded;
-use super::queue::Queue;
+use super::queue::{Addresses, Queue};
+use super::replay::Replay;
 use crate::Result;
 use crate::cuda::{Gpu, Memory};
 
 /// The weights as they were given.
 pub(super) struct Weights {
-    pub buffers: HashMap<BufferId, Memory>,
+    gpu: Gpu,
+    buffers: HashMap<Storage, Memory>,
     /// Where each lies in those buffers. One that they lack gets memory of its own when it is replaced.
     places: HashMap<InputId, Vec<Memory>>,
-    have_changed: bool,
+    pub have_changed: bool,
+}
+
+/// A plan, with what it makes of the weights.
+pub(super) struct Packed {
+    pub loaded: Loaded,
+    pub memory: HashMap<Storage, Memory>,
+    /// Whether the weights have changed since.
+    pub is_stale: bool,
 }
 
 /// The work that computes and packs the weights of one plan.
 pub(super) struct Packing {
-    queue: Queue,
-    /// The queue refers to it.
+    pub replay: Replay,
+    /// The replay refers to it.
     _workspace: Vec<Memory>,
 }
 
 impl Weights {
     pub fn upload<'w>(gpu: &Gpu, nests: &Nests, weights: &dyn Fn(InputId) -> &'w [f32]) -> Result<Self> {
-        let mut uploaded = Self { buffers: HashMap::new(), places: HashMap::new(), have_changed: false };
+        let (mut buffers, mut places) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
         for (id, buffer) in nests.buffers.iter() {
             let BufferKind::Weights(parts) = &buffer.kind else { continue };
             let (memory, mut at) =
@@ -39,24 +49,19 @@ impl Weights {
                 let place = memory.part(at, size_of_val(weights(part)))?;
                 gpu.upload(&place, 0, weights(part))?;
                 at += place.bytes();
-                uploaded.places.entry(part).or_default().push(place);
+                places.entry(part).or_default().push(place);
             }
-            uploaded.buffers.insert(id, memory);
+            buffers.insert(id.into(), memory);
         }
-        Ok(uploaded)
+        Ok(Self { gpu: gpu.clone(), buffers, places, have_changed: false })
     }
-}
 
-impl Executor {
-    /// Queues copies of new values for some weights, each of its own size. The next call packs them.
-    pub fn set_weights(&mut self, given: &[(InputId, &Memory)]) -> Result<()> {
-        if !std::mem::replace(&mut self.weights.have_changed, true) && self.ranges.forget_weights() {
-            self.unbind();
-            self.loaded.clear();
-        }
+    /// Queues copies of new values for some weights.
+    pub fn replace(&mut self, given: &[(InputId, &Memory)]) -> Result<()> {
+        self.have_changed = true;
         let mut copies = Vec::new();
         for &(input, source) in given {
-            let places = match self.weights.places.entry(input) {
+            let places = match self.places.entry(input) {
                 Entry::Occupied(places) => places.into_mut(),
                 Entry::Vacant(none) => none.insert(vec![self.gpu.alloc(source.bytes())?]),
             };
@@ -67,64 +72,53 @@ impl Executor {
         copies.dedup_by(|next, copy| {
             copy.0.join(&next.0).zip(copy.1.join(&next.1)).map(|joined| *copy = joined).is_some()
         });
-        self.loaded.iter_mut().for_each(|loaded| loaded.is_stale = true);
         copies.iter().try_for_each(|(place, source)| self.gpu.copy(place, source))
     }
 
-    /// The present values of a weight. None if no call needs it and it has never been replaced.
-    pub fn download_weight(&self, input: InputId) -> Result<Option<Vec<f32>>> {
-        self.weights.places.get(&input).map(|places| self.gpu.download(&places[0])).transpose()
+    pub fn download(&self, input: InputId) -> Result<Option<Vec<f32>>> {
+        self.places.get(&input).map(|places| self.gpu.download(&places[0])).transpose()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.buffers.values().map(Memory::bytes).sum()
+    }
+
+    /// The memory of some storage, if it holds weights as given or as packed.
+    pub fn find<'a>(&'a self, packed: &'a Packed, storage: Storage) -> Option<&'a Memory> {
+        self.buffers.get(&storage).or(packed.memory.get(&storage))
     }
 
     /// Fills what a plan that has just been compiled makes of the weights.
-    pub(super) fn pack_weights(&self, mut loaded: Loaded) -> Result<Loaded> {
+    pub fn pack(&self, loaded: Loaded, error_flag: u64) -> Result<Packed> {
+        let mut memory = HashMap::new();
         for storage in loaded.plan.storage() {
-            let is_uploaded =
-                matches!(storage, Storage::Buffer(buffer) if self.weights.buffers.contains_key(&buffer));
-            if loaded.plan.holds_weights(storage) && !is_uploaded {
-                loaded
-                    .weights
-                    .insert(storage, self.gpu.alloc(loaded.plan.bytes(storage, &loaded.tuned_for))?);
+            if loaded.plan.holds_weights(storage) && !self.buffers.contains_key(&storage) {
+                memory.insert(storage, self.gpu.alloc(loaded.plan.bytes(storage, &loaded.tuned_for))?);
             }
         }
-        let packing = self.packing_of(&loaded)?;
-        packing.queue.run_directly(&self.gpu, &loaded)?;
+        let packed = Packed { loaded, memory, is_stale: false };
+        let Packing { replay, _workspace } = self.packing(&packed, error_flag)?;
+        replay.queue.run(&self.gpu, &packed.loaded, &replay.addresses)?;
         self.gpu.synchronize()?;
-        Ok(loaded)
+        Ok(packed)
     }
 
-    /// Queues the same again for the plan in use, if the weights have changed since.
-    pub(super) fn repack_weights(&mut self) -> Result<()> {
-        let Some(loaded) = self.loaded.last().filter(|loaded| loaded.is_stale) else { return Ok(()) };
-        let packing = self.packing.take().map_or_else(|| self.packing_of(loaded), Ok)?;
-        self.packing.insert(packing).queue.run(&self.gpu, loaded)?;
-        self.loaded.last_mut().expect("it was stale").is_stale = false;
-        Ok(())
+    pub fn packing(&self, packed: &Packed, error_flag: u64) -> Result<Packing> {
+        let (loaded, mut workspace) = (&packed.loaded, Vec::new());
+        let queue = Arc::new(Queue::of_packing(loaded)?);
+        let addresses = queue.storage.iter().map(|&storage| match self.find(packed, storage) {
+            Some(memory) => Ok(memory.address()),
+            None => Ok(workspace
+                .push_mut(self.gpu.zeros(loaded.plan.bytes(storage, &loaded.tuned_for))?)
+                .address()),
+        });
+        let addresses = Addresses { storage: addresses.collect::<Result<_>>()?, error_flag };
+        Ok(Packing { replay: Replay::new(queue, addresses), _workspace: workspace })
     }
+}
 
-    fn packing_of(&self, loaded: &Loaded) -> Result<Packing> {
-        let sizes = &loaded.tuned_for;
-        let (commands, mut addresses): (_, HashMap<_, _>) =
-            (loaded.plan.preparation(sizes), self.weight_addresses(loaded).collect());
-        let mut workspace = Vec::new();
-        for storage in loaded.plan.addressed_by(&commands) {
-            if let Entry::Vacant(address) = addresses.entry(storage) {
-                let memory = self.gpu.alloc(loaded.plan.bytes(storage, sizes))?;
-                self.gpu.fill(&memory, 0)?;
-                address.insert(memory.address());
-                workspace.push(memory);
-            }
-        }
-        let queue = Queue::new(loaded, commands, sizes, addresses, self.alarm.address())?;
-        Ok(Packing { queue, _workspace: workspace })
-    }
-
-    pub(super) fn weight_addresses<'s>(
-        &'s self,
-        loaded: &'s Loaded,
-    ) -> impl Iterator<Item = (Storage, u64)> + 's {
-        let given =
-            self.weights.buffers.iter().map(|(&buffer, memory)| (Storage::Buffer(buffer), memory.address()));
-        given.chain(loaded.weights.iter().map(|(&storage, memory)| (storage, memory.address())))
+impl Packed {
+    pub fn bytes(&self) -> usize {
+        self.memory.values().map(Memory::bytes).sum()
     }
 }

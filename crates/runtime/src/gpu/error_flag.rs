@@ -9,10 +9,10 @@ use wavefold_ir::schedule::Schedule;
 use crate::cuda::{Gpu, HostFlag, Memory};
 use crate::{Error, Result};
 
-/// A flag that kernels raise. Once it has rung it stays so, and later calls get another.
-pub(super) struct Alarm {
+/// A flag that kernels raise. Once raised it stays so, and later calls get another.
+pub(super) struct ErrorFlag {
     gpu: Gpu,
-    flag: Arc<HostFlag>,
+    word: Arc<HostFlag>,
     /// Has the message of each fault.
     schedule: Arc<Schedule>,
     queued: AtomicU64,
@@ -24,41 +24,36 @@ pub(super) struct Alarm {
 /// Says whether one call succeeded, however often and however late it is asked.
 #[derive(Clone)]
 pub struct Receipt {
-    alarm: Arc<Alarm>,
+    flag: Arc<ErrorFlag>,
     call: u64,
 }
 
-impl Alarm {
+impl ErrorFlag {
     pub fn new(gpu: &Gpu, schedule: &Arc<Schedule>) -> Result<Arc<Self>> {
         let (queued, sound, failure) = Default::default();
-        let (flag, schedule) = (Arc::new(gpu.host_flag()?), schedule.clone());
-        Ok(Arc::new(Self { gpu: gpu.clone(), flag, schedule, queued, sound, failure }))
+        let (word, schedule) = (Arc::new(gpu.host_flag()?), schedule.clone());
+        Ok(Arc::new(Self { gpu: gpu.clone(), word, schedule, queued, sound, failure }))
     }
 
     pub fn address(&self) -> u64 {
-        self.flag.address()
+        self.word.address()
     }
 
     pub fn memory(&self) -> Memory {
-        Memory::of_flag(&self.flag)
+        Memory::of_flag(&self.word)
     }
 
     /// For the call that has just been queued.
     pub fn receipt(self: &Arc<Self>) -> Receipt {
-        Receipt { alarm: self.clone(), call: self.queued.fetch_add(1, Ordering::AcqRel) + 1 }
+        Receipt { flag: self.clone(), call: self.queued.fetch_add(1, Ordering::AcqRel) + 1 }
     }
 
     /// The failure of a call that has run so far. It does not wait.
     pub fn check(&self) -> Result<()> {
-        match self.flag.get() {
+        match self.word.get() {
             0 => Ok(()),
-            raised => Err(self.failure.get_or_init(|| self.cause(raised)).clone()),
+            raised => Err(self.failure.get_or_init(|| cause(&self.schedule, raised)).clone()),
         }
-    }
-
-    fn cause(&self, raised: u32) -> Error {
-        let fault = fault_of_alarm(raised).and_then(|fault| self.schedule.nests.faults.get(fault));
-        fault.map_or(Error::TimedOut, |message| Error::InvalidInput(message.clone()))
     }
 
     pub fn was_reported(&self) -> bool {
@@ -75,17 +70,23 @@ impl Alarm {
     }
 }
 
+/// What a kernel meant by raising a flag to this value.
+pub(super) fn cause(schedule: &Schedule, raised: u32) -> Error {
+    let fault = fault_of_alarm(raised).and_then(|fault| schedule.nests.faults.get(fault));
+    fault.map_or(Error::TimedOut, |message| Error::InvalidInput(message.clone()))
+}
+
 impl Receipt {
     /// Waits for the call. It counts as failed if any of those queued with it, since the last wait, has.
     pub fn wait(&self) -> Result<()> {
-        if self.is_sound() { Ok(()) } else { self.alarm.wait() }
+        if self.is_sound() { Ok(()) } else { self.flag.wait() }
     }
 
-    /// What a result depends on: of these receipts, the latest of each alarm that is still in doubt.
+    /// What a result depends on: of these receipts, the latest of each flag that is still in doubt.
     pub fn in_doubt<'r>(receipts: impl IntoIterator<Item = &'r Self>) -> Vec<Self> {
         let mut latest: Vec<Self> = Vec::new();
         for receipt in receipts.into_iter().filter(|receipt| !receipt.is_sound()) {
-            match latest.iter_mut().find(|other| Arc::ptr_eq(&other.alarm, &receipt.alarm)) {
+            match latest.iter_mut().find(|other| Arc::ptr_eq(&other.flag, &receipt.flag)) {
                 Some(other) => other.call = other.call.max(receipt.call),
                 None => latest.push(receipt.clone()),
             }
@@ -94,6 +95,6 @@ impl Receipt {
     }
 
     fn is_sound(&self) -> bool {
-        self.call <= self.alarm.sound.load(Ordering::Acquire)
+        self.call <= self.flag.sound.load(Ordering::Acquire)
     }
 }

@@ -1,0 +1,101 @@
+//! From a schedule and the sizes of a call to loaded kernels.
+
+use std::sync::Arc;
+
+use wavefold_codegen::{Command, Plan, Ranges, Request, Storage, plan, typical_sizes};
+use wavefold_ir::Sizes;
+use wavefold_ir::nests::BufferKind;
+use wavefold_ir::schedule::Schedule;
+
+use super::loaded::Loaded;
+use super::probe::{Probe, architecture};
+use super::queue::launch_shape;
+use crate::cuda::{Compiled, Gpu, compile_cached};
+use crate::{Error, Result};
+
+/// Kernels count steps and rows in 32 bits, several to an element.
+const LARGEST_SIZE: usize = 1 << 28;
+
+/// Plans and compiles one model for one GPU.
+pub(super) struct Compiler {
+    pub gpu: Gpu,
+    pub schedule: Arc<Schedule>,
+    pub ranges: Ranges,
+    pub request: Request,
+    probe: Probe,
+}
+
+impl Compiler {
+    pub fn new(gpu: &Gpu, schedule: Arc<Schedule>, ranges: Ranges, request: Request) -> Result<Self> {
+        Ok(Self { gpu: gpu.clone(), probe: Probe::load(gpu, &request.target)?, schedule, ranges, request })
+    }
+
+    /// The sizes that the plan for such a call is made for.
+    pub fn typical_sizes(&self, sizes: &Sizes) -> Result<Sizes> {
+        if let Some((size, value)) = sizes.iter().find(|(_, value)| !(1..=LARGEST_SIZE).contains(*value)) {
+            let name = &self.schedule.nests.sizes[size];
+            return Err(Error::InvalidArgument(format!(
+                "`{name}` is {value}, and a GPU takes 1 to {LARGEST_SIZE}"
+            )));
+        }
+        Ok(typical_sizes(&self.schedule, sizes))
+    }
+
+    /// The plan of this rank. While the GPU refuses to run its blocks together, it plans for a smaller GPU.
+    pub fn plan(&self, typical: &Sizes, rank: usize) -> Result<Plan> {
+        let mut request = Request { rank, ..self.request.clone() };
+        while request.target.sm_count > 0 {
+            let plan =
+                plan(&self.schedule, &self.ranges, &request, typical).map_err(Error::InvalidArgument)?;
+            if self.is_admitted(&plan, typical)? {
+                return Ok(plan);
+            }
+            let target = &mut request.target;
+            for count in target.resident_clusters.iter_mut().chain([&mut target.sm_count]) {
+                *count = *count * 3 / 4;
+            }
+        }
+        Err(Error::LaunchRefused)
+    }
+
+    fn is_admitted(&self, plan: &Plan, typical: &Sizes) -> Result<bool> {
+        let mut tried = Vec::new();
+        // Only launches outside repeats have blocks that wait for each other.
+        for command in plan.commands(typical) {
+            let Command::Launch(launch) = command else { continue };
+            let shape = launch_shape(plan, &launch)?;
+            if (shape.cooperative || shape.cluster > 1) && !tried.contains(&shape) {
+                if !self.probe.admits(&self.gpu, &shape)? {
+                    return Ok(false);
+                }
+                tried.push(shape);
+            }
+        }
+        Ok(true)
+    }
+
+    pub fn compile(&self, source: &str) -> Result<Compiled> {
+        compile_cached(source, &architecture(&self.gpu, &self.request.target))
+    }
+
+    /// Many sizes come to the same kernels, which are then taken from a plan that is `known`.
+    pub fn load<'k>(
+        &self,
+        typical: Sizes,
+        rank: usize,
+        mut known: impl Iterator<Item = &'k Loaded>,
+    ) -> Result<Loaded> {
+        let plan = self.plan(&typical, rank)?;
+        let source = plan.cuda();
+        match known.find(|other| other.kernels.source == source) {
+            Some(other) => Ok(other.with_plan(plan, typical)),
+            None => Loaded::new(&self.gpu, plan, typical, self.compile(&source)?, source),
+        }
+    }
+
+    /// What some memory is to the model, or None if a plan has added it.
+    pub fn kind(&self, storage: Storage) -> Option<&BufferKind> {
+        let Storage::Buffer(buffer) = storage else { return None };
+        self.schedule.nests.buffers.get(buffer).map(|buffer| &buffer.kind)
+    }
+}
