@@ -1,4 +1,5 @@
-//! cuDNN at its best: every algorithm that it accepts, called eagerly and replayed as a graph.
+//! cuDNN at its best: every algorithm that it accepts in every setting that is precise enough,
+//! called eagerly and replayed as a graph.
 
 #![allow(missing_docs)]
 
@@ -8,15 +9,15 @@ use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 use std::time::Duration;
 
 use wavefold_runtime::cuda::Operands;
-use wavefold_runtime::cudnn::{Algorithm, Cell, Cotangents, Cudnn, LayerWeights, Mode, Problem, Rnn};
+use wavefold_runtime::cudnn::{Algorithm, Cell, Cotangents, Cudnn, LayerWeights, Method, Mode, Problem, Rnn};
 
 use crate::{Array, Arrays, Error, Precision, Result};
 
-/// Candidates within this factor of the fastest, after 3 samples each, get up to 41 more.
+/// A candidate within this factor of the fastest so far, after 3 samples, gets up to 41 more.
 const CONTENDER_MARGIN: f64 = 1.5;
-/// An algorithm whose graph takes this many times the fastest call so far is not sampled further.
-const HOPELESS_MARGIN: f64 = 4.0;
-/// An algorithm this far from the first one is not rounding differently but computing something else.
+/// A method whose graph takes this many times the fastest call so far is not sampled further.
+const HOPELESS_MARGIN: f64 = 2.0;
+/// A method this far from the first one is not rounding differently but computing something else.
 const GROSS_ERROR: f64 = 0.5;
 
 /// A stack's weights and inputs, of which cuDNN takes those that PyTorch's LSTM or GRU has, and any `lengths`.
@@ -29,11 +30,9 @@ pub struct Job {
     pub precision: Precision,
 }
 
-/// Which candidates are timed, and how.
+/// How candidates are timed.
 #[derive(Clone, Copy)]
-pub struct Rules<'a> {
-    /// The first must be accepted, and the others must agree with it.
-    pub algorithms: &'a [Algorithm],
+pub struct Rules {
     /// How many calls make one sample.
     pub calls: usize,
     /// For the further samples of each contender.
@@ -41,7 +40,7 @@ pub struct Rules<'a> {
 }
 
 pub struct Peer {
-    /// Those of the first algorithm.
+    /// Those of the first method.
     pub outputs: Arrays,
     /// Fastest first, and never empty.
     pub ranking: Vec<Candidate>,
@@ -49,7 +48,7 @@ pub struct Peer {
 
 #[derive(Clone, Copy)]
 pub struct Candidate {
-    pub algorithm: Algorithm,
+    pub method: Method,
     pub mode: Mode,
     pub ms: f64,
     /// Its workspace and its reserve space.
@@ -81,83 +80,94 @@ impl<'m> Turn<'m> {
 }
 
 impl Peer {
-    /// The time of the standard algorithm called eagerly, if it took part.
-    pub fn standard_ms(&self) -> Option<f64> {
-        let is_standard = |it: &&Candidate| (it.algorithm, it.mode) == (Algorithm::Standard, Mode::Eager);
-        self.ranking.iter().find(is_standard).map(|standard| standard.ms)
+    /// The usual method at a precision called eagerly, if it took part.
+    pub fn usual(&self, precision: Precision) -> Option<Candidate> {
+        let usual = (Method::usual(operands(precision)), Mode::Eager);
+        self.ranking.iter().copied().find(|it| (it.method, it.mode) == usual)
     }
 }
 
 impl Candidate {
     pub fn name(self) -> String {
-        format!("{} {}", self.algorithm, self.mode)
+        format!("{} {}", self.method, self.mode)
     }
 }
 
 impl Job {
-    /// Compiles the dynamic algorithm's kernel, which serves every length and depth.
+    /// Every method that is at least as precise as the job, starting with the usual one.
+    pub fn methods(&self) -> Vec<Method> {
+        Method::all(operands(self.precision))
+    }
+
+    /// Compiles the dynamic algorithm's kernels, which serve every length and depth.
     pub fn compile(&self, cudnn: &Cudnn) {
-        // A failure here recurs, and is reported, when the job is timed.
-        _ = self.load(cudnn, Algorithm::Dynamic);
-    }
-
-    pub fn time(&self, cudnn: &Cudnn, name: impl Display, rules: Rules) -> Result<Peer> {
-        self.time_in_turn(cudnn, name, rules, &Turn::take(&RwLock::new(())))
-    }
-
-    /// Loading and checking take far longer than timing, and go on beside the other threads' work.
-    pub fn time_in_turn(&self, cudnn: &Cudnn, name: impl Display, rules: Rules, turn: &Turn) -> Result<Peer> {
-        let Rules { algorithms, calls, budget } = rules;
-        let first = algorithms[0];
-        let rnn = self
-            .load(cudnn, first)?
-            .ok_or_else(|| Error::device(format!("it refused the {first} algorithm")))?;
-        let outputs = self.download(&rnn)?;
-        let mut accepted = vec![(first, rnn)];
-        for &algorithm in &algorithms[1..] {
-            accepted.extend(self.load(cudnn, algorithm)?.map(|rnn| (algorithm, rnn)));
+        for method in self.methods().into_iter().filter(|method| method.algorithm == Algorithm::Dynamic) {
+            // A failure here recurs, and is reported, when the job is timed.
+            _ = self.load(cudnn, method);
         }
+    }
 
-        let fastest =
-            |all: &[(Candidate, &Rnn)]| all.iter().map(|(it, _)| it.ms).fold(f64::INFINITY, f64::min);
-        let mut candidates = Vec::new();
-        for &(algorithm, ref rnn) in &accepted {
-            if !candidates.is_empty()
-                && turn.alone(|| rnn.is_slower_than(fastest(&candidates) * HOPELESS_MARGIN))?
-            {
+    /// Ranks all its [`methods`](Self::methods).
+    pub fn time(&self, cudnn: &Cudnn, name: impl Display, rules: Rules) -> Result<Peer> {
+        self.time_in_turn(cudnn, name, &self.methods(), rules, &Turn::take(&RwLock::new(())))
+    }
+
+    /// The first method must be accepted, and the others must agree with it. Only one is on the GPU at a time.
+    /// Loading and checking take far longer than timing, and go on beside the other threads' work.
+    pub fn time_in_turn(
+        &self,
+        cudnn: &Cudnn,
+        name: impl Display,
+        methods: &[Method],
+        Rules { calls, budget }: Rules,
+        turn: &Turn,
+    ) -> Result<Peer> {
+        let (mut first_outputs, mut ranking, mut fastest) = (None, Vec::<Candidate>::new(), f64::INFINITY);
+        for &method in methods {
+            let Some(rnn) = self.load(cudnn, method)? else { continue };
+            if first_outputs.is_some() && turn.alone(|| rnn.is_slower_than(fastest * HOPELESS_MARGIN))? {
                 continue;
             }
-            let bytes = rnn.workspace_bytes() + rnn.reserve_bytes();
-            for mode in [Mode::Eager, Mode::Graph] {
-                let Some(ms) = turn.alone(|| Rnn::median_ms(&[rnn], calls, mode, Duration::ZERO))? else {
-                    continue;
+            let outputs = match &first_outputs {
+                Some(outputs) => outputs,
+                None => first_outputs.insert(self.download(&rnn)?),
+            };
+            // The graph first, since it is usually the faster and then spares the other its further samples.
+            for mode in [Mode::Graph, Mode::Eager] {
+                let sample = |budget| turn.alone(|| Rnn::median_ms(&[&rnn], calls, mode, budget));
+                let Some(mut ms) = sample(Duration::ZERO)? else { continue };
+                let is_contender = ms <= fastest * CONTENDER_MARGIN;
+                if is_contender {
+                    ms = sample(budget)?.unwrap_or(ms);
+                }
+                // Only a time that is ever reported needs its values checked.
+                let error = match ms < fastest || method == methods[0] {
+                    true => self.download(&rnn)?.relative_error(outputs),
+                    false => 0.0,
                 };
-                match self.download(rnn)?.relative_error(&outputs) {
-                    error if error < GROSS_ERROR => {
-                        candidates.push((Candidate { algorithm, mode, ms, bytes }, rnn))
-                    }
-                    error => {
-                        eprintln!("{name}: cuDNN's {algorithm} {mode} is left out: its error is {error:.1e}")
-                    }
+                if error < GROSS_ERROR {
+                    fastest = fastest.min(ms);
+                    ranking.push(Candidate {
+                        method,
+                        mode,
+                        ms,
+                        bytes: rnn.workspace_bytes() + rnn.reserve_bytes(),
+                    });
+                } else {
+                    eprintln!("{name}: cuDNN's {method} {mode} is left out: its error is {error:.1e}");
                 }
             }
         }
-        if candidates.first().is_none_or(|(it, _)| (it.algorithm, it.mode) != (first, Mode::Eager)) {
-            return Err(Error::device(format!("its {first} algorithm gives no usable values")));
-        }
-
-        let cutoff = fastest(&candidates) * CONTENDER_MARGIN;
-        for (contender, rnn) in candidates.iter_mut().filter(|(it, _)| it.ms <= cutoff) {
-            let ms = turn.alone(|| Rnn::median_ms(&[rnn], calls, contender.mode, budget))?;
-            contender.ms = ms.unwrap_or(contender.ms);
-        }
-        let mut ranking: Vec<_> = candidates.into_iter().map(|(candidate, _)| candidate).collect();
+        let has_first = ranking.iter().any(|it| (it.method, it.mode) == (methods[0], Mode::Eager));
+        let outputs = first_outputs.filter(|_| has_first);
+        let outputs =
+            outputs.ok_or_else(|| Error::device(format!("its {} gives no usable values", methods[0])))?;
         ranking.sort_by(|a, b| a.ms.total_cmp(&b.ms));
         Ok(Peer { outputs, ranking })
     }
 
-    /// The job on the GPU, or `None` if cuDNN refuses the algorithm.
-    pub fn load(&self, cudnn: &Cudnn, algorithm: Algorithm) -> Result<Option<Rnn>> {
+    /// The job on the GPU, or `None` if cuDNN refuses the method.
+    pub fn load(&self, cudnn: &Cudnn, method: Method) -> Result<Option<Rnn>> {
         let Self { weights, inputs, .. } = self;
         let (&[length, batch, input_width], &[passes, _, hidden]) =
             (inputs["input"].shape(), inputs["h_0"].shape())
@@ -169,12 +179,6 @@ impl Job {
             let [weight_ih, weight_hh, bias_ih, bias_hh] = self.names(pass).map(|name| weights[&name].data());
             LayerWeights { weight_ih, weight_hh, bias_ih, bias_hh }
         });
-        let precision = match self.precision {
-            Precision::F32 => Operands::F32,
-            Precision::Tf32 => Operands::Tf32,
-            Precision::F16 => Operands::F16,
-            Precision::Bf16 => Operands::Bf16,
-        };
         let lengths: Option<Vec<_>> =
             inputs.get("lengths").map(|lengths| lengths.data().iter().map(|&own| own as usize).collect());
         let given = |name| inputs.get(name).map_or(&[][..], Array::data);
@@ -187,7 +191,6 @@ impl Job {
             lengths: lengths.as_deref(),
             depth: passes / directions,
             input_width,
-            precision,
             layers: &layers.collect::<Vec<_>>(),
             input: inputs["input"].data(),
             h_0: inputs["h_0"].data(),
@@ -198,7 +201,7 @@ impl Job {
                 c_n: given("c_n.grad"),
             }),
         };
-        Ok(cudnn.rnn(&problem, algorithm)?)
+        Ok(cudnn.rnn(&problem, method)?)
     }
 
     fn directions(&self) -> usize {
@@ -234,5 +237,14 @@ impl Job {
             }
         }
         Ok(arrays)
+    }
+}
+
+fn operands(precision: Precision) -> Operands {
+    match precision {
+        Precision::F32 => Operands::F32,
+        Precision::Tf32 => Operands::Tf32,
+        Precision::F16 => Operands::F16,
+        Precision::Bf16 => Operands::Bf16,
     }
 }

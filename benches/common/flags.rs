@@ -10,8 +10,6 @@ use regex::Regex;
 use wavefold::Precision;
 use wavefold::internal::DeviceChoice;
 
-use super::training::Step;
-
 #[derive(clap::Args)]
 pub struct Flags {
     /// f32, tf32, f16 or bf16
@@ -39,12 +37,12 @@ pub struct Flags {
 
 impl Flags {
     /// The entries and training steps to time: those that the filter matches, or `None` if they were only to be listed.
-    pub fn choose<T: Display>(
+    pub fn choose<Entry: Display, Step: Display>(
         &self,
         filter: Option<&Regex>,
-        mut entries: Vec<T>,
+        mut entries: Vec<Entry>,
         mut steps: Vec<Step>,
-    ) -> Result<Option<(Vec<T>, Vec<Step>)>> {
+    ) -> Result<Option<(Vec<Entry>, Vec<Step>)>> {
         let is_chosen = |name: &dyn Display| filter.is_none_or(|filter| filter.is_match(&name.to_string()));
         entries.retain(|entry| is_chosen(entry));
         steps.retain(|step| is_chosen(step));

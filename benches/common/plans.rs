@@ -17,7 +17,7 @@ pub enum Variant {
     Cpu,
     /// The standard algorithm, called eagerly: what most frameworks run.
     CudnnStandard,
-    /// The fastest algorithm and mode, by name.
+    /// The fastest method and mode, by name.
     CudnnBest(String),
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use criterion::Criterion;
 use rayon::prelude::*;
-use wavefold_runtime::cudnn::{Algorithm, Cudnn};
+use wavefold_runtime::cudnn::Cudnn;
 
 use crate::case::Case;
 use crate::common::cudnn::{self, Peer, Rules};
@@ -16,7 +16,7 @@ use crate::row::{Outcome, Row};
 use crate::shapes::Entry;
 use crate::variants;
 
-const RULES: Rules = Rules { algorithms: &Algorithm::ALL, calls: 1, budget: Duration::from_millis(30) };
+const RULES: Rules = Rules { calls: 1, budget: Duration::from_millis(30) };
 
 /// A case with all its host work done.
 struct Prepared {
@@ -122,7 +122,7 @@ fn peer_rows(case: &Case, reference: &Reference, peer: Peer) -> Vec<Row> {
         error_against_cudnn: None,
     };
     let error = case.cudnn_is_equivalent().then(|| reference.error_of(&peer.outputs));
-    let standard = peer.standard_ms().map(|ms| row(Variant::CudnnStandard, ms, error));
+    let standard = peer.usual(case.precision).map(|usual| row(Variant::CudnnStandard, usual.ms, error));
     let best = peer.ranking[0];
     standard.into_iter().chain([row(Variant::CudnnBest(best.name()), best.ms, None)]).collect()
 }

@@ -6,17 +6,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use wavefold::{Array, Arrays};
-use wavefold_runtime::cudnn::{Algorithm, Cudnn, Mode, Problem, Rnn};
+use wavefold_runtime::cudnn::{Cudnn, Method, Mode, Problem, Rnn};
 
 use crate::calls;
 use crate::catalogue::{Network, Pace, Workload};
 use crate::common::cudnn::{Job, Peer, Rules, Turn};
 
-const RULES: Rules = Rules { algorithms: &Algorithm::ALL, calls: 1, budget: Duration::from_millis(300) };
+const RULES: Rules = Rules { calls: 1, budget: Duration::from_millis(300) };
 /// Beyond this many steps of all layers, the standard algorithm takes seconds, so there are heats on a prefix.
 const MOST_CELLS_WITHOUT_HEATS: usize = 20_000;
 const HEAT_LENGTH: usize = 1024;
-/// Time is proportional to length, so an algorithm this far behind in the heats cannot win.
+/// Time is proportional to length, so a method this far behind in the heats cannot win.
 const HEAT_MARGIN: f64 = 2.0;
 
 pub struct Timed {
@@ -24,7 +24,7 @@ pub struct Timed {
     /// `None` if it was out after the heats.
     pub standard_ms: Option<f64>,
     pub best_ms: f64,
-    /// The algorithms and modes that gave `best_ms`.
+    /// The methods and modes that gave `best_ms`.
     pub winner: String,
 }
 
@@ -45,12 +45,8 @@ impl Chain {
     pub fn time(&self, cudnn: &Cudnn, turn: &Turn) -> Result<Timed> {
         self.compile(cudnn);
         let Workload { network, length, depth, pace, .. } = self.workload;
-        let algorithms = self.finalists(cudnn, turn)?;
-        let rules = Rules {
-            algorithms: &algorithms,
-            calls: if pace == Pace::StepPerCall { length } else { 1 },
-            ..RULES
-        };
+        let methods = self.finalists(cudnn, turn)?;
+        let rules = Rules { calls: if pace == Pace::StepPerCall { length } else { 1 }, ..RULES };
         let count = if network == Network::Dilated { depth } else { length.div_ceil(Problem::LONGEST) };
         let (mut jobs, mut peers) = (Vec::new(), Vec::<Peer>::new());
         for index in 0..count {
@@ -60,7 +56,7 @@ impl Chain {
                 _ if pace == Pace::StepPerCall => self.steps(0..1),
                 _ => carrying(previous, self.steps(index * length / count..(index + 1) * length / count)),
             };
-            peers.push(job.time_in_turn(cudnn, self.workload, rules, turn)?);
+            peers.push(job.time_in_turn(cudnn, self.workload, &methods, rules, turn)?);
             jobs.push(job);
         }
 
@@ -70,7 +66,7 @@ impl Chain {
         if count > 1 {
             best_ms = back_to_back_ms(cudnn, &jobs, &peers, turn)?.min(best_ms);
         }
-        let standard_ms = peers.iter().map(Peer::standard_ms).sum();
+        let standard_ms = peers.iter().map(|peer| Some(peer.usual(self.whole.precision)?.ms)).sum();
         let outputs: Vec<_> = peers.into_iter().map(|peer| peer.outputs).collect();
         let outputs = match network {
             Network::Dilated => {
@@ -82,17 +78,16 @@ impl Chain {
         Ok(Timed { outputs, standard_ms, best_ms, winner: names.join(" + ") })
     }
 
-    fn finalists(&self, cudnn: &Cudnn, turn: &Turn) -> Result<Vec<Algorithm>> {
-        let mut algorithms = Algorithm::ALL.to_vec();
+    fn finalists(&self, cudnn: &Cudnn, turn: &Turn) -> Result<Vec<Method>> {
+        let mut methods = self.whole.methods();
         if self.workload.length * self.workload.depth > MOST_CELLS_WITHOUT_HEATS {
             let heat = self.steps(0..HEAT_LENGTH.min(self.workload.length));
             let rules = Rules { budget: Duration::ZERO, ..RULES };
-            let ranking = heat.time_in_turn(cudnn, self.workload, rules, turn)?.ranking;
+            let ranking = heat.time_in_turn(cudnn, self.workload, &methods, rules, turn)?.ranking;
             let cutoff = ranking[0].ms * HEAT_MARGIN;
-            algorithms
-                .retain(|&algorithm| ranking.iter().any(|it| it.algorithm == algorithm && it.ms <= cutoff));
+            methods.retain(|&method| ranking.iter().any(|it| it.method == method && it.ms <= cutoff));
         }
-        Ok(algorithms)
+        Ok(methods)
     }
 
     fn steps(&self, steps: Range<usize>) -> Job {
@@ -141,10 +136,10 @@ fn resized(array: &Array, shape: &[usize]) -> Array {
     Array::from_fn(shape, |index| array.data().get(index).copied().unwrap_or(0.0))
 }
 
-/// The time of every job's best algorithm in one go, which spares cuDNN the gaps of timing each alone.
+/// The time of every job's best method in one go, which spares cuDNN the gaps of timing each alone.
 fn back_to_back_ms(cudnn: &Cudnn, jobs: &[Job], peers: &[Peer], turn: &Turn) -> Result<f64> {
     let load = |(job, peer): (&Job, &Peer)| {
-        job.load(cudnn, peer.ranking[0].algorithm)?.context("it refused an algorithm that it had accepted")
+        job.load(cudnn, peer.ranking[0].method)?.context("it refused a method that it had accepted")
     };
     let rnns = jobs.iter().zip(peers).map(load).collect::<Result<Vec<_>>>()?;
     let parts: Vec<_> = rnns.iter().collect();

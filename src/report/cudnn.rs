@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use wavefold_runtime::cuda::Gpu;
-use wavefold_runtime::cudnn::{Algorithm, Cudnn, Mode};
+use wavefold_runtime::cudnn::Cudnn;
 
 use super::Subject;
 use super::contest::{Entrant, Side, Timing};
@@ -12,9 +12,9 @@ use crate::models::{Kind, Layout};
 use crate::peer::{Candidate, Job, Rules};
 use crate::{Array, Arrays, Precision};
 
-const RULES: Rules = Rules { algorithms: &Algorithm::ALL, calls: 1, budget: Duration::from_secs(1) };
+const RULES: Rules = Rules { calls: 1, budget: Duration::from_secs(1) };
 
-/// Its fastest algorithm and its standard one, or the reason why it has no time.
+/// Its fastest method and its usual one, or the reason why it has no time.
 pub(super) fn entrants(
     gpu: &Gpu,
     subject: &Subject,
@@ -26,21 +26,20 @@ pub(super) fn entrants(
         let job = job(dict, subject.inputs, &wanted, subject.options.precision)?;
         let cudnn = Cudnn::new(gpu).map_err(|error| error.to_string())?;
         let peer = job.time(&cudnn, subject.model.name(), RULES).map_err(|error| error.to_string())?;
-        Ok((peer.outputs.relative_error(&wanted), peer.ranking))
+        Ok((peer.outputs.relative_error(&wanted), peer))
     });
-    let (difference, ranking) = match timed {
+    let (difference, peer) = match timed {
         Ok(timed) => timed,
         Err(reason) => return vec![Entrant { name: "cuDNN".into(), side: Side::Peer, timing: Err(reason) }],
     };
-    let is_shown = |(rank, it): &(usize, Candidate)| {
-        *rank == 0 || (it.algorithm, it.mode) == (Algorithm::Standard, Mode::Eager)
-    };
-    let enter = |(rank, it): (usize, Candidate)| Entrant {
-        name: format!("cuDNN {}{}", it.name(), if rank == 0 { " (its best)" } else { "" }),
+    let enter = |it: Candidate, remark| Entrant {
+        name: format!("cuDNN {}{remark}", it.name()),
         side: Side::Peer,
         timing: Ok(Timing { ms: it.ms, difference }),
     };
-    ranking.into_iter().enumerate().filter(is_shown).map(enter).collect()
+    let best = peer.ranking[0];
+    let usual = peer.usual(subject.options.precision).filter(|usual| usual.name() != best.name());
+    [enter(best, " (its best)")].into_iter().chain(usual.map(|usual| enter(usual, ""))).collect()
 }
 
 /// The call as cuDNN takes it. `outputs` are time first, and give the shapes of the states that are left out.

@@ -51,7 +51,15 @@ pub struct Loaded<'t> {
 
 impl<'t> Loaded<'t> {
     pub fn new(trial: &'t Trial) -> Outcome<Self> {
-        let device = Device::cuda()?;
+        Self::on(Device::cuda()?, trial)
+    }
+
+    /// With plans that are made for another GPU than the one that runs them.
+    pub fn planned_for(target: &Target, trial: &'t Trial) -> Outcome<Self> {
+        Self::on(Device::cuda()?.planning_for(target.clone()), trial)
+    }
+
+    fn on(device: Device, trial: &'t Trial) -> Outcome<Self> {
         let mut runner = trial.model.load(&device, &trial.options())?;
         runner.prepare(&trial.inputs).map_err(|error| format!("preparing: {error}"))?;
         if trial.strategy == Strategy::Resident && !runner.is_resident() {

@@ -4,7 +4,7 @@ use wavefold::internal::Job;
 use wavefold::models::{Direction, Kind, Stack};
 use wavefold::{Array, Gradient, Strategy};
 use wavefold_runtime::cuda::Gpu;
-use wavefold_runtime::cudnn::{Algorithm, Cudnn};
+use wavefold_runtime::cudnn::Cudnn;
 
 use super::harness::{Loaded, check_on_gpu, scaled};
 use crate::common::failures::Outcome;
@@ -35,7 +35,7 @@ fn training(name: &str, stack: &Stack) -> Trial {
 fn matches_cudnn_and_repeats(trial: &Trial) -> Outcome {
     let Trial { model, inputs, precision, .. } = trial;
     let job = Job { weights: model.state_dict()?, inputs: inputs.clone(), precision: *precision };
-    let rnn = job.load(&Cudnn::new(&Gpu::open(0)?)?, Algorithm::Standard)?.ok_or("cuDNN refused it")?;
+    let rnn = job.load(&Cudnn::new(&Gpu::open(0)?)?, job.methods()[0])?.ok_or("cuDNN refused it")?;
     let theirs = job.download(&rnn)?;
 
     let mut loaded = Loaded::new(trial)?;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 use wavefold::{Array, Arrays};
 use wavefold_runtime::cuda::Gpu;
-use wavefold_runtime::cudnn::{Algorithm, Cudnn};
+use wavefold_runtime::cudnn::Cudnn;
 
 use super::Case;
 use crate::common::cudnn::Job;
@@ -65,7 +65,7 @@ impl Sample {
         let cudnn = Cudnn::new(&gpu.with_new_stream()?)?;
         let run = |inputs: &Arrays| {
             let job = Job { weights: job.weights.clone(), inputs: inputs.clone(), ..*job };
-            let rnn = job.load(&cudnn, Algorithm::Standard)?.context("it refused the standard algorithm")?;
+            let rnn = job.load(&cudnn, job.methods()[0])?.context("it refused the standard algorithm")?;
             Ok(job.download(&rnn)?)
         };
         self.alone(run, (10.0 * self.tolerance).min(0.5))

@@ -12,7 +12,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rayon::prelude::*;
 use wavefold::{Array, Arrays, Gradient, Model, Strategy};
-use wavefold_runtime::cudnn::{Algorithm, Cudnn};
+use wavefold_runtime::cudnn::Cudnn;
 
 use self::check::{Sample, compare};
 use self::report::Row;
@@ -22,7 +22,7 @@ use super::machine::Machine;
 use super::plans::{self, Loaded};
 
 const SEED: u64 = 2;
-const RULES: Rules = Rules { algorithms: &Algorithm::ALL, calls: 1, budget: Duration::from_millis(200) };
+const RULES: Rules = Rules { calls: 1, budget: Duration::from_millis(200) };
 /// Each product of the forward pass has two in the backward pass.
 const PRODUCTS: f64 = 3.0;
 const MOST_FLOPS_ON_THE_CPU: f64 = 15e9;

@@ -8,7 +8,9 @@ use wavefold_runtime::cuda::{
     Blas, Event, Function, Gpu, Graph, HostFlag, LaunchShape, Matrix, Memory, Module, Operands, Product,
     compile, compile_cached, spilled_bytes,
 };
-use wavefold_runtime::cudnn::{Algorithm, Cell, Cudnn, LayerWeights, Mode, Outputs, Problem, Rnn};
+use wavefold_runtime::cudnn::{
+    Algorithm, Cell, Cudnn, Data, LayerWeights, Method, Mode, Outputs, Problem, Rnn,
+};
 
 const BUDGET: Duration = Duration::from_millis(10);
 const ALL_OPERANDS: [Operands; 4] = [Operands::F32, Operands::Tf32, Operands::F16, Operands::Bf16];
@@ -289,19 +291,19 @@ fn plain_loop(problem: &Problem) -> Outputs {
     Outputs { output: sequence, h_n, c_n }
 }
 
-fn check_every_algorithm(cudnn: &Cudnn, problem: &Problem, tolerance: f32) {
+fn check_every_method(cudnn: &Cudnn, problem: &Problem, precision: Operands, tolerance: f32) {
     let expected = plain_loop(problem);
-    for algorithm in Algorithm::ALL {
-        let Problem { cell, precision, depth, lengths, .. } = problem;
+    for method in Method::all(precision) {
+        let Problem { cell, depth, lengths, .. } = problem;
         let directions = problem.directions();
-        let what = format!("{cell:?}, {precision:?}, depth {depth} x {directions}, {lengths:?}, {algorithm}");
+        let what = format!("{cell:?}, {precision:?}, depth {depth} x {directions}, {lengths:?}, {method}");
         let began = Instant::now();
-        let rnn = cudnn.rnn(problem, algorithm).unwrap();
+        let rnn = cudnn.rnn(problem, method).unwrap();
         println!("{what}: set-up {:.3} s, accepted: {}", began.elapsed().as_secs_f64(), rnn.is_some());
         let Some(rnn) = rnn else {
             // Not every release of cuDNN has a bfloat16 network.
             assert!(
-                algorithm != Algorithm::Standard || problem.precision == Operands::Bf16,
+                method.algorithm != Algorithm::Standard || method.data == Data::Bf16,
                 "{what} was refused"
             );
             continue;
@@ -318,7 +320,7 @@ fn check_every_algorithm(cudnn: &Cudnn, problem: &Problem, tolerance: f32) {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_cudnn_matches_a_loop_in_every_accepted_algorithm() {
+fn gpu_cudnn_matches_a_loop_in_every_accepted_method() {
     let cudnn = Cudnn::new(&Gpu::open(0).unwrap()).unwrap();
     println!("cuDNN {}", cudnn.version());
     let (batch, hidden, length, input_width) = (8, 64, 7, 32);
@@ -361,7 +363,6 @@ fn gpu_cudnn_matches_a_loop_in_every_accepted_algorithm() {
                 lengths,
                 depth,
                 input_width,
-                precision,
                 layers: &layers,
                 input,
                 h_0,
@@ -373,7 +374,7 @@ fn gpu_cudnn_matches_a_loop_in_every_accepted_algorithm() {
                 Operands::Tf32 | Operands::F16 => 1e-2,
                 Operands::Bf16 => 6e-2,
             };
-            check_every_algorithm(&cudnn, &problem, tolerance);
+            check_every_method(&cudnn, &problem, precision, tolerance);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! What a training step holds beyond a forward pass.
 
 use super::packing::{Packing, pack};
-use super::{Cotangents, Problem, buffers};
+use super::{Cotangents, Data, Problem, buffers};
 use crate::Result;
 use crate::cuda::{Gpu, Memory};
 
@@ -21,12 +21,13 @@ impl Backward {
     pub(super) fn new(
         gpu: &Gpu,
         problem: &Problem,
+        data: Data,
         cotangents: Cotangents,
         packing: &Packing,
         weight_bytes: usize,
     ) -> Result<Self> {
-        let upload = |values: Vec<f32>| buffers::upload(gpu, problem.precision, &values);
-        let like = |values: &[f32]| buffers::allocate(gpu, problem.precision, values.len());
+        let upload = |values: Vec<f32>| buffers::upload(gpu, data, &values);
+        let like = |values: &[f32]| buffers::allocate(gpu, data, values.len());
         Ok(Self {
             output: upload(pack(cotangents.output, problem.directions() * problem.hidden, packing.steps()))?,
             h_n: upload(pack(cotangents.h_n, problem.hidden, packing.states()))?,

@@ -3,13 +3,13 @@
 use std::ptr;
 
 use cudarc::cudnn::sys::{
-    self, cudnnDataType_t as DataType, cudnnMathType_t as Math, cudnnRNNAlgo_t as Algo,
+    self, cudnnDataType_t as DataType, cudnnMathType_t as MathType, cudnnRNNAlgo_t as Algo,
 };
 
 use super::api::{Api, Handle};
-use super::{Algorithm, Cell, Problem};
+use super::{Algorithm, Cell, Data, Math, Method, Problem};
 use crate::Result;
-use crate::cuda::{Operands, Raw};
+use crate::cuda::Raw;
 
 /// Padded input and output would rule out the persistent algorithms.
 const PADDED_IO_DISABLED: u32 = 0;
@@ -52,11 +52,11 @@ impl Tensor {
     }
 
     /// `[depth * directions, batch, hidden]`.
-    pub(super) fn state(api: &'static Api, problem: &Problem) -> Result<Self> {
+    pub(super) fn state(api: &'static Api, problem: &Problem, data: Data) -> Result<Self> {
         let tensor = Self::blank(api)?;
         let sizes = [problem.layers.len(), problem.batch, problem.hidden].map(|size| size as i32);
         let strides = [sizes[1] * sizes[2], sizes[2], 1];
-        let data = data_type(problem.precision);
+        let data = data_type(data);
         // SAFETY: both arrays have the stated rank.
         unsafe { api.cudnnSetTensorNdDescriptor(tensor.get(), data, 3, sizes.as_ptr(), strides.as_ptr()) }?;
         Ok(tensor)
@@ -65,18 +65,13 @@ impl Tensor {
 
 impl Sequence {
     /// `[length, batch, width]`, in the packed layout, which every algorithm accepts. `lengths` must descend.
-    pub(super) fn packed(
-        api: &'static Api,
-        problem: &Problem,
-        lengths: &[i32],
-        width: usize,
-    ) -> Result<Self> {
+    pub(super) fn packed(api: &'static Api, data: Data, lengths: &[i32], width: usize) -> Result<Self> {
         let sequence = Self::new(api, Api::cudnnCreateRNNDataDescriptor, Api::cudnnDestroyRNNDataDescriptor)?;
         // SAFETY: there is one length for each sequence, and cuDNN copies them.
         unsafe {
             api.cudnnSetRNNDataDescriptor(
                 sequence.get(),
-                data_type(problem.precision),
+                data_type(data),
                 sys::cudnnRNNDataLayout_t::CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_PACKED,
                 lengths[0],
                 lengths.len() as i32,
@@ -92,21 +87,21 @@ impl Sequence {
 /// The layers and the algorithm, with the kernel if the algorithm compiles one.
 pub(super) struct Network {
     descriptor: Descriptor<sys::cudnnRNNStruct>,
-    /// 0 while the descriptor describes nothing.
-    depth: usize,
+    /// The depth and the method, or None while the descriptor describes nothing.
+    described: Option<(usize, Method)>,
 }
 
 impl Network {
-    pub(super) fn new(api: &'static Api, problem: &Problem, algorithm: Algorithm) -> Result<Self> {
+    pub(super) fn new(api: &'static Api, problem: &Problem, method: Method) -> Result<Self> {
         let descriptor = Descriptor::new(api, Api::cudnnCreateRNNDescriptor, Api::cudnnDestroyRNNDescriptor)?;
-        let mut network = Self { descriptor, depth: 0 };
-        network.describe(problem, algorithm)?;
+        let mut network = Self { descriptor, described: None };
+        network.describe(problem, method)?;
         Ok(network)
     }
 
     /// A network of the dynamic algorithm.
-    pub(super) fn compiled(handle: &Handle, problem: &Problem) -> Result<Self> {
-        let network = Self::new(handle.api, problem, Algorithm::Dynamic)?;
+    pub(super) fn compiled(handle: &Handle, problem: &Problem, method: Method) -> Result<Self> {
+        let network = Self::new(handle.api, problem, method)?;
         // SAFETY: the handle and the descriptor are alive.
         handle.gpu.on_stream(|_| unsafe {
             handle.api.cudnnBuildRNNDynamic(handle.raw.get(), network.get(), problem.batch as i32)
@@ -114,18 +109,18 @@ impl Network {
         Ok(network)
     }
 
-    pub(super) fn describe(&mut self, problem: &Problem, algorithm: Algorithm) -> Result<()> {
-        let algorithm = match algorithm {
+    pub(super) fn describe(&mut self, problem: &Problem, method: Method) -> Result<()> {
+        let algorithm = match method.algorithm {
             Algorithm::Standard => Algo::CUDNN_RNN_ALGO_STANDARD,
             Algorithm::Static => Algo::CUDNN_RNN_ALGO_PERSIST_STATIC,
             Algorithm::SmallH => Algo::CUDNN_RNN_ALGO_PERSIST_STATIC_SMALL_H,
             Algorithm::Dynamic => Algo::CUDNN_RNN_ALGO_PERSIST_DYNAMIC,
         };
-        let math = match problem.precision {
-            // The default would round the operands to TF32.
-            Operands::F32 => Math::CUDNN_FMA_MATH,
-            Operands::Tf32 => Math::CUDNN_DEFAULT_MATH,
-            Operands::F16 | Operands::Bf16 => Math::CUDNN_TENSOR_OP_MATH,
+        let math = match method.math {
+            Math::Fma => MathType::CUDNN_FMA_MATH,
+            Math::Default => MathType::CUDNN_DEFAULT_MATH,
+            Math::TensorOp => MathType::CUDNN_TENSOR_OP_MATH,
+            Math::Conversion => MathType::CUDNN_TENSOR_OP_MATH_ALLOW_CONVERSION,
         };
         let cell = match problem.cell {
             Cell::Lstm => sys::cudnnRNNMode_t::CUDNN_LSTM,
@@ -136,7 +131,7 @@ impl Network {
         } else {
             sys::cudnnDirectionMode_t::CUDNN_UNIDIRECTIONAL
         };
-        self.depth = 0;
+        self.described = None;
         // SAFETY: the descriptor is alive, and null means no dropout.
         unsafe {
             self.descriptor.api.cudnnSetRNNDescriptor_v8(
@@ -146,7 +141,7 @@ impl Network {
                 sys::cudnnRNNBiasMode_t::CUDNN_RNN_DOUBLE_BIAS,
                 direction,
                 sys::cudnnRNNInputMode_t::CUDNN_LINEAR_INPUT,
-                data_type(problem.precision),
+                data_type(method.data),
                 DataType::CUDNN_DATA_FLOAT,
                 math,
                 problem.input_width as i32,
@@ -157,12 +152,12 @@ impl Network {
                 PADDED_IO_DISABLED,
             )
         }?;
-        self.depth = problem.depth;
+        self.described = Some((problem.depth, method));
         Ok(())
     }
 
-    pub(super) fn depth(&self) -> usize {
-        self.depth
+    pub(super) fn describes(&self, problem: &Problem, method: Method) -> bool {
+        self.described == Some((problem.depth, method))
     }
 
     pub(super) fn get(&self) -> sys::cudnnRNNDescriptor_t {
@@ -170,10 +165,10 @@ impl Network {
     }
 }
 
-fn data_type(precision: Operands) -> DataType {
-    match precision {
-        Operands::F32 | Operands::Tf32 => DataType::CUDNN_DATA_FLOAT,
-        Operands::F16 => DataType::CUDNN_DATA_HALF,
-        Operands::Bf16 => DataType::CUDNN_DATA_BFLOAT16,
+fn data_type(data: Data) -> DataType {
+    match data {
+        Data::F32 => DataType::CUDNN_DATA_FLOAT,
+        Data::F16 => DataType::CUDNN_DATA_HALF,
+        Data::Bf16 => DataType::CUDNN_DATA_BFLOAT16,
     }
 }

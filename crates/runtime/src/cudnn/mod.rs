@@ -4,6 +4,7 @@ mod api;
 mod backward;
 mod buffers;
 mod descriptors;
+mod method;
 mod packing;
 mod problem;
 mod rnn;
@@ -15,11 +16,12 @@ use std::rc::Rc;
 
 use api::Handle;
 use descriptors::Network;
-pub use problem::{Algorithm, Cell, Cotangents, Gradients, LayerWeights, Mode, Outputs, Problem};
+pub use method::{Algorithm, Data, Math, Method, Mode};
+pub use problem::{Cell, Cotangents, Gradients, LayerWeights, Outputs, Problem};
 pub use rnn::Rnn;
 
 use crate::Result;
-use crate::cuda::{Gpu, Operands};
+use crate::cuda::Gpu;
 
 /// cuDNN on one stream.
 pub struct Cudnn {
@@ -36,7 +38,7 @@ struct KernelShape {
     batch: usize,
     hidden: usize,
     input_width: usize,
-    precision: Operands,
+    data: Data,
 }
 
 impl Cudnn {
@@ -50,48 +52,46 @@ impl Cudnn {
         self.handle.version
     }
 
-    /// Puts `problem` on the GPU and runs it once, or gives `None` if cuDNN refuses it with this algorithm.
+    /// Puts `problem` on the GPU and runs it once, or gives `None` if cuDNN refuses it with this method.
     ///
     /// The dynamic algorithm compiles a kernel, which is slow. Drop one such `Rnn` before asking for the
-    /// next, and problems that differ only in length or depth share the kernel.
-    pub fn rnn(&self, problem: &Problem, algorithm: Algorithm) -> Result<Option<Rnn>> {
+    /// next, and problems that differ only in length, depth or math share the kernel.
+    pub fn rnn(&self, problem: &Problem, method: Method) -> Result<Option<Rnn>> {
         problem.validate()?;
         let _bound = self.handle.gpu.context().bind()?;
-        if algorithm == Algorithm::Dynamic {
-            return self.dynamic_rnn(problem);
+        if method.algorithm == Algorithm::Dynamic {
+            return self.dynamic_rnn(problem, method);
         }
-        let network = Network::new(self.handle.api, problem, algorithm);
-        self.handle
-            .unless_refused(network.and_then(|network| Rnn::new(&self.handle, Rc::new(network), problem)))
+        let network = Network::new(self.handle.api, problem, method);
+        let rnn = network.and_then(|network| Rnn::new(&self.handle, Rc::new(network), problem, method.data));
+        self.handle.unless_refused(rnn)
     }
 
-    fn dynamic_rnn(&self, problem: &Problem) -> Result<Option<Rnn>> {
-        let &Problem { cell, is_bidirectional, batch, hidden, input_width, precision, .. } = problem;
-        let shape = KernelShape { cell, is_bidirectional, batch, hidden, input_width, precision };
+    fn dynamic_rnn(&self, problem: &Problem, method: Method) -> Result<Option<Rnn>> {
+        let &Problem { cell, is_bidirectional, batch, hidden, input_width, .. } = problem;
+        let shape = KernelShape { cell, is_bidirectional, batch, hidden, input_width, data: method.data };
+        let set_up =
+            |network| self.handle.unless_refused(Rnn::new(&self.handle, network, problem, method.data));
         let mut compiled = self.compiled.borrow_mut();
         match compiled.get_mut(&shape) {
             Some(None) => return Ok(None),
-            Some(Some(network)) if network.depth() == problem.depth => {
-                return self.handle.unless_refused(Rnn::new(&self.handle, network.clone(), problem));
-            }
+            Some(Some(network)) if network.describes(problem, method) => return set_up(network.clone()),
             Some(Some(network)) => {
-                // cuDNN does not promise that a kernel survives a change of depth, so a refusal is not final.
-                if let Some(rnn) = self.handle.unless_refused(self.reuse(network, problem))?.flatten() {
+                // An `Rnn` that still runs the network depends on its old description.
+                let describe =
+                    |unshared: &mut Network| self.handle.unless_refused(unshared.describe(problem, method));
+                // cuDNN does not promise that a kernel survives a new description, so a refusal is not final.
+                if let Some(Some(())) = Rc::get_mut(network).map(describe).transpose()?
+                    && let Some(rnn) = set_up(network.clone())?
+                {
                     return Ok(Some(rnn));
                 }
             }
             None => {}
         }
-        let network = self.handle.unless_refused(Network::compiled(&self.handle, problem))?.map(Rc::new);
+        let network =
+            self.handle.unless_refused(Network::compiled(&self.handle, problem, method))?.map(Rc::new);
         compiled.insert(shape, network.clone());
-        let Some(network) = network else { return Ok(None) };
-        self.handle.unless_refused(Rnn::new(&self.handle, network, problem))
-    }
-
-    /// Changes the network's depth, or gives `None` if an `Rnn` still depends on the old one.
-    fn reuse(&self, network: &mut Rc<Network>, problem: &Problem) -> Result<Option<Rnn>> {
-        let Some(unshared) = Rc::get_mut(network) else { return Ok(None) };
-        unshared.describe(problem, Algorithm::Dynamic)?;
-        Rnn::new(&self.handle, network.clone(), problem).map(Some)
+        network.map_or(Ok(None), set_up)
     }
 }

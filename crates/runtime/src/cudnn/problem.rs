@@ -1,8 +1,5 @@
-//! What cuDNN is asked to compute, and the ways in which it can.
+//! What cuDNN is asked to compute.
 
-use std::fmt;
-
-use crate::cuda::Operands;
 use crate::error::narrow;
 use crate::{Error, Result};
 
@@ -47,8 +44,6 @@ pub struct Problem<'a> {
     pub depth: usize,
     /// The width of the first layer's input.
     pub input_width: usize,
-    /// How every tensor is stored on the GPU and multiplied.
-    pub precision: Operands,
     /// The layers, lowest first, each forward and then backward if it is bidirectional.
     pub layers: &'a [LayerWeights<'a>],
     /// `[length, batch, input_width]`.
@@ -96,28 +91,6 @@ pub struct Gradients {
     pub layers: Vec<[Vec<f32>; 4]>,
 }
 
-/// One of cuDNN's implementations of a recurrent network.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Algorithm {
-    /// Separate kernels for each step.
-    Standard,
-    /// A precompiled persistent kernel.
-    Static,
-    /// A precompiled persistent kernel for narrow layers.
-    SmallH,
-    /// A persistent kernel compiled for the problem.
-    Dynamic,
-}
-
-/// How a call is queued.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Mode {
-    /// By calling cuDNN each time.
-    Eager,
-    /// By replaying a CUDA graph of one call.
-    Graph,
-}
-
 impl Cell {
     /// How many gates it has.
     pub fn gates(self) -> usize {
@@ -132,31 +105,6 @@ impl<'a> LayerWeights<'a> {
     /// The fields, in their order.
     pub fn arrays(&self) -> [&'a [f32]; 4] {
         [self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh]
-    }
-}
-
-impl Algorithm {
-    /// Every algorithm.
-    pub const ALL: [Self; 4] = [Self::Standard, Self::Static, Self::SmallH, Self::Dynamic];
-}
-
-impl fmt::Display for Algorithm {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Standard => "standard",
-            Self::Static => "static",
-            Self::SmallH => "small_h",
-            Self::Dynamic => "dynamic",
-        })
-    }
-}
-
-impl fmt::Display for Mode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Eager => "eager",
-            Self::Graph => "graph",
-        })
     }
 }
 
@@ -236,7 +184,6 @@ mod tests {
             length: 5,
             depth: 1,
             input_width: 3,
-            precision: Operands::F32,
             layers: &[layer],
             input: &zeros[..15],
             h_0: &zeros[..2],

@@ -1,4 +1,4 @@
-//! Running and timing one problem with one algorithm.
+//! Running and timing one problem with one method.
 
 use std::rc::Rc;
 use std::sync::{Mutex, PoisonError};
@@ -12,8 +12,8 @@ use super::backward::Backward;
 use super::descriptors::{Network, Sequence, Tensor};
 use super::packing::{Packing, pack, unpack};
 use super::weights::Weights;
-use super::{Gradients, Mode, Outputs, Problem, buffers};
-use crate::cuda::{Gpu, Graph, Memory, Operands};
+use super::{Data, Gradients, Mode, Outputs, Problem, buffers};
+use crate::cuda::{Gpu, Graph, Memory};
 use crate::{Error, Result};
 
 /// Two persistent kernels that each hold part of the GPU could wait for the rest for ever.
@@ -42,18 +42,23 @@ pub struct Rnn {
     hidden: usize,
     input_width: usize,
     output_width: usize,
-    precision: Operands,
+    data: Data,
     network: Rc<Network>,
     handle: Rc<Handle>,
 }
 
 impl Rnn {
     /// Sets up a validated problem and runs it, since some refusals come only then.
-    pub(super) fn new(handle: &Rc<Handle>, network: Rc<Network>, problem: &Problem) -> Result<Self> {
-        let (api, gpu, precision) = (handle.api, &handle.gpu, problem.precision);
+    pub(super) fn new(
+        handle: &Rc<Handle>,
+        network: Rc<Network>,
+        problem: &Problem,
+        data: Data,
+    ) -> Result<Self> {
+        let (api, gpu) = (handle.api, &handle.gpu);
         let (hidden, output_width) = (problem.hidden, problem.directions() * problem.hidden);
         let packing = Packing::new(problem.lengths.unwrap_or(&vec![problem.length; problem.batch]));
-        let input_shape = Sequence::packed(api, problem, &packing.lengths, problem.input_width)?;
+        let input_shape = Sequence::packed(api, data, &packing.lengths, problem.input_width)?;
         let (mut work_bytes, mut reserve_bytes) = (0, 0);
         // SAFETY: the handle and the descriptors are alive.
         unsafe {
@@ -68,8 +73,8 @@ impl Rnn {
         }?;
         let lengths = gpu.alloc(problem.batch * size_of::<i32>())?;
         gpu.upload_plain(&lengths, 0, &packing.lengths)?;
-        let weights = Weights::upload(handle, &network, problem)?;
-        let backward = |given| Backward::new(gpu, problem, given, &packing, weights.space.bytes());
+        let weights = Weights::upload(handle, &network, problem, data)?;
+        let backward = |given| Backward::new(gpu, problem, data, given, &packing, weights.space.bytes());
         let rnn = Self {
             backward: problem.cotangents.map(backward).transpose()?,
             weights,
@@ -77,24 +82,20 @@ impl Rnn {
             workspace: gpu.alloc(work_bytes.max(16))?,
             reserve: gpu.alloc(if problem.cotangents.is_some() { reserve_bytes } else { 0 })?,
             lengths,
-            input: buffers::upload(
-                gpu,
-                precision,
-                &pack(problem.input, problem.input_width, packing.steps()),
-            )?,
-            h_0: buffers::upload(gpu, precision, &pack(problem.h_0, hidden, packing.states()))?,
-            c_0: buffers::upload(gpu, precision, &pack(problem.c_0, hidden, packing.states()))?,
-            output: buffers::allocate(gpu, precision, problem.length * problem.batch * output_width)?,
-            h_n: buffers::allocate(gpu, precision, problem.h_0.len())?,
-            c_n: buffers::allocate(gpu, precision, problem.c_0.len())?,
+            input: buffers::upload(gpu, data, &pack(problem.input, problem.input_width, packing.steps()))?,
+            h_0: buffers::upload(gpu, data, &pack(problem.h_0, hidden, packing.states()))?,
+            c_0: buffers::upload(gpu, data, &pack(problem.c_0, hidden, packing.states()))?,
+            output: buffers::allocate(gpu, data, problem.length * problem.batch * output_width)?,
+            h_n: buffers::allocate(gpu, data, problem.h_0.len())?,
+            c_n: buffers::allocate(gpu, data, problem.c_0.len())?,
             input_shape,
-            output_shape: Sequence::packed(api, problem, &packing.lengths, output_width)?,
-            state_shape: Tensor::state(api, problem)?,
+            output_shape: Sequence::packed(api, data, &packing.lengths, output_width)?,
+            state_shape: Tensor::state(api, problem, data)?,
             packing,
             hidden,
             input_width: problem.input_width,
             output_width,
-            precision,
+            data,
             network,
             handle: handle.clone(),
         };
@@ -179,7 +180,7 @@ impl Rnn {
     }
 
     fn read(&self, memory: &Memory) -> Result<Vec<f32>> {
-        buffers::download(&self.handle.gpu, self.precision, memory)
+        buffers::download(&self.handle.gpu, self.data, memory)
     }
 
     fn run(&self) -> Result<()> {

@@ -5,7 +5,7 @@ use std::ptr;
 
 use super::api::Handle;
 use super::descriptors::{Network, Tensor};
-use super::{Problem, buffers};
+use super::{Data, Problem, buffers};
 use crate::cuda::Memory;
 use crate::{Error, Result};
 
@@ -18,12 +18,12 @@ pub(super) struct Weights {
 
 impl Weights {
     /// Gathers the parameters on the host, so that one copy does.
-    pub(super) fn upload(handle: &Handle, network: &Network, problem: &Problem) -> Result<Self> {
+    pub(super) fn upload(handle: &Handle, network: &Network, problem: &Problem, data: Data) -> Result<Self> {
         let mut bytes = 0;
         // SAFETY: the handle and the descriptor are alive.
         unsafe { handle.api.cudnnGetRNNWeightSpaceSize(handle.raw.get(), network.get(), &mut bytes) }?;
         let space = handle.gpu.alloc(bytes)?;
-        let element_bytes = buffers::element_bytes(problem.precision);
+        let element_bytes = buffers::element_bytes(data);
         let mut gathered = vec![0.0; bytes / element_bytes];
         let mut place = |address: u64, values: &[f32]| {
             let start = address.checked_sub(space.address())? as usize / element_bytes;
@@ -48,7 +48,7 @@ impl Weights {
             }
             places.push(own);
         }
-        buffers::write(&handle.gpu, problem.precision, &space, &gathered)?;
+        buffers::write(&handle.gpu, data, &space, &gathered)?;
         Ok(Self { space, places })
     }
 
