@@ -53,8 +53,8 @@ impl Gpu {
             return Err(Error::InvalidArgument("the kernels' code is neither a CUBIN nor PTX".into()));
         }
         let _bound = self.context().bind()?;
-        // SAFETY: the context is bound, and the code shows the driver where it ends.
         let raw = Raw::create(|out| {
+            // SAFETY: the context is bound, and the code shows the driver where it ends.
             unsafe { sys::cuModuleLoadData(out, code.as_ptr().cast()) }.check("load a kernel")
         })?;
         Ok(Module(Arc::new(Loaded { context: self.context(), raw })))
