@@ -1,5 +1,6 @@
 //! Numbers on the host: what goes into a model and what comes out.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Index;
 use std::sync::Arc;
@@ -84,11 +85,6 @@ impl Array {
         Arc::into_inner(self.data)
     }
 
-    /// The numbers as files store them.
-    pub(crate) fn to_le_bytes(&self) -> Vec<u8> {
-        self.data.iter().flat_map(|number| number.to_le_bytes()).collect()
-    }
-
     /// Zeros, or an error where [`zeros`](Self::zeros) would abort.
     pub(crate) fn try_zeros(shape: Vec<usize>) -> Result<Self> {
         let (mut data, count) = (Vec::new(), element_count(&shape));
@@ -150,9 +146,18 @@ impl fmt::Debug for Array {
     }
 }
 
+/// What the names and shapes of saved weights do not show, such as a stack's direction.
+pub(crate) type Metadata = BTreeMap<String, String>;
+
 /// Arrays by name, in the order they were added.
+///
+/// A model's weights also carry what their names and shapes do not show, such as a stack's direction. A safetensors
+/// file keeps that, and so does a clone; arrays that are collected anew do not.
 #[derive(Clone, Debug, Default)]
-pub struct Arrays(Vec<(String, Array)>);
+pub struct Arrays {
+    entries: Vec<(String, Array)>,
+    pub(crate) metadata: Metadata,
+}
 
 impl Arrays {
     /// No arrays.
@@ -164,9 +169,9 @@ impl Arrays {
     pub fn insert(&mut self, name: impl Into<String>, array: Array) -> Option<Array> {
         let name = name.into();
         match self.position(&name) {
-            Some(position) => Some(std::mem::replace(&mut self.0[position].1, array)),
+            Some(position) => Some(std::mem::replace(&mut self.entries[position].1, array)),
             None => {
-                self.0.push((name, array));
+                self.entries.push((name, array));
                 None
             }
         }
@@ -174,27 +179,27 @@ impl Arrays {
 
     /// Takes out the array of this name.
     pub fn remove(&mut self, name: &str) -> Option<Array> {
-        self.position(name).map(|position| self.0.remove(position).1)
+        self.position(name).map(|position| self.entries.remove(position).1)
     }
 
     /// The array of this name.
     pub fn get(&self, name: &str) -> Option<&Array> {
-        self.position(name).map(|position| &self.0[position].1)
+        self.position(name).map(|position| &self.entries[position].1)
     }
 
     /// Each name with its array.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Array)> {
-        self.0.iter().map(|(name, array)| (name.as_str(), array))
+        self.entries.iter().map(|(name, array)| (name.as_str(), array))
     }
 
     /// The number of arrays.
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.entries.len()
     }
 
     /// Whether there are no arrays.
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.entries.is_empty()
     }
 
     /// The largest [`Array::relative_error`] among the arrays; infinite if the names differ.
@@ -206,12 +211,16 @@ impl Arrays {
         reference.iter().map(error).fold(0.0, f64::max)
     }
 
+    pub(crate) fn with_metadata(self, metadata: Metadata) -> Self {
+        Self { metadata, ..self }
+    }
+
     fn position(&self, name: &str) -> Option<usize> {
-        self.0.iter().position(|(other, _)| other == name)
+        self.entries.iter().position(|(other, _)| other == name)
     }
 }
 
-/// The order does not matter.
+/// Only the names and the arrays matter, in any order.
 impl PartialEq for Arrays {
     fn eq(&self, other: &Self) -> bool {
         self.len() == other.len() && self.iter().all(|(name, array)| other.get(name) == Some(array))

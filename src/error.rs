@@ -129,3 +129,12 @@ pub(crate) fn choose<T: Copy + Display>(what: &str, name: &str, choices: &[T]) -
 pub(crate) fn quoted(names: impl IntoIterator<Item: Display>) -> String {
     join(names.into_iter().map(|name| format!("`{name}`")), ", ")
 }
+
+/// The same for the names in a file, of which there may be thousands.
+pub(crate) fn quoted_briefly(names: impl ExactSizeIterator<Item: Display>) -> String {
+    const MOST: usize = 20;
+    match names.len().saturating_sub(MOST) {
+        0 => quoted(names),
+        rest => format!("{} and {rest} more", quoted(names.take(MOST))),
+    }
+}

@@ -97,6 +97,7 @@ impl Model {
     /// # Ok::<(), wavefold::Error>(())
     /// ```
     pub fn inspect(&self, stage: Stage, scenario: &Scenario) -> Result<String> {
+        self.doubts().check_cell()?;
         let arch = choose("architecture", &scenario.arch, &Target::ARCHITECTURES)?;
         let target = Target::named(arch).expect("every listed architecture has a typical card");
         let (request, sizes) = (pipeline::request(self, &scenario.options, target), self.sizes_in(scenario)?);

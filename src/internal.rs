@@ -10,7 +10,7 @@ pub use wavefold_runtime::foreign::Format as NumberFormat;
 pub use wavefold_runtime::gpu::FOREIGN_ALIGNMENT;
 
 pub use crate::dsl::Handle;
-pub use crate::files::Pending;
+pub use crate::files::{Pending, read_one, stage_arrays};
 pub use crate::foreign::{Hosted, Interface, Part, Prepared};
 pub use crate::import::Imported;
 pub use crate::peer::{Candidate, Job, Peer, Rules, Turn};
@@ -36,6 +36,11 @@ pub fn weight(model: &Model, input: InputId) -> Option<&Array> {
 /// [`Import::open`], with what else the file showed.
 pub fn import(import: &Import, path: &Path) -> Result<Imported> {
     import.read(path)
+}
+
+/// What the model's file left open, and a call would be refused for.
+pub fn doubts(model: &Model) -> impl Iterator<Item = &'static str> {
+    model.doubts().reasons()
 }
 
 /// The run-time sizes of a call with these inputs.

@@ -1,5 +1,6 @@
 //! A traced model: its program, its weights, and the check of what it is given.
 
+mod doubts;
 mod weights;
 
 use std::fmt;
@@ -9,8 +10,9 @@ use wavefold_ir::program::{InputId, OutputId, Program, Requirement, interpret};
 use wavefold_ir::schedule::{Order, Schedule, schedule_in};
 use wavefold_ir::{Arena, Extent, SizeId, Sizes, Type, join, nests};
 
-pub(crate) use self::weights::{GRADIENT_SUFFIX, Keys, check_shape};
-use crate::array::element_count;
+pub(crate) use self::doubts::Doubts;
+pub(crate) use self::weights::{GRADIENT_SUFFIX, Keys, check_shape, check_untransposed};
+use crate::array::{Metadata, element_count};
 use crate::dsl::{self, Io};
 use crate::error::quoted;
 use crate::{Array, Arrays, Error, Precision, Result, pipeline};
@@ -40,6 +42,9 @@ pub struct Model {
     program: Arc<Program>,
     sources: Arc<Arena<InputId, Source>>,
     keys: Arc<Vec<Keys>>,
+    /// What its state dict records of its stacks.
+    metadata: Arc<Metadata>,
+    doubts: Doubts,
     /// Made when first needed, and shared by clones.
     schedule: Arc<OnceLock<Arc<Schedule>>>,
 }
@@ -60,12 +65,14 @@ impl Model {
     /// ```
     #[track_caller]
     pub fn trace(define: impl FnOnce(&Io)) -> Result<Self> {
-        let (program, sources, keys) = dsl::trace(define)?;
+        let dsl::Recording { program, sources, keys, metadata } = dsl::trace(define)?;
         Ok(Self {
             name: "model".into(),
             program: Arc::new(program),
             sources: Arc::new(sources),
             keys: Arc::new(keys),
+            metadata: Arc::new(metadata),
+            doubts: Doubts::default(),
             schedule: Arc::default(),
         })
     }
@@ -86,6 +93,14 @@ impl Model {
     #[must_use]
     pub fn with_name(self, name: &str) -> Self {
         Self { name: name.into(), ..self }
+    }
+
+    pub(crate) fn with_doubts(self, doubts: Doubts) -> Self {
+        Self { doubts, ..self }
+    }
+
+    pub(crate) fn doubts(&self) -> Doubts {
+        self.doubts
     }
 
     /// The same model, scheduled in plain loops, to measure what its wavefronts gain.
@@ -180,6 +195,7 @@ impl Model {
     /// Checks the names and shapes of a call's inputs, and reads the run-time sizes from them.
     /// After it succeeds, an input that is neither given nor a weight is optional, and so zeros.
     pub(crate) fn bind<'a>(&self, given: impl IntoIterator<Item = (&'a str, &'a [usize])>) -> Result<Sizes> {
+        self.doubts.check_cell()?;
         let given: Vec<_> = given.into_iter().collect();
         let taken = || self.program.inputs.iter().filter(|(_, input)| !input.is_weight);
         if let Some((name, _)) = given.iter().find(|(name, _)| taken().all(|(_, input)| input.name != *name))
@@ -250,6 +266,9 @@ impl Model {
         };
         if shape.len() != extents(ty).count() {
             return mismatch(String::new());
+        }
+        if name == "input" {
+            self.doubts.check_time_axis(shape)?;
         }
         for (extent, &length) in extents(ty).zip(shape) {
             match extent {

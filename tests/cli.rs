@@ -22,6 +22,16 @@ impl Project {
         Self { folder, expected: stack.model(&weights).unwrap().interpret(&inputs).unwrap() }
     }
 
+    /// Saves these arrays as PyTorch would, without metadata.
+    fn save_bare(&self, name: &str, arrays: &Arrays) {
+        let bare = arrays.iter().map(|(name, array)| (name, array.clone())).collect();
+        write_arrays(self.folder.path().join(name), &bare).unwrap();
+    }
+
+    fn read(&self, name: &str) -> Arrays {
+        read_arrays(self.folder.path().join(name)).unwrap()
+    }
+
     fn command(&self, arguments: &str) -> Output {
         let mut command = Command::new(env!("CARGO_BIN_EXE_wavefold"));
         command.args(arguments.split(' ')).current_dir(&self.folder).env("CUDA_VISIBLE_DEVICES", "");
@@ -116,7 +126,7 @@ fn run_takes_and_gives_single_arrays() {
     project.succeed("run model --input input=x.npy --input h_0=state.npz --input c_0=inputs --output out");
     project.assert_output_is_right();
 
-    project.refuse("run model --output new", "--inputs <FILE>|--input <NAME=FILE>");
+    project.refuse("run model --output new", "give it with `--input input=FILE`");
     project.refuse("run model --inputs x.npy --output new", "use `--input NAME=x.npy`");
     project.refuse("run model --input x.npy --output new", "expected a name");
     project.refuse("run model --inputs inputs --input input=x.npy --output new", "`input` is given twice");
@@ -135,13 +145,62 @@ fn run_says_when_it_does_what_was_probably_not_meant() {
     project.refuse("run model --inputs inputs --output new --output out.CSV", "does not write .csv files");
     assert_eq!(notes("--output ./lr=1.NPZ --output h_n=lr=2.npy"), "");
     project.refuse("run model --inputs inputs --output h_n=", "names no file");
+}
 
-    let model = project.folder.path().join("model");
-    let mut weights = read_arrays(&model).unwrap();
+#[test]
+fn run_leaves_out_tensors_only_if_the_module_is_named() {
+    let project = Project::new();
+    let mut weights = project.read("model");
     weights.insert("head.weight", Array::zeros([2, 10]));
-    write_arrays(&model, &weights).unwrap();
-    assert!(notes("--output out").contains("other tensors (1, such as `head.weight`)"));
+    write_arrays(project.folder.path().join("model"), &weights).unwrap();
+    project.refuse(
+        "run model --inputs inputs --output out",
+        "would not use `head.weight`; export the model to ONNX",
+    );
+    project.succeed("run model --inputs inputs --output out --module=");
     project.assert_output_is_right();
+}
+
+#[test]
+fn run_asks_for_what_a_state_dict_does_not_record() {
+    let project = Project::new();
+    let run = |model: &str| format!("run {model} --inputs inputs --output out");
+    project.save_bare("bare", &project.read("model"));
+    project.refuse(&run("bare"), "`--batch-first` or `--length-first`");
+    project.refuse(&run("bare --batch-first --length-first"), "cannot be used with");
+    project.refuse(&run("model --batch-first"), "the file records length first");
+    project.succeed(&run("bare --length-first"));
+    project.assert_output_is_right();
+
+    let rnn = Stack::new(Kind::RnnRelu, 4, 1);
+    let (weights, inputs) = (rnn.random_weights(1).unwrap(), rnn.random_inputs(2, 3, 2).unwrap());
+    project.save_bare("rnn", &weights);
+    project.save_bare("inputs", &inputs);
+    project.refuse(&run("rnn --length-first"), "--nonlinearity");
+    project.succeed(&run("rnn --length-first --nonlinearity relu"));
+    assert!(
+        project.read("out").relative_error(&rnn.model(&weights).unwrap().interpret(&inputs).unwrap()) < 1e-5
+    );
+
+    let (listing, _) = project.succeed("inspect rnn");
+    assert!(
+        ["inputs\n", "--nonlinearity", "--length-first"].iter().all(|part| listing.contains(part)),
+        "{listing}"
+    );
+    project.succeed("inspect bare --stage plan");
+}
+
+#[test]
+#[cfg(unix)]
+fn run_writes_each_format_through_a_pipe() {
+    let project = Project::new();
+    for name in ["pipe.npz", "pipe.safetensors"] {
+        std::os::unix::fs::symlink("/dev/stdout", project.folder.path().join(name)).unwrap();
+        let piped =
+            project.command(&format!("run model --inputs inputs --device cpu --output {name}")).stdout;
+        fs::write(project.folder.path().join("out"), piped).unwrap();
+        project.assert_output_is_right();
+    }
 }
 
 #[test]
@@ -174,9 +233,8 @@ fn run_refuses_a_length_that_is_not_one() {
 #[test]
 fn inspect_lists_the_ports_and_takes_sizes_from_inputs() {
     let project = Project::new();
-    assert!(
-        project.succeed("inspect model --batch-first").0.contains("inputs\n  input [batch, length, 3]\n")
-    );
+    project.save_bare("bare", &project.read("model"));
+    assert!(project.succeed("inspect bare --batch-first").0.contains("inputs\n  input [batch, length, 3]\n"));
     assert!(project.succeed("inspect model --stage plan --inputs inputs").0.contains("batch = 2"));
     assert!(
         project.succeed("inspect model --stage plan --inputs inputs --size batch=9").0.contains("batch = 9")

@@ -10,8 +10,9 @@ use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use tempfile::{NamedTempFile, tempdir};
+use wavefold::internal::read_one;
 use wavefold::models::{Direction, Kind, Stack};
-use wavefold::{Array, Arrays, Device, Dim, Model, Options, Result, read_array, read_arrays, write_arrays};
+use wavefold::{Array, Arrays, Device, Dim, Import, Options, Result, read_array, read_arrays, write_arrays};
 use zip::write::SimpleFileOptions;
 
 /// Opens a file of these bytes, and checks that no large allocation is even tried.
@@ -93,6 +94,46 @@ fn each_format_reads_back_what_it_wrote_whatever_the_file_is_called() {
     let archive = compressed(&[("y.npy", &single), ("__MACOSX/._y.npy", b"")]);
     assert_eq!(open(&archive, |file| read_arrays(file)).unwrap(), Arrays::from([("y", matrix)]));
     assert!(write_arrays(tempdir().unwrap().path().join("x.npy"), &arrays).is_err());
+}
+
+#[test]
+fn writing_copies_no_array() {
+    let (folder, arrays) =
+        (tempdir().unwrap(), Arrays::from([("y", Array::from_fn([3, 700_001], |at| at as f32))]));
+    for path in ["y.npy", "y.npz", "y.safetensors"].map(|name| folder.path().join(name)) {
+        let ((), largest) = allocator::watched(|| write_arrays(&path, &arrays).unwrap());
+        assert!(largest < 1 << 20, "{largest} for {path:?}");
+        assert_eq!(read_arrays(&path).unwrap(), arrays);
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_process_that_dies_while_it_writes_leaves_nothing() {
+    let folder = tempdir().unwrap();
+    let arrays = Arrays::from([("y", Array::zeros([3]))]);
+    // A signal runs no destructor either.
+    std::mem::forget(wavefold::internal::stage_arrays(&folder.path().join("y.npy"), &arrays).unwrap());
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+}
+
+#[test]
+fn only_the_array_that_is_named_is_decoded() {
+    let (one, time) = (1_f32.to_le_bytes(), 1_800_000_000_i64.to_le_bytes());
+    let archive = compressed(&[
+        ("time.npy", &npy("'<i8'", "False", "", &time)),
+        ("day.npy", &npy("'<M8[s]'", "False", "", &time)),
+        ("x.npy", &npy("'<f4'", "False", "", &one)),
+    ]);
+    let view = |dtype, bytes| safetensors::tensor::TensorView::new(dtype, vec![], bytes).unwrap();
+    let tensors =
+        [("time", view(safetensors::Dtype::I64, &time)), ("x", view(safetensors::Dtype::F32, &one))];
+    for bytes in [archive, safetensors::serialize(tensors, None).unwrap()] {
+        let read = |name| open(&bytes, |file| read_one(file.path(), Some(name)));
+        assert_eq!(read("x").unwrap().data(), [1.0]);
+        assert!(read("time").unwrap_err().contains("1800000000 is beyond"));
+        assert!(read("y").unwrap_err().contains("or one named `y`, but it holds `time`, "));
+    }
 }
 
 #[test]
@@ -204,7 +245,7 @@ fn mutate_tensors(mut weights: Arrays, rng: &mut SmallRng) -> Arrays {
 #[test]
 fn a_damaged_state_dict_gives_an_error_or_a_model_that_runs() {
     let run = |file: &NamedTempFile| {
-        let model = Model::open(file)?;
+        let model = Import::new().batch_first(false).open(file)?;
         let size = |dim: &Dim| if let Dim::Fixed(size) = *dim { size } else { 2 };
         let input = Array::zeros(model.inputs()[0].dims.iter().map(size).collect::<Vec<_>>());
         let mut runner = model.load(&Device::cpu(), &Options::new().threads(1))?;
@@ -219,7 +260,7 @@ fn a_damaged_state_dict_gives_an_error_or_a_model_that_runs() {
         let weights = stack.random_weights(1).unwrap();
         let original = written("model", &weights);
         for _ in 0..300 {
-            let bytes = mutate(&original, 70 * weights.len(), &mut rng);
+            let bytes = mutate(&original, 70 * (weights.len() + 1), &mut rng);
             let tensors =
                 safetensors::serialize(views(&mutate_tensors(weights.clone(), &mut rng)), None).unwrap();
             accepted += [bytes, tensors].iter().filter(|bytes| open(bytes, run).is_ok()).count();

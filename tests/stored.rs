@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use wavefold::models::{Direction, Kind, Stack};
 use wavefold::{
-    Array, Arrays, Device, Gradient, List, Model, Optimizer, Options, Precision, Tensor, Trainer, dims,
-    read_arrays, write_arrays,
+    Array, Arrays, Device, Gradient, Import, List, Model, Optimizer, Options, Precision, Tensor, Trainer,
+    dims, read_arrays, write_arrays,
 };
 
 const GRAPHS: [&str; 4] = ["heads", "recurrent", "scan", "windows"];
@@ -61,6 +61,17 @@ fn weights_keep_their_names_and_layouts() {
     assert_eq!(model(2).with_state_dict(&dict).unwrap().weights(), weights);
     for name in GRAPHS {
         assert_eq!(graph(name).weights(), read_arrays(stored(&format!("onnx-{name}"))).unwrap(), "{name}");
+    }
+}
+
+#[test]
+fn a_stack_opens_from_a_state_dict_without_metadata() {
+    let dict = read_arrays(stored("state-dict")).unwrap();
+    for module in ["lower", "upper"] {
+        let own =
+            dict.iter().filter(|(key, _)| key.starts_with(module)).map(|(key, array)| (key, array.clone()));
+        let opened = Import::new().module(module).open(stored("state-dict")).unwrap();
+        assert_eq!(opened.state_dict().unwrap(), own.collect());
     }
 }
 

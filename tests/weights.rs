@@ -5,7 +5,10 @@ mod common;
 use common::both::run;
 use common::suites;
 use wavefold::models::{Direction, Kind, Layers, Stack};
-use wavefold::{Array, Arrays, Device, IntTensor, List, Model, Options, Tensor, dims, write_arrays};
+use wavefold::{
+    Array, Arrays, Device, Gradient, Import, IntTensor, List, Model, Optimizer, Options, Tensor, Trainer,
+    dims, write_arrays,
+};
 
 type Batch = List<List<Tensor>>;
 
@@ -13,10 +16,10 @@ fn renamed(arrays: &Arrays, rename: impl Fn(&str) -> String) -> Arrays {
     arrays.iter().map(|(name, array)| (rename(name), array.clone())).collect()
 }
 
-fn reopened(dict: &Arrays) -> Model {
+fn reopened(dict: &Arrays, import: Import) -> wavefold::Result<Model> {
     let file = tempfile::NamedTempFile::new().unwrap();
     write_arrays(&file, dict).unwrap();
-    Model::open(&file).unwrap()
+    import.batch_first(false).open(&file)
 }
 
 #[test]
@@ -50,7 +53,7 @@ fn an_opened_state_dict_keeps_the_keys_of_its_file() {
         without_biases(weights(Stack::new(Kind::Gru, 4, 3))),
         without_biases(weights(both_ways)),
     ] {
-        let model = reopened(&dict);
+        let model = reopened(&dict, Import::new()).unwrap();
         assert_eq!(model.state_dict().unwrap(), dict);
         run(&model, &Arrays::from([("input", Array::from_fn([3, 2, 4], |at| (at as f32).sin()))])).unwrap();
     }
@@ -109,7 +112,7 @@ fn a_stack_inside_a_model_computes_and_saves_as_it_does_alone() {
 
         let mut dict = model.state_dict().unwrap();
         assert_eq!(with_head(&stack, &dict).weights(), model.weights());
-        assert_eq!(reopened(&dict).weights(), alone.weights());
+        assert_eq!(reopened(&dict, Import::new().module("rnn")).unwrap().weights(), alone.weights());
         assert_eq!(dict.remove("head").as_ref(), model.weights().get("head"));
         assert_eq!(dict, renamed(&weights, |name| format!("rnn.{name}")));
     }
@@ -132,4 +135,46 @@ fn layers_that_are_misused_name_the_cause_and_the_line() {
     refused(stack.clone().ragged(), 4, |layers, _| layers, "a ragged stack needs `lengths`");
     refused(Stack::new(Kind::Lstm, 4, 3), 4, |layers, _| layers, "missing weight `weight_ih_l2`");
     refused(stack.dropout(1.5), 4, |layers, _| layers, "the probability of dropout");
+}
+
+#[test]
+fn weights_and_a_state_dict_do_not_pass_for_each_other() {
+    // Both have the same names and shapes here, and differ in that the matrices are transposed.
+    let stack = Stack::new(Kind::RnnTanh, 4, 1).direction(Direction::Bidirectional);
+    let model = stack.model(&stack.random_weights(1).unwrap()).unwrap();
+    let (weights, dict) = (model.weights(), model.state_dict().unwrap());
+    for refused in [reopened(&weights, Import::new()), model.with_state_dict(&weights), stack.model(&weights)]
+    {
+        assert!(
+            refused.unwrap_err().to_string().contains("a model's `weights()`, whose matrices are transposed")
+        );
+    }
+    for error in [model.with_weights(&dict).unwrap_err(), model.to_state_dict(&dict).unwrap_err()] {
+        assert!(error.to_string().contains("is of a state dict"), "{error}");
+    }
+}
+
+#[test]
+fn a_trained_stack_keeps_its_cell_and_direction() {
+    let stack = |kind| Stack::new(kind, 4, 2).direction(Direction::Backward);
+    let trainer = |stack: Stack| {
+        let model = Model::trace(|io| {
+            let batch = io.input("input", dims!["batch", "length", 4]);
+            let (_, outputs) = stack.layers(io, "rnn", &stack.random_weights(1).unwrap()).run(batch);
+            io.output("loss", outputs.first().first().row_sum());
+        });
+        let (loss, sgd) = (Gradient::of_loss("loss"), Optimizer::sgd(0.1));
+        Trainer::new(&model.unwrap(), &loss, &sgd, &Device::cpu(), &Options::new()).unwrap()
+    };
+    let (relu, file) = (stack(Kind::RnnRelu), tempfile::NamedTempFile::new().unwrap());
+    let (trained, inputs) = (trainer(relu.clone()), relu.random_inputs(2, 3, 0).unwrap());
+    let alone = reopened(&trained.model().unwrap().state_dict().unwrap(), Import::new()).unwrap();
+    let wanted = relu.model(&relu.random_weights(1).unwrap()).unwrap().interpret(&inputs).unwrap();
+    assert_eq!(alone.interpret(&inputs).unwrap(), wanted);
+
+    trained.save(&file).unwrap();
+    trainer(relu).resume(&file).unwrap();
+    let error = trainer(stack(Kind::RnnTanh)).resume(&file).unwrap_err();
+    assert!(error.to_string().contains("its `rnn.cell` is `rnn-relu`"), "{error}");
+    assert!(Model::open(&file).unwrap_err().to_string().contains("this is a trainer's file"));
 }

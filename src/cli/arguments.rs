@@ -2,14 +2,14 @@
 
 use std::ffi::OsString;
 use std::fmt::Display;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{ArgGroup, Args, Parser, ValueEnum};
-use wavefold::internal::DeviceChoice;
+use clap::{Args, Parser, ValueEnum};
+use wavefold::internal::{self, DeviceChoice, Imported, bad_argument};
 use wavefold::models::Kind;
-use wavefold::{Error, Import, Nonlinearity, Options, Precision, Stage, Strategy};
+use wavefold::{Arrays, Error, Import, Nonlinearity, Options, Precision, Stage, Strategy};
 use wavefold_ir::join;
 
 /// Compiles recurrent networks to fused GPU kernels, and runs them.
@@ -54,7 +54,6 @@ pub struct Inputs {
 
 /// A model, its inputs and where to run it.
 #[derive(Args)]
-#[command(group(ArgGroup::new("given").args(["inputs", "input"]).required(true).multiple(true)))]
 pub struct Call {
     /// An ONNX graph, or a safetensors state dict with a torch.nn.LSTM, GRU, RNN or one of their cells
     pub model: PathBuf,
@@ -117,22 +116,39 @@ pub struct Compilation {
     /// Do without thread block clusters, as GPUs before Hopper must
     #[arg(long)]
     no_clusters: bool,
-    /// The prefix of the module's keys, if a state dict holds several recurrent modules
+    /// The prefix of the recurrent module's keys, if a state dict also holds other tensors
     #[arg(long, value_name = "PREFIX")]
-    pub module: Option<String>,
+    module: Option<String>,
     /// A state dict's input and output are [batch, length, width]
     #[arg(long)]
     batch_first: bool,
-    /// The activation of a torch.nn.RNN, which its state dict does not record [default: tanh]
+    /// A state dict's input and output are [length, batch, width]
+    #[arg(long, conflicts_with = "batch_first")]
+    length_first: bool,
+    /// The activation of a torch.nn.RNN, which its state dict does not record
     #[arg(long, value_parser = one_of(Nonlinearity::ALL))]
-    pub nonlinearity: Option<Nonlinearity>,
+    nonlinearity: Option<Nonlinearity>,
 }
 
 impl Compilation {
     pub fn import(&self) -> Import {
-        let import = Import::new().batch_first(self.batch_first);
+        let batch_first = (self.batch_first || self.length_first).then_some(self.batch_first);
+        let import = batch_first.into_iter().fold(Import::new(), Import::batch_first);
         let import = self.module.iter().fold(import, Import::module);
         self.nonlinearity.into_iter().fold(import, Import::nonlinearity)
+    }
+
+    /// Reads a model's file, for a call with these inputs.
+    pub fn open(&self, path: &Path, inputs: &Arrays) -> wavefold::Result<Imported> {
+        let imported = internal::import(&self.import().inputs_like(inputs), path)?;
+        // The library lets `batch_first(false)` pass, but the flag would seem to rearrange the graph's axes.
+        if self.length_first && imported.hidden_size_and_depth.is_none() {
+            return Err(bad_argument(format!(
+                "{}: --length-first applies only to state dicts, and this is an ONNX graph",
+                path.display()
+            )));
+        }
+        Ok(imported)
     }
 
     pub fn options(&self) -> Options {

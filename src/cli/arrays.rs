@@ -14,17 +14,7 @@ impl Inputs {
     pub fn read(&self) -> Result<Arrays> {
         let mut inputs = self.inputs.as_ref().map(read_arrays).transpose()?.unwrap_or_default();
         for (name, path) in &self.input {
-            // A file of several arrays gives the one of that name.
-            let mut arrays = read_arrays(path)?;
-            let only = arrays.iter().next().filter(|_| arrays.len() == 1).map(|(_, array)| array.clone());
-            let array = arrays.remove(name).or(only).ok_or_else(|| {
-                let names = join(arrays.iter().map(|(name, _)| format!("`{name}`")), ", ");
-                bad_argument(format!(
-                    "{}: expected one array, or one named `{name}`, but it holds [{names}]",
-                    path.display()
-                ))
-            })?;
-            if inputs.insert(name, array).is_some() {
+            if inputs.insert(name, internal::read_one(path, Some(name))?).is_some() {
                 return Err(bad_argument(format!("input `{name}` is given twice")));
             }
         }
@@ -41,6 +31,17 @@ impl Inputs {
                 "a .npy file does not say which input it is; use `--input NAME={}` with one of `{}`",
                 path.display(),
                 join(names, "`, `")
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Says how to give inputs, if the model needs some and the command names none.
+    pub fn check_given(&self, model: &Model) -> Result<()> {
+        match model.inputs().into_iter().find(|port| !port.is_optional) {
+            Some(port) if self.files().next().is_none() => Err(bad_argument(format!(
+                "the model takes `{port}`; give it with `--input {}=FILE`, or all inputs with `--inputs FILE`",
+                port.name
             ))),
             _ => Ok(()),
         }
@@ -108,7 +109,7 @@ pub fn write(destinations: &[Destination], outputs: &Arrays) -> Result<()> {
     let chosen = |Destination { name, path }: &Destination| {
         let is_chosen = |(other, _): &(&str, _)| name.as_ref().is_none_or(|name| name == other);
         let arrays = outputs.iter().filter(is_chosen).map(|(name, array)| (name, array.clone())).collect();
-        internal::Pending::of_arrays(path, &arrays)
+        internal::stage_arrays(path, &arrays)
     };
     let pending = destinations.iter().map(chosen).collect::<Result<Vec<_>>>()?;
     pending.into_iter().try_for_each(internal::Pending::commit)

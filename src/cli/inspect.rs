@@ -13,8 +13,9 @@ pub fn inspect(arguments: &Inspect) -> Result<String> {
     arguments.inputs.check_named(&model)?;
     let Some(stage) = arguments.stage else {
         let list = |ports: Vec<Port>| -> String { ports.iter().map(|port| format!("  {port}\n")).collect() };
+        let needs: String = internal::doubts(&model).map(|doubt| format!("note: {doubt}\n")).collect();
         return Ok(format!(
-            "{}\ninputs\n{}outputs\n{}",
+            "{}\ninputs\n{}outputs\n{}{needs}",
             model.name(),
             list(model.inputs()),
             list(model.outputs())
@@ -34,7 +35,8 @@ fn open(Inspect { model: path, shape, compilation, .. }: &Inspect, inputs: &Arra
     match path.to_string_lossy().parse::<Kind>() {
         Ok(kind) if !path.is_file() && compilation.import() != Default::default() => {
             Err(bad_argument(format!(
-                "`{kind}` is a library cell, and --module, --batch-first and --nonlinearity apply only to state dicts"
+                "`{kind}` is a library cell, and --module, --batch-first, --length-first and --nonlinearity \
+                 apply only to state dicts"
             )))
         }
         Ok(kind) if !path.is_file() => {
@@ -47,7 +49,7 @@ fn open(Inspect { model: path, shape, compilation, .. }: &Inspect, inputs: &Arra
             Err(bad_argument(format!("`{path}` is neither a file nor a library cell ({cells})")))
         }
         _ => {
-            let imported = internal::import(&compilation.import().inputs_like(inputs), path)?;
+            let imported = compilation.open(path, inputs)?;
             // A shape that contradicts the file would otherwise be ignored in silence.
             match shape.map(|shape| (shape, imported.hidden_size_and_depth)) {
                 Some((_, None)) => {

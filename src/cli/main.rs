@@ -10,8 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
-use wavefold::internal::{self, Imported, Pending, Subject};
-use wavefold::models::Kind;
+use wavefold::internal::{Imported, Pending, Subject};
 use wavefold::{Arrays, Device, Import, Model, Options, Result, Runner, Strategy};
 
 use self::arguments::{Call, Command};
@@ -67,7 +66,6 @@ struct Opened<'a> {
     options: Options,
     model: Model,
     external_files: Vec<PathBuf>,
-    ignored_tensors: Vec<String>,
     inputs: Arrays,
 }
 
@@ -76,9 +74,10 @@ impl<'a> Opened<'a> {
         let inputs = call.inputs.read()?;
         let import = call.compilation.import().inputs_like(&inputs);
         let options = call.compilation.options().threads(call.threads);
-        let Imported { model, external_files, ignored_tensors, .. } = internal::import(&import, &call.model)?;
+        let Imported { model, external_files, .. } = call.compilation.open(&call.model, &inputs)?;
+        call.inputs.check_given(&model)?;
         call.inputs.check_named(&model)?;
-        Ok(Self { call, model, external_files, ignored_tensors, import, options, inputs })
+        Ok(Self { call, model, external_files, import, options, inputs })
     }
 
     fn check_writes<'b>(&'b self, written: impl Iterator<Item = &'b Path>) -> Result<()> {
@@ -102,22 +101,6 @@ impl<'a> Opened<'a> {
         }
         if !device.is_gpu() && asked.strategy != Strategy::Auto {
             tell("note", "--strategy has no effect on the CPU");
-        }
-        if asked.nonlinearity.is_none() && self.model.name() == Kind::RnnTanh.to_string() {
-            tell(
-                "note",
-                "a state dict does not record an RNN's activation; using tanh, as `--nonlinearity` is not given",
-            );
-        }
-        if let (Some(first), None) = (self.ignored_tensors.first(), &asked.module) {
-            let count = self.ignored_tensors.len();
-            tell(
-                "note",
-                &format!(
-                    "running the recurrent module alone, without the file's other tensors ({count}, such as `{first}`); \
-                     export the model to ONNX to run all of it"
-                ),
-            );
         }
         if self.call.tune {
             let tuning = runner.tune(&self.inputs, |progress| tell("tuning", &progress.to_string()))?;

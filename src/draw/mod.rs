@@ -37,6 +37,7 @@ impl Model {
     /// # Ok::<(), wavefold::Error>(())
     /// ```
     pub fn draw(&self, stage: Stage, format: PictureFormat, scenario: &Scenario) -> Result<String> {
+        self.doubts().check_cell()?;
         match (stage, format) {
             (Stage::Schedule, PictureFormat::Svg) => {
                 Ok(space::draw(self.name(), self.schedule(), &self.sizes_in(scenario)?))

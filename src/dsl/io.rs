@@ -6,6 +6,7 @@ use wavefold_ir::{Extent, Shape, Type, Verify};
 use super::Dense;
 use super::recorder::{Checked, Handle, Recorder, Recording, TraceId, record, refuse, with_recorder};
 use super::value::handles;
+use crate::array::Metadata;
 use crate::model::{Keys, Source};
 use crate::{Array, Result};
 
@@ -98,6 +99,14 @@ impl Io {
         });
     }
 
+    /// Notes what a state dict records beside the weights.
+    pub(crate) fn keep_metadata(&self, metadata: Metadata) {
+        record(|recorder| {
+            recorder.metadata.extend(metadata);
+            Ok(())
+        });
+    }
+
     #[track_caller]
     fn hold<T: Dense>(&self, name: &str, array: &Array, source: fn(Array) -> Source) -> T {
         let dims: Vec<_> = array.shape().iter().copied().map(Dim::Fixed).collect();
@@ -184,8 +193,8 @@ fn input_type(program: &mut Program, name: &str, dims: &[Dim], levels: usize) ->
 /// Records `define` as a verified program, with the source of each of its inputs.
 #[track_caller]
 pub(crate) fn trace(define: impl FnOnce(&Io)) -> Result<Recording> {
-    let (program, sources, keys) = with_recorder(|id| define(&Io(id)), check_complete)?;
-    Ok((program.verified_after("trace"), sources, keys))
+    let recording = with_recorder(|id| define(&Io(id)), check_complete)?;
+    Ok(Recording { program: recording.program.verified_after("trace"), ..recording })
 }
 
 fn check_complete(recorder: &mut Recorder) -> Checked<()> {

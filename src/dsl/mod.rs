@@ -24,6 +24,6 @@ pub use io::{Dim, Io};
 pub use list::List;
 pub use ragged::Ragged;
 pub use recorder::Handle;
-pub(crate) use recorder::complain;
+pub(crate) use recorder::{Recording, complain};
 pub use tensor::Tensor;
 pub use value::{Dense, Value};

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use wavefold_ir::program::{InputId, Label, Program, Statement, Value, ValueId};
 use wavefold_ir::{Arena, Type, join};
 
-use crate::array::element_count;
+use crate::array::{Metadata, element_count};
 use crate::model::{Keys, Source};
 use crate::{Error, Result};
 
@@ -59,6 +59,7 @@ pub(super) struct Recorder {
     pub program: Program,
     pub sources: Arena<InputId, Source>,
     pub keys: Vec<Keys>,
+    pub metadata: Metadata,
     /// The input that seeds come from, and how many have.
     pub seeds: Option<(Handle, i32)>,
     /// The masks of the enclosing loops over ragged lists. Where one is false, the body runs on padding.
@@ -74,8 +75,15 @@ pub(super) struct Recorder {
     error: Option<Error>,
 }
 
-/// A program, the source of each of its inputs, and the keys of the weights that a state dict holds otherwise.
-pub(super) type Recording = (Program, Arena<InputId, Source>, Vec<Keys>);
+/// A finished trace.
+pub(crate) struct Recording {
+    pub program: Program,
+    pub sources: Arena<InputId, Source>,
+    /// Those of the weights that a state dict holds otherwise than the model does.
+    pub keys: Vec<Keys>,
+    /// What that state dict records beside them.
+    pub metadata: Metadata,
+}
 
 /// Runs `define` with a new recorder, then a last `check`, and returns what was recorded.
 #[track_caller]
@@ -99,7 +107,8 @@ pub(super) fn with_recorder(
     record(check);
     let mut recorder = ACTIVE.with_borrow_mut(Vec::pop).expect("pushed above");
     recorder.program.body = recorder.scopes.swap_remove(0).body;
-    recorder.error.map_or(Ok((recorder.program, recorder.sources, recorder.keys)), Err)
+    let Recorder { program, sources, keys, metadata, error, .. } = recorder;
+    error.map_or(Ok(Recording { program, sources, keys, metadata }), Err)
 }
 
 /// Records one operation at the caller's line. `None` if it or an earlier one failed, or no trace is active.
@@ -155,6 +164,7 @@ impl Recorder {
             program: Program::default(),
             sources: Arena::default(),
             keys: Vec::new(),
+            metadata: Metadata::new(),
             seeds: None,
             guards: Vec::new(),
             scopes: vec![Scope { line, body: Vec::new(), values: Vec::new() }],

@@ -14,8 +14,11 @@ use std::path::Path;
 pub(crate) use self::content::Content;
 pub use self::pending::Pending;
 pub(crate) use self::tensors::Tensors;
-use crate::error::quoted;
+use crate::error::{quoted, quoted_briefly};
 use crate::{Array, Arrays, Error, Result};
+
+/// The tensor that marks a trainer's file, and holds the version of its format.
+pub(crate) const TRAINER_VERSION_KEY: &str = "wavefold_trainer_version";
 
 /// The most that is read of one file, and that its NumPy arrays may take as `f32`.
 const MAX_BYTES: u64 = 16 << 30;
@@ -31,10 +34,24 @@ const OTHER_FORMATS: [&str; 15] = [
 /// Floats of any width are rounded to `f32`. Booleans become 0 and 1, and integers must be within ±2^24, where they
 /// stay exact.
 pub fn read_arrays(path: impl AsRef<Path>) -> Result<Arrays> {
-    let path = path.as_ref();
+    read_chosen(path.as_ref(), Choice::All)
+}
+
+/// Reads a `.npy` file, or any other that [`read_arrays`] finds exactly one array in.
+pub fn read_array(path: impl AsRef<Path>) -> Result<Array> {
+    read_one(path.as_ref(), None)
+}
+
+/// A file's array of this name, or else its only one. No other is decoded.
+pub fn read_one(path: &Path, name: Option<&str>) -> Result<Array> {
+    let arrays = read_chosen(path, Choice::One(name))?;
+    Ok(arrays.iter().next().expect("one was chosen").1.clone())
+}
+
+fn read_chosen(path: &Path, choice: Choice) -> Result<Arrays> {
     let arrays = read(path).and_then(|(content, bytes)| match content {
-        Content::Safetensors => Tensors::parse(&bytes)?.arrays(),
-        Content::Npz => npz::decode(&bytes),
+        Content::Safetensors => Tensors::parse(&bytes)?.arrays(choice),
+        Content::Npz => npz::decode(&bytes, choice),
         Content::Npy => {
             let name = path.file_stem().unwrap_or_default().to_string_lossy();
             Ok(Arrays::from([(name, npy::decode(&bytes[..], &mut { MAX_BYTES })?)]))
@@ -46,46 +63,89 @@ pub fn read_arrays(path: impl AsRef<Path>) -> Result<Arrays> {
     arrays.map_err(|problem| Error::file(path, problem))
 }
 
-/// Reads a `.npy` file, or any other that [`read_arrays`] finds exactly one array in.
-pub fn read_array(path: impl AsRef<Path>) -> Result<Array> {
-    let arrays = read_arrays(&path)?;
-    only(&arrays)
-        .cloned()
-        .map_err(|found| Error::file(path.as_ref(), format!("expected one array, but {found}")))
+/// Which of a file's arrays to decode.
+#[derive(Clone, Copy)]
+enum Choice<'a> {
+    All,
+    /// That of this name, or else the only one.
+    One(Option<&'a str>),
+}
+
+impl Choice<'_> {
+    fn among<T>(self, mut entries: Vec<T>, name_of: impl Fn(&T) -> &str) -> Result<Vec<T>, String> {
+        let Self::One(wanted) = self else { return Ok(entries) };
+        let named = entries.iter().position(|entry| Some(name_of(entry)) == wanted);
+        if let Some(position) = named.or((entries.len() == 1).then_some(0)) {
+            return Ok(vec![entries.swap_remove(position)]);
+        }
+        let other = wanted.map(|name| format!(", or one named `{name}`")).unwrap_or_default();
+        let names =
+            if entries.is_empty() { "none".into() } else { quoted_briefly(entries.iter().map(name_of)) };
+        Err(format!("expected one array{other}, but it holds {names}"))
+    }
 }
 
 /// Writes arrays as f32: in NumPy's format if the path ends in `.npz`, or in `.npy` and there is one array, and
 /// otherwise as safetensors. A name that promises another format, such as `.csv` or `.pt`, is refused.
 /// The file appears whole or not at all.
 pub fn write_arrays(path: impl AsRef<Path>, arrays: &Arrays) -> Result<()> {
-    Pending::of_arrays(path.as_ref(), arrays)?.commit()
+    stage_arrays(path.as_ref(), arrays)?.commit()
 }
 
-/// The same as safetensors, whatever the name.
-pub(crate) fn write_safetensors(path: &Path, arrays: &Arrays) -> Result<()> {
-    Pending::new(path, tensors::encode(arrays).map_err(|problem| Error::file(path, problem))?)?.commit()
-}
-
-fn encode(path: &Path, arrays: &Arrays) -> Result<Vec<u8>, String> {
-    match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
-        Some("npz") => npz::encode(arrays),
-        Some("npy") => only(arrays)
-            .map_err(|found| {
-                format!("a .npy file holds one array, but {found}; choose one, or write a .npz file")
-            })
-            .and_then(npy::encode),
+/// The same, until the file is committed.
+pub fn stage_arrays(path: &Path, arrays: &Arrays) -> Result<Pending> {
+    let format = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+        Some("npz") => Format::Npz,
+        Some("npy") => Format::Npy,
         Some(other) if OTHER_FORMATS.contains(&other) => {
-            Err(format!("wavefold does not write .{other} files; choose .safetensors, .npz or .npy"))
+            let problem =
+                format!("wavefold does not write .{other} files; choose .safetensors, .npz or .npy");
+            return Err(Error::file(path, problem));
         }
-        _ => tensors::encode(arrays),
-    }
+        _ => Format::Safetensors,
+    };
+    format.stage(path, arrays)
 }
 
-fn only(arrays: &Arrays) -> Result<&Array, String> {
-    match arrays.iter().collect::<Vec<_>>()[..] {
-        [(_, array)] => Ok(array),
-        [] => Err("there are none".into()),
-        ref all => Err(format!("there are {}", quoted(all.iter().map(|(name, _)| name)))),
+/// Writes safetensors, whatever the name.
+pub(crate) fn write_safetensors(path: &Path, arrays: &Arrays) -> Result<()> {
+    Format::Safetensors.stage(path, arrays)?.commit()
+}
+
+/// A format that can be written.
+#[derive(Clone, Copy)]
+enum Format {
+    Safetensors,
+    Npy,
+    Npz,
+}
+
+impl Format {
+    fn stage(self, path: &Path, arrays: &Arrays) -> Result<Pending> {
+        self.check(arrays).map_err(|problem| Error::file(path, problem))?;
+        // The clone shares the numbers.
+        let arrays = arrays.clone();
+        let content = move |mut file: &File| match self {
+            Self::Safetensors => tensors::write(&arrays, &mut file),
+            Self::Npy => arrays.iter().try_for_each(|(_, array)| npy::write(array, &mut file)),
+            Self::Npz => npz::write(&arrays, file),
+        };
+        Pending::written_by(path, Box::new(content))
+    }
+
+    /// Refuses what the format cannot hold, before a pipe has been given any of it.
+    fn check(self, arrays: &Arrays) -> Result<(), String> {
+        match self {
+            Self::Safetensors => tensors::check(arrays),
+            Self::Npy if arrays.len() != 1 => {
+                let names = quoted_briefly(arrays.iter().map(|(name, _)| name));
+                let found = if names.is_empty() { "none" } else { &names };
+                Err(format!(
+                    "a .npy file holds one array, but there are {found}; choose one, or write a .npz file"
+                ))
+            }
+            Self::Npy | Self::Npz => arrays.iter().try_for_each(|(_, array)| check_rank(array.shape().len())),
+        }
     }
 }
 

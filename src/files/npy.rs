@@ -1,8 +1,8 @@
 //! NumPy's `.npy` format: a Python dict that describes one array, and then its numbers.
 
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 
-use super::numbers::Number;
+use super::numbers::{self, Number};
 use super::{MAX_BYTES, check_rank};
 use crate::Array;
 use crate::array::{element_count, reserve};
@@ -134,13 +134,12 @@ fn row_major(data: &[f32], shape: &[usize]) -> Result<Vec<f32>, String> {
     Ok(rows)
 }
 
-pub(super) fn encode(array: &Array) -> Result<Vec<u8>, String> {
-    check_rank(array.shape().len())?;
+pub(super) fn write(array: &Array, file: &mut impl Write) -> io::Result<()> {
     let lengths: String = array.shape().iter().map(|length| format!("{length}, ")).collect();
     let header = format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({lengths}), }}");
     let before = MAGIC.len() + 4;
     let length = (before + header.len() + 1).next_multiple_of(ALIGNMENT) - before;
     let header = format!("{header:0$}\n", length - 1);
-    Ok([&MAGIC[..], &[1, 0], &(length as u16).to_le_bytes(), header.as_bytes(), &array.to_le_bytes()]
-        .concat())
+    file.write_all(&[&MAGIC[..], &[1, 0], &(length as u16).to_le_bytes(), header.as_bytes()].concat())?;
+    numbers::write(array.data(), file)
 }

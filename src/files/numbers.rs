@@ -1,5 +1,7 @@
 //! Stored numbers as `f32`: rounded if they are floats, and exact or refused if they are integers.
 
+use std::io::{self, Write};
+
 use half::{bf16, f16};
 
 use crate::array::{from_f64, from_integer, reserve};
@@ -59,4 +61,12 @@ impl Number {
         }
         Ok(numbers)
     }
+}
+
+/// Writes little-endian `f32`s a piece at a time, so that no array is ever copied whole.
+pub(super) fn write(numbers: &[f32], file: &mut impl Write) -> io::Result<()> {
+    numbers.chunks(1 << 16).try_for_each(|piece| {
+        let bytes: Vec<_> = piece.iter().map(|number| number.to_le_bytes()).collect();
+        file.write_all(bytes.as_flattened())
+    })
 }

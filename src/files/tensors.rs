@@ -1,19 +1,28 @@
 //! The safetensors format.
 
-use safetensors::tensor::TensorView;
+use std::collections::HashMap;
+use std::io::{self, Write};
+
+use safetensors::tensor::{Metadata as Header, TensorInfo};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
-use super::numbers::Number;
-use super::{check_count, check_rank};
+use super::numbers::{self, Number};
+use super::{Choice, check_count, check_rank};
+use crate::array::Metadata;
 use crate::{Array, Arrays};
 
 /// The key that the format keeps for itself.
 const METADATA_KEY: &str = "__metadata__";
+/// wavefold's entry under that key: a JSON object of strings. Several entries would be written in a random order.
+const OWN_ENTRY: &str = "wavefold";
 /// Room for about 150 000 tensors.
 const MAX_HEADER_BYTES: u64 = 16 << 20;
 
 /// The tensors of a safetensors file, not yet decoded.
-pub(crate) struct Tensors<'a>(SafeTensors<'a>);
+pub(crate) struct Tensors<'a> {
+    file: SafeTensors<'a>,
+    pub metadata: Metadata,
+}
 
 impl<'a> Tensors<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, String> {
@@ -24,16 +33,21 @@ impl<'a> Tensors<'a> {
                 "its header of {header} bytes is corrupt, or beyond the limit of {limit} MiB"
             ));
         }
-        let file = SafeTensors::deserialize(bytes);
-        file.map(Self).map_err(|error| format!("the safetensors file is truncated or corrupt ({error})"))
+        let corrupt =
+            |error: SafeTensorError| format!("the safetensors file is truncated or corrupt ({error})");
+        let (_, header) = SafeTensors::read_metadata(bytes).map_err(corrupt)?;
+        let own = header.metadata().as_ref().and_then(|entries| entries.get(OWN_ENTRY));
+        let metadata = serde_json::from_str(own.map_or("{}", String::as_str))
+            .map_err(|error| format!("its `{OWN_ENTRY}` metadata is corrupt ({error})"))?;
+        Ok(Self { file: SafeTensors::deserialize(bytes).map_err(corrupt)?, metadata })
     }
 
     pub fn names(&self) -> Vec<&str> {
-        self.0.names()
+        self.file.names()
     }
 
     pub fn shape(&self, name: &str) -> Option<Vec<usize>> {
-        self.0.tensor(name).ok().map(|tensor| tensor.shape().into())
+        self.file.tensor(name).ok().map(|tensor| tensor.shape().into())
     }
 
     /// A tensor that must not be stored as integers, which would be quantised and mean nothing without a scale.
@@ -41,17 +55,19 @@ impl<'a> Tensors<'a> {
         self.decode(name, Number::is_float, "a weight must be F16, BF16, F32 or F64")
     }
 
-    /// Every tensor, in order of name.
-    pub fn arrays(&self) -> Result<Arrays, String> {
+    /// The chosen tensors, in order of name.
+    pub(super) fn arrays(&self, choice: Choice) -> Result<Arrays, String> {
         let mut names = self.names();
-        check_count(names.len())?;
         names.sort_unstable();
+        let names = choice.among(names, |name| name)?;
+        check_count(names.len())?;
         let rule = "only F16, BF16, F32, F64, integers and booleans are read";
-        names.into_iter().map(|name| Ok((name, self.decode(name, |_| true, rule)?))).collect()
+        let arrays = names.into_iter().map(|name| Ok((name, self.decode(name, |_| true, rule)?)));
+        Ok(arrays.collect::<Result<Arrays, String>>()?.with_metadata(self.metadata.clone()))
     }
 
     fn decode(&self, name: &str, accepts: fn(Number) -> bool, rule: &str) -> Result<Array, String> {
-        let tensor = self.0.tensor(name).map_err(|error| error.to_string())?;
+        let tensor = self.file.tensor(name).map_err(|error| error.to_string())?;
         let Some(number) = number(tensor.dtype()).filter(|&number| accepts(number)) else {
             return Err(format!("tensor `{name}` is stored as {}; {rule}", tensor.dtype()));
         };
@@ -74,14 +90,31 @@ fn number(dtype: Dtype) -> Option<Number> {
     })
 }
 
-pub(super) fn encode(arrays: &Arrays) -> Result<Vec<u8>, String> {
-    if arrays.get(METADATA_KEY).is_some() {
-        return Err(format!("safetensors does not allow a tensor named `{METADATA_KEY}`"));
+/// Refuses what the format cannot hold.
+pub(super) fn check(arrays: &Arrays) -> Result<(), String> {
+    match arrays.get(METADATA_KEY) {
+        Some(_) => Err(format!("safetensors does not allow a tensor named `{METADATA_KEY}`")),
+        None => Ok(()),
     }
-    let data: Vec<_> = arrays.iter().map(|(_, array)| array.to_le_bytes()).collect();
-    let views = arrays.iter().zip(&data).map(|((name, array), bytes)| {
-        Ok((name, TensorView::new(Dtype::F32, array.shape().to_vec(), bytes)?))
+}
+
+/// The crate's own writers want each tensor as bytes, and either a path or room for the whole file.
+pub(super) fn write(arrays: &Arrays, file: &mut impl Write) -> io::Result<()> {
+    let mut end = 0;
+    let tensors = arrays.iter().map(|(name, array)| {
+        let start = end;
+        end += size_of_val(array.data());
+        (
+            name.into(),
+            TensorInfo { dtype: Dtype::F32, shape: array.shape().into(), data_offsets: (start, end) },
+        )
     });
-    let views: Result<Vec<_>, SafeTensorError> = views.collect();
-    views.and_then(|views| safetensors::serialize(views, None)).map_err(|error| error.to_string())
+    let own = serde_json::to_string(&arrays.metadata)?;
+    let entries = (!arrays.metadata.is_empty()).then(|| HashMap::from([(OWN_ENTRY.into(), own)]));
+    let mut header = serde_json::to_vec(&Header::new(entries, tensors.collect()).map_err(io::Error::other)?)?;
+    // Readers that map the file expect aligned numbers.
+    header.resize(header.len().next_multiple_of(8), b' ');
+    file.write_all(&(header.len() as u64).to_le_bytes())?;
+    file.write_all(&header)?;
+    arrays.iter().try_for_each(|(_, array)| numbers::write(array.data(), file))
 }

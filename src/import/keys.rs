@@ -2,12 +2,30 @@
 
 use std::collections::BTreeSet;
 
-use crate::error::quoted;
+use crate::error::quoted_briefly;
 
-const STEMS: [&str; 5] = ["weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh"];
+/// The stems that mark a recurrent module.
+const MATRICES: [&str; 3] = ["weight_ih", "weight_hh", "weight_hr"];
+/// The other stems of PyTorch's cells, and of the library's.
+const OTHER_STEMS: [&str; 15] = [
+    "bias_ih",
+    "bias_hh",
+    "peephole_i",
+    "peephole_f",
+    "peephole_o",
+    "weight_hn",
+    "bias_hn",
+    "gain_ih",
+    "gain_hh",
+    "gain_c",
+    "bias_c",
+    "weight_hi",
+    "weight_hf",
+    "weight_hz",
+    "weight_ho",
+];
 /// What pruning, weight dropout, weight norm and parametrizations add to a name, to store what it is computed from.
 const SOURCES: [&str; 8] = ["_orig", "_mask", "_raw", "_g", "_v", ".original", ".original0", ".original1"];
-const MOST_MODULES_LISTED: usize = 20;
 
 /// The name of a parameter: `{prefix}{stem}`, then `_l{layer}` unless it is a cell's, and perhaps `_reverse`.
 pub(super) struct Key<'a> {
@@ -22,7 +40,8 @@ pub(super) struct Key<'a> {
 
 impl<'a> Key<'a> {
     fn parse(whole: &'a str) -> Option<Self> {
-        let (start, stem) = STEMS.iter().filter_map(|&stem| Some((whole.rfind(stem)?, stem))).max()?;
+        let stems = MATRICES.iter().chain(&OTHER_STEMS);
+        let (start, stem) = stems.filter_map(|&stem| Some((whole.rfind(stem)?, stem))).max()?;
         let (prefix, rest) = (&whole[..start], &whole[start + stem.len()..]);
         let plain = SOURCES.iter().find_map(|suffix| rest.strip_suffix(suffix));
         let prefix = plain.and(prefix.strip_suffix("parametrizations.")).unwrap_or(prefix);
@@ -41,9 +60,9 @@ impl<'a> Key<'a> {
 
 /// The keys of one recurrent module.
 pub(super) struct Module<'a> {
-    prefix: &'a str,
+    pub prefix: &'a str,
     pub keys: Vec<Key<'a>>,
-    is_cell: bool,
+    pub is_cell: bool,
 }
 
 impl<'a> Module<'a> {
@@ -59,6 +78,23 @@ impl<'a> Module<'a> {
             return Err(format!("one module has both a cell's `{cell}` and a layer's `{layer}`"));
         }
         Ok(Self { prefix, is_cell: cell.is_some(), keys })
+    }
+
+    pub fn name(&self) -> &str {
+        module_name(self.prefix)
+    }
+
+    pub fn has_stem(&self, start: &str) -> bool {
+        self.keys.iter().any(|key| key.stem.starts_with(start))
+    }
+
+    /// Whether a tensor of the file is a part of this module, and not of what surrounds it.
+    pub fn contains(&self, tensor: &str) -> bool {
+        let Some(rest) = tensor.strip_prefix(self.prefix) else { return false };
+        // With no dot to enclose the module, only its own pattern of names tells.
+        let layer = rest.trim_end_matches("_reverse").rsplit_once("_l").map(|(_, layer)| layer);
+        let is_of_a_layer = !rest.contains('.') && layer.is_some_and(|layer| layer.parse::<usize>().is_ok());
+        self.prefix.ends_with('.') || is_of_a_layer || self.keys.iter().any(|key| key.whole == tensor)
     }
 
     /// The file's name for a parameter of a stack, such as `weight_ih_l0`.
@@ -81,18 +117,15 @@ impl<'a> Module<'a> {
     }
 }
 
+/// As `--module` takes it.
 fn module_name(prefix: &str) -> &str {
-    prefix.strip_suffix('.').unwrap_or(prefix)
+    if prefix.is_empty() { "\"\"" } else { prefix.strip_suffix('.').unwrap_or(prefix) }
 }
 
 fn choose_prefix<'a>(keys: &[Key<'a>], wanted: Option<&str>) -> Result<&'a str, String> {
-    let weights = keys.iter().filter(|key| key.stem.starts_with("weight"));
+    let weights = keys.iter().filter(|key| MATRICES.contains(&key.stem));
     let prefixes = Vec::from_iter(weights.map(|key| key.prefix).collect::<BTreeSet<_>>());
-    let shown = |prefix: &&'a str| if prefix.is_empty() { "\"\"" } else { module_name(prefix) };
-    let mut names = quoted(prefixes.iter().take(MOST_MODULES_LISTED).map(shown));
-    if prefixes.len() > MOST_MODULES_LISTED {
-        names += &format!(" and {} more", prefixes.len() - MOST_MODULES_LISTED);
-    }
+    let names = quoted_briefly(prefixes.iter().map(|prefix| module_name(prefix)));
     match (&prefixes[..], wanted) {
         ([], _) => {
             Err("found no recurrent module: no tensor has a name like `weight_ih_l0` or `weight_ih`, as \
@@ -101,7 +134,8 @@ fn choose_prefix<'a>(keys: &[Key<'a>], wanted: Option<&str>) -> Result<&'a str, 
         }
         ([only], None) => Ok(only),
         (_, None) => Err(format!(
-            "the file holds several recurrent modules: {names}; choose one with `--module` or `Import::module`"
+            "the file holds several recurrent modules: {names}; choose one with `--module` (`module` in Python and \
+             Rust), or export the model to ONNX to run all of it"
         )),
         (_, Some(wanted)) => {
             let found = prefixes.iter().find(|&&prefix| prefix.strip_suffix('.') == Some(wanted));

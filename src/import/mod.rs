@@ -13,7 +13,10 @@ use crate::error::{Error, Result, choose};
 use crate::files::{self, Content};
 use crate::{Arrays, Model};
 
-/// How to read a model from a file, where the file alone does not say. [`Model::open`] takes the defaults.
+/// How to read a model from a file, where the file alone does not say.
+///
+/// Nothing is guessed: a model whose file leaves something open refuses the calls that would depend on it. An option
+/// that contradicts what the file records is an error.
 ///
 /// ```no_run
 /// use wavefold::{Import, Nonlinearity};
@@ -29,7 +32,7 @@ use crate::{Arrays, Model};
 #[must_use]
 pub struct Import {
     module: Option<String>,
-    batch_first: bool,
+    batch_first: Option<bool>,
     nonlinearity: Option<Nonlinearity>,
     ragged: bool,
     /// The name and shape of each input of an example call.
@@ -42,37 +45,40 @@ pub struct Imported {
     pub model: Model,
     /// The other files that an ONNX graph's weights came from.
     pub external_files: Vec<PathBuf>,
-    /// The tensors of a state dict that are no part of the module, in order of name.
-    pub ignored_tensors: Vec<String>,
     /// Those of a state dict's module.
     pub hidden_size_and_depth: Option<(usize, usize)>,
 }
 
 impl Model {
-    /// Reads an ONNX graph, or a safetensors state dict that holds one `torch.nn.LSTM`, `GRU`, `RNN` or one of their
-    /// cells. The content tells which, whatever the file's name. [`Import`] has the options.
+    /// Reads an ONNX graph, or a safetensors state dict of one `torch.nn.LSTM`, `GRU`, `RNN`, cell or
+    /// [`Stack`](crate::models::Stack). The content tells which, whatever the file's name.
+    ///
+    /// PyTorch's state dicts record neither where the batch is nor an RNN's activation. Such a model lists its inputs
+    /// and weights, but a batched call needs [`Import::batch_first`], and an RNN [`Import::nonlinearity`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Import::new().open(path)
     }
 }
 
 impl Import {
-    /// The defaults, which for a state dict are PyTorch's.
+    /// No options.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Chooses among a state dict's recurrent modules, by the whole prefix of its keys without the last dot.
+    /// Takes one recurrent module from a state dict that also holds other tensors, by the whole prefix of its keys
+    /// without the last dot.
     pub fn module(self, prefix: impl Into<String>) -> Self {
         Self { module: Some(prefix.into()), ..self }
     }
 
-    /// Makes a state dict's `input` and `output` `[batch, length, width]`. States keep their layers first.
+    /// Says whether a state dict's `input` and `output` are `[batch, length, width]` or `[length, batch, width]`.
+    /// States keep their layers first.
     pub fn batch_first(self, batch_first: bool) -> Self {
-        Self { batch_first, ..self }
+        Self { batch_first: Some(batch_first), ..self }
     }
 
-    /// Sets the activation of a `torch.nn.RNN`, which its state dict does not record. It is otherwise tanh.
+    /// Sets the activation of a `torch.nn.RNN`, which its state dict does not record.
     pub fn nonlinearity(self, nonlinearity: Nonlinearity) -> Self {
         Self { nonlinearity: Some(nonlinearity), ..self }
     }
@@ -83,7 +89,7 @@ impl Import {
     }
 
     /// Settles what the file leaves open from the names and shapes of one call's inputs. A state dict becomes ragged
-    /// if they include `lengths`, and has no batch dimension if `input` has none.
+    /// if they include `lengths`, takes resets if they include `reset`, and has no batch dimension if `input` has none.
     pub fn inputs_like(self, inputs: &Arrays) -> Self {
         let example = inputs.iter().map(|(name, array)| (name.into(), array.shape().into())).collect();
         Self { example, ..self }
@@ -96,7 +102,7 @@ impl Import {
 
     pub(crate) fn read(&self, path: &Path) -> Result<Imported> {
         let model = files::read(path).and_then(|(content, bytes)| match content {
-            Content::Safetensors => torch::read(&bytes, self)?.into_imported(),
+            Content::Safetensors => torch::read(&bytes, self),
             Content::Onnx => {
                 self.refuse_state_dict_options()?;
                 onnx::read(bytes, path, &self.example)
@@ -116,7 +122,7 @@ impl Import {
     fn refuse_state_dict_options(&self) -> Result<(), String> {
         let options = [
             ("module", self.module.is_some()),
-            ("batch first", self.batch_first),
+            ("batch first", self.batch_first == Some(true)),
             ("nonlinearity", self.nonlinearity.is_some()),
             ("ragged", self.ragged),
         ];

@@ -1,15 +1,20 @@
 //! A model's weights: as it holds them, and as PyTorch would.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use wavefold_ir::program::InputId;
 
 use super::{Model, Source};
+use crate::array::Metadata;
 use crate::error::quoted;
 use crate::{Array, Arrays, Error, Result};
 
 /// What follows a name to make that of its gradient.
 pub(crate) const GRADIENT_SUFFIX: &str = ".grad";
+
+/// The metadata that marks weights as a model holds them. A square matrix would otherwise pass for a state dict's.
+const TRANSPOSED: &str = "transposed";
 
 /// Where a state dict keeps one weight of a stack, with each matrix transposed.
 #[derive(Clone, Debug)]
@@ -22,6 +27,15 @@ pub(crate) struct Keys {
 }
 
 impl Keys {
+    /// The shape under each key, of a weight of this shape.
+    fn shape_of_part(&self, shape: &[usize]) -> Vec<usize> {
+        let mut shape = shape[usize::from(self.is_stacked)..].to_vec();
+        if let [.., rows, columns] = &mut shape[..] {
+            std::mem::swap(rows, columns);
+        }
+        shape
+    }
+
     fn split(&self, array: &Array) -> impl Iterator<Item = (&str, Array)> {
         let shape = &array.shape()[usize::from(self.is_stacked)..];
         let layers = array.data().chunks(array.data().len() / self.keys.len());
@@ -35,7 +49,9 @@ impl Model {
     /// [`Stack::layers`](crate::models::Stack::layers) describes. To save them, use [`state_dict`](Self::state_dict).
     pub fn weights(&self) -> Arrays {
         let inputs = self.program.inputs.iter();
-        inputs.filter_map(|(id, input)| Some((&input.name, self.parameter(id)?.clone()))).collect()
+        let weights = inputs.filter_map(|(id, input)| Some((&input.name, self.parameter(id)?.clone())));
+        let mark = (!self.keys.is_empty()).then(|| (TRANSPOSED.into(), true.to_string()));
+        Arrays::from_iter(weights).with_metadata(mark.into_iter().collect())
     }
 
     /// The same model with other values for some or all of its [`weights`](Self::weights).
@@ -44,13 +60,15 @@ impl Model {
         for (name, array) in weights.iter() {
             sources[self.find_weight(name, array.shape())?] = Source::Weight(array.clone());
         }
+        self.check_transposed(weights)?;
         Ok(Self { sources: Arc::new(sources), ..self.clone() })
     }
 
     /// The [`weights`](Self::weights), with PyTorch's names and layout.
     ///
     /// That changes the weights of the library's stacks, and of a model opened from a state dict, which get the keys
-    /// that its file had. All other weights stay as they are.
+    /// that its file had. All other weights stay as they are. Saved as safetensors, it also records each stack's cell
+    /// and direction, for [`open`](Self::open).
     ///
     /// ```
     /// use wavefold::models::{Kind, Stack};
@@ -71,7 +89,7 @@ impl Model {
     /// Does as [`state_dict`](Self::state_dict) to arrays that are like the weights, or like their gradients
     /// `NAME.grad`. Other arrays are left out.
     pub fn to_state_dict(&self, arrays: &Arrays) -> Result<Arrays> {
-        let (weights, mut dict) = (self.weights(), Arrays::new());
+        let (weights, mut dict) = (self.weights(), Arrays::new().with_metadata((*self.metadata).clone()));
         for (name, array) in arrays.iter() {
             let (weight, suffix) = match name.strip_suffix(GRADIENT_SUFFIX) {
                 Some(weight) if weights.get(name).is_none() => (weight, GRADIENT_SUFFIX),
@@ -86,29 +104,55 @@ impl Model {
                 continue;
             };
             check_shape(name, array.shape(), own.shape())?;
-            let parts = match self.keys.iter().find(|keys| keys.weight == weight) {
+            let parts = match self.keys_of(weight) {
                 Some(keys) => keys.split(array).collect(),
                 None => vec![(weight, array.clone())],
             };
             for (key, part) in parts {
                 if dict.insert(format!("{key}{suffix}"), part).is_some() {
-                    return Err(Error::weights(format!("two weights would be saved as `{key}`; rename one")));
+                    return Err(clash(key));
                 }
             }
         }
-        Ok(dict)
+        self.check_transposed(arrays).map(|()| dict)
+    }
+
+    /// The keys and shapes that some of the model's weights have in its state dict.
+    pub(crate) fn state_dict_shapes(&self, weights: &Arrays) -> Result<Vec<(String, Vec<usize>)>> {
+        let mut shapes = Vec::new();
+        for (name, weight) in weights.iter() {
+            match self.keys_of(name) {
+                Some(keys) => {
+                    shapes.extend(
+                        keys.keys.iter().map(|key| (key.clone(), keys.shape_of_part(weight.shape()))),
+                    );
+                }
+                None => shapes.push((name.into(), weight.shape().into())),
+            }
+        }
+        let mut seen = HashSet::new();
+        match shapes.iter().find(|(key, _)| !seen.insert(key)) {
+            Some((key, _)) => Err(clash(key)),
+            None => Ok(shapes),
+        }
+    }
+
+    /// What the model's state dict records of its stacks.
+    pub(crate) fn metadata(&self) -> &Metadata {
+        &self.metadata
     }
 
     /// The same model with all its weights from such a [`state_dict`](Self::state_dict).
     pub fn with_state_dict(&self, dict: &Arrays) -> Result<Self> {
-        let own = self.state_dict()?;
-        if let Some((name, _)) = dict.iter().find(|(name, _)| own.get(name).is_none()) {
+        check_untransposed(&dict.metadata)?;
+        let own = self.state_dict_shapes(&self.weights())?;
+        if let Some((name, _)) = dict.iter().find(|(name, _)| own.iter().all(|(key, _)| key != name)) {
             return Err(Error::weights(format!("unknown weight `{name}` in the state dict")));
         }
-        for (name, own) in own.iter() {
+        for (name, shape) in &own {
             let given =
                 dict.get(name).ok_or_else(|| Error::weights(format!("the state dict lacks `{name}`")))?;
-            check_shape(name, given.shape(), own.shape())?;
+            check_shape(name, given.shape(), shape)?;
         }
         self.with_weights(&self.gather(&self.weights(), |key| &dict[key])?)
     }
@@ -116,7 +160,7 @@ impl Model {
     /// Undoes [`to_state_dict`](Self::to_state_dict): arrays like some of the weights, from parts that have been checked.
     pub(crate) fn gather<'d>(&self, weights: &Arrays, part: impl Fn(&str) -> &'d Array) -> Result<Arrays> {
         let gathered = weights.iter().map(|(name, weight)| {
-            let data = match self.keys.iter().find(|keys| keys.weight == name) {
+            let data = match self.keys_of(name) {
                 Some(keys) => keys.keys.iter().flat_map(|key| part(key).transposed().into_data()).collect(),
                 None => part(name).data().to_vec(),
             };
@@ -125,11 +169,29 @@ impl Model {
         gathered.collect()
     }
 
-    /// The same model, with other keys in its state dict.
-    pub(crate) fn with_keys(mut self, rename: impl Fn(&str) -> String) -> Self {
+    /// The same model, with other keys and metadata in its state dict.
+    pub(crate) fn with_keys(mut self, rename: impl Fn(&str) -> String, metadata: Metadata) -> Self {
         let keys = Arc::make_mut(&mut self.keys).iter_mut().flat_map(|weight| &mut weight.keys);
         keys.for_each(|key| *key = rename(key));
-        self
+        Self { metadata: Arc::new(metadata), ..self }
+    }
+
+    fn keys_of(&self, weight: &str) -> Option<&Keys> {
+        self.keys.iter().find(|keys| keys.weight == weight)
+    }
+
+    /// Refuses a state dict's matrix in place of a stack's weight, whose name and shape it can have.
+    fn check_transposed(&self, arrays: &Arrays) -> Result<()> {
+        let is_state_dict = arrays.metadata.keys().any(|key| key != TRANSPOSED);
+        let is_stacks_matrix = |(name, array): &(&str, &Array)| {
+            array.shape().len() > 1 && self.keys_of(name).is_some_and(|keys| !keys.is_stacked)
+        };
+        match arrays.iter().find(is_stacks_matrix) {
+            Some((name, _)) if is_state_dict => Err(Error::weights(format!(
+                "`{name}` is of a state dict, and the model holds it transposed; use `with_state_dict`"
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// The weight that an array of this name and shape can replace.
@@ -142,6 +204,19 @@ impl Model {
         };
         check_shape(name, shape, weight.shape()).map(|()| id)
     }
+}
+
+fn clash(key: &str) -> Error {
+    Error::weights(format!("two weights would be saved as `{key}`; rename one"))
+}
+
+/// Refuses a model's [`weights`](Model::weights) in place of its state dict.
+pub(crate) fn check_untransposed(metadata: &Metadata) -> Result<()> {
+    if metadata.contains_key(TRANSPOSED) {
+        let problem = "these arrays are a model's `weights()`, whose matrices are transposed, and not its `state_dict()`";
+        return Err(Error::weights(problem.into()));
+    }
+    Ok(())
 }
 
 /// Refuses a weight of another shape.

@@ -1,7 +1,8 @@
 //! Which way the layers of a stack read their sequences.
 
 /// Which way the layers of a [`Stack`](super::Stack) read their sequences. Outputs stay in the order of the input.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Direction {
     /// From the first step to the last.

@@ -2,9 +2,9 @@
 
 use super::cells::Cell;
 use super::direction::Pass;
-use super::{Direction, Stack};
+use super::{Direction, Record, Stack};
 use crate::dsl::complain;
-use crate::model::Keys;
+use crate::model::{Keys, check_untransposed};
 use crate::{Array, Arrays, BoolTensor, IntTensor, Io, List, Ragged, Seed, Tensor};
 
 type Seq = List<Tensor>;
@@ -61,11 +61,13 @@ impl Stack {
         let prefix = if module.is_empty() { String::new() } else { format!("{module}.") };
         let own = weights.iter().filter_map(|(key, array)| Some((key.strip_prefix(&prefix)?, array.clone())));
         let own = Some(own.collect::<Arrays>()).filter(|own| !own.is_empty());
-        let weights = own.as_ref().unwrap_or(weights);
-        if let Err(error) = self.check_weights(weights) {
+        let (metadata, weights) = (&weights.metadata, own.as_ref().unwrap_or(weights));
+        if let Err(error) = check_untransposed(metadata).and_then(|()| self.check_weights(weights)) {
             complain(error.to_string(), "give a stack of valid sizes the weights that its `Kind` describes");
             return Layers::new(io, self, None);
         }
+        // The model around the stack decides where its input has the batch.
+        io.keep_metadata(Record { batch_first: None, ..self.record() }.to_metadata(&prefix));
         Layers::declare(io, self, &prefix, weights)
     }
 }

@@ -16,10 +16,12 @@ mod kind;
 mod layers;
 mod parameters;
 mod ports;
+mod record;
 mod stack;
 
 pub use direction::Direction;
 pub use kind::Kind;
 pub use layers::Layers;
 pub(crate) use ports::Layout;
+pub(crate) use record::Record;
 pub use stack::Stack;

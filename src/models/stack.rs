@@ -7,8 +7,9 @@ use rand::{Rng, SeedableRng};
 
 use super::direction::Pass;
 use super::parameters::{self, Parameter};
-use super::{Direction, Kind, Layout, ports};
+use super::{Direction, Kind, Layout, Record, ports};
 use crate::array::element_count;
+use crate::model::check_untransposed;
 use crate::{Array, Arrays, Error, Model, Result};
 
 const MAX_WIDTH: usize = 1 << 20;
@@ -28,9 +29,9 @@ pub struct Stack {
     pub(crate) hidden: usize,
     pub(crate) depth: usize,
     pub(super) heads: usize,
-    pub(super) direction: Direction,
+    pub(crate) direction: Direction,
     pub(super) is_ragged: bool,
-    pub(super) has_resets: bool,
+    pub(crate) has_resets: bool,
     pub(super) dropout: f32,
     pub(super) has_biases: bool,
     pub(crate) layout: Layout,
@@ -107,6 +108,7 @@ impl Stack {
 
     /// The model with these weights, named and shaped as [`Kind`] says.
     pub fn model(&self, weights: &Arrays) -> Result<Model> {
+        check_untransposed(&weights.metadata)?;
         self.check_weights(weights)?;
         Ok(Model::trace(|io| ports::define(io, self, weights))?.with_name(&self.kind.to_string()))
     }
@@ -130,7 +132,17 @@ impl Stack {
     /// Seeded weights, scaled so that the top of a deep stack still depends on the input without being chaotic.
     pub fn random_weights(&self, seed: u64) -> Result<Arrays> {
         let parameters = self.parameters()?.into_iter();
-        random(parameters.map(|(name, Parameter { shape, range })| (name, shape, range)).collect(), seed)
+        let arrays = parameters.map(|(name, Parameter { shape, range })| (name, shape, range)).collect();
+        Ok(random(arrays, seed)?.with_metadata(self.record().to_metadata("")))
+    }
+
+    /// What the state dict of the stack's [`model`](Self::model) records.
+    pub(super) fn record(&self) -> Record {
+        let batch_first = match self.layout {
+            Layout::Unbatched { .. } => None,
+            layout => Some(layout == Layout::BatchFirst),
+        };
+        Record { cell: Some(self.kind), direction: Some(self.direction), batch_first }
     }
 
     /// A seeded input and a non-zero initial state, with any lengths and resets that the stack takes.

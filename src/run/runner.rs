@@ -50,6 +50,7 @@ impl Model {
     /// # Ok::<(), wavefold::Error>(())
     /// ```
     pub fn load(&self, device: &Device, options: &Options) -> Result<Runner> {
+        self.doubts().check_cell()?;
         let began = Instant::now();
         let schedule = self.schedule().clone();
         let scheduling_ms = began.elapsed().as_secs_f64() * 1e3;

@@ -97,7 +97,7 @@ impl Trainer {
             return Err(Error::argument(problem.into()));
         }
         // What could not be saved is refused now, rather than after the training.
-        model.state_dict()?;
+        model.state_dict_shapes(&model.weights())?;
         let derived = model.gradient(&Gradient { is_seeded: true, ..gradient.clone() })?;
         let loss = model.outputs().into_iter().find(|port| port.name == gradient.outputs[0]);
         let loss = loss.expect("the gradient has found it");

@@ -1,21 +1,22 @@
 //! A trainer's state in a file.
 //!
 //! It holds `KEY.value` for each key of the model's state dict, `KEY.exp_avg` and the like for each that is trained, and a
-//! few numbers.
+//! few numbers. Its metadata is that of the state dict.
 
 use std::path::Path;
 
 use super::update::{LEARNING_RATE, LOSS_SCALE, SEED, SKIPPED, STREAK, UPDATES, WEIGHTS};
 use super::{Trainer, number};
-use crate::files::write_safetensors;
+use crate::files::{TRAINER_VERSION_KEY as VERSION_KEY, write_safetensors};
 use crate::{Array, Arrays, Error, Result, read_arrays};
 
-const VERSION_KEY: &str = "wavefold_trainer_version";
 const VERSION: f32 = 1.0;
 /// Two digits of `DIGIT_BITS` each, the higher first, since `f32` could not count far enough.
 const STEPS: &str = "steps";
 const DIGIT_BITS: u32 = 24;
 const COUNTERS: [&str; 5] = [LEARNING_RATE, UPDATES, SKIPPED, SEED, STREAK];
+
+type KeysAndShapes = [(String, Vec<usize>)];
 
 impl Trainer {
     /// Saves all that [`resume`](Self::resume) needs as safetensors, whole or not at all.
@@ -40,7 +41,7 @@ impl Trainer {
                 "training has diverged: `{name}` holds NaN, so nothing was saved"
             )));
         }
-        write_safetensors(path.as_ref(), &saved)
+        write_safetensors(path.as_ref(), &saved.with_metadata(self.model.metadata().clone()))
     }
 
     /// Goes on from what a trainer of the same weights and kind of optimiser has saved, on any device and in any
@@ -51,7 +52,7 @@ impl Trainer {
         let all = self.model.weights();
         let trained =
             Arrays::from_iter(self.flat.slots.iter().map(|slot| (&slot.name, all[&slot.name].clone())));
-        self.check(&saved, &self.model.state_dict()?, &self.model.to_state_dict(&trained)?)
+        self.check(&saved, &self.model.state_dict_shapes(&all)?, &self.model.state_dict_shapes(&trained)?)
             .map_err(|problem| Error::file(path.as_ref(), problem))?;
         let of_kind = |like, kind| self.model.gather(like, |key| &saved[&format!("{key}.{kind}")]);
         let (weights, mut state) = (of_kind(&all, WEIGHTS)?, Arrays::new());
@@ -72,8 +73,8 @@ impl Trainer {
         Ok(())
     }
 
-    /// `all` is the model's state dict, and `trained` a part of it.
-    fn check(&self, saved: &Arrays, all: &Arrays, trained: &Arrays) -> Result<(), String> {
+    /// `all` describes the model's state dict, and `trained` a part of it.
+    fn check(&self, saved: &Arrays, all: &KeysAndShapes, trained: &KeysAndShapes) -> Result<(), String> {
         match saved.get(VERSION_KEY).map(Array::data) {
             Some([VERSION]) => {}
             Some([version]) => {
@@ -81,18 +82,25 @@ impl Trainer {
             }
             _ => return Err("it was not written by `Trainer::save`".into()),
         }
+        for (fact, own) in self.model.metadata() {
+            if let Some(recorded) = saved.metadata.get(fact).filter(|&recorded| recorded != own) {
+                return Err(format!(
+                    "it is of another model: its `{fact}` is `{recorded}`, and this one's is `{own}`"
+                ));
+            }
+        }
         // Each array's name and shape, and the least of its numbers.
         let mut wanted = vec![(VERSION_KEY.to_owned(), vec![1], 0.0), (STEPS.into(), vec![2], 0.0)];
         wanted.extend(COUNTERS.map(|name| (name.into(), vec![1], 0.0)));
         wanted.extend(saved.get(LOSS_SCALE).map(|_| (LOSS_SCALE.into(), vec![1], f32::MIN_POSITIVE)));
-        for (name, weight) in all.iter() {
-            wanted.push((format!("{name}.{WEIGHTS}"), weight.shape().into(), f32::NEG_INFINITY));
+        for (name, shape) in all {
+            wanted.push((format!("{name}.{WEIGHTS}"), shape.clone(), f32::NEG_INFINITY));
         }
-        for ((name, weight), moment) in
+        for ((name, shape), moment) in
             trained.iter().flat_map(|entry| self.moments.iter().map(move |it| (entry, it)))
         {
             let least = if moment.ends_with("_sq") { 0.0 } else { f32::MIN };
-            wanted.push((format!("{name}.{moment}"), weight.shape().into(), least));
+            wanted.push((format!("{name}.{moment}"), shape.clone(), least));
         }
         let hint = "it is of another model or optimiser, or other weights were trained";
         for (name, shape, least) in &wanted {

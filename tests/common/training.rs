@@ -41,7 +41,7 @@ pub fn gradients_are_pytorchs(
     let (case, file) = (under(&fixture("gradients"), module), NamedTempFile::new()?);
     let inputs = under(&case, "in");
     write_arrays(&file, &under(&case, "weights"))?;
-    let model = Import::new().inputs_like(&inputs).open(&file)?;
+    let model = Import::new().batch_first(false).inputs_like(&inputs).open(&file)?;
     let outputs = model.outputs().into_iter().map(|port| port.name);
     let given = model.inputs().into_iter().map(|port| port.name).filter(|name| name != "lengths");
     let model = model.gradient(&Gradient::of_outputs(outputs).inputs(given))?;

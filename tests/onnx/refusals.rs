@@ -209,6 +209,22 @@ fn the_command_line_does_not_write_over_external_data() {
 }
 
 #[test]
+fn the_command_line_runs_a_graph_without_inputs() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    std::fs::write(path("model"), external_pair("data", "0", "8")).unwrap();
+    std::fs::write(path("data"), [1_f32, 2.0].map(f32::to_le_bytes).as_flattened()).unwrap();
+    let run = |flags: &str| {
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_wavefold"));
+        command.args(format!("run model --output y.npy {flags}").split(' ')).current_dir(&folder);
+        String::from_utf8(command.output().unwrap().stderr).unwrap()
+    };
+    assert!(run("--length-first").contains("applies only to state dicts"));
+    assert_eq!(run("--device cpu"), "");
+    assert_eq!(wavefold::read_array(path("y.npy")).unwrap().data(), [1.0, 2.0]);
+}
+
+#[test]
 fn a_file_cut_anywhere_is_refused() {
     let (folder, whole) =
         (tempfile::tempdir().unwrap(), file(18, &[input("x", "2"), node("y = Tanh x", &[]), output("y")]));

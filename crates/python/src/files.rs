@@ -29,7 +29,7 @@ impl Runner {
         py: Python,
         path: PathBuf,
         options: (String, String, usize),
-        import: (Option<String>, bool, Option<String>),
+        import: (Option<String>, Option<bool>, Option<String>),
         example: Named<PyBuffer<f32>>,
     ) -> PyResult<Self> {
         let ((device, precision, threads), (module, batch_first, nonlinearity)) = (options, import);
@@ -39,7 +39,8 @@ impl Runner {
             let device =
                 choice.map_err(|hint| bad_argument(format!("unknown device `{device}`; {hint}")))?.open()?;
             let options = Options::new().precision(precision.parse()?).threads(threads);
-            let import = module.into_iter().fold(Import::new(), Import::module).batch_first(batch_first);
+            let import = module.into_iter().fold(Import::new(), Import::module);
+            let import = batch_first.into_iter().fold(import, Import::batch_first);
             let import = nonlinearity
                 .map(|name| name.parse())
                 .transpose()?

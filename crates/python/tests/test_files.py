@@ -31,6 +31,40 @@ def test_a_state_dict_runs_on_arrays_of_any_type_and_order(saved, device):
     assert_close([torch.from_numpy(it) for it in outputs.values()], module(torch.tensor(x).float()))
 
 
+def load(module, folder, /, **options):
+    save_file(module.state_dict(), folder / "model.safetensors")
+    return wavefold.load(folder / "model.safetensors", device="cpu", **options)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_a_layer_norm_lstm_reloads_as_itself(tmp_path, bias, batch_first):
+    module = wavefold.nn.LayerNormLSTM(8, 16, 2, bias, batch_first, bidirectional=batch_first)
+    for weight in module.parameters():
+        torch.nn.init.uniform_(weight, -0.5, 0.5)
+    x = torch.randn(5, 3, 8)
+    output, states = module(x)
+    outputs = load(module, tmp_path, batch_first=batch_first)(input=x.numpy())
+    assert_close([torch.from_numpy(it) for it in outputs.values()], [output, *states])
+
+
+def test_what_a_state_dict_does_not_record_is_not_guessed(tmp_path):
+    nn, rows = torch.nn, {"input": np.zeros((3, 8))}
+    whole = nn.Sequential(nn.Linear(8, 8), nn.GRU(8, 8), nn.Linear(8, 8))
+    lstm = load(nn.LSTM(8, 16, batch_first=True), tmp_path)
+    assert list(lstm.inputs) == ["input", "h_0", "c_0"]
+    for mistake, message in [
+        (lambda: lstm(input=np.zeros((1, 20, 8))), "`batch_first` true or false"),
+        (lambda: load(whole, tmp_path), "not use `0.bias`, `0.weight`, `2.bias`, `2.weight`; export .* ONNX"),
+        (lambda: load(wavefold.nn.RNN(8, 8, nonlinearity="relu"), tmp_path), "`nonlinearity`"),
+        (lambda: load(nn.GRUCell(8, 8), tmp_path, inputs_like=rows)(**rows), "ambiguous"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            mistake()
+    gru = load(whole, tmp_path, module="1", inputs_like=rows)
+    assert_close(torch.from_numpy(gru(**rows)["output"]), whole[1](torch.zeros(3, 8))[0])
+
+
 def test_an_onnx_graph_gives_what_was_recorded():
     arrays = load_file(FIXTURES / "recurrent.safetensors")
     model = wavefold.load(FIXTURES / "recurrent.onnx", device="cpu")
@@ -42,12 +76,13 @@ def test_an_onnx_graph_gives_what_was_recorded():
 
 def test_pytorch_is_not_needed(saved):
     code = "import sys; sys.modules['torch'] = None; import wavefold; "
-    code += "print(wavefold.load(sys.argv[1], device='cpu')(input=[[[1, 2, 3]]])['output'].shape)"
+    code += "model = wavefold.load(sys.argv[1], device='cpu', nonlinearity='relu'); "
+    code += "print(model(input=[[[1, 2, 3]]])['output'].shape)"
     assert subprocess.check_output([sys.executable, "-c", code, saved[1]], text=True) == "(1, 1, 8)\n"
 
 
 def test_mistakes_are_named(saved, tmp_path):
-    model = wavefold.load(saved[1], device="cpu")
+    model = wavefold.load(saved[1], device="cpu", batch_first=True, nonlinearity="relu")
     (tmp_path / "notes.txt").write_text("no model")
     for mistake, kind, message in [
         (lambda: wavefold.load(tmp_path / "absent"), FileNotFoundError, "absent"),

@@ -48,15 +48,18 @@ def load(
     threads: int | None = None,
     inputs_like: Mapping[str, ArrayLike] | None = None,
     module: str | None = None,
-    batch_first: bool = False,
+    batch_first: bool | None = None,
     nonlinearity: Literal["tanh", "relu"] | None = None,
 ) -> Model:
     """Opens an ONNX graph, or a safetensors state dict that holds an LSTM, GRU or RNN.
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". `precision` applies to a GPU, and `threads` to the CPU,
     which otherwise uses all its cores. `inputs_like` holds one call's inputs, and settles what the file
-    leaves open, such as whether a state dict takes `lengths`. The other three say what a state dict does
-    not record.
+    leaves open, such as whether a state dict takes `lengths`.
+
+    The other three say what a state dict does not record, and none of it is guessed. `module` is the prefix
+    of the recurrent module, if the file also holds other tensors. A batched input needs `batch_first`, True
+    or False, and a plain RNN needs its `nonlinearity`.
     """
     # This raises the kind of OSError that Python's own functions would.
     os.stat(path)

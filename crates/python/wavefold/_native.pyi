@@ -19,7 +19,7 @@ class Runner:
         self,
         path: str | PathLike[str],
         device_precision_threads: tuple[str, str, int],
-        module_batch_first_nonlinearity: tuple[str | None, bool, str | None],
+        module_batch_first_nonlinearity: tuple[str | None, bool | None, str | None],
         example: _Arrays,
         /,
     ) -> None: ...

@@ -36,12 +36,7 @@ const MOST_PASSES: usize = 4;
 pub(super) fn read(bytes: Vec<u8>, path: &Path, example: &[(String, Vec<usize>)]) -> Outcome<Imported> {
     let folder = Folder::of(path);
     let model = model(bytes, &folder, example)?;
-    Ok(Imported {
-        model,
-        external_files: folder.into_opened(),
-        ignored_tensors: Vec::new(),
-        hidden_size_and_depth: None,
-    })
+    Ok(Imported { model, external_files: folder.into_opened(), hidden_size_and_depth: None })
 }
 
 fn model(bytes: Vec<u8>, folder: &Folder, example: &[(String, Vec<usize>)]) -> Outcome<Model> {
