@@ -59,7 +59,7 @@ fn library_cells_have_the_right_slopes() {
 
 #[test]
 fn every_function_has_the_right_slope() {
-    let functions: [fn(Tensor, Tensor) -> Tensor; 12] = [
+    let functions: [fn(Tensor, Tensor) -> Tensor; 13] = [
         |a, b| a.abs() - b.exp(),
         |a, b| (a * a + 0.5).log() * (b * b + 0.5).sqrt(),
         |a, b| (a * a + 0.5).rsqrt() / (b + 2.0),
@@ -69,6 +69,7 @@ fn every_function_has_the_right_slope() {
         |a, b| (a + 2.0).pow(b),
         |a, b| a.row_max() * b.row_sum(),
         |a, b| a.less(b).select(a * b, b.tanh()),
+        |a, b| a.narrow(0, 0..1).row_sum().less(9.0).select(a.row_sum() * b.row_sum(), b.row_max()),
         |a, b| a.transpose(0, 1).matmul(b),
         |a, b| Tensor::concat([a, b]).slice(2..7) * a.slice(1..2),
         |a, b| a.reshape([12]).slice(0..4) * b + a.reshape([12]).row_sum().reshape([]),

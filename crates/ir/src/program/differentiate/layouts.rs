@@ -15,6 +15,16 @@ impl Writer {
         self.rearrange(matrix, layout)
     }
 
+    /// A single number in a shape that broadcasts against any other, which `[1, 1]` does not. Other tensors stay.
+    pub fn without_unit_rows(&mut self, tensor: ValueId) -> ValueId {
+        let shape = self.shape(tensor);
+        if shape.elements() == 1 && !shape.leading().is_empty() {
+            self.reshape(tensor, &Shape::default())
+        } else {
+            tensor
+        }
+    }
+
     /// One term of a [`Summand::Outer`](crate::program::Summand::Outer) of this shape.
     pub fn outer(&mut self, left: ValueId, right: ValueId, shape: &Shape) -> ValueId {
         let ([blocks, k, n], rows) = (shape.as_matrix().expect("verified"), self.shape(left).rows());

@@ -39,6 +39,7 @@ impl Backward {
                 Op::Binary(op) => self.binary(*op, args, position, y, d),
                 Op::Select => {
                     let mask = self.twin(args[0]);
+                    let mask = self.out.without_unit_rows(mask);
                     let chosen = if position == 1 { mask } else { self.not(mask) };
                     if self.out.shape(mask).elements() > 1 {
                         self.out.only_where(chosen, d)
@@ -129,8 +130,10 @@ impl Backward {
             Unary::Log1p => (Binary::Div, self.with_number(1.0, Binary::Add, known)),
             Unary::Sqrt => (Binary::Div, self.with_number(2.0, Binary::Mul, known)),
             Unary::Rsqrt => {
-                let (square, half) = (self.times(known, known), self.with_number(-0.5, Binary::Mul, known));
-                (Binary::Mul, self.times(square, half))
+                // The cube of `known` underflows for a norm of large inputs, where `d` is as large as they are.
+                let (once, half) = (self.times(d, known), self.with_number(-0.5, Binary::Mul, known));
+                let twice = self.times(once, known);
+                return self.times(twice, half);
             }
             Unary::Erf => {
                 let negated = self.negated(known);
