@@ -111,28 +111,56 @@ fn a_fault_in_one_thread_stops_those_that_wait_for_it() {
 }
 
 #[test]
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-fn a_decaying_state_skips_the_denormals_and_the_caller_keeps_them() {
-    let model = Model::trace(|io| {
-        let xs: List<Tensor> = io.input("xs", dims!["length", 1]);
-        io.output("hs", xs.scan(Tensor::zeros([1]), |h, x| (h * 0.5 + x, h)).1);
-    });
-    let impulse = Arrays::from([("xs", Array::from_fn([160, 1], |step| f32::from(step == 0)))]);
-    let outputs = Case::new((model.unwrap(), impulse)).execute().0;
-    assert_eq!(outputs["hs"].data()[127..129], [f32::MIN_POSITIVE, 0.0]);
-    assert!((std::hint::black_box(f32::MIN_POSITIVE) * 0.5).is_subnormal());
+fn a_decaying_state_skips_the_subnormals_and_the_caller_keeps_them() {
+    // The processor may flush the first cell as a whole. The second needs an instruction.
+    let decays: [fn(Tensor) -> Tensor; 2] = [|h| h * 0.5, |h| h * 0.25 / 0.5];
+    for decay in decays {
+        let model = Model::trace(|io| {
+            let xs: List<Tensor> = io.input("xs", dims!["length", 1]);
+            io.output("hs", xs.scan(Tensor::zeros([1]), |h, x| (decay(h) + x, h)).1);
+        });
+        let impulse = Arrays::from([("xs", Array::from_fn([160, 1], |step| f32::from(step == 0)))]);
+        let outputs = Case::new((model.unwrap(), impulse)).execute().0;
+        assert_eq!(outputs["hs"].data()[127..129], [f32::MIN_POSITIVE, 0.0]);
+        assert!((std::hint::black_box(f32::MIN_POSITIVE) * 0.5).is_subnormal());
+    }
 }
 
 #[test]
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-fn denormal_weights_and_inputs_count_as_zero() {
+fn subnormals_count_wherever_they_are_not_carried() {
+    let functions: [fn(Tensor) -> Tensor; 9] = [
+        |x| -(x * (x + 1e-45).log()),
+        |x| (x * 1e-30 + 1e-45).sqrt(),
+        |x| (x.abs() + 1e-40).rsqrt(),
+        |x| (x - 90.0).exp() * 1e38,
+        |x| (x * 1e-40).tanh() * 1e38,
+        |x| (x - 90.0).sigmoid().log(),
+        |x| (x * 1e-40).expm1().log1p() / 1e-40,
+        |x| (x * 1e-20).matmul(Tensor::full([2, 2], 1e-20)) * 1e38,
+        |x| (x * 1e-40).row_sum().equals(0.0).select(x, -x),
+    ];
+    for (index, function) in functions.into_iter().enumerate() {
+        let model = Model::trace(|io| {
+            let xs: List<Tensor> = io.input("xs", dims!["length", 2]);
+            io.output("mapped", xs.map(function));
+            io.output("summed", xs.fold(Tensor::zeros([2]), |sum, x| sum + function(x)));
+        });
+        let inputs = Arrays::from([("xs", Array::new([2, 2], [1.0, 0.0, 0.5, 0.5]).unwrap())]);
+        assert_eq!(Case::new((model.unwrap(), inputs)).compare(), Ok(()), "function {index}");
+    }
+}
+
+#[test]
+fn subnormal_weights_and_inputs_count() {
     let model = Model::trace(|io| {
         let xs: List<Tensor> = io.input("xs", dims!["length", 2]);
         let w: Tensor = io.weight("w", &Array::new([2, 1], [1e-40, 1e30]).unwrap());
-        io.output("ys", xs.map(|x| x.matmul(w)));
+        io.output("mapped", xs.map(|x| x.matmul(w)));
+        io.output("summed", xs.fold(Tensor::zeros([1]), |sum, x| sum + x.matmul(w)));
     });
     let inputs = Arrays::from([("xs", Array::new([1, 2], [1e30, 1e-40]).unwrap())]);
-    assert_eq!(Case::new((model.unwrap(), inputs)).execute().0["ys"].data(), [0.0]);
+    let outputs = Case::new((model.unwrap(), inputs)).execute().0;
+    assert_eq!([outputs["mapped"].data(), outputs["summed"].data()], [[2.0 * (1e-40 * 1e30_f32)]; 2]);
 }
 
 #[test]

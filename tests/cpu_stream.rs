@@ -107,6 +107,30 @@ fn streams_on_many_threads_each_give_what_one_long_call_does() {
 }
 
 #[test]
+fn in_silence_a_state_decays_to_zero_and_is_never_subnormal() {
+    for kind in [Kind::Lstm, Kind::LstmProjected, Kind::Gru, Kind::RnnTanh] {
+        let stack = Stack::new(kind, 20, 2);
+        let weights = stack.random_weights(1).unwrap();
+        let weights = weights.iter().map(|(name, array)| {
+            let scale = if name.starts_with("bias") { 0.0 } else { 0.5 };
+            (name, Array::from_fn(array.shape(), |at| scale * array.data()[at]))
+        });
+        let runner = load(&stack.model(&weights.collect()).unwrap());
+        let mut inputs = stack.random_inputs(1, 1, 2).unwrap();
+        inputs.insert("input", Array::zeros(inputs["input"].shape()));
+        let has_c = inputs.get("c_0").is_some();
+        let carries = &[("h_0", "h_n"), ("c_0", "c_n")][..1 + usize::from(has_c)];
+        let mut stream = runner.stream(&inputs, carries).unwrap();
+        for step in 0..1000 {
+            stream.step().unwrap();
+            let mut state = carries.iter().flat_map(|(_, name)| stream.output(name).unwrap());
+            assert!(!state.any(|number| number.is_subnormal()), "{kind} at step {step}");
+        }
+        assert!(stream.output("h_n").unwrap().iter().all(|&number| number == 0.0), "{kind}");
+    }
+}
+
+#[test]
 fn a_stream_refuses_unknown_names_unlike_shapes_and_empty_lists() {
     let stack = Stack::new(Kind::Gru, 4, 2);
     let (runner, inputs) = (load_stack(&stack), stack.random_inputs(1, 1, 2).unwrap());

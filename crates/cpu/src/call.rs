@@ -10,7 +10,7 @@ use wavefold_ir::{Arena, Sizes};
 
 use crate::crew::Crew;
 use crate::cut::Tuning;
-use crate::denormals::Flush;
+use crate::denormals::Underflow;
 use crate::lodging::{Lodger, lodge};
 use crate::memory::{Aligned, Memory, Span, zeros};
 use crate::order::Freedom;
@@ -249,7 +249,7 @@ impl Call {
             is_timed,
             chunk: 0,
         };
-        let _flush = Flush::begin();
+        let _mode = Underflow::Gradual.set();
         for (crews, chunks) in &self.rounds {
             for chunk in 0..*chunks {
                 context.chunk = chunk as i64;

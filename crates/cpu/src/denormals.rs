@@ -1,20 +1,45 @@
-//! Flushes operands and results below 2^-126 to zero. Many processors take a hundred times as long over them. A state
-//! that decays in silence would stay there, and weight decay leaves weights there.
+//! The processor's treatment of numbers below 2^-126. Whatever the caller has set, operands are always honoured.
 
-/// Flushes on this thread until it is dropped.
-pub(crate) struct Flush(u64);
+/// What becomes of a subnormal result.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Underflow {
+    #[default]
+    Gradual,
+    /// It is 0, where [`CAN_FLUSH`] holds.
+    Flush,
+}
 
-impl Flush {
-    pub fn begin() -> Self {
+/// Whether the processor can flush results and still honour operands.
+pub(crate) const CAN_FLUSH: bool = control::FLUSH_RESULTS != 0;
+
+/// Holds a mode on this thread until it is dropped. It has the settings to restore, if they differ.
+pub(crate) struct ModeGuard(Option<u64>);
+
+impl Underflow {
+    #[inline]
+    pub fn current() -> Self {
+        if control::get() & control::FLUSH_RESULTS == 0 { Self::Gradual } else { Self::Flush }
+    }
+
+    #[inline]
+    pub fn set(self) -> ModeGuard {
         let before = control::get();
-        control::set(before | control::FLUSH);
-        Self(before)
+        let wanted =
+            before & !control::FLUSH_ANY | if self == Self::Flush { control::FLUSH_RESULTS } else { 0 };
+        if wanted == before {
+            return ModeGuard(None);
+        }
+        control::set(wanted);
+        ModeGuard(Some(before))
     }
 }
 
-impl Drop for Flush {
+impl Drop for ModeGuard {
+    #[inline]
     fn drop(&mut self) {
-        control::set(self.0);
+        if let Some(before) = self.0 {
+            control::set(before);
+        }
     }
 }
 
@@ -22,8 +47,9 @@ impl Drop for Flush {
 mod control {
     use std::arch::asm;
 
-    /// One bit for results and one for operands.
-    pub const FLUSH: u64 = 1 << 15 | 1 << 6;
+    pub const FLUSH_RESULTS: u64 = 1 << 15;
+    /// The other bit flushes operands.
+    pub const FLUSH_ANY: u64 = FLUSH_RESULTS | 1 << 6;
 
     pub fn get() -> u64 {
         let mut bits = 0_u32;
@@ -34,7 +60,7 @@ mod control {
 
     pub fn set(bits: u64) {
         let bits = bits as u32;
-        // SAFETY: only the flush bits change, and only the kernels compute while they are set. No address or branch
+        // SAFETY: only the flush bits change, and only the kernels compute meanwhile. No address or branch
         // that memory safety rests on depends on a tiny number.
         unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const bits, options(nostack)) };
     }
@@ -44,7 +70,9 @@ mod control {
 mod control {
     use std::arch::asm;
 
-    pub const FLUSH: u64 = 1 << 24;
+    /// One bit flushes operands and results alike.
+    pub const FLUSH_RESULTS: u64 = 0;
+    pub const FLUSH_ANY: u64 = 1 << 24;
 
     pub fn get() -> u64 {
         let bits;
@@ -54,7 +82,7 @@ mod control {
     }
 
     pub fn set(bits: u64) {
-        // SAFETY: only the flush bit changes, and only the kernels compute while it is set. No address or branch
+        // SAFETY: only the flush bit changes, and only the kernels compute meanwhile. No address or branch
         // that memory safety rests on depends on a tiny number.
         unsafe { asm!("msr fpcr, {}", in(reg) bits, options(nostack)) };
     }
@@ -62,7 +90,8 @@ mod control {
 
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod control {
-    pub const FLUSH: u64 = 0;
+    pub const FLUSH_RESULTS: u64 = 0;
+    pub const FLUSH_ANY: u64 = 0;
 
     pub fn get() -> u64 {
         0

@@ -27,6 +27,8 @@ pub(crate) struct Loops<'a> {
     pub chunks: Option<usize>,
     /// The temporaries that it writes. Exports are read only after its stage, or in a later chunk.
     temporaries: Vec<BufferId>,
+    /// Those of them that hold state, which its stage reads again at a later step.
+    pub carried: Vec<BufferId>,
     /// The lengths of `along` and of the sweep.
     pub rows: usize,
     pub steps: usize,
@@ -49,6 +51,7 @@ impl<'a> Loops<'a> {
             tracks,
             chunks: schedule.nests.chunks_of(member.nest).map(|_| 0),
             temporaries: written(nest).filter(|&buffer| schedule.nests.is_temporary(buffer)).collect(),
+            carried: Vec::new(),
             rows: along.map_or(1, length),
             steps: member.sweep.map_or(1, length),
             varying: nest.varying_axes(),
@@ -98,8 +101,16 @@ pub(crate) struct Freedom<'a> {
 
 impl<'a> Freedom<'a> {
     pub fn new(stage: &'a Stage, schedule: &'a Schedule, sizes: &Sizes) -> Self {
-        let members: Vec<_> =
+        let mut members: Vec<_> =
             stage.members().into_iter().map(|member| Loops::new(member, schedule, sizes)).collect();
+        for position in 0..members.len() {
+            let writer = &members[position];
+            // A member that comes earlier can only read what an earlier step wrote.
+            let earlier = members[..position].iter().flat_map(Loops::reads);
+            let back = earlier.chain(writer.reads().filter(|access| writer.is_carry(access)));
+            members[position].carried =
+                back.map(|access| access.buffer).filter(|&buffer| writer.writes(buffer)).collect();
+        }
         let mut has_blocks =
             matches!(stage, Stage::Wavefront(_)) && members.iter().all(|loops| loops.member.sweep.is_some());
         let mut has_slices = members.iter().all(|loops| loops.rows == members[0].rows);

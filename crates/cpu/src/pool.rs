@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use crate::denormals::Flush;
+use crate::denormals::Underflow;
 use crate::{Error, Result};
 
 /// A thread that waits spins this often before it offers its core to others.
@@ -77,7 +77,12 @@ impl Helper {
             }
         }
         let (mut theirs, mut outcome) = (Some(theirs), None);
-        let mut work = || outcome = theirs.take().map(|theirs| catch_unwind(AssertUnwindSafe(theirs)));
+        // The results must not depend on which thread runs the job.
+        let underflow = Underflow::current();
+        let mut work = || {
+            let _mode = underflow.set();
+            outcome = theirs.take().map(|theirs| catch_unwind(AssertUnwindSafe(theirs)));
+        };
         let mut job: Job = &mut work;
         let offer = Offer(&self.mailbox.0, (&raw mut job).cast());
         if offer.0.swap(offer.1, AcqRel) == ASLEEP {
@@ -100,7 +105,6 @@ impl Drop for Helper {
 }
 
 fn serve(mailbox: &AtomicPtr<()>) {
-    let _flush = Flush::begin();
     loop {
         let (mut tries, mut idle_since) = (0, None);
         wait_until(|| {

@@ -165,7 +165,7 @@ impl Part {
         if !job.ticket.wait_for_inputs() {
             return Ok(false);
         }
-        let rows = job.ticket.rows(self.rows);
+        let (rows, _mode) = (job.ticket.rows(self.rows), self.tile.code.underflow.set());
         for outer in 0..if steps.is_empty() { 0 } else { self.combinations(&self.outer) } {
             set(&mut self.tile.point, self.outer.iter().copied(), &self.lengths, outer);
             for first in rows.clone().step_by(self.points) {

@@ -113,3 +113,19 @@ def test_each_operation_is_pytorchs(family, device):
     got, wanted = wavefold.scan(cell, None, xs), loop(cell, None, xs)
     assert [y.dtype for y in got[1]] == [y.dtype for y in wanted[1]]
     assert_same_function(got, [xs, w], wanted)
+
+
+def test_a_subnormal_keeps_a_logarithm_finite(device):
+    xs = torch.tensor([[[1.0, 0.0]]], device=device)
+    entropy = lambda p: -(p * (p + 1e-45).log()).sum(-1)  # noqa: E731
+    last, ys = wavefold.scan(lambda h, p: (h + entropy(p), entropy(p)), xs.new_zeros(1), xs)
+    assert last.item() == ys.item() == 0
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e13, 1e15, 1e17])
+@pytest.mark.parametrize("norm", [F.layer_norm, F.rms_norm])
+def test_a_norm_has_its_gradient_at_any_scale(norm, scale, device):
+    xs = random(3, BATCH, WIDTH, device=device, scale=scale)
+    exact = xs.detach().double().requires_grad_()
+    cell = lambda _, x: (None, norm(x, (WIDTH,), eps=1e-30))  # noqa: E731
+    assert_same_function(wavefold.scan(cell, None, xs), [xs], loop(cell, None, exact), [exact])

@@ -6,8 +6,10 @@ use std::collections::HashMap;
 use wavefold_ir::nests::{NodeId, NodeKind, Source, Write};
 use wavefold_ir::{Arena, Op};
 
+use super::flush::Flushing;
 use super::fusion::Form;
 use super::{Action, Binding, Factors, Instruction, Operand, Phase, Pins, Routine, SlotId, Sum, Task};
+use crate::denormals::Underflow;
 use crate::kernels::{Formula, Packing};
 use crate::order::Loops;
 use crate::route::Route;
@@ -19,6 +21,7 @@ pub(super) struct Draft {
     pub routines: [Routine; 3],
     pub collected: Vec<(Route, SlotId)>,
     pub slots: Arena<SlotId, Need>,
+    pub underflow: Underflow,
 }
 
 #[derive(Clone, Copy)]
@@ -48,9 +51,13 @@ pub(super) fn emit(
     storage: &Storage,
     phases: &Arena<NodeId, Phase>,
     forms: &Arena<NodeId, Form>,
+    flushing: &Flushing,
 ) -> Draft {
-    let (operands, padded, writes) = (HashMap::new(), HashMap::new(), loops.nest.writes.iter().collect());
-    let mut emitter = Emitter { loops, storage, phases, draft: Draft::default(), operands, padded, writes };
+    let (flushed, writes): (Vec<_>, _) =
+        loops.nest.writes.iter().partition(|write| flushing.values.contains(&write.value));
+    let draft = Draft { underflow: flushing.underflow, ..Draft::default() };
+    let (operands, padded) = (HashMap::new(), HashMap::new());
+    let mut emitter = Emitter { loops, storage, phases, draft, operands, padded, writes };
     for (id, form) in forms.iter() {
         let operand = match form {
             Form::Absorbed => continue,
@@ -58,6 +65,12 @@ pub(super) fn emit(
             Form::Sum(terms, addend) => emitter.sum(id, terms, *addend),
             Form::Formula(formula, args) => emitter.formula(id, *formula, args),
         };
+        emitter.operands.insert(id, operand);
+    }
+    // Only what is stored is flushed: the step itself has used the exact values.
+    emitter.writes.extend(flushed);
+    for &id in &flushing.values {
+        let operand = emitter.formula(id, Formula::Flush, &[id]);
         emitter.operands.insert(id, operand);
     }
     for write in std::mem::take(&mut emitter.writes) {

@@ -1,12 +1,14 @@
 //! A cell as instructions over tiles: when each value is computed, where it lies, and what is fused.
 
 mod emit;
+mod flush;
 mod fusion;
 mod phases;
 mod scratch;
 
 use wavefold_ir::{Arena, Op, id};
 
+use super::denormals::Underflow;
 use super::kernels::RowKernel;
 use super::memory::{Aligned, View};
 use super::order::Loops;
@@ -31,7 +33,8 @@ pub(super) fn compile(loops: &Loops, storage: &Storage, points: usize, steps_ahe
     // Only a product repays the copies.
     let looks_ahead = steps_ahead > 1 && loops.nest.products().any(|(id, ..)| phases[id] == Phase::Ahead);
     let phases = phases.map(|&phase| if phase == Phase::Ahead && !looks_ahead { Phase::Step } else { phase });
-    scratch::allocate(emit::emit(loops, storage, &phases, &forms), storage.vectors, points, steps_ahead)
+    let draft = emit::emit(loops, storage, &phases, &forms, &flush::flushing(loops));
+    scratch::allocate(draft, storage.vectors, points, steps_ahead)
 }
 
 /// A compiled cell with its scratch. Whatever a kernel takes, but for the left side of a product, has room for a whole
@@ -44,6 +47,8 @@ pub(super) struct Code {
     pub collected: Vec<(Route, usize, SlotId)>,
     pub slots: Arena<SlotId, Slot>,
     pub scratch: Aligned,
+    /// The mode that it runs in.
+    pub underflow: Underflow,
 }
 
 #[derive(Default)]

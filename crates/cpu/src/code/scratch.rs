@@ -19,7 +19,7 @@ const STRIP_ELEMENTS: usize = 4096;
 const SHORTEST_STRIP: usize = 4;
 
 pub(super) fn allocate(draft: Draft, vectors: Vectors, points: usize, steps: usize) -> Result<Code> {
-    let Draft { mut routines, collected, slots: needs } = draft;
+    let Draft { mut routines, collected, slots: needs, underflow } = draft;
     let mut tasks_using = needs.map(|_| 0);
     for task in routines.iter().flat_map(|routine| &routine.tasks) {
         BTreeSet::from_iter(task.slots()).into_iter().for_each(|slot| tasks_using[slot] += 1);
@@ -74,5 +74,5 @@ pub(super) fn allocate(draft: Draft, vectors: Vectors, points: usize, steps: usi
     }
     let collected =
         collected.into_iter().filter_map(|(route, slot)| Some((route, starts[slot]?, slot))).collect();
-    Ok(Code { routines, collected, slots, scratch })
+    Ok(Code { routines, collected, slots, scratch, underflow })
 }

@@ -22,6 +22,8 @@ pub(crate) enum Formula {
         gate: Gate,
         adds: bool,
     },
+    /// `a`, or 0 if that is subnormal.
+    Flush,
     /// A whole vector of the first number of `a`.
     Spread,
     Reduce(Reduction),
@@ -120,6 +122,7 @@ pub(super) fn kernel<L: Level>(formula: Formula) -> Option<RowKernel> {
             let (a, b) = (math::sigmoid(a), math::tanh(b));
             (a.0.div(a.1.mul(b.1)), b.0)
         }),
+        Formula::Flush => map!(false, |a| math::flush(a)),
         Formula::Spread => L::run::<Spread>,
         Formula::Reduce(Reduction::Sum) => L::run::<Sum<false>>,
         Formula::Dot => L::run::<Sum<true>>,

@@ -45,6 +45,11 @@ pub(super) fn neg<V: Lanes>(x: V) -> V {
 }
 
 #[inline(always)]
+pub(super) fn flush<V: Lanes>(x: V) -> V {
+    x.copysign(V::splat(1.0)).if_less(V::splat(f32::MIN_POSITIVE), V::splat(0.0).copysign(x), x)
+}
+
+#[inline(always)]
 pub(super) fn exp<V: Lanes>(x: V) -> V {
     let [low, high] = [V::splat(EXP_RANGE[0]), V::splat(EXP_RANGE[1])];
     let (factor, power) = split_exp(high.if_less(x, high, x).at_least(low));
@@ -68,7 +73,8 @@ pub(super) fn tanh<V: Lanes>(x: V) -> Ratio<V> {
     let (y, one) = (x.copysign(V::splat(-1.0)).at_least(V::splat(-TANH_END)), V::splat(1.0));
     let power = nearest(y, 2.0 * LOG2_E);
     let (r, scale) = (power.mul_add(V::splat(-LN_2 / 2.0), y), one.scale(power));
-    let reduced = polynomial(HALVED, r).mul_add(r.mul(r), r);
+    // The square of `r` would underflow, slowly, long before a decaying state does.
+    let reduced = polynomial(HALVED, r).mul(r).mul_add(r, r);
     let m = scale.mul_add(reduced, scale.mul_add(V::splat(0.5), V::splat(-0.5)));
     (m.copysign(x), m.add(one))
 }
