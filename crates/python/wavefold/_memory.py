@@ -50,7 +50,9 @@ def remembered(cells: Sequence[Any], arguments: Hashable, record: Callable[[], R
         return record()
     with WatchTensors() as watch:
         recorded = record()
-    closed_over = [tensor for _, tensors in recorded.layers for tensor in tensors]
+    layers = [(count, [watch.original(it) for it in tensors]) for count, tensors in recorded.layers]
+    closed_over = [tensor for _, tensors in layers for tensor in tensors]
     if not watch.has_seen_work and reach.is_unchanged() and all(map(reach.holds, closed_over)):
+        recorded = recorded._replace(layers=layers)
         traces[key] = _Kept(recorded, reach, [owner for owner, _ in owners if owner is not bottom])
     return recorded

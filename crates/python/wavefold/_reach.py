@@ -30,8 +30,11 @@ _PURE_BUILTINS = set(
 _UNREAD = ("__init__", "__annotations__", "__annotate_func__", "reset_parameters")
 # These read no numbers.
 _QUERIES = set(
-    "__get__ __len__ dim is_complex is_contiguous is_floating_point size storage_offset stride t".split()
+    "__get__ __len__ dim is_complex is_contiguous is_floating_point size storage_offset stride".split()
 )
+_TRANSPOSES = ("t", "T", "mT")
+# Through these a cell could hook into the backward pass.
+_AUTOGRAD_HANDLES = ("grad_fn", "_backward_hooks")
 _GLOBAL_HOOKS = [
     f"_global_{way}_{kind}" for way in ("forward", "backward") for kind in ("hooks", "pre_hooks")
 ]
@@ -155,11 +158,39 @@ def _global_names(code: CodeType) -> Iterator[str]:
 class WatchTensors(TorchFunctionMode):
     """Notices work on real tensors, whose numbers may change."""
 
-    has_seen_work = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_seen_work = False
+        self._has_gradient = torch.is_grad_enabled()
+        # By its id, each plain transpose that it saw being made, and what that is of.
+        self._transposes: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def original(self, tensor: Tensor) -> Tensor:
+        """`w` for a `w.t().t()` that was made while this watched, and otherwise the tensor itself.
+
+        No other view may stand for its base: it can have hooks, a gradient of its own, or an
+        autograd.Function behind it. A cell that gave its own transpose any of those would be seen at work.
+        """
+        source = tensor
+        for _ in range(2):
+            if id(source) not in self._transposes:
+                return tensor
+            _, source = self._transposes[id(source)]
+        return source
 
     def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if any(isinstance(leaf, Traced) for leaf in leaves([args, kwargs])):
             with self:
                 return Traced.__torch_function__(function, types, args, kwargs)
-        self.has_seen_work |= function.__name__ not in _QUERIES
-        return function(*args, **(kwargs or {}))
+        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+        result = function(*args, **(kwargs or {}))
+        if (
+            name in _TRANSPOSES
+            and args
+            and args[0].dim() == 2
+            and torch.is_grad_enabled() == self._has_gradient
+        ):
+            self._transposes[id(result)] = result, args[0]
+        elif function.__name__ not in _QUERIES or name in _AUTOGRAD_HANDLES:
+            self.has_seen_work = True
+        return result

@@ -4,9 +4,6 @@ import math
 import string
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from .core import MIXES_ROWS, Refusal, Traced, is_real, operation, trace_of
 from .elementwise import clone, elementwise
 from .shapes import permuted, reshaped, squeeze
@@ -41,18 +38,8 @@ def _matmul(input: Any, other: Any) -> Any:
     if not is_real(other) or other.dim() > 2:
         return _einsum("j,...jk->...k" if input.dim() == 1 else "...ij,...jk->...ik", input, other)
     if not other.is_contiguous():
-        return linear(input, _transposed(other))
+        return linear(input, other.t())
     return _times(input, input.trace.closed_over("weight", other, tuple(other.shape)))
-
-
-def _transposed(matrix: Tensor) -> Tensor:
-    """For `w.t()` this is `w` itself, which a trace can keep."""
-    base = matrix._base
-    if base is None or (base.requires_grad and torch.is_grad_enabled() and matrix.grad_fn is None):
-        return matrix.t()
-    layout = matrix.shape[::-1], matrix.stride()[::-1], matrix.storage_offset(), matrix.requires_grad
-    is_same = layout == (base.shape, base.stride(), base.storage_offset(), base.requires_grad)
-    return base if is_same and base.dtype == matrix.dtype else matrix.t()
 
 
 @operation("__rmatmul__")
