@@ -1,9 +1,10 @@
 """Recurrent modules with the constructors, calls and state dicts of `torch.nn`'s."""
 
 import numbers
+import operator
 import warnings
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Never, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +16,12 @@ from ._autograd import autocast_dtype, call, describe, is_traced, new_seed
 __all__ = ["GRU", "LSTM", "RNN", "LayerNormLSTM"]
 
 _Sequences = TypeVar("_Sequences", Tensor, PackedSequence)
+
+
+def _count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, but is a {type(value).__name__}")
+    return operator.index(value)
 
 
 # torch.compile refuses every subclass of torch.nn.LSTM, GRU or RNN, so these are none.
@@ -35,32 +42,37 @@ class _Stack(torch.nn.Module):
         bidirectional: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        **others: Never,
     ) -> None:
         super().__init__()
-        for name, size in (
-            ("input_size", input_size),
-            ("hidden_size", hidden_size),
-            ("num_layers", num_layers),
-        ):
-            if not isinstance(size, numbers.Integral):
+        if "proj_size" in others:
+            raise ValueError(f"only an LSTM has a proj_size, and a {type(self).__name__} does not")
+        if others:
+            raise TypeError(f"{type(self).__name__} takes no argument {next(iter(others))!r}")
+        # The kinds of error are torch.nn's.
+        self.dropout = float(dropout)
+        if not isinstance(dropout, numbers.Number) or isinstance(dropout, bool) or not 0 <= self.dropout <= 1:
+            raise ValueError(f"dropout must be a probability from 0 to 1, but is {dropout!r}")
+        for name, flag in (("bias", bias), ("batch_first", batch_first), ("bidirectional", bidirectional)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be a bool, but is a {type(flag).__name__}")
+        for name, size in (("input_size", input_size), ("hidden_size", hidden_size)):
+            if not isinstance(size, int):
                 raise TypeError(f"{name} must be an int, but is a {type(size).__name__}")
             if size < 1:
                 raise ValueError(f"{name} must be at least 1, but is {size}")
-        if not 0 <= self.proj_size < hidden_size:
+        if num_layers <= 0:
+            raise ValueError(f"num_layers must be at least 1, but is {num_layers}")
+        if self.proj_size < 0 or self.proj_size >= hidden_size:
             raise ValueError(f"proj_size must be at least 0 and below hidden_size, but is {self.proj_size}")
-        if isinstance(dropout, bool) or not 0 <= dropout <= 1:
-            raise ValueError(f"dropout must be a probability from 0 to 1, but is {dropout}")
+        self.input_size, self.hidden_size = int(input_size), int(hidden_size)
+        self.num_layers = _count("num_layers", num_layers)
+        self.proj_size = _count("proj_size", self.proj_size) if self.proj_size else 0
+        self.bias, self.batch_first, self.bidirectional = bias, batch_first, bidirectional
         if dropout > 0 and num_layers == 1:
             warnings.warn(
                 "dropout acts between layers, so it does nothing when num_layers is 1", stacklevel=2
             )
-        self.input_size, self.hidden_size, self.num_layers = (
-            int(input_size),
-            int(hidden_size),
-            int(num_layers),
-        )
-        self.bias, self.batch_first, self.bidirectional = bool(bias), bool(batch_first), bool(bidirectional)
-        self.dropout = float(dropout)
 
         names, suffixes = [], ["", "_reverse"] if bidirectional else [""]
         for layer in range(num_layers):
@@ -161,6 +173,17 @@ class _Stack(torch.nn.Module):
     def _run(
         self, input: Tensor, states: Sequence[Tensor | None], batch_first: bool, lengths: Tensor | None
     ) -> tuple[Tensor, Sequence[Tensor]]:
+        # A weight that is pruned or parametrised is an attribute, which is slower to find.
+        own = self._parameters
+        weights = [own[name] if name in own else getattr(self, name) for name in self._names]
+        dtype = autocast_dtype(input)
+        if dtype is None:
+            dtype = input.dtype
+            if weights[0] is not None and weights[0].dtype != dtype:
+                raise ValueError(f"the input is {dtype}, but the weights are {weights[0].dtype}")
+            for state in states:
+                if state is not None and state.dtype != dtype:
+                    raise RuntimeError(f"the input is {dtype}, but a state is {state.dtype}")
         if input.dim() != 3 or input.shape[2] != self.input_size:
             raise RuntimeError(
                 f"each step must have {self.input_size} numbers, but has shape {list(input.shape[2:])}"
@@ -172,14 +195,6 @@ class _Stack(torch.nn.Module):
             states = [
                 input.new_zeros(shapes[at]) if state is None else state for at, state in enumerate(states)
             ]
-        # A weight that is pruned or parametrised is an attribute, which is slower to find.
-        own = self._parameters
-        weights = [own[name] if name in own else getattr(self, name) for name in self._names]
-        dtype = autocast_dtype(input)
-        if dtype is None:
-            dtype = input.dtype
-            if weights[0] is not None and weights[0].dtype != dtype:
-                raise ValueError(f"the input is {dtype}, but the weights are {weights[0].dtype}")
 
         dropout = self.dropout if self.training and self.num_layers > 1 else 0.0
         extras = ([] if lengths is None else [lengths]) + ([new_seed(input)] if dropout > 0 else [])
@@ -205,8 +220,10 @@ class _TwoStates(_Stack):
         self, input: _Sequences, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[_Sequences, tuple[Tensor, Tensor]]:
         """Returns `output, (h_n, c_n)`."""
+        if hx is not None and not (isinstance(hx, tuple | list) and all(it is not None for it in hx)):
+            raise TypeError("hx must be None, or a tuple of the two tensors h_0 and c_0")
         if hx is not None and len(hx) != 2:
-            raise ValueError(f"hx must be (h_0, c_0), but has {len(hx)} parts")
+            raise RuntimeError(f"hx must be (h_0, c_0), but has {len(hx)} parts")
         output, last = self._forward(input, [None, None] if hx is None else [hx[0], hx[1]])
         return output, (last[0], last[1])
 
@@ -229,7 +246,7 @@ class LSTM(_TwoStates):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        self.proj_size = int(proj_size)
+        self.proj_size = proj_size
         super().__init__(
             input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, device, dtype
         )
@@ -279,11 +296,21 @@ class RNN(_OneState):
         bidirectional: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        **others: Never,
     ) -> None:
         if nonlinearity not in ("tanh", "relu"):
             raise ValueError(f"nonlinearity must be 'tanh' or 'relu', but is {nonlinearity!r}")
         self.nonlinearity, self._cell = nonlinearity, f"rnn-{nonlinearity}"
         self.mode = f"RNN_{nonlinearity.upper()}"
         super().__init__(
-            input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, device, dtype
+            input_size,
+            hidden_size,
+            num_layers,
+            bias,
+            batch_first,
+            dropout,
+            bidirectional,
+            device,
+            dtype,
+            **others,
         )
