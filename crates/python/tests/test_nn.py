@@ -9,6 +9,7 @@ from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import wavefold
+from wavefold._programs import gpu_precision
 
 LENGTH, BATCH, HIDDEN = 6, 5, 16
 
@@ -217,9 +218,35 @@ def test_a_misshapen_weight_and_a_second_derivative_are_refused():
 
 
 @pytest.mark.gpu
-def test_tf32_follows_cudnns_flag():
+def test_tf32_follows_cudnns_flag(monkeypatch):
     # A small call may not use the tensor cores, and is then exact in any precision.
     module, x = wavefold.nn.LSTM(256, 256, device="cuda"), torch.randn(LENGTH, 256, 256, device="cuda")
     exact = module(x)[0]
     torch.backends.cudnn.allow_tf32 = True
     assert 2e-5 < error(module(x)[0], exact) < 3e-3
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    assert torch.equal(module(x)[0], exact)
+
+
+@pytest.mark.parametrize(
+    ("override", "cudnn", "matmul", "of_module", "of_scan"),
+    [
+        (None, "tf32", "ieee", "tf32", "f32"),
+        (None, "ieee", "tf32", "f32", "tf32"),
+        ("0", "tf32", "tf32", "f32", "f32"),
+        (None, "disabled", "ieee", "f32", "f32"),
+        (None, "disabled", "tf32", "tf32", "tf32"),
+        (None, "absent", "ieee", "f32", "f32"),
+    ],
+)
+def test_tf32_is_used_only_where_pytorch_would(override, cudnn, matmul, of_module, of_scan, monkeypatch):
+    backends = torch.backends
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
+    if override:
+        monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
+    monkeypatch.setattr(backends.cudnn, "is_available", lambda: cudnn != "absent")
+    monkeypatch.setattr(backends.cudnn, "enabled", cudnn != "disabled")
+    monkeypatch.setattr(backends.cudnn.rnn, "fp32_precision", "ieee" if cudnn == "ieee" else "tf32")
+    monkeypatch.setattr(backends.cuda.matmul, "fp32_precision", matmul)
+    assert [gpu_precision(torch.float32, is_stack) for is_stack in (True, False)] == [of_module, of_scan]
+    assert gpu_precision(torch.bfloat16, True) == "bf16"

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._programs import Program, program_of
+from ._cache import program_of
+from ._programs import Program
 
 # Nested tuples of names and numbers, as the native module reads them.
 Description = tuple[Any, ...]
@@ -26,7 +27,7 @@ def call(
     if is_traced(inputs[0]):
         outputs: list[Tensor] = torch.ops.wavefold.run(text, list(inputs), dtype, operands)
         return outputs
-    program = program_of(text)
+    program = program_of(text, inputs)
     dtypes = (dtype,) * program.output_count
     if not torch.is_grad_enabled() and torch.autograd.forward_ad._current_level < 0:
         return program.run(inputs, dtypes, operands)
@@ -127,7 +128,7 @@ class _Final(torch.autograd.Function):
 
 @torch.library.custom_op("wavefold::run", mutates_args=())
 def _run(text: str, inputs: list[Tensor], dtype: torch.dtype, operands: torch.dtype) -> list[Tensor]:
-    program = program_of(text)
+    program = program_of(text, inputs)
     return program.run(inputs, (dtype,) * program.output_count, operands)
 
 

@@ -1,7 +1,7 @@
 """Compiled programs, called on PyTorch's tensors. A program takes its weights anew with each call."""
 
-import functools
 import os
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,13 +11,15 @@ from torch import Tensor
 from . import _native
 
 _FORMATS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
-_MOST_PROGRAMS = 64
 _MOST_CALLS = 1024
 # Stands for the address of an absent tensor, since 0 is that of one without memory.
 _ABSENT = 1
 
 # A captured CUDA graph may use their kernels at any time, so they are never unloaded.
-_on_gpus: list[_native.Hosted] = []
+_captured: set[_native.Hosted] = set()
+# All that are on GPUs, each with its device and program. A program may die at any time, as while its kernels
+# run or a graph is captured, so they are unloaded only when the next is loaded.
+_on_gpus: dict[_native.Hosted, tuple[torch.device, "weakref.ref[Program]"]] = {}
 
 
 class _Call(NamedTuple):
@@ -27,6 +29,7 @@ class _Call(NamedTuple):
     workspace_bytes: int
     # The inputs that a GPU may read where they lie.
     aligned: list[int]
+    hosted: _native.Hosted | None
 
 
 class Program:
@@ -34,6 +37,8 @@ class Program:
         self._native = native
         self._is_stack = is_stack
         self._input_dims, self._output_dims = native.dims()
+        # The positions of the inputs whose sizes are fixed.
+        self.weights = [at for at, dims in enumerate(self._input_dims) if dims and "batch" not in dims]
         self._gradients: dict[tuple[tuple[bool, ...], ...], Program] = {}
         self._hosts: dict[tuple[int, torch.device, str], _native.Hosted] = {}
         self._calls: dict[object, _Call] = {}
@@ -76,7 +81,9 @@ class Program:
         if is_cuda and device.index != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return self.run(inputs, dtypes, operands)
-        precision, threads = (self._precision(operands), 0) if is_cuda else ("f32", torch.get_num_threads())
+        precision, threads = (
+            (gpu_precision(operands, self._is_stack), 0) if is_cuda else ("f32", torch.get_num_threads())
+        )
         key = (
             os.getpid(),
             precision,
@@ -92,7 +99,7 @@ class Program:
 
         shaped = zip(call.shapes, dtypes, strict=True)
         outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in shaped]
-        if call.prepared is None:
+        if call.prepared is None or call.hosted is None:
             return [output.zero_() for output in outputs]
         dense = [t if t is None else t.resolve_neg().contiguous() for t in inputs]
         addresses = [_ABSENT if t is None else t.data_ptr() for t in dense]
@@ -106,20 +113,14 @@ class Program:
             if addresses[index] % _native.ALIGNMENT and (tensor := dense[index]) is not None:
                 dense[index] = tensor = tensor.clone()
                 addresses[index] = tensor.data_ptr()
+        if torch.cuda.is_current_stream_capturing():
+            _captured.add(call.hosted)
         # The public way makes a Stream, which takes as long as several launches.
         stream = torch._C._cuda_getCurrentRawStream(device.index)
         # The allocator lends this memory again only to later work on the same stream.
         workspace = torch.empty(call.workspace_bytes, dtype=torch.uint8, device=device)
         call.prepared.run(addresses, results, workspace.data_ptr(), stream)
         return outputs
-
-    def _precision(self, operands: torch.dtype) -> str:
-        if operands != torch.float32:
-            return _FORMATS[operands]
-        # Each follows the flag that the PyTorch code it replaces would.
-        backends: Any = torch.backends
-        flags = backends.cudnn.rnn if self._is_stack else backends.cuda.matmul
-        return "tf32" if flags.fp32_precision == "tf32" else "f32"
 
     def _prepare(
         self, inputs: Sequence[Tensor | None], dtypes: Sequence[torch.dtype], precision: str, threads: int
@@ -135,11 +136,12 @@ class Program:
                 raise TypeError(f"wavefold takes float32, float16 and bfloat16, but got {tensor.dtype}")
         shapes = self.output_shapes(given[0])
         if 0 in given[0].shape[:2]:
-            return _Call(None, shapes, 0, [])
+            return _Call(None, shapes, 0, [], None)
         described = [t if t is None else (t.shape, _FORMATS[t.dtype]) for t in inputs]
-        prepared = self._host(device, precision).prepare(described, [_FORMATS[it] for it in dtypes], threads)
+        hosted = self._host(device, precision)
+        prepared = hosted.prepare(described, [_FORMATS[it] for it in dtypes], threads)
         aligned = [index for index, dims in enumerate(self._input_dims) if "batch" in dims or not dims]
-        return _Call(prepared, shapes, prepared.workspace_bytes(), aligned)
+        return _Call(prepared, shapes, prepared.workspace_bytes(), aligned, hosted)
 
     def _host(self, device: torch.device, precision: str) -> _native.Hosted:
         # A forked process has neither its parent's threads, nor the locks that they held.
@@ -152,13 +154,29 @@ class Program:
                     "wavefold cannot compile while a CUDA graph is captured; warm the call up first"
                 )
             else:
+                _unload_dead_programs(device)
                 hosted = self._native.host(device.index, precision)
-                _on_gpus.append(hosted)
+                _on_gpus[hosted] = device, weakref.ref(self)
             self._hosts[key] = hosted
         return self._hosts[key]
 
 
-@functools.lru_cache(_MOST_PROGRAMS)
-def program_of(text: str) -> Program:
-    """The program that this JSON describes."""
-    return Program(_native.Program(text), text.startswith('["stack"'))
+def gpu_precision(operands: torch.dtype, is_stack: bool) -> str:
+    """That of products on a GPU: what the PyTorch code that a module or a scan replaces would use."""
+    if operands != torch.float32:
+        return _FORMATS[operands]
+    # cuBLAS and cuDNN obey this whatever PyTorch asks of them.
+    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+        return "f32"
+    backends: Any = torch.backends
+    # Without cuDNN, PyTorch's recurrent modules are loops of plain products.
+    replaces_cudnn = is_stack and backends.cudnn.enabled and backends.cudnn.is_available()
+    flags = backends.cudnn.rnn if replaces_cudnn else backends.cuda.matmul
+    return "tf32" if flags.fp32_precision == "tf32" else "f32"
+
+
+def _unload_dead_programs(device: torch.device) -> None:
+    for hosted, (its_device, program) in _on_gpus.copy().items():
+        if its_device == device and program() is None and hosted not in _captured:
+            torch.cuda.synchronize(device)
+            _on_gpus.pop(hosted, None)
