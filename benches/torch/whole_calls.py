@@ -54,7 +54,7 @@ class LayerNormCell(torch.nn.Module):
 
 
 def stack_contests(shape: Shape) -> tuple[Contest, Contest]:
-    """The forward call, and a training step: the forward call, and the gradients of the input and weights."""
+    """The forward call in eval mode, and a training step, which gives the gradients of input and weights."""
     batch, hidden, length, depth = shape
     theirs, ours = (kind(hidden, hidden, depth, device="cuda") for kind in (torch.nn.LSTM, wavefold.nn.LSTM))
     # With PyTorch's small weights, the top of a deep stack would not depend on the input.
@@ -66,9 +66,14 @@ def stack_contests(shape: Shape) -> tuple[Contest, Contest]:
     def calls(module: Any, x: Tensor, seed: Tensor) -> tuple[Call, Call]:
         sources = [x.clone().requires_grad_(), *module.parameters()]
 
+        # In training mode, cuDNN saves what a backward pass would need, even under no_grad.
+        evaluated = copy.deepcopy(module).eval()
+        evaluated.flatten_parameters()
+        module.flatten_parameters()
+
         @torch.no_grad()
         def forward() -> list[Tensor]:
-            return [module(x)[0]]
+            return [evaluated(x)[0]]
 
         return forward, lambda: torch.autograd.grad(module(sources[0])[0], sources, seed)
 
@@ -83,7 +88,7 @@ def stack_contests(shape: Shape) -> tuple[Contest, Contest]:
 
 def cell_contest(shape: Shape) -> Contest:
     batch, hidden, length, depth = shape
-    cells = [LayerNormCell(hidden).to("cuda", torch.float16) for _ in range(depth)]
+    cells = [LayerNormCell(hidden).to("cuda", torch.float16).eval() for _ in range(depth)]
     exact = [copy.deepcopy(cell).float() for cell in cells]
     xs = torch.randn(length, batch, hidden, device="cuda", dtype=torch.float16)
     zeros = torch.zeros_like(xs[0])
