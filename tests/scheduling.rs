@@ -162,6 +162,66 @@ fn the_reference_example_has_the_published_offsets() {
 }
 
 #[test]
+fn a_stack_states_its_carries_along_layers_and_time() {
+    insta::assert_snapshot!(folded(4).nests, @r#"
+    weight m0 "w": List<4, Tensor[8, 8]>
+    weight m1 "u": List<4, Tensor[8, 8]>
+    input m2 "xss": List<batch, List<length, Tensor[8]>>
+    temporary m3 "constant": Tensor[8]
+    temporary m4 "tanh": List<batch, List<4, List<length, Tensor[8]>>>
+    output m5 "yss": List<batch, List<length, Tensor[8]>>
+
+    nest0 over ()
+      v0: [8] = constant 0.0
+      m3[] <- v0
+
+    nest1 over (i0 < batch, i1 < 4, i2 < length)
+      v0: [8] = (m2[i0, i2] if i1 = 0, else m4[i0, i1 - 1, i2])
+      v1: [8, 8] = m0[i1]  # "w"
+      v2: [8] = matmul v0, v1
+      v3: [8] = (m3[] if i2 = 0, else m4[i0, i1, i2 - 1])
+      v4: [8, 8] = m1[i1]  # "u"
+      v5: [8] = matmul v3, v4
+      v6: [8] = add v2, v5
+      v7: [8] = tanh v6
+      carry v0 <- v7 at i1 - 1, in m4, from m2[i0, i2]
+      carry v3 <- v7 at i2 - 1, in m4, from m3[]
+      m4[i0, i1, i2] <- v7
+      m5[i0, i2] <- v7 at i1 = 3
+    "#);
+}
+
+/// The axis and the distance of each carry of a call's nests.
+fn carries(schedule: &Schedule) -> Vec<(usize, usize)> {
+    let carries = nests(schedule, &schedule.run).into_iter().flat_map(|nest| &nest.carries);
+    let mut found = Vec::from_iter(carries.map(|carry| (carry.axis, carry.distance)));
+    found.sort();
+    found
+}
+
+#[test]
+fn carries_survive_every_pass() {
+    // Rolling puts the layers after time.
+    assert_eq!(carries(&host_loop(3, WIDTH)), [(1, 1), (2, 1)]);
+    let both_ways = Stack::new(Kind::Lstm, WIDTH, 1).direction(Direction::Bidirectional).ragged();
+    assert_eq!(carries(&schedule_of(&library(both_ways))), [(1, 1); 2]);
+    // Each of a grid's two states goes to the next layer, and along its own side.
+    assert_eq!(carries(&schedule_of(&grid::example().unwrap().0)), [(1, 1), (1, 1), (2, 1), (3, 1)]);
+}
+
+#[test]
+fn a_dilated_scan_carries_over_its_dilation() {
+    let schedule = traced(|io| {
+        let step = |h: Tensor, x: Tensor| [(h + x).tanh(); 2].into();
+        io.output(
+            "yss",
+            batch(io, WIDTH).map(|xs| -> Seq { xs.dilated_scan(3, Tensor::zeros([WIDTH]), step) }),
+        );
+    });
+    assert_eq!(carries(&schedule), [(1, 3)]);
+}
+
+#[test]
 fn a_host_loop_gets_the_wavefront_of_the_fold() {
     for depth in [1, 2, 3, 20] {
         for schedule in [folded(depth), host_loop(depth, WIDTH)] {

@@ -1,8 +1,9 @@
 //! One cell for a nest and the parallel work that only feeds it or only finishes it, for back ends that can then keep
 //! everything between them on chip.
 
-use super::linear::carries;
-use super::{Access, BufferId, BufferKind, Carry, Nest, NestId, Nests, NodeId, NodeKind, Source, Write};
+use super::{
+    Access, BufferId, BufferKind, Carry, Nest, NestId, Nests, NodeId, NodeKind, Reader, Source, Write,
+};
 use crate::{Affine, Arena};
 
 /// A nest with its neighbours inside it. It is no part of the graph: it stands for all of them.
@@ -19,40 +20,36 @@ impl Nests {
     /// Encloses a nest whose only dependences are carries along `time`, taking neighbours from `parallel`.
     pub fn enclose(&self, id: NestId, time: Option<usize>, parallel: &[NestId]) -> Option<Enclosure> {
         let (mut nest, mut neighbours) = (self.nests[id].clone(), Vec::new());
+        let readers = self.readers();
         let others = |taken: &[NestId]| {
             Vec::from_iter(parallel.iter().copied().filter(|it| *it != id && !taken.contains(it)))
         };
-        while let Some(producer) =
-            others(&neighbours).into_iter().find(|&it| self.only_feeds(it, &nest, id, &neighbours))
-        {
+        while let Some(producer) = others(&neighbours).into_iter().find(|&it| {
+            let is_inside = |reader: &Reader| reader.nest == id || neighbours.contains(&reader.nest);
+            self.only_feeds(it, &nest, |buffer| readers[buffer].iter().all(is_inside))
+        }) {
             nest = with_producer(&nest, &self.nests[producer]);
             neighbours.push(producer);
         }
         let Some(time) = time else { return Some(Enclosure { nest, neighbours, carries: Vec::new() }) };
         for consumer in others(&neighbours) {
-            if let Some(larger) = self.with_ending(&nest, time, &self.nests[consumer]) {
+            if let Some(larger) = self.with_epilogue(&nest, time, &self.nests[consumer]) {
                 nest = larger;
                 neighbours.push(consumer);
             }
         }
-        let carries = carries(&nest, time, None)?;
-        let is_outside = |other: NestId| other != id && !neighbours.contains(&other);
+        let carries = nest.only_carries_along(time, None)?;
+        let is_outside = |reader: &Reader| reader.nest != id && !neighbours.contains(&reader.nest);
         nest.writes.retain(|write| {
             let buffer = write.target.buffer;
-            matches!(self.buffers[buffer].kind, BufferKind::Output(_)) || self.readers(buffer).any(is_outside)
+            matches!(self.buffers[buffer].kind, BufferKind::Output(_))
+                || readers[buffer].iter().any(is_outside)
         });
         Some(Enclosure { nest, neighbours, carries })
     }
 
-    fn readers(&self, buffer: BufferId) -> impl Iterator<Item = NestId> {
-        let reads = move |nest: &Nest| {
-            nest.sources().flat_map(Source::accesses).any(|access| access.buffer == buffer)
-        };
-        self.nests.iter().filter(move |(_, nest)| reads(nest)).map(|(id, _)| id)
-    }
-
     /// Whether the host could compute a nest's values where it reads them, without repeating a product.
-    fn only_feeds(&self, producer: NestId, host: &Nest, id: NestId, inside: &[NestId]) -> bool {
+    fn only_feeds(&self, producer: NestId, host: &Nest, is_private: impl Fn(BufferId) -> bool) -> bool {
         let nest = &self.nests[producer];
         let is_plain_use = |source: &Source, buffer| match source.as_access() {
             Some(access) if access.buffer == buffer => {
@@ -64,22 +61,22 @@ impl Nests {
             && host.cell.values().all(|node| !matches!(node.kind, NodeKind::Lookup(_)))
             && nest.writes.iter().map(|write| write.target.buffer).all(|buffer| {
                 self.is_temporary(buffer)
-                    && self.readers(buffer).all(|reader| reader == id || inside.contains(&reader))
+                    && is_private(buffer)
                     && host.sources().all(|source| is_plain_use(source, buffer))
             })
     }
 
     /// The host with a nest that has its axes but time, and reads only its last step and what no nest writes.
-    fn with_ending(&self, host: &Nest, time: usize, ending: &Nest) -> Option<Nest> {
-        let kept: Vec<_> = (0..host.axes.len()).filter(|&axis| axis != time).collect();
-        kept.iter().map(|&axis| host.axes[axis].extent).eq(ending.extents()).then_some(())?;
+    fn with_epilogue(&self, host: &Nest, time: usize, epilogue: &Nest) -> Option<Nest> {
+        let shared: Vec<_> = (0..host.axes.len()).filter(|&axis| axis != time).collect();
+        shared.iter().map(|&axis| host.axes[axis].extent).eq(epilogue.extents()).then_some(())?;
         let last = vec![(time, Affine::from(host.axes[time].extent) - 1)];
-        let (widened, constant) = (|axis: usize| Affine::axis(kept[axis]), self.constant_buffers());
+        let (widened, constant) = (|axis: usize| Affine::axis(shared[axis]), self.constant_buffers());
         let is_ready = |access: &Access| {
             matches!(self.buffers[access.buffer].kind, BufferKind::Input(_)) || constant[access.buffer]
         };
         let (mut nest, mut new_ids, mut is_fed) = (host.clone(), Arena::<NodeId, NodeId>::default(), false);
-        for node in ending.cell.values() {
+        for node in epilogue.cell.values() {
             let mut node = node.renumbered(|arg| new_ids[arg]);
             match &mut node.kind {
                 NodeKind::Read(source) => *source = source.substitute(&widened),
@@ -96,11 +93,12 @@ impl Nests {
             );
             is_fed = true;
         }
-        for write in &ending.writes {
+        for write in &epilogue.writes {
             write.only_at.is_empty().then_some(())?;
             let target = write.target.substitute(&widened);
             nest.writes.push(Write { value: new_ids[write.value], target, only_at: last.clone() });
         }
+        nest.update_carries();
         is_fed.then_some(nest)
     }
 }
@@ -130,5 +128,6 @@ fn with_producer(host: &Nest, producer: &Nest) -> Nest {
     }
     nest.writes =
         host.writes.iter().map(|write| Write { value: new_ids[write.value], ..write.clone() }).collect();
+    nest.update_carries();
     nest
 }

@@ -1,6 +1,6 @@
 //! Merges a producer into a consumer that reads it point for point, so the value stays inside one cell.
 
-use super::{Dependence, Graph, NestId, Nests, Node, NodeId, NodeKind, Write};
+use super::{Dependence, Graph, Nest, NestId, Nests, Node, NodeId, NodeKind, Write};
 use crate::{Affine, Arena};
 
 pub(super) fn fuse(nests: &mut Nests) {
@@ -18,18 +18,18 @@ fn next_pair(nests: &Nests) -> Option<(NestId, NestId)> {
     }
     // Two recurrences are better overlapped by a wavefront, and a product outside one is better left large.
     let pays = |a: NestId, b: NestId| {
-        let joins = |guest: NestId| {
-            let nest = &nests.nests[guest];
+        let joins = |parallel: NestId| {
+            let nest = &nests.nests[parallel];
             // Between two directions, it would make one wait for the end of the other.
-            let turns = |d: &Dependence| {
-                let touches = |own, other| own == guest && graph.is_recurrent(other);
+            let reverses = |d: &Dependence| {
+                let touches = |own, other| own == parallel && graph.is_recurrent(other);
                 (touches(d.producer, d.consumer) || touches(d.consumer, d.producer))
                     && d.point.iter().any(|index| !index.is_uniform() && index.as_shifted_axis().is_none())
             };
-            !graph.is_recurrent(guest)
+            !graph.is_recurrent(parallel)
                 && nest.products().next().is_none()
                 && nest.cell.values().all(Node::is_rowwise)
-                && !dependences.iter().any(turns)
+                && !dependences.iter().any(reverses)
         };
         cycle_of[a] == cycle_of[b]
             || !(graph.is_recurrent(a) || graph.is_recurrent(b))
@@ -84,13 +84,14 @@ fn is_legal(nests: &Nests, dependences: &[Dependence], producer: NestId, consume
 }
 
 fn merge(nests: &mut Nests, producer: NestId, consumer: NestId) {
-    let guest = std::mem::take(&mut nests.nests[consumer]);
-    let host = &mut nests.nests[producer];
+    let Nest { cell, writes, .. } = std::mem::take(&mut nests.nests[consumer]);
+    let merged = &mut nests.nests[producer];
     let mut new_ids: Arena<NodeId, NodeId> = Arena::default();
-    for node in guest.cell.values() {
+    for node in cell.values() {
         let access = node.source().and_then(|source| source.as_access());
-        let written = host.writes.iter().find(|write| Some(&write.target) == access).map(|write| write.value);
-        new_ids.push(written.unwrap_or_else(|| host.cell.push(node.renumbered(|arg| new_ids[arg]))));
+        let written =
+            merged.writes.iter().find(|write| Some(&write.target) == access).map(|write| write.value);
+        new_ids.push(written.unwrap_or_else(|| merged.cell.push(node.renumbered(|arg| new_ids[arg]))));
     }
-    host.writes.extend(guest.writes.into_iter().map(|write| Write { value: new_ids[write.value], ..write }));
+    merged.writes.extend(writes.into_iter().map(|write| Write { value: new_ids[write.value], ..write }));
 }

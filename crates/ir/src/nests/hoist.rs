@@ -130,11 +130,12 @@ fn move_out(nests: &mut Nests, id: NestId, value: NodeId, axes: &[usize]) -> Acc
     let nest = &nests.nests[id];
     let (cell, new_ids) = nest.excerpt([value], &HashMap::new());
     let mut outer =
-        Nest { axes: axes.iter().map(|&axis| nest.axes[axis]).collect(), cell, writes: Vec::new() };
+        Nest { axes: axes.iter().map(|&axis| nest.axes[axis]).collect(), cell, ..Nest::default() };
     outer.map_sources(|source| {
         source.substitute(&|axis| Affine::axis(axes.partition_point(|&other| other < axis)))
     });
-    let access = outer.keep(new_ids[&value], &mut nests.buffers).substitute(&|axis| Affine::axis(axes[axis]));
+    let access =
+        outer.store(new_ids[&value], &mut nests.buffers).substitute(&|axis| Affine::axis(axes[axis]));
     nests.nests.push(outer);
     nests.nests[id].cell[value].kind = NodeKind::Read(Source::At(access.clone()));
     access

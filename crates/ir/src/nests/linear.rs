@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::{Access, Nest, NestId, Nests, Node, NodeId, Source, Write};
+use super::{Access, Carry, Nest, NestId, Nests, Node, NodeId, Write};
 use crate::{Affine, Arena, Binary, Op, Unary};
 
 /// A nest of reads, slices and elementwise operations, whose carries and writes all have one shape.
@@ -14,24 +14,14 @@ use crate::{Affine, Arena, Binary, Op, Unary};
 pub struct LinearScan {
     pub nest: NestId,
     pub time: usize,
+    /// The nest's carries along `time`.
     pub carries: Vec<Carry>,
-}
-
-/// A value that each step hands to the next.
-#[derive(Clone, Debug)]
-pub struct Carry {
-    /// The read of what the step before left. At the first step it yields the initial value.
-    pub read: NodeId,
-    /// What this step leaves.
-    pub next: NodeId,
-    /// Where it leaves it.
-    pub kept: Access,
 }
 
 /// One of the nests that a recurrence is split into.
 pub(crate) enum Piece {
     Parallel(NestId),
-    Scan(LinearScan),
+    Scan(NestId),
     Recurrence(NestId),
 }
 
@@ -45,7 +35,7 @@ impl Nests {
         layer: Option<usize>,
     ) -> Option<Vec<Piece>> {
         let mut nest = self.nests[id].clone();
-        let all = carries(&nest, time, layer)?;
+        let all = nest.only_carries_along(time, layer)?;
         if all.is_empty() {
             return Some(vec![Piece::Parallel(id)]);
         }
@@ -54,10 +44,10 @@ impl Nests {
         let needed = nest.needed(writes.iter().map(|write| write.value), |value| !is_ahead(value));
         let ahead: Vec<_> = needed.into_iter().filter(|&value| is_ahead(value)).collect();
         let stored: HashMap<_, _> =
-            ahead.into_iter().map(|value| (value, nest.keep(value, &mut self.buffers))).collect();
+            ahead.into_iter().map(|value| (value, nest.store(value, &mut self.buffers))).collect();
         let before =
-            (!stored.is_empty()).then(|| self.nests.push(nest.part(&nest.writes, &[], &HashMap::new()).0));
-        self.nests[id] = nest.part(&writes, &[], &stored).0;
+            (!stored.is_empty()).then(|| self.nests.push(nest.part(&nest.writes, &[], &HashMap::new())));
+        self.nests[id] = nest.part(&writes, &[], &stored);
         Some(before.map(Piece::Parallel).into_iter().chain([Piece::Recurrence(id)]).collect())
     }
 
@@ -74,7 +64,7 @@ impl Nests {
         // Each turn takes the carries that need no other. Those that needed them then find them in memory.
         loop {
             let mut nest = self.nests[id].clone();
-            let all = carries(&nest, time, layer)?;
+            let all = nest.only_carries_along(time, layer)?;
             if all.is_empty() {
                 pieces.push(Piece::Parallel(id));
                 return Some(pieces);
@@ -102,49 +92,24 @@ impl Nests {
             let needed = nest.needed(roots(), |value| is_local(&nest.cell[value]));
             let ahead: Vec<_> = needed.into_iter().filter(|&value| !is_local(&nest.cell[value])).collect();
             let mut stored: HashMap<_, _> =
-                ahead.into_iter().map(|value| (value, nest.keep(value, &mut self.buffers))).collect();
+                ahead.into_iter().map(|value| (value, nest.store(value, &mut self.buffers))).collect();
             if !stored.is_empty() {
-                let (before, _) = nest.part(&nest.writes, &[], &HashMap::new());
+                let before = nest.part(&nest.writes, &[], &HashMap::new());
                 pieces.push(Piece::Parallel(self.nests.push(before)));
             }
 
-            let (scan, new_ids) = nest.part(&own, &chosen, &stored);
-            stored.extend(chosen.iter().map(|carry| (carry.next, carry.kept.clone())));
-            let renumbered =
-                |carry: Carry| Carry { read: new_ids[&carry.read], next: new_ids[&carry.next], ..carry };
-            let carries = chosen.into_iter().map(renumbered).collect();
+            let scan = nest.part(&own, &chosen, &stored);
             if rest.is_empty() {
                 self.nests[id] = scan;
-                pieces.push(Piece::Scan(LinearScan { nest: id, time, carries }));
+                pieces.push(Piece::Scan(id));
                 return Some(pieces);
             }
-            pieces.push(Piece::Scan(LinearScan { nest: self.nests.push(scan), time, carries }));
-            self.nests[id] = nest.part(&rest, &[], &stored).0;
+            pieces.push(Piece::Scan(self.nests.push(scan)));
+            let here = |buffer| Access { buffer, index: Affine::identity(nest.axes.len()) };
+            stored.extend(chosen.iter().map(|carry| (carry.next, here(carry.buffer))));
+            self.nests[id] = nest.part(&rest, &[], &stored);
         }
     }
-}
-
-/// None if the nest reads its own results in any other way.
-pub(super) fn carries(nest: &Nest, time: usize, layer: Option<usize>) -> Option<Vec<Carry>> {
-    let own_write = |access: &Access| {
-        let write = nest.writes.iter().find(|write| write.target.buffer == access.buffer)?;
-        let is_below = layer.is_some_and(|layer| {
-            access.index[layer].as_shifted_axis().is_some_and(|(axis, shift)| axis == layer && shift < 0)
-        });
-        (!is_below).then_some(write)
-    };
-    let is_ready = |source: &Source| source.accesses().all(|access| own_write(access).is_none());
-    let mut previous = Affine::identity(nest.axes.len());
-    previous[time] = Affine::axis(time) - 1;
-    let recurrent =
-        nest.cell.iter().filter(|(_, node)| node.memory().is_some_and(|source| !is_ready(source)));
-    let carries = recurrent.map(|(read, node)| {
-        let Source::Pick { index, options, otherwise } = node.source()? else { return None };
-        let write = own_write(otherwise.as_access().filter(|access| access.index == previous)?)?;
-        (index.as_axis() == Some(time) && matches!(&options[..], [initial] if is_ready(initial)))
-            .then(|| Carry { read, next: write.value, kept: write.target.clone() })
-    });
-    carries.collect()
 }
 
 /// The reads of carries that each value is computed from.
@@ -183,17 +148,11 @@ impl Nest {
         uses
     }
 
-    /// The nest that makes only these writes and reads these carries, with the new id of each value in it.
-    /// It loads the values that are `stored`.
-    fn part(
-        &self,
-        writes: &[Write],
-        carries: &[Carry],
-        stored: &HashMap<NodeId, Access>,
-    ) -> (Self, HashMap<NodeId, NodeId>) {
+    /// The nest that makes only these writes and reads these carries. It loads the values that are `stored`.
+    fn part(&self, writes: &[Write], carries: &[Carry], stored: &HashMap<NodeId, Access>) -> Self {
         let roots = writes.iter().map(|write| write.value).chain(carries.iter().map(|carry| carry.read));
         let (cell, new_ids) = self.excerpt(roots, stored);
         let writes = writes.iter().map(|write| Write { value: new_ids[&write.value], ..write.clone() });
-        (Self { axes: self.axes.clone(), cell, writes: writes.collect() }, new_ids)
+        Self::new(self.axes.clone(), cell, writes.collect())
     }
 }

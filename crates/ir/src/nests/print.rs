@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Access, BufferKind, Nests, NodeKind, RowLength, Source};
+use super::{Access, BufferKind, Carry, Nests, NodeKind, RowLength, Source};
 use crate::{Affine, join};
 
 impl Nests {
@@ -60,6 +60,10 @@ impl fmt::Display for Nests {
                 };
                 let name = node.label.name.as_ref().map(|name| format!("  # {name:?}")).unwrap_or_default();
                 writeln!(f, "  {id}: {} = {}{name}", node.shape, value.trim_end())?;
+            }
+            for Carry { read, next, buffer, axis, distance, initial } in &nest.carries {
+                let initial = self.show_source(initial);
+                writeln!(f, "  carry {read} <- {next} at i{axis} - {distance}, in {buffer}, from {initial}")?;
             }
             if let Some(RowLength { position, length, .. }) = self.row_length(id) {
                 writeln!(f, "  idle unless {position} < {length}")?;

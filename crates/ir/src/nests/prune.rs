@@ -1,4 +1,5 @@
 //! Removes what no output or check needs, merges equal values within a cell, and puts producers before consumers.
+//! It follows every pass, and so also brings each nest's carries up to date.
 
 use std::collections::HashMap;
 
@@ -24,6 +25,7 @@ pub(super) fn prune(mut nests: Nests) -> Nests {
     let order = Graph::new(nests.nests.ids(), &nests.dependences()).cycles().concat();
     let ordered = order.into_iter().map(|id| std::mem::take(&mut nests.nests[id]));
     nests.nests = ordered.filter(|nest| !nest.writes.is_empty()).collect();
+    nests.nests.values_mut().for_each(Nest::update_carries);
     nests
 }
 

@@ -1,6 +1,6 @@
 //! Recognises the nests that do nothing beyond the end of each row.
 
-use super::{NestId, Nests, NodeId, NodeKind, Source, Write};
+use super::{NestId, Nests, NodeId, NodeKind, Write};
 use crate::{Binary, Op};
 
 /// Two scalar reads of a cell. Unless `position < length`, every carry stays as it was and every other result is 0.
@@ -20,15 +20,7 @@ impl Nests {
         let nest = &self.nests[id];
         let is_idle_value = |write: &Write, value: NodeId| match &nest.cell[value].kind {
             NodeKind::Op(Op::Constant(number, _), _) => number.get() == 0.0,
-            NodeKind::Read(Source::Pick { otherwise, .. }) => otherwise.as_access().is_some_and(|earlier| {
-                let moved =
-                    earlier.index.iter().filter_map(|index| index.as_shifted_axis()).map(|(_, by)| by);
-                nest.writes
-                    .iter()
-                    .any(|kept| (kept.value, kept.target.buffer) == (write.value, earlier.buffer))
-                    && moved.filter(|&by| by != 0).eq([-1])
-            }),
-            _ => false,
+            _ => nest.carry(value).is_some_and(|carry| carry.next == write.value && carry.distance == 1),
         };
         let mask_of = |write: &Write| match &nest.cell[write.value].kind {
             NodeKind::Op(Op::Select, args) if is_idle_value(write, args[2]) => Some(args[0]),

@@ -111,13 +111,13 @@ fn roll_chain(nests: &mut Nests, chain: &[NestId]) {
     let mut rolled = Nest { writes: Vec::new(), ..layers[0].clone() };
     rolled.axes.push(Axis { extent: Extent::Fixed(layers.len()), origin: origin.unwrap_or(0) });
 
-    let (mut kept, mut moved, mut results) = (HashMap::new(), HashMap::new(), Vec::new());
+    let (mut stored, mut moved, mut results) = (HashMap::new(), HashMap::new(), Vec::new());
     for (layer, nest) in (0..).zip(&layers) {
         for write in &nest.writes {
             if nests.is_temporary(write.target.buffer) {
-                let all = *kept
+                let all = *stored
                     .entry(write.value)
-                    .or_insert_with(|| rolled.keep(write.value, &mut nests.buffers).buffer);
+                    .or_insert_with(|| rolled.store(write.value, &mut nests.buffers).buffer);
                 nests.buffers[all].may_round |= nests.buffers[write.target.buffer].may_round;
                 moved.insert(write.target.buffer, (all, layer));
             } else {

@@ -22,6 +22,20 @@ impl Access {
             index: self.index.iter().map(|index| index.substitute(replace)).collect(),
         }
     }
+
+    /// The point that reads each tensor, as functions of the tensor's index, if a nest over `extents` reads every
+    /// tensor of these `lists` once: each axis runs through one list level, forwards or backwards.
+    pub fn inverse(&self, lists: &[Extent], extents: &[Extent]) -> Option<Vec<Affine>> {
+        (lists.len() == extents.len()).then_some(())?;
+        let along = |(axis, &extent): (usize, &Extent)| {
+            let mut levels = (0..lists.len()).filter(|&level| lists[level] == extent);
+            let directions = |axis| [Affine::axis(axis), Affine::from(extent) - 1 - Affine::axis(axis)];
+            let level = levels.find(|&level| directions(axis).contains(&self.index[level]))?;
+            // Both directions are their own inverse.
+            Some(self.index[level].substitute(&|_| Affine::axis(level)))
+        };
+        extents.iter().enumerate().map(along).collect()
+    }
 }
 
 /// An axis held at one value, which depends on sizes at most.
@@ -126,7 +140,7 @@ impl Source {
     }
 
     /// How often it chooses or divides. A long stack of plain accesses counts as 1.
-    pub fn intricacy(&self) -> usize {
+    pub fn complexity(&self) -> usize {
         let vars = self.functions().into_iter().flat_map(Affine::vars);
         self.choices() + vars.filter(|var| matches!(var, Var::Quotient(..) | Var::Remainder(..))).count()
     }

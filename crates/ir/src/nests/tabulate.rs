@@ -31,7 +31,7 @@ pub(super) fn tabulate(nests: &mut Nests) {
                     .into();
             let value =
                 table.cell.push(Node { kind: NodeKind::Op(Op::MatMul, args), ..cell[product].clone() });
-            let access = table.keep(value, &mut nests.buffers).substitute(&|_| Var::LookedUp.into());
+            let access = table.store(value, &mut nests.buffers).substitute(&|_| Var::LookedUp.into());
             let lookup = Lookup { source: Source::At(access), ..lookup.clone() };
             nests.nests[id].cell[product].kind = NodeKind::Lookup(lookup);
             nests.nests.push(table);

@@ -1,4 +1,4 @@
-//! Checks shapes, index maps and the single writer of each temporary.
+//! Checks shapes, index maps, carries and the single writer of each temporary.
 
 use super::{Access, BufferKind, Lookup, Nest, Nests, NodeKind};
 use crate::{Affine, Extent, Shape, Verify, ensure};
@@ -66,6 +66,7 @@ impl Nests {
                 }
             }
         }
+        ensure!(nest.carries == nest.find_carries(), "the stated carries are not those that the cell has");
         nest.writes.iter().try_for_each(|write| {
             let Access { buffer, index } = &write.target;
             let is_dense = *index == Affine::identity(nest.levels())

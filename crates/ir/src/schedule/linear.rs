@@ -49,9 +49,9 @@ impl Schedule {
                 let (nest, sweep) = match piece {
                     Piece::Parallel(nest) => (nest, None),
                     Piece::Recurrence(nest) => (nest, Some(time)),
-                    Piece::Scan(scan) => {
-                        scans.push(scan.clone());
-                        (scan.nest, Some(time))
+                    Piece::Scan(nest) => {
+                        scans.push((nest, time));
+                        (nest, Some(time))
                     }
                 };
                 let normal = (0..axes.len()).map(|axis| i64::from(Some(axis) == sweep)).collect();
@@ -65,6 +65,11 @@ impl Schedule {
         }
         let run = [&self.run[..stage], &stages, &self.run[stage + 1..]].concat();
         let rings = storage::assign(&mut nests, self.prepare.iter().chain(&run));
+        let scans = scans.into_iter().map(|(nest, time)| {
+            let carries = nests.nests[nest].carries.iter().filter(|carry| carry.axis == time);
+            LinearScan { nest, time, carries: carries.cloned().collect() }
+        });
+        let scans = scans.collect();
         let schedule = Self { nests, prepare: self.prepare.clone(), run, rings }.verified_after("separate");
         Some(Separated { schedule, stages: stage..stage + stages.len(), scans })
     }

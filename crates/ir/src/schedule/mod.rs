@@ -1,5 +1,6 @@
 //! The third level: the order in which points run, and how much of each temporary stays alive.
 
+mod aliasing;
 mod hyperplane;
 mod linear;
 mod print;
@@ -7,6 +8,7 @@ mod stages;
 mod storage;
 mod verify;
 
+pub use aliasing::{Alias, Aliases, Place, Sharing};
 pub use linear::Separated;
 
 use crate::nests::{Access, BufferId, Dependence, NestId, Nests};

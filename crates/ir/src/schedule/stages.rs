@@ -69,7 +69,7 @@ fn stages(
                     || is_chunked(cycle)
                     || !is_ready(cycle, &grown)
                     || is_ready(cycle, &[])
-                    || has_heavy_head(nests, &graph, &trial)
+                    || has_dominant_readout(nests, &graph, &trial)
                 {
                     continue;
                 }
@@ -93,7 +93,7 @@ fn stages(
 
 /// Whether some recurrence never multiplies its state, as with a running loss, yet outweighs one that does. On its own,
 /// its products can be done for all steps at once.
-fn has_heavy_head(nests: &Nests, graph: &Graph, group: &[NestId]) -> bool {
+fn has_dominant_readout(nests: &Nests, graph: &Graph, group: &[NestId]) -> bool {
     let weigh = |&id: &NestId| {
         let nest = &nests.nests[id];
         let is_given =
@@ -101,9 +101,9 @@ fn has_heavy_head(nests: &Nests, graph: &Graph, group: &[NestId]) -> bool {
         let weights: usize = nest.products().map(|(_, _, matrix)| nest.cell[matrix].shape.elements()).sum();
         (weights, nest.products().all(|(product, ..)| is_given[product]))
     };
-    let (heads, cells): (Vec<_>, Vec<_>) =
+    let (readouts, cells): (Vec<_>, Vec<_>) =
         group.iter().filter(|&&id| graph.is_recurrent(id)).map(weigh).partition(|it| it.1);
-    heads.iter().max().zip(cells.iter().max()).is_some_and(|(head, cell)| head.0 > cell.0)
+    readouts.iter().max().zip(cells.iter().max()).is_some_and(|(readout, cell)| readout.0 > cell.0)
 }
 
 /// Whether the newcomers follow their producers step by step, rather than wait for their end.

@@ -4,7 +4,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{Member, Ring, Stage, Wavefront};
-use crate::nests::{Access, Buffer, BufferId, BufferKind, NestId, Nests, Pin, Source, Write};
+use crate::nests::{Access, Buffer, BufferId, BufferKind, Nest, NestId, Nests, Pin, Source, Write};
 use crate::{Affine, Arena, Extent, Type};
 
 pub(super) fn assign<'a>(
@@ -45,6 +45,8 @@ pub(super) fn assign<'a>(
             }
         }
     }
+    // An initial value may now come from an export.
+    nests.nests.values_mut().for_each(Nest::update_carries);
     nests.buffers.ids().map(|buffer| rings.remove(&buffer).or_else(|| of_chunks(nests, buffer))).collect()
 }
 

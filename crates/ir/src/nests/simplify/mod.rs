@@ -93,7 +93,7 @@ fn rewrite(nest: &Nest, rules: &[Rule], is_constant: &impl Fn(BufferId) -> bool)
         builder.build(classes[root]);
     }
     writes.iter_mut().for_each(|write| write.value = builder.build(classes[write.value]));
-    Nest { axes: nest.axes.clone(), cell: builder.cell, writes }
+    Nest::new(nest.axes.clone(), builder.cell, writes)
 }
 
 struct TreeCost<'a>(&'a EGraph);
