@@ -5,6 +5,9 @@ use std::fmt;
 use std::ops::Index;
 use std::sync::Arc;
 
+use wavefold_dsl::Numbers;
+pub(crate) use wavefold_dsl::element_count;
+
 use crate::error::{Error, Result, quoted};
 
 /// A dense row-major array of `f32`. Clones share their numbers until one is changed.
@@ -80,6 +83,15 @@ impl Array {
         }
     }
 
+    /// The array as a trace holds it. The two share their numbers.
+    pub(crate) fn to_numbers(&self) -> Numbers {
+        Numbers { shape: self.shape.clone(), data: self.data.clone() }
+    }
+
+    pub(crate) fn from_numbers(numbers: &Numbers) -> Self {
+        Self { shape: numbers.shape.clone(), data: numbers.data.clone() }
+    }
+
     /// The numbers, unless taking them would need a copy.
     pub(crate) fn into_unshared(self) -> Option<Vec<f32>> {
         Arc::into_inner(self.data)
@@ -103,11 +115,6 @@ impl Array {
             self.data[index - within + within % rows * columns + within / rows]
         })
     }
-}
-
-/// The product of the dimensions; saturates instead of overflowing.
-pub(crate) fn element_count(shape: &[usize]) -> usize {
-    shape.iter().copied().fold(1, usize::saturating_mul)
 }
 
 /// Room for this many numbers, or an error where `Vec` would abort.

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::panic::Location;
 use std::path::{Path, PathBuf};
 
+use wavefold_dsl::TraceError;
 use wavefold_ir::join;
 
 /// The result of anything in wavefold that can fail.
@@ -93,6 +94,13 @@ impl Error {
 
     pub(crate) fn file(path: &Path, problem: impl Display) -> Self {
         Self::File { path: path.into(), problem: problem.to_string() }
+    }
+}
+
+#[doc(hidden)]
+impl From<TraceError> for Error {
+    fn from(TraceError { problem, location, remedy }: TraceError) -> Self {
+        Self::Trace { problem, location, remedy: remedy.into() }
     }
 }
 

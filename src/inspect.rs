@@ -1,6 +1,5 @@
 //! Each level of the compiler as text.
 
-use std::fmt;
 use std::str::FromStr;
 
 use wavefold_codegen::{Plan, Target};
@@ -13,7 +12,8 @@ use crate::{Model, Options, pipeline};
 const DEFAULT_SIZE: usize = 64;
 
 /// A level of the compiler. Its text is for people to read, and may change in any release.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Stage {
     /// The loops as they were traced.
@@ -30,7 +30,7 @@ pub enum Stage {
 
 impl Stage {
     /// Every stage, in the order that the compiler passes through them.
-    pub const ALL: &[Self] = &[Self::Program, Self::Nests, Self::Schedule, Self::Plan, Self::Cuda];
+    pub const ALL: &[Self] = strum::VariantArray::VARIANTS;
 
     /// This stage of a model. Only the stages that depend on a GPU call `plan`.
     pub(crate) fn show(self, model: &Model, plan: impl FnOnce() -> Result<Plan>) -> Result<String> {
@@ -123,18 +123,6 @@ impl Model {
             sizes[size] = value;
         }
         self.complete_sizes(sizes)
-    }
-}
-
-impl fmt::Display for Stage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Program => "program",
-            Self::Nests => "nests",
-            Self::Schedule => "schedule",
-            Self::Plan => "plan",
-            Self::Cuda => "cuda",
-        })
     }
 }
 

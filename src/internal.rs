@@ -9,7 +9,6 @@ pub use wavefold_runtime::cuda::prefer_packages;
 pub use wavefold_runtime::foreign::Format as NumberFormat;
 pub use wavefold_runtime::gpu::FOREIGN_ALIGNMENT;
 
-pub use crate::dsl::Handle;
 pub use crate::files::{Pending, read_one, stage_arrays};
 pub use crate::foreign::{Hosted, Interface, Part, Prepared};
 pub use crate::import::Imported;

@@ -7,7 +7,6 @@
 mod array;
 mod convert;
 mod draw;
-mod dsl;
 mod error;
 mod files;
 mod foreign;
@@ -30,13 +29,12 @@ mod train;
 pub use array::{Array, Arrays};
 pub use convert::Element;
 pub use draw::PictureFormat;
-pub use dsl::{BoolTensor, Dense, Dim, IntTensor, Io, List, Ragged, Seed, Tensor, Value};
 pub use error::{Error, Result};
 pub use files::{read_array, read_arrays, write_arrays};
 pub use gradient::Gradient;
 pub use import::{Import, Nonlinearity};
 pub use inspect::{Scenario, Stage};
-pub use model::Model;
+pub use model::{Io, Model};
 pub use options::{Options, Strategy};
 pub use ports::Port;
 pub use precision::Precision;
@@ -45,6 +43,8 @@ pub use run::{
     TuningProgress, TuningTrial,
 };
 pub use train::{Optimizer, Trainer, TrainingProgress};
+#[doc(inline)]
+pub use wavefold_dsl::{BoolTensor, Dense, Dim, IntTensor, List, Ragged, Seed, Tensor, Value, dims, record};
 
 // Programs may rely on these, so no field may take them away.
 const _: () = {

@@ -1,19 +1,22 @@
 //! A traced model: its program, its weights, and the check of what it is given.
 
 mod doubts;
+mod io;
 mod weights;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use wavefold_dsl::Recording;
 use wavefold_ir::program::{InputId, OutputId, Program, Requirement, interpret};
 use wavefold_ir::schedule::{Order, Schedule, schedule_in};
 use wavefold_ir::{Arena, Extent, SizeId, Sizes, Type, join, nests};
 
 pub(crate) use self::doubts::Doubts;
+pub use self::io::Io;
+use self::io::Stacks;
 pub(crate) use self::weights::{GRADIENT_SUFFIX, Keys, check_shape, check_untransposed};
 use crate::array::{Metadata, element_count};
-use crate::dsl::{self, Io};
 use crate::error::quoted;
 use crate::{Array, Arrays, Error, Precision, Result, pipeline};
 
@@ -23,17 +26,7 @@ const MAX_LIST_ELEMENTS: u64 = 1 << 40;
 const MAX_INTERPRETED_ELEMENTS: u64 = 1 << 30;
 
 /// Where the numbers of a program's input come from.
-#[derive(Clone, Debug)]
-pub(crate) enum Source {
-    /// Every call gives them.
-    Required,
-    /// A call gives them, or else they are zeros.
-    Optional,
-    /// The model holds them.
-    Weight(Array),
-    /// The same for numbers that an importer made up or that count something, which are neither shown nor trained.
-    Literal(Array),
-}
+pub(crate) type Source = wavefold_dsl::Source<Array>;
 
 /// A program with its weights. Cheap to clone and to share between threads.
 #[derive(Clone)]
@@ -65,16 +58,29 @@ impl Model {
     /// ```
     #[track_caller]
     pub fn trace(define: impl FnOnce(&Io)) -> Result<Self> {
-        let dsl::Recording { program, sources, keys, metadata } = dsl::trace(define)?;
+        let mut stacks = Stacks::default();
+        let recording = wavefold_dsl::trace(|trace| {
+            let io = Io::new(trace);
+            define(&io);
+            stacks = std::mem::take(&mut io.stacks());
+        })?;
         Ok(Self {
+            keys: Arc::new(stacks.keys),
+            metadata: Arc::new(stacks.metadata),
+            ..Self::recorded(recording)
+        })
+    }
+
+    pub(crate) fn recorded(Recording { program, sources }: Recording) -> Self {
+        Self {
             name: "model".into(),
             program: Arc::new(program),
-            sources: Arc::new(sources),
-            keys: Arc::new(keys),
-            metadata: Arc::new(metadata),
+            sources: Arc::new(sources.map(|source| source.map(Array::from_numbers))),
+            keys: Arc::default(),
+            metadata: Arc::default(),
             doubts: Doubts::default(),
             schedule: Arc::default(),
-        })
+        }
     }
 
     /// A model like this one with another program, whose first inputs are this one's. Any others are required.

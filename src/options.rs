@@ -1,6 +1,5 @@
 //! The choices that a model is compiled under.
 
-use std::fmt;
 use std::str::FromStr;
 
 use crate::Precision;
@@ -64,7 +63,8 @@ impl Default for Options {
 }
 
 /// How recurrences run on a GPU.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Strategy {
     /// Whichever the cost model expects to be fastest: resident, stepped or, for a linear scan, parallel over time.
@@ -82,8 +82,7 @@ pub enum Strategy {
 
 impl Strategy {
     /// Every strategy.
-    pub const ALL: &[Self] =
-        &[Self::Auto, Self::Resident, Self::Stepped, Self::CublasFused, Self::CublasUnfused];
+    pub const ALL: &[Self] = strum::VariantArray::VARIANTS;
 
     pub(crate) fn to_codegen(self) -> wavefold_codegen::Strategy {
         match self {
@@ -93,18 +92,6 @@ impl Strategy {
             Self::CublasFused => wavefold_codegen::Strategy::LibraryFused,
             Self::CublasUnfused => wavefold_codegen::Strategy::LibraryUnfused,
         }
-    }
-}
-
-impl fmt::Display for Strategy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Auto => "auto",
-            Self::Resident => "resident",
-            Self::Stepped => "stepped",
-            Self::CublasFused => "cublas-fused",
-            Self::CublasUnfused => "cublas-unfused",
-        })
     }
 }
 

@@ -58,12 +58,3 @@ impl fmt::Display for Port {
         f.pad(&format!("{} [{}]{optional}", self.name, join(&self.dims, ", ")))
     }
 }
-
-impl fmt::Display for Dim {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Fixed(length) => length.fmt(f),
-            Self::Named(name) => f.pad(name),
-        }
-    }
-}

@@ -1,12 +1,12 @@
 //! How much accuracy a run may trade for speed.
 
-use std::fmt;
 use std::str::FromStr;
 
 use crate::error::{Error, Result, choose};
 
 /// How exactly the operands of matrix products are held. Sums and carried state are f32 in every mode.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Precision {
     /// As accurate as single precision.
@@ -22,7 +22,7 @@ pub enum Precision {
 
 impl Precision {
     /// Every precision.
-    pub const ALL: &[Self] = &[Self::F32, Self::Tf32, Self::F16, Self::Bf16];
+    pub const ALL: &[Self] = strum::VariantArray::VARIANTS;
 
     /// The promised bound on [`Array::relative_error`](crate::Array::relative_error) against the interpreter,
     /// for a model that does not amplify rounding.
@@ -42,12 +42,6 @@ impl Precision {
             Self::F16 => wavefold_ir::Precision::F16,
             Self::Bf16 => wavefold_ir::Precision::Bf16,
         }
-    }
-}
-
-impl fmt::Display for Precision {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.to_ir().to_string())
     }
 }
 

@@ -4,15 +4,14 @@ mod dataflow;
 mod sheet;
 pub(crate) mod space;
 
-use std::fmt;
-
 use crate::error::{Error, Result};
 use crate::{Model, Scenario, Stage};
 
 const LONGEST_LINE: usize = 120;
 
 /// A file format for pictures. What they show is for people to read, and may change in any release.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum PictureFormat {
     /// Scalable Vector Graphics.
@@ -63,13 +62,4 @@ fn printable(text: &str) -> String {
         }
     }
     line
-}
-
-impl fmt::Display for PictureFormat {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Svg => "svg",
-            Self::Dot => "dot",
-        })
-    }
 }

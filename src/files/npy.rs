@@ -1,4 +1,7 @@
 //! NumPy's `.npy` format: a Python dict that describes one array, and then its numbers.
+//!
+//! The crate npyz cannot read it within our limits: it allocates whatever length a header claims, parses the header
+//! recursively, and multiplies the dimensions unchecked.
 
 use std::io::{self, Read, Write};
 

@@ -4,7 +4,6 @@ mod keys;
 mod onnx;
 mod torch;
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -136,7 +135,8 @@ impl Import {
 }
 
 /// The activation of a `torch.nn.RNN`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Nonlinearity {
     /// The hyperbolic tangent.
@@ -148,16 +148,7 @@ pub enum Nonlinearity {
 
 impl Nonlinearity {
     /// Every nonlinearity.
-    pub const ALL: &[Self] = &[Self::Tanh, Self::Relu];
-}
-
-impl fmt::Display for Nonlinearity {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Tanh => "tanh",
-            Self::Relu => "relu",
-        })
-    }
+    pub const ALL: &[Self] = strum::VariantArray::VARIANTS;
 }
 
 impl FromStr for Nonlinearity {

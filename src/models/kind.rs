@@ -1,6 +1,5 @@
 //! The names of the library's cells.
 
-use std::fmt;
 use std::str::FromStr;
 
 use crate::error::{Error, Result, choose};
@@ -9,7 +8,8 @@ use crate::error::{Error, Result, choose};
 ///
 /// Layer `k` has the weights `{stem}_l{k}`. Matrices are `[outputs, inputs]`, as in PyTorch. Unless a cell says
 /// otherwise, its stems are `weight_ih`, `weight_hh`, `bias_ih` and `bias_hh`. `H` is the hidden size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Kind {
     /// `torch.nn.LSTM`, with gates in the order input, forget, candidate, output.
@@ -38,17 +38,7 @@ pub enum Kind {
 
 impl Kind {
     /// Every cell.
-    pub const ALL: &[Self] = &[
-        Self::Lstm,
-        Self::LstmPeepholes,
-        Self::LstmProjected,
-        Self::Gru,
-        Self::GruResetFirst,
-        Self::RnnTanh,
-        Self::RnnRelu,
-        Self::LayerNormLstm,
-        Self::Slstm,
-    ];
+    pub const ALL: &[Self] = strum::VariantArray::VARIANTS;
 
     /// The names of what the cell carries from step to step. The first is also its output.
     pub(super) fn states(self) -> &'static [&'static str] {
@@ -57,22 +47,6 @@ impl Kind {
             Self::Lstm | Self::LstmPeepholes | Self::LstmProjected | Self::LayerNormLstm => &["h", "c"],
             Self::Slstm => &["h", "c", "n", "m"],
         }
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Lstm => "lstm",
-            Self::LstmPeepholes => "lstm-peepholes",
-            Self::LstmProjected => "lstm-projected",
-            Self::Gru => "gru",
-            Self::GruResetFirst => "gru-reset-first",
-            Self::RnnTanh => "rnn-tanh",
-            Self::RnnRelu => "rnn-relu",
-            Self::LayerNormLstm => "layer-norm-lstm",
-            Self::Slstm => "slstm",
-        })
     }
 }
 

@@ -1,9 +1,10 @@
 //! Runs a cell over a batch of sequences, layer upon layer.
 
+use wavefold_dsl::complain;
+
 use super::cells::Cell;
 use super::direction::Pass;
 use super::{Direction, Record, Stack};
-use crate::dsl::complain;
 use crate::model::{Keys, check_untransposed};
 use crate::{Array, Arrays, BoolTensor, IntTensor, Io, List, Ragged, Seed, Tensor};
 
@@ -67,7 +68,7 @@ impl Stack {
             return Layers::new(io, self, None);
         }
         // The model around the stack decides where its input has the batch.
-        io.keep_metadata(Record { batch_first: None, ..self.record() }.to_metadata(&prefix));
+        io.stacks().metadata.extend(Record { batch_first: None, ..self.record() }.to_metadata(&prefix));
         Layers::declare(io, self, &prefix, weights)
     }
 }
@@ -133,7 +134,7 @@ impl<'io> Layers<'io> {
         let (stems, passes) = (Cell::of(stack.kind).stems, stack.passes());
         let keep_keys = |weight: &str, names: &[String], is_stacked| {
             let keys = names.iter().map(|name| format!("{prefix}{name}")).collect();
-            io.keep_keys(Keys { weight: weight.into(), keys, is_stacked });
+            io.stacks().keys.push(Keys { weight: weight.into(), keys, is_stacked });
         };
         // As constants they cannot be trained, which a state dict without them could not record.
         let absent = |stem: &str| {

@@ -25,7 +25,7 @@ pub(super) fn define(io: &Io, stack: &Stack, weights: &Arrays) {
     let resets =
         stack.has_resets.then(|| io.input::<List<List<BoolTensor>>>("reset", dims!["length", "batch"]));
 
-    io.keep_metadata(stack.record().to_metadata(""));
+    io.stacks().metadata.extend(stack.record().to_metadata(""));
     let layers = Layers::declare(io, stack, "", weights).initial(starts);
     let layers = lengths.into_iter().fold(layers, Layers::lengths);
     let (ends, output) = resets.map(List::transpose).into_iter().fold(layers, Layers::resets).run(batch);

@@ -9,6 +9,7 @@ use std::fmt;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+use wavefold_dsl::SEED_INPUT;
 
 use self::flat::Flat;
 pub use self::optimizer::Optimizer;
@@ -16,7 +17,6 @@ use self::update::{
     ALARM, ALL_GRADIENTS, FIRST_SCALE, GRADIENTS, LAST_SEED, LEARNING_RATE, LOSS, LOSS_SCALE, NORM, SEED,
     SKIPPED, STREAK, UPDATES, WEIGHTS,
 };
-use crate::dsl::SEED_INPUT;
 use crate::model::GRADIENT_SUFFIX;
 use crate::{
     Array, Arrays, Device, DeviceArray, DeviceArrays, Dim, Error, Gradient, Model, Options, Port, Precision,

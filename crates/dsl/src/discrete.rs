@@ -1,0 +1,183 @@
+//! Tensors of integers and of booleans. Only their Rust types set them apart: every level holds them as numbers.
+
+use std::ops::{Add, BitAnd, BitOr, Mul, Not, Sub};
+
+use wavefold_ir::{Binary, Op};
+
+use crate::limits::LARGEST_EXACT;
+use crate::loops::at_leaves;
+use crate::recorder::{Handle, record, refuse};
+use crate::tensor::{Tensor, apply, constant};
+use crate::value::{Value, arranged_like, levels, paired, tensor_value};
+
+/// A tensor of integers, such as tokens or lengths. They are exact up to ±2^24.
+///
+/// An `Array` holds them as whole `f32`s; fractions give unspecified results.
+/// `+ - *` take an `IntTensor` or an `i32` on the right.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct IntTensor(pub(crate) Handle);
+
+/// A tensor of booleans, with `!`, `&` and `|`. An `Array` holds 0 for false and 1 for true.
+/// Any other number gives unspecified results.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct BoolTensor(pub(crate) Handle);
+
+tensor_value!(IntTensor);
+tensor_value!(BoolTensor);
+
+impl Tensor {
+    /// Each element rounded towards zero.
+    #[track_caller]
+    pub fn to_int(self) -> IntTensor {
+        IntTensor(self.less(0.0).select(0.0 - (-self).floor(), self.floor()).0)
+    }
+}
+
+impl IntTensor {
+    /// A constant, such as a decoder's first symbol.
+    #[track_caller]
+    pub fn full(shape: impl Into<Vec<usize>>, value: i32) -> Self {
+        Self((Tensor::zeros(shape) + Self::from(value).to_float()).0)
+    }
+
+    /// The same numbers as a [`Tensor`].
+    pub fn to_float(self) -> Tensor {
+        Tensor(self.0)
+    }
+}
+
+/// A scalar constant.
+impl From<i32> for IntTensor {
+    #[track_caller]
+    fn from(value: i32) -> Self {
+        if value.unsigned_abs() as usize > LARGEST_EXACT {
+            let problem = format!("an integer must be within ±{LARGEST_EXACT}, but got {value}");
+            record(|_| refuse::<()>(problem, "use a `Tensor` for larger numbers"));
+        }
+        Self(constant(Vec::new(), value.into()).0)
+    }
+}
+
+macro_rules! comparisons {
+    ($($name:ident),+) => {$(
+        impl $name {
+            /// Whether each element is below its partner in a tensor or number.
+            #[track_caller]
+            pub fn less(self, other: impl Into<Self>) -> BoolTensor {
+                compare(Binary::Less, self.0, other.into().0)
+            }
+
+            /// Whether each element is above its partner.
+            #[track_caller]
+            pub fn greater(self, other: impl Into<Self>) -> BoolTensor {
+                other.into().less(self)
+            }
+
+            /// Whether each element equals its partner.
+            #[track_caller]
+            pub fn equals(self, other: impl Into<Self>) -> BoolTensor {
+                compare(Binary::Equal, self.0, other.into().0)
+            }
+
+            /// Whether each element is below or equal to its partner.
+            #[track_caller]
+            pub fn at_most(self, other: impl Into<Self>) -> BoolTensor {
+                let other = other.into();
+                self.less(other) | self.equals(other)
+            }
+
+            /// Whether each element is above or equal to its partner.
+            #[track_caller]
+            pub fn at_least(self, other: impl Into<Self>) -> BoolTensor {
+                other.into().at_most(self)
+            }
+        }
+    )+};
+}
+
+comparisons!(Tensor, IntTensor);
+
+#[track_caller]
+fn compare(how: Binary, a: Handle, b: Handle) -> BoolTensor {
+    BoolTensor(apply(Op::Binary(how), &[Tensor(a), Tensor(b)]).0)
+}
+
+macro_rules! arithmetic {
+    ($($op:ident $method:ident),+) => {$(
+        impl<T: Into<IntTensor>> $op<T> for IntTensor {
+            type Output = Self;
+
+            #[track_caller]
+            fn $method(self, other: T) -> Self {
+                Self(self.to_float().$method(other.into().to_float()).0)
+            }
+        }
+    )+};
+}
+
+arithmetic!(Add add, Sub sub, Mul mul);
+
+impl BoolTensor {
+    /// `yes` where the mask is true and `no` elsewhere, in each tensor of two values. Shapes broadcast.
+    /// The values of the side that is not chosen have no effect, even if they are NaN. Both sides are still computed,
+    /// so to guard a [`get`](crate::List::get), select its index.
+    #[track_caller]
+    pub fn select<V: Value>(self, yes: V, no: V) -> V {
+        let mut chosen = Vec::new();
+        for (yes, no) in paired("select", &yes, &no) {
+            chosen.push(self.choose(yes, no));
+        }
+        arranged_like(&yes, chosen)
+    }
+
+    /// 1 for true and 0 for false.
+    #[track_caller]
+    pub fn to_float(self) -> Tensor {
+        self.select(Tensor::from(1.0), Tensor::from(0.0))
+    }
+
+    /// 1 for true and 0 for false.
+    #[track_caller]
+    pub fn to_int(self) -> IntTensor {
+        IntTensor(self.to_float().0)
+    }
+
+    #[track_caller]
+    pub(crate) fn choose(self, yes: Handle, no: Handle) -> Handle {
+        let mask = Tensor(self.0);
+        // A closure would lose the caller's line.
+        match levels(yes) {
+            0 => apply(Op::Select, &[mask, Tensor(yes), Tensor(no)]).0,
+            _ => at_leaves(vec![yes, no], Box::new(|sides| apply(Op::Select, &[mask, sides[0], sides[1]]))),
+        }
+    }
+}
+
+impl Not for BoolTensor {
+    type Output = Self;
+
+    #[track_caller]
+    fn not(self) -> Self {
+        Tensor(self.0).equals(0.0)
+    }
+}
+
+impl BitAnd for BoolTensor {
+    type Output = Self;
+
+    #[track_caller]
+    fn bitand(self, other: Self) -> Self {
+        self.select(other, self)
+    }
+}
+
+impl BitOr for BoolTensor {
+    type Output = Self;
+
+    #[track_caller]
+    fn bitor(self, other: Self) -> Self {
+        self.select(self, other)
+    }
+}

@@ -1,0 +1,79 @@
+//! The folder of a model, which is the only place that its external data may come from.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::{Component, Path, PathBuf};
+
+use wavefold_dsl::raw::Outcome;
+
+use crate::proto;
+
+pub(crate) struct Folder<'a> {
+    model: &'a Path,
+    opened: RefCell<BTreeSet<PathBuf>>,
+}
+
+impl<'a> Folder<'a> {
+    pub fn of(model: &'a Path) -> Self {
+        Self { model, opened: RefCell::default() }
+    }
+
+    /// The files that have been read.
+    pub fn into_opened(self) -> Vec<PathBuf> {
+        self.opened.into_inner().into_iter().collect()
+    }
+
+    /// The `wanted` bytes that these entries point to.
+    pub fn read(&self, entries: &[proto::Entry], wanted: usize) -> Outcome<Vec<u8>> {
+        let entry = |key: &str| entries.iter().find(|entry| entry.key == key).map(|entry| &*entry.value);
+        let number = |key: &str| {
+            let parse =
+                |text: &str| text.parse::<u64>().map_err(|_| format!("its external {key} is `{text}`"));
+            entry(key).map(parse).transpose()
+        };
+        let location = entry("location").ok_or("its data is external, but has no location")?;
+        let (offset, length) = (number("offset")?.unwrap_or(0), number("length")?);
+        // Some writers give a length of 0 for one that follows from the shape.
+        if let Some(length) = length.filter(|&length| length != 0 && length != wanted as u64) {
+            return Err(format!("its shape needs {wanted} bytes, but its external length is {length}"));
+        }
+
+        let unreadable = |error| format!("cannot read its external data `{location}`: {error}");
+        let path = self.find(location).map_err(unreadable)?;
+        let path =
+            path.ok_or_else(|| format!("its external data `{location}` lies outside the model's folder"))?;
+        // Opening a pipe would wait for a writer.
+        let metadata = path.metadata().map_err(unreadable)?;
+        if !metadata.is_file() {
+            return Err(format!("its external data `{location}` is not a plain file"));
+        }
+        if offset.saturating_add(wanted as u64) > metadata.len() {
+            return Err(format!(
+                "its external data `{location}` is truncated: it has {} bytes, but {wanted} are needed at offset {offset}",
+                metadata.len()
+            ));
+        }
+        let (mut file, mut bytes) = (File::open(&path).map_err(unreadable)?, vec![0; wanted]);
+        file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(&mut bytes)).map_err(unreadable)?;
+        self.opened.borrow_mut().insert(path);
+        Ok(bytes)
+    }
+
+    /// The file at a location, unless it lies outside. A model that is a link also has the folder that it leads to:
+    /// download caches link a model and its data into one folder of blobs.
+    fn find(&self, location: &str) -> io::Result<Option<PathBuf>> {
+        if !Path::new(location)
+            .components()
+            .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+        {
+            return Ok(None);
+        }
+        let named = Path::new(".").join(self.model.parent().unwrap_or(self.model)).canonicalize()?;
+        let target = self.model.canonicalize().ok();
+        let real = target.as_deref().and_then(Path::parent).unwrap_or(&named);
+        let path = named.join(location).canonicalize().or_else(|_| real.join(location).canonicalize())?;
+        Ok((path.starts_with(&named) || path.starts_with(real)).then_some(path))
+    }
+}

@@ -1,0 +1,92 @@
+//! ONNX graphs, translated onto wavefold's language. `docs/onnx.md` is the manual. The crate has no stable interface.
+//!
+//! Nodes are evaluated in order while a model is traced. What follows from constants and shapes alone is computed
+//! there and then (`known`), and the rest is recorded (`data`).
+
+mod call;
+mod context;
+mod data;
+mod edge;
+mod folder;
+mod graph;
+mod kind;
+mod known;
+mod limits;
+mod movement;
+mod ops;
+mod proto;
+mod size;
+mod stored;
+mod survey;
+mod term;
+mod value;
+mod wire;
+
+use std::path::{Path, PathBuf};
+
+use wavefold_dsl::Recording;
+use wavefold_dsl::raw::{self, Outcome};
+
+use self::context::Context;
+use self::edge::Signature;
+use self::folder::Folder;
+
+/// Tracing shows which input dimensions the graph ties together, and is repeated with what it has shown.
+const MOST_PASSES: usize = 4;
+
+/// The name and shape of each input of one call. It may be empty.
+pub type Example = [(String, Vec<usize>)];
+
+/// The main graph of a file whose operators are all supported.
+pub struct Graph<'a> {
+    graph: proto::Graph,
+    functions: Vec<proto::Function>,
+    opset: i64,
+    folder: Folder<'a>,
+}
+
+impl<'a> Graph<'a> {
+    /// From the bytes of the file at `path`, beside which its external data lies.
+    pub fn decode(bytes: Vec<u8>, path: &'a Path) -> Outcome<Self> {
+        let mut file = wire::decode(bytes)?;
+        let graph = file.graph.take().ok_or("the ONNX file is incomplete: it has no graph")?;
+        let opset = survey::check(&file, &graph)?;
+        Ok(Self { graph, functions: file.functions, opset, folder: Folder::of(path) })
+    }
+
+    /// The program whose dynamic dimensions are run-time sizes.
+    pub fn trace(&self, example: &Example) -> Outcome<Recording> {
+        self.translate(Signature::new(&self.graph, example)?)
+    }
+
+    /// The program for the example's sizes alone, if there is one.
+    pub fn trace_fixed(&self, example: &Example) -> Option<Recording> {
+        self.translate(Signature::new(&self.graph, example).ok()?.fixed_at(example)?).ok()
+    }
+
+    /// The other files that its weights have come from.
+    pub fn into_external_files(self) -> Vec<PathBuf> {
+        self.folder.into_opened()
+    }
+
+    fn translate(&self, mut signature: Signature) -> Outcome<Recording> {
+        let mut passes = 0;
+        loop {
+            let (context, mut outcome) = (Context::new(&self.folder, &self.functions), Ok(()));
+            let mut sizes = Vec::new();
+            let recording = wavefold_dsl::trace(|trace| {
+                outcome = signature.declare(&trace, &mut sizes).and_then(|inputs| {
+                    let outputs = graph::evaluate_main(&context, &self.graph, self.opset, inputs)?;
+                    edge::declare_outputs(&context, &trace, &self.graph, outputs)
+                });
+                if outcome.is_err() {
+                    raw::abandon();
+                }
+            });
+            passes += 1;
+            if passes == MOST_PASSES || !signature.learn(&sizes, &context.equalities.take()) {
+                return outcome.and(recording.map_err(|error| error.problem));
+            }
+        }
+    }
+}

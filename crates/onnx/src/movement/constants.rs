@@ -1,0 +1,72 @@
+//! Picks the elements of tensors that are known at import.
+
+use std::rc::Rc;
+
+use wavefold_dsl::element_count;
+use wavefold_dsl::raw::Outcome;
+use wavefold_ir::Layout;
+
+use crate::context::Context;
+use crate::known::Known;
+use crate::limits::INTEGER_COST;
+
+impl Context<'_> {
+    /// A tensor whose element `i` is element `from(i).1` of part `from(i).0`. The parts hold numbers of one sort.
+    pub fn picked(
+        &self,
+        parts: &[&Known],
+        shape: Vec<usize>,
+        from: impl Fn(usize) -> (usize, usize),
+    ) -> Outcome<Known> {
+        let (count, places) = (element_count(&shape), 0..element_count(&shape));
+        let numbers = match parts.iter().map(|part| part.as_integers()).collect::<Option<Vec<_>>>() {
+            Some(parts) => {
+                self.spend(count.saturating_mul(INTEGER_COST))?;
+                places.map(from).map(|(part, position)| parts[part][position].clone()).collect()
+            }
+            None => {
+                self.spend(count)?;
+                let number =
+                    |(part, position): (usize, usize)| parts[part].number(position).map(|x| x as f32);
+                let numbers: Option<_> = places.map(from).map(number).collect();
+                numbers.ok_or("floats and sizes cannot be joined in one constant")?
+            }
+        };
+        let name = parts.iter().find(|part| part.is_named()).unwrap_or(&parts[0]).name.clone();
+        Ok(Known { shape, numbers: Rc::new(numbers), name, ..parts[0].clone() })
+    }
+
+    /// The elements that a layout names.
+    pub fn rearranged(&self, known: &Known, layout: &Layout) -> Outcome<Known> {
+        let shape = layout.shape().0;
+        let dense = Layout::dense(&layout.shape()).dimensions;
+        let stays = layout.dimensions.iter().zip(&dense).all(|(own, dense)| own.0 == 1 || own == dense);
+        if stays && layout.start == 0 && element_count(&shape) == known.count() {
+            return Ok(known.clone().reshaped(shape));
+        }
+        // Weights that a graph uses at many nodes stay one weight.
+        let key = (Rc::as_ptr(&known.numbers), layout.clone());
+        if let Some((_, numbers)) = self.rearrangements.borrow().get(&key) {
+            return Ok(Known { shape, numbers: numbers.clone(), ..known.clone() });
+        }
+        let result = self.picked(&[known], shape, |index| (0, layout.position(index)))?;
+        self.rearrangements.borrow_mut().insert(key, (known.numbers.clone(), result.numbers.clone()));
+        Ok(result)
+    }
+
+    /// The elements at these indices along one axis, whose place `dimensions` take in the shape.
+    pub fn taken(
+        &self,
+        known: &Known,
+        axis: usize,
+        dimensions: &[usize],
+        index: impl Fn(usize) -> usize,
+    ) -> Outcome<Known> {
+        let (inner, count) = (element_count(&known.shape[axis + 1..]), element_count(dimensions));
+        let shape = [&known.shape[..axis], dimensions, &known.shape[axis + 1..]].concat();
+        self.picked(&[known], shape, |at| {
+            let (outer, along) = (at / inner / count, at / inner % count);
+            (0, (outer * known.shape[axis] + index(along)) * inner + at % inner)
+        })
+    }
+}

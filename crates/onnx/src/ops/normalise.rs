@@ -1,0 +1,108 @@
+//! Softmax and the normalisations, written with reductions so that they work along any axes.
+
+use wavefold_dsl::raw::Outcome;
+use wavefold_ir::{Binary, Extent};
+
+use crate::call::Call;
+use crate::term::Term;
+use crate::value::Value;
+
+pub(super) fn softmax(call: &Call) -> Outcome<Value> {
+    let x = call.input(0)?;
+    // Before opset 13, all the axes from this one on count as one.
+    let axes = match call.opset {
+        ..13 => Vec::from_iter(call.axis_or(1, x.rank())?..x.rank()),
+        _ => vec![call.axis_or(-1, x.rank())?],
+    };
+    let shifted = call.zipped(x, &call.reduced(x, &axes, Binary::Max)?, |x, top| x - top)?;
+    let powers = call.mapped(&shifted, Term::exp)?;
+    let sum = call.reduced(&powers, &axes, Binary::Add)?;
+    match &*call.node.op_type {
+        "Softmax" => call.zipped(&powers, &sum, |power, sum| power / sum),
+        _ => call.zipped(&shifted, &call.mapped(&sum, Term::log)?, |x, log| x - log),
+    }
+}
+
+/// `x` over the root of its mean square, and the inverse of that root.
+fn scaled(call: &Call, x: &Value, axes: &[usize]) -> Outcome<[Value; 2]> {
+    let epsilon = call.float_or("epsilon", 1e-5)?;
+    let square = call.mean(&call.mapped(x, |x| x * x)?, axes)?;
+    let inverse = call.mapped(&square, |square| (square + epsilon).rsqrt())?;
+    Ok([call.zipped(x, &inverse, |x, inverse| x * inverse)?, inverse])
+}
+
+/// `x` with a mean of 0 and a variance of 1, its mean, and the inverse of its deviation.
+fn standardised(call: &Call, x: &Value, axes: &[usize]) -> Outcome<[Value; 3]> {
+    let mean = call.mean(x, axes)?;
+    let [result, inverse] = scaled(call, &call.zipped(x, &mean, |x, mean| x - mean)?, axes)?;
+    Ok([result, mean, inverse])
+}
+
+fn affine(call: &Call, x: &Value, scale: &Value, bias: Option<&Value>) -> Outcome<Value> {
+    let result =
+        call.elementwise(&[x, scale, bias.unwrap_or(&Value::scalar(0.0))], x.kind(), |x| x[0] * x[1] + x[2])?;
+    call.expect_shape("the scaled result", &result, &x.shape()).map(|()| result)
+}
+
+pub(super) fn layer(call: &Call) -> Outcome<Vec<Value>> {
+    let x = call.input(0)?;
+    let [result, mean, inverse] =
+        standardised(call, x, &Vec::from_iter(call.axis_or(-1, x.rank())?..x.rank()))?;
+    Ok(vec![affine(call, &result, call.input(1)?, call.optional(2))?, mean, inverse])
+}
+
+pub(super) fn root_mean_square(call: &Call) -> Outcome<Value> {
+    let x = call.input(0)?;
+    let [result, _] = scaled(call, x, &Vec::from_iter(call.axis_or(-1, x.rank())?..x.rank()))?;
+    affine(call, &result, call.input(1)?, None)
+}
+
+/// An input that lies along axis 1 of `x`, in a shape that broadcasts with it.
+fn per_channel(call: &Call, index: usize, x: &Value) -> Outcome<Value> {
+    let value = call.input(index)?.clone();
+    Ok((value.rank() + 1..x.rank()).fold(value, |value, rank| value.unsqueezed(rank - 1)))
+}
+
+pub(super) fn batch(call: &Call) -> Outcome<Value> {
+    if call.flag("training_mode")? {
+        return Err("training mode is not supported".into());
+    }
+    let (x, epsilon) = (call.ranked(1)?, call.float_or("epsilon", 1e-5)?);
+    let [scale, bias, mean, variance] = [1, 2, 3, 4].map(|index| per_channel(call, index, x));
+    let scale = call.zipped(&scale?, &variance?, |scale, variance| scale * (variance + epsilon).rsqrt())?;
+    affine(call, &call.zipped(x, &mean?, |x, mean| x - mean)?, &scale, Some(&bias?))
+}
+
+/// InstanceNormalization has a group for each channel.
+pub(super) fn group(call: &Call) -> Outcome<Value> {
+    let x = call.ranked(2)?;
+    let finish = |x: &Value| affine(call, x, &per_channel(call, 1, x)?, Some(&per_channel(call, 2, x)?));
+    let within = |x: &Value| standardised(call, x, &Vec::from_iter(2..x.rank())).map(|[result, ..]| result);
+    if call.node.op_type == "InstanceNormalization" {
+        return finish(&within(x)?);
+    }
+    let (channels, groups) = (x.length(1)?, call.required_int("num_groups")?);
+    let size = usize::try_from(groups)
+        .ok()
+        .and_then(|groups| channels.checked_div(groups).filter(|size| size * groups == channels));
+    let size = size.ok_or_else(|| format!("{groups} groups do not divide {channels} channels"))?;
+    let result = within(&call.divided(x, 1, size)?)?;
+    // Before opset 21, the scale and the bias are per group.
+    match call.opset < 21 && call.input(1)?.shape() != [Extent::Fixed(channels).into()] {
+        true => call.flattened(&finish(&result)?, 1..3),
+        false => finish(&call.flattened(&result, 1..3)?),
+    }
+}
+
+pub(super) fn unit_length(call: &Call) -> Outcome<Value> {
+    let x = call.input(0)?;
+    let sum_of = |formula: fn(Term) -> Term| {
+        call.reduced(&call.mapped(x, formula)?, &[call.axis_or(-1, x.rank())?], Binary::Add)
+    };
+    let norm = match call.int_or("p", 2)? {
+        1 => sum_of(Term::abs)?,
+        2 => call.mapped(&sum_of(|x| x * x)?, Term::sqrt)?,
+        other => return Err(format!("its `p` must be 1 or 2, but is {other}")),
+    };
+    call.zipped(x, &norm, |x, norm| norm.equals(0.0).select(0.0, x / norm))
+}
