@@ -94,7 +94,9 @@ impl<'a> Module<'a> {
         // With no dot to enclose the module, only its own pattern of names tells.
         let layer = rest.trim_end_matches("_reverse").rsplit_once("_l").map(|(_, layer)| layer);
         let is_of_a_layer = !rest.contains('.') && layer.is_some_and(|layer| layer.parse::<usize>().is_ok());
-        self.prefix.ends_with('.') || is_of_a_layer || self.keys.iter().any(|key| key.whole == tensor)
+        self.prefix.ends_with('.')
+            || is_of_a_layer
+            || Key::parse(tensor).is_some_and(|key| key.prefix == self.prefix)
     }
 
     /// The file's name for a parameter of a stack, such as `weight_ih_l0`.
