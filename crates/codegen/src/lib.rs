@@ -1,29 +1,40 @@
 //! Internal to wavefold, with no stable interface: plans a schedule for a GPU and writes its CUDA.
 //!
-//! Nothing here needs a GPU.
+//! Nothing here needs a GPU. The modules are layers, and each imports only those before it:
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | `hardware` | facts about the target GPU, and every fitted constant |
+//! | `request`, `storage` | what is asked for, and the names of memory |
+//! | `cuda` | the syntax of kernels, their printer and the prelude that all share |
+//! | `plan` | a finished plan as plain data, and its expansion into commands |
+//! | `context` | all that a generator may read |
+//! | `emit` | all that a generator may write: the builders of plans and of kernels |
+//! | `cell` | the evaluation of a cell's values, which the generators share |
+//! | `generator` | the interface between the generators and the planner |
+//! | `generators` | one folder for each way to run a stage; none knows another |
+//! | `planner` | the passes that choose among them |
 
-mod faults;
-mod fused;
-mod homes;
-mod images;
-mod kernel;
-mod lanes;
-mod linear;
+mod cell;
+mod context;
+mod cuda;
+mod emit;
+mod generator;
+mod generators;
+mod hardware;
 mod plan;
-mod products;
-mod range;
-mod resident;
-mod stepped;
-mod target;
-mod totals;
-mod warpgroups;
+mod planner;
+mod request;
+mod storage;
 
-pub use faults::fault_of_alarm;
-pub use kernel::{Blocks, Kernel, Parameter, Role};
+pub use cell::faults::fault_of_alarm;
+pub use context::{Ranges, typical_sizes};
+pub use cuda::{Blocks, Engine, Format, Kernel, KernelId, Parameter, Role};
+pub use hardware::{ResidentCosts, Target};
 pub use plan::{
-    Alternative, Command, KernelId, Launch, LibraryProduct, Plan, Request, Scratch, ScratchId, Storage,
-    Strategy, alternatives, plan, typical_sizes,
+    CellLayout, Command, Exchanged, Launch, Layout, LibraryProduct, Matmul, Plan, Rejection, ShortCalls,
+    Span, Work, protocol,
 };
-pub use range::Ranges;
-pub use resident::protocol;
-pub use target::Target;
+pub use planner::{Alternative, Ranked, alternatives, plan, rankings};
+pub use request::{Request, Strategy};
+pub use storage::{ScratchId, Storage};

@@ -1,0 +1,30 @@
+//! How a kernel tells the host that an index was out of range: through the word that also reports a timeout.
+
+use wavefold_ir::Id;
+use wavefold_ir::nests::Lookup;
+use wavefold_ir::program::FaultId;
+
+use crate::cuda::{Expr, exprs, wf};
+use crate::emit::KernelBuilder;
+
+/// Below this, the alarm means all is well or a wait gave up.
+const FIRST_FAULT: usize = 2;
+
+/// The fault that a value of the alarm stands for, if it stands for one.
+pub fn fault_of_alarm(alarm: u32) -> Option<FaultId> {
+    (alarm as usize).checked_sub(FIRST_FAULT).map(FaultId::new)
+}
+
+/// A look-up's index, from the number that the cell computed. If that is out of range: 0, and the alarm.
+pub(crate) fn checked_index(code: &mut KernelBuilder, lookup: &Lookup, number: Expr) -> Expr {
+    wf("checked_index").call([vec![number], limits(code, lookup)].concat())
+}
+
+/// A function from the indices that a cell computes to the elements that `element` points to, checked likewise.
+pub(crate) fn table(code: &mut KernelBuilder, lookup: &Lookup, element: Expr) -> Expr {
+    wf("table").call([vec![element], limits(code, lookup)].concat())
+}
+
+fn limits(code: &mut KernelBuilder, lookup: &Lookup) -> Vec<Expr> {
+    exprs![code.extent(lookup.length), code.alarm(), FIRST_FAULT + lookup.fault.index()]
+}

@@ -1,0 +1,74 @@
+//! All that a generator may read.
+
+mod buffers;
+mod ranges;
+mod sizes;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+pub(crate) use buffers::{Alias, BufferAssignment};
+pub use ranges::Ranges;
+pub(crate) use sizes::points;
+pub use sizes::typical_sizes;
+use wavefold_ir::nests::BufferId;
+use wavefold_ir::schedule::Schedule;
+use wavefold_ir::{Arena, Precision, Sizes};
+
+use crate::request::{Request, Strategy};
+
+/// A schedule, with what is asked of it and what is known about it.
+#[derive(Clone)]
+pub(crate) struct Context {
+    pub schedule: Arc<Schedule>,
+    pub ranges: Rc<Ranges>,
+    pub request: Request,
+    /// The sizes to tune for. What is emitted must run at any.
+    pub sizes: Sizes,
+    /// Whether each buffer follows from the weights alone.
+    pub constant: Arena<BufferId, bool>,
+    pub buffers: BufferAssignment,
+    /// False for the work that computes weights, which comes before they are packed.
+    pub weights_are_ready: bool,
+}
+
+impl Context {
+    /// For calls like one with these sizes.
+    pub fn new(schedule: &Arc<Schedule>, ranges: &Ranges, request: &Request, sizes: &Sizes) -> Self {
+        Self {
+            schedule: schedule.clone(),
+            ranges: ranges.clone().into(),
+            request: request.clone(),
+            sizes: typical_sizes(schedule, sizes),
+            constant: schedule.nests.constant_buffers(),
+            buffers: BufferAssignment::default(),
+            weights_are_ready: true,
+        }
+    }
+
+    /// For a schedule that was derived from this one's. Its new buffers are filled by each call.
+    pub fn rewritten(&self, schedule: &Arc<Schedule>) -> Self {
+        Self {
+            schedule: schedule.clone(),
+            ranges: self.ranges.of(&schedule.nests).into(),
+            constant: schedule.nests.buffers.ids().map(|id| self.constant.get(id) == Some(&true)).collect(),
+            ..self.clone()
+        }
+    }
+
+    /// With this length for every recurrence.
+    pub fn at_length(&self, length: usize) -> Self {
+        Self { sizes: sizes::with_lengths(&self.schedule, &self.sizes, length), ..self.clone() }
+    }
+
+    /// For the work that computes weights. That is done once, so it may as well be exact.
+    pub fn for_weights(&self) -> Self {
+        let request = Request {
+            precision: Precision::F32,
+            strategy: Strategy::Stepped,
+            rank: 0,
+            ..self.request.clone()
+        };
+        Self { request, weights_are_ready: false, ..self.clone() }
+    }
+}

@@ -1,0 +1,42 @@
+//! The sizes at which plans are compared.
+
+use std::collections::BTreeSet;
+
+use wavefold_ir::schedule::{Schedule, Stage};
+use wavefold_ir::{Extent, Sizes};
+
+/// The length that plans are tuned for. They never see the real one, so that it cannot cause a recompilation.
+const TYPICAL_LENGTH: usize = 64;
+
+/// The product of some extents; saturates instead of overflowing.
+pub(crate) fn points<'e>(extents: impl IntoIterator<Item = &'e Extent>, sizes: &Sizes) -> usize {
+    extents.into_iter().map(|extent| extent.get(sizes)).fold(1, usize::saturating_mul)
+}
+
+/// The sizes that a plan depends on: these, but with every length of a recurrence a typical one.
+pub fn typical_sizes(schedule: &Schedule, sizes: &Sizes) -> Sizes {
+    with_lengths(schedule, sizes, TYPICAL_LENGTH)
+}
+
+/// The sizes, with this length for every recurrence. A batch that is only summed over, as for a loss, keeps its size.
+pub(super) fn with_lengths(schedule: &Schedule, sizes: &Sizes, length: usize) -> Sizes {
+    let (mut typical, formulas) = (sizes.clone(), &schedule.nests.formulas);
+    // Each size of each nest, with whether that steps through it, and whether it is a recurrence with products.
+    let mut uses = BTreeSet::new();
+    for member in schedule.run.iter().flat_map(Stage::members) {
+        let nest = &schedule.nests.nests[member.nest];
+        let is_heavy = member.sweep.is_some() && nest.products().next().is_some();
+        for (axis, about) in nest.axes.iter().enumerate() {
+            let Extent::Named(size) = about.extent else { continue };
+            let is_stepped = member.normal[axis] != 0 || member.bound.contains(&axis);
+            uses.extend(formulas.origins(size).into_iter().map(|origin| (origin, is_stepped, is_heavy)));
+        }
+    }
+    for &(size, is_stepped, is_heavy) in &uses {
+        if is_stepped && (is_heavy || !uses.contains(&(size, false, true))) {
+            typical[size] = length;
+        }
+    }
+    formulas.apply(&mut typical);
+    typical.map(|&size| size.max(1))
+}

@@ -1,0 +1,91 @@
+//! The formats of operands, and the instructions that multiply them.
+
+use wavefold_ir::Precision;
+
+use super::expr::{Expr, wf};
+
+/// How operands are stored and multiplied. Each is the prelude's type of the same name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// Rounded to f16.
+    PlainF16,
+    /// Rounded to bf16.
+    PlainBf16,
+    /// Rounded to tf32.
+    PlainTf32,
+    /// f16 with a power-of-two scale per column of weights and per row of the operand.
+    ScaledF16,
+    /// The same plus the remainders: three products give f32's accuracy.
+    SplitF16,
+    /// Likewise in tf32, which needs no scale.
+    SplitTf32,
+    /// One row in f32, without tensor cores.
+    Fma,
+    /// Not an operand: f32 values for elementwise use.
+    Whole,
+}
+
+impl Format {
+    /// The fastest format for a precision. Scaled formats need operands that `fit_f16`.
+    pub(crate) fn new(precision: Precision, fit_f16: bool) -> Self {
+        match (precision, fit_f16) {
+            (Precision::F16, _) => Self::PlainF16,
+            (Precision::Bf16, _) => Self::PlainBf16,
+            (Precision::Tf32, true) => Self::ScaledF16,
+            (Precision::Tf32, false) => Self::PlainTf32,
+            (Precision::F32, true) => Self::SplitF16,
+            (Precision::F32, false) => Self::SplitTf32,
+        }
+    }
+
+    pub(crate) fn ty(self) -> Expr {
+        wf(&format!("{self:?}"))
+    }
+
+    /// The 16-byte pieces that 8 values take.
+    pub(crate) fn parts(self) -> usize {
+        if matches!(self, Self::PlainF16 | Self::PlainBf16 | Self::ScaledF16) { 1 } else { 2 }
+    }
+
+    pub(crate) fn is_scaled(self) -> bool {
+        matches!(self, Self::ScaledF16 | Self::SplitF16)
+    }
+
+    /// The steps of a sum of this length.
+    pub(crate) fn steps(self, depth: usize) -> usize {
+        depth.div_ceil(32 / self.parts())
+    }
+
+    /// The length of a sum once zeros have made its steps a multiple of these.
+    pub(crate) fn padded(self, depth: usize, steps: usize) -> usize {
+        depth.next_multiple_of(steps * 32 / self.parts())
+    }
+
+    /// The bytes of a tile, padded to whole steps.
+    pub(crate) fn tile_bytes(self, rows: usize, width: usize) -> usize {
+        rows * self.steps(width) * 64 + if self.is_scaled() { (rows * 4).next_multiple_of(128) } else { 0 }
+    }
+
+    /// Whether a warpgroup can multiply it.
+    pub(crate) fn suits_warpgroups(self) -> bool {
+        matches!(self, Self::PlainF16 | Self::PlainBf16 | Self::ScaledF16 | Self::SplitF16)
+    }
+}
+
+/// What multiplies a tile by weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Engine {
+    /// Plain arithmetic, on one row.
+    Fma,
+    /// `mma.sync`.
+    Warp,
+    /// `wgmma`.
+    Warpgroup,
+}
+
+impl Engine {
+    /// The warps that multiply together.
+    pub(crate) fn warps(self) -> usize {
+        if self == Self::Warpgroup { 4 } else { 1 }
+    }
+}

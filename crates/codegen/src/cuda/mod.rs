@@ -1,0 +1,19 @@
+//! Kernels as small trees that call the prelude, and the one printer of CUDA.
+
+mod expr;
+mod formats;
+mod kernel;
+mod names;
+mod print;
+mod prune;
+mod source;
+mod warpgroups;
+
+pub(crate) use expr::{Expr, exprs, wf};
+pub use formats::{Engine, Format};
+pub(crate) use kernel::Statement;
+pub use kernel::{Blocks, Kernel, KernelId, Parameter, Role};
+pub(crate) use names::{Names, identifier};
+pub(crate) use prune::remove_unused_constants;
+pub(crate) use source::{Prelude, source};
+pub(crate) use warpgroups::Instruction;

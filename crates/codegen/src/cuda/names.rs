@@ -1,0 +1,63 @@
+//! Identifiers made from users' text, which must never become code.
+
+use std::collections::HashSet;
+
+const LONGEST_NAME: usize = 40;
+
+/// Lower-case words that mean something to the compiler or the printer.
+const RESERVED: &str = "alignas alignof and and_eq asm assert auto bitand bitor bool break case catch char char8_t \
+    char16_t char32_t class co_await co_return co_yield compl concept const const_cast consteval constexpr constinit \
+    continue decltype default defined delete do double dynamic_cast else enum explicit export extern false float for \
+    friend goto if inline int linux long mutable namespace new noexcept not not_eq nullptr offsetof operator or or_eq \
+    private protected public register reinterpret_cast requires restrict return row short signed sizeof static \
+    static_assert static_cast struct switch template this thread_local throw true try typedef typeid typename typeof \
+    uint4 union unix unsigned using va_arg va_copy va_end va_start virtual void volatile wchar_t wf while xor xor_eq";
+
+/// The text as lower-case ASCII words joined by underscores, so it is no macro and no built-in variable.
+pub(crate) fn identifier(text: &str) -> String {
+    let words = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    let mut name = words.collect::<Vec<_>>().join("_").to_ascii_lowercase();
+    name.truncate(LONGEST_NAME);
+    let name = name.trim_end_matches('_');
+    if name.starts_with(|c: char| c.is_ascii_alphabetic()) { name.into() } else { format!("v{name}") }
+}
+
+/// The names in use.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Names(HashSet<String>);
+
+impl Names {
+    pub fn fresh(&mut self, hint: &str) -> String {
+        let stem = identifier(hint);
+        let mut candidates =
+            std::iter::once(stem.clone()).chain((2..).map(|number| format!("{stem}_{number}")));
+        let is_reserved = |name: &str| RESERVED.split_whitespace().any(|word| word == name);
+        candidates
+            .find(|name| !is_reserved(name) && self.0.insert(name.clone()))
+            .expect("the numbers never end")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_text_gives_a_distinct_harmless_name() {
+        let mut names = Names::default();
+        let texts = [
+            "forget gate",
+            "Forget-Gate",
+            "for",
+            "__syncthreads()",
+            "*/ x; /*",
+            "2nd",
+            "門",
+            "",
+            "threadIdx",
+        ];
+        let expected =
+            ["forget_gate", "forget_gate_2", "for_2", "syncthreads", "x", "v2nd", "v", "v_2", "threadidx"];
+        assert_eq!(texts.map(|text| names.fresh(text)), expected);
+    }
+}

@@ -1,0 +1,42 @@
+//! Removes the constants that a generator named in case they were needed.
+
+use std::collections::HashSet;
+
+use super::expr::Expr;
+use super::kernel::Statement;
+
+pub(crate) fn remove_unused_constants(body: &mut Vec<Statement>) {
+    prune(body, &mut HashSet::new());
+}
+
+/// Walks backwards, so that `used` holds every name that a later statement mentions. Names are never reused.
+fn prune(body: &mut Vec<Statement>, used: &mut HashSet<String>) {
+    body.reverse();
+    body.retain_mut(|statement| {
+        let mentioned = match statement {
+            Statement::Let { name, is_mutable: false, .. } if !used.contains(name) => return false,
+            Statement::Let { value, .. } | Statement::Do(value) => vec![&*value],
+            Statement::Assign(target, value) => vec![&*target, value],
+            Statement::If { condition, then, otherwise } => {
+                prune(then, used);
+                prune(otherwise, used);
+                vec![&*condition]
+            }
+            Statement::For { range, body, .. } => {
+                prune(body, used);
+                range.iter().collect()
+            }
+            Statement::Comment(_) | Statement::Alias { .. } | Statement::Return => Vec::new(),
+        };
+        mentioned.into_iter().for_each(|expr| note(expr, used));
+        true
+    });
+    body.reverse();
+}
+
+fn note(expr: &Expr, used: &mut HashSet<String>) {
+    if let Expr::Name(name) = expr {
+        used.insert(name.clone());
+    }
+    expr.parts().into_iter().for_each(|part| note(part, used));
+}

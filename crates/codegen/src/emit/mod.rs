@@ -1,0 +1,9 @@
+//! All that a generator may write: kernels, memory, launches, and what the plan says about them.
+
+mod address;
+mod kernel;
+mod plan;
+
+pub(crate) use address::split_index;
+pub(crate) use kernel::KernelBuilder;
+pub(crate) use plan::{Emitted, PlanBuilder};

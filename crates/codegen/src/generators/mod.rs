@@ -1,0 +1,7 @@
+//! The generators. Each knows neither the planner nor another.
+
+pub mod fused;
+pub mod linear;
+pub mod resident;
+pub mod stepped;
+pub mod totals;

@@ -1,0 +1,281 @@
+//! Sees a wavefront as a chain of stages, one per layer, in which each needs only itself and the one below.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use wavefold_ir::nests::{Access, BufferId, Lookup, Nest, NestId, NodeId, NodeKind, Source, Write};
+use wavefold_ir::schedule::{Member, Wavefront};
+use wavefold_ir::{Affine, Arena, Extent, Op, ensure, replacing};
+
+use crate::cell::lanes;
+use crate::cell::products::packable;
+use crate::context::Context;
+
+#[derive(Clone, Debug)]
+pub(super) struct Chain {
+    pub cells: Vec<Cell>,
+    pub runs: Vec<Run>,
+    pub length: Extent,
+    /// The extents that span the batch.
+    pub batch: Vec<Extent>,
+}
+
+/// A nest, whose layers are consecutive stages.
+#[derive(Clone, Debug)]
+pub(super) struct Cell {
+    pub nest: NestId,
+    pub member: Member,
+    /// The writes that something outside the chain reads.
+    pub results: Vec<Write>,
+    pub time: usize,
+    pub layer: Option<usize>,
+    pub rows: Vec<usize>,
+    pub stages: Range<usize>,
+    pub reads: BTreeMap<NodeId, Read>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Read {
+    /// The same for all rows and steps.
+    Constant,
+    /// What the stage computed as `next` one step earlier.
+    Carry { next: NodeId, initial: Source },
+    /// The step's position in a ragged row.
+    Position,
+    /// New at each tick: from the stage below where its run says so, and otherwise from this memory.
+    Stream(Option<Source>),
+}
+
+/// Stages of one cell that get their streams in the same way.
+#[derive(Clone, Debug)]
+pub(super) struct Run {
+    pub cell: usize,
+    pub stages: Range<usize>,
+    /// The streams that come from the stage below, with its cell and value.
+    pub feeds: BTreeMap<NodeId, (usize, NodeId)>,
+}
+
+/// Where one stage finds a read.
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    Memory,
+    Below(usize, NodeId),
+    Earlier(NodeId),
+}
+
+/// The writer of each buffer that the wavefront itself fills.
+type Writers = Arena<BufferId, Option<(NestId, NodeId)>>;
+
+impl Chain {
+    /// The chain, or what stands in its way.
+    pub fn new(context: &Context, wavefront: &Wavefront) -> Result<Self, String> {
+        let nests = &context.schedule.nests;
+        let writers =
+            nests.writers().map(|writer| writer.filter(|(nest, _)| wavefront.member(*nest).is_some()));
+        let mut cells: Vec<Cell> = Vec::new();
+        for member in &wavefront.members {
+            cells.push(Cell::new(
+                context,
+                wavefront,
+                member,
+                &writers,
+                cells.last().map_or(0, |cell| cell.stages.end),
+            )?);
+        }
+        let extents = |cell: &Cell| {
+            let axes = &nests.nests[cell.nest].axes;
+            (axes[cell.time].extent, cell.rows.iter().map(|&axis| axes[axis].extent).collect::<Vec<_>>())
+        };
+        let (length, batch) = extents(&cells[0]);
+        ensure!(
+            cells.iter().all(|cell| extents(cell) == (length, batch.clone())),
+            "its layers differ in length or batch"
+        );
+
+        let mut runs: Vec<Run> = Vec::new();
+        for index in 0..cells.len() {
+            let nest = &nests.nests[cells[index].nest];
+            let mut feeds = vec![BTreeMap::new(); cells[index].stages.len()];
+            for (id, node) in nest.cell.iter().filter(|(_, node)| node.shape.rows() == 1) {
+                let Some(source) = node.source() else { continue };
+                let origins: Option<Vec<_>> =
+                    (0..feeds.len()).map(|layer| origin(&cells, index, layer, source, &writers)).collect();
+                let read =
+                    origins.as_ref().and_then(|origins| cells[index].classify(source, origins, &writers));
+                let unsuitable = || {
+                    format!(
+                        "`{}` comes neither from the previous step nor from the layer below",
+                        lanes::name(context, nest, id)
+                    )
+                };
+                cells[index].reads.insert(id, read.ok_or_else(unsuitable)?);
+                for (feeds, origin) in feeds.iter_mut().zip(origins.unwrap_or_default()) {
+                    if let Origin::Below(cell, value) = origin {
+                        feeds.insert(id, (cell, value));
+                    }
+                }
+            }
+            for (stage, feeds) in cells[index].stages.clone().zip(feeds) {
+                match runs.last_mut().filter(|run| run.cell == index && run.feeds == feeds) {
+                    Some(run) => run.stages.end += 1,
+                    None => runs.push(Run { cell: index, stages: stage..stage + 1, feeds }),
+                }
+            }
+        }
+        Ok(Self { cells, runs, length, batch })
+    }
+
+    pub fn stages(&self) -> usize {
+        self.cells.last().map_or(0, |cell| cell.stages.end)
+    }
+
+    /// Whether some layer of a cell gets a stream from the stage below.
+    pub fn is_fed(&self, cell: usize, stream: NodeId) -> bool {
+        self.runs.iter().any(|run| run.cell == cell && run.feeds.contains_key(&stream))
+    }
+
+    /// The values that a cell hands to the stage above.
+    pub fn handed_over(&self, cell: usize) -> impl Iterator<Item = NodeId> {
+        self.fed_by(cell).flat_map(|run| run.feeds.values().map(|&(_, value)| value))
+    }
+
+    /// The runs that a cell hands values to.
+    pub fn fed_by(&self, cell: usize) -> impl Iterator<Item = &Run> {
+        self.runs.iter().filter(move |run| run.feeds.values().any(|&(below, _)| below == cell))
+    }
+}
+
+impl Cell {
+    fn new(
+        context: &Context,
+        wavefront: &Wavefront,
+        member: &Member,
+        writers: &Writers,
+        first_stage: usize,
+    ) -> Result<Self, String> {
+        let nest: &Nest = &context.schedule.nests.nests[member.nest];
+        let time = member.sweep.ok_or("a part of it takes no steps")?;
+        let (rows, others) = member.rows_and_cells(&context.schedule.nests);
+        let layers = match others.iter().map(|&axis| nest.axes[axis].extent).collect::<Vec<_>>()[..] {
+            [] => 1,
+            [Extent::Fixed(layers)] => layers,
+            _ => return Err("its cells do not form one stack of a fixed depth".into()),
+        };
+        let is_of_layer = |axis: &usize| others.contains(axis) || member.bound.contains(axis);
+        let computed = nest.cell.iter().filter(|(_, node)| node.source().is_none()).map(|(id, _)| id);
+        for id in computed.chain(nest.writes.iter().map(|write| write.value)) {
+            let node = &nest.cell[id];
+            let name = || lanes::name(context, nest, id);
+            ensure!(node.shape.rows() == 1, "`{}` has the shape {}, and is not one row", name(), node.shape);
+            match &node.kind {
+                NodeKind::Lookup(Lookup { source, .. }) => {
+                    ensure!(
+                        source.accesses().all(|access| writers[access.buffer].is_none())
+                            && source.axes().iter().all(is_of_layer),
+                        "`{}` is looked up in a list that differs by row or by step",
+                        name()
+                    );
+                }
+                NodeKind::Op(Op::Columns(_) | Op::Concat, _) => {}
+                _ => {
+                    ensure!(node.is_rowwise(), "`{}` joins or rearranges columns", name());
+                }
+            }
+        }
+        for (product, _, matrix) in nest.products() {
+            let stays = packable(context, nest, product).is_some_and(|axes| axes.iter().all(is_of_layer));
+            ensure!(
+                stays,
+                "the matrix `{}` is not a weight of its layer",
+                lanes::name(context, nest, matrix)
+            );
+        }
+        let nests = &context.schedule.nests;
+        let is_result = |write: &&Write| {
+            let outside = nests.nests.iter().filter(|(id, _)| wavefront.member(*id).is_none());
+            let mut read = outside.flat_map(|(_, nest)| nest.sources()).flat_map(Source::accesses);
+            let buffer = write.target.buffer;
+            !context.buffers.repeats_output(buffer)
+                && (!nests.is_temporary(buffer) || read.any(|access| access.buffer == buffer))
+        };
+        Ok(Self {
+            nest: member.nest,
+            member: member.clone(),
+            results: nest.writes.iter().filter(is_result).cloned().collect(),
+            time,
+            layer: others.first().copied(),
+            rows,
+            stages: first_stage..first_stage + layers,
+            reads: BTreeMap::new(),
+        })
+    }
+
+    /// The size in memory of each number of a stream.
+    pub fn element_bytes(&self, context: &Context, stream: NodeId) -> usize {
+        let source = context.schedule.nests.nests[self.nest].cell[stream].source();
+        source
+            .and_then(Source::as_access)
+            .map_or(size_of::<f32>(), |access| context.buffers.element_bytes(access.buffer))
+    }
+
+    /// Whether an axis has one index throughout a stage.
+    pub fn is_fixed(&self, axis: usize) -> bool {
+        Some(axis) == self.layer || self.member.bound.contains(&axis)
+    }
+
+    /// This cell's point at a layer, in the axes of `reader`, `ago` steps before the reader's.
+    fn point_seen_from(&self, reader: &Self, layer: usize, ago: i64) -> Vec<Affine> {
+        let mut point = vec![Affine::from(layer as i64); self.member.normal.len()];
+        point[self.time] = Affine::axis(reader.time) - ago;
+        let shared =
+            self.rows.iter().zip(&reader.rows).chain(self.member.bound.iter().zip(&reader.member.bound));
+        shared.for_each(|(&own, &other)| point[own] = Affine::axis(other));
+        point
+    }
+
+    fn classify(&self, source: &Source, origins: &[Origin], writers: &Writers) -> Option<Read> {
+        if let Origin::Earlier(next) = origins[0] {
+            let initial = in_memory(&source.substitute(&replacing(self.time, 0)), writers)?;
+            return origins
+                .iter()
+                .all(|origin| *origin == origins[0])
+                .then_some(Read::Carry { next, initial });
+        }
+        let is_constant = origins.iter().all(|origin| *origin == Origin::Memory)
+            && source.axes().iter().all(|&axis| self.is_fixed(axis));
+        let read = if is_constant { Read::Constant } else { Read::Stream(in_memory(source, writers)) };
+        origins.iter().all(|origin| !matches!(origin, Origin::Earlier(_))).then_some(read)
+    }
+}
+
+fn origin(cells: &[Cell], index: usize, layer: usize, source: &Source, writers: &Writers) -> Option<Origin> {
+    let cell = &cells[index];
+    let source =
+        cell.layer.map_or_else(|| source.clone(), |axis| source.substitute(&replacing(axis, layer as i64)));
+    let is_outside = |source: &Source| source.accesses().all(|access| writers[access.buffer].is_none());
+    let value_at = |access: &Access, writer: &Cell, layer: usize, ago: i64| {
+        let (nest, value) = writers[access.buffer]?;
+        (nest == writer.nest && access.index == writer.point_seen_from(cell, layer, ago)).then_some(value)
+    };
+    match &source {
+        _ if is_outside(&source) => Some(Origin::Memory),
+        Source::At(access) => {
+            let below = if layer > 0 { index } else { index.checked_sub(1)? };
+            let layer_below = cell.stages.start + layer - 1 - cells[below].stages.start;
+            Some(Origin::Below(below, value_at(access, &cells[below], layer_below, 0)?))
+        }
+        Source::Pick { index, options, otherwise } => {
+            let starts_outside =
+                index.as_axis() == Some(cell.time) && options.len() == 1 && is_outside(&options[0]);
+            value_at(otherwise.as_access().filter(|_| starts_outside)?, cell, layer, 1).map(Origin::Earlier)
+        }
+    }
+}
+
+/// A source without the cases that the wavefront writes, for points that pick none of them.
+fn in_memory(source: &Source, writers: &Writers) -> Option<Source> {
+    let any = source.accesses().find(|access| writers[access.buffer].is_none())?;
+    Some(source.redirect(&mut |access| {
+        Source::At(if writers[access.buffer].is_none() { access } else { any }.clone())
+    }))
+}

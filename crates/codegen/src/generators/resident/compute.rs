@@ -1,0 +1,440 @@
+//! The compute warps of a resident kernel: load weights and state, then run the cell tick after tick.
+
+use std::collections::BTreeMap;
+
+use wavefold_ir::nests::{Nest, NodeId, NodeKind};
+use wavefold_ir::{Affine, Op};
+
+use super::chain::{Cell, Read};
+use super::exchanges;
+use super::frame::Frame;
+use super::placement::{Placement, Weights};
+use super::ragged::idle_value;
+use super::tick::{Part, Tick};
+use crate::cell::faults;
+use crate::cell::lanes::{self, Column, Lane, Store, Values};
+use crate::cell::products::Product;
+use crate::cuda::{Engine, Expr, Format, Instruction, exprs, wf};
+use crate::emit::KernelBuilder;
+use crate::plan::protocol::Action;
+use crate::plan::{Formula, Scratch, Span};
+use crate::storage::ScratchId;
+
+struct Writer<'w> {
+    frame: &'w Frame<'w>,
+    index: usize,
+    cell: &'w Cell,
+    nest: &'w Nest,
+    tick: &'w Tick,
+    placement: &'w Placement,
+    values: Values<'w>,
+    layer: Expr,
+    unit: Expr,
+    inbox: Expr,
+    /// What goes to the stage above, and the value that it takes.
+    outlets: Vec<(Expr, NodeId)>,
+    weights: Vec<Expr>,
+    exchanges: Vec<Expr>,
+    /// The registers of each carried lane, and the lane that refills them.
+    carries: Vec<(Lane, Expr, Lane)>,
+    /// Where each carry waits for the next chunk of steps, as `[parity][layer][row][column]`.
+    parked: BTreeMap<NodeId, ScratchId>,
+}
+
+pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, index: usize) {
+    let (resident, block) = (frame.resident, &frame.block);
+    let (cell, tick, group) = (&resident.chain.cells[index], &resident.ticks[index], frame.group());
+    let nest = &code.context.schedule.nests.nests[cell.nest];
+    code.comment(format!(
+        "Layers {} to {}: the weights and the state stay on chip.",
+        cell.stages.start,
+        cell.stages.end - 1
+    ));
+    let (point, layer) = frame.locate(code, index);
+    let mut writer = Writer {
+        frame,
+        index,
+        cell,
+        nest,
+        tick,
+        placement: &frame.layout.placements[index],
+        values: Values::new(nest),
+        layer,
+        unit: code.typed("int", "unit", block.dot("unit").call(Vec::new())),
+        inbox: frame.inbox(code, index),
+        outlets: Vec::new(),
+        weights: Vec::new(),
+        exchanges: Vec::new(),
+        carries: Vec::new(),
+        parked: BTreeMap::new(),
+    };
+    writer.load_weights(code, &point);
+    writer.open_tables(code, &point);
+    writer.load_state(code, &point);
+    writer.open_outlets(code);
+    let first_storing_tick = writer.first_storing_tick(code, &point);
+    code.run(block.dot("start").call(Vec::new()));
+    let [idles_first, idles_last] = resident.ends.as_ref().map_or([false; 2], |ends| ends[index].sides(cell));
+    code.when(idles_first.into(), |code| writer.idle(code, &point, [0.into(), block.dot("idle_ticks")]));
+    frame.each_tick(code, cell, &point, (0.into(), 1), |code, now, point| {
+        writer.recall_carries(code);
+        if let Some(ends) = &resident.ends {
+            let (node, position) = ends[index].position(code, point);
+            let value = Expr::from("Value").call(exprs![Expr::from("int").call(exprs![position])]);
+            writer.values.define(code, Lane::new(nest, node, Column::Unit(0)), value);
+        }
+        tick.actions(group).into_iter().for_each(|action| writer.act(code, action, now));
+        writer.finish_tick(code, now, point, now.at_least(&first_storing_tick));
+    });
+    let finished = [block.dot("idle_ticks") + block.dot("ticks"), block.dot("all_ticks")];
+    code.when(idles_last.into(), |code| writer.idle(code, &point, finished));
+    for (exchange, name) in tick.exchanges.iter().zip(&writer.exchanges) {
+        if exchange.phase == 0 && group.span == Span::Cluster {
+            code.comment("A block must outlive what its peers send to it.");
+            code.run(name.dot("wait_for_previous").call(exprs![block.dot("ticks")]));
+        }
+    }
+}
+
+impl<'w> Writer<'w> {
+    fn name(&self, code: &KernelBuilder, node: NodeId, suffix: &str) -> String {
+        format!("{} {suffix}", lanes::name(code.context, self.nest, node))
+    }
+
+    fn width(&self, node: NodeId) -> usize {
+        self.nest.cell[node].shape.width()
+    }
+
+    fn load_weights(&mut self, code: &mut KernelBuilder, point: &[Expr]) {
+        let group = self.frame.group();
+        for (product, &Weights { packing, held, at }) in
+            self.tick.products.iter().zip(&self.placement.weights)
+        {
+            let packed = product.pack(code.plan, self.nest, packing, group.units() / 8);
+            if group.engine == Engine::Warpgroup {
+                code.plan.use_instruction(Instruction::new(packing.format, group.rows));
+            }
+            let args = exprs![
+                &self.frame.block,
+                code.storage(packed),
+                code.flat_index(self.nest, &product.axes, point)
+            ];
+            let weights = wf("Weights").of(exprs!["Block", packing.ty(), held, at]).call(args);
+            self.weights.push(code.constant(&self.name(code, product.matrix(self.nest), "on chip"), weights));
+        }
+        for &lane in
+            self.tick.lanes.iter().filter(|lane| self.cell.reads.get(&lane.node) == Some(&Read::Constant))
+        {
+            let column = wf("least").call(exprs![lane.column.index(&self.unit), self.width(lane.node) - 1]);
+            let address =
+                code.source(self.nest.cell[lane.node].source().expect("constants are reads"), point);
+            self.values.define(code, lane, Expr::from("Value").call(exprs![address.at(column)]));
+        }
+    }
+
+    /// Prepares what follows from where a value lies: the numbers of columns, and tables to look rows up in.
+    fn open_tables(&mut self, code: &mut KernelBuilder, point: &[Expr]) {
+        for &lane in &self.tick.lanes {
+            let column = wf("least").call(exprs![lane.column.index(&self.unit), self.width(lane.node) - 1]);
+            match &self.nest.cell[lane.node].kind {
+                NodeKind::Op(Op::Columns(_), _) => {
+                    self.values.define(code, lane, Expr::from("Value").call(exprs![column]));
+                }
+                NodeKind::Lookup(lookup) => {
+                    let element = code.source(&lookup.source, &[point, &[Expr::row()]].concat()) + column;
+                    let table = faults::table(code, lookup, element.of_row());
+                    self.values.set_table(lane, code.constant(&self.name(code, lane.node, "table"), table));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn load_state(&mut self, code: &mut KernelBuilder, point: &[Expr]) {
+        let (resident, block) = (self.frame.resident, &self.frame.block);
+        let mut starts = BTreeMap::new();
+        for (&node, read) in &self.cell.reads {
+            let Read::Carry { next, initial } = read else { continue };
+            let mut address = code.source(initial, point);
+            if self.frame.is_chunked() {
+                let bytes = 2 * self.cell.stages.len() * self.width(node) * size_of::<f32>();
+                let scratch = Scratch::workspace(
+                    self.name(code, node, "parked"),
+                    "float*",
+                    Formula::product(resident.chain.batch.iter().copied()) * bytes,
+                );
+                self.parked.insert(node, code.plan.scratch(scratch));
+                address = self.frame.first_step.equals(0).select(address, self.parking(code, node, 0));
+            }
+            let start = code.constant(&self.name(code, *next, "at start"), address.of_row());
+            for &lane in self.tick.lanes.iter().filter(|lane| lane.node == node) {
+                let carry = wf("Carry").of(exprs!["Block", self.width(node)]).call(exprs![
+                    block,
+                    &start,
+                    lane.column.index(&self.unit)
+                ]);
+                self.carries.push((
+                    lane,
+                    code.variable(&self.name(code, *next, "carry"), carry),
+                    Lane { node: *next, ..lane },
+                ));
+            }
+            starts.insert(node, start);
+        }
+        self.exchanges = exchanges::open(code, self.frame, self.index);
+        for (exchange, name) in
+            self.tick.exchanges.iter().zip(&self.exchanges).filter(|(it, _)| it.phase == 0)
+        {
+            code.run(name.dot("start_from").call(exprs![&starts[&exchange.node]]));
+        }
+    }
+
+    /// The row of a carry that the previous launch left, or with `ahead` that this one leaves.
+    fn parking(&self, code: &mut KernelBuilder, node: NodeId, ahead: usize) -> Expr {
+        let layer = (&self.frame.first_step / self.frame.layout.chunk + ahead) % 2 * self.cell.stages.len()
+            + &self.layer;
+        code.storage(self.parked[&node]) + (layer * &self.frame.rows + Expr::row()) * self.width(node)
+    }
+
+    fn recall_carries(&mut self, code: &mut KernelBuilder) {
+        for (lane, registers, _) in &self.carries {
+            self.values.define(code, *lane, registers.dot("previous").call(Vec::new()));
+        }
+    }
+
+    /// Ticks in which no row has work: they only store zeros and the state as it stands.
+    fn idle(&mut self, code: &mut KernelBuilder, point: &[Expr], [from, to]: [Expr; 2]) {
+        let working = std::mem::replace(&mut self.values, Values::new(self.nest));
+        code.comment("No row of the tile has these steps.");
+        code.repeat(wf("u32"), "idle tick", [from, to, 1.into()], |code, tick| {
+            self.recall_carries(code);
+            let is_result = |lane: &&Lane| self.nest.writes.iter().any(|write| write.value == lane.node);
+            for &lane in self.tick.lanes.iter().filter(is_result) {
+                let idle = idle_value(&code.context.schedule.nests, self.cell, lane.node);
+                let value = self.values.compute(code, Lane::new(self.nest, idle, lane.column));
+                self.values.set(lane, value);
+            }
+            let point = self.frame.point_at(code, self.cell, point, tick.clone());
+            self.finish_tick(code, &tick, &point, true.into());
+        });
+        self.values = working;
+    }
+
+    fn act(&mut self, code: &mut KernelBuilder, action: Action, now: &Expr) {
+        match action {
+            Action::AwaitInbox => code.run(self.inbox.dot("wait").call(exprs![now])),
+            Action::ReadInbox => self.read_inbox(code, now),
+            Action::ReleaseInbox => code.run(self.inbox.dot("release").call(exprs![now])),
+            Action::Await(index) => code.run(self.exchanges[index].dot("wait").call(exprs![now])),
+            Action::AwaitPrevious(index) => {
+                code.run(self.exchanges[index].dot("wait_for_previous").call(exprs![now]))
+            }
+            Action::Send(index) => {
+                let value = self.contribution(code, index);
+                let is_reduction = self.tick.exchanges[index].is_reduction;
+                let args = if is_reduction { exprs![now, value] } else { exprs![now, &self.unit, value] };
+                code.run(self.exchanges[index].dot("send").call(args));
+            }
+            Action::Use(index) => {
+                let (exchange, name) = (self.tick.exchanges[index], self.exchanges[index].clone());
+                if exchange.is_reduction {
+                    self.values.define(
+                        code,
+                        Lane { node: exchange.node, column: Column::Fixed(0) },
+                        name.dot("total").call(exprs![now]),
+                    );
+                } else {
+                    self.multiply(
+                        code,
+                        exchange.node,
+                        name.dot(if exchange.phase == 0 { "previous" } else { "current" }).call(exprs![now]),
+                    );
+                }
+            }
+            Action::Pool(index) => self.pool(code, &self.tick.products[index]),
+            Action::HandOver => {
+                for (outlet, node) in &self.outlets {
+                    let value = self.values.compute(code, Lane::new(self.nest, *node, Column::Unit(0)));
+                    code.run(outlet.dot("send").call(exprs![now, &self.unit, value]));
+                }
+            }
+        }
+    }
+
+    fn read_inbox(&mut self, code: &mut KernelBuilder, now: &Expr) {
+        for (&delivery, &offset) in self.tick.inbox.iter().zip(&self.placement.deliveries) {
+            let lanes = self.tick.lanes.iter().filter(|lane| lane.node == delivery.stream);
+            match delivery.part {
+                Part::Operand => {
+                    let runs = self.frame.resident.chain.runs.iter();
+                    let runs = runs
+                        .filter(|run| run.cell == self.index && !run.feeds.contains_key(&delivery.stream));
+                    let is_from_memory = runs
+                        .map(|run| self.frame.is_in(&self.cell.stages, 0, &run.stages))
+                        .fold(false.into(), Expr::or);
+                    let tile =
+                        self.inbox.dot("tile").of(exprs![self.placement.delivered(delivery).ty(), offset]);
+                    self.multiply(code, delivery.stream, tile.call(exprs![now, is_from_memory]));
+                }
+                Part::Own(first) => {
+                    let element = match self.cell.element_bytes(code.context, delivery.stream) {
+                        2 => Format::new(code.context.request.precision, false).ty().scoped("Element"),
+                        _ => "float".into(),
+                    };
+                    let value = self.inbox.dot("read_own").of(exprs![element, offset]).call(exprs![now]);
+                    self.values.define(
+                        code,
+                        Lane { node: delivery.stream, column: Column::Unit(first) },
+                        value,
+                    );
+                }
+                Part::Rows => {
+                    for &lane in lanes.filter(|&&lane| !self.tick.has_own(lane)) {
+                        let read = self.inbox.dot("read").of(exprs![self.width(lane.node), offset]);
+                        self.values.define(code, lane, read.call(exprs![now, lane.column.index(&self.unit)]));
+                    }
+                }
+            }
+        }
+    }
+
+    fn multiply(&mut self, code: &mut KernelBuilder, operand: NodeId, tile: Expr) {
+        let is_shared = self.frame.group().shares > 1;
+        for (product, weights) in
+            self.tick.products.iter().zip(&self.weights).filter(|(product, _)| product.operand == operand)
+        {
+            let starts = if is_shared {
+                product.starts(&self.tick.chained, &mut self.values)
+            } else {
+                let starts = product.gates.iter().map(|gate| {
+                    let terms =
+                        self.tick.addends[gate].iter().filter_map(|&term| self.values.take_term(code, term));
+                    match terms.fold(Expr::Int(0), |sum, term| sum + term) {
+                        Expr::Int(0) => Expr::from("Value").call(exprs![0]),
+                        sum => sum,
+                    }
+                });
+                Expr::List(starts.collect())
+            };
+            let matrix = product.matrix(self.nest);
+            let gates = code.constant(
+                &self.name(code, matrix, "product"),
+                weights.dot("times").call(exprs![&tile, starts]),
+            );
+            product.gates.iter().enumerate().for_each(|(gate, &lane)| self.values.set(lane, gates.at(gate)));
+        }
+    }
+
+    fn pool(&mut self, code: &mut KernelBuilder, product: &Product) {
+        let gates: Vec<_> = self.tick.finished(product).collect();
+        let parts = Expr::List(gates.iter().map(|&gate| self.values.get(gate)).collect());
+        let pooled = wf("pooled").of(exprs!["Block", self.placement.tiles_end, gates.len()]);
+        let name = self.name(code, product.matrix(self.nest), "total");
+        let totals = code.constant(&name, pooled.call(exprs![&self.frame.block, parts]));
+        gates.into_iter().enumerate().for_each(|(at, gate)| self.values.set(gate, totals.at(at)));
+    }
+
+    /// Whether the thread holds a column of a value, in the lane that starts at `start`.
+    fn in_row(&self, node: NodeId, start: usize) -> Expr {
+        let (resident, group) = (self.frame.resident, self.frame.group());
+        let columns = resident.units.min(self.width(node) - start);
+        if columns == group.units() { true.into() } else { self.unit.less(columns) }
+    }
+
+    fn contribution(&mut self, code: &mut KernelBuilder, index: usize) -> Expr {
+        let exchange = self.tick.exchanges[index];
+        let how = match self.nest.cell[exchange.node].op() {
+            Some(&Op::Reduce(how)) if exchange.is_reduction => lanes::reduction(how),
+            _ => {
+                let lanes = lanes::covering(self.nest, exchange.sent, self.frame.resident.units);
+                let mut parts = Vec::from_iter(lanes.map(|(_, lane)| self.values.compute(code, lane)));
+                return if exchange.parts > 1 { Expr::List(parts) } else { parts.remove(0) };
+            }
+        };
+        let nothing = Expr::from("Value").call(exprs![how.scoped("nothing").call(Vec::new())]);
+        lanes::covering(self.nest, exchange.sent, self.frame.resident.units).fold(
+            nothing,
+            |total, (start, lane)| {
+                let args = exprs![total, self.in_row(exchange.sent, start), self.values.compute(code, lane)];
+                code.constant("part", wf("include").of(exprs![&how]).call(args))
+            },
+        )
+    }
+
+    fn open_outlets(&mut self, code: &mut KernelBuilder) {
+        let (frame, resident) = (self.frame, self.frame.resident);
+        for run in resident.chain.fed_by(self.index) {
+            let placement = &frame.layout.placements[run.cell];
+            for (&delivery, &offset) in resident.ticks[run.cell].inbox.iter().zip(&placement.links) {
+                let Some(&(_, node)) = run.feeds.get(&delivery.stream) else { continue };
+                let outlet = match delivery.part {
+                    Part::Own(_) => wf("OwnOutlet").of(exprs!["Block", offset, "Link"]),
+                    _ => wf("Outlet").of(exprs![
+                        "Block",
+                        placement.delivered(delivery).ty(),
+                        self.width(node),
+                        offset,
+                        "Link"
+                    ]),
+                };
+                let args = exprs![
+                    &frame.block,
+                    frame.link(code, true),
+                    frame.is_in(&self.cell.stages, 1, &run.stages)
+                ];
+                let outlet = code.constant(&self.name(code, node, "outlet"), outlet.call(args));
+                self.outlets.push((outlet, node));
+            }
+        }
+    }
+
+    /// The first tick at which the layer may store anything. Most layers then skip all stores with one branch.
+    fn first_storing_tick(&self, code: &mut KernelBuilder, point: &[Expr]) -> Expr {
+        let last_step = (self.cell.time, Affine::from(self.frame.resident.chain.length) - 1);
+        let early = self.cell.results.iter().filter(|write| !write.only_at.contains(&last_step));
+        let stores_early = early.map(|write| {
+            let pins = write
+                .only_at
+                .iter()
+                .filter(|(axis, value)| self.cell.is_fixed(*axis) && value.axes().count() == 0);
+            code.pins_hold(&Vec::from_iter(pins.cloned()), point)
+        });
+        let late = self.frame.block.dot("ticks") - self.frame.group().subtiles;
+        let tick = stores_early.fold(false.into(), Expr::or).select(Expr::Int(0), late);
+        code.constant("first storing tick", wf("kept").call(exprs![tick]))
+    }
+
+    /// Stores results, if `may_store`, and moves the carries on.
+    fn finish_tick(&mut self, code: &mut KernelBuilder, now: &Expr, point: &[Expr], may_store: Expr) {
+        let mut targets = Vec::new();
+        for write in &self.cell.results {
+            targets.push((
+                write.value,
+                code.address(&write.target, point),
+                code.pins_hold(&write.only_at, point),
+            ));
+        }
+        for (&node, read) in self.cell.reads.iter().filter(|(node, _)| self.parked.contains_key(node)) {
+            if let Read::Carry { next, .. } = read {
+                let is_last = point[self.cell.time].equals(&self.frame.first_step + &self.frame.steps - 1);
+                targets.push((*next, self.parking(code, node, 1), is_last));
+            }
+        }
+        let mut stores = Vec::new();
+        for (node, address, condition) in targets {
+            for (start, lane) in lanes::covering(self.nest, node, self.frame.resident.units) {
+                let (value, in_row) = (self.values.compute(code, lane), self.in_row(node, start));
+                let (address, condition) = (address.clone(), condition.clone());
+                stores.push(Store { address, condition, column: &self.unit + start, in_row, value });
+            }
+        }
+        code.when(may_store, |code| {
+            let rows = code.constant("rows", self.frame.block.dot("own_rows").call(exprs![now]));
+            stores.into_iter().for_each(|store| store.write(code, &rows));
+        });
+        for (_, registers, next) in &self.carries {
+            let value = self.values.compute(code, *next);
+            code.run(registers.dot("keep").call(exprs![value]));
+        }
+    }
+}

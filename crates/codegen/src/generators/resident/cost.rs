@@ -1,0 +1,250 @@
+//! The resident generator's cost model. Its constants are the target's [`ResidentCosts`].
+
+use wavefold_ir::schedule::Wavefront;
+use wavefold_ir::{Binary, Op, Precision, Unary};
+
+use super::chain::Run;
+use super::group::Group;
+use super::placement::{Placement, Weights};
+use super::recurrence::Recurrence;
+use super::tick::Tick;
+use crate::cell::products::packed_weights;
+use crate::context::Context;
+use crate::cuda::{Engine, Format};
+use crate::hardware::ResidentCosts;
+use crate::hardware::costs::resident::{LARGE_TILE_BYTES, LOAD_BYTES};
+use crate::hardware::costs::{CLOCKS_PER_US, conversion_us, instruction_clocks};
+use crate::plan::Span;
+
+/// Smaller layers gain too much from their wavefront to give it up.
+const FEWEST_WEIGHTS_APART: usize = 1 << 19;
+
+/// Whether running a layer at a time is worth pricing.
+pub(super) fn has_large_layers(context: &Context, wavefront: &Wavefront) -> bool {
+    wavefront.members.iter().any(|member| packed_weights(context, member) >= FEWEST_WEIGHTS_APART)
+}
+
+/// The stages and the tiles of the batch that run at once, and the steps of a launch that has several passes.
+#[derive(Clone, Copy)]
+pub(super) struct Spread {
+    pub stages: usize,
+    pub tiles: usize,
+    pub chunk: usize,
+}
+
+/// A recurrence on groups of one shape, which runs at the pace of its slowest stage.
+pub(super) struct Pipeline<'a> {
+    context: &'a Context,
+    recurrence: &'a Recurrence,
+    group: Group,
+    slowest: StageClocks,
+    /// The numbers of each step that are converted ahead, if any are.
+    converted: Option<f64>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct StageClocks {
+    /// Before the first tick of a pass.
+    start: f64,
+    /// From a tick's input to its arrival in the stage above.
+    hop: f64,
+    /// Of all sub-tiles.
+    step: f64,
+}
+
+impl<'a> Pipeline<'a> {
+    /// `team` is the loaders that share a tick.
+    pub fn new(
+        context: &'a Context,
+        recurrence: &'a Recurrence,
+        group: Group,
+        placements: &[Placement],
+        team: usize,
+    ) -> Self {
+        let stages = recurrence.chain.runs.iter().map(|run| {
+            let (tick, placement) = (&recurrence.ticks[run.cell], &placements[run.cell]);
+            let stage = Stage { costs: &context.request.target.resident_costs, tick, placement, group };
+            let nest = &context.schedule.nests.nests[recurrence.chain.cells[run.cell].nest];
+            let operations = tick.lanes.iter().filter_map(|lane| nest.cell[lane.node].op());
+            let issued = operations.map(|op| stage.issue_clocks(op, context.request.precision)).sum();
+            stage.clocks(issued, stage.loading_clocks(run, team))
+        });
+        let slowest = stages.fold(StageClocks::default(), |a, b| StageClocks {
+            start: a.start.max(b.start),
+            hop: a.hop.max(b.hop),
+            step: a.step.max(b.step),
+        });
+        let converted = group
+            .copies_inputs
+            .then(|| recurrence.typical_rows as f64 * recurrence.converted_width(context) as f64);
+        Self { context, recurrence, group, slowest, converted }
+    }
+
+    /// The time of a call, on the line through those of one step and of the typical length.
+    pub fn estimate_us(&self, spread: Spread, steps: usize) -> f64 {
+        let typical = self.recurrence.typical_steps;
+        let first = self.call_us(spread, 1);
+        let per_step = (self.call_us(spread, typical) - first) / (typical - 1).max(1) as f64;
+        first - per_step + steps as f64 * per_step
+    }
+
+    fn call_us(&self, Spread { stages, tiles, chunk }: Spread, steps: usize) -> f64 {
+        let (target, group) = (&self.context.request.target, self.group);
+        let waves = self.recurrence.typical_rows.div_ceil(group.rows * group.subtiles).div_ceil(tiles);
+        let each = if stages < self.recurrence.chain.stages() { steps.min(chunk) } else { steps };
+        let launches = waves as f64 * steps as f64 / each as f64;
+        let converting = self.converted.map_or(0.0, |numbers| {
+            target.resident_costs.launch_gap_us + conversion_us(numbers * steps as f64, target.sm_count)
+        });
+        converting + launches * self.launch_clocks(stages, each) / CLOCKS_PER_US
+    }
+
+    /// One launch with this many stages at once: the pipeline fills, then runs at the pace of a step.
+    fn launch_clocks(&self, at_once: usize, steps: usize) -> f64 {
+        let (StageClocks { start, hop, step }, last) = (self.slowest, self.recurrence.chain.stages() - 1);
+        let (pass, earlier_passes, position) = (start + steps as f64 * step, last / at_once, last % at_once);
+        self.context.request.target.resident_costs.launch_clocks
+            + earlier_passes as f64 * pass.max(at_once as f64 * hop)
+            + position as f64 * hop
+            + pass
+    }
+}
+
+/// One cell on one group.
+struct Stage<'a> {
+    costs: &'a ResidentCosts,
+    tick: &'a Tick,
+    placement: &'a Placement,
+    group: Group,
+}
+
+impl Stage<'_> {
+    /// From the clocks that a warp's operations take for one row, and those that the loaders take for a tick.
+    fn clocks(&self, issued: f64, loading: f64) -> StageClocks {
+        let &Self { costs, tick, placement, group } = self;
+        // Products of inputs can run while the state is on its way.
+        let (mut of_inputs, mut of_state, mut fragments) = (0.0, 0.0, 0.0);
+        for (product, &weights) in tick.products.iter().zip(&placement.weights) {
+            let is_split = group.shares > 1 && tick.finished(product).next().is_some();
+            let adding = costs.split_k_clocks + placement.pool_bytes as f64 / costs.split_k_bytes_per_clock;
+            let total = if tick.is_of_input(product) { &mut of_inputs } else { &mut of_state };
+            *total += self.product_clocks(weights) + if is_split { adding } else { 0.0 };
+            fragments += (weights.packing.fragments() / group.shares) as f64;
+        }
+        let elementwise = costs.elementwise_factor * self.rivals() * (group.lanes() as f64 * issued);
+        let phases = tick.exchanges.last().map_or(0, |last| last.phase) as f64;
+        let reductions = tick.exchanges.iter().filter(|exchange| exchange.is_reduction).count() as f64;
+        let is_single_row = group.rows == 1 && group.engine == Engine::Warp;
+        let fixed = costs.tick_clocks + if is_single_row { costs.single_row_clocks } else { 0.0 };
+        let exchange = self.exchange_clocks();
+        let others = fixed + of_state + elementwise + costs.reduction_clocks * reductions + phases * exchange;
+
+        // The part of a carried exchange that holds the compute warps up even when they have other work.
+        let exposed = match group.span {
+            Span::OneBlock | Span::Copied => 0.0,
+            Span::Cluster => costs.cluster_exposed_part,
+            Span::ThroughL2 => 1.0,
+        };
+        let busy = others + of_inputs + exposed * exchange;
+        let (waiting, fetching) = match group.span {
+            Span::Copied => (
+                others + exchange,
+                (self.sent_bytes() + placement.inbox.bytes as f64) / costs.l2_bytes_per_clock,
+            ),
+            _ => (0.0, 0.0),
+        };
+        StageClocks {
+            start: costs.pass_clocks + costs.weight_fragment_clocks * fragments * group.warps() as f64,
+            hop: costs.hop_clocks + costs.hop_ticks * busy,
+            step: (group.subtiles as f64 * busy.max(loading).max(fetching)).max(waiting),
+        }
+    }
+
+    /// The warps that share a scheduler.
+    fn rivals(&self) -> f64 {
+        self.group.warps().div_ceil(4) as f64
+    }
+
+    fn sent_bytes(&self) -> f64 {
+        self.placement.exchanges.iter().map(|region| region.bytes).sum::<usize>() as f64
+    }
+
+    /// Of an average exchange.
+    fn exchange_clocks(&self) -> f64 {
+        let &Self { costs, tick, placement, group } = self;
+        let (bytes, blocks) = (self.sent_bytes() / tick.exchanges.len().max(1) as f64, group.blocks as f64);
+        match group.span {
+            Span::OneBlock => 0.0,
+            Span::Cluster => {
+                // Each word of a thread is a store to each peer.
+                let sent = tick.exchanges.iter().map(|it| {
+                    if it.is_reduction { 1 } else { it.parts * words(placement.format(it.node), group) }
+                });
+                costs.cluster_clocks
+                    + costs.cluster_clocks_per_block * blocks
+                    + costs.cluster_store_clocks * (blocks - 1.0) * sent.max().unwrap_or(0) as f64
+                    + bytes / costs.cluster_bytes_per_clock
+            }
+            Span::ThroughL2 if placement.marked.is_empty() => {
+                costs.l2_clocks + bytes / costs.tagged_bytes_per_clock
+            }
+            Span::ThroughL2 => costs.l2_clocks + bytes / costs.marked_bytes_per_clock,
+            Span::Copied => {
+                costs.copied_clocks
+                    + costs.copied_clocks_per_block * blocks
+                    + bytes / costs.copied_bytes_per_clock
+            }
+        }
+    }
+
+    fn loading_clocks(&self, run: &Run, team: usize) -> f64 {
+        let (bytes, team) = (self.placement.loaded_bytes(self.tick, run, self.group), team as f64);
+        let is_slow = run.feeds.is_empty() && bytes > LARGE_TILE_BYTES;
+        let bytes = bytes as f64 * if is_slow { self.costs.large_tile_factor } else { 1.0 };
+        (bytes / LOAD_BYTES / team).ceil() * team / self.group.fillers() as f64 * self.costs.load_clocks
+    }
+
+    /// One product of one tick, by all warps of a block.
+    fn product_clocks(&self, Weights { packing, held, .. }: Weights) -> f64 {
+        let &Self { costs, group, .. } = self;
+        let (own, held) = ((packing.fragments() / group.shares) as f64, held as f64);
+        if group.engine == Engine::Warpgroup {
+            let each = held * instruction_clocks(group.rows, true)
+                + (own - held) * instruction_clocks(group.rows, false);
+            let factor = match packing.format.parts() {
+                2 => costs.split_warpgroup_matmul_factor,
+                _ => costs.warpgroup_matmul_factor,
+            };
+            return costs.warpgroup_matmul_clocks + self.rivals() * each * factor;
+        }
+        let fragment = match packing.format {
+            Format::Fma => costs.fma_fragment_clocks,
+            Format::SplitF16 => costs.split_f16_fragment_clocks,
+            Format::SplitTf32 => costs.split_tf32_fragment_clocks,
+            _ => costs.plain_fragment_clocks,
+        };
+        let (row_groups, uses) = (group.rows.div_ceil(8) as f64, if packing.is_folded { 2.0 } else { 1.0 });
+        let loads = (packing.steps() / group.shares) as f64 * row_groups + own - held;
+        let factor = costs.warp_matmul_factor + costs.warp_matmul_factor_per_rival * self.rivals();
+        factor * own * uses * row_groups * fragment
+            + (costs.fragment_load_clocks + costs.fragment_load_clocks_per_warp * group.warps() as f64)
+                * loads
+    }
+
+    /// The clocks for which one warp's operation on one value occupies its scheduler.
+    fn issue_clocks(&self, op: &Op, precision: Precision) -> f64 {
+        let is_rough = matches!(precision, Precision::F16 | Precision::Bf16);
+        match op {
+            Op::Unary(Unary::Sigmoid | Unary::Tanh) if is_rough => self.costs.fast_activation_clocks,
+            Op::Unary(Unary::Neg | Unary::Abs) => 0.0,
+            Op::Unary(_) | Op::Binary(Binary::Div) => self.costs.transcendental_clocks,
+            Op::Binary(_) | Op::Select => self.costs.arithmetic_clocks,
+            _ => 0.0,
+        }
+    }
+}
+
+/// The words in which a thread sends its part of an operand.
+fn words(format: Format, group: Group) -> usize {
+    if format.suits_warpgroups() { group.lanes().div_ceil(2) * format.parts() } else { group.lanes() }
+}

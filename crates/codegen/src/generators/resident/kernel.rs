@@ -1,0 +1,127 @@
+//! The outline of a resident kernel: finds the block's stage and tile, then splits its warps by role.
+
+use std::collections::BTreeMap;
+
+use wavefold_ir::nests::NodeId;
+
+use super::frame::{Frame, Memory};
+use super::group::{Group, MOVED_REGISTERS};
+use super::layout::{Layout, RING};
+use super::recurrence::Recurrence;
+use super::{compute, exchanges, loader};
+use crate::cell::images::Conversion;
+use crate::cuda::{Blocks, Engine, Expr, KernelId, Role, exprs, wf};
+use crate::emit::{KernelBuilder, PlanBuilder};
+use crate::plan::Span;
+
+pub(super) fn write(
+    plan: &mut PlanBuilder,
+    resident: &Recurrence,
+    layout: &Layout,
+    conversions: &BTreeMap<(usize, NodeId), Conversion>,
+) -> KernelId {
+    let (group, target, memory) =
+        (layout.group, &plan.context.request.target, Memory::new(plan, resident, layout));
+    let mut code = KernelBuilder::new(plan);
+    // The launches pass the integers in this order.
+    let [tiles, first_tile, first_step, steps] =
+        ["tiles", "first tile", "first step", "steps"].map(|hint| code.integer(hint));
+    let loops = resident.chain.cells[0].member.bound.iter().map(|_| code.integer("iteration")).collect();
+    let span = wf(match group.span {
+        Span::OneBlock => "ONE_BLOCK",
+        Span::Cluster => "CLUSTER",
+        Span::ThroughL2 => "THROUGH_L2",
+        Span::Copied => "COPIED",
+    });
+    let Group { blocks, chunks, shares, rows, subtiles, inbox, engine, .. } = group;
+    let shape =
+        exprs![blocks, chunks, shares, rows, subtiles, inbox, layout.team, span, engine != Engine::Fma];
+    let ty = code.alias("Block", wf("Block").of(shape));
+    code.alias("Value", wf("Lanes").of(exprs![group.lanes()]));
+    code.alias("Link", wf("Link").of(exprs![&ty, layout.stages, RING, memory.link_bytes]));
+    let rows = resident.chain.batch.iter().fold(Expr::Int(1), |rows, &extent| rows * code.extent(extent));
+    let (counters, patience) =
+        (code.storage(memory.counters), Expr::List(exprs![code.storage(memory.gave_up), code.alarm()]));
+    let block = code.variable("block", ty.call(exprs![tiles, first_tile, &rows, &steps, counters, patience]));
+    let stage = block.dot("position");
+    let frame = Frame { resident, layout, conversions, block, stage, first_step, steps, rows, loops, memory };
+    code.cases(exprs![frame.block.dot("loads").call(Vec::new()), true], |code, role| {
+        if group.moves_registers(target) {
+            let function = wf(["give_registers", "take_registers"][role]);
+            code.run(function.of(exprs![MOVED_REGISTERS[role]]).call(Vec::new()));
+        }
+        if role == 0 { frame.write_loaders(code) } else { frame.write_compute_warps(code) }
+    });
+    // Blocks that hold whole heads exchange nothing within a pass, but the next pass reads what all of them wrote.
+    let heads_hand_over = frame.is_chunked() && group.blocks > 1 && group.span == Span::OneBlock;
+    let blocks = Blocks {
+        threads: group.threads(target),
+        shared_bytes: layout.placements.iter().map(|placement| placement.end).max().unwrap_or(0),
+        together: 1,
+        cluster: if group.span == Span::Cluster { group.blocks } else { 1 },
+        cooperative: layout.stages > 1 || memory.exchanged.is_some() || heads_hand_over,
+        overlaps: false,
+    };
+    code.finish(
+        "resident",
+        "Runs every step of its layers, with their weights on chip.".into(),
+        Role::Fused,
+        blocks,
+    )
+}
+
+/// The roles.
+impl Frame<'_> {
+    fn write_loaders(&self, code: &mut KernelBuilder) {
+        let (chain, block) = (&self.resident.chain, &self.block);
+        self.each_pass(code, |code, frame| {
+            let is_courier = block.dot("courier").call(Vec::new()).at_least(0);
+            let roles =
+                [true.into()].into_iter().chain((self.group().span == Span::Copied).then_some(is_courier));
+            let roles: Vec<_> = roles.rev().collect();
+            let filler = roles.len() - 1;
+            code.cases(roles, |code, role| {
+                if role == filler {
+                    let runs = chain.runs.iter().map(|run| frame.stage.less(run.stages.end));
+                    code.cases(runs.collect(), |code, run| loader::write(code, frame, &chain.runs[run]));
+                } else {
+                    frame.each_cell(code, exchanges::write_couriers);
+                }
+            });
+        });
+        code.run(block.dot("end_launch").call(exprs![self.resident.passes(self.layout)]));
+    }
+
+    fn write_compute_warps(&self, code: &mut KernelBuilder) {
+        code.return_if(self.block.dot("warp").at_least(self.group().warps()));
+        self.each_pass(code, |code, frame| frame.each_cell(code, compute::write));
+    }
+
+    fn each_cell(&self, code: &mut KernelBuilder, write: fn(&mut KernelBuilder, &Frame, usize)) {
+        let cells = self.resident.chain.cells.iter().map(|cell| self.stage.less(cell.stages.end));
+        code.cases(cells.collect(), |code, cell| write(code, self, cell));
+    }
+
+    fn each_pass(&self, code: &mut KernelBuilder, body: impl Fn(&mut KernelBuilder, &Frame)) {
+        let Self { resident, layout, block, .. } = self;
+        let pass = |code: &mut KernelBuilder, stage| {
+            let memory = exprs![
+                self.group().barriers(&resident.ticks),
+                layout.placements[0].inbox.at,
+                layout.tiles_end()
+            ];
+            code.run(block.dot("begin_pass").of(memory).call(Vec::new()));
+            body(code, &Frame { stage, ..self.clone() });
+            code.run(block.dot("end_pass").call(Vec::new()));
+        };
+        code.when(block.dot("first_row").less(&self.rows), |code| {
+            if self.is_chunked() {
+                let stages = [self.stage.clone(), resident.chain.stages().into(), layout.stages.into()];
+                code.repeat("int".into(), "stage", stages, pass);
+            } else {
+                let stage = code.typed("int", "stage", self.stage.clone());
+                pass(code, stage);
+            }
+        });
+    }
+}

@@ -1,0 +1,247 @@
+//! What the warps of a stage do in one tick: the cell, cut into phases wherever a value is needed whole.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use wavefold_ir::nests::{Nest, NodeId};
+use wavefold_ir::{Arena, Op};
+
+use super::chain::{Chain, Read};
+use super::group::Group;
+use crate::cell::lanes::{self, Column, Lane, Uses};
+use crate::cell::products::{self, Product};
+use crate::context::Context;
+use crate::plan::Span;
+use crate::plan::protocol::Action;
+
+#[derive(Clone, Debug)]
+pub(super) struct Tick {
+    pub lanes: BTreeSet<Lane>,
+    pub products: Vec<Product>,
+    /// For each gate, the terms that are only ever added to it, so that its sum can start from them.
+    pub addends: BTreeMap<Lane, Vec<Lane>>,
+    /// What is used instead when warps have shares, since every share would add those terms.
+    pub chained: BTreeMap<Lane, Lane>,
+    pub inbox: Vec<Delivery>,
+    /// In the order of their phases.
+    pub exchanges: Vec<Exchange>,
+}
+
+/// A stream in the form that one kind of use needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Delivery {
+    pub stream: NodeId,
+    pub part: Part,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Part {
+    /// Whole rows, as they are.
+    Rows,
+    /// The block's own units of the columns from this one on.
+    Own(usize),
+    /// Whole rows, as a product takes them.
+    Operand,
+}
+
+/// A value that every warp of a group contributes to and needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Exchange {
+    /// 0 for a carried operand, which the previous step sent.
+    pub phase: usize,
+    /// The operand or reduction that it provides.
+    pub node: NodeId,
+    /// The value that is sent.
+    pub sent: NodeId,
+    pub is_reduction: bool,
+    /// The columns of an operand that each thread sends.
+    pub parts: usize,
+}
+
+impl Tick {
+    pub fn new(context: &Context, chain: &Chain, index: usize, units: usize) -> Self {
+        let cell = &chain.cells[index];
+        let nest = &context.schedule.nests.nests[cell.nest];
+        let next_of = |node: NodeId| {
+            if let Some(Read::Carry { next, .. }) = cell.reads.get(&node) { Some(*next) } else { None }
+        };
+        let is_stream = |node: NodeId| matches!(cell.reads.get(&node), Some(Read::Stream(_)));
+
+        let stored = cell.results.iter().map(|write| write.value);
+        let carried = cell.reads.keys().filter_map(|&node| next_of(node));
+        let roots: Vec<_> = stored
+            .chain(carried)
+            .chain(chain.handed_over(index))
+            .flat_map(|node| lanes::covering(nest, node, units))
+            .map(|(_, lane)| lane)
+            .collect();
+        let needs = |lane: Lane| match (nest.cell[lane.node].op(), nest.cell[lane.node].args()) {
+            (Some(Op::MatMul), &[left, _]) if is_stream(left) || next_of(left).is_some() => Vec::new(),
+            (Some(Op::MatMul | Op::Reduce(_)), &[row, ..]) => {
+                lanes::covering(nest, row, units).map(|(_, lane)| lane).collect()
+            }
+            (None, [_]) => vec![lane.index(nest)],
+            (None, _) => Vec::from_iter(next_of(lane.node).map(|node| Lane { node, ..lane })),
+            _ => lane.arguments(nest),
+        };
+        let uses = Uses::new(roots, needs);
+        let lanes = uses.lanes();
+        let products = Product::among(context, nest, lanes.iter().copied());
+        let gates = products.iter().flat_map(|product| &product.gates);
+        let addends = gates.map(|&gate| (gate, addends(nest, gate, &uses))).collect();
+
+        let phase = phases(nest, &|node| is_stream(node) || next_of(node).is_some());
+        let operands = products.iter().filter(|product| !is_stream(product.operand)).map(|product| {
+            let node = product.operand;
+            Exchange {
+                phase: phase[product.gates[0].node],
+                node,
+                sent: next_of(node).unwrap_or(node),
+                is_reduction: false,
+                parts: product.depth.div_ceil(units),
+            }
+        });
+        let reductions = lanes
+            .iter()
+            .map(|lane| lane.node)
+            .filter(|&node| matches!(nest.cell[node].op(), Some(Op::Reduce(_))));
+        let reductions = reductions.map(|node| Exchange {
+            phase: phase[node],
+            node,
+            sent: nest.cell[node].args()[0],
+            is_reduction: true,
+            parts: 1,
+        });
+        let exchanges = Vec::from_iter(operands.chain(reductions).collect::<BTreeSet<_>>());
+
+        let part = |lane: &Lane| match lane.column {
+            Column::Unit(first) if first == 0 || !chain.is_fed(index, lane.node) => Part::Own(first),
+            _ => Part::Rows,
+        };
+        let wanted = products.iter().map(|product| (product.operand, Part::Operand));
+        let wanted = wanted.chain(lanes.iter().map(|lane| (lane.node, part(lane))));
+        let inbox =
+            wanted.filter(|&(node, _)| is_stream(node)).map(|(stream, part)| Delivery { stream, part });
+        let inbox = Vec::from_iter(inbox.collect::<BTreeSet<_>>());
+
+        let mut tick = Self { lanes, products, addends, chained: BTreeMap::new(), inbox, exchanges };
+        let multiplied = tick.exchanges.iter().filter(|it| !it.is_reduction).map(|it| it.node);
+        let in_order = tick
+            .operands()
+            .chain(multiplied)
+            .flat_map(|node| tick.products.iter().filter(move |it| it.operand == node));
+        tick.chained = products::chained(nest, in_order, &uses);
+        tick
+    }
+
+    /// The streams that are multiplied.
+    pub fn operands(&self) -> impl Iterator<Item = NodeId> {
+        self.inbox.iter().filter(|delivery| delivery.part == Part::Operand).map(|delivery| delivery.stream)
+    }
+
+    /// Whether a lane is delivered on its own.
+    pub fn has_own(&self, Lane { node, column }: Lane) -> bool {
+        matches!(column, Column::Unit(first) if self.inbox.contains(&Delivery { stream: node, part: Part::Own(first) }))
+    }
+
+    /// Whether a product needs no exchange.
+    pub fn is_of_input(&self, product: &Product) -> bool {
+        self.operands().any(|stream| stream == product.operand)
+    }
+
+    /// The gates of a product that no later one starts from.
+    pub fn finished(&self, product: &Product) -> impl Iterator<Item = Lane> {
+        product.gates.iter().copied().filter(|gate| self.chained.values().all(|earlier| earlier != gate))
+    }
+
+    /// The units of a head, if each needs nothing of the others: all that is exchanged meets only diagonal blocks.
+    pub fn head(&self, nest: &Nest, units: usize) -> Option<usize> {
+        self.exchanges.iter().all(|exchange| !exchange.is_reduction).then_some(())?;
+        let exchanged = self.products.iter().filter(|product| !self.is_of_input(product));
+        let heads = exchanged.flat_map(|product| &product.gates).map(|gate| {
+            let [blocks, depth, columns] = nest.cell[nest.cell[gate.node].args()[1]].shape.as_matrix()?;
+            (gate.column == Column::Unit(0) && depth == columns && blocks * depth == units).then_some(depth)
+        });
+        heads.reduce(|a, b| a.filter(|_| a == b))?
+    }
+
+    /// The exchanges in the order in which they are sent.
+    pub fn sent(&self, group: Group) -> impl Iterator<Item = usize> {
+        self.actions(group)
+            .into_iter()
+            .filter_map(|action| if let Action::Send(index) = action { Some(index) } else { None })
+    }
+
+    pub fn actions(&self, group: Group) -> Vec<Action> {
+        let in_phase = |phase: usize| {
+            (0..self.exchanges.len()).filter(move |&index| self.exchanges[index].phase == phase)
+        };
+        // A carried exchange is awaited as late as it can be, so that it arrives meanwhile: with several sub-tiles
+        // the previous tick is another one's.
+        let awaits = || in_phase(0).map(Action::AwaitPrevious);
+        let awaits_own = group.subtiles == 1 || group.span == Span::Copied;
+        let mut actions = vec![Action::AwaitInbox, Action::ReadInbox, Action::ReleaseInbox];
+        actions.extend(awaits().filter(|_| awaits_own).chain(in_phase(0).map(Action::Use)));
+        for phase in 1..=self.exchanges.last().map_or(0, |last| last.phase) {
+            actions.extend(
+                [Action::Send, Action::Await, Action::Use]
+                    .into_iter()
+                    .flat_map(|act| in_phase(phase).map(act)),
+            );
+        }
+        actions.extend(awaits().filter(|_| !awaits_own).chain(in_phase(0).map(Action::Send)));
+        actions.push(Action::HandOver);
+        actions
+            .into_iter()
+            .flat_map(|action| [action].into_iter().chain(self.pools_after(action, group)))
+            .collect()
+    }
+
+    fn pools_after(&self, action: Action, group: Group) -> impl Iterator<Item = Action> {
+        let is_done = move |product: &Product| match action {
+            Action::ReleaseInbox => self.is_of_input(product),
+            Action::Use(index) => {
+                !self.exchanges[index].is_reduction && self.exchanges[index].node == product.operand
+            }
+            _ => false,
+        };
+        let pooled = self.products.iter().enumerate().filter(move |(_, product)| {
+            group.shares > 1 && is_done(product) && self.finished(product).next().is_some()
+        });
+        pooled.map(|(index, _)| Action::Pool(index))
+    }
+}
+
+/// Follows a value through the sums and slices that are its only use, and collects their other terms.
+fn addends(nest: &Nest, mut value: Lane, uses: &Uses) -> Vec<Lane> {
+    let mut terms = Vec::new();
+    for user in products::sums_of(nest, value, uses) {
+        terms.extend(
+            user.arguments(nest).into_iter().filter(|&term| term != value && uses.only(term).is_some()),
+        );
+        value = user;
+    }
+    terms
+}
+
+/// How many exchanges of its own tick each value has to wait for.
+fn phases(nest: &Nest, is_whole: &dyn Fn(NodeId) -> bool) -> Arena<NodeId, usize> {
+    nest.analyse(|node, phase: &Arena<NodeId, usize>| match (node.op(), node.args()) {
+        (Some(Op::MatMul), &[left, _]) if is_whole(left) => 0,
+        (Some(Op::MatMul | Op::Reduce(_)), args) => phase[args[0]] + 1,
+        (_, args) => args.iter().map(|&arg| phase[arg]).max().unwrap_or(0),
+    })
+}
+
+/// The barriers and slots that a group needs for some cells.
+impl Group {
+    /// The slots of all exchanges, in the cell that has most.
+    pub fn all_slots(self, ticks: &[Tick]) -> usize {
+        let slots = |tick: &Tick| tick.exchanges.iter().map(|exchange| self.slots(exchange.phase == 0)).sum();
+        ticks.iter().map(slots).max().unwrap_or(0)
+    }
+
+    /// The barriers that come first in shared memory.
+    pub fn barriers(self, ticks: &[Tick]) -> usize {
+        2 * self.inbox + self.barriers_per_slot() * self.all_slots(ticks)
+    }
+}

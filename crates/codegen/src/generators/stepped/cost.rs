@@ -1,0 +1,160 @@
+//! Roughly how long a wavefront takes with a launch per hyperplane.
+
+use wavefold_ir::schedule::{Member, Wavefront};
+use wavefold_ir::{Op, Precision};
+
+use super::cuts::Cuts;
+use super::operands::Operands;
+use super::tasks::{Task, Threads, divide};
+use super::tiling::Tiling;
+use super::variant::Variant;
+use crate::cell::products::packed_weights;
+use crate::context::Context;
+use crate::cuda::Format;
+use crate::emit::{Emitted, PlanBuilder};
+use crate::hardware::costs::{
+    BUSY_CLOCKS_PER_US, LAUNCH_US, MULTIPLY_ADDS_PER_US_AND_SM, conversion_us, instruction_clocks,
+    warpgroups, warps,
+};
+
+/// Below this many weights in a cell, the launches for its images cost more than warpgroups could save.
+const FEWEST_WEIGHTS: usize = 1 << 16;
+
+/// Whether warpgroups are worth pricing.
+pub(super) fn is_large(context: &Context, wavefront: &Wavefront) -> bool {
+    wavefront.members.iter().any(|member| packed_weights(context, member) >= FEWEST_WEIGHTS)
+}
+
+/// None if the tiles do not fit.
+pub(super) fn estimate_us(context: &Context, wavefront: &Wavefront, variant: Variant) -> Option<f64> {
+    match variant {
+        Variant::Warps => Some(by_warps(context, wavefront)),
+        Variant::Warpgroups(tiling) => by_warpgroups(context, wavefront, tiling),
+        // These run only when they are asked for, and then have no rival.
+        Variant::LibraryFused | Variant::LibraryUnfused => Some(0.0),
+    }
+}
+
+fn points(context: &Context, member: &Member, axes: &[usize]) -> f64 {
+    let nest = &context.schedule.nests.nests[member.nest];
+    axes.iter().map(|&axis| nest.axes[axis].extent.get(&context.sizes) as f64).product()
+}
+
+fn by_warps(context: &Context, wavefront: &Wavefront) -> f64 {
+    let (nests, precision) = (&context.schedule.nests, context.request.precision);
+    let format = Format::new(precision, false);
+    let products_per_us_and_sm = MULTIPLY_ADDS_PER_US_AND_SM
+        / format.parts() as f64
+        / if precision == Precision::F32 { 3.0 } else { 1.0 };
+    let (mut latency, mut busy) = (0f64, 0.0);
+    for member in &wavefront.members {
+        let (nest, (rows, cells)) = (&nests.nests[member.nest], member.rows_and_cells(nests));
+        let reductions = nest.cell.values().filter(|node| matches!(node.op(), Some(Op::Reduce(_))));
+        let mut own = LAUNCH_US * (1 + reductions.count()) as f64;
+        for (product, left, _) in nest.products() {
+            let shape = &nest.cell[left].shape;
+            let rows = points(context, member, &rows) * shape.rows() as f64;
+            let weights =
+                points(context, member, &cells) * (shape.width() * nest.cell[product].shape.width()) as f64;
+            let bytes = weights * 2.0 * format.parts() as f64 * (rows / 32.0).ceil();
+            own += warps::SPAN_US * format.steps(shape.width()).div_ceil(4) as f64;
+            busy += weights * rows / products_per_us_and_sm + bytes / warps::L2_BYTES_PER_US_AND_SM;
+        }
+        latency = latency.max(own);
+    }
+    wavefront.steps(nests, &context.sizes) as f64 * (latency + busy / context.request.target.sm_count as f64)
+}
+
+fn by_warpgroups(context: &Context, wavefront: &Wavefront, tiling: Tiling) -> Option<f64> {
+    // The tasks follow from the memory that they use, so that is added to a plan which is then dropped.
+    let (nests, mut dropped) = (&context.schedule.nests, Emitted::default());
+    let plan = &mut PlanBuilder::new(context, &mut dropped, &[]);
+    let operands = Operands::new(plan, wavefront, tiling);
+    let (cuts, tasks) = divide(plan, wavefront, Variant::Warpgroups(tiling), &operands);
+    let (steps, sms) =
+        (wavefront.steps(nests, &context.sizes) as f64, context.request.target.sm_count as f64);
+    let active = |member: &Member| {
+        let (_, cells) = member.rows_and_cells(nests);
+        points(context, member, &cells) * points(context, member, member.sweep.as_slice()) / steps
+    };
+
+    let mut step_us = 0.0;
+    for level in 0..=tasks.iter().map(|task| task.level).max()? {
+        let (mut blocks, mut longest, mut gates, mut numbers) = (0.0, 0f64, 0f64, 0.0);
+        for task in tasks.iter().filter(|task| task.level == level) {
+            let own = active(&task.member) * task.blocks_per_cell(nests).at(&context.sizes) as f64;
+            let cuts = cuts.iter().find(|cuts| cuts.member.nest == task.member.nest)?;
+            if let Threads::Warpgroups(_) = task.threads {
+                task.fits(context, cuts, tiling).then_some(())?;
+                let clocks = tile_clocks(context, cuts, task, tiling, own > sms);
+                (blocks, longest, gates) =
+                    (blocks + own, longest.max(clocks.matmuls), gates.max(clocks.gates));
+            } else {
+                numbers +=
+                    active(&task.member) * points(context, &task.member, &cuts.rows) * task.width as f64;
+            }
+        }
+        if blocks > 0.0 {
+            let (turns, idle_us) = ((blocks / sms).ceil(), warpgroups::FILL_US + gates / BUSY_CLOCKS_PER_US);
+            let idle_turns =
+                if tiling.groups == 1 { 1.0 + warpgroups::EXPOSED_IDLE_PART * (turns - 1.0) } else { turns };
+            step_us += LAUNCH_US + turns * longest / BUSY_CLOCKS_PER_US + idle_turns * idle_us;
+        }
+        step_us += if numbers > 0.0 { conversion_us(numbers, context.request.target.sm_count) } else { 0.0 };
+    }
+    let bytes = wavefront
+        .members
+        .iter()
+        .map(|member| active(member) * packed_weights(context, member) as f64)
+        .sum::<f64>()
+        * (2 * Tiling::format(context).parts()) as f64;
+    let streaming_us = if bytes > warpgroups::L2_BYTES {
+        LAUNCH_US + bytes / warpgroups::STREAMED_BYTES_PER_US_AND_SM / sms
+    } else {
+        0.0
+    };
+    let converted =
+        operands.conversions.iter().map(|it| it.numbers(nests, &context.sizes)).reduce(|a, b| a + b);
+    Some(
+        steps * f64::max(step_us, streaming_us)
+            + converted.map_or(0.0, |numbers| conversion_us(numbers, context.request.target.sm_count)),
+    )
+}
+
+/// What one tile of a task takes.
+struct TileClocks {
+    /// These occupy its multiprocessor.
+    matmuls: f64,
+    /// Only another block can hide these.
+    gates: f64,
+}
+
+fn tile_clocks(context: &Context, cuts: &Cuts, task: &Task, tiling: Tiling, has_company: bool) -> TileClocks {
+    let (span, exposed) = match (tiling.groups, has_company) {
+        (1, true) => (warpgroups::SHARED_SPAN_CLOCKS, 0.0),
+        (1, false) => (warpgroups::SPAN_CLOCKS, warpgroups::EXPOSED_SPAN_CLOCKS),
+        _ => (warpgroups::SPAN_CLOCKS, 0.0),
+    };
+    let products = task.products(context, cuts);
+    let each = products.iter().map(|product| {
+        let packing = tiling.packing(context, product);
+        let instructions = tiling.groups * tiling.steps * packing.pairs() * (1 + packing.format.parts());
+        let multiplying =
+            warpgroups::MATMUL_FACTOR * instructions as f64 * instruction_clocks(tiling.rows, false);
+        // As in the prelude's conveyor, such sums are waited for after each span.
+        let is_crowded = packing.format.parts() == 2 && packing.pairs() * tiling.rows >= 128;
+        let exposed = if is_crowded { 2.0 * exposed } else { exposed };
+        let fetching =
+            tiling.slot_bytes(std::slice::from_ref(product)) as f64 / warpgroups::L2_BYTES_PER_CLOCK;
+        (packing.steps() / tiling.steps) as f64 * (multiplying + exposed).max(fetching).max(span)
+    });
+    let operations = task.lanes(cuts).len() + warpgroups::OPERATIONS_PER_STORE * task.outputs.len();
+    let operation = match context.request.precision {
+        Precision::F32 | Precision::Tf32 => warpgroups::EXACT_OPERATION_CLOCKS,
+        Precision::F16 | Precision::Bf16 => warpgroups::FAST_OPERATION_CLOCKS,
+    };
+    TileClocks {
+        matmuls: each.sum(),
+        gates: operation * (operations * tiling.groups * tiling.rows / 4) as f64,
+    }
+}

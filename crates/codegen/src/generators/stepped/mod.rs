@@ -1,0 +1,91 @@
+//! The stepped generator, which runs any wavefront but one of totals: a few launches per hyperplane.
+
+mod cost;
+mod cuts;
+mod hyperplane;
+mod kernel;
+mod launches;
+mod library;
+mod multiply;
+mod operands;
+mod tasks;
+mod tiling;
+mod variant;
+mod writer;
+
+use std::fmt;
+use std::rc::Rc;
+
+use wavefold_ir::schedule::Wavefront;
+
+use self::tiling::Tiling;
+use self::variant::Variant;
+use crate::context::Context;
+use crate::cuda::Engine;
+use crate::emit::PlanBuilder;
+use crate::generator::{Candidate, Generator, Offer, is_recurrent};
+use crate::plan::Layout;
+use crate::request::Strategy;
+
+pub(crate) struct Stepped;
+
+struct Way {
+    wavefront: Wavefront,
+    variant: Variant,
+}
+
+impl Generator for Stepped {
+    fn name(&self) -> &'static str {
+        "stepped"
+    }
+
+    fn candidates(&self, context: &Context, wavefront: &Wavefront) -> Offer {
+        let variants = match context.request.strategy {
+            _ if wavefront.sums(&context.schedule.nests) => Vec::new(),
+            Strategy::Resident if is_recurrent(wavefront) => Vec::new(),
+            Strategy::LibraryUnfused => vec![Variant::LibraryUnfused],
+            Strategy::LibraryFused => vec![Variant::LibraryFused],
+            _ => {
+                let has_tilings =
+                    context.request.target.has_warpgroups() && cost::is_large(context, wavefront);
+                let tilings = Tiling::all().filter(|_| has_tilings).map(Variant::Warpgroups);
+                [Variant::Warps].into_iter().chain(tilings).collect()
+            }
+        };
+        Ok(variants
+            .into_iter()
+            .map(|variant| Rc::new(Way { wavefront: wavefront.clone(), variant }) as _)
+            .collect())
+    }
+}
+
+impl Candidate for Way {
+    fn estimate_us(&self, context: &Context) -> Option<f64> {
+        cost::estimate_us(context, &self.wavefront, self.variant)
+    }
+
+    fn layout(&self) -> Layout {
+        let library = Layout { generator: Stepped.name(), ..Layout::default() };
+        match self.variant {
+            Variant::LibraryFused | Variant::LibraryUnfused => library,
+            Variant::Warps => Layout { engine: Some(Engine::Warp), ..library },
+            Variant::Warpgroups(tiling) => Layout {
+                engine: Some(Engine::Warpgroup),
+                tile_rows: Some(tiling.rows),
+                block_units: Some(tiling.units()),
+                has_pre_tiled_operands: true,
+                ..library
+            },
+        }
+    }
+
+    fn emit(&self, plan: &mut PlanBuilder) {
+        launches::emit(plan, &self.wavefront, self.variant);
+    }
+}
+
+impl fmt::Display for Way {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.variant.fmt(f)
+    }
+}

@@ -1,0 +1,177 @@
+//! The kernel that sums the terms of some totals, and the one that adds up their shares.
+
+use wavefold_ir::nests::{Nest, NodeId};
+use wavefold_ir::program::Summand;
+use wavefold_ir::{Precision, join};
+
+use super::sum::{Sum, THREADS, TOGETHER, summand, tile_height};
+use crate::context::Context;
+use crate::cuda::{Blocks, Expr, Format, KernelId, Role, exprs, identifier, wf};
+use crate::emit::{KernelBuilder, PlanBuilder, split_index};
+
+/// Two of the prelude's largest `Panel`s.
+const SLOT_BYTES: usize = 2 * 128 * (128 + 8);
+
+fn slots(context: &Context) -> usize {
+    (context.request.target.shared_bytes / TOGETHER / SLOT_BYTES).clamp(2, 3)
+}
+
+pub(super) fn sum(plan: &mut PlanBuilder, sums: &[Sum]) -> KernelId {
+    let nests = &plan.context.schedule.nests;
+    let names =
+        sums.iter().map(|sum| identifier(&nests.buffers[nests.nests[sum.nest].writes[0].target.buffer].name));
+    let about = format!("Sums the terms of {}.", join(names, ", "));
+    let multiplies = sums.iter().any(|sum| matches!(summand(&nests.nests[sum.nest]), Summand::Outer(_)));
+    let blocks = Blocks {
+        shared_bytes: if multiplies { slots(plan.context) * SLOT_BYTES } else { 32 * 64 * size_of::<f32>() },
+        together: TOGETHER,
+        ..blocks(plan.context)
+    };
+    let role = if multiplies { Role::Product } else { Role::Elementwise };
+    each_sum(plan, sums, |code, writer, block| writer.sum(code, block)).finish("sum", about, role, blocks)
+}
+
+pub(super) fn add_shares(plan: &mut PlanBuilder, sums: &[Sum]) -> KernelId {
+    let (about, blocks) = ("Adds up the shares of those sums, in order.".into(), blocks(plan.context));
+    each_sum(plan, sums, |code, writer, block| writer.add_shares(code, block)).finish(
+        "add",
+        about,
+        Role::Elementwise,
+        blocks,
+    )
+}
+
+fn blocks(context: &Context) -> Blocks {
+    Blocks { overlaps: context.request.target.overlaps_launches(), ..Blocks::of(THREADS) }
+}
+
+/// Divides a kernel's blocks among the sums. `write` gets the block's number among those of its sum.
+fn each_sum<'d, 'a>(
+    plan: &'d mut PlanBuilder<'a>,
+    sums: &[Sum],
+    write: impl Fn(&mut KernelBuilder, Writer, Expr),
+) -> KernelBuilder<'d, 'a> {
+    let (nests, mut code) = (&plan.context.schedule.nests.nests, KernelBuilder::new(plan));
+    code.run(wf("follow_previous_launch").call(Vec::new()));
+    // The launches pass the integers in this order.
+    let loops = Vec::from_iter(sums[0].bound.iter().map(|_| code.integer("iteration")));
+    let integers =
+        Vec::from_iter(sums.iter().map(|_| ["shares", "end block"].map(|hint| code.integer(hint))));
+    code.divide_blocks(integers.iter().map(|[_, end]| end), |code, index, block| {
+        let sum = &sums[index];
+        let mut point = vec![Expr::Int(0); nests[sum.nest].axes.len()];
+        sum.bound.iter().zip(&loops).for_each(|(&axis, index)| point[axis] = index.clone());
+        let own = code.index("own block", block);
+        write(code, Writer { sum, nest: &nests[sum.nest], point, shares: integers[index][0].clone() }, own);
+    });
+    code
+}
+
+struct Writer<'w> {
+    sum: &'w Sum,
+    nest: &'w Nest,
+    /// Its summed axes are in terms of [`Expr::row`], which counts the terms.
+    point: Vec<Expr>,
+    shares: Expr,
+}
+
+impl Writer<'_> {
+    fn sum(mut self, code: &mut KernelBuilder, block: Expr) {
+        let Self { sum, nest, .. } = self;
+        let (total, args) = nest.total().expect("a stage of totals has nothing else");
+        let warp = if sum.tiles_per_block > 1 { Expr::from("threadIdx.x") / 32 } else { Expr::Int(0) };
+        let job = code.index("job", block * sum.tiles_per_block + warp);
+        let (tile, slot) = (&job % sum.tiles, code.index("slot", job / sum.tiles));
+        let position = self.place(code, &slot / &self.shares);
+        let points = code.points(nest, &sum.kept);
+        code.return_if(position.at_least(points));
+        split_index(code, nest, &sum.summed, Expr::row() / sum.rows, &mut self.point);
+
+        let terms = wf("Terms").call(exprs![
+            code.points(nest, &sum.summed) * sum.rows,
+            &slot % &self.shares,
+            &self.shares
+        ]);
+        let partial = sum.partial.map(|partial| code.storage(partial) + slot * sum.elements);
+        let partial = self.shares.equals(1).select("nullptr".into(), partial.unwrap_or("nullptr".into()));
+        let mut scalar = |arg: NodeId| {
+            code.source(nest.cell[arg].source().expect("a total sums reads"), &self.point).at(0)
+        };
+        let (factors, guards) = args.split_at(total.summand.factors());
+        let mut counts = Expr::all(guards.iter().map(|&guard| scalar(guard).equals(0).equals(false)));
+        let (precision, place) = (code.context.request.precision, &self.point[total.kept..]);
+        let (function, rows) = match &total.summand {
+            Summand::Plain => {
+                let narrow = wf(if precision == Precision::Bf16 { "Bf16" } else { "F16" });
+                (wf("sum_rows").of(exprs![narrow, sum.elements]), factors)
+            }
+            Summand::Scatter(_) => {
+                for (&index, at) in factors[1..].iter().zip(place) {
+                    let index =
+                        code.source(nest.cell[index].source().expect("a total sums reads"), &self.point);
+                    counts = counts.and(index.at(0).equals(at));
+                }
+                (wf("sum_few_rows").of(exprs![sum.elements]), &factors[..1])
+            }
+            Summand::Outer(shape) => {
+                let [_, k, n] = shape.as_matrix().expect("verified");
+                (
+                    wf("sum_outer_products").of(exprs![
+                        Format::new(precision, false).ty(),
+                        tile_height(code.context, k),
+                        slots(code.context),
+                        k,
+                        n
+                    ]),
+                    factors,
+                )
+            }
+        };
+        let mut args = exprs![tile, terms, self.targets(code, partial), counts.of_row()];
+        args.extend(rows.iter().map(|&factor| self.row(code, factor)));
+        code.run(function.call(args));
+    }
+
+    fn add_shares(mut self, code: &mut KernelBuilder, block: Expr) {
+        let Self { sum: &Sum { elements, partial: Some(partial), .. }, .. } = self else { return };
+        let position = self.place(code, &block / elements.div_ceil(THREADS));
+        let first = code.storage(partial) + position * &self.shares * elements;
+        let element = block % elements.div_ceil(THREADS) * THREADS + "threadIdx.x";
+        let targets = self.targets(code, "nullptr".into());
+        code.run(targets.dot("add_shares").call(exprs![first, element, elements, &self.shares]));
+    }
+
+    /// Sets the kept axes to the result at this position.
+    fn place(&mut self, code: &mut KernelBuilder, position: Expr) -> Expr {
+        let position = code.index("position", position);
+        split_index(code, self.nest, &self.sum.kept, position.clone(), &mut self.point);
+        self.sum
+            .kept
+            .iter()
+            .for_each(|&axis| self.point[axis] = code.index("index", self.point[axis].clone()));
+        position
+    }
+
+    fn targets(&self, code: &mut KernelBuilder, partial: Expr) -> Expr {
+        let places = self.nest.writes.iter().map(|write| {
+            code.pins_hold(&write.only_at, &self.point)
+                .select(code.address(&write.target, &self.point), "nullptr".into())
+        });
+        let places = Expr::List(places.collect());
+        code.typed(
+            wf("Targets").of(exprs![self.nest.writes.len()]),
+            "targets",
+            Expr::List(vec![places, partial]),
+        )
+    }
+
+    /// The function that gives a factor of each term.
+    fn row(&self, code: &mut KernelBuilder, factor: NodeId) -> Expr {
+        let node = &self.nest.cell[factor];
+        let within = Expr::row() % self.sum.rows * node.shape.width();
+        let row = |code: &mut KernelBuilder, access: &_| {
+            wf("Row").call(exprs![code.address(access, &self.point) + &within])
+        };
+        code.choose(node.source().expect("a total sums reads"), &self.point, &row).of_row()
+    }
+}

@@ -1,0 +1,86 @@
+//! The generator of totals, such as the gradients of weights. One launch computes all those of a stage.
+//!
+//! A total with too few tiles to fill the GPU has its terms cut into shares, which a second launch adds in their order.
+
+mod cost;
+mod kernels;
+mod sum;
+
+use std::fmt;
+use std::rc::Rc;
+
+use wavefold_ir::schedule::Wavefront;
+
+use self::sum::{Sum, THREADS};
+use crate::context::Context;
+use crate::cuda::{Engine, KernelId};
+use crate::emit::PlanBuilder;
+use crate::generator::{Candidate, Generator, Offer};
+use crate::plan::{Formula, Layout};
+
+pub(crate) struct Totals;
+
+struct Way(Wavefront);
+
+impl Generator for Totals {
+    fn name(&self) -> &'static str {
+        "totals"
+    }
+
+    fn prelude(&self) -> &'static [&'static str] {
+        &[include_str!("totals.cuh")]
+    }
+
+    fn candidates(&self, context: &Context, wavefront: &Wavefront) -> Offer {
+        let way = wavefront.sums(&context.schedule.nests).then(|| Rc::new(Way(wavefront.clone())) as _);
+        Ok(Vec::from_iter(way))
+    }
+}
+
+impl Candidate for Way {
+    fn estimate_us(&self, context: &Context) -> Option<f64> {
+        Some(cost::estimate_us(context, &self.0))
+    }
+
+    fn layout(&self) -> Layout {
+        Layout { generator: Totals.name(), engine: Some(Engine::Warp), ..Layout::default() }
+    }
+
+    fn emit(&self, plan: &mut PlanBuilder) {
+        let (nests, sums) = (&plan.context.schedule.nests, Sum::all(plan, &self.0));
+        plan.note("totals:");
+        let kernel = kernels::sum(plan, &sums);
+        launch(plan, kernel, &sums, |sum, shares| {
+            (sum.results(nests) * sum.tiles * shares).div_ceil(sum.tiles_per_block)
+        });
+        if sums.iter().any(|sum| sum.partial.is_some()) {
+            let kernel = kernels::add_shares(plan, &sums);
+            launch(plan, kernel, &sums, |sum, shares| {
+                shares.greater(1).select(sum.results(nests) * sum.elements.div_ceil(THREADS), 0)
+            });
+        }
+    }
+}
+
+/// `blocks_of` gives the blocks of one sum, from its shares.
+fn launch(
+    plan: &mut PlanBuilder,
+    kernel: KernelId,
+    sums: &[Sum],
+    blocks_of: impl Fn(&Sum, &Formula) -> Formula,
+) {
+    let (mut blocks, mut integers) = (Formula::from(0), plan.loop_indices());
+    for sum in sums {
+        let shares = plan.define(sum.shares(&plan.context.schedule.nests));
+        blocks = plan.define(blocks + blocks_of(sum, &shares));
+        integers.extend([shares, blocks.clone()]);
+    }
+    plan.launch(kernel, blocks, integers);
+    plan.list_kernel(kernel);
+}
+
+impl fmt::Display for Way {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} sums in one launch", self.0.members.len())
+    }
+}

@@ -1,0 +1,90 @@
+//! The fitted constants of the cost models, all from an H100 and an H200. Each name ends in its unit, unless it is
+//! a plain factor. Those of resident kernels are in `resident_costs`.
+
+/// The clock that every cost model counts in.
+pub const CLOCKS_PER_US: f64 = 1980.0;
+pub const BUSY_CLOCKS_PER_US: f64 = 1750.0;
+
+/// One launch after another.
+pub const LAUNCH_US: f64 = 2.0;
+/// For buffers that one stage writes and a later one reads.
+pub const MEMORY_BYTES_PER_US_AND_SM: f64 = 20e3;
+/// Of single warps, in a format of one part.
+pub const MULTIPLY_ADDS_PER_US_AND_SM: f64 = 2.4e6;
+
+/// The clocks for which a warpgroup's instruction occupies the tensor cores, or shared memory if that is longer.
+pub fn instruction_clocks(rows: usize, weights_are_held: bool) -> f64 {
+    let least = if weights_are_held { 13 } else { 16 + rows / 4 };
+    least.max(rows / 2) as f64
+}
+
+/// One launch that converts this many numbers into tiles.
+pub fn conversion_us(numbers: f64, sm_count: usize) -> f64 {
+    const LAUNCH_US: f64 = 2.5;
+    const NUMBERS_PER_US_AND_SM: f64 = 3500.0;
+    LAUNCH_US + numbers / NUMBERS_PER_US_AND_SM / sm_count as f64
+}
+
+/// Stepped kernels whose warps load their own weights.
+pub mod warps {
+    /// Four steps of a sum.
+    pub const SPAN_US: f64 = 0.9;
+    pub const L2_BYTES_PER_US_AND_SM: f64 = 60e3;
+}
+
+/// Stepped kernels whose warpgroups get both sides by bulk copies.
+pub mod warpgroups {
+    /// From the start of a block to its first product.
+    pub const FILL_US: f64 = 1.2;
+    /// The weights that stay in L2 from one hyperplane to the next, and the speed of the others.
+    pub const L2_BYTES: f64 = 30e6;
+    pub const STREAMED_BYTES_PER_US_AND_SM: f64 = 22e3;
+    pub const L2_BYTES_PER_CLOCK: f64 = 48.0;
+    /// How much longer products take than [`instruction_clocks`](super::instruction_clocks).
+    pub const MATMUL_FACTOR: f64 = 1.12;
+    /// A wait, a meeting and the next copies: in a block that has its multiprocessor to itself, and in one of two.
+    pub const SPAN_CLOCKS: f64 = 400.0;
+    pub const SHARED_SPAN_CLOCKS: f64 = 200.0;
+    /// What a lone warpgroup cannot hide of that behind its products.
+    pub const EXPOSED_SPAN_CLOCKS: f64 = 220.0;
+    /// One operation on one value of each thread: in f32 and tf32, and in the half precisions.
+    pub const EXACT_OPERATION_CLOCKS: f64 = 5.0;
+    pub const FAST_OPERATION_CLOCKS: f64 = 2.5;
+    /// The operations that a store counts as.
+    pub const OPERATIONS_PER_STORE: usize = 6;
+    /// The part of a block's start and gates that the other block on its multiprocessor does not hide.
+    pub const EXPOSED_IDLE_PART: f64 = 0.3;
+}
+
+/// Resident kernels, for what is not a smooth function of a constant.
+pub mod resident {
+    /// What a loader fetches in one round trip.
+    pub const LOAD_BYTES: f64 = 1024.0;
+    /// From here on, a tile counts as large.
+    pub const LARGE_TILE_BYTES: usize = 4608;
+    /// When layers run one at a time: the part of their inputs' products' trip through memory that is not hidden.
+    pub const EXPOSED_TRAFFIC_PART: f64 = 0.4;
+}
+
+/// Fused kernels.
+pub mod fused {
+    pub const LOADED_BYTES_PER_CLOCK: f64 = 32.0;
+    /// A round trip to memory.
+    pub const LATENCY_CLOCKS: f64 = 1200.0;
+    /// The waits and meetings of a step.
+    pub const STEP_CLOCKS: f64 = 600.0;
+    /// How much longer products take than [`instruction_clocks`](super::instruction_clocks).
+    pub const MATMUL_FACTOR: f64 = 1.0;
+    /// One operation on one column of a warpgroup's rows.
+    pub const COLUMN_CLOCKS: f64 = 0.5;
+    /// The part of a step's loading that holds its work up even when it is fetched ahead.
+    pub const EXPOSED_LOADING_PART: f64 = 0.25;
+    /// The part of a block's time that it adds to another's on the same multiprocessor.
+    pub const EXPOSED_BLOCK_PART: f64 = 0.5;
+}
+
+/// Linear scans.
+pub mod linear {
+    /// One thread's step.
+    pub const STEP_US: f64 = 0.1;
+}

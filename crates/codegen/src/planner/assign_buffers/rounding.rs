@@ -1,0 +1,55 @@
+//! Decides which kept buffers lose nothing that matters if they are rounded like the operands of products.
+
+use wavefold_ir::nests::{Nest, Nests, NodeId, NodeKind};
+use wavefold_ir::program::Summand;
+use wavefold_ir::{Binary, Op, Reduction, Unary};
+
+use super::kept::Kept;
+
+pub(super) fn may_be_narrow(nests: &Nests, kept: &Kept) -> bool {
+    let summand = |&(nest, _): &(_, NodeId)| nests.nests[nest].total().map(|(total, _)| &total.summand);
+    let is_multiplied = |reader: &_| match summand(reader) {
+        Some(Summand::Outer(shape)) => {
+            shape.as_matrix().is_some_and(|[blocks, k, n]| blocks == 1 || k % 8 + n % 8 == 0)
+        }
+        _ => false,
+    };
+    // The gradient of a bias may share the rounding of its matrix's.
+    let is_operand = kept.readers.iter().any(is_multiplied)
+        && kept
+            .readers
+            .iter()
+            .all(|reader| is_multiplied(reader) || summand(reader) == Some(&Summand::Plain));
+    let is_smooth =
+        |reader @ &(nest, read): &(_, _)| is_multiplied(reader) || is_used_smoothly(&nests.nests[nest], read);
+    is_operand || nests.buffers[kept.buffer].may_round && kept.readers.iter().all(is_smooth)
+}
+
+/// Whether threads load a read's columns one by one, and nothing that follows from it decides anything or magnifies its error,
+/// as dividing by `1 - p` would.
+fn is_used_smoothly(nest: &Nest, read: NodeId) -> bool {
+    let (mut is_loaded, mut follows) = (nest.cell.map(|_| false), nest.cell.map(|_| false));
+    (is_loaded[read], follows[read]) = (true, true);
+    let is_plain = nest.cell[read].source().is_some_and(|source| source.as_access().is_some());
+    is_plain
+        && nest.cell.iter().filter(|&(id, _)| id > read).all(|(id, node)| {
+            let loads = node.args().iter().any(|&arg| is_loaded[arg]);
+            follows[id] = node.args().iter().any(|&arg| follows[arg]);
+            let NodeKind::Op(op, args) = &node.kind else { return !follows[id] };
+            match op {
+                Op::Slice { width, .. } => {
+                    is_loaded[id] = loads;
+                    !loads || *width > 1
+                }
+                Op::MatMul | Op::Rearrange(_) => !loads,
+                Op::Select => !follows[args[0]],
+                Op::Binary(Binary::Div) => !follows[args[1]],
+                Op::Unary(
+                    Unary::Floor | Unary::Exp | Unary::Expm1 | Unary::Log | Unary::Log1p | Unary::Rsqrt,
+                )
+                | Op::Binary(Binary::Pow | Binary::Less | Binary::Equal | Binary::Hash)
+                | Op::Reduce(Reduction::Max) => !follows[id],
+                _ => true,
+            }
+        })
+}

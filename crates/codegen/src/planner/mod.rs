@@ -1,0 +1,36 @@
+//! The planner: a short list of passes that choose among what the generators offer.
+
+mod assign_buffers;
+mod emit;
+mod ranking;
+mod report;
+mod rewrite;
+mod select;
+mod settle;
+mod short_calls;
+mod traffic;
+
+use std::sync::Arc;
+
+pub use report::{Alternative, Ranked, alternatives, rankings};
+use wavefold_ir::schedule::Schedule;
+use wavefold_ir::{Sizes, Verify};
+
+use crate::context::{Context, Ranges};
+use crate::plan::Plan;
+use crate::request::Request;
+
+/// Plans a schedule for calls like one with these sizes, or says why the strategy asked for is impossible.
+pub fn plan(
+    schedule: &Arc<Schedule>,
+    ranges: &Ranges,
+    request: &Request,
+    sizes: &Sizes,
+) -> Result<Plan, String> {
+    let context = Context::new(schedule, ranges, request, sizes);
+    let (context, decisions) = rewrite::rewrite_stages(context);
+    let (context, mut run) = settle::select_and_assign_buffers(context, &decisions)?;
+    short_calls::add_ways_for_short_calls(&context, &mut run);
+    let prepare = select::select(&context.for_weights(), &context.schedule.prepare, &decisions)?;
+    Ok(emit::emit(&context, &prepare, &run).verified_after("plan"))
+}

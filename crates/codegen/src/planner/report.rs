@@ -1,0 +1,91 @@
+//! The planner's rankings as tuners, tests and the fitting of costs see them.
+
+use std::fmt;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use wavefold_ir::Sizes;
+use wavefold_ir::schedule::{Schedule, Stage};
+
+use super::ranking::Entry;
+use super::rewrite::{self, Decisions};
+use super::select::{is_tuned, rank_stages};
+use crate::context::{Context, Ranges};
+use crate::hardware::ResidentCosts;
+use crate::plan::Layout;
+use crate::request::Request;
+
+/// One way to run a recurrence. It displays as its shape, in one line.
+pub struct Ranked {
+    context: Rc<Context>,
+    entry: Entry,
+}
+
+/// What a tuner needs of a [`Ranked`].
+#[derive(Clone, Debug)]
+pub struct Alternative {
+    /// Its shape, in one line.
+    pub about: String,
+    /// As [`Ranked::estimate_us`].
+    pub estimate_us: f64,
+}
+
+/// For each stage that is more than plain parallel work, the ways that [`Request::rank`] chooses among, in order.
+pub fn rankings(
+    schedule: &Arc<Schedule>,
+    ranges: &Ranges,
+    request: &Request,
+    sizes: &Sizes,
+) -> Vec<Vec<Ranked>> {
+    let context = Rc::new(Context::new(schedule, ranges, request, sizes));
+    let stages = schedule.run.iter().zip(rank_stages(&context, &schedule.run, &Decisions::default()));
+    let each = stages.enumerate().filter_map(|(position, stage)| {
+        let (Stage::Wavefront(wavefront), Some(mut ranking)) = stage else { return None };
+        is_tuned(wavefront, &ranking).then_some(())?;
+        rewrite::enter(&context, wavefront, rewrite::offers(&context, wavefront, position), &mut ranking);
+        Some(ranking.entries.into_iter().map(|entry| Ranked { context: context.clone(), entry }).collect())
+    });
+    each.collect()
+}
+
+/// The [`rankings`], as plain data.
+pub fn alternatives(
+    schedule: &Arc<Schedule>,
+    ranges: &Ranges,
+    request: &Request,
+    sizes: &Sizes,
+) -> Vec<Vec<Alternative>> {
+    let describe = |way: &Ranked| Alternative { about: way.to_string(), estimate_us: way.estimate_us() };
+    rankings(schedule, ranges, request, sizes)
+        .iter()
+        .map(|ways| ways.iter().map(describe).collect())
+        .collect()
+}
+
+impl Ranked {
+    /// The facts that a plan of this rank would have.
+    pub fn layout(&self) -> Layout {
+        Layout { is_rewritten: self.entry.rewritten.is_some(), ..self.entry.candidate.layout() }
+    }
+
+    /// What the cost model expects at the plan's typical sizes or, of a scan parallel over time, at a longer length.
+    pub fn estimate_us(&self) -> f64 {
+        self.entry.us
+    }
+
+    /// What it would expect of the very same layout with other constants. None for a way that rewrites its stage.
+    pub fn estimate_us_with(&self, costs: &ResidentCosts) -> Option<f64> {
+        self.entry.rewritten.is_none().then_some(())?;
+        let mut context = Context::clone(&self.context);
+        context.request.target.resident_costs = *costs;
+        self.entry.candidate.estimate_us(&context)
+    }
+}
+
+impl fmt::Display for Ranked {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Entry { generator, candidate, rewritten, .. } = &self.entry;
+        rewritten.iter().try_for_each(|it| write!(f, "{}, ", it.rewrite.name))?;
+        write!(f, "{}: {candidate}", generator.name())
+    }
+}

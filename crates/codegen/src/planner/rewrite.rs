@@ -1,0 +1,181 @@
+//! The first pass: replaces each stage whose chosen way is a generator's rewrite.
+//!
+//! A rewrite enters its stage's ranking at the price of all its new stages, and of the memory between them:
+//!
+//! ```text
+//! wavefront over (layer, t): h = cell(x·W, h·U)   =>   for layer: { for all t: p = x·W;  over t: h = cell(p, h·U) }
+//! ```
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use wavefold_ir::nests::NestId;
+use wavefold_ir::schedule::{Stage, Wavefront};
+
+use super::ranking::{Entry, GENERATORS, Ranking, Rewritten, slower};
+use super::traffic::traffic_us;
+use crate::context::Context;
+use crate::generator::{Generator, Rewrite, is_recurrent};
+use crate::plan::Rejection;
+
+const APART_HANDICAP: [f64; 2] = [1.12, 1.5];
+
+/// What this pass has settled for the nests of the stages that had a rewrite on offer.
+#[derive(Default)]
+pub(super) struct Decisions(HashMap<NestId, Decision>);
+
+#[derive(Clone)]
+pub(super) struct Decision {
+    /// Among the candidates that run its wavefront as that now stands.
+    pub rank: usize,
+    /// What runs it instead of any but an exclusive candidate, if a generator has claimed it.
+    pub claim: Option<Entry>,
+    pub is_rewritten: bool,
+    pub rejections: Vec<Rejection>,
+}
+
+impl Decisions {
+    pub fn of(&self, nest: NestId) -> Option<&Decision> {
+        self.0.get(&nest)
+    }
+}
+
+pub(super) fn rewrite_stages(mut context: Context) -> (Context, Decisions) {
+    let (given, mut decisions) = (context.schedule.clone(), HashMap::new());
+    // Backwards, so that the stages still to come keep their positions.
+    for (position, stage) in given.run.iter().enumerate().rev() {
+        let Stage::Wavefront(wavefront) = stage else { continue };
+        let offers = offers(&context, wavefront, position);
+        if offers.is_empty() {
+            continue;
+        }
+        let mut ranking = Ranking::new(&context, wavefront, |_| true);
+        let rejections = enter(&context, wavefront, offers, &mut ranking);
+        let Some(chosen) = ranking.at(context.request.rank) else { continue };
+        let better = &ranking.entries[..context.request.rank.min(ranking.entries.len() - 1)];
+        let rank = match &chosen.rewritten {
+            Some(rewritten) => rewritten.rank,
+            None => better.iter().filter(|entry| entry.rewritten.is_none()).count(),
+        };
+        let decision = Decision { rank, claim: None, is_rewritten: chosen.rewritten.is_some(), rejections };
+        decisions.extend(wavefront.members.iter().map(|member| (member.nest, decision.clone())));
+        if let Some(Rewritten { rewrite, .. }) = &chosen.rewritten {
+            context = context.rewritten(&rewrite.schedule);
+            for (nest, candidate) in &rewrite.claims {
+                let claim = Entry::new(&context, chosen.generator, candidate.clone());
+                decisions.insert(*nest, Decision { claim, ..decision.clone() });
+            }
+        }
+    }
+    (context, Decisions(decisions))
+}
+
+/// A rewrite, with whose it is.
+pub(super) struct Offer {
+    generator: &'static dyn Generator,
+    rewrite: Rc<Rewrite>,
+}
+
+pub(super) fn offers(context: &Context, wavefront: &Wavefront, position: usize) -> Vec<Offer> {
+    let offer = |&generator: &&'static dyn Generator| {
+        Some(Offer { generator, rewrite: generator.rewrite(context, wavefront, position)?.into() })
+    };
+    GENERATORS.iter().filter_map(offer).collect()
+}
+
+/// Enters rewrites into a wavefront's ranking, and says why any stay out.
+pub(super) fn enter(
+    context: &Context,
+    wavefront: &Wavefront,
+    mut offers: Vec<Offer>,
+    ranking: &mut Ranking,
+) -> Vec<Rejection> {
+    let mut rejections = Vec::new();
+    if ranking.is_exclusive() {
+        return rejections;
+    }
+    // One that is judged at a length of its own displaces all that came before it, so those come last.
+    offers.sort_by_key(|offer| offer.rewrite.judged_length);
+    for offer in offers {
+        let outcome = match offer.rewrite.judged_length {
+            None => offer.entries(context).map(|entries| ranking.add(entries)),
+            Some(length) => {
+                offer.winner_at(length, context, wavefront).map(|entry| ranking.entries = vec![entry])
+            }
+        };
+        rejections.extend(outcome.err().map(|reason| Rejection { way: offer.rewrite.name, reason }));
+    }
+    rejections
+}
+
+impl Offer {
+    /// Its best entry at a length, if that beats every way to run the wavefront as it stands.
+    fn winner_at(&self, length: usize, context: &Context, wavefront: &Wavefront) -> Result<Entry, String> {
+        let context = context.at_length(length);
+        let own = self.entries(&context)?.swap_remove(0);
+        let rival_us = Ranking::new(&context, wavefront, |_| true).best_us();
+        if own.us < rival_us {
+            Ok(own)
+        } else {
+            Err(format!("for {length} steps, {}", slower(own.us, rival_us)))
+        }
+    }
+
+    /// One for each rank at which the generator runs all the new recurrences, the fastest first. There is at least one.
+    fn entries(&self, before: &Context) -> Result<Vec<Entry>, String> {
+        let Self { generator, rewrite } = self;
+        let traffic_us = traffic_us(before, &rewrite.schedule).ok_or("it would store too much")?;
+        let context = before.rewritten(&rewrite.schedule);
+        let (mut parallel_us, mut recurrences) = (rewrite.exposed_traffic * traffic_us, Vec::new());
+        for (times, wavefront) in repeated(&context, &rewrite.schedule.run[rewrite.stages.clone()]) {
+            let ranking = self.ranking(&context, wavefront);
+            if is_recurrent(wavefront) {
+                recurrences.push((times, ranking.entries));
+            } else {
+                parallel_us += times * ranking.best_us();
+            }
+        }
+        let handicap = if rewrite.judged_length.is_some() {
+            1.0
+        } else {
+            APART_HANDICAP[usize::from(context.schedule.nests.is_gradient)]
+        };
+        let entry = |rank: usize| {
+            let (mut us, mut last) = (0.0, None);
+            for (times, entries) in &recurrences {
+                let entry =
+                    Some(&entries[rank]).filter(|entry| entry.generator.name() == generator.name())?;
+                (us, last) = (us + times * entry.us, Some(entry));
+            }
+            let rewritten = Some(Rewritten { rewrite: rewrite.clone(), rank });
+            Some(Entry { us: (parallel_us + us) * handicap, rewritten, ..last?.clone() })
+        };
+        let ranks = recurrences.iter().map(|(_, entries)| entries.len()).min().unwrap_or(0);
+        let entries: Vec<_> = (0..ranks).filter_map(entry).collect();
+        if entries.is_empty() {
+            Err(format!("its parts would not be {}", generator.name()))
+        } else {
+            Ok(entries)
+        }
+    }
+
+    /// Of one of the new stages on its own.
+    fn ranking(&self, context: &Context, wavefront: &Wavefront) -> Ranking {
+        match self.rewrite.claims.iter().find(|(nest, _)| *nest == wavefront.members[0].nest) {
+            Some((_, claim)) => Ranking::only(Entry::new(context, self.generator, claim.clone())),
+            None => Ranking::new(context, wavefront, |candidate| candidate.encloses().is_empty()),
+        }
+    }
+}
+
+/// Every wavefront in some stages, with how often it runs.
+fn repeated<'s>(context: &Context, stages: &'s [Stage]) -> Vec<(f64, &'s Wavefront)> {
+    let each = stages.iter().flat_map(|stage| match stage {
+        Stage::Wavefront(wavefront) => vec![(1.0, wavefront)],
+        Stage::Loop { extent, body } => {
+            let iterations = extent.get(&context.sizes) as f64;
+            repeated(context, body).into_iter().map(|(times, inner)| (iterations * times, inner)).collect()
+        }
+    });
+    each.collect()
+}

@@ -1,0 +1,33 @@
+//! What the planner is asked for.
+
+use wavefold_ir::Precision;
+
+use crate::hardware::Target;
+
+/// How recurrences are run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Strategy {
+    /// Whichever the cost model prefers: one of the next two or, for linear carries, a scan parallel over time.
+    Auto,
+    /// One launch whose weights stay on chip.
+    Resident,
+    /// One generated launch per hyperplane.
+    Stepped,
+    /// cuBLAS and one elementwise kernel per hyperplane.
+    LibraryFused,
+    /// cuBLAS and one kernel per elementwise operation.
+    LibraryUnfused,
+}
+
+/// The choices that a plan is made under.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Request {
+    /// The user's name for the model.
+    pub name: String,
+    pub target: Target,
+    pub precision: Precision,
+    pub strategy: Strategy,
+    /// Runs each recurrence in the way that the cost model ranks here; 0 is its favourite.
+    pub rank: usize,
+}
