@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use wavefold_ir::nests::{Carry, Enclosure, Nest, NestId, NodeId, NodeKind, Source};
+use wavefold_ir::nests::{Accumulations, Enclosure, Nest, NestId, NodeId, NodeKind, Source};
 use wavefold_ir::{Arena, Extent, Layout, Op, Sizes, ensure};
 
 use crate::cell::lanes;
@@ -18,7 +18,8 @@ pub(super) struct Fusion {
     pub nest: Nest,
     /// The nests of other stages that it does too.
     pub neighbours: Vec<NestId>,
-    pub carries: Vec<Carry>,
+    /// Each has one matmul, since an instruction adds one onto its accumulator.
+    pub accumulations: Accumulations,
     pub time: Option<usize>,
     /// Points that differ only in these axes share their matrices. Each has `tensor_rows` rows.
     pub rows: Vec<usize>,
@@ -53,7 +54,7 @@ pub(super) enum Lines {
 impl Fusion {
     /// Fails with the reason why the cell cannot be fused.
     pub fn new(context: &Context, enclosure: Enclosure, time: Option<usize>) -> Result<Self, String> {
-        let Enclosure { mut nest, neighbours, carries } = enclosure;
+        let Enclosure { mut nest, neighbours, .. } = enclosure;
         for node in nest.cell.values_mut() {
             if let Some(constant) = node.source().and_then(|source| constant(context, source)) {
                 node.kind = NodeKind::Op(constant, Vec::new());
@@ -70,7 +71,7 @@ impl Fusion {
                 panel.ok_or_else(|| format!("the matrix `{}` is computed, not read", name(matrix)))?;
             let earlier = panels.insert(matrix, panel);
             // A carried matrix is not in memory, and one value has one panel.
-            let is_carried = carries.iter().any(|carry| carry.read == panels[&matrix].read);
+            let is_carried = nest.carry(panels[&matrix].read).is_some();
             ensure!(!is_carried, "the matrix `{}` is carried from step to step", name(matrix));
             let on_both_sides = |node| format!("`{}` is on both sides of products", name(node));
             ensure!(earlier.is_none_or(|it| it.kind != Lines::RowsOfLeft), "{}", on_both_sides(matrix));
@@ -101,8 +102,9 @@ impl Fusion {
         let (rows, cells) =
             free.partition(|axis| nest.products().all(|(_, _, matrix)| !varying[matrix].contains(axis)));
         let is_whole = nest.cell.map(|_| false);
+        let accumulations = Accumulations::new(&nest, |_, _, sum| sum.matmuls.len() == 1);
         let mut fusion =
-            Self { nest, neighbours, carries, time, rows, tensor_rows: 1, cells, panels, is_whole };
+            Self { nest, neighbours, accumulations, time, rows, tensor_rows: 1, cells, panels, is_whole };
         fusion.analyse().ok_or("it slices, joins or looks up values, or stores only some of their rows")?;
         ensure!(
             fusion.all_rows(&context.sizes) >= FEWEST_ROWS,
@@ -130,13 +132,12 @@ impl Fusion {
             }))
         .then_some(())?;
         // A carry is whole if its next value is, and the other way round, which may take several rounds to settle.
-        for _ in 0..=self.carries.len() {
+        for _ in 0..=self.nest.carries.len() {
             for &id in values.iter().rev() {
-                let needs_whole =
-                    self.is_whole[id] || matches!(nest.cell[id].op(), Some(Op::MatMul | Op::Reduce(_)));
+                let needs_whole = self.is_whole[id] || nest.uses_by(id).any(|used| used.cut.is_some());
                 self.needs(id).into_iter().for_each(|arg| self.is_whole[arg] |= needs_whole);
             }
-            for carry in &self.carries {
+            for carry in &self.nest.carries {
                 let is_whole = self.is_whole[carry.read] || self.is_whole[carry.next];
                 (self.is_whole[carry.read], self.is_whole[carry.next]) = (is_whole, is_whole);
             }
@@ -170,7 +171,7 @@ impl Fusion {
             .writes
             .iter()
             .map(|write| write.value)
-            .chain(self.carries.iter().flat_map(|it| [it.read, it.next]));
+            .chain(self.nest.carries.iter().flat_map(|it| [it.read, it.next]));
         let mut is_needed = self.nest.cell.map(|_| false);
         roots.for_each(|root| is_needed[root] = true);
         for id in self.nest.cell.ids().rev() {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use wavefold_ir::nests::{Carry, NodeId, Source, Write};
-use wavefold_ir::{Affine, Op, Precision, Reduction, Unary, replacing};
+use wavefold_ir::{Affine, Op, Precision, Reduction, Unary};
 
 use super::fusion::{Fusion, Lines, Panel, constant};
 use super::shape::{Place, Shape};
@@ -113,14 +113,16 @@ impl Writer<'_> {
             let value = if is_in_parts(carry) { wf("in_parts").call(exprs![value]) } else { value };
             code.variable(&format!("{} carry", lanes::name(code.context, nest, carry.next)), value)
         };
-        let registers: Vec<_> = fusion.carries.iter().map(start).collect();
+        let registers: Vec<_> = fusion.nest.carries.iter().map(start).collect();
 
         code.repeat(wf("Index"), "t", [0.into(), length.clone(), 1.into()], |code, t| {
             let mut step = self.clone();
             step.point[time] = t.clone();
             step.fetch(code, time, &length);
-            step.known.extend(fusion.carries.iter().map(|carry| carry.read).zip(registers.iter().cloned()));
-            let mut nexts: Vec<_> = fusion.carries.iter().map(|carry| carry.next).zip(&registers).collect();
+            step.known
+                .extend(fusion.nest.carries.iter().map(|carry| carry.read).zip(registers.iter().cloned()));
+            let mut nexts: Vec<_> =
+                fusion.nest.carries.iter().map(|carry| carry.next).zip(&registers).collect();
             nexts.sort_by_key(|(next, _)| *next);
             let values: Vec<_> = nexts.iter().map(|&(next, _)| (step.value(code, next), next)).collect();
             let values: Vec<_> =
@@ -130,7 +132,7 @@ impl Writer<'_> {
             look_ahead(code, (t + WARMING_STEPS).equals(&length));
         });
         self.point[time] = length - 1;
-        for (carry, value) in fusion.carries.iter().zip(registers) {
+        for (carry, value) in fusion.nest.carries.iter().zip(registers) {
             let value = if is_in_parts(carry) { across_row(Reduction::Sum, value) } else { value };
             self.known.insert(carry.next, self.named(code, carry.next, value));
         }
@@ -150,7 +152,7 @@ impl Writer<'_> {
         for (id, node) in fusion.nest.cell.iter() {
             let is_local =
                 node.op().is_some_and(|op| *op != Op::MatMul) && node.args().iter().all(|&arg| is_ready[arg]);
-            is_ready[id] = is_local || fusion.carries.iter().any(|carry| carry.next == id);
+            is_ready[id] = is_local || fusion.nest.carries.iter().any(|carry| carry.next == id);
         }
         is_ready[value]
     }
@@ -314,16 +316,13 @@ impl Writer<'_> {
                 lanes::elementwise(code.context, op, args.iter().map(|&arg| self.argument(arg, id)).collect())
             }
             (None, _) => {
-                let source = node.source().expect("look-ups are not fused");
                 // A carry is computed here only for the first step.
-                let time =
-                    self.fusion.time.filter(|_| self.fusion.carries.iter().any(|carry| carry.read == id));
-                let source =
-                    time.map_or_else(|| source.clone(), |time| source.substitute(&replacing(time, 0)));
-                if let Some(Op::Constant(value, _)) = constant(code.context, &source) {
+                let initial = self.fusion.nest.carry(id).map(|carry| &carry.initial);
+                let source = initial.or(node.source()).expect("look-ups are not fused");
+                if let Some(Op::Constant(value, _)) = constant(code.context, source) {
                     return filled(value.get());
                 }
-                let address = self.address(code, &source, id) + self.first_column(id);
+                let address = self.address(code, source, id) + self.first_column(id);
                 self.rows().dot("load").of(exprs![width]).call(exprs![address.of_row()])
             }
         }

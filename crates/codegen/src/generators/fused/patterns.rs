@@ -10,10 +10,8 @@ use super::fusion::Fusion;
 impl Fusion {
     /// If a value is a product plus something else, and the product has no other use: those two.
     pub(super) fn accumulation(&self, id: NodeId) -> Option<(NodeId, NodeId)> {
-        let is_product = |id: NodeId| self.nest.cell[id].op() == Some(&Op::MatMul);
-        self.sides(id, Binary::Add)
-            .rev()
-            .find(|&(product, _)| is_product(product) && self.has_one_use(product))
+        let sum = self.accumulations.get(id)?;
+        Some((sum.matmuls[0], sum.addend?))
     }
 
     /// If a value is another times a positive number: those two.
@@ -36,7 +34,7 @@ impl Fusion {
     /// The carries that only gather sums of rows, perhaps fading, and that no step looks at. Each lane can keep its own
     /// part of those to the end. This maps their next values to those sums, given what each step stores.
     pub(super) fn partial_sums(&self, stored: &[&Write]) -> BTreeMap<NodeId, NodeId> {
-        let cell = &self.nest.cell;
+        let (cell, uses) = (&self.nest.cell, self.nest.use_counts());
         let gathered = |carry: &Carry| {
             let is_affected = {
                 let mut is_affected = cell.map(|_| false);
@@ -45,34 +43,27 @@ impl Fusion {
                 }
                 is_affected
             };
-            let others = self.carries.iter().filter(|other| other.read != carry.read).map(|other| other.next);
+            let others =
+                self.nest.carries.iter().filter(|other| other.read != carry.read).map(|other| other.next);
             let is_unseen = others.chain(stored.iter().map(|write| write.value)).all(|id| !is_affected[id]);
-            (is_unseen && cell[carry.next].shape.width() == 1 && self.has_one_use(carry.read))
-                .then_some(())?;
+            (is_unseen && cell[carry.next].shape.width() == 1 && uses[carry.read] == 1).then_some(())?;
             let is_faded = |id: NodeId| self.sides(id, Binary::Mul).any(|(side, _)| side == carry.read);
             let (sum, _) = self.sides(carry.next, Binary::Add).find(|&(sum, earlier)| {
                 cell[sum].op() == Some(&Op::Reduce(Reduction::Sum))
                     && cell[cell[sum].args()[0]].shape.width() > 1
                     && (earlier == carry.read || is_faded(earlier))
-                    && self.has_one_use(sum)
-                    && self.has_one_use(earlier)
+                    && uses[sum] == 1
+                    && uses[earlier] == 1
             })?;
             Some((carry.next, sum))
         };
-        self.carries.iter().filter_map(gathered).collect()
+        self.nest.carries.iter().filter_map(gathered).collect()
     }
 
     /// The arguments of a value that is this operation, in their order and then swapped.
-    fn sides(&self, id: NodeId, op: Binary) -> impl DoubleEndedIterator<Item = (NodeId, NodeId)> {
+    fn sides(&self, id: NodeId, op: Binary) -> impl Iterator<Item = (NodeId, NodeId)> {
         let node = &self.nest.cell[id];
         let sides = (node.op() == Some(&Op::Binary(op))).then(|| (node.args()[0], node.args()[1]));
         sides.into_iter().flat_map(|(a, b)| [(a, b), (b, a)])
-    }
-
-    /// Whether a value is the argument of one other, and neither stored nor carried.
-    fn has_one_use(&self, id: NodeId) -> bool {
-        self.nest.cell.values().flat_map(|user| user.args()).filter(|&&arg| arg == id).count() == 1
-            && self.nest.writes.iter().all(|write| write.value != id)
-            && self.carries.iter().all(|carry| carry.next != id)
     }
 }

@@ -121,15 +121,15 @@ impl Fusion {
             node.shape.width() == 1
                 || node.op().is_some_and(spreads) && node.args().iter().all(|&arg| is_level[arg])
         });
-        let carries = if self.has_one_step() { &[] } else { &self.carries[..] };
+        let carries = if self.has_one_step() { &[] } else { &self.nest.carries[..] };
         let lives =
             values.iter().filter(|&&id| !matches!(cell[id].op(), Some(Op::Constant(..)))).map(|&id| {
                 let users = values.iter().copied().filter(|&user| self.needs(user).contains(&id));
-                let users: Vec<_> = users.map(|user| self.summed_at(user)).collect();
+                let users: Vec<_> = users.map(|user| self.accumulations.computed_at(user)).collect();
                 let first = match cell[id].source() {
                     Some(_) if carries.iter().any(|carry| carry.read == id) => values[0],
                     Some(_) => users.iter().copied().min().unwrap_or(id),
-                    None => self.summed_at(id),
+                    None => self.accumulations.computed_at(id),
                 };
                 let is_kept = carries.iter().any(|carry| carry.next == id);
                 let end = carries
@@ -145,12 +145,6 @@ impl Fusion {
         let live =
             |now: &NodeId| lives.iter().filter(|(life, _)| life.contains(now)).map(|(_, count)| count).sum();
         values.iter().map(live).max().unwrap_or(0)
-    }
-
-    /// The value at which one is computed: itself, or the sum that a product is added onto.
-    fn summed_at(&self, id: NodeId) -> NodeId {
-        let is_its_sum = |&sum: &NodeId| self.accumulation(sum).is_some_and(|(product, _)| product == id);
-        self.nest.cell.ids().find(is_its_sum).unwrap_or(id)
     }
 
     pub(super) fn blocks_per_cell(&self, shape: Shape) -> Formula {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use wavefold_ir::nests::{Access, BufferId, Lookup, Nest, NestId, NodeId, NodeKind, Source, Write};
+use wavefold_ir::nests::{BufferId, Lookup, Nest, NestId, NodeId, NodeKind, Source, Write};
 use wavefold_ir::schedule::{Member, Wavefront};
 use wavefold_ir::{Affine, Arena, Extent, Op, ensure, replacing};
 
@@ -55,12 +55,11 @@ pub(super) struct Run {
     pub feeds: BTreeMap<NodeId, (usize, NodeId)>,
 }
 
-/// Where one stage finds a read.
+/// Where one stage finds a read that is no carry along time.
 #[derive(Clone, Copy, PartialEq)]
 enum Origin {
     Memory,
     Below(usize, NodeId),
-    Earlier(NodeId),
 }
 
 /// The writer of each buffer that the wavefront itself fills.
@@ -98,18 +97,21 @@ impl Chain {
             let mut feeds = vec![BTreeMap::new(); cells[index].stages.len()];
             for (id, node) in nest.cell.iter().filter(|(_, node)| node.shape.rows() == 1) {
                 let Some(source) = node.source() else { continue };
-                let origins: Option<Vec<_>> =
-                    (0..feeds.len()).map(|layer| origin(&cells, index, layer, source, &writers)).collect();
-                let read =
-                    origins.as_ref().and_then(|origins| cells[index].classify(source, origins, &writers));
+                if let Some(carried) = cells[index].carried(nest, id, &writers) {
+                    cells[index].reads.insert(id, carried);
+                    continue;
+                }
                 let unsuitable = || {
                     format!(
                         "`{}` comes neither from the previous step nor from the layer below",
                         lanes::name(context, nest, id)
                     )
                 };
-                cells[index].reads.insert(id, read.ok_or_else(unsuitable)?);
-                for (feeds, origin) in feeds.iter_mut().zip(origins.unwrap_or_default()) {
+                let origins = (0..feeds.len()).map(|layer| origin(&cells, index, layer, source, &writers));
+                let origins: Vec<_> = origins.collect::<Option<_>>().ok_or_else(unsuitable)?;
+                let read = cells[index].classify(source, &origins, &writers);
+                cells[index].reads.insert(id, read);
+                for (feeds, origin) in feeds.iter_mut().zip(origins) {
                     if let Origin::Below(cell, value) = origin {
                         feeds.insert(id, (cell, value));
                     }
@@ -170,8 +172,7 @@ impl Cell {
             match &node.kind {
                 NodeKind::Lookup(Lookup { source, .. }) => {
                     ensure!(
-                        source.accesses().all(|access| writers[access.buffer].is_none())
-                            && source.axes().iter().all(is_of_layer),
+                        is_outside(source, writers) && source.axes().iter().all(is_of_layer),
                         "`{}` is looked up in a list that differs by row or by step",
                         name()
                     );
@@ -223,53 +224,46 @@ impl Cell {
         Some(axis) == self.layer || self.member.bound.contains(&axis)
     }
 
-    /// This cell's point at a layer, in the axes of `reader`, `ago` steps before the reader's.
-    fn point_seen_from(&self, reader: &Self, layer: usize, ago: i64) -> Vec<Affine> {
+    /// This cell's point at a layer, in the axes of `reader`, at the reader's step.
+    fn point_seen_from(&self, reader: &Self, layer: usize) -> Vec<Affine> {
         let mut point = vec![Affine::from(layer as i64); self.member.normal.len()];
-        point[self.time] = Affine::axis(reader.time) - ago;
+        point[self.time] = Affine::axis(reader.time);
         let shared =
             self.rows.iter().zip(&reader.rows).chain(self.member.bound.iter().zip(&reader.member.bound));
         shared.for_each(|(&own, &other)| point[own] = Affine::axis(other));
         point
     }
 
-    fn classify(&self, source: &Source, origins: &[Origin], writers: &Writers) -> Option<Read> {
-        if let Origin::Earlier(next) = origins[0] {
-            let initial = in_memory(&source.substitute(&replacing(self.time, 0)), writers)?;
-            return origins
-                .iter()
-                .all(|origin| *origin == origins[0])
-                .then_some(Read::Carry { next, initial });
-        }
+    /// A carry that can stay on chip: from each step to the next, and starting from what the wavefront does not write.
+    fn carried(&self, nest: &Nest, read: NodeId, writers: &Writers) -> Option<Read> {
+        let carry = nest.carry(read)?;
+        (carry.axis == self.time && carry.distance == 1 && is_outside(&carry.initial, writers))
+            .then(|| Read::Carry { next: carry.next, initial: carry.initial.clone() })
+    }
+
+    fn classify(&self, source: &Source, origins: &[Origin], writers: &Writers) -> Read {
         let is_constant = origins.iter().all(|origin| *origin == Origin::Memory)
             && source.axes().iter().all(|&axis| self.is_fixed(axis));
-        let read = if is_constant { Read::Constant } else { Read::Stream(in_memory(source, writers)) };
-        origins.iter().all(|origin| !matches!(origin, Origin::Earlier(_))).then_some(read)
+        if is_constant { Read::Constant } else { Read::Stream(in_memory(source, writers)) }
     }
+}
+
+fn is_outside(source: &Source, writers: &Writers) -> bool {
+    source.accesses().all(|access| writers[access.buffer].is_none())
 }
 
 fn origin(cells: &[Cell], index: usize, layer: usize, source: &Source, writers: &Writers) -> Option<Origin> {
     let cell = &cells[index];
     let source =
         cell.layer.map_or_else(|| source.clone(), |axis| source.substitute(&replacing(axis, layer as i64)));
-    let is_outside = |source: &Source| source.accesses().all(|access| writers[access.buffer].is_none());
-    let value_at = |access: &Access, writer: &Cell, layer: usize, ago: i64| {
-        let (nest, value) = writers[access.buffer]?;
-        (nest == writer.nest && access.index == writer.point_seen_from(cell, layer, ago)).then_some(value)
-    };
-    match &source {
-        _ if is_outside(&source) => Some(Origin::Memory),
-        Source::At(access) => {
-            let below = if layer > 0 { index } else { index.checked_sub(1)? };
-            let layer_below = cell.stages.start + layer - 1 - cells[below].stages.start;
-            Some(Origin::Below(below, value_at(access, &cells[below], layer_below, 0)?))
-        }
-        Source::Pick { index, options, otherwise } => {
-            let starts_outside =
-                index.as_axis() == Some(cell.time) && options.len() == 1 && is_outside(&options[0]);
-            value_at(otherwise.as_access().filter(|_| starts_outside)?, cell, layer, 1).map(Origin::Earlier)
-        }
+    if is_outside(&source, writers) {
+        return Some(Origin::Memory);
     }
+    let access = source.as_access()?;
+    let (nest, value) = writers[access.buffer]?;
+    let below = if layer > 0 { index } else { index.checked_sub(1)? };
+    let point = cells[below].point_seen_from(cell, cell.stages.start + layer - 1 - cells[below].stages.start);
+    (nest == cells[below].nest && access.index == point).then_some(Origin::Below(below, value))
 }
 
 /// A source without the cases that the wavefront writes, for points that pick none of them.

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use wavefold_ir::nests::{Nest, NodeId};
-use wavefold_ir::{Arena, Op};
+use wavefold_ir::Op;
+use wavefold_ir::nests::{Cut, Nest, NodeId, Use};
 
 use super::chain::{Chain, Read};
 use super::group::Group;
@@ -89,7 +89,13 @@ impl Tick {
         let gates = products.iter().flat_map(|product| &product.gates);
         let addends = gates.map(|&gate| (gate, addends(nest, gate, &uses))).collect();
 
-        let phase = phases(nest, &|node| is_stream(node) || next_of(node).is_some());
+        // The exchanges of its own iteration that each value waits for. Streams and carries arrive whole.
+        let phase = nest.phases(|Use { value, cut, .. }| match cut {
+            Some(Cut::Operand) => usize::from(!is_stream(value) && next_of(value).is_none()),
+            Some(Cut::Reduction) => 1,
+            // Matrices are weights, a thread holds its unit of every part of a concatenation, and has each index.
+            Some(Cut::Matrix | Cut::Concat | Cut::Index | Cut::Rearrange) | None => 0,
+        });
         let operands = products.iter().filter(|product| !is_stream(product.operand)).map(|product| {
             let node = product.operand;
             Exchange {
@@ -221,15 +227,6 @@ fn addends(nest: &Nest, mut value: Lane, uses: &Uses) -> Vec<Lane> {
         value = user;
     }
     terms
-}
-
-/// How many exchanges of its own tick each value has to wait for.
-fn phases(nest: &Nest, is_whole: &dyn Fn(NodeId) -> bool) -> Arena<NodeId, usize> {
-    nest.analyse(|node, phase: &Arena<NodeId, usize>| match (node.op(), node.args()) {
-        (Some(Op::MatMul), &[left, _]) if is_whole(left) => 0,
-        (Some(Op::MatMul | Op::Reduce(_)), args) => phase[args[0]] + 1,
-        (_, args) => args.iter().map(|&arg| phase[arg]).max().unwrap_or(0),
-    })
 }
 
 /// The barriers and slots that a group needs for some cells.

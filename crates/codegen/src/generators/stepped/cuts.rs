@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use wavefold_ir::nests::{Nest, NodeId, NodeKind};
+use wavefold_ir::nests::{Cut, Nest, NodeId, Use};
 use wavefold_ir::schedule::{Member, Wavefront};
 use wavefold_ir::{Arena, Extent, Op};
 
@@ -91,18 +91,17 @@ impl<'a> Cuts<'a> {
                 cuts.gathered.insert(operand, images);
             }
         }
-        for (id, node) in nest.cell.iter() {
-            let level = if by_library.contains(&id) {
-                let operand = node.args()[0];
-                if cuts.staged[&operand].forwarded.is_some() { 0 } else { cuts.stored_at(operand) + 1 }
-            } else {
-                let awaits_image =
-                    packable(plan.context, nest, id).is_some() && cuts.gathered.contains_key(&node.args()[0]);
-                node.args().iter().map(|&arg| cuts.loaded_at(arg)).max().unwrap_or(0)
-                    + usize::from(awaits_image)
-            };
-            cuts.level.push(level);
-        }
+        cuts.level = nest.phases(|Use { user, value, cut }| {
+            let is_operand = cut == Some(Cut::Operand);
+            if is_operand && by_library.contains(&user) {
+                let is_forwarded = cuts.staged[&value].forwarded.is_some();
+                return if is_forwarded { 0 } else { usize::from(cuts.is_collective(value)) + 1 };
+            }
+            let is_gathered = is_operand
+                && packable(plan.context, nest, user).is_some()
+                && cuts.gathered.contains_key(&value);
+            usize::from(cuts.kept.contains_key(&value)) + usize::from(is_gathered)
+        });
         cuts
     }
 
@@ -123,35 +122,31 @@ impl<'a> Cuts<'a> {
     }
 }
 
+/// The values that pass through memory.
 fn choose(nest: &Nest, variant: Variant, by_library: &BTreeSet<NodeId>) -> BTreeSet<NodeId> {
-    let own_products = || nest.products().filter(|(product, ..)| !by_library.contains(product));
-    let is_cut = |id: NodeId, op: &Op| match op {
-        Op::Constant(..) | Op::Slice { .. } => false,
-        Op::Reduce(_) => true,
-        // Otherwise its parts go straight to where it is stored.
-        Op::Concat => nest.cell.values().any(|user| user.args().contains(&id)),
-        _ => variant == Variant::LibraryUnfused,
-    };
-    let mut cut: BTreeSet<_> = nest
-        .cell
-        .iter()
-        .filter(|&(id, node)| node.op().is_some_and(|op| is_cut(id, op)))
-        .map(|(id, _)| id)
-        .collect();
-    let addressed = nest
-        .cell
-        .values()
-        .filter(|node| matches!(node.kind, NodeKind::Lookup(_) | NodeKind::Op(Op::Rearrange(_), _)));
-    let operands = own_products().flat_map(|(_, left, matrix)| [left, matrix]);
-    let operands =
-        operands.chain(addressed.map(|node| node.args()[0])).map(|operand| sliced(nest, operand).0);
-    cut.extend(operands.filter(|&whole| nest.cell[whole].source().is_none()));
-    cut.extend(by_library);
-    // Later launches redo elementwise work, which is cheaper than a trip through memory, but never a product.
-    if !cut.is_empty() {
-        cut.extend(own_products().map(|(product, ..)| product));
+    let mut stored = by_library.clone();
+    for Use { user, value, cut } in nest.uses() {
+        match cut {
+            Some(Cut::Operand | Cut::Matrix) if by_library.contains(&user) => {}
+            Some(Cut::Operand | Cut::Matrix | Cut::Rearrange | Cut::Index) => {
+                let (whole, _) = sliced(nest, value);
+                stored.extend(nest.cell[whole].source().is_none().then_some(whole));
+            }
+            Some(Cut::Reduction) => stored.extend([user]),
+            // The parts of a concatenation go straight to where it is written, unless the cell goes on to use it.
+            Some(Cut::Concat) | None => {}
+        }
+        stored.extend((nest.cell[value].op() == Some(&Op::Concat)).then_some(value));
     }
-    cut
+    if variant == Variant::LibraryUnfused {
+        let computes = |op: &Op| !matches!(op, Op::Constant(..) | Op::Slice { .. } | Op::Concat);
+        stored.extend(nest.cell.ids().filter(|&id| nest.cell[id].op().is_some_and(computes)));
+    }
+    // Later launches redo elementwise work, which is cheaper than a trip through memory, but never a matmul.
+    if !stored.is_empty() {
+        stored.extend(nest.products().map(|(matmul, ..)| matmul));
+    }
+    stored
 }
 
 /// The value that `node` is a slice of, or itself, and the column at which it starts there.
