@@ -21,13 +21,15 @@ pub(super) fn entrants(
     dict: Option<StateDict>,
     outputs: &Arrays,
 ) -> Vec<Entrant> {
-    let timed = dict.ok_or_else(|| "it is compared only on state dicts".to_owned()).and_then(|dict| {
-        let wanted = time_first(outputs, dict.stack.layout);
-        let job = job(dict, subject.inputs, &wanted, subject.options.precision)?;
-        let cudnn = Cudnn::new(gpu).map_err(|error| error.to_string())?;
-        let peer = job.time(&cudnn, subject.model.name(), RULES).map_err(|error| error.to_string())?;
-        Ok((peer.outputs.relative_error(&wanted), peer))
-    });
+    let timed = dict
+        .ok_or_else(|| "it is compared only on state dicts that PyTorch could run".to_owned())
+        .and_then(|dict| {
+            let wanted = time_first(outputs, dict.stack.layout);
+            let job = job(dict, subject.inputs, &wanted, subject.options.precision)?;
+            let cudnn = Cudnn::new(gpu).map_err(|error| error.to_string())?;
+            let peer = job.time(&cudnn, subject.model.name(), RULES).map_err(|error| error.to_string())?;
+            Ok((peer.outputs.relative_error(&wanted), peer))
+        });
     let (difference, peer) = match timed {
         Ok(timed) => timed,
         Err(reason) => return vec![Entrant { name: "cuDNN".into(), side: Side::Peer, timing: Err(reason) }],

@@ -39,6 +39,8 @@ struct KernelShape {
     hidden: usize,
     input_width: usize,
     data: Data,
+    /// Whether the data is converted before the kernel sees it.
+    is_converted: bool,
 }
 
 impl Cudnn {
@@ -55,7 +57,7 @@ impl Cudnn {
     /// Puts `problem` on the GPU and runs it once, or gives `None` if cuDNN refuses it with this method.
     ///
     /// The dynamic algorithm compiles a kernel, which is slow. Drop one such `Rnn` before asking for the
-    /// next, and problems that differ only in length, depth or math share the kernel.
+    /// next, and problems that differ only in length or depth share the kernel.
     pub fn rnn(&self, problem: &Problem, method: Method) -> Result<Option<Rnn>> {
         problem.validate()?;
         let _bound = self.handle.gpu.context().bind()?;
@@ -69,7 +71,16 @@ impl Cudnn {
 
     fn dynamic_rnn(&self, problem: &Problem, method: Method) -> Result<Option<Rnn>> {
         let &Problem { cell, is_bidirectional, batch, hidden, input_width, .. } = problem;
-        let shape = KernelShape { cell, is_bidirectional, batch, hidden, input_width, data: method.data };
+        let is_converted = method.math == Math::Conversion;
+        let shape = KernelShape {
+            cell,
+            is_bidirectional,
+            batch,
+            hidden,
+            input_width,
+            data: method.data,
+            is_converted,
+        };
         let set_up =
             |network| self.handle.unless_refused(Rnn::new(&self.handle, network, problem, method.data));
         let mut compiled = self.compiled.borrow_mut();
