@@ -76,7 +76,7 @@ struct Interpreter<'a> {
     sizes: &'a Sizes,
     operands: Option<Precision>,
     values: Arena<ValueId, Rc<[f64]>>,
-    /// Rounded copies, kept so that a weight is rounded once rather than at every step.
+    /// Rounded copies, cached so that a weight is rounded once rather than at every step.
     rounded: Arena<ValueId, Option<Rc<[f64]>>>,
     /// What each rearranged value was last made from, so that a weight is also transposed once.
     sources: Arena<ValueId, Option<Rc<[f64]>>>,

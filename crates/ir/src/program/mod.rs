@@ -89,7 +89,7 @@ pub struct Program {
     pub inputs: Arena<InputId, Input>,
     pub body: Vec<Statement>,
     pub outputs: Arena<OutputId, Output>,
-    /// Tensors that are kept for a backward pass, and may be stored as roughly as the operands of products.
+    /// Tensors that are saved for a backward pass, and may be stored as roughly as the operands of matmuls.
     pub may_round: BTreeSet<ValueId>,
     /// Whether it has a backward pass, and so cannot be differentiated.
     pub is_gradient: bool,

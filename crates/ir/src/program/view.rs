@@ -5,7 +5,7 @@ use crate::{Affine, Extent, Shape, Type};
 /// A rearrangement of lists that computes nothing.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum View {
-    /// `result[i0][i1]… = argument[index[0]][index[1]]…`, where the indices stay in range. Deeper levels are kept.
+    /// `result[i0][i1]… = argument[index[0]][index[1]]…`, where the indices stay in range. Deeper levels stay.
     Reindex {
         /// The outer levels of the result.
         extents: Vec<Extent>,

@@ -1,14 +1,37 @@
-//! The mirror image of a loop: a map for a map, and for a scan one from the last element to the first.
+//! The adjoint of a loop: a map for a map, and for a scan one from the last element to the first.
+//!
+//! Before, with `w` from outside the loop:
+//!
+//! ```text
+//! last = scan x in xs, carrying h from h0:
+//!     next h = tanh(x + h @ w)
+//! ```
+//!
+//! After, given `d_last`. The forward loop has gained results, which hold the primals that the adjoint reads:
+//!
+//! ```text
+//! last, hs, ys = scan x in xs, carrying h from h0:
+//!     y = tanh(x + h @ w)
+//!     next h = y; yield h, y
+//! d_h0, ds = scan y in reverse(ys), carrying d_h from d_last:
+//!     d = d_h * (1 - y * y)
+//!     next d_h = d @ transpose(w); yield d
+//! d_xs = reverse(ds)
+//! d_w = total of outer products of hs and reverse(ds)
+//! ```
+//!
+//! So a carry's gradient is a carry, a result's is read, and an element's is a result. That of a value from outside is
+//! a sum over the iterations. A matrix's leaves the loop as factors, and a small tensor's is a further carry.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Backward;
-use super::keep::Mirror;
+use super::primals::AdjointLoop;
 use super::terms::{Cotangent, Level, Term, common};
 use crate::program::{Carry, Elements, Loop, Statement, Summand, ValueId};
 use crate::{Binary, Number, Op, Shape, Type};
 
-/// A backward loop that is open, with what leaves it.
+/// An adjoint loop that is open, with what leaves it.
 struct Open {
     looped: Loop,
     is_scan: bool,
@@ -21,7 +44,7 @@ struct Open {
 }
 
 impl Backward {
-    pub(super) fn iteration(&mut self, forward: &mut Loop) {
+    pub(super) fn adjoint_of_loop(&mut self, forward: &mut Loop) {
         let leaving =
             forward.results.iter().map(|it| it.list).chain(forward.carries.iter().map(|it| it.last));
         let arriving: BTreeMap<_, _> =
@@ -36,7 +59,7 @@ impl Backward {
         let (arriving, outside): (BTreeMap<_, _>, _) =
             (arriving.collect(), std::mem::take(&mut self.cotangents));
         if forward.is_checkpointed {
-            let gradients = self.chunks(forward, &arriving);
+            let gradients = self.adjoint_of_chunks(forward, &arriving);
             self.cotangents = outside;
             return gradients.into_iter().for_each(|(value, d)| self.contribute(value, d, &guards));
         }
@@ -53,7 +76,7 @@ impl Backward {
         let is_scan = !carries.is_empty();
         let mut open = Open { looped, is_scan, from_zeros: Vec::new(), lasts: Vec::new(), terms: Vec::new() };
         self.out.open(is_scan);
-        self.mirrors.push(Mirror::new(forward, self.out.depth()));
+        self.adjoint_loops.push(AdjointLoop::new(forward, self.out.depth()));
         let currents = Vec::from_iter(carries.iter().map(|carry| {
             let current = self.out.define(self.out.ty(carry.next).clone());
             self.contribute(carry.next, current, &[]);
@@ -72,7 +95,7 @@ impl Backward {
             match is_first {
                 None => open.lasts.push((carry.initial, last)),
                 Some(is_first) => {
-                    let guard = self.twin(is_first);
+                    let guard = self.primal(is_first);
                     open.terms.push((carry.initial, self.out.dense(next, vec![guard]), false));
                 }
             }
@@ -148,7 +171,7 @@ impl Backward {
         }
     }
 
-    /// Closes the backward loop, and hands on what leaves it.
+    /// Closes the adjoint loop, and hands on what leaves it.
     fn close(&mut self, forward: &mut Loop, mut open: Open, guards: &[ValueId]) {
         let mut collected =
             BTreeSet::from_iter(open.terms.iter().flat_map(|(_, term, _)| &term.factors).copied());
@@ -164,7 +187,7 @@ impl Backward {
             }
         }
         let (Open { mut looped, is_scan, from_zeros, lasts, terms }, body) = (open, self.out.close());
-        let (again, reads) = self.define_twins(forward);
+        let (again, reads) = self.define_primals(forward);
         looped.body = [again, body].concat();
         looped.reads.extend(reads);
         let in_order = |pass: &mut Self, list| if is_scan { pass.out.reverse(list) } else { list };

@@ -1,17 +1,19 @@
 //! Reverse-mode differentiation, from a program to one that also returns gradients.
 //!
-//! The backward pass mirrors the body: a map for each map, and for each scan a scan the other way. What is summed over
-//! many iterations, such as the gradient of a matrix, stays a list of factors until its value is needed, and so
-//! becomes one large [`Total`](super::Total) after the loops.
+//! The backward pass has an *adjoint* for each statement, in reverse order: a map for each map, and for each scan a
+//! scan the other way. A *primal* is a forward value as an adjoint reads it, either *saved* by the forward pass or
+//! computed again. What is summed over many iterations, such as the gradient of a matrix, stays a list of factors until
+//! its value is needed, and so becomes one large [`Total`](super::Total) after the loops. The list levels that such a
+//! sum does not run over are *kept*. A *chunk* is the steps between two checkpoints.
 
 mod activity;
 mod checkpoint;
 mod copy;
-mod keep;
 mod layouts;
 mod lift;
 mod loops;
 mod operations;
+mod primals;
 mod terms;
 mod views;
 mod writer;
@@ -31,7 +33,7 @@ pub struct Derivative {
     pub seeds: Vec<(OutputId, Option<String>)>,
     /// The inputs and weights whose gradients become new outputs of these names.
     pub wanted: Vec<(InputId, String)>,
-    /// A size along which only a few states are kept, and all else is computed again.
+    /// A size along which only a few states are saved, and all else is computed again.
     pub checkpoint: Option<SizeId>,
 }
 
@@ -51,7 +53,7 @@ pub fn differentiate(program: &Program, derivative: &Derivative) -> Result<Progr
         out: Writer::new(program),
         active,
         cotangents: BTreeMap::new(),
-        mirrors: Vec::new(),
+        adjoint_loops: Vec::new(),
         exact: BTreeSet::new(),
         ahead: Vec::new(),
     };
@@ -73,8 +75,8 @@ struct Backward {
     active: BTreeSet<ValueId>,
     /// What the statements seen so far contribute to the gradient of each forward value.
     cotangents: BTreeMap<ValueId, Cotangent>,
-    /// One for each forward loop that is being mirrored, outermost first.
-    mirrors: Vec<keep::Mirror>,
+    /// One for each forward loop whose adjoint is being written, outermost first.
+    adjoint_loops: Vec<primals::AdjointLoop>,
     /// The forward values that must come back bit for bit, rather than be computed again or rounded.
     exact: BTreeSet<ValueId>,
     /// What the forward pass now needs before it begins.
@@ -101,11 +103,11 @@ impl Backward {
         self.contribute(value, seed, &[]);
     }
 
-    /// Writes the mirror image of some statements. Their loops get further results, for what must be kept.
+    /// Writes the adjoints of some statements. Their loops get further results, for what must be saved.
     fn body(&mut self, forward: &mut [Statement]) {
         for statement in forward.iter_mut().rev() {
             if let Statement::Loop(looped) = statement {
-                self.iteration(looped);
+                self.adjoint_of_loop(looped);
                 continue;
             }
             let result = statement.results()[0];
@@ -115,8 +117,10 @@ impl Backward {
                 Statement::Tensor { op, args, .. } => self.operation(op, args, result, gradient, &guards),
                 Statement::View { view, args, .. } => self.view(view, args, gradient, &guards),
                 &mut Statement::Lookup { list, index, .. } => {
-                    let (summand, factors) =
-                        (Summand::Scatter(self.out.ty(list).lists.clone()), vec![gradient, self.twin(index)]);
+                    let (summand, factors) = (
+                        Summand::Scatter(self.out.ty(list).lists.clone()),
+                        vec![gradient, self.primal(index)],
+                    );
                     self.add_term(list, Term { summand, levels: Vec::new(), factors, guards });
                 }
                 Statement::Total { .. } | Statement::Loop(_) => unreachable!("only gradients have totals"),

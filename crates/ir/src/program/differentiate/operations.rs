@@ -38,7 +38,7 @@ impl Backward {
                 Op::Unary(op) => self.unary(*op, arg, y, d),
                 Op::Binary(op) => self.binary(*op, args, position, y, d),
                 Op::Select => {
-                    let mask = self.twin(args[0]);
+                    let mask = self.primal(args[0]);
                     let mask = self.out.without_unit_rows(mask);
                     let chosen = if position == 1 { mask } else { self.not(mask) };
                     if self.out.shape(mask).elements() > 1 {
@@ -50,12 +50,12 @@ impl Backward {
                 }
                 Op::Rearrange(layout) => self.out.unarrange(d, layout, &shape),
                 Op::MatMul if position == 0 => {
-                    let matrix = self.twin(args[1]);
+                    let matrix = self.primal(args[1]);
                     let transposed = self.out.transpose(matrix);
                     self.out.apply(Op::MatMul, &[d, transposed])
                 }
                 Op::MatMul => {
-                    let factors = vec![self.twin(args[0]), d];
+                    let factors = vec![self.primal(args[0]), d];
                     self.add_term(
                         arg,
                         Term { summand: Summand::Outer(shape), levels: Vec::new(), factors, guards },
@@ -100,11 +100,11 @@ impl Backward {
     }
 
     fn unary(&mut self, op: Unary, x: ValueId, y: ValueId, d: ValueId) -> ValueId {
-        // Asking for a twin is what keeps a value, so each rule asks only for the one that it needs.
+        // Asking for a primal is what saves a value, so each rule asks only for the one that it needs.
         let known = match op {
             Unary::Neg => return self.negated(d),
-            Unary::Abs | Unary::Log | Unary::Log1p | Unary::Erf => self.twin(x),
-            _ => self.twin(y),
+            Unary::Abs | Unary::Log | Unary::Log1p | Unary::Erf => self.primal(x),
+            _ => self.primal(y),
         };
         let (how, factor) = match op {
             Unary::Neg | Unary::Floor | Unary::Detach => {
@@ -150,34 +150,34 @@ impl Backward {
             (Binary::Add, _) | (Binary::Sub, 0) => d,
             (Binary::Sub, _) => self.negated(d),
             (Binary::Mul, _) => {
-                let other = self.twin(args[1 - position]);
+                let other = self.primal(args[1 - position]);
                 self.times(d, other)
             }
             (Binary::Div, _) => {
-                let divisor = self.twin(args[1]);
+                let divisor = self.primal(args[1]);
                 let share = self.out.binary(Binary::Div, d, divisor);
                 if position == 0 {
                     return share;
                 }
-                let (y, share) = (self.twin(y), self.negated(share));
+                let (y, share) = (self.primal(y), self.negated(share));
                 self.times(share, y)
             }
             // A tie goes to the second argument, so that `relu` has no slope at 0.
             (Binary::Max | Binary::Min, _) => {
                 let [a, b] =
-                    [0, 1].map(|side| self.twin(args[if op == Binary::Max { 1 - side } else { side }]));
+                    [0, 1].map(|side| self.primal(args[if op == Binary::Max { 1 - side } else { side }]));
                 let is_first = self.out.binary(Binary::Less, a, b);
                 let chosen = if position == 0 { is_first } else { self.not(is_first) };
                 self.out.only_where(chosen, d)
             }
             (Binary::Pow, _) => {
-                let [base, exponent] = [0, 1].map(|side| self.twin(args[side]));
+                let [base, exponent] = [0, 1].map(|side| self.primal(args[side]));
                 let (slope, unless_zero) = if position == 0 {
                     let lower = self.with_number(-1.0, Binary::Add, exponent);
                     let power = self.out.binary(Binary::Pow, base, lower);
                     (self.times(exponent, power), exponent)
                 } else {
-                    let (y, logarithm) = (self.twin(y), self.out.apply(Op::Unary(Unary::Log), &[base]));
+                    let (y, logarithm) = (self.primal(y), self.out.apply(Op::Unary(Unary::Log), &[base]));
                     (self.times(y, logarithm), base)
                 };
                 let slope = self.out.only_where(unless_zero, slope);
@@ -190,7 +190,7 @@ impl Backward {
     /// Shares a row's gradient evenly among its largest elements.
     fn among_largest(&mut self, row: ValueId, d: ValueId) -> ValueId {
         self.exact.insert(row);
-        let row = self.twin(row);
+        let row = self.primal(row);
         let largest = self.out.apply(Op::Reduce(Reduction::Max), &[row]);
         let is_largest = self.out.binary(Binary::Equal, row, largest);
         let count = self.out.apply(Op::Reduce(Reduction::Sum), &[is_largest]);

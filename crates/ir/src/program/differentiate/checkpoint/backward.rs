@@ -1,4 +1,4 @@
-//! The mirror image of the scan over chunks: from the last to the first, each runs forward again and then backward.
+//! The adjoint of the scan over chunks: from the last to the first, each runs forward again and then backward.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -9,7 +9,7 @@ use crate::program::{Carry, Elements, Loop, Statement, ValueId};
 
 impl Backward {
     /// Takes the gradients of what leaves the loop. Returns those of values before it.
-    pub(in crate::program::differentiate) fn chunks(
+    pub(in crate::program::differentiate) fn adjoint_of_chunks(
         &mut self,
         forward: &mut Loop,
         arriving: &BTreeMap<ValueId, ValueId>,

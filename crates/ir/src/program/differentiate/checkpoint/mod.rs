@@ -1,4 +1,4 @@
-//! Cuts time into chunks of about the square root of its length, so that only the states between them need be kept.
+//! Cuts time into chunks of about the square root of its length, so that only the states between them need be saved.
 //!
 //! The body is written three times: as far as the initial states, in a scan over all whole chunks but the last, and for
 //! the steps that are left. Nothing is padded, and what follows the final states is only in that last stretch.

@@ -134,8 +134,8 @@ impl<'a> Stretch<'a> {
     fn view_of_pieces(&self, view: &View, levels: &[Extent]) -> Option<(Face, View)> {
         let level = time_level(levels, self.time)?;
         let View::Reindex { extents, index } = view else {
-            let keeps_time = *view == View::Stack || level > 0 && *view != View::Join(self.time);
-            return keeps_time.then(|| (Face::Piece, view.clone()));
+            let spares_time = *view == View::Stack || level > 0 && *view != View::Join(self.time);
+            return spares_time.then(|| (Face::Piece, view.clone()));
         };
         let (mut extents, mut index) = (extents.clone(), index.clone());
         let face = match index.get(level) {

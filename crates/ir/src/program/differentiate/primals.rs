@@ -1,7 +1,7 @@
-//! Gives the backward pass the forward values that it asks for, and chooses which to keep and which to compute again.
+//! Gives the backward pass the forward values that it asks for, and chooses which to save and which to compute again.
 //!
-//! Products, reductions and look-ups are never repeated. Between them and what is asked for, the fewest numbers are kept:
-//! a minimum cut of the loop's body.
+//! Matmuls, reductions and look-ups are never repeated. Between them and what is asked for, the fewest numbers are
+//! saved: a minimum cut of the loop's body.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,61 +14,63 @@ use super::Backward;
 use crate::program::{Elements, Loop, Program, Statement, ValueId};
 use crate::{Binary, Op, Unary};
 
-/// A forward loop whose backward loop is open.
-pub(super) struct Mirror {
+/// The adjoint of a forward loop, while it is being written.
+pub(super) struct AdjointLoop {
     /// The values that the forward loop defines for its body.
     pub own: BTreeSet<ValueId>,
-    /// The backward loop's names for some of those. They are defined when it closes.
-    twins: BTreeMap<ValueId, ValueId>,
+    /// The adjoint's names for some of those. They are defined when it closes.
+    primals: BTreeMap<ValueId, ValueId>,
     /// How many loops are open in its body.
     depth: usize,
 }
 
-impl Mirror {
+impl AdjointLoop {
     pub fn new(forward: &Loop, depth: usize) -> Self {
-        Self { own: forward.own_values(), twins: BTreeMap::new(), depth }
+        Self { own: forward.own_values(), primals: BTreeMap::new(), depth }
     }
 }
 
 impl Backward {
-    /// What the backward pass calls a forward value.
-    pub(super) fn twin(&mut self, value: ValueId) -> ValueId {
-        let Some(at) = self.mirrors.iter().rposition(|mirror| mirror.own.contains(&value)) else {
+    /// A forward value, under the name by which the open adjoint loops read it.
+    pub(super) fn primal(&mut self, value: ValueId) -> ValueId {
+        let Some(at) = self.adjoint_loops.iter().rposition(|adjoint| adjoint.own.contains(&value)) else {
             return value;
         };
-        let depth = self.mirrors[at].depth;
-        *self.mirrors[at].twins.entry(value).or_insert_with(|| {
-            let twin = self.out.define_at(depth, self.out.ty(value).clone());
-            self.out.program.values[twin].label = self.out.program.values[value].label.clone();
-            twin
+        let depth = self.adjoint_loops[at].depth;
+        *self.adjoint_loops[at].primals.entry(value).or_insert_with(|| {
+            let primal = self.out.define_at(depth, self.out.ty(value).clone());
+            self.out.program.values[primal].label = self.out.program.values[value].label.clone();
+            primal
         })
     }
 
-    /// Defines the twins of the innermost mirror, and ends it. Returns the statements that its backward loop must begin
+    /// Defines the primals of the innermost adjoint loop, and ends it. Returns the statements that it must begin
     /// with, and the lists that it must read, still in forward order.
-    pub(super) fn define_twins(&mut self, forward: &mut Loop) -> (Vec<Statement>, Vec<Elements>) {
-        let depth = self.mirrors.len() - 1;
-        let asked = self.mirrors[depth].twins.keys().copied();
-        let kept = cheapest_cut(&self.out.program, &forward.body, asked, &self.exact);
+    pub(super) fn define_primals(&mut self, forward: &mut Loop) -> (Vec<Statement>, Vec<Elements>) {
+        let depth = self.adjoint_loops.len() - 1;
+        let asked = self.adjoint_loops[depth].primals.keys().copied();
+        let saved = cheapest_cut(&self.out.program, &forward.body, asked, &self.exact);
         let (mut again, mut is_computed) = (Vec::new(), BTreeSet::new());
         for statement in forward.body.iter().rev().filter(|it| !matches!(it, Statement::Loop(_))) {
             let result = statement.results()[0];
-            if let Some(&twin) = self.mirrors[depth].twins.get(&result).filter(|_| !kept.contains(&result)) {
-                let args = Vec::from_iter(statement.args().into_iter().map(|arg| self.twin(arg)));
-                again.push(statement.renamed(twin, &args));
+            if let Some(&primal) =
+                self.adjoint_loops[depth].primals.get(&result).filter(|_| !saved.contains(&result))
+            {
+                let args = Vec::from_iter(statement.args().into_iter().map(|arg| self.primal(arg)));
+                again.push(statement.renamed(primal, &args));
                 is_computed.insert(result);
             }
         }
         again.reverse();
-        let roundable = after_products(forward);
+        let roundable = after_matmuls(forward);
         self.out
             .program
             .may_round
-            .extend(kept.intersection(&roundable).filter(|it| !self.exact.contains(it)));
-        let twins = self.mirrors.pop().into_iter().flat_map(|mirror| mirror.twins);
-        let reads = twins.filter(|(value, _)| !is_computed.contains(value)).map(|(value, element)| {
+            .extend(saved.intersection(&roundable).filter(|it| !self.exact.contains(it)));
+        let primals = self.adjoint_loops.pop().into_iter().flat_map(|adjoint| adjoint.primals);
+        let reads = primals.filter(|(value, _)| !is_computed.contains(value)).map(|(value, element)| {
             let list = self.list_of(forward, value);
-            Elements { list: self.twin(list), element }
+            Elements { list: self.primal(list), element }
         });
         (again, reads.collect())
     }
@@ -82,14 +84,14 @@ impl Backward {
         }
         let list = self.out.define(self.out.ty(element).list(forward.extent));
         forward.results.push(Elements { list, element });
-        self.mirrors.last_mut().map(|outer| outer.own.insert(list));
+        self.adjoint_loops.last_mut().map(|outer| outer.own.insert(list));
         list
     }
 }
 
-/// The rows that already hold the rounding of a product's operands, and are no state. State can dwarf a product that it is
+/// The rows that already hold the rounding of a matmul's operands, and are no state. State can dwarf a matmul that it is
 /// added to, as can a quotient or a power, so those must have been squashed since.
-fn after_products(forward: &Loop) -> BTreeSet<ValueId> {
+fn after_matmuls(forward: &Loop) -> BTreeSet<ValueId> {
     let (mut found, mut may_be_large) =
         (BTreeSet::new(), BTreeSet::from_iter(forward.carries.iter().map(|it| it.current)));
     may_be_large.extend(forward.reads.iter().map(|read| read.element));
@@ -114,7 +116,7 @@ fn after_products(forward: &Loop) -> BTreeSet<ValueId> {
     &found - &may_be_large
 }
 
-/// The values of a body to keep, so that all that are `asked` for follow from them cheaply. Of equal cuts, the latest.
+/// The values of a body to save, so that all that are `asked` for follow from them cheaply. Of equal cuts, the latest.
 fn cheapest_cut(
     program: &Program,
     body: &[Statement],
