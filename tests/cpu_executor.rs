@@ -82,7 +82,7 @@ fn threads_take_slices_blocks_and_directions() {
 }
 
 #[test]
-fn threads_share_the_products_of_a_single_row() {
+fn threads_split_the_matmuls_of_a_single_row() {
     let case = Case::of_stack(&Stack::new(Kind::Lstm, 128, 1), 1, 20);
     let executor = case.executor(Vectors::best());
     let [alone, shared] = [1, 2].map(|threads| case.execute_with(&executor, Tuning::new(threads)));

@@ -14,8 +14,8 @@ use wavefold_ir::{Sizes, ensure};
 
 use crate::common::trial::Trial;
 
-/// They give even the smallest model several tiles and blocks, and threads that take slices, turns and shares of products.
-const FINE_CUTS: [Tuning; 4] = [
+/// They give even the smallest model several tiles and blocks, and threads that take slices, blocks and parts of matmuls.
+const FINE_PARTITIONS: [Tuning; 4] = [
     Tuning { threads: 1, thread_work: 1, handover_work: 1, tile_rows: 2, thin_rows: 1, block_points: 1 },
     Tuning {
         threads: 2,
@@ -92,7 +92,7 @@ impl Case {
         for vectors in Vectors::all() {
             let executor = self.executor(vectors);
             let outputs = self.execute_with(&executor, Tuning::new(1)).0;
-            for tuning in FINE_CUTS {
+            for tuning in FINE_PARTITIONS {
                 let is_same = self.execute_with(&executor, tuning).0 == outputs;
                 ensure!(is_same, "{tuning:?} changes the results of {vectors:?}");
             }

@@ -10,7 +10,7 @@ use wavefold_ir::program::Summand;
 use wavefold_ir::schedule::{Member, Schedule, Stage};
 use wavefold_ir::{Arena, Op, Sizes};
 
-/// An elementwise result costs about as much as this many multiplications in a product.
+/// An elementwise result costs about as much as this many multiplications in a matmul.
 const ELEMENT_WORK: usize = 8;
 
 /// The axes of a member, by what the executor does with them.
@@ -24,7 +24,7 @@ pub(crate) struct Loops<'a> {
     /// The axes that tell its tracks apart.
     pub tracks: Vec<usize>,
     /// The axis of the checkpointed loop around it, which the call itself runs.
-    pub chunks: Option<usize>,
+    pub chunk_axis: Option<usize>,
     /// The temporaries that it writes. Exports are read only after its stage, or in a later chunk.
     temporaries: Vec<BufferId>,
     /// Those of them that hold state, which its stage reads again at a later step.
@@ -49,7 +49,7 @@ impl<'a> Loops<'a> {
             along,
             outer,
             tracks,
-            chunks: schedule.nests.chunks_of(member.nest).map(|_| 0),
+            chunk_axis: schedule.nests.chunks_of(member.nest).map(|_| 0),
             temporaries: written(nest).filter(|&buffer| schedule.nests.is_temporary(buffer)).collect(),
             carried: Vec::new(),
             rows: along.map_or(1, length),
@@ -87,7 +87,7 @@ fn shift(access: &Access, axis: usize) -> Option<i64> {
 }
 
 /// One stage, for the sizes of a call.
-pub(crate) struct Freedom<'a> {
+pub(crate) struct Dependences<'a> {
     pub stage: &'a Stage,
     pub members: Vec<Loops<'a>>,
     /// Whether tracks may take blocks of steps.
@@ -99,7 +99,7 @@ pub(crate) struct Freedom<'a> {
     pub work: usize,
 }
 
-impl<'a> Freedom<'a> {
+impl<'a> Dependences<'a> {
     pub fn new(stage: &'a Stage, schedule: &'a Schedule, sizes: &Sizes) -> Self {
         let mut members: Vec<_> =
             stage.members().into_iter().map(|member| Loops::new(member, schedule, sizes)).collect();
@@ -134,7 +134,7 @@ impl<'a> Freedom<'a> {
             .iter()
             .map(|loops| {
                 work(loops.nest, sizes)
-                    / loops.chunks.map_or(1, |axis| loops.nest.axes[axis].extent.get(sizes))
+                    / loops.chunk_axis.map_or(1, |axis| loops.nest.axes[axis].extent.get(sizes))
             })
             .fold(0, usize::saturating_add);
         let tracks = members.iter().map(|loops| {
@@ -155,8 +155,8 @@ impl<'a> Freedom<'a> {
         }
     }
 
-    /// Whether its members are totals.
-    pub fn sums(&self) -> bool {
+    /// Whether its members are reductions.
+    pub fn is_reduction(&self) -> bool {
         self.members[0].nest.total().is_some()
     }
 

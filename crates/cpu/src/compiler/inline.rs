@@ -1,5 +1,5 @@
 //! Moves work that the schedule does for all steps at once back into the one recurrence that reads it. A block of steps
-//! already makes its products tall, and its results then need no memory that grows with the length.
+//! already makes its matmuls tall, and its results then need no memory that grows with the length.
 
 use std::sync::Arc;
 

@@ -1,13 +1,13 @@
-//! Chooses how each stage is cut into tiles and blocks, and how threads share it.
+//! Chooses how each stage is cut into tiles and blocks, and how threads divide it.
 
-use crate::code::{Phase, phases};
-use crate::order::Freedom;
-use crate::share::LEAST_ROWS;
+use super::cell::{Phase, phases};
+use super::dependences::Dependences;
+use crate::kernels::LEAST_ROWS;
 
 /// Wide cells take fewer points at once, so that no value in scratch has more numbers than this.
 const MOST_ELEMENTS: usize = 1 << 20;
-/// With this many lanes each, workers finish together without dividing any.
-const LANES_PER_WORKER: usize = 16;
+/// With this many shards each, workers finish together without dividing any.
+const SHARDS_PER_WORKER: usize = 16;
 /// A matrix of this many numbers fills a core's own caches.
 const CACHED_MATRIX: usize = 1 << 18;
 /// One that overflows them twice takes this many times the rows to hide its fetching.
@@ -33,20 +33,20 @@ pub struct Tuning {
     pub block_points: usize,
 }
 
-/// How a stage is cut up.
+/// How a stage is divided.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Cut {
+pub(crate) struct Partition {
     /// The threads that run tiles.
     pub workers: usize,
-    /// The further threads that share each worker's products.
-    pub assistants: usize,
-    /// The parts of the rows, and of the tracks, that need nothing of each other. A *lane* is one of each.
+    /// The further threads that split each worker's matmuls.
+    pub split_threads: usize,
+    /// The parts of the rows, and of the tracks, that need nothing of each other. A *shard* is one of each.
     pub slices: usize,
-    pub bundles: usize,
-    /// Whether workers take one block of a lane at a time, rather than all of it.
-    pub deals_blocks: bool,
-    /// The blocks of a lane that may run at once, each following the one before it from track to track.
-    pub turns: usize,
+    pub track_groups: usize,
+    /// Whether workers take one block of a shard at a time, rather than all of it.
+    pub queues_blocks: bool,
+    /// The blocks of a shard that may run at once, each following the one before it from track to track.
+    pub blocks_in_flight: usize,
     /// The hyperplanes in a block.
     pub steps: usize,
     /// Whether what needs no carry is computed for a whole block at once.
@@ -55,28 +55,28 @@ pub(crate) struct Cut {
     pub points: usize,
 }
 
-impl Cut {
-    /// For a stage of totals, whose pieces are dealt out like tracks.
-    fn of_totals(workers: usize) -> Self {
+impl Partition {
+    /// For a stage of reductions, whose pieces are queued like tracks.
+    fn of_reductions(workers: usize) -> Self {
         Self {
             workers,
-            assistants: 0,
+            split_threads: 0,
             slices: 1,
-            bundles: LANES_PER_WORKER * workers,
-            deals_blocks: false,
-            turns: 1,
+            track_groups: SHARDS_PER_WORKER * workers,
+            queues_blocks: false,
+            blocks_in_flight: 1,
             steps: 1,
             looks_ahead: false,
             points: 1,
         }
     }
 
-    pub fn lanes(self) -> usize {
-        self.slices * self.bundles
+    pub fn shards(self) -> usize {
+        self.slices * self.track_groups
     }
 
     pub fn threads(self) -> usize {
-        self.workers * (1 + self.assistants)
+        self.workers * (1 + self.split_threads)
     }
 }
 
@@ -93,76 +93,89 @@ impl Tuning {
         }
     }
 
-    /// Cuts a stage for at most this many threads. They take, by preference, thick slices and independent tracks,
-    /// then turns, then shares of each product, and then thin slices.
-    fn cut(&self, stage: &Freedom, threads: usize) -> Cut {
+    /// Partitions a stage for at most this many threads. They take, by preference, thick slices and independent tracks,
+    /// then several blocks in flight, then parts of each matmul, and then thin slices.
+    fn partition(&self, stage: &Dependences, threads: usize) -> Partition {
         let threads = threads.min(stage.work / self.thread_work).max(1);
-        if stage.sums() {
-            return Cut::of_totals(threads);
+        if stage.is_reduction() {
+            return Partition::of_reductions(threads);
         }
         let (rows, room) = (stage.rows(), (MOST_ELEMENTS / largest_value(stage)).max(1));
         let (tallest, matrix) = (self.tile_rows.min(room), largest_matrix(stage));
         let farness = if matrix > 2 * CACHED_MATRIX { FAR_ROWS } else { 1 };
         let (thin, block_points) = (self.thin_rows * farness, (self.block_points * farness).min(room));
 
-        let product_work = matrix.saturating_mul(rows.min(tallest).max(LEAST_ROWS));
-        let sharers = (product_work / (2 * self.handover_work)).clamp(1, threads);
-        // Only in shares does such a matrix stay in the caches.
-        let must_share = matrix >= CACHED_MATRIX && rows < LEAST_ROWS && sharers == threads;
-        let tracks = if must_share { 1 } else { stage.tracks.max(1) };
+        let matmul_work = matrix.saturating_mul(rows.min(tallest).max(LEAST_ROWS));
+        let splits = (matmul_work / (2 * self.handover_work)).clamp(1, threads);
+        // Only when it is split does such a matrix stay in the caches.
+        let must_split = matrix >= CACHED_MATRIX && rows < LEAST_ROWS && splits == threads;
+        let tracks = if must_split { 1 } else { stage.tracks.max(1) };
         let independent = if stage.has_independent_tracks() { tracks } else { 1 };
         let is_long = stage.has_blocks && stage.longest_track().saturating_mul(rows) >= 2 * block_points;
         let following = if is_long { tracks / independent } else { 1 };
 
-        // A spare lane lets a faster core take more of the work. Turns do that too, with fewer passes over the matrices.
+        // A spare shard lets a faster core take more of the work. Blocks in flight do that too, with fewer
+        // passes over the matrices.
         let has_spare = threads > 1 && (following == 1 || matrix < CACHED_MATRIX);
         let thick = (threads + usize::from(has_spare)).div_ceil(independent).min(stage.slices / thin);
-        let needed = threads.div_ceil((independent * following).saturating_mul(sharers));
-        let most_lanes = LANES_PER_WORKER * threads;
-        let slices = rows.div_ceil(tallest).min(most_lanes).max(thick).max(needed).min(stage.slices).max(1);
-        let bundles = independent.min(most_lanes.div_ceil(slices));
+        let needed = threads.div_ceil((independent * following).saturating_mul(splits));
+        let most_shards = SHARDS_PER_WORKER * threads;
+        let slices = rows.div_ceil(tallest).min(most_shards).max(thick).max(needed).min(stage.slices).max(1);
+        let track_groups = independent.min(most_shards.div_ceil(slices));
 
-        let lanes = slices * bundles;
-        let workers = threads.min(lanes.saturating_mul(following));
-        let deals_blocks = stage.has_blocks && workers > 1 && lanes < most_lanes;
-        let turns = if deals_blocks && lanes <= workers { following.min(workers) } else { 1 };
+        let shards = slices * track_groups;
+        let workers = threads.min(shards.saturating_mul(following));
+        let queues_blocks = stage.has_blocks && workers > 1 && shards < most_shards;
+        let blocks_in_flight = if queues_blocks && shards <= workers { following.min(workers) } else { 1 };
         let points = rows.div_ceil(slices).min(tallest);
         let looks_ahead = points < thin;
         let steps = match (stage.has_blocks, looks_ahead) {
             (false, _) => 1,
-            // Shorter blocks let the second turn start sooner, unless steps take next to no time.
-            (true, true) if turns > 1 && sharers > 1 => block_points / points / 2,
+            // Shorter blocks let the second block in flight start sooner, unless steps take next to no time.
+            (true, true) if blocks_in_flight > 1 && splits > 1 => block_points / points / 2,
             (true, true) => block_points / points,
             // Each track brings its own matrices into the cache, which longer blocks repay.
             (true, false) => PLAIN_STEPS * stage.tracks.min(2),
         };
-        let (steps, assistants) =
-            (steps.min(stage.longest_track()).max(1), (threads / workers).min(sharers) - 1);
-        Cut { workers, assistants, slices, bundles, deals_blocks, turns, steps, looks_ahead, points }
+        let (steps, split_threads) =
+            (steps.min(stage.longest_track()).max(1), (threads / workers).min(splits) - 1);
+        Partition {
+            workers,
+            split_threads,
+            slices,
+            track_groups,
+            queues_blocks,
+            blocks_in_flight,
+            steps,
+            looks_ahead,
+            points,
+        }
     }
 
-    /// Groups the stages into shifts, in each of which all run at once, and cuts each stage.
-    pub(crate) fn shifts(&self, stages: &[Freedom]) -> Vec<Vec<Cut>> {
-        let can_share =
-            |stage: &Freedom| stage.work >= self.thread_work && self.cut(stage, self.threads).lanes() == 1;
-        let (mut shifts, mut rest) = (Vec::new(), stages);
+    /// Divides the stages into groups, in each of which all run at once, and partitions each stage.
+    pub(crate) fn concurrent_groups(&self, stages: &[Dependences]) -> Vec<Vec<Partition>> {
+        let can_overlap = |stage: &Dependences| {
+            stage.work >= self.thread_work && self.partition(stage, self.threads).shards() == 1
+        };
+        let (mut groups, mut rest) = (Vec::new(), stages);
         while let [first, ..] = rest {
             let joins = |&next: &usize| {
-                can_share(first)
-                    && can_share(&rest[next])
+                can_overlap(first)
+                    && can_overlap(&rest[next])
                     && !rest[..next].iter().any(|other| rest[next].needs(other))
             };
-            let (shift, later) =
+            let (group, later) =
                 rest.split_at(1 + (1..rest.len().min(self.threads)).take_while(joins).count());
-            shifts.push(shift.iter().map(|stage| self.cut(stage, self.threads / shift.len())).collect());
+            groups
+                .push(group.iter().map(|stage| self.partition(stage, self.threads / group.len())).collect());
             rest = later;
         }
-        shifts
+        groups
     }
 }
 
 /// The numbers in the largest value that differs between the points of a tile or a block.
-fn largest_value(stage: &Freedom) -> usize {
+fn largest_value(stage: &Dependences) -> usize {
     let sizes = stage.members.iter().flat_map(|loops| {
         let axes = [loops.along, loops.member.sweep];
         let is_own = move |id| axes.iter().flatten().any(|axis| loops.varying[id].contains(axis));
@@ -171,16 +184,16 @@ fn largest_value(stage: &Freedom) -> usize {
     sizes.fold(1, usize::max)
 }
 
-/// The multiplications for one point in the largest product that must wait for its step, or else in the largest.
-fn largest_matrix(stage: &Freedom) -> usize {
-    let products = stage.members.iter().flat_map(|loops| {
+/// The multiplications for one point in the largest matmul that must wait for its step, or else in the largest.
+fn largest_matrix(stage: &Dependences) -> usize {
+    let matmuls = stage.members.iter().flat_map(|loops| {
         let (cell, phases) = (&loops.nest.cell, phases(loops));
-        loops.nest.products().map(move |(product, left, matrix)| {
+        loops.nest.products().map(move |(matmul, left, matrix)| {
             (
-                phases[product] == Phase::Step,
+                phases[matmul] == Phase::Step,
                 cell[matrix].shape.elements().saturating_mul(cell[left].shape.rows()),
             )
         })
     });
-    products.max().map_or(0, |(_, work)| work)
+    matmuls.max().map_or(0, |(_, work)| work)
 }

@@ -14,11 +14,11 @@ pub(crate) struct Storage<'a> {
     pub is_packed: &'a Arena<BufferId, bool>,
     /// The hyperplanes that each ring keeps, which may be more than the schedule needs.
     pub windows: Arena<BufferId, usize>,
-    pub inlays: Arena<BufferId, Option<Inlay>>,
+    pub concat_parts: Arena<BufferId, Option<ConcatPart>>,
 }
 
 /// The place of a temporary among the columns of an output.
-pub(crate) struct Inlay {
+pub(crate) struct ConcatPart {
     /// In terms of the temporary's own index.
     host: Access,
     column: usize,
@@ -40,21 +40,23 @@ impl<'a> Storage<'a> {
         is_packed: &'a Arena<BufferId, bool>,
     ) -> Self {
         let windows = schedule.rings.map(|ring| ring.as_ref().map_or(1, |ring| ring.window));
-        Self { schedule, sizes, vectors, is_packed, windows, inlays: schedule.rings.map(|_| None) }
+        Self { schedule, sizes, vectors, is_packed, windows, concat_parts: schedule.rings.map(|_| None) }
     }
 
     /// If all that a stage does is to join whole temporaries into an output, puts them there instead, and says so.
-    pub fn absorb(&mut self, stage: &Stage, is_written: impl Fn(BufferId) -> bool) -> bool {
-        let Some(inlays) = self.inlays_of(stage, is_written) else { return false };
-        inlays.into_iter().for_each(|(buffer, inlay)| self.inlays[buffer] = Some(inlay));
+    pub fn elide_concat(&mut self, stage: &Stage, is_written: impl Fn(BufferId) -> bool) -> bool {
+        let Some(concat_parts) = self.concat_parts_of(stage, is_written) else { return false };
+        concat_parts
+            .into_iter()
+            .for_each(|(buffer, concat_part)| self.concat_parts[buffer] = Some(concat_part));
         true
     }
 
-    fn inlays_of(
+    fn concat_parts_of(
         &self,
         stage: &Stage,
         is_written: impl Fn(BufferId) -> bool,
-    ) -> Option<Vec<(BufferId, Inlay)>> {
+    ) -> Option<Vec<(BufferId, ConcatPart)>> {
         let nests = &self.schedule.nests;
         let [member] = stage.members()[..] else { return None };
         let nest = &nests.nests[member.nest];
@@ -66,13 +68,13 @@ impl<'a> Storage<'a> {
         let only_joins = nest.cell.ids().all(|id| id == write.value || parts.contains(&id));
         (is_output && only_joins && write.only_at.is_empty() && joined.shape.rows() == 1).then_some(())?;
 
-        let (mut inlays, mut column) = (Vec::<(BufferId, Inlay)>::new(), 0);
+        let (mut concat_parts, mut column) = (Vec::<(BufferId, ConcatPart)>::new(), 0);
         for part in parts.iter().map(|&part| &nest.cell[part]) {
             let &Access { buffer, ref index } = part.source()?.as_access()?;
             let is_free = is_written(buffer)
                 && self.schedule.rings[buffer].is_none()
-                && self.inlays[buffer].is_none()
-                && inlays.iter().all(|(other, _)| *other != buffer);
+                && self.concat_parts[buffer].is_none()
+                && concat_parts.iter().all(|(other, _)| *other != buffer);
             (is_free && index.len() == nest.axes.len()).then_some(())?;
             // Each axis must run through one list of the temporary, forwards or backwards.
             let inverse = nest.axes.iter().enumerate().map(|(axis, along)| {
@@ -85,18 +87,18 @@ impl<'a> Storage<'a> {
                 })
             });
             let inverse: Vec<_> = inverse.collect::<Option<_>>()?;
-            inlays.push((
+            concat_parts.push((
                 buffer,
-                Inlay { host: write.target.substitute(&|axis| inverse[axis].clone()), column },
+                ConcatPart { host: write.target.substitute(&|axis| inverse[axis].clone()), column },
             ));
             column += part.shape.width();
         }
-        Some(inlays)
+        Some(concat_parts)
     }
 
     /// The buffer whose memory holds this one.
     pub fn host(&self, buffer: BufferId) -> BufferId {
-        self.inlays[buffer].as_ref().map_or(buffer, |inlay| inlay.host.buffer)
+        self.concat_parts[buffer].as_ref().map_or(buffer, |concat_part| concat_part.host.buffer)
     }
 
     pub fn holds_packed(&self, node: &Node) -> bool {
@@ -128,7 +130,7 @@ impl<'a> Storage<'a> {
     }
 
     pub fn address(&self, access: &Access) -> Address {
-        if let Some(Inlay { host, column }) = &self.inlays[access.buffer] {
+        if let Some(ConcatPart { host, column }) = &self.concat_parts[access.buffer] {
             let address = self.address(&host.substitute(&|list| access.index[list].clone()));
             return Address { offset: address.offset + *column as i64, ..address };
         }

@@ -1,24 +1,19 @@
 //! Everything that calls of one size need, allocated and compiled ahead of them.
 
-use std::ops::Range;
 use std::time::Instant;
 
 use wavefold_ir::nests::{BufferId, BufferKind};
 use wavefold_ir::program::{InputId, OutputId};
-use wavefold_ir::schedule::Stage;
 use wavefold_ir::{Arena, Sizes};
 
-use crate::crew::Crew;
-use crate::cut::Tuning;
-use crate::denormals::Underflow;
-use crate::lodging::{Lodger, lodge};
+use super::context::Context;
+use super::shared::Shared;
+use super::thread_pool::Lease;
+use super::worker_set::WorkerSet;
+use crate::compiler::{self, Alias, ChunkLoop, Plan, Purpose, Request, Tuning};
 use crate::memory::{Aligned, Memory, Span, zeros};
-use crate::order::Freedom;
-use crate::pool::Hired;
-use crate::storage::Storage;
-use crate::tile::Context;
+use crate::subnormals::Underflow;
 use crate::{Error, Result};
-use crate::{Executor, nests_of};
 
 /// The outputs of a call.
 pub type Outputs = Arena<OutputId, Vec<f32>>;
@@ -26,7 +21,7 @@ pub type Outputs = Arena<OutputId, Vec<f32>>;
 /// Where the time and memory of one call went.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Profile {
-    /// Time spent in matrix products, as a mean over the threads.
+    /// Time spent in matmuls, as a mean over the threads.
     pub product_seconds: f64,
     /// The rest of the call.
     pub other_seconds: f64,
@@ -40,110 +35,46 @@ pub struct Profile {
 
 /// Makes any number of calls with the same sizes. On one thread, a call allocates nothing and takes no lock.
 pub struct Call {
-    executor: Executor,
+    pub(super) shared: Shared,
     sizes: Sizes,
     /// The numbers in each buffer.
     lengths: Arena<BufferId, usize>,
-    pub(crate) temporaries: Arena<BufferId, Option<Aligned>>,
-    lodgers: Vec<Lodger>,
+    pub(super) temporaries: Arena<BufferId, Option<Aligned>>,
+    aliases: Vec<Alias>,
     memory: Memory,
-    crews: Vec<Crew>,
-    /// Consecutive crews, and for how many chunks they run.
-    rounds: Vec<(Range<usize>, usize)>,
-    helpers: Hired,
+    /// One for each of the plan's groups.
+    worker_sets: Vec<WorkerSet>,
+    chunk_loops: Vec<ChunkLoop>,
+    helpers: Lease,
     handover_work: usize,
 }
 
-/// Which of a schedule's stages a call runs.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Purpose {
-    /// The work on weights, whose temporaries are its results.
-    Prepare,
-    Run,
-}
-
 impl Call {
-    pub(crate) fn new(executor: &Executor, purpose: Purpose, sizes: &Sizes, tuning: Tuning) -> Result<Self> {
-        let (schedule, buffers) = (&*executor.schedule, &executor.schedule.nests.buffers);
-        let stages = if purpose == Purpose::Run { &schedule.run } else { &schedule.prepare };
-        let mut is_written = buffers.map(|_| false);
-        for write in nests_of(schedule, stages).flat_map(|nest| &nest.writes) {
-            is_written[write.target.buffer] = true;
-        }
-
-        let mut storage = Storage::new(schedule, sizes, executor.vectors, &executor.constants.is_packed);
-        let stages = stages.iter().filter(|stage| !storage.absorb(stage, |buffer| is_written[buffer]));
-        let outermost: Vec<_> = stages.collect();
-        let is_plain = |stage: &Stage| stage.chunk(&schedule.nests).is_none();
-        let (mut stages, mut shifts, mut rounds, mut times) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for group in outermost.chunk_by(|a, b| is_plain(a) && is_plain(b)) {
-            let (inner, chunks) = match group[0] {
-                Stage::Loop { extent, body } if !is_plain(group[0]) => {
-                    (body.iter().collect(), extent.get(sizes))
-                }
-                _ => (group.to_vec(), 1),
-            };
-            let own = Vec::from_iter(inner.into_iter().map(|stage| Freedom::new(stage, schedule, sizes)));
-            let first = shifts.len();
-            for cuts in tuning.shifts(&own) {
-                // What any stage of a loop touches is alive throughout it.
-                times.extend(cuts.iter().map(|_| if chunks > 1 { first } else { shifts.len() }));
-                shifts.push(cuts);
-            }
-            rounds.push((first..shifts.len(), chunks));
-            stages.extend(own);
-        }
-        for (stage, cut) in stages.iter().zip(shifts.iter().flatten()) {
-            // A track may be this many hyperplanes further ahead of its readers.
-            for buffer in stage.handed_over() {
-                storage.windows[buffer] += cut.turns * cut.steps - 1;
-            }
-        }
-        let lodgers = if purpose == Purpose::Run {
-            lodge(times.into_iter().zip(&stages), &storage)
-        } else {
-            Vec::new()
-        };
-
-        let lengths: Arena<_, _> = buffers.ids().map(|buffer| storage.elements(buffer)).collect();
-        let temporaries = buffers.iter().map(|(id, buffer)| {
-            let lies_elsewhere = matches!(buffer.kind, BufferKind::Output(_))
-                || storage.host(id) != id
-                || lodgers.iter().any(|lodger| lodger.buffer == id);
-            (is_written[id] && !lies_elsewhere).then(|| Aligned::zeros(lengths[id])).transpose()
-        });
-        let temporaries = temporaries.collect::<Result<_>>()?;
-        let (mut crews, mut first) = (Vec::new(), 0);
-        for cuts in &shifts {
-            crews.push(Crew::new(&stages[first..], cuts, &storage)?);
-            first += cuts.len();
-        }
-        let (memory, helpers) = (buffers.map(|_| Span::EMPTY), Hired::none(&executor.pool));
+    pub(super) fn new(shared: &Shared, purpose: Purpose, sizes: &Sizes, tuning: Tuning) -> Result<Self> {
+        let (schedule, vectors, is_packed) = (&*shared.schedule, shared.vectors, &shared.constants.is_packed);
+        let Plan { lengths, is_allocated, aliases, groups, chunk_loops } =
+            compiler::plan(&Request { schedule, purpose, sizes, vectors, is_packed, tuning });
+        let temporaries =
+            lengths.iter().map(|(id, &length)| is_allocated[id].then(|| Aligned::zeros(length)).transpose());
         Ok(Self {
-            executor: executor.clone(),
+            shared: shared.clone(),
             sizes: sizes.clone(),
+            temporaries: temporaries.collect::<Result<_>>()?,
+            memory: lengths.map(|_| Span::EMPTY),
             lengths,
-            temporaries,
-            lodgers,
-            memory,
-            crews,
-            rounds,
-            helpers,
+            aliases,
+            worker_sets: groups
+                .iter()
+                .map(|stages| WorkerSet::new(stages, vectors))
+                .collect::<Result<_>>()?,
+            chunk_loops,
+            helpers: Lease::none(&shared.thread_pool),
             handover_work: tuning.handover_work,
         })
     }
 
-    /// The same code and memory with the weights of `executor`, which [`Executor::with_weights`] made from its own.
-    #[must_use]
-    pub fn with_weights_of(mut self, executor: &Executor) -> Self {
-        assert!(std::sync::Arc::ptr_eq(&self.executor.schedule, &executor.schedule), "the schedules differ");
-        self.executor = executor.clone();
-        self
-    }
-
     fn threads(&self) -> usize {
-        self.crews.iter().map(Crew::threads).fold(1, usize::max)
+        self.worker_sets.iter().map(WorkerSet::threads).fold(1, usize::max)
     }
 
     /// The sizes that it was made for.
@@ -158,7 +89,7 @@ impl Call {
 
     /// Room for the outputs, in the memory that `old` offers for each if that is of the right size.
     pub fn outputs_reusing(&self, mut old: impl FnMut(OutputId) -> Option<Vec<f32>>) -> Result<Outputs> {
-        let buffers = self.executor.schedule.nests.buffers.iter();
+        let buffers = self.shared.schedule.nests.buffers.iter();
         let mut lengths: Vec<_> = buffers
             .filter_map(|(id, buffer)| match buffer.kind {
                 BufferKind::Output(output) => Some((output, self.lengths[id])),
@@ -180,7 +111,7 @@ impl Call {
         self.execute(false)
     }
 
-    /// The same as [`run`](Self::run), with what the call cost. Timing each product slows a small cell down.
+    /// The same as [`run`](Self::run), with what the call cost. Timing each matmul slows a small cell down.
     pub fn profile<'a>(
         &mut self,
         inputs: &dyn Fn(InputId) -> &'a [f32],
@@ -189,17 +120,17 @@ impl Call {
         let start = Instant::now();
         self.lend(inputs, outputs)?;
         self.execute(true)?;
-        let products = self.crews.iter_mut().map(Crew::take_products).sum();
+        let matmul_time = self.worker_sets.iter_mut().map(WorkerSet::take_matmul_time).sum();
         let held = self
             .temporaries
             .values()
             .flatten()
             .map(Aligned::bytes)
-            .chain(self.crews.iter().map(Crew::scratch_bytes));
+            .chain(self.worker_sets.iter().map(WorkerSet::scratch_bytes));
         Ok(Profile {
-            other_seconds: start.elapsed().saturating_sub(products).as_secs_f64(),
-            product_seconds: products.as_secs_f64(),
-            weight_bytes: self.executor.constants.data.values().flatten().map(Aligned::bytes).sum(),
+            other_seconds: start.elapsed().saturating_sub(matmul_time).as_secs_f64(),
+            product_seconds: matmul_time.as_secs_f64(),
+            weight_bytes: self.shared.constants.data.values().flatten().map(Aligned::bytes).sum(),
             activation_bytes: held.chain(outputs.values().map(|data| size_of_val(&data[..]))).sum(),
             threads: self.threads(),
         })
@@ -211,7 +142,7 @@ impl Call {
         inputs: &dyn Fn(InputId) -> &'a [f32],
         outputs: &mut Arena<OutputId, impl AsMut<[f32]>>,
     ) -> Result<()> {
-        for (id, buffer) in self.executor.schedule.nests.buffers.iter() {
+        for (id, buffer) in self.shared.schedule.nests.buffers.iter() {
             let (span, given) = match buffer.kind {
                 BufferKind::Input(input) => {
                     let data = inputs(input);
@@ -229,31 +160,33 @@ impl Call {
         Ok(())
     }
 
-    pub(crate) fn execute(&mut self, is_timed: bool) -> Result<()> {
-        for (id, constant) in self.executor.constants.data.iter() {
+    pub(super) fn execute(&mut self, is_timed: bool) -> Result<()> {
+        for (id, constant) in self.shared.constants.data.iter() {
             match (constant, &mut self.temporaries[id]) {
                 (_, Some(temporary)) => self.memory[id] = Span::writing(temporary.get_mut()),
                 (Some(constant), None) => self.memory[id] = Span::reading(constant.get()),
                 (None, None) => {}
             }
         }
-        for &Lodger { buffer, host, start } in &self.lodgers {
+        for &Alias { buffer, host, start } in &self.aliases {
             self.memory[buffer] = self.memory[host].part(start, self.lengths[buffer]);
         }
         let helpers = self.helpers.get(self.threads() - 1)?;
         let mut context = Context {
             sizes: &self.sizes,
             memory: &self.memory,
-            vectors: self.executor.vectors,
+            vectors: self.shared.vectors,
             handover_work: self.handover_work,
             is_timed,
             chunk: 0,
         };
         let _mode = Underflow::Gradual.set();
-        for (crews, chunks) in &self.rounds {
+        for ChunkLoop { groups, chunks } in &self.chunk_loops {
             for chunk in 0..*chunks {
                 context.chunk = chunk as i64;
-                self.crews[crews.clone()].iter_mut().try_for_each(|crew| crew.run(helpers, &context))?;
+                self.worker_sets[groups.clone()]
+                    .iter_mut()
+                    .try_for_each(|worker_set| worker_set.run(helpers, &context))?;
             }
         }
         Ok(())

@@ -1,12 +1,39 @@
-//! Hands the products and instructions of a tile to the kernels.
+//! Hands the matmuls and instructions of a tile to the kernels.
+
+use std::ptr::null_mut;
 
 use wavefold_ir::Arena;
 
-use crate::code::{Action, Factors, Instruction, LONGEST_SUM, Operand, Slot, SlotId, Sum};
-use crate::kernels::{Product, RowWork, Rows, Term, Vectors};
-use crate::memory::View;
-use crate::ops;
-use crate::share::Multiplier;
+use super::cursor::Increment;
+use super::split_n::MatMulThreads;
+use crate::compiler::cell::{
+    Action, Factors, Instruction, LONGEST_SUM, MatMuls, Operand, SlotId, SlotLayout,
+};
+use crate::kernels::{MatMul, RowWork, Rows, Term, Vectors, scalar};
+use crate::memory::{Aligned, View};
+
+/// Where a value lies at the current step.
+pub(crate) struct Slot {
+    pub view: View,
+    pub increment: Increment,
+    /// These two are as in [`SlotLayout`].
+    pub is_shared: bool,
+    is_local: bool,
+    /// Whether nothing is stored at this step.
+    pub is_idle: bool,
+}
+
+// SAFETY: it holds only addresses, of scratch that moves with it or of a buffer of the current call.
+unsafe impl Send for Slot {}
+
+impl Slot {
+    pub fn new(layout: &SlotLayout, scratch: &mut Aligned) -> Self {
+        let &SlotLayout { start, point, row, rows, width, is_shared, is_local } = layout;
+        let view =
+            View { data: start.map_or(null_mut(), |start| scratch.address(start)), point, row, rows, width };
+        Self { view, increment: Increment::by(0), is_shared, is_local, is_idle: false }
+    }
+}
 
 /// The points of a tile, from one of them on.
 #[derive(Clone, Copy)]
@@ -130,7 +157,7 @@ impl<'a> Points<'a> {
                     &Action::Copy(from) => self.view(from).copy_to(self.view(out), count),
                     Action::Other(op, args) => {
                         let mut args = args.iter().map(move |&arg| self.view(arg));
-                        ops::apply(op, &mut args, self.view(out), count);
+                        scalar::apply(op, &mut args, self.view(out), count);
                     }
                 }
             }
@@ -149,23 +176,29 @@ impl<'a> Points<'a> {
     /// # Safety
     /// The sum's slots must be valid for `count` points.
     #[inline(always)]
-    pub unsafe fn sum(self, sum: &Sum, count: usize, is_reversed: bool, multiplier: &mut Multiplier) {
-        let vectors = multiplier.vectors;
-        let &Sum { ref terms, ref addend, blocks, out, .. } = sum;
+    pub unsafe fn sum(
+        self,
+        sum: &MatMuls,
+        count: usize,
+        is_reversed: bool,
+        matmul_threads: &mut MatMulThreads,
+    ) {
+        let vectors = matmul_threads.vectors;
+        let &MatMuls { ref terms, ref addend, blocks, out, .. } = sum;
         let count = self.copies(out, count);
         if self.slots[out.slot].view.rows == 1 && blocks == 1 && terms[0].k <= LONGEST_SUM {
             // SAFETY: the caller's promise, and `Code` pads what kernels take.
             return unsafe {
-                multiplier.multiply(&self.product(sum, Run::Points, [count, 0, 0], is_reversed, vectors))
+                matmul_threads.multiply(&self.matmul(sum, Run::Points, [count, 0, 0], is_reversed, vectors))
             };
         }
         let mut parts = |run, rows| {
             // In this order, each block overwrites what the last vector of the one before it spilled.
             for block in 0..blocks {
                 for first in (0..terms[0].k.max(1)).step_by(LONGEST_SUM) {
-                    let product = self.product(sum, run, [rows, block, first], is_reversed, vectors);
+                    let matmul = self.matmul(sum, run, [rows, block, first], is_reversed, vectors);
                     // SAFETY: as above.
-                    unsafe { multiplier.multiply(&product) };
+                    unsafe { matmul_threads.multiply(&matmul) };
                 }
             }
         };
@@ -174,20 +207,20 @@ impl<'a> Points<'a> {
 
     /// Some rows of one block of a sum, from row `first` of its matrix on.
     #[inline(always)]
-    fn product(
+    fn matmul(
         self,
-        sum: &Sum,
+        sum: &MatMuls,
         run: Run,
         [rows, block, first]: [usize; 3],
         is_reversed: bool,
         vectors: &Vectors,
-    ) -> Product {
+    ) -> MatMul {
         let out = self.rows(sum.out, run);
         let out = Rows { data: out.at(0, block * sum.n), ..out };
         let addend =
             if first > 0 { out } else { sum.addend.map_or(Rows::NONE, |addend| self.rows(addend, run)) };
         let at = [block, first, sum.n];
-        Product {
+        MatMul {
             columns: 0..(sum.n + vectors.lanes - 1) >> vectors.lanes.trailing_zeros(),
             rows,
             out,
@@ -203,7 +236,7 @@ impl<'a> Points<'a> {
         }
     }
 
-    /// One block of a product with `n` columns, from row `first` of its matrix on.
+    /// One block of a matmul with `n` columns, from row `first` of its matrix on.
     #[inline(always)]
     fn term(
         self,

@@ -9,13 +9,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use crate::denormals::Underflow;
+use crate::subnormals::Underflow;
 use crate::{Error, Result};
 
 /// A thread that waits spins this often before it offers its core to others.
 const SPINS: usize = 1 << 9;
 /// An idle thread sleeps after this long.
-const VIGIL: Duration = Duration::from_micros(500);
+const SPIN_TIME: Duration = Duration::from_micros(500);
 
 type Job<'a> = &'a mut (dyn FnMut() + Send + 'a);
 
@@ -23,7 +23,7 @@ type Job<'a> = &'a mut (dyn FnMut() + Send + 'a);
 const IDLE: *mut () = null_mut();
 const BUSY: *mut () = without_provenance_mut(1);
 const ASLEEP: *mut () = without_provenance_mut(2);
-const DISMISSED: *mut () = without_provenance_mut(3);
+const STOPPED: *mut () = without_provenance_mut(3);
 
 #[derive(Default)]
 #[repr(align(128))]
@@ -40,14 +40,14 @@ pub(crate) fn wait_until(mut is_over: impl FnMut() -> bool) {
 }
 
 /// A thread that takes one job at a time.
-pub(crate) struct Helper {
+pub(crate) struct HelperThread {
     mailbox: Arc<Mailbox>,
     thread: Thread,
     /// Threads do not survive a fork.
     process: u32,
 }
 
-impl Helper {
+impl HelperThread {
     fn start() -> Result<Self> {
         let mailbox = Arc::<Mailbox>::default();
         let theirs = mailbox.clone();
@@ -97,9 +97,9 @@ impl Helper {
     }
 }
 
-impl Drop for Helper {
+impl Drop for HelperThread {
     fn drop(&mut self) {
-        self.mailbox.0.store(DISMISSED, Release);
+        self.mailbox.0.store(STOPPED, Release);
         self.thread.unpark();
     }
 }
@@ -110,10 +110,10 @@ fn serve(mailbox: &AtomicPtr<()>) {
         wait_until(|| {
             tries += 1;
             mailbox.load(Relaxed) != IDLE
-                || tries > SPINS && idle_since.get_or_insert_with(Instant::now).elapsed() > VIGIL
+                || tries > SPINS && idle_since.get_or_insert_with(Instant::now).elapsed() > SPIN_TIME
         });
         match mailbox.load(Relaxed) {
-            DISMISSED => return,
+            STOPPED => return,
             IDLE => drop(mailbox.compare_exchange(IDLE, ASLEEP, Relaxed, Relaxed)),
             ASLEEP => thread::park(),
             job if mailbox.compare_exchange(job, BUSY, Acquire, Relaxed).is_ok() => {
@@ -128,21 +128,21 @@ fn serve(mailbox: &AtomicPtr<()>) {
 
 /// The helpers that no call holds.
 #[derive(Clone, Default)]
-pub(crate) struct Pool(Arc<Mutex<Vec<Helper>>>);
+pub(crate) struct ThreadPool(Arc<Mutex<Vec<HelperThread>>>);
 
 /// The helpers of one call, which go back to the pool with it.
-pub(crate) struct Hired {
-    helpers: Vec<Helper>,
-    pool: Pool,
+pub(crate) struct Lease {
+    helpers: Vec<HelperThread>,
+    pool: ThreadPool,
 }
 
-impl Hired {
-    pub fn none(pool: &Pool) -> Self {
+impl Lease {
+    pub fn none(pool: &ThreadPool) -> Self {
         Self { helpers: Vec::new(), pool: pool.clone() }
     }
 
     /// This many helpers. Asking for none takes no lock and makes no system call.
-    pub fn get(&mut self, count: usize) -> Result<&mut [Helper]> {
+    pub fn get(&mut self, count: usize) -> Result<&mut [HelperThread]> {
         if count > 0 {
             if self.helpers.is_empty() {
                 self.helpers =
@@ -151,14 +151,14 @@ impl Hired {
             let process = std::process::id();
             self.helpers.retain(|helper| helper.process == process);
             while self.helpers.len() < count {
-                self.helpers.push(Helper::start()?);
+                self.helpers.push(HelperThread::start()?);
             }
         }
         Ok(&mut self.helpers[..count])
     }
 }
 
-impl Drop for Hired {
+impl Drop for Lease {
     fn drop(&mut self) {
         if !self.helpers.is_empty() {
             self.pool.0.lock().unwrap_or_else(PoisonError::into_inner).append(&mut self.helpers);
@@ -174,7 +174,7 @@ mod tests {
 
     #[test]
     fn each_job_runs_once_whoever_takes_it() {
-        let (mut helper, mut runs) = (Helper::start().unwrap(), 0);
+        let (mut helper, mut runs) = (HelperThread::start().unwrap(), 0);
         for round in 0..20_000 {
             assert_eq!(helper.join(|| std::mem::replace(&mut runs, round + 1), || round), (round, round));
         }
@@ -182,7 +182,7 @@ mod tests {
 
     #[test]
     fn a_sleeping_helper_wakes_and_its_panic_reaches_the_caller() {
-        let (mut helper, has_begun) = (Helper::start().unwrap(), AtomicBool::new(false));
+        let (mut helper, has_begun) = (HelperThread::start().unwrap(), AtomicBool::new(false));
         wait_until(|| helper.mailbox.0.load(Relaxed) == ASLEEP);
         let fail = || {
             has_begun.store(true, Relaxed);

@@ -1,16 +1,15 @@
-//! Deals the work of a stage out to whichever worker is free, so that a slow or absent core holds little up.
+//! Gives the work of a stage to whichever worker is free, so that a slow or absent core holds little up.
 //!
-//! Tickets are drawn in order, and one waits only for earlier ones, whose workers are already running.
+//! Work items are taken in order, and one waits only for earlier ones, whose workers are already running.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use wavefold_ir::schedule::Stage;
 
+use super::thread_pool::wait_until;
 use crate::Result;
-use crate::cut::Cut;
-use crate::order::Freedom;
-use crate::pool::wait_until;
+use crate::compiler::{CompiledStage, Partition};
 
 /// A count that has its cache lines to itself.
 #[derive(Default)]
@@ -18,123 +17,128 @@ use crate::pool::wait_until;
 struct Counter(AtomicUsize);
 
 /// What the workers of one stage share.
-pub(crate) struct Team {
+pub(crate) struct WorkQueue {
     pub stage: Stage,
-    pub cut: Cut,
+    pub partition: Partition,
     tracks: usize,
-    drawn: Counter,
-    /// For each turn of each lane, how many tracks of all blocks, counted from the first, lie before its current one.
+    taken: Counter,
+    /// For each block in flight of each shard, how many tracks of all blocks, counted from the first,
+    /// lie before its current one.
     progress: Vec<Counter>,
     /// Set when a worker fails, so that none waits for it.
     has_failed: AtomicBool,
 }
 
-/// One lane, or one block of it.
-pub(crate) struct Ticket<'a> {
-    team: &'a Team,
-    lane: usize,
-    /// 0 for a whole lane.
+/// One shard, or one block of it.
+pub(crate) struct WorkItem<'a> {
+    queue: &'a WorkQueue,
+    shard: usize,
+    /// 0 for a whole shard.
     block: usize,
     passed_tracks: usize,
 }
 
-impl Team {
-    pub fn new(stage: &Freedom, cut: Cut) -> Self {
-        let counters = if cut.deals_blocks { cut.lanes() * cut.turns } else { 0 };
+impl WorkQueue {
+    pub fn new(stage: &CompiledStage) -> Self {
+        let partition = stage.partition;
+        let counters =
+            if partition.queues_blocks { partition.shards() * partition.blocks_in_flight } else { 0 };
         let progress = (0..counters).map(|_| Counter::default()).collect();
-        let (drawn, has_failed) = Default::default();
-        Self { stage: stage.stage.clone(), cut, tracks: stage.tracks, drawn, progress, has_failed }
+        let (taken, has_failed) = Default::default();
+        Self { stage: stage.stage.clone(), partition, tracks: stage.tracks, taken, progress, has_failed }
     }
 
     pub fn reset(&mut self) {
-        self.progress.iter_mut().chain([&mut self.drawn]).for_each(|counter| *counter.0.get_mut() = 0);
+        self.progress.iter_mut().chain([&mut self.taken]).for_each(|counter| *counter.0.get_mut() = 0);
         *self.has_failed.get_mut() = false;
     }
 
-    /// Draws tickets and runs them until none is left.
-    pub fn work(&self, hyperplanes: usize, mut run: impl FnMut(Ticket) -> Result<()>) -> Result<()> {
+    /// Takes work items and runs them until none is left.
+    pub fn work(&self, hyperplanes: usize, mut run: impl FnMut(WorkItem) -> Result<()>) -> Result<()> {
         /// Tells the others of an error or a panic.
-        struct Alarm<'a>(&'a AtomicBool);
-        impl Drop for Alarm<'_> {
+        struct ErrorFlagGuard<'a>(&'a AtomicBool);
+        impl Drop for ErrorFlagGuard<'_> {
             fn drop(&mut self) {
                 self.0.store(true, Ordering::Relaxed);
             }
         }
-        let (alarm, Cut { deals_blocks, turns, steps, .. }) = (Alarm(&self.has_failed), self.cut);
-        let (lanes, blocks) = (self.cut.lanes(), if deals_blocks { hyperplanes.div_ceil(steps) } else { 1 });
+        let (guard, Partition { queues_blocks, blocks_in_flight, steps, .. }) =
+            (ErrorFlagGuard(&self.has_failed), self.partition);
+        let (shards, blocks) =
+            (self.partition.shards(), if queues_blocks { hyperplanes.div_ceil(steps) } else { 1 });
         loop {
-            let number = self.drawn.0.fetch_add(1, Ordering::Relaxed);
-            let (block, lane) = (number / lanes, number % lanes);
+            let number = self.taken.0.fetch_add(1, Ordering::Relaxed);
+            let (block, shard) = (number / shards, number % shards);
             // The rings hold only so many blocks.
-            if block >= blocks || !self.wait(lane, block.checked_sub(turns), self.tracks) {
-                std::mem::forget(alarm);
+            if block >= blocks || !self.wait(shard, block.checked_sub(blocks_in_flight), self.tracks) {
+                std::mem::forget(guard);
                 return Ok(());
             }
-            run(Ticket { team: self, lane, block, passed_tracks: 0 })?;
-            self.report(lane, block, self.tracks);
+            run(WorkItem { queue: self, shard, block, passed_tracks: 0 })?;
+            self.report(shard, block, self.tracks);
         }
     }
 
-    fn counter(&self, lane: usize, block: usize) -> &AtomicUsize {
-        &self.progress[lane * self.cut.turns + block % self.cut.turns].0
+    fn counter(&self, shard: usize, block: usize) -> &AtomicUsize {
+        &self.progress[shard * self.partition.blocks_in_flight + block % self.partition.blocks_in_flight].0
     }
 
-    fn report(&self, lane: usize, block: usize, tracks: usize) {
-        if self.cut.deals_blocks {
-            self.counter(lane, block).fetch_max(block * self.tracks + tracks, Ordering::Release);
+    fn report(&self, shard: usize, block: usize, tracks: usize) {
+        if self.partition.queues_blocks {
+            self.counter(shard, block).fetch_max(block * self.tracks + tracks, Ordering::Release);
         }
     }
 
     /// Waits until a block, if there is one, has passed this many tracks. False if the stage has failed instead.
-    fn wait(&self, lane: usize, block: Option<usize>, tracks: usize) -> bool {
+    fn wait(&self, shard: usize, block: Option<usize>, tracks: usize) -> bool {
         let has_failed = || self.has_failed.load(Ordering::Relaxed);
         if let Some(block) = block.filter(|_| tracks > 0) {
-            let counter = self.counter(lane, block);
+            let counter = self.counter(shard, block);
             wait_until(|| counter.load(Ordering::Acquire) >= block * self.tracks + tracks || has_failed());
         }
         !has_failed()
     }
 }
 
-impl Ticket<'_> {
-    pub fn cut(&self) -> Cut {
-        self.team.cut
+impl WorkItem<'_> {
+    pub fn partition(&self) -> Partition {
+        self.queue.partition
     }
 
-    /// Its share of this many rows.
+    /// Its part of this many rows.
     pub fn rows(&self, rows: usize) -> Range<usize> {
-        share(rows, self.team.cut.slices, self.lane / self.team.cut.bundles)
+        even_part(rows, self.queue.partition.slices, self.shard / self.queue.partition.track_groups)
     }
 
-    /// Its share of this many tracks.
+    /// Its part of this many tracks.
     pub fn tracks(&self, tracks: usize) -> Range<usize> {
-        share(tracks, self.team.cut.bundles, self.lane % self.team.cut.bundles)
+        even_part(tracks, self.queue.partition.track_groups, self.shard % self.queue.partition.track_groups)
     }
 
-    /// Its share of the blocks of this many hyperplanes.
+    /// Its part of the blocks of this many hyperplanes.
     pub fn blocks(&self, hyperplanes: usize) -> Range<usize> {
-        let Cut { deals_blocks, steps, .. } = self.team.cut;
-        if deals_blocks { self.block..self.block + 1 } else { 0..hyperplanes.div_ceil(steps) }
+        let Partition { queues_blocks, steps, .. } = self.queue.partition;
+        if queues_blocks { self.block..self.block + 1 } else { 0..hyperplanes.div_ceil(steps) }
     }
 
     /// Waits until the block before has passed the earlier tracks. False if the stage has failed instead.
     pub fn wait_for_inputs(&self) -> bool {
-        self.team.wait(self.lane, self.block.checked_sub(1), self.passed_tracks)
+        self.queue.wait(self.shard, self.block.checked_sub(1), self.passed_tracks)
     }
 
     /// The same for the current track as well.
     pub fn wait_for_carry(&self) -> bool {
-        self.team.wait(self.lane, self.block.checked_sub(1), self.passed_tracks + 1)
+        self.queue.wait(self.shard, self.block.checked_sub(1), self.passed_tracks + 1)
     }
 
     pub fn pass_track(&mut self) {
         self.passed_tracks += 1;
-        self.team.report(self.lane, self.block, self.passed_tracks);
+        self.queue.report(self.shard, self.block, self.passed_tracks);
     }
 }
 
 /// The `index`th of nearly equal parts.
-fn share(length: usize, parts: usize, index: usize) -> Range<usize> {
+fn even_part(length: usize, parts: usize, index: usize) -> Range<usize> {
     let start = |index: usize| length / parts * index + index.min(length % parts);
     start(index)..start(index + 1)
 }

@@ -1,4 +1,4 @@
-//! Register-blocked sums of matrix products. Each sum has one order, however many rows are multiplied at once.
+//! Register-blocked sums of matmuls. Each sum has one order, however many rows are multiplied at once.
 
 use std::ops::Range;
 
@@ -7,8 +7,10 @@ use super::{Rows, Vectors};
 use crate::Result;
 use crate::memory::{Aligned, LINE};
 
-/// The most products in one sum.
+/// The most matmuls in one sum.
 pub(crate) const MOST_TERMS: usize = 3;
+/// A matmul of fewer rows waits for its matrix, and so takes as long as this many.
+pub(crate) const LEAST_ROWS: usize = 4;
 /// The rows whose sums fit in registers.
 const MOST_ROWS: usize = 6;
 /// A single row takes this many vectors at once, so that there are enough sums to hide their latency.
@@ -16,7 +18,7 @@ const WIDEST: usize = 8;
 /// The rows of a panel in one pass of a kernel's loop.
 const UNROLLED: usize = 4;
 /// A group of rows fetches at most this fraction of the next panel. The processor's own prefetching does the rest.
-const FEWEST_SHARES: usize = 4;
+const FEWEST_PREFETCHERS: usize = 4;
 /// How far ahead of its use a panel is brought into the first cache, in numbers.
 const LEAD: usize = 256;
 
@@ -54,7 +56,7 @@ impl Packing {
     }
 }
 
-/// One product of a sum.
+/// One matmul of a sum.
 #[derive(Clone, Copy)]
 pub(crate) struct Term {
     pub left: Rows,
@@ -71,7 +73,7 @@ impl Term {
 /// `out = addend + the terms`, for some columns. All but the left sides must be valid up to a whole number of vectors,
 /// and only the addend may overlap `out`.
 #[derive(Clone)]
-pub(crate) struct Product {
+pub(crate) struct MatMul {
     /// In vectors, from the start of a panel.
     pub columns: Range<usize>,
     pub rows: usize,
@@ -86,13 +88,13 @@ pub(crate) struct Product {
     pub terms: [Term; MOST_TERMS],
 }
 
-// SAFETY: it only holds addresses. Threads that share a product write different columns.
-unsafe impl Send for Product {}
+// SAFETY: it only holds addresses. Threads that split a matmul write different columns.
+unsafe impl Send for MatMul {}
 
 /// # Safety
-/// As [`Product`] says, on a processor that has the level.
-pub(super) unsafe fn multiply<V: Level>(product: &Product) {
-    let Product { rows, ref columns, is_reversed, .. } = *product;
+/// As [`MatMul`] says, on a processor that has the level.
+pub(super) unsafe fn multiply<V: Level>(matmul: &MatMul) {
+    let MatMul { rows, ref columns, is_reversed, .. } = *matmul;
     let most = match rows {
         1 => WIDEST,
         2 => WIDEST / 2,
@@ -100,11 +102,11 @@ pub(super) unsafe fn multiply<V: Level>(product: &Product) {
     };
     let (parts, groups) = ((columns.len() + most - 1) >> most.trailing_zeros(), rows.div_ceil(MOST_ROWS));
     let (fewest, larger) = if groups > 1 { (rows / groups, rows % groups) } else { (rows, 0) };
-    // Each group of rows fetches a share of the next panel, so that none waits for all of it.
-    let share = if groups > FEWEST_SHARES {
+    // Each group of rows fetches a part of the next panel, so that none waits for all of it.
+    let prefetch = if groups > FEWEST_PREFETCHERS {
         (V::PANEL * V::LEN).div_ceil(groups)
     } else {
-        V::PANEL * V::LEN / FEWEST_SHARES
+        V::PANEL * V::LEN / FEWEST_PREFETCHERS
     };
     for part in 0..parts {
         let column = columns.start + most * if is_reversed { parts - 1 - part } else { part };
@@ -112,15 +114,15 @@ pub(super) unsafe fn multiply<V: Level>(product: &Product) {
         let (width, mut row) = (most.min(columns.end - column), 0);
         for group in 0..groups {
             let height = fewest + usize::from(group < larger);
-            let block = Block { product, row, column, onward, share, shares_before: group * share };
+            let tile = RegisterTile { matmul, row, column, onward, prefetch, prefetched: group * prefetch };
             macro_rules! kernels {
                 ($($rows:literal: $($vectors:literal)*;)*) => {
                     match (height, width) {
-                        // SAFETY: the caller's promise, and these rows and columns are the product's.
+                        // SAFETY: the caller's promise, and these rows and columns are the matmul's.
                         $($(($rows, $vectors) if const { fits::<V>($rows, $vectors) } => unsafe {
-                            V::run::<Sums<$rows, $vectors>>(&block)
+                            V::run::<Sums<$rows, $vectors>>(&tile)
                         },)*)*
-                        _ => unreachable!("every block has a kernel"),
+                        _ => unreachable!("every tile has a kernel"),
                     }
                 };
             }
@@ -134,32 +136,32 @@ const fn fits<V: Level>(rows: usize, vectors: usize) -> bool {
     rows <= 2 || vectors <= V::PANEL
 }
 
-/// The part of a product whose sums are in registers at once.
-struct Block {
-    product: *const Product,
+/// The part of a matmul whose sums are in registers at once.
+struct RegisterTile {
+    matmul: *const MatMul,
     row: usize,
     /// In vectors.
     column: usize,
     /// Where the next panel lies, in panels from this one.
     onward: isize,
-    /// The numbers of the next panel that it fetches for each row of this one, and that earlier blocks have.
-    share: usize,
-    shares_before: usize,
+    /// The numbers of the next panel that it fetches for each row of this one, and that earlier tiles have.
+    prefetch: usize,
+    prefetched: usize,
 }
 
 /// Computes `M` rows of `N` vectors.
 struct Sums<const M: usize, const N: usize>;
 
 impl<const M: usize, const N: usize> Kernel for Sums<M, N> {
-    type Work = Block;
+    type Work = RegisterTile;
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "plain loops are sure to be unrolled into registers")]
-    unsafe fn run<V: Level>(block: &Block) {
-        // SAFETY: the product outlives its blocks, and every address lies in the block's own rows and columns.
+    unsafe fn run<V: Level>(tile: &RegisterTile) {
+        // SAFETY: the matmul outlives its tiles, and every address lies in the tile's own rows and columns.
         unsafe {
-            let Block { row, column, onward, share, shares_before, .. } = *block;
-            let &Product { out, addend, adds_last, count, ref terms, .. } = &*block.product;
+            let RegisterTile { row, column, onward, prefetch, prefetched, .. } = *tile;
+            let &MatMul { out, addend, adds_last, count, ref terms, .. } = &*tile.matmul;
             let mut sums = [[V::splat(0.0); N]; M];
             if !addend.data.is_null() && !adds_last {
                 for m in 0..M {
@@ -177,13 +179,13 @@ impl<const M: usize, const N: usize> Kernel for Sums<M, N> {
                 let lefts = if M > 3 { std::hint::black_box(lefts) } else { lefts };
                 let mut from = matrix.at(0, column / V::PANEL * between_panels);
                 let mut next =
-                    from.wrapping_offset(onward * between_panels as isize).wrapping_add(shares_before * k);
+                    from.wrapping_offset(onward * between_panels as isize).wrapping_add(prefetched * k);
                 // Where a core is shared, the count of instructions is the limit, so full panels get a loop with fewer.
                 let panel = V::PANEL * V::LEN;
                 let passes = if N >= V::PANEL && matrix.stride == panel as isize { k / UNROLLED } else { 0 };
                 for pass in 0..passes {
                     for offset in 0..UNROLLED {
-                        if M > 3 && offset * LINE < UNROLLED * panel / FEWEST_SHARES {
+                        if M > 3 && offset * LINE < UNROLLED * panel / FEWEST_PREFETCHERS {
                             V::fetch_far(next.wrapping_add(offset * LINE));
                         }
                         add_row(
@@ -194,7 +196,8 @@ impl<const M: usize, const N: usize> Kernel for Sums<M, N> {
                             between_panels,
                         );
                     }
-                    (from, next) = (from.wrapping_add(UNROLLED * panel), next.wrapping_add(UNROLLED * share));
+                    (from, next) =
+                        (from.wrapping_add(UNROLLED * panel), next.wrapping_add(UNROLLED * prefetch));
                 }
                 for index in passes * UNROLLED..k {
                     add_row(&mut sums, lefts, index, from, between_panels);
@@ -250,7 +253,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_block_of_every_level_gives_exact_sums_of_small_integers() {
+    fn every_register_tile_of_every_level_gives_exact_sums_of_small_integers() {
         let numbers =
             |count, seed| Vec::from_iter((0..count).map(|index| ((index * 7 + seed) % 11) as f32 - 5.0));
         for vectors in Vectors::all() {
@@ -267,7 +270,7 @@ mod tests {
                 let of = |data: &mut [f32], stride| Rows { data: data.as_mut_ptr(), stride: stride as isize };
                 let (left, matrix, sums) =
                     (of(&mut left, k), of(packed.get_mut(), packing.panel), of(&mut out, n));
-                let product = Product {
+                let matmul = MatMul {
                     columns: 0..across,
                     rows,
                     out: sums,
@@ -278,7 +281,7 @@ mod tests {
                     terms: [Term { left, matrix, between_panels: k * packing.panel, k }; MOST_TERMS],
                 };
                 // SAFETY: the arrays have these shapes, in whole vectors.
-                unsafe { (vectors.multiply)(&product) };
+                unsafe { (vectors.multiply)(&matmul) };
                 assert_eq!(out, expected, "{rows} rows of {across} vectors with {vectors:?}");
             }
         }

@@ -3,16 +3,17 @@
 mod elementwise;
 mod lanes;
 mod math;
+mod matmul;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
-mod product;
+pub(crate) mod scalar;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 pub(super) use self::elementwise::{Formula, Gate, RowKernel, RowWork};
 use self::lanes::Level;
-pub(super) use self::product::{MOST_TERMS, Packing, Product, Term};
+pub(super) use self::matmul::{LEAST_ROWS, MOST_TERMS, MatMul, Packing, Term};
 use crate::{Error, Result};
 
 /// Names the widest vector instructions that may be used.
@@ -44,7 +45,7 @@ pub struct Vectors {
     pub(super) lanes: usize,
     /// The most columns in a panel of a matrix.
     pub(super) panel: usize,
-    pub(super) multiply: unsafe fn(&Product),
+    pub(super) multiply: unsafe fn(&MatMul),
     pub(super) row_kernel: fn(Formula) -> Option<RowKernel>,
 }
 
@@ -87,7 +88,7 @@ impl Vectors {
             name: V::NAME,
             lanes: V::LEN,
             panel: V::PANEL * V::LEN,
-            multiply: product::multiply::<V>,
+            multiply: matmul::multiply::<V>,
             row_kernel: elementwise::kernel::<V>,
         })
     }

@@ -6,26 +6,27 @@ use std::collections::HashMap;
 use wavefold_ir::nests::{NodeId, NodeKind, Source, Write};
 use wavefold_ir::{Arena, Op};
 
+use super::code::{Action, Binding, Factors, Instruction, MatMuls, Operand, Routine, SlotId, Task};
 use super::flush::Flushing;
 use super::fusion::Form;
-use super::{Action, Binding, Factors, Instruction, Operand, Phase, Pins, Routine, SlotId, Sum, Task};
-use crate::denormals::Underflow;
+use super::phases::Phase;
+use crate::compiler::address::{AddressMap, FixedAxes};
+use crate::compiler::dependences::Loops;
+use crate::compiler::storage::Storage;
 use crate::kernels::{Formula, Packing};
-use crate::order::Loops;
-use crate::route::Route;
-use crate::storage::Storage;
+use crate::subnormals::Underflow;
 
 /// Code whose slots have no memory yet.
 #[derive(Default)]
 pub(super) struct Draft {
     pub routines: [Routine; 3],
-    pub collected: Vec<(Route, SlotId)>,
-    pub slots: Arena<SlotId, Need>,
+    pub collected: Vec<(AddressMap, SlotId)>,
+    pub slots: Arena<SlotId, SlotSpec>,
     pub underflow: Underflow,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Need {
+pub(super) struct SlotSpec {
     pub rows: usize,
     pub width: usize,
     pub phase: Phase,
@@ -62,7 +63,7 @@ pub(super) fn emit(
         let operand = match form {
             Form::Absorbed => continue,
             Form::Plain => emitter.plain(id),
-            Form::Sum(terms, addend) => emitter.sum(id, terms, *addend),
+            Form::MatMuls(terms, addend) => emitter.sum(id, terms, *addend),
             Form::Formula(formula, args) => emitter.formula(id, *formula, args),
         };
         emitter.operands.insert(id, operand);
@@ -81,21 +82,21 @@ pub(super) fn emit(
 
 impl Emitter<'_> {
     /// What a slot for this value in scratch needs.
-    fn need(&self, id: NodeId) -> Need {
+    fn spec(&self, id: NodeId) -> SlotSpec {
         let (shape, phase) = (&self.loops.nest.cell[id].shape, self.phases[id]);
         let is_shared = phase == Phase::Once || self.loops.is_shared(id);
-        Need { rows: shape.rows(), width: shape.width(), phase, is_shared, room: None }
+        SlotSpec { rows: shape.rows(), width: shape.width(), phase, is_shared, room: None }
     }
 
-    fn slot(&mut self, need: Need) -> Operand {
-        Operand { slot: self.draft.slots.push(need), column: 0, width: need.width }
+    fn slot(&mut self, spec: SlotSpec) -> Operand {
+        Operand { slot: self.draft.slots.push(spec), column: 0, width: spec.width }
     }
 
-    fn bind(&mut self, need: Need, route: Route, pins: Pins) -> Operand {
-        let operand = self.slot(Need { room: Some(route.room()), ..need });
-        self.draft.routines[need.phase as usize]
+    fn bind(&mut self, spec: SlotSpec, map: AddressMap, only_at: FixedAxes) -> Operand {
+        let operand = self.slot(SlotSpec { room: Some(map.room()), ..spec });
+        self.draft.routines[spec.phase as usize]
             .bindings
-            .push((operand.slot, Binding::Memory(route.into(), pins)));
+            .push((operand.slot, Binding::Memory(map.into(), only_at)));
         operand
     }
 
@@ -114,22 +115,22 @@ impl Emitter<'_> {
 
     /// The slot for a value of which this many columns are written: one of its targets, or else scratch.
     fn result(&mut self, id: NodeId, columns: usize) -> Operand {
-        let need = self.need(id);
+        let spec = self.spec(id);
         let candidates = self.writes.iter().enumerate().filter(|(_, write)| {
-            write.value == id && write.only_at.is_empty() && need.phase == Phase::Step && !need.is_shared
+            write.value == id && write.only_at.is_empty() && spec.phase == Phase::Step && !spec.is_shared
         });
-        let routes = candidates.map(|(index, write)| {
+        let maps = candidates.map(|(index, write)| {
             let is_in_ring = self.storage.schedule.rings[write.target.buffer].is_some();
-            (is_in_ring, index, Route::to(&write.target, self.loops, self.storage))
+            (is_in_ring, index, AddressMap::to(&write.target, self.loops, self.storage))
         });
         // A ring is aligned, and read again soon.
-        let best = routes.filter(|(.., route)| route.is_strided() && columns <= route.room());
+        let best = maps.filter(|(.., map)| map.is_strided() && columns <= map.room());
         match best.max_by_key(|&(is_in_ring, ..)| is_in_ring) {
-            Some((_, index, route)) => {
+            Some((_, index, map)) => {
                 self.writes.remove(index);
-                self.bind(need, route, Pins::new())
+                self.bind(spec, map, FixedAxes::new())
             }
-            None => self.slot(need),
+            None => self.slot(spec),
         }
     }
 
@@ -139,19 +140,19 @@ impl Emitter<'_> {
 
     /// A value as a kernel can read it for a result of this width.
     fn readable(&mut self, id: NodeId, width: usize) -> Operand {
-        let (operand, need) = (self.operands[&id], self.need(id));
+        let (operand, spec) = (self.operands[&id], self.spec(id));
         let end = operand.column + self.whole_vectors(operand.width);
         if operand.width == width && self.draft.slots[operand.slot].room.is_none_or(|room| end <= room) {
             return operand;
         }
         if !self.padded.contains_key(&id) {
-            let action = if need.width == 1 {
+            let action = if spec.width == 1 {
                 self.kernel(Formula::Spread, &[operand], 1)
             } else {
                 Action::Copy(operand)
             };
-            let copy = self.slot(need);
-            self.instruction(need.phase, action, copy);
+            let copy = self.slot(spec);
+            self.instruction(spec.phase, action, copy);
             self.padded.insert(id, copy);
         }
         self.padded[&id]
@@ -178,7 +179,7 @@ impl Emitter<'_> {
     fn sum(&mut self, id: NodeId, terms: &[NodeId], addend: Option<NodeId>) -> Operand {
         let (cell, storage, phases) = (&self.loops.nest.cell, self.storage, self.phases);
         let dimensions = |term: NodeId| {
-            cell[cell[term].args()[1]].shape.as_matrix().expect("verified products have a matrix")
+            cell[cell[term].args()[1]].shape.as_matrix().expect("verified matmuls have a matrix")
         };
         let [blocks, _, n] = dimensions(terms[0]);
         let mut sum = addend.map(|addend| self.readable(addend, n));
@@ -195,68 +196,71 @@ impl Emitter<'_> {
             let (factors, phase) = (factors.collect(), phases[group[0]]);
             let out = match group.last() == terms.last() {
                 true => self.result(id, blocks.saturating_sub(1) * n + self.whole_vectors(n)),
-                false => self.slot(self.need(group[0])),
+                false => self.slot(self.spec(group[0])),
             };
-            self.task(phase, Task::Sum(Sum { terms: factors, addend: sum.replace(out), blocks, n, out }));
+            self.task(
+                phase,
+                Task::MatMuls(MatMuls { terms: factors, addend: sum.replace(out), blocks, n, out }),
+            );
         }
         sum.expect("a sum has a term")
     }
 
     fn plain(&mut self, id: NodeId) -> Operand {
-        let (node, need, storage) = (&self.loops.nest.cell[id], self.need(id), self.storage);
+        let (node, spec, storage) = (&self.loops.nest.cell[id], self.spec(id), self.storage);
         let args: Vec<_> = node.args().iter().map(|arg| self.operands[arg]).collect();
         match &node.kind {
-            NodeKind::Read(source) => self.read(need, source),
+            NodeKind::Read(source) => self.read(spec, source),
             &NodeKind::Op(Op::Slice { start, width }, _) => {
                 Operand { column: args[0].column + start, width, ..args[0] }
             }
             NodeKind::Op(op, _) => {
-                let out = self.result(id, need.width);
-                self.instruction(need.phase, Action::Other(op.clone(), args), out)
+                let out = self.result(id, spec.width);
+                self.instruction(spec.phase, Action::Other(op.clone(), args), out)
             }
-            NodeKind::Total(..) => unreachable!("a total is no cell"),
+            NodeKind::Total(..) => unreachable!("a reduction is no cell"),
             NodeKind::Position => {
-                let out = self.slot(need);
-                self.task(need.phase, Task::Position { out });
+                let out = self.slot(spec);
+                self.task(spec.phase, Task::Position { out });
                 out
             }
             NodeKind::Lookup(lookup) => {
-                let (route, out) = (Route::new(&lookup.source, self.loops, storage), self.slot(need));
+                let (map, out) = (AddressMap::new(&lookup.source, self.loops, storage), self.slot(spec));
                 let (length, fault) =
                     (lookup.length.get(storage.sizes), &storage.schedule.nests.faults[lookup.fault]);
                 self.task(
-                    need.phase,
-                    Task::Lookup { index: args[0], route, length, fault: fault.clone(), out },
+                    spec.phase,
+                    Task::Lookup { index: args[0], map, length, fault: fault.clone(), out },
                 );
                 out
             }
         }
     }
 
-    fn read(&mut self, need: Need, source: &Source) -> Operand {
-        let route = Route::new(source, self.loops, self.storage);
-        if need.phase != Phase::Ahead && route.is_strided() {
-            return self.bind(need, route, Pins::new());
+    fn read(&mut self, spec: SlotSpec, source: &Source) -> Operand {
+        let map = AddressMap::new(source, self.loops, self.storage);
+        if spec.phase != Phase::Ahead && map.is_strided() {
+            return self.bind(spec, map, FixedAxes::new());
         }
-        let out = self.slot(need);
-        match need.phase {
-            Phase::Ahead => self.draft.collected.push((route, out.slot)),
-            phase => self.task(phase, Task::Gather { route, out }),
+        let out = self.slot(spec);
+        match spec.phase {
+            Phase::Ahead => self.draft.collected.push((map, out.slot)),
+            phase => self.task(phase, Task::Gather { map, out }),
         }
         out
     }
 
     fn store(&mut self, write: &Write) {
-        let (value, route) =
-            (self.operands[&write.value], Route::to(&write.target, self.loops, self.storage));
-        let only_at: Pins =
+        let (value, map) =
+            (self.operands[&write.value], AddressMap::to(&write.target, self.loops, self.storage));
+        let only_at: FixedAxes =
             write.only_at.iter().map(|(axis, at)| (*axis, at.at(&[], self.storage.sizes))).collect();
-        if route.is_strided() && only_at.iter().all(|(axis, _)| Some(*axis) != self.loops.along) {
-            let need = Need { phase: Phase::Step, is_shared: false, ..self.need(write.value) };
-            let target = self.bind(need, route, only_at);
+        if map.is_strided() && only_at.iter().all(|(axis, _)| Some(*axis) != self.loops.along) {
+            let spec = SlotSpec { phase: Phase::Step, is_shared: false, ..self.spec(write.value) };
+            let target = self.bind(spec, map, only_at);
             self.instruction(Phase::Step, Action::Copy(value), target);
         } else {
-            self.task(Phase::Step, Task::Scatter { value, route, only_at });
+            self.task(Phase::Step, Task::Scatter { value, map, only_at });
         }
     }
 }

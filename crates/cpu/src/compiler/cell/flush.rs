@@ -3,15 +3,15 @@
 //! Carries are flushed to zero and all else is honoured, so `log(p + 1e-45)` is finite. In general that takes an
 //! instruction for each carry. But a cell such as an LSTM only gates and adds into its state, so no underflow in it can
 //! grow into more than the flush of that state takes anyway. The processor then flushes the whole cell, which costs
-//! nothing, and also spares the products of a state that is nearly gone.
+//! nothing, and also spares the matmuls of a state that is nearly gone.
 
 use std::collections::BTreeSet;
 
 use wavefold_ir::nests::{Cell, Nest, NodeId};
 use wavefold_ir::{Binary, Op, Unary};
 
-use crate::denormals::{CAN_FLUSH, Underflow};
-use crate::order::Loops;
+use crate::compiler::dependences::Loops;
+use crate::subnormals::{CAN_FLUSH, Underflow};
 
 /// How one cell flushes its carries.
 pub(super) struct Flushing {

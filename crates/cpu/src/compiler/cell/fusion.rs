@@ -4,9 +4,10 @@
 use wavefold_ir::nests::{Cell, NodeId};
 use wavefold_ir::{Arena, Binary, Op, Reduction, Unary};
 
-use super::{LONGEST_SUM, Phase};
+use super::code::LONGEST_SUM;
+use super::phases::Phase;
+use crate::compiler::dependences::Loops;
 use crate::kernels::{Formula, Gate, MOST_TERMS, Vectors};
-use crate::order::Loops;
 
 /// How a value is computed.
 #[derive(Clone)]
@@ -15,8 +16,8 @@ pub(super) enum Form {
     Plain,
     /// As a part of its only user.
     Absorbed,
-    /// Products, those of the earliest phase first, added to a value that is no later than any of them.
-    Sum(Vec<NodeId>, Option<NodeId>),
+    /// Matmuls, those of the earliest phase first, added to a value that is no later than any of them.
+    MatMuls(Vec<NodeId>, Option<NodeId>),
     Formula(Formula, Vec<NodeId>),
 }
 
@@ -49,7 +50,7 @@ impl Fuser<'_> {
         let (node, args) = (&self.cell[id], self.cell[id].args());
         let alone = |formula| Form::Formula(formula, args.to_vec());
         match node.op() {
-            Some(Op::MatMul) => Form::Sum(vec![id], None),
+            Some(Op::MatMul) => Form::MatMuls(vec![id], None),
             Some(Op::Binary(Binary::Mul)) => self.gated(id, args[0], args[1]),
             Some(Op::Binary(Binary::Add)) => {
                 let (a, b) = (args[0], args[1]);
@@ -123,7 +124,7 @@ impl Fuser<'_> {
 
     /// The terms and the addend of `part`, if `user` may absorb it.
     fn sum(&self, part: NodeId, user: NodeId) -> Option<(Vec<NodeId>, Option<NodeId>)> {
-        let Form::Sum(terms, addend) = &self.forms[part] else { return None };
+        let Form::MatMuls(terms, addend) = &self.forms[part] else { return None };
         let matrix = self.cell[self.cell[terms[0]].args()[1]].shape.as_matrix();
         let can_join = matches!(matrix, Some([1, ..=LONGEST_SUM, _]))
             && self.is_private(part, user)
@@ -140,7 +141,7 @@ impl Fuser<'_> {
             && addend.is_none_or(|addend| self.phases[addend] <= self.phases[terms[0]]);
         fits.then(|| {
             (self.forms[a], self.forms[b]) = (Form::Absorbed, Form::Absorbed);
-            Form::Sum(terms, addend)
+            Form::MatMuls(terms, addend)
         })
     }
 
@@ -150,7 +151,7 @@ impl Fuser<'_> {
             && self.phases[addend] <= self.phases[terms[0]];
         fits.then(|| {
             self.forms[part] = Form::Absorbed;
-            Form::Sum(terms, Some(addend))
+            Form::MatMuls(terms, Some(addend))
         })
     }
 }

@@ -3,7 +3,7 @@
 use wavefold_ir::nests::{NodeId, NodeKind};
 use wavefold_ir::{Arena, Op};
 
-use crate::order::Loops;
+use crate::compiler::dependences::Loops;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Phase {

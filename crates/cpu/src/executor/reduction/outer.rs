@@ -1,16 +1,16 @@
-//! A sum of outer products as a matrix product, whose inner dimension runs over the terms.
+//! A sum of outer products as a matmul, whose inner dimension runs over the terms.
 
-use super::terms::Terms;
-use super::{Piece, add};
+use super::terms::{Terms, add};
 use crate::Result;
-use crate::kernels::{MOST_TERMS, Packing, Product, Rows, Term, Vectors};
+use crate::compiler::reduction::Piece;
+use crate::executor::context::Context;
+use crate::kernels::{MOST_TERMS, MatMul, Packing, Rows, Term, Vectors};
 use crate::memory::{Aligned, LINE};
-use crate::tile::Context;
 
 /// The rows of factors that are multiplied at once, with their sums in registers.
 const DEPTH: usize = 128;
-/// So many of those products are added up in f32, and only then to the sums in f64.
-const PRODUCTS: usize = 16;
+/// So many of those matmuls are added up in f32, and only then to the sums in f64.
+const MATMULS: usize = 16;
 /// The distance between transposed columns. A power of two would put them all in a few sets of the cache.
 const PITCH: usize = DEPTH + LINE;
 /// The rows that are transposed together.
@@ -20,7 +20,7 @@ const GROUP: usize = 8;
 pub(super) struct Packed {
     transposed: Aligned,
     panels: Aligned,
-    /// The sum of the last few products. It is 0 between pieces.
+    /// The sum of the last few matmuls. It is 0 between pieces.
     recent: Aligned,
 }
 
@@ -58,19 +58,19 @@ impl Packed {
                 waiting[count % DEPTH] = [&left[piece.rows.clone()], &right[piece.columns.clone()]];
                 count += 1;
                 if count.is_multiple_of(DEPTH) {
-                    self.add_product(&waiting, vectors);
+                    self.add_matmul(&waiting, vectors);
                 }
-                if count.is_multiple_of(DEPTH * PRODUCTS) {
-                    self.hand_over(sums, width, vectors);
+                if count.is_multiple_of(DEPTH * MATMULS) {
+                    self.add_recent(sums, width, vectors);
                 }
             }
         });
-        self.add_product(&waiting[..count % DEPTH], vectors);
-        self.hand_over(sums, width, vectors);
+        self.add_matmul(&waiting[..count % DEPTH], vectors);
+        self.add_recent(sums, width, vectors);
     }
 
     /// Adds the outer products of some pairs of rows to `recent`.
-    fn add_product(&mut self, pairs: &[[&[f32]; 2]], vectors: Vectors) {
+    fn add_matmul(&mut self, pairs: &[[&[f32]; 2]], vectors: Vectors) {
         let Some(&[rows, width]) = pairs.first().map(|pair| pair.map(<[f32]>::len)).as_ref() else { return };
         let (panel, pitch) = (Packing::new(DEPTH, width, vectors).panel, recent_pitch(width, vectors));
         let transposed = &mut self.transposed.get_mut()[..rows * PITCH];
@@ -89,7 +89,7 @@ impl Packed {
         let of = |data: &mut [f32], stride: usize| Rows { data: data.as_mut_ptr(), stride: stride as isize };
         let out = of(&mut self.recent.get_mut()[..rows * pitch], pitch);
         let (left, matrix) = (of(transposed, PITCH), of(panels, panel));
-        let product = Product {
+        let matmul = MatMul {
             columns: 0..width.div_ceil(vectors.lanes),
             rows,
             out,
@@ -100,10 +100,10 @@ impl Packed {
             terms: [Term { left, matrix, between_panels: DEPTH * panel, k: pairs.len() }; MOST_TERMS],
         };
         // SAFETY: the three slices have these shapes, in whole vectors.
-        unsafe { (vectors.multiply)(&product) };
+        unsafe { (vectors.multiply)(&matmul) };
     }
 
-    fn hand_over(&mut self, sums: &mut [f64], width: usize, vectors: Vectors) {
+    fn add_recent(&mut self, sums: &mut [f64], width: usize, vectors: Vectors) {
         let recent = self.recent.get_mut().chunks_exact_mut(recent_pitch(width, vectors));
         for (sums, recent) in sums.chunks_exact_mut(width).zip(recent) {
             add(sums, recent);

@@ -1,0 +1,31 @@
+//! Decides all that can be known before a call runs.
+//!
+//! Once for a schedule, `inline` moves parallel work into its recurrence, and `packing` finds the matrices to pack.
+//! For the sizes of a call, `plan` runs the rest in this order:
+//!
+//! | Pass | Decides |
+//! |---|---|
+//! | `dependences` | which rows, tracks and blocks of steps may run apart |
+//! | `partition` | tiles, blocks and threads |
+//! | `storage`, `buffer_reuse` | the layout of each buffer, and whose memory it lies in |
+//! | `cell`, `reduction` | the code of each member, in which an `address` is a function of the point |
+
+pub(crate) mod address;
+mod buffer_reuse;
+pub(crate) mod cell;
+mod dependences;
+mod inline;
+mod packing;
+mod partition;
+mod plan;
+pub(crate) mod reduction;
+mod stage;
+mod storage;
+
+pub(crate) use self::buffer_reuse::Alias;
+pub(crate) use self::inline::inline;
+pub(crate) use self::packing::only_matrices;
+pub(crate) use self::partition::Partition;
+pub use self::partition::Tuning;
+pub(crate) use self::plan::{ChunkLoop, Plan, Purpose, Request, nests_of, plan};
+pub(crate) use self::stage::{CompiledMember, CompiledStage, StageCode};

@@ -1,0 +1,142 @@
+//! Runs the compiler's passes for the sizes of one call.
+
+use std::ops::Range;
+
+use wavefold_ir::nests::{BufferId, BufferKind, Nest};
+use wavefold_ir::schedule::{Schedule, Stage};
+use wavefold_ir::{Arena, Sizes};
+
+use super::buffer_reuse::{Alias, reuse_buffers};
+use super::dependences::Dependences;
+use super::partition::{Partition, Tuning};
+use super::stage::CompiledStage;
+use super::storage::Storage;
+use crate::kernels::Vectors;
+
+/// What to plan.
+pub(crate) struct Request<'a> {
+    pub schedule: &'a Schedule,
+    pub purpose: Purpose,
+    pub sizes: &'a Sizes,
+    pub vectors: Vectors,
+    pub is_packed: &'a Arena<BufferId, bool>,
+    pub tuning: Tuning,
+}
+
+/// Which of a schedule's stages a call runs.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    /// The work on weights, whose temporaries are its results.
+    Prepare,
+    Run,
+}
+
+/// The memory and code of calls of one size. It holds no addresses.
+pub(crate) struct Plan {
+    /// The numbers in each buffer.
+    pub lengths: Arena<BufferId, usize>,
+    /// The temporaries that need memory of their own.
+    pub is_allocated: Arena<BufferId, bool>,
+    pub aliases: Vec<Alias>,
+    /// The stages of a group run at once.
+    pub groups: Vec<Vec<CompiledStage>>,
+    pub chunk_loops: Vec<ChunkLoop>,
+}
+
+/// Consecutive groups that run once for each chunk. Outside a checkpointed loop there is one chunk.
+pub(crate) struct ChunkLoop {
+    pub groups: Range<usize>,
+    pub chunks: usize,
+}
+
+/// A stage that has been analysed and partitioned.
+struct Partitioned<'a> {
+    analysis: Dependences<'a>,
+    partition: Partition,
+}
+
+pub(crate) fn plan(request: &Request) -> Plan {
+    let &Request { schedule, purpose, sizes, vectors, is_packed, .. } = request;
+    let buffers = &schedule.nests.buffers;
+    let stages = if purpose == Purpose::Run { &schedule.run } else { &schedule.prepare };
+    let mut is_written = buffers.map(|_| false);
+    for write in nests_of(schedule, stages).flat_map(|nest| &nest.writes) {
+        is_written[write.target.buffer] = true;
+    }
+
+    let mut storage = Storage::new(schedule, sizes, vectors, is_packed);
+    let stages = stages.iter().filter(|stage| !storage.elide_concat(stage, |buffer| is_written[buffer]));
+    let (groups, chunk_loops) = partition_stages(request, &Vec::from_iter(stages));
+    widen_rings(&groups, &mut storage);
+    let aliases = match purpose {
+        Purpose::Run => reuse_buffers(with_times(&groups, &chunk_loops), &storage),
+        Purpose::Prepare => Vec::new(),
+    };
+
+    let is_allocated = buffers.iter().map(|(id, buffer)| {
+        let lies_elsewhere = matches!(buffer.kind, BufferKind::Output(_))
+            || storage.host(id) != id
+            || aliases.iter().any(|alias| alias.buffer == id);
+        is_written[id] && !lies_elsewhere
+    });
+    let compile = |stage: &Partitioned| CompiledStage::new(&stage.analysis, stage.partition, &storage);
+    Plan {
+        lengths: buffers.ids().map(|buffer| storage.elements(buffer)).collect(),
+        is_allocated: is_allocated.collect(),
+        groups: groups.iter().map(|group| group.iter().map(compile).collect()).collect(),
+        aliases,
+        chunk_loops,
+    }
+}
+
+/// Opens each checkpointed loop, and groups and partitions the stages in it and between such loops.
+fn partition_stages<'a>(
+    request: &Request<'a>,
+    outermost: &[&'a Stage],
+) -> (Vec<Vec<Partitioned<'a>>>, Vec<ChunkLoop>) {
+    let &Request { schedule, sizes, tuning, .. } = request;
+    let is_plain = |stage: &Stage| stage.chunk(&schedule.nests).is_none();
+    let (mut groups, mut chunk_loops) = (Vec::new(), Vec::new());
+    for run in outermost.chunk_by(|a, b| is_plain(a) && is_plain(b)) {
+        let (stages, chunks) = match run[0] {
+            Stage::Loop { extent, body } if !is_plain(run[0]) => (body.iter().collect(), extent.get(sizes)),
+            _ => (run.to_vec(), 1),
+        };
+        let analyses =
+            Vec::from_iter(stages.into_iter().map(|stage| Dependences::new(stage, schedule, sizes)));
+        let (first, partitions) = (groups.len(), tuning.concurrent_groups(&analyses));
+        let mut analyses = analyses.into_iter();
+        for group in partitions {
+            let pairs = group.into_iter().zip(&mut analyses);
+            groups.push(pairs.map(|(partition, analysis)| Partitioned { analysis, partition }).collect());
+        }
+        chunk_loops.push(ChunkLoop { groups: first..groups.len(), chunks });
+    }
+    (groups, chunk_loops)
+}
+
+/// Makes room for the hyperplanes by which a track may be ahead of its readers.
+fn widen_rings(groups: &[Vec<Partitioned>], storage: &mut Storage) {
+    for Partitioned { analysis, partition } in groups.iter().flatten() {
+        for buffer in analysis.handed_over() {
+            storage.windows[buffer] += partition.blocks_in_flight * partition.steps - 1;
+        }
+    }
+}
+
+/// Each stage with its time for liveness. What any stage of a loop touches is alive throughout it.
+fn with_times<'a>(
+    groups: &'a [Vec<Partitioned<'a>>],
+    chunk_loops: &'a [ChunkLoop],
+) -> impl Iterator<Item = (usize, &'a Dependences<'a>)> {
+    chunk_loops.iter().flat_map(move |looped| {
+        looped.groups.clone().flat_map(move |group| {
+            let time = if looped.chunks > 1 { looped.groups.start } else { group };
+            groups[group].iter().map(move |stage| (time, &stage.analysis))
+        })
+    })
+}
+
+pub(crate) fn nests_of<'a>(schedule: &'a Schedule, stages: &'a [Stage]) -> impl Iterator<Item = &'a Nest> {
+    stages.iter().flat_map(Stage::members).map(|member| &schedule.nests.nests[member.nest])
+}

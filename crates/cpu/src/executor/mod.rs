@@ -1,0 +1,23 @@
+//! Follows the compiler's plans.
+//!
+//! An [`Executor`] holds the weights, and makes a [`Call`] for each set of sizes. That owns the memory, and a
+//! `worker_set` for each group of stages that run at once. Each `worker` takes items from its stage's `work_queue`. For
+//! a cell it moves a `tile` along with `cursor`s, and hands its `tasks` to the kernels; a `reduction` has its own
+//! loops.
+
+mod call;
+mod context;
+mod cursor;
+mod load;
+mod reduction;
+mod shared;
+mod split_n;
+mod tasks;
+mod thread_pool;
+mod tile;
+mod work_queue;
+mod worker;
+mod worker_set;
+
+pub use self::call::{Call, Outputs, Profile};
+pub use self::load::Executor;
