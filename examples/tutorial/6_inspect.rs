@@ -24,7 +24,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     // The plan says which kernels run those hyperplanes. It is made for a typical length, and serves any.
     println!("{}", inspect(Stage::Plan)?);
 
-    // The kernels are at the end of the source. A value marked with `named("h")` is called `h` there.
+    // The source starts with the kernel that does most of the work. A value marked with `named("h")` is called `h` there.
     let cuda = inspect(Stage::Cuda)?;
     assert!(cuda.contains("__global__"));
 

@@ -41,6 +41,7 @@ fn first_token(source: &str) -> (usize, Option<&'static str>) {
     let is_in_word = |letter: char| letter.is_ascii_alphanumeric() || letter == '_';
     match source.as_bytes() {
         [b'/', b'/', ..] => (until(&|letter| letter == '\n'), Some("comment")),
+        [b'/', b'*', ..] => (source.find("*/").map_or(source.len(), |end| end + 2), Some("comment")),
         [b'#', ..] => (until(&|letter| letter == '\n'), Some("special")),
         [b'"', rest @ ..] => {
             let mut is_escaped = false;

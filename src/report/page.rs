@@ -1,5 +1,6 @@
 //! Renders a report. The page has no script and loads nothing, and every text in it passes through `escape`.
 
+use wavefold_codegen::PRELUDE_START;
 use wavefold_ir::join;
 
 use super::contest::{Entrant, Side, Timing};
@@ -165,23 +166,24 @@ fn source(report: &Report) -> String {
             &format!("<details{open}><summary>{name}</summary><pre id=\"{name}\">{body}</pre></details>\n");
     };
     fold("plan", true, escape(plan));
-    let mut starts: Vec<_> =
-        cuda.match_indices(KERNEL_START).map(|(at, _)| cuda[..at].rfind('\n').unwrap_or(0)).collect();
-    starts.push(cuda.len());
-    fold("prelude", false, highlight(&cuda[..starts[0]]));
+    let (kernels, prelude) = cuda.split_once(PRELUDE_START).unwrap_or((cuda, ""));
+    // Each kernel's comment follows a blank line.
+    let starts = kernels.match_indices(KERNEL_START).map(|(at, _)| kernels[..at].rfind("\n\n").unwrap_or(0));
+    let starts = Vec::from_iter(starts.chain([kernels.len()]));
     let slowest = report.profile.kernels.iter().max_by(|a, b| a.total_ms.total_cmp(&b.total_ms));
     for range in starts.windows(2) {
-        let kernel = cuda[range[0]..range[1]].trim();
+        let kernel = kernels[range[0]..range[1]].trim();
         let name = kernel_name(kernel);
         fold(name, slowest.is_some_and(|slowest| slowest.name == name), highlight(kernel));
     }
+    fold("prelude", false, highlight(prelude.trim().trim_end_matches("#endif")));
     html
 }
 
-/// The word before the last bracket on the line of `__global__`.
+/// The word that starts the line after `__global__`.
 fn kernel_name(kernel: &str) -> &str {
-    let line = kernel.lines().nth(1).and_then(|line| line.rsplit_once('('));
-    line.and_then(|(before, _)| before.rsplit(' ').next()).unwrap_or("kernel")
+    let line = kernel.lines().skip_while(|line| !line.contains("__global__")).nth(1);
+    line.and_then(|line| line.split('(').next()).unwrap_or("kernel")
 }
 
 fn table(class: &str, header: &[impl AsRef<str>], rows: impl Iterator<Item = String>) -> String {

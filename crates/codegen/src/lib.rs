@@ -29,7 +29,7 @@ mod storage;
 
 pub use cell::faults::fault_of_alarm;
 pub use context::{Ranges, typical_sizes};
-pub use cuda::{Blocks, Engine, Format, Kernel, KernelId, Parameter, Role};
+pub use cuda::{Blocks, Engine, Format, Kernel, KernelId, PRELUDE_START, Parameter, Role};
 pub use hardware::{ResidentCosts, Target};
 pub use plan::{
     CellLayout, Command, Exchanged, Launch, Layout, LibraryProduct, Matmul, Plan, Rejection, ShortCalls,

@@ -160,6 +160,7 @@ pub(crate) fn convert_ahead(plan: &mut PlanBuilder, conversions: &[Conversion]) 
         return;
     }
     let mut code = KernelBuilder::new(plan);
+    code.describe_ownership(&format!("A block converts {ROWS_PER_BLOCK} rows."));
     code.run(wf("follow_previous_launch").call(Vec::new()));
     let loops: Vec<_> = conversions[0].member.bound.iter().map(|_| code.integer("iteration")).collect();
     let ends: Vec<_> = conversions.iter().map(|_| code.integer("end block")).collect();

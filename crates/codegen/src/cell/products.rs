@@ -147,6 +147,7 @@ impl Product {
 
         let packers = (2 * packing.steps()).min(MOST_PACKERS);
         let mut code = KernelBuilder::new(plan);
+        code.describe_ownership("A block packs the weights of 8 units, which one warp will own.");
         let warp = code.index("warp", "blockIdx.x".into());
         let unit = code.typed("int", "unit", &warp % warps * 8 + wf("lane").call(Vec::new()) / 4);
         let mut point = vec![Expr::Int(0); nest.axes.len()];

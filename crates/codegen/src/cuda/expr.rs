@@ -123,6 +123,20 @@ impl Expr {
         }
     }
 
+    /// The name, if it is one of the prelude's: in `wf`, or a member of one of its types.
+    pub fn prelude_name(&self) -> Option<&str> {
+        match self {
+            Self::Name(name) => name.strip_prefix("wf::"),
+            Self::Member(_, member) | Self::Scoped(_, member) => Some(member),
+            _ => None,
+        }
+    }
+
+    /// The C++ type of a plain number or truth value.
+    pub fn literal_type(&self) -> Option<&'static str> {
+        if let Self::Int(_) = self { Some("int") } else { self.as_bool().map(|_| "bool") }
+    }
+
     pub fn mentions_row(&self) -> bool {
         *self == Self::row() || self.parts().into_iter().any(Self::mentions_row)
     }

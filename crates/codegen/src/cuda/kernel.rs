@@ -21,7 +21,10 @@ pub struct Kernel {
     pub blocks: Blocks,
     /// Each parameter with its type and name.
     pub(crate) parameters: Vec<(Parameter, &'static str, String)>,
+    /// One sentence on what it does.
     pub(crate) about: String,
+    /// A few on which block, warp and thread holds what.
+    pub(crate) ownership: String,
     pub(crate) body: Vec<Statement>,
 }
 
@@ -92,9 +95,29 @@ impl Kernel {
         })
     }
 
+    /// Every expression and type that stands directly in one of its statements.
+    pub(crate) fn expressions(&self) -> Vec<&Expr> {
+        self.body.iter().flat_map(Statement::expressions).collect()
+    }
+
     /// Its name, and one sentence on what it does.
     pub(crate) fn summary(&self) -> String {
         format!("{}: {}", self.name, self.about)
+    }
+}
+
+impl Statement {
+    fn expressions(&self) -> Vec<&Expr> {
+        let (own, inner): (_, [&[Self]; 2]) = match self {
+            Self::Comment(_) | Self::Return => (Vec::new(), [&[], &[]]),
+            Self::Alias { ty: only, .. } | Self::Do(only) => (vec![only], [&[], &[]]),
+            Self::Let { ty: first, value, .. } | Self::Assign(first, value) => {
+                (vec![first, value], [&[], &[]])
+            }
+            Self::If { condition, then, otherwise } => (vec![condition], [then, otherwise]),
+            Self::For { ty, range, body, .. } => (range.iter().chain([ty]).collect(), [body, &[]]),
+        };
+        own.into_iter().chain(inner.into_iter().flatten().flat_map(Self::expressions)).collect()
     }
 }
 

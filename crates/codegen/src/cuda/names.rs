@@ -22,20 +22,48 @@ pub(crate) fn identifier(text: &str) -> String {
     if name.starts_with(|c: char| c.is_ascii_alphabetic()) { name.into() } else { format!("v{name}") }
 }
 
-/// The names in use.
+/// The names of one kernel. That of a variable is free again once its block has ended.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Names(HashSet<String>);
+pub(crate) struct Names {
+    /// The variables of the open blocks, in the order of their declarations.
+    declared: Vec<String>,
+    /// Those and the parameters.
+    in_scope: HashSet<String>,
+    ever_used: HashSet<String>,
+}
 
 impl Names {
-    pub fn fresh(&mut self, hint: &str) -> String {
-        let stem = identifier(hint);
-        let mut candidates =
-            std::iter::once(stem.clone()).chain((2..).map(|number| format!("{stem}_{number}")));
-        let is_reserved = |name: &str| RESERVED.split_whitespace().any(|word| word == name);
-        candidates
-            .find(|name| !is_reserved(name) && self.0.insert(name.clone()))
-            .expect("the numbers never end")
+    pub fn variable(&mut self, hint: &str) -> String {
+        let name = self.take(first_free(hint, &self.in_scope));
+        self.declared.push_mut(name).clone()
     }
+
+    /// A parameter is in scope everywhere, also in the blocks that have ended.
+    pub fn parameter(&mut self, hint: &str) -> String {
+        self.take(first_free(hint, &self.ever_used))
+    }
+
+    fn take(&mut self, name: String) -> String {
+        self.in_scope.insert(name.clone());
+        self.ever_used.insert(name.clone());
+        name
+    }
+
+    /// What [`end_block`](Self::end_block) returns to.
+    pub fn begin_block(&self) -> usize {
+        self.declared.len()
+    }
+
+    pub fn end_block(&mut self, outer: usize) {
+        self.declared.drain(outer..).for_each(|name| _ = self.in_scope.remove(&name));
+    }
+}
+
+fn first_free(hint: &str, taken: &HashSet<String>) -> String {
+    let stem = identifier(hint);
+    let mut candidates = std::iter::once(stem.clone()).chain((2..).map(|number| format!("{stem}_{number}")));
+    let is_reserved = |name: &str| RESERVED.split_whitespace().any(|word| word == name);
+    candidates.find(|name| !taken.contains(name) && !is_reserved(name)).expect("the numbers never end")
 }
 
 #[cfg(test)]
@@ -58,6 +86,15 @@ mod tests {
         ];
         let expected =
             ["forget_gate", "forget_gate_2", "for_2", "syncthreads", "x", "v2nd", "v", "v_2", "threadidx"];
-        assert_eq!(texts.map(|text| names.fresh(text)), expected);
+        assert_eq!(texts.map(|text| names.variable(text)), expected);
+    }
+
+    #[test]
+    fn a_name_is_reused_only_where_nothing_else_can_have_it() {
+        let mut names = Names::default();
+        let outer = names.begin_block();
+        assert_eq!([names.variable("t"), names.variable("x")], ["t", "x"]);
+        names.end_block(outer);
+        assert_eq!([names.variable("t"), names.parameter("x"), names.variable("x_2")], ["t", "x_2", "x_2_2"]);
     }
 }

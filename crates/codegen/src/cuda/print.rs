@@ -1,68 +1,124 @@
 //! Kernels as CUDA C++.
 
-use std::fmt::{self, Display, Formatter};
-
 use wavefold_ir::join;
 
 use super::expr::{Expr, Operator};
 use super::kernel::{Blocks, Kernel, Statement};
+use super::prelude::Excerpt;
+use super::wrap;
 
-impl Display for Kernel {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let parameters = self.parameters.iter().map(|(_, ty, name)| format!("\n    {ty} {name}"));
-        let Blocks { threads, together, .. } = self.blocks;
-        writeln!(f, "// {}", self.about)?;
-        write!(f, "extern \"C\" __global__ void __launch_bounds__({threads}, {together}) ")?;
-        write!(f, "{}({}) ", self.name, join(parameters, ","))?;
-        block(f, &self.body, 0)?;
-        writeln!(f)
-    }
+const INDENT: usize = 2;
+
+pub(super) struct Printer<'p> {
+    /// Has the names of templates' parameters.
+    pub prelude: &'p Excerpt<'p>,
 }
 
-fn block(f: &mut Formatter<'_>, body: &[Statement], depth: usize) -> fmt::Result {
-    writeln!(f, "{{")?;
-    for (position, inner) in body.iter().enumerate() {
-        if position > 0 && matches!(inner, Statement::Comment(_)) {
-            writeln!(f)?;
-        }
-        write!(f, "{:1$}", "", 2 * depth + 2)?;
-        statement(f, inner, depth + 1)?;
-        writeln!(f)?;
+impl Printer<'_> {
+    pub fn kernel(&self, kernel: &Kernel) -> String {
+        let parameters = join(kernel.parameters.iter().map(|(_, ty, name)| format!("{ty} {name}")), ", ");
+        let Kernel { name, blocks: Blocks { threads, together, .. }, .. } = kernel;
+        [
+            wrap::comment(&kernel.about, 0),
+            wrap::comment(&kernel.ownership, 0),
+            format!("extern \"C\" __global__ void __launch_bounds__({threads}, {together})\n"),
+            wrap::code(&format!("{name}({parameters}) {{"), 0),
+            self.block(&kernel.body, INDENT),
+            "}\n".into(),
+        ]
+        .concat()
     }
-    write!(f, "{:1$}}}", "", 2 * depth)
-}
 
-fn statement(f: &mut Formatter<'_>, this: &Statement, depth: usize) -> fmt::Result {
-    match this {
-        Statement::Comment(text) => write!(f, "// {text}"),
-        Statement::Alias { name, ty } => write!(f, "using {name} = {ty};"),
-        Statement::Let { ty, name, value, is_mutable } => {
-            write!(f, "{}{ty} {name} = {value};", if *is_mutable { "" } else { "const " })
-        }
-        Statement::Assign(target, value) => write!(f, "{target} = {value};"),
-        Statement::Do(effect) => write!(f, "{effect};"),
-        Statement::Return => write!(f, "return;"),
-        Statement::If { condition, then, otherwise } => {
-            write!(f, "if ({condition}) ")?;
-            match (&then[..], &otherwise[..]) {
-                ([single @ (Statement::Return | Statement::Do(_))], []) => statement(f, single, depth),
-                (_, []) => block(f, then, depth),
-                (_, rest) => {
-                    block(f, then, depth)?;
-                    write!(f, " else ")?;
-                    if let [chained @ Statement::If { .. }] = rest {
-                        statement(f, chained, depth)
-                    } else {
-                        block(f, rest, depth)
+    fn block(&self, body: &[Statement], indent: usize) -> String {
+        let statements = body.iter().enumerate().map(|(position, statement)| {
+            let gap = if position > 0 && matches!(statement, Statement::Comment(_)) { "\n" } else { "" };
+            format!("{gap}{}", self.statement("", statement, indent))
+        });
+        statements.collect()
+    }
+
+    /// `before` starts its first line.
+    fn statement(&self, before: &str, statement: &Statement, indent: usize) -> String {
+        let line = |text: String| wrap::code(&format!("{before}{text}"), indent);
+        let (inside, close) = (|body| self.block(body, indent + INDENT), wrap::code("}", indent));
+        match statement {
+            Statement::Comment(text) => wrap::comment(text, indent),
+            Statement::Alias { name, ty } => line(format!("using {name} = {};", self.expr(ty))),
+            Statement::Let { ty, name, value, is_mutable } => {
+                let constness = if *is_mutable { "" } else { "const " };
+                line(format!("{constness}{} {name} = {};", self.expr(ty), self.expr(value)))
+            }
+            Statement::Assign(target, value) => {
+                line(format!("{} = {};", self.expr(target), self.expr(value)))
+            }
+            Statement::Do(effect) => line(format!("{};", self.expr(effect))),
+            Statement::Return => line("return;".into()),
+            Statement::If { condition, then, otherwise } => {
+                let test = format!("if ({}) ", self.expr(condition));
+                let rest = match (&then[..], &otherwise[..]) {
+                    ([single @ (Statement::Return | Statement::Do(_))], []) if before.is_empty() => {
+                        return self.statement(&test, single, indent);
                     }
-                }
+                    (_, []) => close,
+                    (_, [chained @ Statement::If { .. }]) => self.statement("} else ", chained, indent),
+                    (_, rest) => [wrap::code("} else {", indent), inside(rest), close].concat(),
+                };
+                [line(test + "{"), inside(then), rest].concat()
+            }
+            Statement::For { ty, name, range, body } => {
+                let ([from, to, by], ty) = (range.each_ref().map(|expr| self.expr(expr)), self.expr(ty));
+                let head = format!("for ({ty} {name} = {from}; {name} < {to}; {name} += {by}) {{");
+                [line("#pragma unroll 1".into()), line(head), inside(body), close].concat()
             }
         }
-        Statement::For { ty, name, range: [from, to, by], body } => {
-            write!(f, "#pragma unroll 1\n{:1$}", "", 2 * depth)?;
-            write!(f, "for ({ty} {name} = {from}; {name} < {to}; {name} += {by}) ")?;
-            block(f, body, depth)
+    }
+
+    fn expr(&self, expr: &Expr) -> String {
+        let list = |items: &[Expr]| join(items.iter().map(|item| self.expr(item)), ", ");
+        match expr {
+            Expr::Int(value) => value.to_string(),
+            Expr::Float(value) if value.is_finite() => format!("{value:?}f"),
+            Expr::Float(value) => format!("__uint_as_float({:#x})", value.to_bits()),
+            Expr::Name(name) => name.clone(),
+            Expr::Call(function, args) => format!("{}({})", self.expr(function), list(args)),
+            Expr::Template(template, args) => {
+                format!("{}<{}>", self.expr(template), self.labelled(template, args))
+            }
+            Expr::Member(object, member) => format!("{}.{member}", self.within(object, 0)),
+            Expr::Scoped(scope, member) => format!("{}::{member}", self.expr(scope)),
+            Expr::Index(array, index) => format!("{}[{}]", self.within(array, 0), self.expr(index)),
+            Expr::Binary(operator, a, b) => {
+                let (symbol, looseness) = operator.syntax();
+                format!("{} {symbol} {}", self.within(a, looseness), self.within(b, looseness - 1))
+            }
+            Expr::Select(condition, yes, no) => {
+                format!("{} ? {} : {}", self.within(condition, 6), self.within(yes, 6), self.expr(no))
+            }
+            Expr::List(items) => format!("{{{}}}", list(items)),
+            Expr::OfRow(result) => format!("[&](wf::Index row) {{ return {}; }}", self.expr(result)),
         }
+    }
+
+    /// The arguments of a template, each literal after the name of its parameter.
+    fn labelled(&self, template: &Expr, args: &[Expr]) -> String {
+        let labels = self.prelude.labels(template, args).unwrap_or_default();
+        let args = args.iter().enumerate().map(|(position, arg)| {
+            match arg.literal_type().and(labels.get(position)) {
+                Some(label) => format!("/*{label}=*/{}", self.expr(arg)),
+                None => self.expr(arg),
+            }
+        });
+        join(args, ", ")
+    }
+
+    /// The expression, in parentheses if it binds more loosely than `allowed`.
+    fn within(&self, expr: &Expr, allowed: u8) -> String {
+        let looseness = match expr {
+            Expr::Binary(operator, ..) => operator.syntax().1,
+            Expr::Select(..) => 7,
+            _ => 0,
+        };
+        if looseness > allowed { format!("({})", self.expr(expr)) } else { self.expr(expr) }
     }
 }
 
@@ -80,43 +136,6 @@ impl Operator {
             Self::Equal => ("==", 4),
             Self::And => ("&&", 5),
             Self::Or => ("||", 6),
-        }
-    }
-}
-
-impl Expr {
-    /// The expression, in parentheses if it binds more loosely than `allowed`.
-    fn within(&self, allowed: u8) -> String {
-        let looseness = match self {
-            Self::Binary(operator, ..) => operator.syntax().1,
-            Self::Select(..) => 7,
-            _ => 0,
-        };
-        if looseness > allowed { format!("({self})") } else { self.to_string() }
-    }
-}
-
-impl Display for Expr {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Int(value) => write!(f, "{value}"),
-            Self::Float(value) if value.is_finite() => write!(f, "{value:?}f"),
-            Self::Float(value) => write!(f, "__uint_as_float({:#x})", value.to_bits()),
-            Self::Name(name) => f.write_str(name),
-            Self::Call(function, args) => write!(f, "{function}({})", join(args, ", ")),
-            Self::Template(name, parameters) => write!(f, "{name}<{}>", join(parameters, ", ")),
-            Self::Member(object, member) => write!(f, "{}.{member}", object.within(0)),
-            Self::Scoped(scope, member) => write!(f, "{scope}::{member}"),
-            Self::Index(array, index) => write!(f, "{}[{index}]", array.within(0)),
-            Self::Binary(operator, a, b) => {
-                let (symbol, looseness) = operator.syntax();
-                write!(f, "{} {symbol} {}", a.within(looseness), b.within(looseness - 1))
-            }
-            Self::Select(condition, yes, no) => {
-                write!(f, "{} ? {} : {no}", condition.within(6), yes.within(6))
-            }
-            Self::List(items) => write!(f, "{{{}}}", join(items, ", ")),
-            Self::OfRow(result) => write!(f, "[&](wf::Index row) {{ return {result}; }}"),
         }
     }
 }

@@ -9,21 +9,26 @@ pub(crate) fn remove_unused_constants(body: &mut Vec<Statement>) {
     prune(body, &mut HashSet::new());
 }
 
-/// Walks backwards, so that `used` holds every name that a later statement mentions. Names are never reused.
+/// Walks backwards, so that `used` holds every name that a later statement mentions and none has declared.
 fn prune(body: &mut Vec<Statement>, used: &mut HashSet<String>) {
     body.reverse();
     body.retain_mut(|statement| {
         let mentioned = match statement {
             Statement::Let { name, is_mutable: false, .. } if !used.contains(name) => return false,
-            Statement::Let { value, .. } | Statement::Do(value) => vec![&*value],
+            Statement::Let { name, value, .. } => {
+                used.remove(name);
+                vec![&*value]
+            }
+            Statement::Do(value) => vec![&*value],
             Statement::Assign(target, value) => vec![&*target, value],
             Statement::If { condition, then, otherwise } => {
                 prune(then, used);
                 prune(otherwise, used);
                 vec![&*condition]
             }
-            Statement::For { range, body, .. } => {
+            Statement::For { name, range, body, .. } => {
                 prune(body, used);
+                used.remove(name);
                 range.iter().collect()
             }
             Statement::Comment(_) | Statement::Alias { .. } | Statement::Return => Vec::new(),

@@ -15,6 +15,7 @@ pub(crate) struct KernelBuilder<'d, 'a> {
     pub context: &'a Context,
     pub plan: &'d mut PlanBuilder<'a>,
     names: Names,
+    ownership: String,
     parameters: Vec<(Parameter, &'static str, String)>,
     body: Vec<Statement>,
 }
@@ -25,6 +26,7 @@ impl<'d, 'a> KernelBuilder<'d, 'a> {
             context: plan.context,
             plan,
             names: Names::default(),
+            ownership: String::new(),
             parameters: Vec::new(),
             body: Vec::new(),
         }
@@ -44,6 +46,7 @@ impl<'d, 'a> KernelBuilder<'d, 'a> {
             blocks,
             parameters: self.parameters,
             about,
+            ownership: self.ownership,
             body: self.body,
         })
     }
@@ -52,7 +55,7 @@ impl<'d, 'a> KernelBuilder<'d, 'a> {
         if let Some((.., name)) = self.parameters.iter().find(|(known, ..)| *known == parameter) {
             return Expr::Name(name.clone());
         }
-        let name = self.names.fresh(hint);
+        let name = self.names.parameter(hint);
         self.parameters.push((parameter, ty, name.clone()));
         Expr::Name(name)
     }
@@ -106,6 +109,11 @@ impl<'d, 'a> KernelBuilder<'d, 'a> {
         self.parameter(Parameter::Storage(storage), ty, &hint)
     }
 
+    /// Adds to the kernel's heading, which says what each block, warp and thread holds.
+    pub fn describe_ownership(&mut self, sentences: &str) {
+        self.ownership.extend([sentences, " "]);
+    }
+
     pub fn comment(&mut self, text: impl Into<String>) {
         self.body.push(Statement::Comment(text.into()));
     }
@@ -117,7 +125,7 @@ impl<'d, 'a> KernelBuilder<'d, 'a> {
     }
 
     fn declare(&mut self, ty: Expr, hint: &str, value: Expr, is_mutable: bool) -> Expr {
-        let name = self.names.fresh(hint);
+        let name = self.names.variable(hint);
         self.body.push(Statement::Let { ty, name: name.clone(), value, is_mutable });
         Expr::Name(name)
     }
@@ -152,8 +160,9 @@ impl<'d, 'a> KernelBuilder<'d, 'a> {
     }
 
     fn nested(&mut self, write: impl FnOnce(&mut Self)) -> Vec<Statement> {
-        let outer = std::mem::take(&mut self.body);
+        let (outer, names) = (std::mem::take(&mut self.body), self.names.begin_block());
         write(self);
+        self.names.end_block(names);
         std::mem::replace(&mut self.body, outer)
     }
 
@@ -170,6 +179,9 @@ impl<'d, 'a> KernelBuilder<'d, 'a> {
 
     /// Runs the first case whose condition holds. The last one's is taken for granted.
     pub fn cases(&mut self, conditions: Vec<Expr>, mut write: impl FnMut(&mut Self, usize)) {
+        if conditions.len() == 1 {
+            return write(self, 0);
+        }
         let bodies: Vec<_> =
             (0..conditions.len()).map(|case| self.nested(|code| write(code, case))).collect();
         let mut cases = conditions.into_iter().zip(bodies);
@@ -193,8 +205,11 @@ impl<'d, 'a> KernelBuilder<'d, 'a> {
 
     /// A loop over `[from, to, by]`.
     pub fn repeat(&mut self, ty: Expr, hint: &str, range: [Expr; 3], write: impl FnOnce(&mut Self, Expr)) {
-        let name = self.names.fresh(hint);
-        let body = self.nested(|code| write(code, Expr::Name(name.clone())));
+        let mut name = String::new();
+        let body = self.nested(|code| {
+            name = code.names.variable(hint);
+            write(code, Expr::Name(name.clone()));
+        });
         self.body.push(Statement::For { ty, name, range, body });
     }
 }

@@ -43,11 +43,6 @@ impl<'a> PlanBuilder<'a> {
     pub fn use_instruction(&mut self, instruction: Instruction) {
         self.emitted.prelude.instructions.insert(instruction);
     }
-
-    /// Has the prelude define barriers and bulk copies.
-    pub fn use_barriers(&mut self) {
-        self.emitted.prelude.is_asynchronous = true;
-    }
 }
 
 /// Launches, in the order in which they are queued.

@@ -12,7 +12,7 @@ use super::formula::Bindings;
 use super::protocol::Protocol;
 use super::scratch::Scratch;
 use super::stages::{self, PlannedStage, Work};
-use crate::cuda::{self, Kernel, KernelId, Prelude, identifier};
+use crate::cuda::{self, Kernel, KernelId, Prelude, Role, identifier};
 use crate::request::Request;
 use crate::storage::{ScratchId, Storage};
 
@@ -51,9 +51,19 @@ fn expanded(stages: &[PlannedStage], sizes: &Sizes) -> Vec<Command> {
 
 /// Launches.
 impl Plan {
-    /// One CUDA C++ file with every kernel. It needs no headers.
+    /// One CUDA C++ file with every kernel, those that do most of a call's work first. It includes only itself.
     pub fn cuda(&self) -> String {
-        cuda::source(&self.request, &self.prelude, self.kernels.values())
+        let work = stages::work(&self.run);
+        let stage_of = |id| work.iter().find(|work| work.kernels().contains(&id));
+        let mut kernels = Vec::from_iter(self.kernels.iter());
+        kernels.sort_by_cached_key(|&(id, kernel)| {
+            (stage_of(id).map_or(2, |work| u8::from(!work.is_recurrent)), kernel.role == Role::Gather)
+        });
+        cuda::source(
+            &self.request,
+            &self.prelude,
+            &Vec::from_iter(kernels.into_iter().map(|(_, kernel)| kernel)),
+        )
     }
 
     /// What computes and packs the weights, before the first call and again whenever they change.

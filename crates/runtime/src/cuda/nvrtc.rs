@@ -1,7 +1,6 @@
 //! Compiling CUDA C++ to machine code, which needs no GPU.
 
 use std::ffi::{CString, c_char, c_int};
-use std::ptr;
 
 use cudarc::nvrtc::sys::{self, nvrtcProgram};
 
@@ -35,7 +34,7 @@ pub struct Compiled {
     pub log: String,
 }
 
-/// Compiles C++17 without headers or fast-math. A real architecture, such as `sm_90a`, gives machine code.
+/// Compiles C++17 without fast-math, which may include no file but itself. A real architecture, such as `sm_90a`, gives machine code.
 /// A virtual one, such as `compute_80`, gives PTX, which the driver can assemble for any later GPU.
 pub fn compile(source: &str, arch: &str) -> Result<Compiled> {
     let is_virtual = arch.starts_with("compute_");
@@ -102,10 +101,10 @@ struct Program {
 impl Program {
     fn new(source: &str) -> Result<Self> {
         let (api, source) = (Api::get()?, c_string(source)?);
-        // SAFETY: both strings end in a NUL and are copied; there are no headers.
-        let raw = Raw::create(|out| unsafe {
-            api.nvrtcCreateProgram(out, source.as_ptr(), c"kernel.cu".as_ptr(), 0, ptr::null(), ptr::null())
-        })?;
+        // The source is also the one header, so that it can include itself.
+        let (text, name) = (source.as_ptr(), c"kernel.cu".as_ptr());
+        // SAFETY: both strings end in a NUL and are copied.
+        let raw = Raw::create(|out| unsafe { api.nvrtcCreateProgram(out, text, name, 1, &text, &name) })?;
         Ok(Self { api, raw: raw.get() })
     }
 

@@ -13,10 +13,10 @@ WF u32 kept(u32 x) { return __shfl_sync(~0u, x, lane()); }
 template <class T> WF T* kept(T* x) { return (T*)__shfl_sync(~0u, (Index)x, lane()); }
 WF float swapped(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 
-template <int N> struct Lanes {
-  float at[N];
+template <int PER_THREAD> struct Lanes {
+  float at[PER_THREAD];
   WF Lanes() {}
-  WF explicit Lanes(float x) { WF_UNROLLED(j, N) at[j] = x; }
+  WF explicit Lanes(float x) { WF_UNROLLED(j, PER_THREAD) at[j] = x; }
 };
 
 WF float power_of_two(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
@@ -90,38 +90,38 @@ template <class How, int APART, int N> WF Lanes<N> across_warp(Lanes<N> x) {
 
 // A thread's rows, in the tensor cores' order: pairs of neighbours, eight apart.
 // `at` maps a row to its address. Loads past an edge repeat the edge, and stores there are dropped.
-template <int N> struct Rows {
+template <int PER_THREAD> struct Rows {
   Index first, count;
   // Offsets from `first` that are stored lie below this.
   int stored;
   WF Rows(Index first, Index count, int stored) : first(first), count(count), stored(stored) {}
-  WF Rows(Index first, Index count) : Rows(first, count, least<Index>(count - first, 8 * N)) {}
+  WF Rows(Index first, Index count) : Rows(first, count, least<Index>(count - first, 8 * PER_THREAD)) {}
   static WF constexpr int offset(int j) { return j / 2 * 8 + j % 2; }
   WF Index clamped(int j) const { return least(first + offset(j), count - 1); }
 
-  template <int WIDTH, class At> WF Lanes<N> load(At at, int column) const {
-    Lanes<N> x;
-    WF_UNROLLED(j, N) x.at[j] = at(clamped(j))[least(column, WIDTH - 1)];
+  template <int WIDTH, class At> WF Lanes<PER_THREAD> load(At at, int column) const {
+    Lanes<PER_THREAD> x;
+    WF_UNROLLED(j, PER_THREAD) x.at[j] = at(clamped(j))[least(column, WIDTH - 1)];
     return x;
   }
 
-  template <class At, class Wanted> WF void store(At at, int column, bool in_row, Lanes<N> x, Wanted wanted) const {
-    WF_UNROLLED(j, N) {
+  template <class At, class Wanted> WF void store(At at, int column, bool in_row, Lanes<PER_THREAD> x, Wanted wanted) const {
+    WF_UNROLLED(j, PER_THREAD) {
       const Index row = first + offset(j);
       if (in_row && offset(j) < stored && wanted(row)) at(row)[column] = x.at[j];
     }
   }
-  template <class At> WF void store(At at, int column, bool in_row, Lanes<N> x) const {
+  template <class At> WF void store(At at, int column, bool in_row, Lanes<PER_THREAD> x) const {
     store(at, column, in_row, x, [](Index) { return true; });
   }
 
   // A product without tensor cores, by BLOCKS diagonal blocks of K by COLUMNS.
   template <int BLOCKS, int K, int COLUMNS, int STRIDE, class Left, class Right>
-  WF Lanes<N> dot(Left left, Right right, int column) const {
+  WF Lanes<PER_THREAD> dot(Left left, Right right, int column) const {
     column = least(column, BLOCKS * COLUMNS - 1);
     const Index first_k = column / COLUMNS * K;
-    Lanes<N> sum(0);
-    WF_UNROLLED(j, N) {
+    Lanes<PER_THREAD> sum(0);
+    WF_UNROLLED(j, PER_THREAD) {
       const float *x = left(clamped(j)) + first_k, *w = right(clamped(j)) + first_k * STRIDE + column % COLUMNS;
       for (Index k = 0; k < K; k++) sum.at[j] = fmaf(x[k], w[k * STRIDE], sum.at[j]);
     }

@@ -1,5 +1,12 @@
 // Every way in which one warp waits for another. All are bounded.
 
+// Only warps of the same cluster arrive at a barrier, and their own waits give up far sooner, so the trap is a last resort.
+#define WF_WAIT(test) \
+  asm volatile("{.reg .pred ended, late; .reg .u32 tries; mov.u32 tries, 0;\n" \
+               "again: mbarrier." test ".shared.b64 ended, [%0], %1;\n" \
+               "add.u32 tries, tries, 1; setp.eq.u32 late, tries, 0x40000000; @late trap; @!ended bra again;}" \
+               ::"r"(address), "r"(round % 2) : "memory")
+
 // Counts arrivals in shared memory, round after round.
 struct Barrier {
   u32 address;
@@ -13,13 +20,7 @@ struct Barrier {
   WF void expect_own_copies() const { asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address) : "memory"); }
   WF void retire() const { asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(address) : "memory"); }
 
-  // Round -1 counts as ended. Only warps of the same cluster arrive, and their own waits give up far sooner,
-  // so the trap is a last resort.
-#define WF_WAIT(test)                                                                                      \
-  asm volatile("{.reg .pred ended, late; .reg .u32 tries; mov.u32 tries, 0;\n"                             \
-               "again: mbarrier." test ".shared.b64 ended, [%0], %1;\n"                                    \
-               "add.u32 tries, tries, 1; setp.eq.u32 late, tries, 0x40000000; @late trap; @!ended bra again;}" \
-               ::"r"(address), "r"(round % 2) : "memory")
+  // Round -1 counts as ended.
   WF void wait(u32 round) const {
 #if __CUDA_ARCH__ >= 900
     WF_WAIT("try_wait.parity");

@@ -35,6 +35,16 @@ struct Writer<'w> {
 pub(super) fn write(plan: &mut PlanBuilder, fusion: &Fusion, shape: Shape) -> KernelId {
     let (nest, (places, shared_bytes)) = (&fusion.nest, fusion.places(shape));
     let mut code = KernelBuilder::new(plan);
+    code.describe_ownership(&format!(
+        "A block owns {} rows, and holds each step's matrices in shared memory. \
+         A warpgroup holds 64 of those rows in registers{}, each row within four lanes.",
+        shape.rows(),
+        if shape.bands > 1 {
+            format!(", with 1 in {} of the wide values' columns", shape.bands)
+        } else {
+            String::new()
+        }
+    ));
     let per_cell = wf("u32").call(exprs![code.integer("blocks per cell")]);
     code.alias("Element", wf(if code.context.request.precision == Precision::Bf16 { "Bf16" } else { "F16" }));
     let group = code.typed("int", "group", wf("warpgroup").call(Vec::new()));

@@ -162,20 +162,20 @@ template <int COUNT> WF void begin_relays() {
 // The panel of one step, in one of two places BYTES apart. Its product also fills the other for the next step, and asks
 // for the values of the step after that. No warp waits for the others until the same product of the next step,
 // so warpgroups drift apart, and the products of one overlap the other work of the rest.
-template <class Panel, int AT, int BYTES, int INDEX, int COUNT, class At> struct Relay : Panel {
+template <class Panel, int START, int BYTES, int INDEX, int COUNT, class At> struct Relay : Panel {
   u32 step, length;
   At later;
-  WF Relay(u32 step, u32 length, At later) : Panel(AT + step % 2 * BYTES), step(step), length(length), later(later) {}
+  WF Relay(u32 step, u32 length, At later) : Panel(START + step % 2 * BYTES), step(step), length(length), later(later) {}
   static WF Barrier barrier() { return {shared_address(shared) + 8 * INDEX}; }
 
   WF void before() const {
     barrier().wait(step + 1);
     asm volatile("cp.async.wait_group %0;" ::"n"(COUNT - 1) : "memory");
-    if (step + 1 < length) Panel(AT + (step + 1) % 2 * BYTES).receive(AT + 2 * BYTES);
+    if (step + 1 < length) Panel(START + (step + 1) % 2 * BYTES).receive(START + 2 * BYTES);
     fence_shared_tiles();
   }
   WF void during() const {
-    if (step + 2 < length) Panel::request(AT + 2 * BYTES, later);
+    if (step + 2 < length) Panel::request(START + 2 * BYTES, later);
     end_requests();
   }
   WF void after() const {
@@ -183,8 +183,8 @@ template <class Panel, int AT, int BYTES, int INDEX, int COUNT, class At> struct
     if (lane() == 0) barrier().arrive();
   }
 };
-template <class Panel, int AT, int BYTES, int INDEX, int COUNT, class At> WF auto relay(u32 step, u32 length, At later) {
-  return Relay<Panel, AT, BYTES, INDEX, COUNT, At>(step, length, later);
+template <class Panel, int START, int BYTES, int INDEX, int COUNT, class At> WF auto relay(u32 step, u32 length, At later) {
+  return Relay<Panel, START, BYTES, INDEX, COUNT, At>(step, length, later);
 }
 
 // The left side of a product, from registers or from a strip of a panel.

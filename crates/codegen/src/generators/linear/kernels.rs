@@ -216,7 +216,10 @@ impl<'a> Writer<'a> {
             .collect()
     }
 
-    fn finish(&self, code: KernelBuilder, purpose: &str, about: &str) -> KernelId {
+    fn finish(&self, mut code: KernelBuilder, purpose: &str, about: &str) -> KernelId {
+        code.describe_ownership(
+            "A thread owns one element of the state, for one chunk of time or, to link them, for all.",
+        );
         let about = format!("{about} {}.", join(self.summaries.iter().map(|summary| &summary.name), ", "));
         code.finish(purpose, about, Role::Elementwise, Blocks::of(THREADS))
     }

@@ -23,6 +23,7 @@ pub(super) fn write(
     let (group, target, memory) =
         (layout.group, &plan.context.request.target, Memory::new(plan, resident, layout));
     let mut code = KernelBuilder::new(plan);
+    code.describe_ownership(&ownership(layout));
     // The launches pass the integers in this order.
     let [tiles, first_tile, first_step, steps] =
         ["tiles", "first tile", "first step", "steps"].map(|hint| code.integer(hint));
@@ -67,6 +68,34 @@ pub(super) fn write(
         "Runs every step of its layers, with their weights on chip.".into(),
         Role::Fused,
         blocks,
+    )
+}
+
+fn ownership(layout: &Layout) -> String {
+    let Group { blocks, chunks, shares, rows, subtiles, span, .. } = layout.group;
+    let (owner, all_rows) = (
+        if blocks == 1 { "Each block".into() } else { format!("Each group of {blocks} blocks") },
+        rows * subtiles,
+    );
+    let exchange = match span {
+        Span::OneBlock => "Warps exchange values through shared memory.",
+        Span::Cluster => "A group is a cluster, whose blocks store into each other's shared memory.",
+        Span::ThroughL2 => "The blocks of a group exchange values through L2, which they poll.",
+        Span::Copied => {
+            "The blocks of a group exchange values through L2, from which all-gather warps copy them."
+        }
+    };
+    let warps = if shares == 1 {
+        "one compute warp".into()
+    } else {
+        format!("{shares} compute warps, which split each sum,")
+    };
+    format!(
+        "{owner} owns one layer and {all_rows} rows of the batch, and takes {rows} of them through a step in each iteration. \
+         A block owns {} units, with {warps} for every 8. A thread holds all the gates of one unit, in {} rows. \
+         Producer warps bring each iteration's input into the block's inbox. {exchange}",
+        8 * chunks,
+        layout.group.lanes()
     )
 }
 

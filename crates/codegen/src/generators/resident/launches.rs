@@ -13,7 +13,6 @@ use crate::emit::PlanBuilder;
 use crate::plan::Formula;
 
 pub(super) fn emit(plan: &mut PlanBuilder, recurrence: &Recurrence, layout: &Layout) {
-    plan.use_barriers();
     let conversions = conversions(plan, recurrence, layout);
     images::convert_ahead(plan, &Vec::from_iter(conversions.values().cloned()));
     let kernel = kernel::write(plan, recurrence, layout, &conversions);

@@ -48,6 +48,7 @@ pub(super) fn write(
 
     // `launch` passes the integers in this order.
     let mut code = KernelBuilder::new(plan);
+    code.describe_ownership(&ownership(tasks));
     code.run(wf("follow_previous_launch").call(Vec::new()));
     let step = clock.map(|clock| {
         let (given, is_repeated) = (code.integer("given step"), code.integer("is repeated"));
@@ -71,6 +72,15 @@ pub(super) fn write(
         Writer { cuts: cuts_of(task), operands, task, point, count }.write(code, part, per_cell);
     });
     code.finish("step", about, role, blocks)
+}
+
+fn ownership(tasks: &[Task]) -> String {
+    let mut sentences = Vec::from_iter(tasks.iter().map(|task| task.threads.ownership()));
+    sentences.sort();
+    sentences.dedup();
+    let launch =
+        if tasks[0].member.sweep.is_some() { "all cells of one hyperplane" } else { "all cells of a stage" };
+    format!("A launch covers {launch}, and each cell has blocks of its own. {}", sentences.join(" "))
 }
 
 /// The launch for one hyperplane. If it is repeated, the device adds its own count to `step`.

@@ -48,6 +48,25 @@ pub(super) enum Threads {
     BlockPerRows,
 }
 
+impl Threads {
+    /// Who computes what, for the kernel's heading.
+    pub fn ownership(self) -> String {
+        let tile = |rows, units| {
+            format!(
+                "A block owns {rows} rows and {units} units, and a thread all the gates of one unit in {} rows.",
+                rows / 4
+            )
+        };
+        match self {
+            Self::PerElement => "A thread computes one element.".into(),
+            Self::WarpPerRow(_) => "A warp reduces one row.".into(),
+            Self::Tiles(rows) => tile(rows, TILE_UNITS),
+            Self::Warpgroups(tiling) => tile(tiling.rows, tiling.units()),
+            Self::BlockPerRows => format!("A block pre-tiles {ROWS_PER_BLOCK} rows of an operand."),
+        }
+    }
+}
+
 /// As many columns of a value as the task is wide.
 #[derive(Clone, Debug)]
 pub(super) struct Output {

@@ -28,7 +28,9 @@ pub(super) fn sum(plan: &mut PlanBuilder, sums: &[Sum]) -> KernelId {
         ..blocks(plan.context)
     };
     let role = if multiplies { Role::Product } else { Role::Elementwise };
-    each_sum(plan, sums, |code, writer, block| writer.sum(code, block)).finish("sum", about, role, blocks)
+    let mut code = each_sum(plan, sums, |code, writer, block| writer.sum(code, block));
+    code.describe_ownership("A block owns one tile of one sum, and one slice of its terms.");
+    code.finish("sum", about, role, blocks)
 }
 
 pub(super) fn add_shares(plan: &mut PlanBuilder, sums: &[Sum]) -> KernelId {

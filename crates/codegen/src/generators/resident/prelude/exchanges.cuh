@@ -28,11 +28,11 @@ template <int BYTES, int SHARES> WF void copy_marked(u32 target, const char* sou
 }
 
 // Gives every block of the group a SLICE of bytes for each of its chunks. SLOTS rounds are alive at once, BYTES apart
-// from byte AT on. Blocks that exchange within themselves, as the heads of a block-diagonal product can, have no peers.
+// from byte START on. Blocks that exchange within themselves, as the heads of a block-diagonal product can, have no peers.
 //
 // A warp waits for round n - 1 before it sends round n, which frees the oldest slot. When rounds are copied, though,
 // each sub-tile has one slot here and two in L2, and waits for its own rounds only.
-template <class Block, int SLICE, int HEADER, int SLOTS, int AT, int BYTES, int FIRST_BARRIER, bool IS_MARKED = false> struct Exchange {
+template <class Block, int SLICE, int HEADER, int SLOTS, int START, int BYTES, int FIRST_BARRIER, bool IS_MARKED = false> struct Exchange {
   static constexpr int PEERS = Block::SPAN == ONE_BLOCK ? 1 : Block::BLOCKS, PAYLOAD = SLICE * PEERS * Block::CHUNKS;
   const Block& block;
   // The group's memory in L2 has flags before this address, and slots from it on.
@@ -49,10 +49,10 @@ template <class Block, int SLICE, int HEADER, int SLOTS, int AT, int BYTES, int 
   }
   WF u32 mark(u32 round) const { return (marks >> round % SLOTS ^ round / SLOTS) % 2 * MARK; }
   static WF int chunk(const Block& block) { return PEERS == 1 ? block.own_chunk() : block.chunk(); }
-  static WF u32 slot(u32 round) { return AT + round % SLOTS * BYTES; }
+  static WF u32 slot(u32 round) { return START + round % SLOTS * BYTES; }
   WF Barrier barrier(u32 round) const { return block.barrier(FIRST_BARRIER + round % SLOTS * (Block::SPAN == COPIED ? 2 : 1)); }
   WF Barrier landed(u32 round) const { return {barrier(round).address + 8}; }
-  WF char* in_l2(u32 round) const { return through_l2 + 2 * AT + (Block::SPAN == COPIED ? round % (2 * SLOTS) : round % SLOTS * 2) * BYTES; }
+  WF char* in_l2(u32 round) const { return through_l2 + 2 * START + (Block::SPAN == COPIED ? round % (2 * SLOTS) : round % SLOTS * 2) * BYTES; }
 
   WF void put(u32 round, int index, u32 word) const {
     if (!block.is_owner()) return;
@@ -116,8 +116,8 @@ template <class Block, int SLICE, int HEADER, int SLOTS, int AT, int BYTES, int 
 };
 
 // An exchange of the operand of a product. A carried one is read a step after it was sent.
-template <class Block, class Format, int WIDTH, bool IS_MARKED, int SLOTS, int AT, int BYTES, int FIRST_BARRIER, class Tile = Tile<Format, Block::ROWS>>
-struct Operand : Exchange<Block, Tile::SLICE, Tile::HEADER, SLOTS, AT, BYTES, FIRST_BARRIER, IS_MARKED> {
+template <class Block, class Format, int WIDTH, bool IS_MARKED, int SLOTS, int START, int BYTES, int FIRST_BARRIER, class Tile = Tile<Format, Block::ROWS>>
+struct Operand : Exchange<Block, Tile::SLICE, Tile::HEADER, SLOTS, START, BYTES, FIRST_BARRIER, IS_MARKED> {
   WF Operand(const Block& block, char* through_l2)
       : Operand::Exchange(block, through_l2, Operand::chunk(block) * Tile::SLICE + block.first_own_row() * 16 + 4 * kept(Tile::own_word())) {}
   WF void send(u32 tick, int unit, Lanes<Block::LANES> x) const {
@@ -142,9 +142,9 @@ struct Operand : Exchange<Block, Tile::SLICE, Tile::HEADER, SLOTS, AT, BYTES, FI
 
 // The same for an operand that is not carried, of which each thread has a column in every UNITS. A chunk sends its parts
 // side by side, and the weights are woven to match.
-template <class Block, class Format, int WIDTH, int UNITS, int SLOTS, int AT, int BYTES, int FIRST_BARRIER,
+template <class Block, class Format, int WIDTH, int UNITS, int SLOTS, int START, int BYTES, int FIRST_BARRIER,
           class Tile = Tile<Format, Block::ROWS>, int PARTS = (WIDTH + UNITS - 1) / UNITS>
-struct WideOperand : Exchange<Block, PARTS * Tile::SLICE, Tile::HEADER, SLOTS, AT, BYTES, FIRST_BARRIER> {
+struct WideOperand : Exchange<Block, PARTS * Tile::SLICE, Tile::HEADER, SLOTS, START, BYTES, FIRST_BARRIER> {
   WF WideOperand(const Block& block, char* through_l2)
       : WideOperand::Exchange(block, through_l2, block.chunk() * PARTS * Tile::SLICE + block.first_own_row() * 16 + 4 * kept(Tile::own_word())) {}
   WF void send(u32 tick, int unit, const Lanes<Block::LANES> (&parts)[PARTS]) const {
@@ -159,8 +159,8 @@ struct WideOperand : Exchange<Block, PARTS * Tile::SLICE, Tile::HEADER, SLOTS, A
 };
 
 // An exchange of each warp's part of a row reduction. A thread's rows are padded to a power of two, N.
-template <class Block, class How, int SLOTS, int AT, int BYTES, int FIRST_BARRIER, int N = Block::LANES == 6 ? 8 : Block::LANES>
-struct Reduction : Exchange<Block, 16 * N * Block::OWNERS, 0, SLOTS, AT, BYTES, FIRST_BARRIER> {
+template <class Block, class How, int SLOTS, int START, int BYTES, int FIRST_BARRIER, int N = Block::LANES == 6 ? 8 : Block::LANES>
+struct Reduction : Exchange<Block, 16 * N * Block::OWNERS, 0, SLOTS, START, BYTES, FIRST_BARRIER> {
   // Each owner's rows have a section of the payload.
   static constexpr int SECTION = Reduction::PAYLOAD / Block::OWNERS;
   static WF int section(const Block& block) { return block.share() % Block::OWNERS * SECTION; }

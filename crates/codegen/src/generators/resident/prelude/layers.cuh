@@ -43,12 +43,12 @@ template <class Block, int POSITIONS, int RING, int BYTES> struct Link {
   }
 };
 
-// A compute warp's share of one value that goes over a link, from byte AT of the inbox's slots on.
-template <class Block, class Format, int WIDTH, int AT, class Link> struct Outlet {
+// A compute warp's share of one value that goes over a link, from byte START of the inbox's slots on.
+template <class Block, class Format, int WIDTH, int START, class Link> struct Outlet {
   using Image = Tile<Format, Block::ROWS>;
   Link link;
   u32 is_open;
-  WF Outlet(const Block& block, Link into, bool is_wanted) : link(into.kept_from(2 * (AT + block.chunk() * Image::SLICE + block.first_own_row() * 16 + 4 * Image::own_word()))),
+  WF Outlet(const Block& block, Link into, bool is_wanted) : link(into.kept_from(2 * (START + block.chunk() * Image::SLICE + block.first_own_row() * 16 + 4 * Image::own_word()))),
         is_open(kept(is_wanted && block.is_owner() && block.chunk() * 8 < WIDTH)) {}
   WF void send(u32 tick, int unit, Lanes<Block::LANES> x) const {
     if (WIDTH < Block::BLOCKS * Block::CHUNKS * 8 && unit >= WIDTH) x = Lanes<Block::LANES>(0);
@@ -58,12 +58,12 @@ template <class Block, class Format, int WIDTH, int AT, class Link> struct Outle
 };
 
 // The same for a value that is only used elementwise, so that each block above needs just its own units: [block][row][unit].
-template <class Block, int AT, class Link> struct OwnOutlet {
+template <class Block, int START, class Link> struct OwnOutlet {
   static constexpr int UNITS = Block::CHUNKS * 8;
   Link link;
   u32 is_open;
   WF OwnOutlet(const Block& block, Link into, bool is_wanted)
-      : link(into.kept_from(2 * AT + 8 * ((block.rank * Block::ROWS + block.own_row) * UNITS + block.own_chunk() * 8 + lane() / 4))),
+      : link(into.kept_from(2 * START + 8 * ((block.rank * Block::ROWS + block.own_row) * UNITS + block.own_chunk() * 8 + lane() / 4))),
         is_open(kept(is_wanted && block.is_owner() && (Block::ROWS > 1 || lane() % 4 == 0))) {}
   WF void send(u32 tick, int, Lanes<Block::LANES> x) const {
     char* const first = link.slot(tick);
@@ -71,19 +71,19 @@ template <class Block, int AT, class Link> struct OwnOutlet {
   }
 };
 
-// The inputs of the next few ticks, in slots of BYTES from byte AT on. Teams of loaders take ticks in turn,
+// The inputs of the next few ticks, in slots of BYTES from byte START on. Teams of loaders take ticks in turn,
 // and the members of a team take jobs in turn.
-template <class Block, int AT, int BYTES> struct Inbox {
+template <class Block, int START, int BYTES> struct Inbox {
   // The bytes between rows of the block's own columns. The padding spreads a warp's reads over all banks.
   template <int SIZE> static constexpr int PITCH = Block::CHUNKS * 8 * SIZE + 16;
   const Block& block;
   u32 jobs = 0;
   WF Inbox(const Block& block) : block(block) {}
-  WF u32 slot(u32 tick) const { return block.memory + AT + tick % Block::INBOX * BYTES; }
+  WF u32 slot(u32 tick) const { return block.memory + START + tick % Block::INBOX * BYTES; }
   WF Barrier full(u32 tick) const { return block.barrier(tick % Block::INBOX); }
   WF Barrier empty(u32 tick) const { return block.barrier(Block::INBOX + tick % Block::INBOX); }
   template <class Format, int OFFSET> WF Tile<Format, Block::ROWS> tile(u32 tick, bool is_from_memory) const {
-    return block.template tile_at<Format>(AT + tick % Block::INBOX * BYTES + OFFSET, is_from_memory);
+    return block.template tile_at<Format>(START + tick % Block::INBOX * BYTES + OFFSET, is_from_memory);
   }
 
   // The thread's values of a column, from whole rows or from what `load_own` brought.

@@ -1,8 +1,8 @@
 // Weights on chip. Several warps can own the same units, each with a share of every sum.
 
-// A warp's weights: HELD fragments in registers, the others in shared memory from byte AT on.
+// A warp's weights: HELD fragments in registers, the others in shared memory from byte START on.
 // The two kinds alternate, so that loads are under way while the tensor cores work.
-template <class Block, class Packed, int HELD, int AT> struct Weights {
+template <class Block, class Packed, int HELD, int START> struct Weights {
   using Format = typename Packed::Format;
   using Operand = Tile<Format, Block::ROWS>;
   using Result = Gates<Packed::GATES, Operand::LANES>;
@@ -19,7 +19,7 @@ template <class Block, class Packed, int HELD, int AT> struct Weights {
   WF Weights(const Block& block, const uint4* packed, Index layer) {
     const Index warp = layer * (Block::BLOCKS * Block::CHUNKS) + block.chunk();
     const uint4* const fragments = Packed::of_warps(packed, warp) + block.share() * FRAGMENTS * Packed::WARPS * 32;
-    const u32 first = AT + block.warp / Packed::WARPS * (FRAGMENTS - HELD) * FRAGMENT_BYTES, own = threadIdx.x % (32 * Packed::WARPS);
+    const u32 first = START + block.warp / Packed::WARPS * (FRAGMENTS - HELD) * FRAGMENT_BYTES, own = threadIdx.x % (32 * Packed::WARPS);
     others = Packed::WARPS == 1 ? kept(block.memory + first + own * 16) : block.memory + first;
     first_plane = block.share() * STEPS * 4 * Operand::PLANE;
     WF_UNROLLED(i, FRAGMENTS) {
@@ -63,15 +63,15 @@ template <class Block, class Packed, int HELD, int AT> struct Weights {
   }
 };
 
-// Adds up the shares of some gates, through shared memory from byte AT on. Each owner gets the totals of its own rows.
-template <class Block, int AT, int GATES>
+// Adds up the shares of some gates, through shared memory from byte START on. Each owner gets the totals of its own rows.
+template <class Block, int START, int GATES>
 WF Gates<GATES, Block::LANES> pooled(const Block& block, Gates<GATES, Block::LANES * Block::OWNERS> parts) {
   constexpr int N = Block::LANES, PIECES = (GATES * N + 3) / 4, OTHERS = Block::SHARES - 1;
   const int share = block.share(), chunk = block.own_chunk();
   const auto meet = [&] { asm volatile("bar.sync %0, %1;" ::"r"(2 + chunk), "n"(32 * Block::SHARES) : "memory"); };
   // Chunks do not wait for each other, so they must keep to their own bytes in pools of every size.
   const auto piece = [&](int owner, int other, int index) -> float4& {
-    return shared_at<float4>(block.memory + AT + (((other * Block::OWNERS + owner) * PIECES + index) * Block::CHUNKS + chunk) * 512 + lane() * 16);
+    return shared_at<float4>(block.memory + START + (((other * Block::OWNERS + owner) * PIECES + index) * Block::CHUNKS + chunk) * 512 + lane() * 16);
   };
   float own[PIECES * 4] = {};
   // The owners may still be reading the last totals.
