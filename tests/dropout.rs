@@ -145,7 +145,7 @@ fn a_stack_with_dropout_is_as_resident_as_one_without() {
             let plan = plan.unwrap();
 
             assert!(plan.is_resident(), "{stack:?}\n{plan}");
-            plan.to_string().matches("resident:").count()
+            plan.work().into_iter().filter(|work| work.layout.is_resident).count()
         });
         assert!(plain > 0 && dropping == plain, "{stack:?}");
     }

@@ -24,6 +24,14 @@ fn bytes_per_cell(stack: &Stack, cells_per_step: usize, precision: Precision, st
     (bytes(3) - bytes(2)) / (8 * cells_per_step)
 }
 
+/// The size of the numbers of each buffer whose name starts like this.
+fn element_bytes(plan: &Plan, name: &str) -> Vec<usize> {
+    let named = plan.storage().into_iter().filter(|&storage| plan.name(storage).starts_with(name));
+    named
+        .filter_map(|it| if let Storage::Buffer(id) = it { Some(plan.element_bytes(id)) } else { None })
+        .collect()
+}
+
 #[test]
 fn a_stack_trains_in_two_wavefronts_and_a_launch_of_totals() {
     for kind in [Kind::Lstm, Kind::Gru, Kind::LayerNormLstm] {
@@ -56,8 +64,7 @@ fn gradients_of_gates_take_the_place_of_the_gates() {
 #[test]
 fn what_decides_a_branch_is_not_rounded() {
     let trial = Trial::of_kind(Kind::RnnRelu, [8, 64, 4, 2]).precision(Precision::F16).gradient();
-    let cuda = trial.plan(&hopper()).unwrap().cuda();
-    assert!(cuda.contains("float* gates_kept_buffer"), "{}", &cuda[cuda.rfind("namespace wf").unwrap()..]);
+    assert_eq!(element_bytes(&trial.plan(&hopper()).unwrap(), "gates_kept"), [4]);
 }
 
 #[test]
@@ -87,17 +94,27 @@ fn with_head(batch: usize, width: usize, loss: fn(Tensor) -> Tensor) -> Trial {
 
 #[test]
 fn what_the_backward_pass_divides_by_or_may_be_huge_is_not_rounded() {
-    let losses: [fn(Tensor) -> Tensor; 2] = [|x| (1.0 - x.sigmoid()).log() + x.sigmoid(), |x| x.exp()];
-    for loss in losses {
-        let cuda = with_head(8, 16, loss).plan(&hopper()).unwrap().cuda();
-        let mut narrow = cuda.lines().filter(|line| line.trim_start().starts_with("wf::F16* "));
-        assert_eq!(narrow.find(|line| ["sigmoid", "exp", "sub"].iter().any(|it| line.contains(it))), None);
-    }
+    const WIDTH: usize = 24;
+    // The bytes of each number that is saved for every row, step and column of the head.
+    let saved = |loss| {
+        let plan = with_head(8, WIDTH, loss).plan(&hopper()).unwrap();
+        let saved = plan.storage().into_iter().filter_map(|storage| {
+            let Storage::Buffer(id) = storage else { return None };
+            let is_of_head = plan.bytes(storage, &plan.sizes) == plan.element_bytes(id) * 8 * 64 * WIDTH;
+            is_of_head.then(|| plan.element_bytes(id))
+        });
+        saved.collect::<Vec<_>>()
+    };
+    // One buffer is the gradient of the head's product, which only products use. The other is what is recalled.
+    let widest = |loss| saved(loss).into_iter().max();
+    assert_eq!(widest(|x| x * x), Some(2));
+    assert_eq!(widest(|x| (1.0 - x.sigmoid()).log() + x.sigmoid()), Some(4));
+    assert_eq!(widest(|x| x.exp()), Some(4));
 }
 
 #[test]
 fn a_loss_over_the_batch_and_a_large_head_leave_the_stack_its_plan() {
     let plan = with_head(2048, 5000, |x| x * x).plan(&hopper()).unwrap();
-    assert!(plan.to_string().contains("batch = 2048, length = 64"), "{plan}");
+    assert_eq!(Vec::from_iter(plan.sizes.values().copied()), [2048, 64], "{plan}");
     assert_eq!(plan.protocols().iter().filter(|protocol| protocol.stages.len() == 2).count(), 2, "{plan}");
 }

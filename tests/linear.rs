@@ -8,7 +8,7 @@ use std::sync::Arc;
 use common::failures::{Outcome, check_all};
 use common::linear::{self, is_linear};
 use common::suites::{self, STEPPED, hopper};
-use common::trial::Trial;
+use common::trial::{ANY, Trial, Way};
 use levels::{Case, order};
 use wavefold::models::Kind;
 use wavefold::{Array, Arrays, List, Model, Strategy, Tensor, dims, internal};
@@ -47,8 +47,12 @@ fn other_cells_are_not() {
     });
     let library = Kind::ALL.iter().map(|&kind| Trial::of_kind(kind, [2, 8, 9, 2]));
     check_all(trials.into_iter().chain(library), |trial| {
-        let plan = trial.strategy(Strategy::Auto).plan(&hopper())?.to_string();
-        if plan.contains("chunks of time") { Err("it was taken for linear".into()) } else { Ok(()) }
+        let generators = trial.strategy(Strategy::Auto).recurrences(&hopper())?;
+        if let ["resident" | "stepped"] = generators[..] {
+            Ok(())
+        } else {
+            Err(format!("{generators:?}").into())
+        }
     });
 }
 
@@ -85,8 +89,7 @@ fn the_extremes_are_within_reach_of_a_plain_loop_in_f32() {
 fn another_strategy_can_be_forced() {
     let [min_gru, ..] = linear::models();
     check_all(STEPPED.map(|strategy| min_gru.strategy(strategy)), |trial| {
-        let plan = trial.plan(&hopper())?.to_string();
-        if plan.contains("on each hyperplane") { Ok(()) } else { Err("it is not stepped".into()) }
+        if trial.recurrences(&hopper())? == ["stepped"] { Ok(()) } else { Err("it is not stepped".into()) }
     });
 }
 
@@ -117,4 +120,11 @@ fn a_state_too_large_to_store_for_every_step_stays_in_its_wavefront() {
         is_linear(&trial.strategy(Strategy::Auto), &hopper()).unwrap()
     };
     assert_eq!([8, 4096].map(is_linear_at), [true, false]);
+}
+
+#[test]
+fn the_ranking_of_a_linear_scan_lists_what_runs() {
+    let trial = linear::state_space(300, false);
+    assert!(trial.run_so(&hopper(), Way { generator: Some("linear"), is_rewritten: true, ..ANY }).is_some());
+    assert!(trial.run_so(&hopper(), Way { generator: Some("stepped"), ..ANY }).is_none());
 }

@@ -2,21 +2,29 @@
 
 mod common;
 
-use std::collections::BTreeSet;
-
 use common::failures::{Outcome, check_all};
 use common::suites::{self, STEPPED, hopper};
-use common::trial::{Exchange, Trial};
+use common::trial::{ANY, Exchange, Trial};
 use common::wide;
-use regex::Regex;
+use rayon::prelude::*;
 use wavefold::models::{Direction, Kind, Stack};
 use wavefold::{
     Array, Arrays, IntTensor, List, Model, Precision, Scenario, Stage, Strategy, Tensor, dims, internal,
 };
-use wavefold_codegen::{Command, Target};
+use wavefold_codegen::{CellLayout, Command, Engine, Format, Layout, Plan, Role, Target};
 
 fn is_resident(trial: &Trial) -> Outcome {
     if trial.plan(&hopper())?.is_resident() { Ok(()) } else { Err("it is not resident".into()) }
+}
+
+/// How each stage of a call runs.
+fn layouts(trial: &Trial) -> Vec<Layout> {
+    trial.plan(&hopper()).unwrap().work().into_iter().map(|work| work.layout).collect()
+}
+
+/// What each cell of the resident kernels multiplies and exchanges.
+fn cells(trial: &Trial) -> Vec<CellLayout> {
+    trial.plan(&hopper()).unwrap().work().into_iter().flat_map(|work| work.cells.clone()).collect()
 }
 
 #[test]
@@ -32,12 +40,12 @@ fn ragged_reset_reversed_and_bidirectional_stacks_are_resident() {
 #[test]
 fn resets_and_lengths_add_no_exchange_and_keep_the_formats() {
     let notes = |stack: Stack| {
-        let plan = Trial::of_stack(&stack, 512, 9).plan(&hopper()).unwrap().to_string();
-        let notes = Regex::new("as [A-Za-z0-9]+,|exchanges .*").unwrap();
-        notes.find_iter(&plan).map(|note| note.as_str().to_owned()).collect::<Vec<_>>()
+        let [cell] = &cells(&Trial::of_stack(&stack, 512, 9))[..] else { panic!("the layers are alike") };
+        let formats = Vec::from_iter(cell.matmuls.iter().map(|matmul| matmul.format));
+        (formats, Vec::from_iter(cell.exchanged.iter().map(|value| value.name.clone())))
     };
     let plain = Stack::new(Kind::Lstm, 128, 2);
-    assert_eq!(notes(plain.clone()), ["as SplitF16,", "as SplitF16,", "exchanges h"]);
+    assert_eq!(notes(plain.clone()), (vec![Format::SplitF16; 2], vec!["h".into()]));
     assert_eq!(notes(plain.clone().resets()), notes(plain.clone()));
     assert_eq!(notes(plain.clone().ragged()), notes(plain));
 }
@@ -60,7 +68,8 @@ fn a_matrix_that_the_length_chooses_is_not_packed_ahead() {
     let trial =
         Trial::new("chosen", (model.unwrap(), Arrays::from([("xs", Array::from_fn([1, 4], |_| 1.0))])));
     assert!(common::both::run(&trial.model, &trial.inputs).is_ok());
-    assert!(!trial.plan(&hopper()).unwrap().to_string().contains("Packs"));
+    let plan = trial.plan(&hopper()).unwrap();
+    assert!(plan.preparation(&plan.sizes).is_empty(), "{plan}");
 }
 
 #[test]
@@ -96,9 +105,9 @@ fn a_stack_too_deep_for_the_gpu_takes_passes_and_chunks() {
 
 #[test]
 fn the_wide_trials_cover_every_way() {
-    let names: Vec<_> = wide::all(&hopper()).into_iter().map(|trial| trial.name).collect();
-    for words in wide::WAYS.map(|words| words.join(", ")) {
-        assert!(names.iter().any(|name| name.ends_with(&words)), "{words}");
+    let planned: Vec<_> = wide::all(&hopper()).par_iter().flat_map_iter(layouts).collect();
+    for way in wide::WAYS {
+        assert!(planned.iter().any(|layout| way.holds_for(layout)), "{way}");
     }
 }
 
@@ -106,7 +115,7 @@ fn the_wide_trials_cover_every_way() {
 fn a_large_stepped_stack_gathers_nothing_between_hyperplanes() {
     let launches = |length| {
         let trial = Trial::of_kind(Kind::Lstm, [256, 256, length, 3]).strategy(Strategy::Stepped);
-        assert!(trial.plan(&hopper()).unwrap().to_string().contains("by warpgroups"));
+        assert_eq!(layouts(&trial)[0].engine, Some(Engine::Warpgroup));
         trial.launches(&hopper()).unwrap()
     };
     // One launch converts the input and the initial state.
@@ -130,23 +139,24 @@ fn a_reduce_over_products_of_data_is_one_launch_that_stores_only_its_results() {
 
 #[test]
 fn a_state_within_one_crosses_l2_without_tags() {
-    let is_marked = |trial: &Trial| trial.plan(&hopper()).unwrap().cuda().contains("16, 104, true, ");
+    let is_marked = |trial: &Trial| cells(trial)[0].exchanged[0].is_marked;
     let trials = wide::marked(&hopper());
     assert_eq!(trials.iter().filter(|trial| is_marked(trial)).count(), 5);
     // A GRU's state mixes in its initial value, which can be anything.
     let unbounded = Trial::of_kind(Kind::Gru, [19, 104, 7, 1]).precision(Precision::F16);
-    assert!(!is_marked(&unbounded.run_so(&hopper(), &["through L2", "by single warps"]).unwrap()));
+    assert!(!is_marked(&unbounded.run_so(&hopper(), ANY.through(Exchange::L2).by(Engine::Warp)).unwrap()));
 }
 
 #[test]
 fn a_neighbour_that_cannot_be_fused_stays_outside() {
-    let plan = common::fused::computed_keys().plan(&hopper()).unwrap().to_string();
-    assert!(plan.contains("fused with the maps around it"), "{plan}");
+    let generators = Vec::from_iter(layouts(&common::fused::computed_keys()).iter().map(|it| it.generator));
+    assert!(matches!(generators[..], ["stepped", .., "fused"]), "{generators:?}");
 }
 
 #[test]
 fn a_product_that_is_repeated_along_rows_needs_no_image() {
-    assert!(!wide::repeated_product().plan(&hopper()).unwrap().to_string().contains("warpgroups"));
+    let [layout] = layouts(&wide::repeated_product())[..] else { panic!("it is one stage") };
+    assert_eq!((layout.engine, layout.has_pre_tiled_operands), (Some(Engine::Warp), false));
 }
 
 #[test]
@@ -164,9 +174,9 @@ fn one_step_of_a_wide_layer_does_not_load_its_weights_on_chip() {
     let is_resident = |length| {
         let trial = Trial::of_kind(Kind::Lstm, [512, 512, length, 1]).strategy(Strategy::Auto);
         let plan = trial.precision(Precision::F16).plan(&hopper()).unwrap();
-        plan.commands(&internal::bind(&trial.model, &trial.inputs).unwrap()).iter().any(|command| {
-            matches!(command, Command::Launch(launch) if plan.kernels[launch.kernel].name.contains("resident"))
-        })
+        let resident = plan.work().into_iter().find(|work| work.layout.is_resident).unwrap().kernels();
+        let commands = plan.commands(&internal::bind(&trial.model, &trial.inputs).unwrap());
+        commands.iter().any(|command| matches!(command, Command::Launch(it) if resident.contains(&it.kernel)))
     };
     assert_eq!([1, 40].map(is_resident), [false, true]);
 }
@@ -210,15 +220,20 @@ fn layer(cell: fn(Tensor, Tensor, &dyn Fn(Tensor) -> Tensor) -> Tensor, bias: f3
     Trial::new("layer", (model.unwrap(), Arrays::from([("input", Array::zeros([8, 5, 16]))])))
 }
 
+/// Why the last recurrence does not run in some way. The plan's report must say so too.
+#[track_caller]
+fn rejection(plan: &Plan, way: &str) -> String {
+    let work = plan.work().into_iter().rfind(|work| work.is_recurrent).unwrap();
+    let reason = &work.rejections.iter().find(|it| it.way == way).unwrap_or_else(|| panic!("{plan}")).reason;
+    assert!(plan.to_string().contains(&format!("not {way}, because {reason}")), "{plan}");
+    reason.clone()
+}
+
 #[track_caller]
 fn assert_falls_back(trial: &Trial, reason: &str) {
     let plan = trial.strategy(Strategy::Auto).plan(&hopper()).unwrap();
-    let text = plan.to_string();
     assert!(!plan.is_resident());
-    assert!(
-        text.lines().any(|line| line.contains("not resident, because") && line.contains(reason)),
-        "{text}"
-    );
+    assert!(rejection(&plan, "resident").contains(reason), "{plan}");
     let refusal = trial.plan(&hopper()).unwrap_err().to_string();
     assert!(refusal.contains(reason), "{refusal}");
 }
@@ -235,17 +250,27 @@ fn the_plan_says_why_it_is_not_resident() {
     assert_falls_back(&Trial::new("chain", (model.unwrap(), inputs)), "`transitions` is not a weight");
 }
 
+#[test]
+fn the_plan_says_why_it_is_not_fused() {
+    let attention = &common::fused::programs()[1];
+    let exact = attention.precision(Precision::F32).plan(&hopper()).unwrap();
+    assert!(rejection(&exact, "fused").contains("f16 or bf16"));
+}
+
 /// The formats of the operands when the products are on tensor cores.
-fn formats(trial: &Trial, precision: Precision) -> Vec<String> {
+fn formats(trial: &Trial, precision: Precision) -> Vec<Format> {
     let trial = trial.precision(precision).laid_out(&hopper(), Exchange::SharedMemory, true);
-    let (plan, format) =
-        (trial.plan(&hopper()).unwrap().to_string(), Regex::new(r"gates? as (\w+)").unwrap());
-    Vec::from_iter(format.captures_iter(&plan).map(|found| found[1].to_owned()).collect::<BTreeSet<_>>())
+    let mut formats =
+        Vec::from_iter(cells(&trial).into_iter().flat_map(|cell| cell.matmuls).map(|it| it.format));
+    formats.sort_by_key(|&format| format as usize);
+    formats.dedup();
+    formats
 }
 
 #[track_caller]
 fn assert_operands_are_f16(trial: &Trial, expected: bool) {
-    let [single, tf32] = if expected { ["SplitF16", "ScaledF16"] } else { ["SplitTf32", "PlainTf32"] };
+    let [single, tf32] =
+        if expected { [Format::SplitF16, Format::ScaledF16] } else { [Format::SplitTf32, Format::PlainTf32] };
     assert_eq!(formats(trial, Precision::F32), [single], "{trial}");
     assert_eq!(formats(trial, Precision::Tf32), [tf32], "{trial}");
 }
@@ -277,7 +302,7 @@ fn operands_that_may_be_huge_or_tiny_are_not_held_in_f16() {
 
     // A GRU keeps part of its initial state, which can be anything. Its input has a scale per row.
     let gru = Trial::of_kind(Kind::Gru, [8, 16, 5, 1]);
-    assert_eq!(formats(&gru, Precision::F32), ["SplitF16", "SplitTf32"]);
+    assert_eq!(formats(&gru, Precision::F32), [Format::SplitF16, Format::SplitTf32]);
 }
 
 #[test]
@@ -300,17 +325,17 @@ fn a_state_held_beyond_its_row_is_not_f16_in_the_layer_above() {
     });
     let inputs = [("xs", vec![1024, 3, 16]), ("lengths", vec![1024]), ("h_0", vec![1024, 16])];
     let inputs = inputs.map(|(name, shape)| (name, Array::zeros(shape))).into();
-    let plan = Trial::new("held", (model.unwrap(), inputs)).plan(&hopper()).unwrap().to_string();
-    let (_, above) = plan.split_once("layers 1 to 1:").expect(&plan);
-    let input = above.lines().find(|line| line.contains("the input")).unwrap();
-    assert!(!input.contains("F16"), "{plan}");
+    let cells = cells(&Trial::new("held", (model.unwrap(), inputs)));
+    let above = cells.iter().find(|cell| cell.layers == (1..2)).unwrap();
+    let input = above.matmuls.iter().find(|matmul| matmul.is_input).unwrap();
+    assert!(matches!(input.format, Format::SplitTf32 | Format::Fma), "{input:?}");
 }
 
 #[test]
 fn the_half_precisions_need_no_bounds() {
     let relu = Trial::of_kind(Kind::RnnRelu, [8, 16, 5, 2]);
-    assert_eq!(formats(&relu, Precision::F16), ["PlainF16"]);
-    assert_eq!(formats(&relu, Precision::Bf16), ["PlainBf16"]);
+    assert_eq!(formats(&relu, Precision::F16), [Format::PlainF16]);
+    assert_eq!(formats(&relu, Precision::Bf16), [Format::PlainBf16]);
 }
 
 #[test]
@@ -342,8 +367,8 @@ fn awkward_names_never_become_code() {
 #[test]
 fn ragged_stacks_skip_the_steps_that_a_tile_has_finished() {
     check_all(suites::ragged_tiles(&hopper()), |trial| {
-        let plan = trial.plan(&hopper())?.to_string();
-        if plan.contains("skips the steps") { Ok(()) } else { Err(plan.into()) }
+        let layouts = layouts(trial);
+        if layouts.iter().any(|it| it.skips_idle_steps) { Ok(()) } else { Err(format!("{layouts:?}").into()) }
     });
 }
 
@@ -352,16 +377,45 @@ fn a_decoder_looks_its_symbols_up_inside_one_launch() {
     let trial = Trial::new("decoder", common::gallery::decoder::example().unwrap());
     assert_eq!(trial.launches(&hopper()).unwrap(), 1);
     // The embeddings are multiplied ahead, which leaves the state's product and the scores'.
-    assert_eq!(trial.plan(&hopper()).unwrap().to_string().matches(" gates as ").count(), 2);
+    assert_eq!(cells(&trial).iter().map(|cell| cell.matmuls.len()).sum::<usize>(), 2);
 }
 
 #[test]
 fn a_wide_input_is_multiplied_before_a_resident_recurrence() {
     check_all(suites::wide_inputs(), |trial| {
-        let plan = trial.plan(&hopper())?.to_string();
-        let (_, call) = plan.split_once("each call:").ok_or("no call")?;
-        let (before, _) = call.split_once("resident:").ok_or("not resident")?;
+        let plan = trial.plan(&hopper())?;
+        let first = plan.work().iter().position(|work| work.layout.is_resident).ok_or("not resident")?;
+        let mut before = plan.work().into_iter().take(first).flat_map(|work| work.kernels());
+        let multiplies =
+            before.any(|kernel| matches!(plan.kernels[kernel].role, Role::Product | Role::Fused));
         trial.compare(&trial.model.load(&wavefold::Device::cpu(), &trial.options())?.run(&trial.inputs)?)?;
-        if before.contains("Multiplies") { Ok(()) } else { Err(plan.into()) }
+        if multiplies { Ok(()) } else { Err(plan.to_string().into()) }
     });
+}
+
+#[test]
+fn layers_run_one_at_a_time_only_if_that_repays_its_memory() {
+    let trial = Trial::of_kind(Kind::Lstm, [16, 768, 2, 1]).strategy(Strategy::Auto);
+    let is_rewritten = |trial: &Trial| layouts(trial).iter().any(|layout| layout.is_rewritten);
+    assert!(is_rewritten(&trial));
+    // The same gain is too small beside what is saved for a backward pass. In f16 there is next to none.
+    assert!(!is_rewritten(&trial.gradient()));
+    assert!(!is_rewritten(&trial.precision(Precision::F16)));
+}
+
+#[test]
+fn a_later_stage_reads_an_output_rather_than_a_copy_of_it() {
+    let model = Model::trace(|io| {
+        let xs: List<Tensor> = io.input("xs", dims!["length", 8]);
+        let w: Tensor = io.weight("w", &Array::from_fn([8, 8], |at| (at as f32).sin()));
+        let ys = xs.scan(Tensor::zeros([8]), |h, x| ((h.matmul(w) + x).tanh(), h + x)).1;
+        io.output("ys", ys);
+        io.output("z", ys.map(|y| y * ys.last()));
+    });
+    let trial = Trial::new("read back", (model.unwrap(), Arrays::from([("xs", Array::zeros([3, 8]))])));
+    let plan = trial.plan(&hopper()).unwrap();
+    let sizes = internal::bind(&trial.model, &trial.inputs).unwrap();
+    let grows = |&storage: &_| plan.bytes(storage, &plan.sizes) > plan.bytes(storage, &sizes);
+    let names = Vec::from_iter(plan.storage().into_iter().filter(grows).map(|storage| plan.name(storage)));
+    assert_eq!(names, ["xs", "ys", "z"], "{plan}");
 }

@@ -9,13 +9,14 @@ use std::sync::Mutex;
 
 use common::failures::{Outcome, check_all};
 use common::suites::{self, hopper};
-use common::trial::{Exchange, Trial};
+use common::trial::{ANY, Exchange, Trial};
 use common::{backward, wide};
 use interleave::Kind::{DeadBarrier, Deadlock, OverwriteBeforeRead, ReadBeforeWrite};
 use interleave::{Guard, Launch};
-use wavefold::Strategy;
-use wavefold::models::Kind;
+use wavefold::models::{Kind, Stack};
+use wavefold::{Precision, Strategy};
 use wavefold_codegen::protocol::{Action, LoaderAction, Protocol, Stage};
+use wavefold_codegen::{Engine, Plan, Span, Target};
 
 fn protocols(trial: &Trial) -> Outcome<Vec<Protocol>> {
     let protocols = trial.plan(&hopper())?.protocols();
@@ -61,7 +62,7 @@ fn batches_of_several_subtiles_are_safe() {
     let trials = trials.flat_map(|(cell, exchange)| {
         let trial = Trial::of_kind(cell, [32, exchange.hidden_size(), 1, 3]);
         let counts = [2, if exchange == Exchange::BulkCopies { 4 } else { 3 }];
-        counts.map(|count| trial.laid_out_so(&hopper(), exchange, &format!("is {count} sub-tiles")))
+        counts.map(|count| trial.laid_out_so(&hopper(), exchange, ANY.subtiles(count)))
     });
     check_all(trials, |trial| check_in_passes_too(&shrunk(protocols(trial)?.remove(0))));
 }
@@ -90,7 +91,7 @@ impl Case {
         let cases = EXCHANGES.map(|exchange| {
             // A single row leaves no choice of sub-tiles.
             let trial = Trial::of_kind(cell, [1, exchange.hidden_size(), 1, 3]);
-            let trial = trial.laid_out_so(&hopper(), exchange, "by single warps in 1 shares");
+            let trial = trial.laid_out_so(&hopper(), exchange, ANY.by(Engine::Warp).split_k(1));
             let protocol = shrunk(protocols(&trial).unwrap().remove(0));
             [(1, 4), (2, 2), (protocol.loaders, 3)].map(|(team, inbox)| {
                 // A warp that is alone in its block has nobody to race with.
@@ -262,7 +263,7 @@ fn a_removed_meeting_of_shares_is_caught() {
     // A GRU pools twice in a tick, with no exchange between.
     let trial = Trial::of_kind(Kind::Gru, [16, 100, 1, 1]);
     let cases = [Exchange::Cluster, Exchange::L2, Exchange::BulkCopies].map(|exchange| {
-        let protocol = protocols(&trial.laid_out_so(&hopper(), exchange, "in 2 shares")).unwrap().remove(0);
+        let protocol = protocols(&trial.laid_out_so(&hopper(), exchange, ANY.split_k(2))).unwrap().remove(0);
         Case { exchange, launch: Launch::new(shrunk(protocol)) }
     });
     assert_caught_in(cases.to_vec(), &[OverwriteBeforeRead], omit(Guard::MeetBeforePool));
@@ -273,4 +274,53 @@ fn a_removed_meeting_of_shares_is_caught() {
 fn a_broken_hand_over_between_passes_is_caught() {
     assert_caught_in(short_passes(2, RUNAWAY), &[OverwriteBeforeRead], omit(Guard::AwaitBuffer));
     assert_caught_in(short_passes(2, RUNAWAY), &[Deadlock], omit(Guard::ReportEarlierPasses));
+}
+
+/// Whether some block of a launch waits for one outside its cluster, which the GPU need not have started.
+fn waits_beyond_cluster(protocol: &Protocol) -> bool {
+    let Protocol { blocks, span, groups, stages, .. } = protocol;
+    let is_fed = stages.iter().any(|stage| stage.is_fed);
+    let for_own_group = match span {
+        Span::Cluster => false,
+        Span::ThroughL2 | Span::Copied => true,
+        // Such blocks exchange nothing, but a later pass reads what all of them handed over.
+        Span::OneBlock => *blocks > 1 && is_fed,
+    };
+    for_own_group || is_fed && *groups > 1
+}
+
+fn is_cooperative_if_it_must_be(plan: &Plan) -> Outcome {
+    for work in plan.work() {
+        let is_cooperative = work.kernels().into_iter().any(|kernel| plan.kernels[kernel].blocks.cooperative);
+        if work.protocol.as_ref().is_some_and(waits_beyond_cluster) && !is_cooperative {
+            return Err(format!("this is not launched cooperatively: {:?}", work.layout).into());
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn blocks_that_wait_beyond_their_cluster_are_launched_cooperatively() {
+    let target = hopper();
+    let trials =
+        [suites::deep_stacks(&target), suites::every_way(&target), wide::separate_heads(&target)].concat();
+    let trials = trials.into_iter().chain(suites::library_cells()).chain(suites::stacks_with_options());
+    check_all(trials.chain(backward::library_cells()), |trial| {
+        is_cooperative_if_it_must_be(&trial.plan(&target)?)
+    });
+}
+
+#[test]
+fn so_are_blocks_that_hold_whole_heads_and_take_several_passes() {
+    // There is room for one layer's three heads, so no other layer is there to be waited for.
+    let small = Target { sm_count: 4, resident_clusters: Vec::new(), ..hopper() };
+    let trial = Trial::of_stack(&Stack::new(Kind::Slstm, 192, 5).heads(3), 8, 4).precision(Precision::F16);
+    let plan = trial.laid_out_so(&small, Exchange::SharedMemory, ANY).plan(&small).unwrap();
+    let [protocol] = &plan.protocols()[..] else { panic!("{plan}") };
+    assert_eq!((protocol.blocks, protocol.groups, protocol.stages.len()), (3, 1, 5), "{plan}");
+    assert!(waits_beyond_cluster(protocol));
+    is_cooperative_if_it_must_be(&plan).unwrap();
+
+    let every_rank = (0..60).map(|rank| Trial { rank, ..trial.clone() });
+    check_all(every_rank, |trial| is_cooperative_if_it_must_be(&trial.plan(&small)?));
 }

@@ -2,12 +2,12 @@
 
 use wavefold::models::{Direction, Kind, Stack};
 use wavefold::{Array, Arrays, IntTensor, List, Model, Precision, Strategy, Tensor, dims};
-use wavefold_codegen::Target;
+use wavefold_codegen::{Engine, Target};
 
 use super::gallery::noise;
 use super::random::random_linear;
 use super::suites::{self, rotate};
-use super::trial::{Exchange, Trial};
+use super::trial::{ANY, Exchange, Trial};
 
 /// Every library cell in every precision, resident both ways. Some sizes are no whole chunks, or no whole 16 bytes.
 pub fn library_cells() -> impl Iterator<Item = Trial> {
@@ -24,25 +24,25 @@ pub fn library_cells() -> impl Iterator<Item = Trial> {
 /// Backward passes under each kind of exchange and each way to multiply.
 pub fn layouts(target: &Target) -> Vec<Trial> {
     let ways = [
-        (Exchange::SharedMemory, "by FMA"),
-        (Exchange::SharedMemory, "is 2 sub-tiles"),
-        (Exchange::Cluster, "by single warps in 1 shares"),
-        (Exchange::Cluster, "by single warps in 2 shares"),
-        (Exchange::Cluster, "by warpgroups"),
-        (Exchange::Cluster, "of 1 rows"),
-        (Exchange::L2, "by single warps in 4 shares"),
-        (Exchange::L2, "is 2 sub-tiles"),
-        (Exchange::BulkCopies, "is 1 sub-tiles"),
-        (Exchange::BulkCopies, "by warpgroups"),
-        (Exchange::BulkCopies, "is 2 sub-tiles"),
+        (Exchange::SharedMemory, ANY.by(Engine::Fma)),
+        (Exchange::SharedMemory, ANY.subtiles(2)),
+        (Exchange::Cluster, ANY.by(Engine::Warp).split_k(1)),
+        (Exchange::Cluster, ANY.by(Engine::Warp).split_k(2)),
+        (Exchange::Cluster, ANY.by(Engine::Warpgroup)),
+        (Exchange::Cluster, ANY.rows(1)),
+        (Exchange::L2, ANY.by(Engine::Warp).split_k(4)),
+        (Exchange::L2, ANY.subtiles(2)),
+        (Exchange::BulkCopies, ANY.subtiles(1)),
+        (Exchange::BulkCopies, ANY.by(Engine::Warpgroup)),
+        (Exchange::BulkCopies, ANY.subtiles(2)),
     ];
     let trials = (0..3 * ways.len()).map(|turn| {
-        let ((exchange, words), kind) =
+        let ((exchange, way), kind) =
             (rotate(&ways, turn), rotate(&[Kind::Lstm, Kind::Gru, Kind::LayerNormLstm], turn));
         let hidden = if exchange == Exchange::SharedMemory { 24 } else { rotate(&[104, 100], turn / 2) };
         let trial = Trial::of_kind(kind, [35, hidden, 6, 3])
             .precision(rotate(&[Precision::F16, Precision::Bf16], turn));
-        trial.gradient().laid_out_so(target, exchange, words)
+        trial.gradient().laid_out_so(target, exchange, way)
     });
     trials.collect()
 }

@@ -18,10 +18,8 @@ fn auto(name: impl Into<String>, case: (Model, Arrays)) -> Trial {
 
 /// Whether the plan has a linear scan, and no recurrence that runs in another way.
 pub fn is_linear(trial: &Trial, target: &Target) -> Outcome<bool> {
-    let plan = trial.plan(target)?.to_string();
-    Ok(plan.contains("parallel over chunks of time")
-        && !plan.contains("resident")
-        && !plan.contains("stepped"))
+    let generators = trial.recurrences(target)?;
+    Ok(!generators.is_empty() && generators.iter().all(|&generator| generator == "linear"))
 }
 
 /// Random cells at odd sizes, with lengths on both sides of those at which the chunks change.

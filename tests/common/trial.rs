@@ -1,10 +1,13 @@
 //! A model, the inputs of one call, and a way to compile it.
 
 use std::fmt;
+use std::sync::Arc;
 
 use wavefold::models::{Kind, Stack};
 use wavefold::{Arrays, Model, Options, Precision, Strategy, internal};
-use wavefold_codegen::{Command, Plan, Target};
+use wavefold_codegen::{Command, Engine, Layout, Plan, Ranges, Ranked, Span, Target, rankings};
+use wavefold_ir::nests::lower;
+use wavefold_ir::schedule::schedule;
 use wavefold_ir::{ensure, join};
 
 use super::failures::Outcome;
@@ -40,6 +43,119 @@ impl Exchange {
     }
 }
 
+/// Some facts that a layout must have. Those that are `None` or false are left open.
+#[derive(Clone, Copy)]
+pub struct Way {
+    pub generator: Option<&'static str>,
+    pub exchange: Option<Span>,
+    pub engine: Option<Engine>,
+    pub tile_rows: Option<usize>,
+    pub subtiles: Option<usize>,
+    pub block_units: Option<usize>,
+    pub split_k: Option<usize>,
+    pub has_pre_tiled_operands: bool,
+    pub is_rewritten: bool,
+}
+
+pub const ANY: Way = Way {
+    generator: None,
+    exchange: None,
+    engine: None,
+    tile_rows: None,
+    subtiles: None,
+    block_units: None,
+    split_k: None,
+    has_pre_tiled_operands: false,
+    is_rewritten: false,
+};
+
+impl Way {
+    pub const fn through(self, exchange: Exchange) -> Self {
+        let span = match exchange {
+            Exchange::SharedMemory => Span::OneBlock,
+            Exchange::Cluster => Span::Cluster,
+            Exchange::L2 => Span::ThroughL2,
+            Exchange::BulkCopies => Span::Copied,
+        };
+        Self { exchange: Some(span), ..self }
+    }
+
+    pub const fn by(self, engine: Engine) -> Self {
+        Self { engine: Some(engine), ..self }
+    }
+
+    pub const fn rows(self, rows: usize) -> Self {
+        Self { tile_rows: Some(rows), ..self }
+    }
+
+    pub const fn subtiles(self, count: usize) -> Self {
+        Self { subtiles: Some(count), ..self }
+    }
+
+    pub const fn split_k(self, parts: usize) -> Self {
+        Self { split_k: Some(parts), ..self }
+    }
+
+    pub fn holds_for(&self, layout: &Layout) -> bool {
+        fn agrees<T: PartialEq>(wanted: Option<T>, found: Option<T>) -> bool {
+            wanted.is_none() || wanted == found
+        }
+        agrees(self.generator, Some(layout.generator))
+            && agrees(self.exchange, layout.exchange)
+            && agrees(self.engine, layout.engine)
+            && agrees(self.tile_rows, layout.tile_rows)
+            && agrees(self.subtiles, layout.subtiles)
+            && agrees(self.block_units, layout.block_units)
+            && agrees(self.split_k, layout.split_k)
+            && (layout.has_pre_tiled_operands || !self.has_pre_tiled_operands)
+            && (layout.is_rewritten || !self.is_rewritten)
+    }
+}
+
+impl fmt::Display for Way {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let facts = [
+            self.generator.map(str::to_owned),
+            self.exchange.map(|span| format!("{span:?}")),
+            self.engine.map(|engine| format!("by {engine:?}")),
+            self.tile_rows.map(|count| format!("{count} rows")),
+            self.subtiles.map(|count| format!("{count} sub-tiles")),
+            self.block_units.map(|count| format!("{count} units")),
+            self.split_k.map(|count| format!("split in {count}")),
+            self.has_pre_tiled_operands.then(|| "pre-tiled".into()),
+            self.is_rewritten.then(|| "rewritten".into()),
+        ];
+        f.write_str(&join(facts.into_iter().flatten(), ", "))
+    }
+}
+
+/// What [`Trial::run_so`] chooses a rank by.
+pub trait Picks {
+    fn picks(&self, ranked: &Ranked) -> bool;
+    fn name(&self) -> String;
+}
+
+impl Picks for Way {
+    fn picks(&self, ranked: &Ranked) -> bool {
+        self.holds_for(&ranked.layout())
+    }
+
+    fn name(&self) -> String {
+        self.to_string()
+    }
+}
+
+/// Words of the description. Prefer a [`Way`], which survives a change of wording.
+impl Picks for &[&str; 1] {
+    fn picks(&self, ranked: &Ranked) -> bool {
+        ranked.to_string().contains(self[0])
+    }
+
+    fn name(&self) -> String {
+        self[0].into()
+    }
+}
+
 impl Trial {
     /// Resident, in f32.
     pub fn new(name: impl Into<String>, (model, inputs): (Model, Arrays)) -> Self {
@@ -67,29 +183,35 @@ impl Trial {
 
     /// With the best layout of this kind, whatever the cost model thinks of it.
     pub fn laid_out(&self, target: &Target, exchange: Exchange, tensor_cores: bool) -> Self {
-        self.laid_out_so(target, exchange, if tensor_cores { "by single warps" } else { "by FMA" })
+        self.laid_out_so(target, exchange, ANY.by(if tensor_cores { Engine::Warp } else { Engine::Fma }))
     }
 
-    /// With the best layout that has this exchange, and these words in its description.
-    pub fn laid_out_so(&self, target: &Target, exchange: Exchange, words: &str) -> Self {
-        let means = match exchange {
-            Exchange::SharedMemory => "through shared memory",
-            Exchange::Cluster => "through a cluster",
-            Exchange::L2 => "through L2",
-            Exchange::BulkCopies => "through bulk copies",
-        };
-        let trial = Self { clusters: exchange != Exchange::L2, ..self.clone() };
-        trial
-            .run_so(target, &[means, words])
-            .unwrap_or_else(|| panic!("no layout runs {self} {means} {words}"))
+    /// With the best layout that has this exchange, and the facts of a way.
+    pub fn laid_out_so(&self, target: &Target, exchange: Exchange, way: Way) -> Self {
+        let (trial, way) =
+            (Self { clusters: exchange != Exchange::L2, ..self.clone() }, way.through(exchange));
+        trial.run_so(target, way).unwrap_or_else(|| panic!("no layout runs {self} {way}"))
     }
 
-    /// In the best way that has all these words in its description, if there is one.
-    pub fn run_so(&self, target: &Target, words: &[&str]) -> Option<Self> {
-        let ways =
-            internal::alternatives(&self.model, &self.options(), target, &self.inputs).unwrap().pop()?;
-        let rank = ways.iter().position(|way| words.iter().all(|words| way.about.contains(words)))?;
-        Some(Self { name: format!("{} {}", self.name, words.join(", ")), rank, ..self.clone() })
+    /// With the best rank at which its last recurrence runs in this way, if there is one.
+    pub fn run_so(&self, target: &Target, way: impl Picks) -> Option<Self> {
+        let Plan { request, sizes, .. } = self.plan(target).ok()?;
+        let schedule = Arc::new(schedule(lower(internal::program(&self.model))));
+        let weights = |input| internal::weight(&self.model, input).map_or(&[][..], |array| array.data());
+        let ways = rankings(&schedule, &Ranges::new(&schedule.nests, &weights), &request, &sizes).pop()?;
+        let rank = ways.iter().position(|ranked| way.picks(ranked))?;
+        Some(Self { name: format!("{} {}", self.name, way.name()), rank, ..self.clone() })
+    }
+
+    /// The name of the generator that runs each recurrence.
+    pub fn recurrences(&self, target: &Target) -> wavefold::Result<Vec<&'static str>> {
+        let plan = self.plan(target)?;
+        Ok(plan
+            .work()
+            .into_iter()
+            .filter(|work| work.is_recurrent)
+            .map(|work| work.layout.generator)
+            .collect())
     }
 
     pub fn options(&self) -> Options {

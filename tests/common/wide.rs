@@ -3,36 +3,40 @@
 use rayon::prelude::*;
 use wavefold::models::{Direction, Kind, Stack};
 use wavefold::{List, Model, Precision, Strategy, Tensor, dims};
+use wavefold_codegen::Engine::{Warp, Warpgroup};
 use wavefold_codegen::Target;
 
 use super::gallery::noise;
 use super::random::random_wide_stack;
 use super::suites::rotate;
-use super::trial::Trial;
+use super::trial::Exchange::{BulkCopies, Cluster, L2, SharedMemory};
+use super::trial::{ANY, Trial, Way};
 
 /// Neither whole tiles, nor whole steps of a sum, nor whole blocks.
 const HIDDEN: [usize; 3] = [300, 736, 1000];
 
-/// Each way, by words in its description. Their number is coprime to the other choices'.
-pub const WAYS: [&[&str]; 11] = [
-    &["through bulk copies", "by warpgroups"],
-    &["through L2", "in 4 shares"],
-    &["stepped", "32 units by warpgroups"],
-    &["a layer at a time"],
-    &["through bulk copies", "is 2 sub-tiles"],
-    &["through a cluster", "by warpgroups"],
-    &["copied from images"],
-    &["stepped", "64 units by warpgroups"],
-    &["by warpgroups in 2 shares"],
-    &["of 1 rows", "by single warps"],
-    &["through a cluster", "by single warps in 2 shares"],
+const STEPPED_BY_WARPGROUPS: Way = Way { generator: Some("stepped"), ..ANY.by(Warpgroup) };
+
+/// Their number is coprime to the other choices'.
+pub const WAYS: [Way; 11] = [
+    ANY.through(BulkCopies).by(Warpgroup),
+    ANY.through(L2).split_k(4),
+    Way { block_units: Some(32), ..STEPPED_BY_WARPGROUPS },
+    Way { is_rewritten: true, ..ANY },
+    ANY.through(BulkCopies).subtiles(2),
+    ANY.through(Cluster).by(Warpgroup),
+    Way { generator: Some("resident"), has_pre_tiled_operands: true, ..ANY },
+    Way { block_units: Some(64), ..STEPPED_BY_WARPGROUPS },
+    ANY.by(Warpgroup).split_k(2),
+    ANY.by(Warp).rows(1),
+    ANY.through(Cluster).by(Warp).split_k(2),
 ];
 
 /// The trial in the way whose turn it is, or the next that can run it.
 fn in_turn(target: &Target, turn: usize, trial: &Trial) -> Option<Trial> {
-    (turn..turn + WAYS.len()).map(|turn| rotate(&WAYS, turn)).find_map(|words| {
-        let strategy = if words[0] == "stepped" { Strategy::Stepped } else { Strategy::Resident };
-        trial.strategy(strategy).precision(rotate(Precision::ALL, turn)).run_so(target, words)
+    (turn..turn + WAYS.len()).map(|turn| rotate(&WAYS, turn)).find_map(|way| {
+        let strategy = if way.generator == Some("stepped") { Strategy::Stepped } else { Strategy::Resident };
+        trial.strategy(strategy).precision(rotate(Precision::ALL, turn)).run_so(target, way)
     })
 }
 
@@ -74,7 +78,7 @@ pub fn separate_heads(target: &Target) -> Vec<Trial> {
     let trials = [(192, 3, 1), (160, 10, 3), (120, 5, 2)].into_iter().zip(Precision::ALL).map(
         |((hidden, heads, depth), &precision)| {
             let trial = Trial::of_stack(&Stack::new(Kind::Slstm, hidden, depth).heads(heads), 19, 21);
-            trial.precision(precision).run_so(target, &["through shared memory"]).expect("heads can be apart")
+            trial.precision(precision).run_so(target, ANY.through(SharedMemory)).expect("heads can be apart")
         },
     );
     trials.collect()
@@ -84,15 +88,15 @@ pub fn separate_heads(target: &Target) -> Vec<Trial> {
 pub fn marked(target: &Target) -> Vec<Trial> {
     let stack = Stack::new(Kind::Lstm, 104, 2);
     let cases = [
-        (stack.clone(), 19, 7, "is 1 sub-tiles of 8 rows"),
-        (stack.clone(), 19, 5, "is 2 sub-tiles of 8 rows"),
-        (stack.clone(), 30, 3, "by warpgroups"),
-        (stack.clone(), 1, 9, "by single warps in 2 shares"),
-        (stack.ragged(), 19, 11, "is 1 sub-tiles of 16 rows"),
+        (stack.clone(), 19, 7, ANY.subtiles(1).rows(8)),
+        (stack.clone(), 19, 5, ANY.subtiles(2).rows(8)),
+        (stack.clone(), 30, 3, ANY.by(Warpgroup)),
+        (stack.clone(), 1, 9, ANY.by(Warp).split_k(2)),
+        (stack.ragged(), 19, 11, ANY.subtiles(1).rows(16)),
     ];
-    let trials = cases.into_iter().enumerate().filter_map(|(turn, (stack, batch, length, words))| {
+    let trials = cases.into_iter().enumerate().filter_map(|(turn, (stack, batch, length, way))| {
         let precision = rotate(&[Precision::F16, Precision::Bf16], turn);
-        Trial::of_stack(&stack, batch, length).precision(precision).run_so(target, &["through L2", words])
+        Trial::of_stack(&stack, batch, length).precision(precision).run_so(target, way.through(L2))
     });
     trials.collect()
 }

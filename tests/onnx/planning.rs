@@ -1,8 +1,8 @@
 //! Exported stacks get the plans of the library's, and nothing is unrolled over time.
 
-use regex::Regex;
 use wavefold::models::{Direction, Kind, Stack};
 use wavefold::{Array, Arrays, Model, Options, Scenario, Stage};
+use wavefold_codegen::Work;
 
 use super::writer::{Bytes, floats, input, int, integers, ints, node, open, output, text, typed_input};
 use crate::common::suites::hopper;
@@ -77,16 +77,19 @@ fn exported(
     open(&graph).unwrap()
 }
 
-/// Each resident kernel's layout, formats and exchanges, and the number of stages in a call.
+/// Each resident kernel's layout, protocol, formats and exchanges, and the number of stages in a call.
 fn outline(model: &Model, inputs: &Arrays) -> (Vec<String>, usize) {
     let plan = wavefold::internal::plan(model, &Options::new(), &hopper(), inputs).unwrap();
     assert!(plan.is_resident(), "{plan}");
-    let facts = Regex::new(r"\d+ of \d+ layers.*|a group is.*|a batch tile.*|times \d+ gates.*|exchanges .*")
-        .unwrap();
-    let text = plan.to_string();
-    let call = text.split_once("each call:").unwrap().1;
-    let stages = Regex::new(r"(?m)^  \w.*:$").unwrap().find_iter(call).count();
-    (facts.find_iter(call).map(|fact| fact.as_str().to_owned()).collect(), stages)
+    let resident = plan.work().into_iter().filter(|work| work.layout.is_resident);
+    let facts = resident.map(|Work { layout, protocol, cells, .. }| {
+        // An imported model names its operands differently.
+        let matmuls =
+            cells.iter().flat_map(|cell| &cell.matmuls).map(|it| (it.is_input, it.gates, it.format));
+        let exchanged = Vec::from_iter(cells.iter().map(|cell| &cell.exchanged));
+        format!("{layout:?} {protocol:?} {:?} {exchanged:?}", Vec::from_iter(matmuls))
+    });
+    (facts.collect(), plan.work().len())
 }
 
 #[test]

@@ -1,14 +1,21 @@
 //! The fitted constants of the cost models, all from an H100 and an H200. Each name ends in its unit, unless it is
 //! a plain factor. Those of resident kernels are in `resident_costs`.
 
-/// The clock that every cost model counts in.
+/// The clock that every cost model counts in. Where busy tensor cores slow it, the fitted constants include that.
 pub const CLOCKS_PER_US: f64 = 1980.0;
-pub const BUSY_CLOCKS_PER_US: f64 = 1750.0;
 
 /// One launch after another.
 pub const LAUNCH_US: f64 = 2.0;
 /// For buffers that one stage writes and a later one reads.
 pub const MEMORY_BYTES_PER_US_AND_SM: f64 = 20e3;
+/// What a second way for short calls must gain, since it is compiled and holds the weights too.
+pub const SECOND_WAY_US: f64 = 2.5;
+/// The time that a rewrite must save for each megabyte that it adds to a call. Any price from 0.3 to 0.9 gives the
+/// benchmarks the same plans.
+pub const MEMORY_PRICE_US_PER_MB: f64 = 0.6;
+/// The same for a stage that saves its values for a backward pass, since those limit the batch that can be trained.
+/// Its range is 1.9 to 2.6.
+pub const SCARCE_MEMORY_PRICE_US_PER_MB: f64 = 2.3;
 /// Of single warps, in a format of one part.
 pub const MULTIPLY_ADDS_PER_US_AND_SM: f64 = 2.4e6;
 
@@ -34,22 +41,24 @@ pub mod warps {
 
 /// Stepped kernels whose warpgroups get both sides by bulk copies.
 pub mod warpgroups {
+    /// Below this many in a cell, the launches for its images cost more than warpgroups could save.
+    pub const FEWEST_WEIGHTS: usize = 1 << 16;
     /// From the start of a block to its first product.
     pub const FILL_US: f64 = 1.2;
     /// The weights that stay in L2 from one hyperplane to the next, and the speed of the others.
     pub const L2_BYTES: f64 = 30e6;
     pub const STREAMED_BYTES_PER_US_AND_SM: f64 = 22e3;
-    pub const L2_BYTES_PER_CLOCK: f64 = 48.0;
+    pub const L2_BYTES_PER_CLOCK: f64 = 42.424;
     /// How much longer products take than [`instruction_clocks`](super::instruction_clocks).
-    pub const MATMUL_FACTOR: f64 = 1.12;
+    pub const MATMUL_FACTOR: f64 = 1.2672;
     /// A wait, a meeting and the next copies: in a block that has its multiprocessor to itself, and in one of two.
-    pub const SPAN_CLOCKS: f64 = 400.0;
-    pub const SHARED_SPAN_CLOCKS: f64 = 200.0;
+    pub const SPAN_CLOCKS: f64 = 452.57;
+    pub const SHARED_SPAN_CLOCKS: f64 = 226.285;
     /// What a lone warpgroup cannot hide of that behind its products.
-    pub const EXPOSED_SPAN_CLOCKS: f64 = 220.0;
+    pub const EXPOSED_SPAN_CLOCKS: f64 = 248.91;
     /// One operation on one value of each thread: in f32 and tf32, and in the half precisions.
-    pub const EXACT_OPERATION_CLOCKS: f64 = 5.0;
-    pub const FAST_OPERATION_CLOCKS: f64 = 2.5;
+    pub const EXACT_OPERATION_CLOCKS: f64 = 5.6571;
+    pub const FAST_OPERATION_CLOCKS: f64 = 2.8286;
     /// The operations that a store counts as.
     pub const OPERATIONS_PER_STORE: usize = 6;
     /// The part of a block's start and gates that the other block on its multiprocessor does not hide.
@@ -58,6 +67,8 @@ pub mod warpgroups {
 
 /// Resident kernels, for what is not a smooth function of a constant.
 pub mod resident {
+    /// Smaller layers gain too much from their wavefront to run one at a time.
+    pub const FEWEST_WEIGHTS_APART: usize = 1 << 19;
     /// What a loader fetches in one round trip.
     pub const LOAD_BYTES: f64 = 1024.0;
     /// From here on, a tile counts as large.
@@ -68,15 +79,15 @@ pub mod resident {
 
 /// Fused kernels.
 pub mod fused {
-    pub const LOADED_BYTES_PER_CLOCK: f64 = 32.0;
+    pub const LOADED_BYTES_PER_CLOCK: f64 = 28.283;
     /// A round trip to memory.
-    pub const LATENCY_CLOCKS: f64 = 1200.0;
+    pub const LATENCY_CLOCKS: f64 = 1357.7;
     /// The waits and meetings of a step.
-    pub const STEP_CLOCKS: f64 = 600.0;
+    pub const STEP_CLOCKS: f64 = 678.86;
     /// How much longer products take than [`instruction_clocks`](super::instruction_clocks).
-    pub const MATMUL_FACTOR: f64 = 1.0;
+    pub const MATMUL_FACTOR: f64 = 1.1314;
     /// One operation on one column of a warpgroup's rows.
-    pub const COLUMN_CLOCKS: f64 = 0.5;
+    pub const COLUMN_CLOCKS: f64 = 0.5657;
     /// The part of a step's loading that holds its work up even when it is fetched ahead.
     pub const EXPOSED_LOADING_PART: f64 = 0.25;
     /// The part of a block's time that it adds to another's on the same multiprocessor.

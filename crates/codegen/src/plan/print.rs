@@ -15,7 +15,8 @@ impl Work {
             lines.push(format!("or, with up to {} steps:", short.longest));
             lines.extend(short.work.lines().iter().map(|line| format!("  {line}")));
         }
-        let rejections = self.rejections.iter().filter(|it| it.way == "resident");
+        // Nobody wonders why the fastest kind of kernel was chosen.
+        let rejections = self.rejections.iter().filter(|_| !self.layout.is_resident);
         lines.extend(rejections.map(|Rejection { way, reason }| format!("  not {way}, because {reason}")));
         lines
     }

@@ -2,13 +2,13 @@
 
 mod assign_buffers;
 mod emit;
+mod memory;
 mod ranking;
 mod report;
 mod rewrite;
 mod select;
 mod settle;
 mod short_calls;
-mod traffic;
 
 use std::sync::Arc;
 

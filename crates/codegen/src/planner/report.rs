@@ -68,15 +68,17 @@ impl Ranked {
         Layout { is_rewritten: self.entry.rewritten.is_some(), ..self.entry.candidate.layout() }
     }
 
-    /// What the cost model expects at the plan's typical sizes or, of a scan parallel over time, at a longer length.
+    /// What it is ranked by: the time that the cost model expects at the plan's typical sizes, and the charge for any
+    /// memory that it adds. A scan parallel over time is judged at a longer length.
     pub fn estimate_us(&self) -> f64 {
         self.entry.us
     }
 
-    /// What it would expect of the very same layout with other constants. None for a way that rewrites its stage.
-    pub fn estimate_us_with(&self, costs: &ResidentCosts) -> Option<f64> {
+    /// What it would expect of the very same layout at another length, with other constants. None for a way that
+    /// rewrites its stage.
+    pub fn estimate_us_with(&self, costs: &ResidentCosts, length: usize) -> Option<f64> {
         self.entry.rewritten.is_none().then_some(())?;
-        let mut context = Context::clone(&self.context);
+        let mut context = self.context.at_length(length);
         context.request.target.resident_costs = *costs;
         self.entry.candidate.estimate_us(&context)
     }

@@ -12,13 +12,11 @@ use std::rc::Rc;
 use wavefold_ir::nests::NestId;
 use wavefold_ir::schedule::{Stage, Wavefront};
 
+use super::memory::{room_us, traffic_us};
 use super::ranking::{Entry, GENERATORS, Ranking, Rewritten, slower};
-use super::traffic::traffic_us;
 use crate::context::Context;
 use crate::generator::{Generator, Rewrite, is_recurrent};
 use crate::plan::Rejection;
-
-const APART_HANDICAP: [f64; 2] = [1.12, 1.5];
 
 /// What this pass has settled for the nests of the stages that had a rewrite on offer.
 #[derive(Default)]
@@ -78,7 +76,10 @@ pub(super) struct Offer {
 
 pub(super) fn offers(context: &Context, wavefront: &Wavefront, position: usize) -> Vec<Offer> {
     let offer = |&generator: &&'static dyn Generator| {
-        Some(Offer { generator, rewrite: generator.rewrite(context, wavefront, position)?.into() })
+        let rewrite = generator.rewrite(context, wavefront, position)?;
+        // One wavefront in place of one would only repeat the ranking, unless its generator claims it.
+        let is_same = matches!(rewrite.schedule.run[rewrite.stages.clone()], [Stage::Wavefront(_)]);
+        (!is_same || !rewrite.claims.is_empty()).then(|| Offer { generator, rewrite: rewrite.into() })
     };
     GENERATORS.iter().filter_map(offer).collect()
 }
@@ -98,7 +99,7 @@ pub(super) fn enter(
     offers.sort_by_key(|offer| offer.rewrite.judged_length);
     for offer in offers {
         let outcome = match offer.rewrite.judged_length {
-            None => offer.entries(context).map(|entries| ranking.add(entries)),
+            None => offer.entries(context, wavefront).map(|entries| ranking.add(entries)),
             Some(length) => {
                 offer.winner_at(length, context, wavefront).map(|entry| ranking.entries = vec![entry])
             }
@@ -112,7 +113,7 @@ impl Offer {
     /// Its best entry at a length, if that beats every way to run the wavefront as it stands.
     fn winner_at(&self, length: usize, context: &Context, wavefront: &Wavefront) -> Result<Entry, String> {
         let context = context.at_length(length);
-        let own = self.entries(&context)?.swap_remove(0);
+        let own = self.entries(&context, wavefront)?.swap_remove(0);
         let rival_us = Ranking::new(&context, wavefront, |_| true).best_us();
         if own.us < rival_us {
             Ok(own)
@@ -122,24 +123,23 @@ impl Offer {
     }
 
     /// One for each rank at which the generator runs all the new recurrences, the fastest first. There is at least one.
-    fn entries(&self, before: &Context) -> Result<Vec<Entry>, String> {
+    fn entries(&self, before: &Context, wavefront: &Wavefront) -> Result<Vec<Entry>, String> {
         let Self { generator, rewrite } = self;
         let traffic_us = traffic_us(before, &rewrite.schedule).ok_or("it would store too much")?;
         let context = before.rewritten(&rewrite.schedule);
-        let (mut parallel_us, mut recurrences) = (rewrite.exposed_traffic * traffic_us, Vec::new());
+        let (mut once_us, mut recurrences) = (rewrite.exposed_traffic * traffic_us, Vec::new());
+        // A rewrite that must win at a length of its own is a different algorithm, not a trade of room for time.
+        if rewrite.judged_length.is_none() {
+            once_us += room_us(before, &context, wavefront);
+        }
         for (times, wavefront) in repeated(&context, &rewrite.schedule.run[rewrite.stages.clone()]) {
             let ranking = self.ranking(&context, wavefront);
             if is_recurrent(wavefront) {
                 recurrences.push((times, ranking.entries));
             } else {
-                parallel_us += times * ranking.best_us();
+                once_us += times * ranking.best_us();
             }
         }
-        let handicap = if rewrite.judged_length.is_some() {
-            1.0
-        } else {
-            APART_HANDICAP[usize::from(context.schedule.nests.is_gradient)]
-        };
         let entry = |rank: usize| {
             let (mut us, mut last) = (0.0, None);
             for (times, entries) in &recurrences {
@@ -148,7 +148,7 @@ impl Offer {
                 (us, last) = (us + times * entry.us, Some(entry));
             }
             let rewritten = Some(Rewritten { rewrite: rewrite.clone(), rank });
-            Some(Entry { us: (parallel_us + us) * handicap, rewritten, ..last?.clone() })
+            Some(Entry { us: once_us + us, rewritten, ..last?.clone() })
         };
         let ranks = recurrences.iter().map(|(_, entries)| entries.len()).min().unwrap_or(0);
         let entries: Vec<_> = (0..ranks).filter_map(entry).collect();

@@ -8,10 +8,9 @@ use wavefold_ir::Extent;
 use super::ranking::{GENERATORS, Ranking};
 use super::select::{Choice, Selected, ShortWay, choices};
 use crate::context::Context;
+use crate::hardware::costs::SECOND_WAY_US;
 use crate::request::Strategy;
 
-/// The second way is compiled and holds the weights too, which a smaller gain would not repay.
-const LEAST_GAIN_US: f64 = 2.5;
 /// The lengths beyond 1 at which the two ways are compared.
 const LENGTHS: [usize; 9] = [2, 3, 4, 6, 8, 12, 16, 24, 32];
 
@@ -35,7 +34,7 @@ fn short_way(context: &Context, Choice { wavefront, entry: usual, .. }: &Choice)
         it.encloses().is_empty() && !it.needs_plain_buffers()
     });
     let entry = ranking.entries.into_iter().next()?;
-    (entry.us + LEAST_GAIN_US < usual.candidate.estimate_us(&one_step)?).then_some(())?;
+    (entry.us + SECOND_WAY_US < usual.candidate.estimate_us(&one_step)?).then_some(())?;
     let wins = |&length: &usize| {
         let context = context.at_length(length);
         let both = entry.candidate.estimate_us(&context).zip(usual.candidate.estimate_us(&context));

@@ -7,7 +7,7 @@ use crate::hardware::costs::fused::{
     COLUMN_CLOCKS, EXPOSED_BLOCK_PART, EXPOSED_LOADING_PART, LATENCY_CLOCKS, LOADED_BYTES_PER_CLOCK,
     MATMUL_FACTOR, STEP_CLOCKS,
 };
-use crate::hardware::costs::{BUSY_CLOCKS_PER_US, instruction_clocks};
+use crate::hardware::costs::{CLOCKS_PER_US, instruction_clocks};
 
 pub(super) fn estimate_us(context: &Context, fusion: &Fusion, shape: Shape) -> f64 {
     let (nest, (places, _)) = (&fusion.nest, fusion.places(shape));
@@ -32,5 +32,5 @@ pub(super) fn estimate_us(context: &Context, fusion: &Fusion, shape: Shape) -> f
 
     let together = fusion.together(context, shape);
     let waves = fusion.blocks(shape).at(&context.sizes).div_ceil(together * context.request.target.sm_count);
-    waves as f64 * alone * (1.0 + EXPOSED_BLOCK_PART * (together - 1) as f64) / BUSY_CLOCKS_PER_US
+    waves as f64 * alone * (1.0 + EXPOSED_BLOCK_PART * (together - 1) as f64) / CLOCKS_PER_US
 }

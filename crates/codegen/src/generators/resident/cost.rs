@@ -12,12 +12,9 @@ use crate::cell::products::packed_weights;
 use crate::context::Context;
 use crate::cuda::{Engine, Format};
 use crate::hardware::ResidentCosts;
-use crate::hardware::costs::resident::{LARGE_TILE_BYTES, LOAD_BYTES};
+use crate::hardware::costs::resident::{FEWEST_WEIGHTS_APART, LARGE_TILE_BYTES, LOAD_BYTES};
 use crate::hardware::costs::{CLOCKS_PER_US, conversion_us, instruction_clocks};
 use crate::plan::Span;
-
-/// Smaller layers gain too much from their wavefront to give it up.
-const FEWEST_WEIGHTS_APART: usize = 1 << 19;
 
 /// Whether running a layer at a time is worth pricing.
 pub(super) fn has_large_layers(context: &Context, wavefront: &Wavefront) -> bool {

@@ -13,16 +13,13 @@ use crate::context::Context;
 use crate::cuda::Format;
 use crate::emit::{Emitted, PlanBuilder};
 use crate::hardware::costs::{
-    BUSY_CLOCKS_PER_US, LAUNCH_US, MULTIPLY_ADDS_PER_US_AND_SM, conversion_us, instruction_clocks,
-    warpgroups, warps,
+    CLOCKS_PER_US, LAUNCH_US, MULTIPLY_ADDS_PER_US_AND_SM, conversion_us, instruction_clocks, warpgroups,
+    warps,
 };
-
-/// Below this many weights in a cell, the launches for its images cost more than warpgroups could save.
-const FEWEST_WEIGHTS: usize = 1 << 16;
 
 /// Whether warpgroups are worth pricing.
 pub(super) fn is_large(context: &Context, wavefront: &Wavefront) -> bool {
-    wavefront.members.iter().any(|member| packed_weights(context, member) >= FEWEST_WEIGHTS)
+    wavefront.members.iter().any(|member| packed_weights(context, member) >= warpgroups::FEWEST_WEIGHTS)
 }
 
 /// None if the tiles do not fit.
@@ -95,10 +92,10 @@ fn by_warpgroups(context: &Context, wavefront: &Wavefront, tiling: Tiling) -> Op
             }
         }
         if blocks > 0.0 {
-            let (turns, idle_us) = ((blocks / sms).ceil(), warpgroups::FILL_US + gates / BUSY_CLOCKS_PER_US);
+            let (turns, idle_us) = ((blocks / sms).ceil(), warpgroups::FILL_US + gates / CLOCKS_PER_US);
             let idle_turns =
                 if tiling.groups == 1 { 1.0 + warpgroups::EXPOSED_IDLE_PART * (turns - 1.0) } else { turns };
-            step_us += LAUNCH_US + turns * longest / BUSY_CLOCKS_PER_US + idle_turns * idle_us;
+            step_us += LAUNCH_US + turns * longest / CLOCKS_PER_US + idle_turns * idle_us;
         }
         step_us += if numbers > 0.0 { conversion_us(numbers, context.request.target.sm_count) } else { 0.0 };
     }

@@ -1,5 +1,8 @@
-//! Buffer assignment. What a gradient keeps between its passes is most of its memory, so some of those buffers hold
-//! 16-bit numbers, and some lie inside others.
+//! Buffer assignment, which shrinks the buffers that one stage fills for later ones. They are most of a gradient's memory.
+//!
+//! What a buffer is used for decides. One that repeats an output lies in that output. One that only feeds products,
+//! or that a backward pass uses smoothly, holds 16-bit numbers. One that a recurrence reads once at each point lies
+//! where that recurrence stores its results.
 
 mod kept;
 mod reuse;
@@ -25,7 +28,7 @@ pub(super) struct Restrictions {
 /// The assignment that takes the least memory.
 pub(super) fn assign_buffers(context: &Context, restrictions: &Restrictions) -> BufferAssignment {
     let (schedule, nests) = (&*context.schedule, &context.schedule.nests);
-    let mut kept = if nests.is_gradient { kept_buffers(schedule) } else { Vec::new() };
+    let mut kept = kept_buffers(schedule);
     kept.retain(|it| {
         it.readers.iter().chain([&it.writer]).all(|(nest, _)| !restrictions.plain.contains(nest))
     });
