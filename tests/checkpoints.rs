@@ -9,7 +9,7 @@ use common::suites::{hopper, stack_options};
 use common::trial::Trial;
 use levels::{Case, order};
 use wavefold::models::{Direction, Kind, Stack};
-use wavefold::{Array, Arrays, Gradient, IntTensor, Io, List, Model, Tensor, dims, internal};
+use wavefold::{Array, Arrays, Gradient, IntTensor, Io, List, Model, Strategy, Tensor, dims, internal};
 
 type Seq = List<Tensor>;
 type Define = fn(Seq) -> Seq;
@@ -94,6 +94,86 @@ fn given_lists_may_be_shifted_reversed_and_counted() {
     let symbols = Array::from_fn([2, 12], |at| (at * 7 % 11 % 4) as f32);
     let inputs = Arrays::from([("symbols", symbols), ("gains", noise("gains", &[12, 3]))]);
     assert!(agrees(&Trial::new("next symbol", (model.unwrap(), inputs))));
+}
+
+#[test]
+fn a_sequence_that_is_discarded_after_its_last_step_reaches_no_gradient() {
+    /// What one row is made of.
+    #[derive(Clone, Copy)]
+    struct Row {
+        xs: Seq,
+        context: Tensor,
+        is_kept: Tensor,
+        layers: List<Tensor>,
+    }
+    fn layer(xs: Seq, start: Tensor, w: Tensor) -> (Tensor, Seq) {
+        xs.scan(start, |h, x| {
+            let h = ((h + x).matmul(w) + start).tanh();
+            (h, h)
+        })
+    }
+    fn last(row: Row) -> Tensor {
+        layer(row.xs, row.context.matmul(row.layers.at(1)).tanh(), row.layers.at(0)).0
+    }
+    fn kept(row: Row, h: Tensor) -> Tensor {
+        row.is_kept.greater(0.0).select(h, Tensor::zeros([3]))
+    }
+    let cases: [fn(Row) -> Tensor; 6] = [
+        |row| {
+            let hs = layer(row.xs, row.context, row.layers.at(0)).1;
+            let (is_kept, zeros) = (row.is_kept.greater(0.0), Tensor::zeros([3]));
+            hs.fold(zeros, |sum, h| sum + is_kept.select(h, zeros))
+        },
+        |row| kept(row, last(row)),
+        |row| kept(row, row.layers.fold(row.xs, |xs, w| layer(xs, row.context.matmul(w), w).1).last()),
+        |row| {
+            row.layers.fold(Tensor::zeros([3]), |sum, w| {
+                sum + kept(row, layer(row.xs, w.row_sum().reshape([3]), w).0)
+            })
+        },
+        |row| {
+            kept(row, last(row))
+                + row.xs.fold(Tensor::zeros([3]), |h, _| (h + 1.0).matmul(row.layers.at(0)).tanh())
+        },
+        |row| {
+            let h = last(row);
+            h.row_sum().equals(h.row_sum()).select(h, Tensor::zeros([3]))
+        },
+    ];
+    for (case, define) in cases.into_iter().enumerate() {
+        // Outside any loop, the same rows have guards that are single numbers.
+        for is_unrolled in [false, true] {
+            let model = Model::trace(|io| {
+                let rows: List<Seq> = io.input("xs", dims![3, "length", 3]);
+                let (contexts, flags): (Seq, Seq) =
+                    (io.input("contexts", dims![3, 3]), io.input("kept", dims![3]));
+                let layers = io.weight("w", &noise("w", &[2, 3, 3]));
+                let rows = rows.zip(contexts).zip(flags);
+                let run = |((xs, context), is_kept)| define(Row { xs, context, is_kept, layers });
+                io.output(
+                    "h",
+                    if is_unrolled { List::stack([0, 1].map(|at| run(rows.at(at)))) } else { rows.map(run) },
+                );
+            });
+            let model = model.unwrap();
+            for length in [1, 11] {
+                let spoil_first_row = |name, shape: &[usize]| {
+                    let clean = noise(name, shape);
+                    let row = clean.data().len() / 3;
+                    (name, Array::from_fn(shape, |at| if at < row { f32::NAN } else { clean.data()[at] }))
+                };
+                let inputs = Arrays::from([
+                    spoil_first_row("xs", &[3, length, 3]),
+                    spoil_first_row("contexts", &[3, 3]),
+                    ("kept", Array::new([3], [0.0, 1.0, 1.0]).unwrap()),
+                ]);
+                let name = format!("case {case}, length {length}, unrolled {is_unrolled}");
+                let trial = Trial::new(name, (model.clone(), inputs)).strategy(Strategy::Auto);
+                assert!(agrees(&trial));
+                trial.gradient_with(|all| all.checkpoint_over("length")).unwrap().plan(&hopper()).unwrap();
+            }
+        }
+    }
 }
 
 #[test]

@@ -53,7 +53,8 @@ impl Backward {
             return;
         }
         // Guards that hold for the whole loop wait outside it.
-        let guards = common(arriving.values().map(|(_, guards)| guards));
+        let mut guards = common(arriving.values().map(|(_, guards)| guards));
+        self.share_guards(forward, &mut guards);
         let arriving =
             arriving.into_iter().map(|(value, (d, own))| (value, self.out.guarded(d, &own, &guards)));
         let (arriving, outside): (BTreeMap<_, _>, _) =
@@ -61,7 +62,12 @@ impl Backward {
         if forward.is_checkpointed {
             let gradients = self.adjoint_of_chunks(forward, &arriving);
             self.cotangents = outside;
-            return gradients.into_iter().for_each(|(value, d)| self.contribute(value, d, &guards));
+            for mut leaving in gradients {
+                leaving.guards.retain(|guard| !guards.contains(guard));
+                leaving.guards.extend(&guards);
+                self.contribute(leaving.value, leaving.gradient, &leaving.guards);
+            }
+            return;
         }
         let open = self.write_body(forward, &arriving);
         self.cotangents = outside;
@@ -85,7 +91,8 @@ impl Backward {
         for result in &forward.results {
             if let Some(&list) = arriving.get(&result.list) {
                 let element = self.out.read(&mut open.looped, list);
-                self.contribute(result.element, element, &[]);
+                let guards = self.guards_of_initial_states(result.list);
+                self.contribute(result.element, element, &guards);
             }
         }
         self.body(&mut forward.body);
@@ -186,6 +193,7 @@ impl Backward {
                 }
             }
         }
+        collected.extend(self.shared.saved.values().filter(|&&guard| self.out.is_local(guard)));
         let (Open { mut looped, is_scan, from_zeros, lasts, terms }, body) = (open, self.out.close());
         let (again, reads) = self.define_primals(forward);
         looped.body = [again, body].concat();
@@ -205,6 +213,10 @@ impl Backward {
         self.out.push(Statement::Loop(looped));
         let lists: BTreeMap<_, _> =
             results.iter().map(|result| (result.element, in_order(self, result.list))).collect();
+        let depth = self.out.depth();
+        for guard in self.shared.saved.values_mut().filter(|guard| self.out.depth_of(**guard) > depth) {
+            *guard = lists[guard];
+        }
         for (value, last) in lasts {
             self.contribute(value, last, guards);
         }

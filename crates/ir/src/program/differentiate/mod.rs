@@ -20,6 +20,7 @@ mod writer;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use self::checkpoint::SharedGuards;
 pub use self::checkpoint::{Cause, Obstacle};
 use self::terms::{Cotangent, Term};
 use self::writer::Writer;
@@ -41,8 +42,9 @@ pub struct Derivative {
 pub fn differentiate(program: &Program, derivative: &Derivative) -> Result<Program, Obstacle> {
     let time = derivative.checkpoint.map(|size| checkpoint::time_of(program, size)).transpose()?;
     let mut program = lift::lift(program.clone(), time.map(Extent::Named)).verified_after("lift");
+    let mut shared = SharedGuards::default();
     if let Some(time) = time {
-        program = checkpoint::cut(&program, time)?.verified_after("checkpoint");
+        program = checkpoint::cut(&program, time, &mut shared)?.verified_after("checkpoint");
     }
     let sources = derivative.wanted.iter().map(|&(input, _)| program.inputs[input].value);
     let sinks = derivative.seeds.iter().map(|&(output, _)| program.outputs[output].value);
@@ -56,6 +58,7 @@ pub fn differentiate(program: &Program, derivative: &Derivative) -> Result<Progr
         adjoint_loops: Vec::new(),
         exact: BTreeSet::new(),
         ahead: Vec::new(),
+        shared,
     };
     for (output, name) in &derivative.seeds {
         pass.seed(*output, name.as_deref());
@@ -81,6 +84,7 @@ struct Backward {
     exact: BTreeSet<ValueId>,
     /// What the forward pass now needs before it begins.
     ahead: Vec<Statement>,
+    shared: SharedGuards,
 }
 
 impl Backward {

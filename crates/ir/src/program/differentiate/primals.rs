@@ -11,6 +11,7 @@ use petgraph::graph::NodeIndex;
 use petgraph::visit::{Dfs, EdgeRef};
 
 use super::Backward;
+use super::writer::Writer;
 use crate::program::{Elements, Loop, Program, Statement, ValueId};
 use crate::{Binary, Op, Unary};
 
@@ -20,13 +21,21 @@ pub(super) struct AdjointLoop {
     pub own: BTreeSet<ValueId>,
     /// The adjoint's names for some of those. They are defined when it closes.
     primals: BTreeMap<ValueId, ValueId>,
+    /// The lists of the backward pass that it reads beside those, each with its element.
+    elements: BTreeMap<ValueId, ValueId>,
     /// How many loops are open in its body.
     depth: usize,
 }
 
 impl AdjointLoop {
     pub fn new(forward: &Loop, depth: usize) -> Self {
-        Self { own: forward.own_values(), primals: BTreeMap::new(), depth }
+        Self { own: forward.own_values(), primals: BTreeMap::new(), elements: BTreeMap::new(), depth }
+    }
+
+    /// This iteration's element of a list that is in forward order.
+    pub fn element_of(&mut self, out: &mut Writer, list: ValueId) -> ValueId {
+        let ty = out.ty(list).element().expect("loops read lists").1;
+        *self.elements.entry(list).or_insert_with(|| out.define_at(self.depth, ty))
     }
 }
 
@@ -67,12 +76,13 @@ impl Backward {
             .program
             .may_round
             .extend(saved.intersection(&roundable).filter(|it| !self.exact.contains(it)));
-        let primals = self.adjoint_loops.pop().into_iter().flat_map(|adjoint| adjoint.primals);
-        let reads = primals.filter(|(value, _)| !is_computed.contains(value)).map(|(value, element)| {
-            let list = self.list_of(forward, value);
-            Elements { list: self.primal(list), element }
-        });
-        (again, reads.collect())
+        let AdjointLoop { primals, elements, .. } = self.adjoint_loops.pop().expect("one is open");
+        let reads =
+            primals.into_iter().filter(|(value, _)| !is_computed.contains(value)).map(|(value, element)| {
+                let list = self.list_of(forward, value);
+                Elements { list: self.primal(list), element }
+            });
+        (again, reads.chain(elements.into_iter().map(|(list, element)| Elements { list, element })).collect())
     }
 
     /// The forward list that holds a value for every iteration.

@@ -52,7 +52,12 @@ impl Writer {
 
     /// Whether a value that is in scope belongs to the innermost loop.
     pub fn is_local(&self, value: ValueId) -> bool {
-        self.depths.get(&value).copied().unwrap_or(0) == self.depth()
+        self.depth_of(value) == self.depth()
+    }
+
+    /// How many loops lie around a value's definition.
+    pub fn depth_of(&self, value: ValueId) -> usize {
+        self.depths.get(&value).copied().unwrap_or(0)
     }
 
     pub fn is_in_scan(&self) -> bool {

@@ -7,13 +7,29 @@ use crate::program::differentiate::Backward;
 use crate::program::differentiate::writer::Writer;
 use crate::program::{Carry, Elements, Loop, Statement, ValueId};
 
+/// The gradient of a value from before the scan over chunks.
+pub(in crate::program::differentiate) struct Leaving {
+    pub value: ValueId,
+    pub gradient: ValueId,
+    /// Those that hold for every chunk, and so also for what the value was computed from.
+    pub guards: Vec<ValueId>,
+}
+
+/// A gradient that goes from chunk to chunk. The last of it leaves.
+struct Carried {
+    /// What it starts from, or else zeros.
+    initial: Option<ValueId>,
+    current: ValueId,
+    next: Leaving,
+}
+
 impl Backward {
     /// Takes the gradients of what leaves the loop. Returns those of values before it.
     pub(in crate::program::differentiate) fn adjoint_of_chunks(
         &mut self,
         forward: &mut Loop,
         arriving: &BTreeMap<ValueId, ValueId>,
-    ) -> Vec<(ValueId, ValueId)> {
+    ) -> Vec<Leaving> {
         let mut looped = Loop { is_checkpointed: true, ..Loop::over(forward.extent) };
         let mut read_back = |out: &mut Writer, list| {
             let reversed = out.reverse(list);
@@ -33,6 +49,7 @@ impl Backward {
         // Its sums over steps are whole, and so may be totals.
         self.out.open(false);
         let mut again = self.out.copy(&forward.body, &mut names);
+        self.shared.note_renaming(&names);
         let active =
             Vec::from_iter(names.iter().filter(|(old, _)| self.is_active(**old)).map(|(_, &new)| new));
         self.active.extend(active);
@@ -44,40 +61,49 @@ impl Backward {
         seeds.into_iter().for_each(|(value, gradient)| self.contribute(own(value), gradient, &[]));
         self.body(&mut again);
 
-        // Each is a value before the loop, the gradient that its carry starts from, and that carry's two faces inside.
         let mut carried = Vec::new();
         for (carry, current) in carries.into_iter().zip(currents) {
-            let next = self.take_or_zeros(own(carry.current));
-            carried.push((carry.initial, arriving.get(&carry.last).copied(), current, next));
+            let next = self.take_of_chunk(own(carry.current), carry.initial);
+            carried.push(Carried { initial: arriving.get(&carry.last).copied(), current, next });
         }
         let mut collected = Vec::new();
         for read in &forward.reads {
             if self.cotangents.contains_key(&own(read.element)) {
-                collected.push((read.list, self.take_or_zeros(own(read.element))));
+                collected.push(self.take_of_chunk(own(read.element), read.list));
             }
         }
         for value in Vec::from_iter(self.cotangents.keys().copied()) {
-            let (ty, term) = (self.out.ty(value).clone(), self.take_or_zeros(value));
+            let (ty, term) = (self.out.ty(value).clone(), self.take_of_chunk(value, value));
             let (levels, sum) = (ty.lists.len(), self.out.define(ty));
-            let next =
-                self.out.map(levels, &[sum, term], &mut |out, two| out.binary(Binary::Add, two[0], two[1]));
-            carried.push((value, None, sum, next));
+            let mut add = |out: &mut Writer, two: &[ValueId]| out.binary(Binary::Add, two[0], two[1]);
+            let gradient = self.out.map(levels, &[sum, term.gradient], &mut add);
+            carried.push(Carried { initial: None, current: sum, next: Leaving { gradient, ..term } });
         }
         looped.body = [again, self.out.close()].concat();
 
         let (out, mut gradients) = (&mut self.out, Vec::new());
-        for (value, initial, current, next) in carried {
-            let ty = out.ty(next).clone();
+        for Carried { initial, current, next } in carried {
+            let ty = out.ty(next.gradient).clone();
             let (initial, last) = (initial.unwrap_or_else(|| out.filled(0.0, &ty)), out.define(ty));
-            looped.carries.push(Carry { initial, current, next, last });
-            gradients.push((value, last));
+            looped.carries.push(Carry { initial, current, next: next.gradient, last });
+            gradients.push(Leaving { gradient: last, ..next });
         }
-        for (value, element) in &mut collected {
+        for Leaving { value, gradient, .. } in &mut collected {
             let list = out.define(out.ty(*value).clone());
-            looped.results.push(Elements { list, element: std::mem::replace(element, list) });
+            looped.results.push(Elements { list, element: std::mem::replace(gradient, list) });
         }
         out.push(Statement::Loop(looped));
-        gradients.extend(collected.into_iter().map(|(value, list)| (value, out.reverse(list))));
         gradients
+            .extend(collected.into_iter().map(|it| Leaving { gradient: out.reverse(it.gradient), ..it }));
+        gradients
+    }
+
+    /// The gradient of a value that one chunk uses, on its way to `value` before the loop.
+    fn take_of_chunk(&mut self, used: ValueId, value: ValueId) -> Leaving {
+        let (gradient, mut guards) =
+            self.take_guarded(used).unwrap_or_else(|| (self.take_or_zeros(used), Vec::new()));
+        let gradient = self.out.guarded(gradient, &guards, &[]);
+        guards.retain(|&guard| !self.out.is_local(guard));
+        Leaving { value, gradient, guards }
     }
 }

@@ -4,11 +4,13 @@
 //! the steps that are left. Nothing is padded, and what follows the final states is only in that last stretch.
 
 mod backward;
+mod guards;
 mod stretch;
 
 use std::collections::HashSet;
 use std::panic::Location;
 
+pub(super) use self::guards::SharedGuards;
 use self::stretch::{Dropped, Face, Phase, Stretch};
 use super::writer::Writer;
 use crate::program::{Carry, Elements, Loop, Program, Statement, View};
@@ -46,10 +48,11 @@ pub(super) fn time_of(program: &Program, size: SizeId) -> Result<SizeId, Obstacl
 }
 
 /// Needs the views of given lists to be outside all loops but those over time.
-pub(super) fn cut(program: &Program, time: SizeId) -> Result<Program, Obstacle> {
+pub(super) fn cut(program: &Program, time: SizeId, shared: &mut SharedGuards) -> Result<Program, Obstacle> {
     let mut dropped = Dropped::new();
     loop {
-        let (before, outcome) = (dropped.len(), attempt(program.clone(), time, &mut dropped));
+        *shared = SharedGuards::default();
+        let (before, outcome) = (dropped.len(), attempt(program.clone(), time, &mut dropped, shared));
         if dropped.len() == before {
             return outcome;
         }
@@ -57,7 +60,12 @@ pub(super) fn cut(program: &Program, time: SizeId) -> Result<Program, Obstacle> 
 }
 
 /// The result is of use only if no more carries had to be dropped.
-fn attempt(mut program: Program, size: SizeId, dropped: &mut Dropped) -> Result<Program, Obstacle> {
+fn attempt(
+    mut program: Program,
+    size: SizeId,
+    dropped: &mut Dropped,
+    shared: &mut SharedGuards,
+) -> Result<Program, Obstacle> {
     let time = Extent::Named(size);
     let mut given = Vec::from_iter(program.inputs.values().map(|input| input.value));
     let mut is_given = HashSet::<_>::from_iter(given.iter().copied());
@@ -84,10 +92,11 @@ fn attempt(mut program: Program, size: SizeId, dropped: &mut Dropped) -> Result<
     });
     let timed: Vec<_> = timed.collect();
 
-    let initials = Stretch::new(Phase::Start, [time, time], &given, dropped).write(out, &body, Vec::new())?;
+    let initials =
+        Stretch::new(Phase::Start, [time, time], &given, dropped, shared).write(out, &body, Vec::new())?;
 
     let mut looped = Loop { is_checkpointed: true, ..Loop::over(chunks) };
-    let mut chunk = Stretch::new(Phase::Chunk, [time, length], &given, dropped);
+    let mut chunk = Stretch::new(Phase::Chunk, [time, length], &given, dropped, shared);
     let split = timed.iter().map(|&(.., list)| {
         let front = out.reindex(list, vec![covered], Affine::identity(1));
         out.split(front, chunks, length)
@@ -113,7 +122,7 @@ fn attempt(mut program: Program, size: SizeId, dropped: &mut Dropped) -> Result<
     let lasts = looped.carries.iter().map(|carry| carry.last).collect();
     out.push(Statement::Loop(looped));
 
-    let mut rest = Stretch::new(Phase::Rest, [time, left], &given, dropped);
+    let mut rest = Stretch::new(Phase::Rest, [time, left], &given, dropped, shared);
     for &(list, level, moved) in &timed {
         let piece = out.reindex(moved, vec![left], vec![Affine::axis(0) + covered]);
         rest.name(Face::Piece, list, out.move_level(piece, 0, level));

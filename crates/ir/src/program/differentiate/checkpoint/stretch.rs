@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::guards::{Origin, SharedGuards};
 use super::{Cause, Obstacle, time_level};
 use crate::program::differentiate::writer::Writer;
 use crate::program::{Carry, Elements, Loop, Statement, ValueId, View};
@@ -29,6 +30,13 @@ const FACES: [Face; 2] = [Face::Whole, Face::Piece];
 /// The faces that carries start with but do not come back with, and why.
 pub(super) type Dropped = HashMap<(Phase, Face, ValueId), Obstacle>;
 
+/// A state that one stretch hands to the next.
+struct State {
+    value: ValueId,
+    /// The scan that starts from it, until a loop has collected it.
+    starts: Option<Origin>,
+}
+
 pub(super) struct Stretch<'a> {
     phase: Phase,
     time: Extent,
@@ -37,12 +45,13 @@ pub(super) struct Stretch<'a> {
     /// Why values lack a face.
     obstacles: HashMap<ValueId, Obstacle>,
     dropped: &'a mut Dropped,
+    shared: &'a mut SharedGuards,
     /// The new loops around the current statement.
     open: Vec<Loop>,
     /// The states that the remaining scans start from, with a level for each loop around them.
     incoming: std::vec::IntoIter<ValueId>,
     /// The states for the next stretch, as the innermost of those loops knows them.
-    outgoing: Vec<ValueId>,
+    outgoing: Vec<State>,
 }
 
 impl<'a> Stretch<'a> {
@@ -51,10 +60,11 @@ impl<'a> Stretch<'a> {
         [time, length]: [Extent; 2],
         given: &[ValueId],
         dropped: &'a mut Dropped,
+        shared: &'a mut SharedGuards,
     ) -> Self {
         let names = given.iter().map(|&value| ((Face::Whole, value), value)).collect();
         let (obstacles, open, incoming, outgoing) = Default::default();
-        Self { phase, time, length, names, obstacles, dropped, open, incoming, outgoing }
+        Self { phase, time, length, names, obstacles, dropped, shared, open, incoming, outgoing }
     }
 
     /// Takes the states of all scans over time, and returns those for the next stretch.
@@ -66,7 +76,7 @@ impl<'a> Stretch<'a> {
     ) -> Result<Vec<ValueId>, Obstacle> {
         self.incoming = states.into_iter();
         self.body(out, body)?;
-        Ok(std::mem::take(&mut self.outgoing))
+        Ok(self.outgoing.drain(..).map(|state| state.value).collect())
     }
 
     pub fn name(&mut self, face: Face, old: ValueId, new: ValueId) {
@@ -164,7 +174,8 @@ impl<'a> Stretch<'a> {
         }
         if self.phase == Phase::Start {
             let initials = Vec::from_iter(old.carries.iter().map(|carry| carry.initial));
-            self.outgoing.extend(self.need_all(out, Face::Whole, &initials)?);
+            let initials = self.need_all(out, Face::Whole, &initials)?;
+            self.outgoing.extend(initials.into_iter().map(|value| State { value, starts: Origin::of(old) }));
             return Ok(());
         }
         let lists =
@@ -184,9 +195,10 @@ impl<'a> Stretch<'a> {
         for (old, new) in old.carries.iter().zip(&new.carries) {
             match self.phase {
                 Phase::Rest => self.name(Face::Whole, old.last, new.last),
-                _ => self.outgoing.push(new.last),
+                _ => self.outgoing.push(State { value: new.last, starts: None }),
             }
         }
+        self.shared.note_copy(old, &new, self.phase == Phase::Rest);
         out.push(Statement::Loop(new));
         Ok(())
     }
@@ -235,8 +247,13 @@ impl<'a> Stretch<'a> {
             new.results.push(Elements { list, element });
             list
         };
-        let states = std::mem::replace(&mut self.outgoing, earlier);
-        self.outgoing.extend(states.into_iter().map(&mut collect));
+        for State { value, starts } in std::mem::replace(&mut self.outgoing, earlier) {
+            let list = collect(value);
+            if let Some(scan) = starts {
+                self.shared.note_initial_states(list, scan);
+            }
+            self.outgoing.push(State { value: list, starts: None });
+        }
         for result in &old.results {
             self.inherit(result.element, result.list);
             for face in FACES {
@@ -244,6 +261,7 @@ impl<'a> Stretch<'a> {
                     .extend(self.get(face, result.element).map(|it| ((face, result.list), collect(it))));
             }
         }
+        self.shared.note_copy(old, &new, self.phase == Phase::Rest);
         out.push(Statement::Loop(new));
         Ok(())
     }
