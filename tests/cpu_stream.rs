@@ -7,7 +7,7 @@ use std::cell::Cell;
 
 use common::random::{random_nests, random_tangle};
 use wavefold::models::{Kind, Stack};
-use wavefold::{Array, Arrays, Device, Model, Options, Runner};
+use wavefold::{Array, Arrays, Device, Model, Options, Runner, Tensor, dims};
 
 thread_local! {
     static ALLOCATOR_CALLS: Cell<usize> = const { Cell::new(0) };
@@ -128,6 +128,23 @@ fn in_silence_a_state_decays_to_zero_and_is_never_subnormal() {
         }
         assert!(stream.output("h_n").unwrap().iter().all(|&number| number == 0.0), "{kind}");
     }
+}
+
+#[test]
+fn a_state_that_only_the_stream_carries_decays_to_zero_too() {
+    let model = Model::trace(|io| io.output("next", io.input::<Tensor>("state", dims![2]) * 0.75));
+    let inputs = Arrays::from([("state", Array::new([2], [1.0, -1.0]).unwrap())]);
+    let mut stream = load(&model.unwrap()).stream(&inputs, &[("state", "next")]).unwrap();
+    stream.step().unwrap();
+    assert_eq!(stream.input_mut("state").unwrap(), [0.75, -0.75]);
+    for step in 0..400 {
+        stream.step().unwrap();
+        assert!(
+            !stream.input_mut("state").unwrap().iter().any(|number| number.is_subnormal()),
+            "step {step}"
+        );
+    }
+    assert_eq!(stream.output("next").unwrap(), [0.0, 0.0]);
 }
 
 #[test]

@@ -49,11 +49,15 @@ impl Stream {
         Ok(&mut self.inputs[input_named(&self.model, name)?])
     }
 
-    /// Makes one call on this thread, and copies each carried output to its input. If it fails, nothing is carried.
+    /// Makes one call on this thread, and copies each carried output to its input, with 0 for a subnormal number. If it
+    /// fails, nothing is carried.
     pub fn step(&mut self) -> Result<()> {
         self.call.run(&|input| &self.inputs[input], &mut self.outputs)?;
         for &(input, output) in &self.carries {
-            self.inputs[input].copy_from_slice(&self.outputs[output]);
+            // A graph of one step has no loop to flush its state, which would stay among the slow subnormals.
+            for (state, &next) in self.inputs[input].iter_mut().zip(self.outputs[output].iter()) {
+                *state = if next.is_subnormal() { 0.0 } else { next };
+            }
         }
         Ok(())
     }
