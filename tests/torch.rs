@@ -217,8 +217,13 @@ fn the_rows_given_to_a_cell_could_be_a_batch_or_steps() {
 #[test]
 fn tensors_around_a_module_are_left_out_only_if_it_is_named() {
     let (weights, linear) = (weights(&stack(), 1), Arrays::from([("weight", Array::zeros([5, 5]))]));
-    for (prefix, name) in [("rnn.", "rnn"), ("", "")] {
-        let file = save(&[("first.", &linear), (prefix, &weights), ("last.", &linear)], Dtype::F32);
+    let from_pytorch = save(&[("first.", &linear), ("rnn.", &weights), ("last.", &linear)], Dtype::F32);
+    // Only the metadata can tell that these are no parts of a module without a prefix.
+    let mut unnamed = stack().model(&weights).unwrap().state_dict().unwrap();
+    for name in ["first.weight", "last.weight"] {
+        unnamed.insert(name, linear["weight"].clone());
+    }
+    for (file, name) in [(from_pytorch, "rnn"), (written(&unnamed), "")] {
         assert_refused(Model::open(&file), "not use `first.weight`, `last.weight`; export the model to ONNX");
         assert_loads(&file, length_first().module(name), &stack(), &weights);
     }
@@ -232,13 +237,26 @@ fn a_modules_own_tensors_are_never_left_out() {
         ("rnn.", "weight_hh_l00"),
         ("", "weight_ch_l1"),
         ("", "bias_c_l0"),
+        ("", "ln.weight"),
+        ("", "norms.0.weight"),
+        ("", "peep"),
+        ("", "inner.bias_ih"),
+        ("cell_", "gamma"),
     ] {
         let mut weights = weights(&stack(), 1);
         weights.insert(extra, Array::zeros([5]));
         let import = Import::new().module(prefix.trim_end_matches('.'));
         let cause = format!("is no plain lstm, which would not use `{prefix}{extra}`");
-        assert_refused(import.open(save(&[(prefix, &weights)], Dtype::F32)), &cause);
+        let file = save(&[(prefix, &weights)], Dtype::F32);
+        assert_refused(import.open(&file), &cause);
+        assert_refused(Model::open(&file), &cause);
     }
+
+    let (weights, norm) = (weights(&stack(), 1), Arrays::from([("ln.weight", Array::zeros([5]))]));
+    let file = save(&[("a.forth_", &weights), ("a.back_", &weights), ("b.", &norm)], Dtype::F32);
+    assert_loads(file, length_first().module("a.forth_"), &stack(), &weights);
+    let file = save(&[("a.forth_", &weights), ("a.", &norm)], Dtype::F32);
+    assert_refused(Import::new().module("a.forth_").open(file), "which would not use `a.ln.weight`");
 }
 
 #[test]

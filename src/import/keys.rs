@@ -88,15 +88,19 @@ impl<'a> Module<'a> {
         self.keys.iter().any(|key| key.stem.starts_with(start))
     }
 
-    /// Whether a tensor of the file is a part of this module, and not of what surrounds it.
-    pub fn contains(&self, tensor: &str) -> bool {
-        let Some(rest) = tensor.strip_prefix(self.prefix) else { return false };
-        // With no dot to enclose the module, only its own pattern of names tells.
-        let layer = rest.trim_end_matches("_reverse").rsplit_once("_l").map(|(_, layer)| layer);
-        let is_of_a_layer = !rest.contains('.') && layer.is_some_and(|layer| layer.parse::<usize>().is_ok());
-        self.prefix.ends_with('.')
-            || is_of_a_layer
-            || Key::parse(tensor).is_some_and(|key| key.prefix == self.prefix)
+    /// Whether a tensor of the file is a part of this module, and not of what surrounds it. `is_recorded` says that
+    /// wavefold saved the module as a stack of its library.
+    pub fn contains(&self, tensor: &str, is_recorded: bool) -> bool {
+        // The PyTorch module that has these parameters. With no dot it is the whole model.
+        let owner = &self.prefix[..self.prefix.rfind('.').map_or(0, |dot| dot + 1)];
+        match Key::parse(tensor) {
+            Some(key) if key.prefix == self.prefix => true,
+            // Another cell of the same owner, as `back_weight_ih` is beside `forth_weight_ih`.
+            Some(_) if owner != self.prefix => false,
+            // The weights of a model lie beside those of a stack that it gave no name.
+            _ if is_recorded && owner.is_empty() => false,
+            _ => tensor.starts_with(owner),
+        }
     }
 
     /// The file's name for a parameter of a stack, such as `weight_ih_l0`.

@@ -125,7 +125,8 @@ impl<'a> Reader<'a> {
     /// Naming the module excuses the tensors around it, but never one of its own.
     fn refuse_ignored(&self, dict: &StateDict) -> Result<(), String> {
         let (module, kind, ignored) = (self.module.name(), dict.stack.kind, &dict.ignored_tensors);
-        let own: Vec<_> = ignored.iter().filter(|tensor| self.module.contains(tensor)).collect();
+        let is_recorded = self.recorded.cell.is_some();
+        let own: Vec<_> = ignored.iter().filter(|tensor| self.module.contains(tensor, is_recorded)).collect();
         if !own.is_empty() {
             return Err(format!(
                 "module `{module}` is no plain {kind}, which would not use {}; export the model to ONNX to run it",
