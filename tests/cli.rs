@@ -1,6 +1,7 @@
 //! The command line, with no GPU in sight.
 
 use std::fs;
+use std::io::Write;
 use std::process::{Command, Output};
 
 use tempfile::TempDir;
@@ -137,10 +138,40 @@ fn run_takes_and_gives_single_arrays() {
 }
 
 #[test]
+fn run_says_how_to_leave_out_an_unrelated_array() {
+    let project = Project::new();
+    let path = |name: &str| project.folder.path().join(name);
+    let mut inputs = project.read("inputs");
+    inputs.insert("note", Array::zeros([1]));
+    write_arrays(path("numbers.npz"), &inputs).unwrap();
+
+    let mut archive = zip::ZipWriter::new(fs::File::create(path("text.npz")).unwrap());
+    let header = b"{'descr': '<U1', 'fortran_order': False, 'shape': (), }\n";
+    archive.start_file("note.npy", zip::write::SimpleFileOptions::default()).unwrap();
+    archive
+        .write_all(&[b"\x93NUMPY\x01\x00", &[header.len() as u8, 0][..], header, b"a\0\0\0"].concat())
+        .unwrap();
+    archive.finish().unwrap();
+    let time = 1_800_000_000_i64.to_le_bytes();
+    let time = safetensors::tensor::TensorView::new(safetensors::Dtype::I64, vec![], &time).unwrap();
+    fs::write(path("time"), safetensors::serialize([("note", time)], None).unwrap()).unwrap();
+
+    for file in ["numbers.npz", "text.npz", "time"] {
+        for words in ["`note`", "give each input with `--input NAME=FILE`"] {
+            project.refuse(&format!("run model --inputs {file} --output out"), words);
+        }
+    }
+}
+
+#[test]
 fn run_says_when_it_does_what_was_probably_not_meant() {
     let project = Project::new();
     let notes = |flags: &str| project.succeed(&format!("run model --inputs inputs --device cpu {flags}")).1;
-    assert!(notes("--output y=out.npz").contains("no output `y`"));
+    assert!(notes("--output y=out.npz").contains("no output `y`, only `output`, `h_n`, `c_n`"));
+    for mistyped in ["hn=e.npy", "hn=./e.npz"] {
+        let command = format!("run model --inputs inputs --output output=d.npy --output {mistyped}");
+        project.refuse(&command, "the model has no output `hn`, only `output`, `h_n`, `c_n`");
+    }
     assert!(notes("--output out.bin").contains("written as safetensors"));
     project.refuse("run model --inputs inputs --output new --output out.CSV", "does not write .csv files");
     assert_eq!(notes("--output ./lr=1.NPZ --output h_n=lr=2.npy"), "");

@@ -5,14 +5,16 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use wavefold::internal::bad_argument;
-use wavefold::{Arrays, Model, Result, internal, read_arrays};
+use wavefold::{Arrays, Error, Model, Result, internal, read_arrays};
 use wavefold_ir::join;
 
 use crate::arguments::Inputs;
 
+const ONE_BY_ONE: &str = "to leave an array out, give each input with `--input NAME=FILE`";
+
 impl Inputs {
     pub fn read(&self) -> Result<Arrays> {
-        let mut inputs = self.inputs.as_ref().map(read_arrays).transpose()?.unwrap_or_default();
+        let mut inputs = self.inputs.as_deref().map(read_all).transpose()?.unwrap_or_default();
         for (name, path) in &self.input {
             if inputs.insert(name, internal::read_one(path, Some(name))?).is_some() {
                 return Err(bad_argument(format!("input `{name}` is given twice")));
@@ -36,6 +38,21 @@ impl Inputs {
         }
     }
 
+    /// Refuses an array of `--inputs` that the model does not take. `given` is what `read` returned.
+    pub fn check_taken(&self, model: &Model, given: &Arrays) -> Result<()> {
+        let names: Vec<_> = model.inputs().into_iter().map(|port| port.name).collect();
+        let is_known =
+            |name: &str| names.iter().chain(self.input.iter().map(|(name, _)| name)).any(|it| it == name);
+        match (&self.inputs, given.iter().find(|(name, _)| !is_known(name))) {
+            (Some(path), Some((name, _))) if !names.is_empty() => Err(bad_argument(format!(
+                "{}: unknown input `{name}`; the model takes `{}`; {ONE_BY_ONE}",
+                path.display(),
+                join(names, "`, `")
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     /// Says how to give inputs, if the model needs some and the command names none.
     pub fn check_given(&self, model: &Model) -> Result<()> {
         match model.inputs().into_iter().find(|port| !port.is_optional) {
@@ -52,6 +69,17 @@ impl Inputs {
     }
 }
 
+fn read_all(path: &Path) -> Result<Arrays> {
+    let is_of_one_array =
+        |problem: &str| ["array `", "tensor `"].iter().any(|start| problem.starts_with(start));
+    read_arrays(path).map_err(|error| match &error {
+        Error::File { problem, .. } if is_of_one_array(problem) => {
+            bad_argument(format!("{error}; {ONE_BY_ONE}"))
+        }
+        _ => error,
+    })
+}
+
 fn is_npy(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npy"))
 }
@@ -61,6 +89,8 @@ pub struct Destination {
     /// The output that it gets, or else all.
     name: Option<String>,
     pub path: PathBuf,
+    /// The complaint about a path that looks like `NAME=FILE`.
+    unknown_output: Option<String>,
 }
 
 impl Destination {
@@ -72,28 +102,33 @@ impl Destination {
         let named = names.iter().find_map(|name| Some((name, text.strip_prefix(name)?.strip_prefix('=')?)));
         match named {
             Some((name, "")) => return Err(bad_argument(format!("`--output {name}=` names no file"))),
-            Some((name, path)) => return Ok(Self { name: Some(name.clone()), path: path.into() }),
+            Some((name, path)) => {
+                return Ok(Self { name: Some(name.clone()), path: path.into(), unknown_output: None });
+            }
             None => {}
         }
-        let path = PathBuf::from(argument);
-        if names.len() > 1 && is_npy(&path) {
-            return Err(bad_argument(format!(
-                "a .npy file holds one array, and the outputs are `{}`; choose with `--output NAME=FILE`, or write a \
-                 .npz file",
-                join(names, "`, `")
-            )));
+        let (path, outputs) = (PathBuf::from(argument), join(&names, "`, `"));
+        let unknown = text.split_once('=').filter(|(name, _)| !name.contains(std::path::is_separator));
+        let unknown_output =
+            unknown.map(|(name, _)| format!("the model has no output `{name}`, only `{outputs}`"));
+        let cannot_hold_all = names.len() > 1 && is_npy(&path);
+        let lacks_folder = path.parent().is_some_and(|folder| folder != Path::new("") && !folder.is_dir());
+        match unknown_output {
+            Some(problem) if cannot_hold_all || lacks_folder => Err(bad_argument(problem)),
+            None if cannot_hold_all => Err(bad_argument(format!(
+                "a .npy file holds one array, and the outputs are `{outputs}`; choose with `--output NAME=FILE`, or \
+                 write a .npz file"
+            ))),
+            _ => Ok(Self { name: None, path, unknown_output }),
         }
-        Ok(Self { name: None, path })
     }
 
     /// What was done with a name that was probably meant otherwise.
     pub fn surprise(&self) -> Option<String> {
         let path = self.path.to_string_lossy();
         let extension = self.path.extension().map(OsStr::to_ascii_lowercase);
-        match path.split_once('=') {
-            Some((name, _)) if self.name.is_none() && !name.contains(std::path::is_separator) => Some(
-                format!("the model has no output `{name}`, so all outputs went to a file called `{path}`"),
-            ),
+        match &self.unknown_output {
+            Some(problem) => Some(format!("{problem}, so all outputs went to a file called `{path}`")),
             _ if extension
                 .is_some_and(|end| ["safetensors", "npz", "npy"].iter().all(|known| end != *known)) =>
             {
@@ -106,7 +141,7 @@ impl Destination {
 
 /// Writes every file, or none.
 pub fn write(destinations: &[Destination], outputs: &Arrays) -> Result<()> {
-    let chosen = |Destination { name, path }: &Destination| {
+    let chosen = |Destination { name, path, .. }: &Destination| {
         let is_chosen = |(other, _): &(&str, _)| name.as_ref().is_none_or(|name| name == other);
         let arrays = outputs.iter().filter(is_chosen).map(|(name, array)| (name, array.clone())).collect();
         internal::stage_arrays(path, &arrays)

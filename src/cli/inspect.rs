@@ -21,6 +21,7 @@ pub fn inspect(arguments: &Inspect) -> Result<String> {
             list(model.outputs())
         ));
     };
+    arguments.inputs.check_taken(&model, &inputs)?;
     let scenario = Scenario::new().arch(&arguments.arch).options(&arguments.compilation.options());
     let sizes = sizes(arguments, &model, &inputs)?;
     let scenario = sizes.into_iter().fold(scenario, |scenario, (name, size)| scenario.size(name, size));

@@ -77,6 +77,7 @@ impl<'a> Opened<'a> {
         let Imported { model, external_files, .. } = call.compilation.open(&call.model, &inputs)?;
         call.inputs.check_given(&model)?;
         call.inputs.check_named(&model)?;
+        call.inputs.check_taken(&model, &inputs)?;
         Ok(Self { call, model, external_files, import, options, inputs })
     }
 
