@@ -207,7 +207,7 @@ fn apply((name, args, sizes, number): &Operation, values: &[Tensor]) -> Option<T
         ("amax", [x], []) => x.row_max(),
         ("softmax", [x], []) => x.softmax(),
         ("log_softmax", [x], []) => x.log_softmax(),
-        ("layer_norm", [x], []) => x.layer_norm(*number),
+        ("layer_norm", [x], []) => layer_norm(*x, *number),
         ("rms_norm", [x], []) => x.rms_norm(*number),
         ("add", &[a, b], []) => a + b,
         ("sub", &[a, b], []) => a - b,
@@ -228,6 +228,14 @@ fn apply((name, args, sizes, number): &Operation, values: &[Tensor]) -> Option<T
         ("broadcast", [x], _) => x.broadcast_to(sizes.clone()),
         _ => return None,
     })
+}
+
+/// As in PyTorch, a row whose variance overflows becomes NaN, and not zeros that look like a result.
+fn layer_norm(x: Tensor, epsilon: f32) -> Tensor {
+    let centred = x - x.row_mean();
+    let variance = (centred * centred).row_mean() + epsilon;
+    let nan_if_infinite = variance.detach() * 0.0;
+    centred * (variance.rsqrt() + nan_if_infinite)
 }
 
 fn shapes<'a>(layer: &'a Layer, kind: &'a str) -> impl Iterator<Item = &'a [usize]> {

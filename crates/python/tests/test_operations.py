@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same_function, loop, random
+from support import assert_close, assert_same_function, gradients, loop, random
 
 import wavefold
 
@@ -129,3 +129,31 @@ def test_a_norm_has_its_gradient_at_any_scale(norm, scale, device):
     exact = xs.detach().double().requires_grad_()
     cell = lambda _, x: (None, norm(x, (WIDTH,), eps=1e-30))  # noqa: E731
     assert_same_function(wavefold.scan(cell, None, xs), [xs], loop(cell, None, exact), [exact])
+
+
+@pytest.mark.parametrize("scale", [1e-34, 1e-25, 1e19, 1e25, 1e36])
+def test_a_deviation_and_a_norm_are_right_at_any_scale(scale, device):
+    def cell(_, x):
+        grid = x.view(-1, 2, 4)
+        roots = x.std(-1), grid.std((1, 2), False, True), x.norm(dim=1), torch.linalg.vector_norm(grid, dim=1)
+        return None, roots
+
+    xs = random(3, BATCH, WIDTH, device=device, scale=scale)
+    exact = xs.detach().double().requires_grad_()
+    got, wanted = wavefold.scan(cell, None, xs)[1], loop(cell, None, exact)[1]
+    assert_close([it.double() / scale for it in got], [it / scale for it in wanted])
+    assert_close(gradients(got, [xs]), gradients(wanted, [exact]), 6e-5)
+
+
+def test_a_variance_overflows_only_if_its_value_does(device):
+    xs = torch.tensor([[[1.5e19, -1.5e19] * 4]], device=device)
+    cell = lambda _, x: (None, (x.var(-1), F.normalize(x)))  # noqa: E731
+    assert_close(wavefold.scan(cell, None, xs), loop(cell, None, xs.double()))
+
+
+@pytest.mark.parametrize("norm", [lambda x: F.layer_norm(x, (4,)), lambda x: F.group_norm(x, 1)])
+def test_a_norm_whose_variance_overflows_is_nan(norm, device):
+    xs = torch.tensor([[[1e20, 2e20, 3e20, -4e20], [1, 2, 3, -4]]], device=device)
+    ys = wavefold.scan(lambda _, x: (None, norm(x)), None, xs)[1]
+    assert ys[0, 0].isnan().all()
+    assert_close(ys[0, 1], norm(xs[0])[1])

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .core import LARGEST, MIXES_ROWS, Refusal, Traced, operation, trace_of
+from .core import LARGEST, MIXES_ROWS, Refusal, Shape, Traced, operation, trace_of
 from .elementwise import clone, relu
 from .products import linear
 from .shapes import flatten, reshaped, squeeze, swapped
@@ -42,6 +42,13 @@ def _amin(input: Any, dim: Any = None, keepdim: bool = False) -> Any:
     return -_amax(-input, dim, keepdim)
 
 
+def _deviations(input: Any, dim: Any, unbiased: bool, correction: float | None) -> tuple[Any, float]:
+    """Those from the mean, and their degrees of freedom."""
+    mean = _mean(input, dim, True)
+    count = math.prod(input.row) // math.prod(mean.row)
+    return input - mean, max(count - (int(unbiased) if correction is None else correction), 0)
+
+
 @operation("var")
 def _var(
     input: Any,
@@ -51,21 +58,40 @@ def _var(
     *,
     correction: float | None = None,
 ) -> Any:
-    mean = _mean(input, dim, True)
-    count = math.prod(input.row) // math.prod(mean.row)
-    freedom = count - (int(unbiased) if correction is None else correction)
-    return _sum((input - mean).square(), dim, keepdim) / max(freedom, 0)
+    deviations, freedom = _deviations(input, dim, unbiased, correction)
+    if freedom == 0:
+        return _sum(deviations.square(), dim, keepdim) / 0.0
+    # The sum of the squares may overflow where their mean does not.
+    return _sum(deviations * (deviations * (1 / freedom)), dim, keepdim)
 
 
-def _root(square: Any) -> Any:
-    """With no slope at 0, which PyTorch gives a deviation and a norm."""
+def _root_of_squares(input: Any, dim: Any, keepdim: bool, divisor: float = 1) -> Any:
+    """Also where the squares leave float32's range. Like PyTorch's, it has no slope at 0."""
+    # Within these bounds any row's squares are in range, and a gradient times the scale is too.
+    scale = _amax(input.detach().abs(), dim, True).clamp(2.0**-90, 2.0**90)
+    square = _sum((input / scale).square(), dim, True) / divisor
     is_zero = square == 0
-    return square.masked_fill(is_zero, 1.0).sqrt().masked_fill(is_zero, 0.0)
+    root = square.masked_fill(is_zero, 1.0).sqrt().masked_fill(is_zero, 0.0) * scale
+    return root if keepdim else clone(reshaped(root, _without(root, dim)))
+
+
+def _without(input: Traced, dim: Any) -> Shape:
+    """The row that is left when these dimensions are dropped."""
+    axes = [input.axis(each) for each in (dim if isinstance(dim, tuple | list) else [dim])]
+    return tuple([size for axis, size in enumerate(input.row) if axis not in axes])
 
 
 @operation("std")
-def _std(*args: Any, **kwargs: Any) -> Any:
-    return _root(_var(*args, **kwargs))
+def _std(
+    input: Any,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Any:
+    deviations, freedom = _deviations(input, dim, unbiased, correction)
+    return _root_of_squares(deviations, dim, keepdim, freedom)
 
 
 @operation("norm")
@@ -74,7 +100,7 @@ def _norm(
 ) -> Any:
     if p not in ("fro", 1, 2) or out is not None or dtype is not None:
         raise Refusal("it takes only the norms 1 and 2")
-    return _sum(input.abs(), dim, keepdim) if p == 1 else _root(_sum(input.square(), dim, keepdim))
+    return _sum(input.abs(), dim, keepdim) if p == 1 else _root_of_squares(input, dim, keepdim)
 
 
 @operation("linalg_vector_norm")
