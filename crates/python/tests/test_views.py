@@ -1,5 +1,7 @@
 """No autograd node or hook between a closed-over view and its base is bypassed."""
 
+import inspect
+
 import pytest
 import torch
 from support import assert_close, loop, random
@@ -48,8 +50,8 @@ def gradient_of_weight(run, cell, w):
     return torch.autograd.grad(loss, w, retain_graph=True, materialize_grads=True)
 
 
-@pytest.mark.parametrize("is_made_in_cell", [False, True])
-@pytest.mark.parametrize("view", VIEWS)
+# In a cell, the others are refused.
+@pytest.mark.parametrize(("view", "is_made_in_cell"), [*[(it, False) for it in VIEWS], (VIEWS[-1], True)])
 def test_a_view_keeps_its_backward_pass(view, is_made_in_cell):
     w = random(4, 4)
     wt = view(w)
@@ -81,3 +83,84 @@ def test_a_compiled_scan_keeps_the_backward_pass_of_a_view():
     torch.compiler.reset()
     scan = torch.compile(wavefold.scan, fullgraph=True, backend="eager")
     assert_close(gradient_of_weight(scan, cell, w), gradient_of_weight(loop, cell, w))
+
+
+class Clip(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, w: w.clone())
+    backward = staticmethod(lambda ctx, gradient: gradient.clamp(-0.1, 0.1))
+
+
+class Unchanged(Clip):
+    forward = staticmethod(lambda ctx, w: w)
+
+
+def hooked_module(register):
+    module = torch.nn.Tanh()
+    getattr(module, register)(lambda *_: None)
+    return module
+
+
+FULL, BEFORE, PLAIN = map(
+    hooked_module,
+    ["register_full_backward_hook", "register_full_backward_pre_hook", "register_backward_hook"],
+)
+OWN_GRADIENTS = [
+    lambda w: Clip.apply(w),
+    lambda w: Unchanged.apply(w * 2).tanh(),
+    lambda w: Reverse.apply(w).t(),
+    lambda w: ((v := w * 2), v.register_hook(torch.sign))[0],
+    lambda w: (w, w.register_hook(torch.sign))[0],
+    lambda w: ((v := w.t()), v.grad_fn.register_prehook(lambda gradients: None))[0],
+    lambda w: FULL(w),
+    lambda w: BEFORE(w),
+    lambda w: PLAIN(w),
+]
+
+
+@pytest.mark.parametrize("change", OWN_GRADIENTS)
+def test_a_cell_cannot_give_a_weight_a_gradient_of_its_own(change):
+    w = random(4, 4)
+    cell = lambda h, x: ((h @ change(w) + x).tanh(), None)  # noqa: E731
+    with pytest.raises(NotImplementedError, match="would run once.*outside the cell") as refusal:
+        gradient_of_weight(wavefold.scan, cell, w)
+    assert f"{__file__}:{inspect.getsourcelines(change)[1]}:" in str(refusal.value)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("change", [OWN_GRADIENTS[at] for at in (0, 3, 6)])
+def test_nor_can_a_compiled_cell(change, backend):
+    w = random(4, 4)
+    cell = lambda h, x: ((h @ change(w) + x).tanh(), None)  # noqa: E731
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="would run once"):
+        gradient_of_weight(torch.compile(wavefold.scan, backend=backend), cell, w)
+
+
+def test_a_function_is_fine_in_a_cell_where_no_gradient_passes_it():
+    w, xs = random(4, 4), torch.randn(3, 2, 4)
+    cell = lambda h, x: ((h @ w + x @ Clip.apply(w.detach())).tanh(), None)  # noqa: E731
+    assert_close(gradient_of_weight(wavefold.scan, cell, w), gradient_of_weight(loop, cell, w))
+    with torch.no_grad():
+        cell = lambda h, x: ((h @ Clip.apply(w) + x).tanh(), None)  # noqa: E731
+        assert_close(wavefold.scan(cell, xs[0], xs), loop(cell, xs[0], xs))
+
+
+def test_a_scan_may_run_within_a_function():
+    class Slope(torch.autograd.Function):
+        @staticmethod
+        @torch.enable_grad()
+        def forward(ctx, w):
+            return gradient_of_weight(wavefold.scan, cell, w)[0]
+
+    w = random(4, 4)
+    cell = lambda h, x: ((h @ (w * 2) + x).tanh(), None)  # noqa: E731
+    assert_close(Slope.apply(w), gradient_of_weight(loop, cell, w))
+
+
+@pytest.mark.parametrize("name", ["weight_norm", "orthogonal"])
+def test_a_parametrization_of_plain_operations_trains(name):
+    linear = getattr(torch.nn.utils.parametrizations, name)(torch.nn.Linear(4, 4))
+    cell, weights = lambda h, x: ((linear(h) + x).tanh(), None), list(linear.parameters())
+    for _ in range(3):
+        got, wanted = (gradient_of_weight(run, cell, weights) for run in (wavefold.scan, loop))
+        assert_close(got, wanted, 6e-5)

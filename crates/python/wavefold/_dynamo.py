@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._recording import Recording, result_dtypes
-from ._watch import RefuseEffects
+from ._watch import RefuseEffects, RefuseHooks
 
 
 @torch.library.custom_op("wavefold::enter", mutates_args=())
@@ -52,5 +52,5 @@ class Replay(torch.fx.Interpreter):
         if n.target is torch.ops.wavefold.finish.default:
             xs, init, carries, ys = self.fetch_args_kwargs_from_env(n)[0]
             return self._recording.finish((list(carries), list(ys))).run(xs, init)
-        with self._watch:
+        with self._watch, RefuseHooks():
             return super().run_node(n)

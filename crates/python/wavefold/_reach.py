@@ -33,8 +33,6 @@ _QUERIES = set(
     "__get__ __len__ dim is_complex is_contiguous is_floating_point size storage_offset stride".split()
 )
 _TRANSPOSES = ("t", "T", "mT")
-# Through these a cell could hook into the backward pass.
-_AUTOGRAD_HANDLES = ("grad_fn", "_backward_hooks")
 _GLOBAL_HOOKS = [
     f"_global_{way}_{kind}" for way in ("forward", "backward") for kind in ("hooks", "pre_hooks")
 ]
@@ -169,7 +167,7 @@ class WatchTensors(TorchFunctionMode):
         """`w` for a `w.t().t()` that was made while this watched, and otherwise the tensor itself.
 
         No other view may stand for its base: it can have hooks, a gradient of its own, or an
-        autograd.Function behind it. A cell that gave its own transpose any of those would be seen at work.
+        autograd.Function behind it. A cell cannot give its own transpose any of those unseen.
         """
         source = tensor
         for _ in range(2):
@@ -191,6 +189,6 @@ class WatchTensors(TorchFunctionMode):
             and torch.is_grad_enabled() == self._has_gradient
         ):
             self._transposes[id(result)] = result, args[0]
-        elif function.__name__ not in _QUERIES or name in _AUTOGRAD_HANDLES:
+        elif function.__name__ not in _QUERIES:
             self.has_seen_work = True
         return result

@@ -18,7 +18,7 @@ from ._memory import remembered
 from ._recording import Recorded, Recording
 from ._trace import Traced, unsupported
 from ._trees import leaves, outline, rebuilt, signature
-from ._watch import RefuseEffects
+from ._watch import RefuseEffects, RefuseHooks
 
 _Carry = TypeVar("_Carry")
 _Cell = Callable[[Any, Any], tuple[Any, Any]]
@@ -74,7 +74,7 @@ def _scan_eagerly(cells: Sequence[_Cell], inits: Sequence[Any], xs: Any) -> _Res
 @_disable_dynamo
 def _record(cells: Sequence[_Cell], inits: Sequence[Any], xs: Any) -> Recorded:
     recording = Recording()
-    with RefuseEffects(recording.tensors):
+    with RefuseEffects(recording.tensors), RefuseHooks():
         recorded = recording.finish(_step(recording.enter, cells, inits, xs))
     recording.release()
     return recorded

@@ -4,6 +4,7 @@ import math
 import os
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -17,7 +18,7 @@ _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 MIXES_ROWS = "it would mix the rows of the batch"
 LARGEST = float(torch.finfo(torch.float32).max)
 _UNKNOWN = "the manual's page on Python lists the operations that are supported"
-_OWN_GRADIENT = (
+OWN_GRADIENT = (
     "a cell cannot use no_grad, a backward hook or an autograd.Function; "
     "use detach, as in `smooth + (exact - smooth).detach()`"
 )
@@ -29,11 +30,11 @@ class Refusal(Exception):
     """Why an operation cannot be traced. Its name and line are added on the way out."""
 
 
-def unsupported(name: str, reason: str) -> NotImplementedError:
-    """The error for an operation, with the latest line that is neither PyTorch's nor this package's."""
+def unsupported(name: str, reason: str, frame: FrameType | None = None) -> NotImplementedError:
+    """The error for an operation, with the latest line up to `frame` that is neither PyTorch's nor ours."""
     ours = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
-    frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(ours)]
-    place = "".join(f"\n  at {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames[-1:])
+    frames = [it for it in traceback.extract_stack(frame) if not it.filename.startswith(ours)]
+    place = "".join(f"\n  at {it.filename}:{it.lineno}: {it.line}" for it in frames[-1:])
     return NotImplementedError(f"wavefold.scan cannot compile `{name}`: {reason}{place}")
 
 
@@ -147,7 +148,7 @@ else:
         @classmethod
         def __torch_dispatch__(cls, function: Any, *args: object, **kwargs: object) -> None:
             name = function.overloadpacket.__name__
-            raise unsupported(name, _OWN_GRADIENT if name == "view" else _UNKNOWN)
+            raise unsupported(name, OWN_GRADIENT if name == "view" else _UNKNOWN)
 
         # A stand-in keeps its own.
         dtype = None
@@ -158,7 +159,7 @@ class Traced(_Hollow):
 
     def __init__(self, trace: Trace, index: int, row: Shape, dtype: torch.dtype) -> None:
         if trace.has_gradient and _gradient_modes() != trace.gradient_modes:
-            raise Refusal(_OWN_GRADIENT)
+            raise Refusal(OWN_GRADIENT)
         self.trace, self.index, self.row = trace, index, row
         # What PyTorch would hold it in. It is computed in float32 all the same.
         self.dtype = dtype
