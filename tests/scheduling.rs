@@ -280,6 +280,33 @@ fn two_directions_are_one_nest_whose_input_is_never_joined() {
     assert!(layers.iter().all(|layer| layer.extents()[2] == Extent::Fixed(2)), "{schedule}");
 }
 
+/// How many list levels each export has.
+fn export_levels(schedule: &Schedule) -> Vec<usize> {
+    let exports = schedule.nests.buffers.values().filter(|buffer| buffer.kind == BufferKind::Export);
+    exports.map(|buffer| buffer.ty.lists.len()).collect()
+}
+
+#[test]
+fn layers_share_one_export_unless_they_are_read_side_by_side() {
+    let read = |finish: fn(&Io, [List<Seq>; 2])| {
+        traced(|io| {
+            let layers = stacked_weights(io, 2);
+            let all_layers = |xs| layers.scan(xs, |xs, weights| [layer(xs, weights); 2].into()).1;
+            let all: List<List<Seq>> = batch(io, WIDTH).map(all_layers);
+            finish(io, [0, 1].map(|depth| all.map(|layers| layers.at(depth))));
+        })
+    };
+    let apart = read(|io, [lower, upper]| {
+        io.output("a", lower.map(|hs| hs.map(Tensor::exp)));
+        io.output("b", upper.map(|hs| hs.map(Tensor::tanh)));
+    });
+    assert_eq!(export_levels(&apart), [3], "{}", apart.nests);
+    let together = read(|io, [lower, upper]| {
+        io.output("a", lower.zip(upper).map(|(lower, upper)| lower.zip(upper).map(|(a, b)| a * b)));
+    });
+    assert_eq!(export_levels(&together), [2, 2], "{}", together.nests);
+}
+
 #[test]
 fn a_ragged_nest_shows_where_its_rows_end() {
     for (direction, is_forward) in [(Direction::Forward, true), (Direction::Bidirectional, false)] {

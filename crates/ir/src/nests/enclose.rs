@@ -1,19 +1,16 @@
 //! One cell for a nest and the parallel work that only feeds it or only finishes it, for back ends that can then keep
 //! everything between them on chip.
 
-use super::{
-    Access, BufferId, BufferKind, Carry, Nest, NestId, Nests, NodeId, NodeKind, Reader, Source, Write,
-};
+use super::{Access, BufferId, BufferKind, Nest, NestId, Nests, NodeId, NodeKind, Reader, Source, Write};
 use crate::{Affine, Arena};
 
 /// A nest with its neighbours inside it. It is no part of the graph: it stands for all of them.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub struct Enclosure {
+    /// Its writes leave out the buffers of its carries, unless some other nest reads them.
     pub nest: Nest,
     pub neighbours: Vec<NestId>,
-    /// Its writes leave out the places that these are kept in.
-    pub carries: Vec<Carry>,
 }
 
 impl Nests {
@@ -31,21 +28,21 @@ impl Nests {
             nest = with_producer(&nest, &self.nests[producer]);
             neighbours.push(producer);
         }
-        let Some(time) = time else { return Some(Enclosure { nest, neighbours, carries: Vec::new() }) };
+        let Some(time) = time else { return Some(Enclosure { nest, neighbours }) };
         for consumer in others(&neighbours) {
             if let Some(larger) = self.with_epilogue(&nest, time, &self.nests[consumer]) {
                 nest = larger;
                 neighbours.push(consumer);
             }
         }
-        let carries = nest.only_carries_along(time, None)?;
+        nest.only_carries_along(time, None)?;
         let is_outside = |reader: &Reader| reader.nest != id && !neighbours.contains(&reader.nest);
         nest.writes.retain(|write| {
             let buffer = write.target.buffer;
             matches!(self.buffers[buffer].kind, BufferKind::Output(_))
                 || readers[buffer].iter().any(is_outside)
         });
-        Some(Enclosure { nest, neighbours, carries })
+        Some(Enclosure { nest, neighbours })
     }
 
     /// Whether the host could compute a nest's values where it reads them, without repeating a product.

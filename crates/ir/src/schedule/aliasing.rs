@@ -15,7 +15,7 @@ use crate::nests::{Access, BufferId, BufferKind, Nest, NestId, Nests, NodeId, Wr
 use crate::{Affine, Op};
 
 /// The buffers that lie inside others.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Aliases(BTreeMap<BufferId, Alias>);
 
 /// How a buffer lies inside its host.

@@ -89,21 +89,13 @@ fn export(nests: &mut Nests, producer: NestId, write: &Write, stay: impl Fn(Nest
         nests.chunks_of(reader) == nests.chunks_of(producer) && nests.chunks_of(reader).is_some()
     });
     let are_inside: Arena<NestId, bool> = are_inside.collect();
-    // A gradient reads each layer of a rolled stack. In one export, the backward pass can overwrite them in place.
-    let is_read_whole = |axis: usize| {
-        let accesses = nests.nests.values().flat_map(|nest| nest.sources()).flat_map(Source::accesses);
-        let read = accesses
-            .filter(|it| it.buffer == write.target.buffer)
-            .filter_map(|it| it.index[axis].as_constant());
-        nests.is_gradient && whole.ty.lists[axis] == Extent::Fixed(HashSet::<_>::from_iter(read).len())
-    };
-    let is_read_whole = Vec::from_iter((0..whole.ty.lists.len()).map(is_read_whole));
+    let is_stored_whole = axes_stored_whole(nests, write.target.buffer, &stay);
     let mut redirect = |reader: NestId, access: &Access| {
         if access.buffer != write.target.buffer || stay(reader, access) {
             return Source::At(access.clone());
         }
         let (pinned, open): (Vec<_>, Vec<_>) = (0..access.index.len())
-            .partition(|&axis| access.index[axis].is_uniform() && !is_read_whole[axis]);
+            .partition(|&axis| access.index[axis].is_uniform() && !is_stored_whole[axis]);
         let only_at: Vec<Pin> = pinned.iter().map(|&axis| (axis, access.index[axis].clone())).collect();
         let known = exports
             .iter()
@@ -130,4 +122,25 @@ fn export(nests: &mut Nests, producer: NestId, write: &Write, stay: impl Fn(Nest
         nests.nests[reader].map_sources(|source| source.redirect(&mut |access| redirect(reader, access)));
     }
     nests.nests[producer].writes.extend(exports.into_iter().map(|(_, export)| export));
+}
+
+/// Whether an export keeps each axis of a temporary even for reads that fix it, as when they take one layer of a stack.
+///
+/// If every layer is read, one export takes no more memory than one for each. It is written at every point, so it can
+/// [overwrite](super::Aliases::overwrite_in_place) what its nest reads. Layers that each reader takes side by side, such
+/// as two directions, are better apart: each can then [lie in an output](super::Aliases::elide_copy).
+fn axes_stored_whole(nests: &Nests, buffer: BufferId, stay: &impl Fn(NestId, &Access) -> bool) -> Vec<bool> {
+    let readers = nests.nests.iter().map(|(reader, nest)| {
+        let accesses = nest.sources().flat_map(Source::accesses);
+        Vec::from_iter(accesses.filter(|access| access.buffer == buffer && !stay(reader, access)))
+    });
+    let readers = Vec::from_iter(readers.filter(|accesses| !accesses.is_empty()));
+    let is_whole = |(axis, &extent): (usize, &Extent)| {
+        let covers = |accesses: &[&Access]| {
+            let fixed = accesses.iter().filter_map(|access| access.index[axis].as_constant());
+            extent == Extent::Fixed(HashSet::<_>::from_iter(fixed).len())
+        };
+        covers(&readers.concat()) && !readers.iter().all(|accesses| covers(accesses))
+    };
+    nests.buffers[buffer].ty.lists.iter().enumerate().map(is_whole).collect()
 }
