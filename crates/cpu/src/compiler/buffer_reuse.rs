@@ -37,7 +37,7 @@ pub(crate) fn reuse_buffers<'a>(
     let mut lives: Arena<BufferId, Option<Range<usize>>> = buffers.map(|_| None);
     for (time, loops) in stages.flat_map(|(time, stage)| stage.members.iter().map(move |loops| (time, loops)))
     {
-        for buffer in loops.nest.writes.iter().map(|write| storage.host(write.target.buffer)) {
+        for buffer in loops.nest.writes.iter().map(|write| storage.aliases.host(write.target.buffer)) {
             lives[buffer].get_or_insert(time..time).end =
                 if is_output(buffer) { usize::MAX } else { time + 1 };
         }

@@ -71,8 +71,8 @@ impl<'a> Loops<'a> {
         self.nest.sources().flat_map(|source| source.accesses())
     }
 
-    /// Whether it reads what the same track wrote.
-    pub fn is_carry(&self, access: &Access) -> bool {
+    /// Whether it reads what the same track wrote, as a carry or at any other distance.
+    pub fn is_own_track(&self, access: &Access) -> bool {
         self.writes(access.buffer) && self.tracks.iter().all(|&axis| shift(access, axis) == Some(0))
     }
 }
@@ -107,7 +107,7 @@ impl<'a> Dependences<'a> {
             let writer = &members[position];
             // A member that comes earlier can only read what an earlier step wrote.
             let earlier = members[..position].iter().flat_map(Loops::reads);
-            let back = earlier.chain(writer.reads().filter(|access| writer.is_carry(access)));
+            let back = earlier.chain(writer.reads().filter(|access| writer.is_own_track(access)));
             members[position].carried =
                 back.map(|access| access.buffer).filter(|&buffer| writer.writes(buffer)).collect();
         }
@@ -123,7 +123,7 @@ impl<'a> Dependences<'a> {
                 has_slices &= read_row.is_some() && read_row == reader.along;
                 has_blocks &= if source != position {
                     source < position
-                } else if reader.is_carry(access) {
+                } else if reader.is_own_track(access) {
                     reader.outer.iter().chain(&reader.along).all(|&axis| shift(access, axis) == Some(0))
                 } else {
                     reader.tracks.iter().all(|&axis| shift(access, axis).is_some_and(|shift| shift <= 0))
@@ -171,7 +171,7 @@ impl<'a> Dependences<'a> {
     /// The buffers that one of its tracks writes and another reads.
     pub fn handed_over(&self) -> BTreeSet<BufferId> {
         let reads =
-            self.members.iter().flat_map(|loops| loops.reads().filter(|access| !loops.is_carry(access)));
+            self.members.iter().flat_map(|loops| loops.reads().filter(|access| !loops.is_own_track(access)));
         reads
             .map(|access| access.buffer)
             .filter(|&buffer| self.members.iter().any(|loops| loops.writes(buffer)))

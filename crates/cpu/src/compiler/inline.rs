@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use wavefold_ir::nests::{BufferId, Nest, NestId, Node, NodeId, NodeKind};
+use wavefold_ir::nests::{BufferId, Nest, NestId, Node, NodeId, NodeKind, Write};
 use wavefold_ir::schedule::{Schedule, Stage};
 use wavefold_ir::{Arena, Extent};
 
@@ -68,7 +68,6 @@ fn inlined(reader: &Nest, read: NodeId, producer: &Nest) -> Nest {
         };
         new_ids.push(new_id);
     }
-    let mut nest = Nest { cell, ..reader.clone() };
-    nest.writes.iter_mut().for_each(|write| write.value = new_ids[write.value]);
-    nest
+    let writes = reader.writes.iter().map(|write| Write { value: new_ids[write.value], ..write.clone() });
+    Nest::new(reader.axes.clone(), cell, writes.collect())
 }

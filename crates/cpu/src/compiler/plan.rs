@@ -75,7 +75,7 @@ pub(crate) fn plan(request: &Request) -> Plan {
 
     let is_allocated = buffers.iter().map(|(id, buffer)| {
         let lies_elsewhere = matches!(buffer.kind, BufferKind::Output(_))
-            || storage.host(id) != id
+            || storage.aliases.host(id) != id
             || aliases.iter().any(|alias| alias.buffer == id);
         is_written[id] && !lies_elsewhere
     });

@@ -1,8 +1,8 @@
 //! How one call lays its buffers out.
 
-use wavefold_ir::nests::{Access, BufferId, BufferKind, Node};
-use wavefold_ir::schedule::{Schedule, Stage};
-use wavefold_ir::{Affine, Arena, Op, Sizes};
+use wavefold_ir::nests::{Access, BufferId, Node};
+use wavefold_ir::schedule::{Aliases, Place, Schedule, Stage};
+use wavefold_ir::{Affine, Arena, Sizes};
 
 use crate::kernels::{Packing, Vectors};
 use crate::memory::LINE;
@@ -14,14 +14,7 @@ pub(crate) struct Storage<'a> {
     pub is_packed: &'a Arena<BufferId, bool>,
     /// The hyperplanes that each ring keeps, which may be more than the schedule needs.
     pub windows: Arena<BufferId, usize>,
-    pub concat_parts: Arena<BufferId, Option<ConcatPart>>,
-}
-
-/// The place of a temporary among the columns of an output.
-pub(crate) struct ConcatPart {
-    /// In terms of the temporary's own index.
-    host: Access,
-    column: usize,
+    pub aliases: Aliases,
 }
 
 /// Where a tensor starts, in numbers.
@@ -40,65 +33,14 @@ impl<'a> Storage<'a> {
         is_packed: &'a Arena<BufferId, bool>,
     ) -> Self {
         let windows = schedule.rings.map(|ring| ring.as_ref().map_or(1, |ring| ring.window));
-        Self { schedule, sizes, vectors, is_packed, windows, concat_parts: schedule.rings.map(|_| None) }
+        Self { schedule, sizes, vectors, is_packed, windows, aliases: Aliases::default() }
     }
 
     /// If all that a stage does is to join whole temporaries into an output, puts them there instead, and says so.
     pub fn elide_concat(&mut self, stage: &Stage, is_written: impl Fn(BufferId) -> bool) -> bool {
-        let Some(concat_parts) = self.concat_parts_of(stage, is_written) else { return false };
-        concat_parts
-            .into_iter()
-            .for_each(|(buffer, concat_part)| self.concat_parts[buffer] = Some(concat_part));
-        true
-    }
-
-    fn concat_parts_of(
-        &self,
-        stage: &Stage,
-        is_written: impl Fn(BufferId) -> bool,
-    ) -> Option<Vec<(BufferId, ConcatPart)>> {
-        let nests = &self.schedule.nests;
-        let [member] = stage.members()[..] else { return None };
-        let nest = &nests.nests[member.nest];
-        let [write] = &nest.writes[..] else { return None };
-        let joined = &nest.cell[write.value];
-        let parts =
-            if joined.op() == Some(&Op::Concat) { joined.args() } else { std::slice::from_ref(&write.value) };
-        let is_output = matches!(nests.buffers[write.target.buffer].kind, BufferKind::Output(_));
-        let only_joins = nest.cell.ids().all(|id| id == write.value || parts.contains(&id));
-        (is_output && only_joins && write.only_at.is_empty() && joined.shape.rows() == 1).then_some(())?;
-
-        let (mut concat_parts, mut column) = (Vec::<(BufferId, ConcatPart)>::new(), 0);
-        for part in parts.iter().map(|&part| &nest.cell[part]) {
-            let &Access { buffer, ref index } = part.source()?.as_access()?;
-            let is_free = is_written(buffer)
-                && self.schedule.rings[buffer].is_none()
-                && self.concat_parts[buffer].is_none()
-                && concat_parts.iter().all(|(other, _)| *other != buffer);
-            (is_free && index.len() == nest.axes.len()).then_some(())?;
-            // Each axis must run through one list of the temporary, forwards or backwards.
-            let inverse = nest.axes.iter().enumerate().map(|(axis, along)| {
-                let backwards = |axis| Affine::from(along.extent) - 1 - Affine::axis(axis);
-                let lists = nests.buffers[buffer].ty.lists.iter().zip(index).enumerate();
-                lists.filter(|(_, (extent, _))| **extent == along.extent).find_map(|(list, (_, index))| {
-                    (index.as_axis() == Some(axis))
-                        .then(|| Affine::axis(list))
-                        .or_else(|| (*index == backwards(axis)).then(|| backwards(list)))
-                })
-            });
-            let inverse: Vec<_> = inverse.collect::<Option<_>>()?;
-            concat_parts.push((
-                buffer,
-                ConcatPart { host: write.target.substitute(&|axis| inverse[axis].clone()), column },
-            ));
-            column += part.shape.width();
-        }
-        Some(concat_parts)
-    }
-
-    /// The buffer whose memory holds this one.
-    pub fn host(&self, buffer: BufferId) -> BufferId {
-        self.concat_parts[buffer].as_ref().map_or(buffer, |concat_part| concat_part.host.buffer)
+        let [member] = stage.members()[..] else { return false };
+        let is_whole = |buffer: BufferId| is_written(buffer) && self.schedule.rings[buffer].is_none();
+        self.aliases.elide_copy(&self.schedule.nests, member.nest, is_whole)
     }
 
     pub fn holds_packed(&self, node: &Node) -> bool {
@@ -130,17 +72,14 @@ impl<'a> Storage<'a> {
     }
 
     pub fn address(&self, access: &Access) -> Address {
-        if let Some(ConcatPart { host, column }) = &self.concat_parts[access.buffer] {
-            let address = self.address(&host.substitute(&|list| access.index[list].clone()));
-            return Address { offset: address.offset + *column as i64, ..address };
-        }
-        let (buffer, mut coordinates) = (access.buffer, self.schedule.coordinates(access));
+        let Place { tensor, column } = self.aliases.locate(access);
+        let (buffer, mut coordinates) = (tensor.buffer, self.schedule.coordinates(&tensor));
         // Each track's slots lie together, since a thread takes several steps of one track.
         if let Some(ring) = &self.schedule.rings[buffer] {
             coordinates[..ring.normal.iter().filter(|&&slope| slope != 0).count()].rotate_left(1);
         }
         let (mut offset, mut ring, mut distance) =
-            (Affine::default(), None, self.tensor_length(buffer) as i64);
+            (Affine::from(column as i64), None, self.tensor_length(buffer) as i64);
         for coordinate in coordinates.into_iter().rev() {
             if coordinate.wraps {
                 let window = self.windows[buffer] as i64;

@@ -1,7 +1,7 @@
 //! Finds the operations that one kernel can do together. That changes how they round, so it must not depend on how
 //! the work is cut up.
 
-use wavefold_ir::nests::{Cell, NodeId};
+use wavefold_ir::nests::{Accumulation, Accumulations, Cell, NodeId};
 use wavefold_ir::{Arena, Binary, Op, Reduction, Unary};
 
 use super::code::LONGEST_SUM;
@@ -31,12 +31,10 @@ struct Fuser<'a> {
 
 pub(super) fn fuse(loops: &Loops, phases: &Arena<NodeId, Phase>, vectors: Vectors) -> Arena<NodeId, Form> {
     let cell = &loops.nest.cell;
-    let mut uses = cell.map(|_| 0);
-    let stored = loops.nest.writes.iter().map(|write| &write.value);
-    cell.values().flat_map(|node| node.args()).chain(stored).for_each(|&value| uses[value] += 1);
-    let mut fuser = Fuser { loops, cell, phases, uses, forms: Arena::default() };
+    let mut fuser = Fuser { loops, cell, phases, uses: loops.nest.use_counts(), forms: Arena::default() };
+    let sums = Accumulations::new(loops.nest, |id, parts, sum| fuser.can_accumulate(id, parts, sum));
     for id in cell.ids() {
-        let form = match fuser.form(id) {
+        let form = match fuser.form(id, &sums) {
             Form::Formula(formula, _) if (vectors.row_kernel)(formula).is_none() => Form::Plain,
             form => form,
         };
@@ -46,17 +44,21 @@ pub(super) fn fuse(loops: &Loops, phases: &Arena<NodeId, Phase>, vectors: Vector
 }
 
 impl Fuser<'_> {
-    fn form(&mut self, id: NodeId) -> Form {
+    fn form(&mut self, id: NodeId, sums: &Accumulations) -> Form {
+        if sums.computed_at(id) != id {
+            return Form::Absorbed;
+        }
+        if let Some(Accumulation { mut matmuls, addend }) = sums.get(id).cloned() {
+            matmuls.sort_by_key(|&matmul| self.phases[matmul]);
+            return Form::MatMuls(matmuls, addend);
+        }
         let (node, args) = (&self.cell[id], self.cell[id].args());
         let alone = |formula| Form::Formula(formula, args.to_vec());
         match node.op() {
-            Some(Op::MatMul) => Form::MatMuls(vec![id], None),
             Some(Op::Binary(Binary::Mul)) => self.gated(id, args[0], args[1]),
             Some(Op::Binary(Binary::Add)) => {
                 let (a, b) = (args[0], args[1]);
-                (self.joined_sums(id, a, b))
-                    .or_else(|| self.sum_onto(id, b, a).or_else(|| self.sum_onto(id, a, b)))
-                    .or_else(|| self.gated_onto(id, b, a).or_else(|| self.gated_onto(id, a, b)))
+                (self.gated_onto(id, b, a).or_else(|| self.gated_onto(id, a, b)))
                     .unwrap_or_else(|| alone(Formula::Binary(Binary::Add)))
             }
             Some(&Op::Reduce(op)) => self.dot(id, op, args[0]).unwrap_or_else(|| alone(Formula::Reduce(op))),
@@ -122,36 +124,19 @@ impl Fuser<'_> {
         })
     }
 
-    /// The terms and the addend of `part`, if `user` may absorb it.
-    fn sum(&self, part: NodeId, user: NodeId) -> Option<(Vec<NodeId>, Option<NodeId>)> {
-        let Form::MatMuls(terms, addend) = &self.forms[part] else { return None };
-        let matrix = self.cell[self.cell[terms[0]].args()[1]].shape.as_matrix();
-        let can_join = matches!(matrix, Some([1, ..=LONGEST_SUM, _]))
-            && self.is_private(part, user)
-            && (self.phases[part] == Phase::Once) == (self.phases[user] == Phase::Once);
-        can_join.then(|| (terms.clone(), *addend))
-    }
-
-    fn joined_sums(&mut self, id: NodeId, a: NodeId, b: NodeId) -> Option<Form> {
-        let (first, second) = (self.sum(a, id)?, self.sum(b, id)?);
-        let (mut terms, addend) = ([first.0, second.0].concat(), first.1.or(second.1));
-        terms.sort_by_key(|&term| self.phases[term]);
-        let fits = terms.len() <= MOST_TERMS
-            && first.1.and(second.1).is_none()
-            && addend.is_none_or(|addend| self.phases[addend] <= self.phases[terms[0]]);
-        fits.then(|| {
-            (self.forms[a], self.forms[b]) = (Form::Absorbed, Form::Absorbed);
-            Form::MatMuls(terms, addend)
-        })
-    }
-
-    fn sum_onto(&mut self, id: NodeId, part: NodeId, addend: NodeId) -> Option<Form> {
-        let (terms, None) = self.sum(part, id)? else { return None };
-        let fits = self.cell[addend].shape.width() == self.cell[id].shape.width()
-            && self.phases[addend] <= self.phases[terms[0]];
-        fits.then(|| {
-            self.forms[part] = Form::Absorbed;
-            Form::MatMuls(terms, Some(addend))
-        })
+    /// Whether one kernel can compute a sum, which absorbs these `parts` of the addition `id`.
+    fn can_accumulate(&self, id: NodeId, parts: &[NodeId], sum: &Accumulation) -> bool {
+        let is_once = |value: NodeId| self.phases[value] == Phase::Once;
+        let is_short = |&matmul: &NodeId| {
+            matches!(self.cell[self.cell[matmul].args()[1]].shape.as_matrix(), Some([1, ..=LONGEST_SUM, _]))
+        };
+        let can_start = |addend: NodeId| {
+            self.cell[addend].shape.width() == self.cell[id].shape.width()
+                && sum.matmuls.iter().all(|&matmul| self.phases[addend] <= self.phases[matmul])
+        };
+        parts.iter().all(|&part| self.is_private(part, id) && is_once(part) == is_once(id))
+            && sum.matmuls.len() <= MOST_TERMS
+            && sum.matmuls.iter().all(is_short)
+            && sum.addend.is_none_or(can_start)
     }
 }
