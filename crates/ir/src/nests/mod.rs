@@ -73,8 +73,6 @@ pub struct Nests {
     pub nests: Arena<NestId, Nest>,
     /// The axes of the [checkpointed](crate::program::Loop::is_checkpointed) loops.
     pub chunks: Vec<Axis>,
-    /// Whether they have a backward pass.
-    pub is_gradient: bool,
 }
 
 /// A read or a look-up that may address some buffer.

@@ -22,7 +22,6 @@ pub(super) fn flatten(program: &Program) -> Nests {
             sizes: program.sizes.clone(),
             formulas: program.formulas.clone(),
             faults: program.faults.clone(),
-            is_gradient: program.is_gradient,
             ..Nests::default()
         },
         sources: program.values.map(|_| None),
