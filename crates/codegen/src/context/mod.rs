@@ -7,7 +7,7 @@ mod sizes;
 use std::rc::Rc;
 use std::sync::Arc;
 
-pub(crate) use buffers::{Alias, BufferAssignment};
+pub(crate) use buffers::BufferAssignment;
 pub use ranges::Ranges;
 pub(crate) use sizes::points;
 pub use sizes::typical_sizes;

@@ -1,13 +1,11 @@
-//! Decides which kept buffers lose nothing that matters if they are rounded like the operands of products.
+//! Decides which buffers lose nothing that matters if they are rounded like the operands of products.
 
-use wavefold_ir::nests::{Nest, Nests, NodeId, NodeKind};
+use wavefold_ir::nests::{BufferId, Nest, Nests, NodeId, NodeKind, Reader};
 use wavefold_ir::program::Summand;
 use wavefold_ir::{Binary, Op, Reduction, Unary};
 
-use super::kept::Kept;
-
-pub(super) fn may_be_narrow(nests: &Nests, kept: &Kept) -> bool {
-    let summand = |&(nest, _): &(_, NodeId)| nests.nests[nest].total().map(|(total, _)| &total.summand);
+pub(super) fn may_be_narrow(nests: &Nests, buffer: BufferId, readers: &[Reader]) -> bool {
+    let summand = |reader: &Reader| nests.nests[reader.nest].total().map(|(total, _)| &total.summand);
     let is_multiplied = |reader: &_| match summand(reader) {
         Some(Summand::Outer(shape)) => {
             shape.as_matrix().is_some_and(|[blocks, k, n]| blocks == 1 || k % 8 + n % 8 == 0)
@@ -15,14 +13,11 @@ pub(super) fn may_be_narrow(nests: &Nests, kept: &Kept) -> bool {
         _ => false,
     };
     // The gradient of a bias may share the rounding of its matrix's.
-    let is_operand = kept.readers.iter().any(is_multiplied)
-        && kept
-            .readers
-            .iter()
-            .all(|reader| is_multiplied(reader) || summand(reader) == Some(&Summand::Plain));
+    let is_operand = readers.iter().any(is_multiplied)
+        && readers.iter().all(|reader| is_multiplied(reader) || summand(reader) == Some(&Summand::Plain));
     let is_smooth =
-        |reader @ &(nest, read): &(_, _)| is_multiplied(reader) || is_used_smoothly(&nests.nests[nest], read);
-    is_operand || nests.buffers[kept.buffer].may_round && kept.readers.iter().all(is_smooth)
+        |reader: &Reader| is_multiplied(reader) || is_used_smoothly(&nests.nests[reader.nest], reader.node);
+    is_operand || nests.buffers[buffer].may_round && readers.iter().all(is_smooth)
 }
 
 /// Whether threads load a read's columns one by one, and nothing that follows from it decides anything or magnifies its error,
