@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use wavefold_codegen::{Alternative, Plan, Ranges, Target};
+use wavefold_codegen::{Plan, Ranges, Ranked, Target};
 use wavefold_ir::Sizes;
 use wavefold_ir::program::{InputId, Program};
 pub use wavefold_runtime::cuda::prefer_packages;
@@ -15,7 +15,7 @@ pub use crate::import::Imported;
 pub use crate::peer::{Candidate, Job, Peer, Rules, Turn};
 pub use crate::report::Subject;
 pub use crate::run::DeviceChoice;
-use crate::{Array, Arrays, Error, Import, Model, Options, Result, Runner, pipeline};
+use crate::{Array, Arrays, Device, Error, Import, Model, Options, Result, Runner, pipeline};
 
 /// An [`Error::Argument`].
 pub fn bad_argument(problem: String) -> Error {
@@ -58,20 +58,32 @@ pub fn with_rank(options: Options, layout_rank: usize) -> Options {
 }
 
 /// For each recurrence, the ways that [`with_rank`] chooses among.
-pub fn alternatives(
+pub fn rankings(
     model: &Model,
     options: &Options,
     target: &Target,
     inputs: &Arrays,
-) -> Result<Vec<Vec<Alternative>>> {
+) -> Result<Vec<Vec<Ranked>>> {
     let (schedule, request) = (model.schedule(), pipeline::request(model, options, target.clone()));
     let ranges = Ranges::new(&schedule.nests, &|input| model.weight_data(input));
-    Ok(wavefold_codegen::alternatives(schedule, &ranges, &request, &bind(model, inputs)?))
+    Ok(wavefold_codegen::rankings(schedule, &ranges, &request, &bind(model, inputs)?))
 }
 
 /// Compiles what [`Runner::tune`] will time, which unlike the timing can be done beside other work.
 pub fn compile_candidates(runner: &mut Runner, inputs: &Arrays) -> Result<()> {
     runner.compile_candidates(inputs)
+}
+
+/// The same GPU, with plans made for another. That must be no newer, and have no more shared memory.
+pub fn planning_for(device: &Device, target: Target) -> Device {
+    device.planning_for(target)
+}
+
+/// The generators that run the recurrences of a runner's latest plan.
+pub fn generators(runner: &Runner) -> Result<Vec<&'static str>> {
+    runner.with_plan(|plan| {
+        plan.work().iter().filter(|work| work.is_recurrent).map(|work| work.layout.generator).collect()
+    })
 }
 
 /// The plan for a call with these inputs, whose sizes are all at least 1.

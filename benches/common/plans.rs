@@ -1,7 +1,7 @@
 //! Our plans for one model, compiled and named.
 
 use anyhow::{Context, Result};
-use wavefold::{Arrays, Error, Model, Options, Runner, Stage, Strategy, internal};
+use wavefold::{Arrays, Error, Model, Options, Runner, Strategy, internal};
 
 use super::machine::Machine;
 
@@ -71,7 +71,7 @@ pub fn load(machine: &Machine, model: &Model, inputs: &Arrays, strategy: Strateg
                 Variant::Gpu { strategy: Strategy::Resident, is_chosen: true }
             }
             // A linear scan is no strategy that could be asked for.
-            Strategy::Auto if runner.inspect(Stage::Plan)?.contains("parallel over chunks of time") => {
+            Strategy::Auto if internal::generators(&runner)?.contains(&"linear") => {
                 Variant::Gpu { strategy, is_chosen: true }
             }
             Strategy::Auto => Variant::Gpu { strategy: Strategy::Stepped, is_chosen: true },

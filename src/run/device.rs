@@ -77,9 +77,7 @@ impl Device {
         Ok(uploaded)
     }
 
-    /// The same GPU, with plans made for another. That must be no newer, and have no more shared memory.
-    #[doc(hidden)]
-    pub fn planning_for(&self, target: Target) -> Self {
+    pub(crate) fn planning_for(&self, target: Target) -> Self {
         let gpu = self.gpu().cloned();
         gpu.map_or_else(|| self.clone(), |gpu| Self(Kind::Cuda(Arc::new(Cuda { gpu, target }))))
     }

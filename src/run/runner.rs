@@ -254,7 +254,7 @@ impl Runner {
         Ok(engine)
     }
 
-    fn with_plan<T>(&self, read: impl FnOnce(&Plan) -> T) -> Result<T> {
+    pub(crate) fn with_plan<T>(&self, read: impl FnOnce(&Plan) -> T) -> Result<T> {
         let problem = match (&self.engine, &self.planned) {
             (Engine::Gpu(gpu), Some(sizes)) => return gpu.with_plan(sizes, read),
             (Engine::Gpu(_), None) => "there is no plan until the first call or `prepare` gives the sizes",

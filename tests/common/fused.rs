@@ -85,7 +85,7 @@ pub fn small_programs() -> Vec<Trial> {
 /// Each program in every shape of block that fits it.
 pub fn every_shape(target: &Target) -> Vec<Trial> {
     let ranked = programs().into_iter().flat_map(|trial| {
-        let ways = internal::alternatives(&trial.model, &trial.options(), target, &trial.inputs).unwrap();
+        let ways = internal::rankings(&trial.model, &trial.options(), target, &trial.inputs).unwrap();
         (0..ways[0].len()).map(move |rank| Trial {
             rank,
             ..trial.precision(rotate(&[Precision::F16, Precision::Bf16], rank))

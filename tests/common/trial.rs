@@ -1,13 +1,10 @@
 //! A model, the inputs of one call, and a way to compile it.
 
 use std::fmt;
-use std::sync::Arc;
 
 use wavefold::models::{Kind, Stack};
 use wavefold::{Arrays, Model, Options, Precision, Strategy, internal};
-use wavefold_codegen::{Command, Engine, Layout, Plan, Ranges, Ranked, Span, Target, rankings};
-use wavefold_ir::nests::lower;
-use wavefold_ir::schedule::schedule;
+use wavefold_codegen::{Command, Engine, Layout, Plan, Span, Target};
 use wavefold_ir::{ensure, join};
 
 use super::failures::Outcome;
@@ -129,33 +126,6 @@ impl fmt::Display for Way {
     }
 }
 
-/// What [`Trial::run_so`] chooses a rank by.
-pub trait Picks {
-    fn picks(&self, ranked: &Ranked) -> bool;
-    fn name(&self) -> String;
-}
-
-impl Picks for Way {
-    fn picks(&self, ranked: &Ranked) -> bool {
-        self.holds_for(&ranked.layout())
-    }
-
-    fn name(&self) -> String {
-        self.to_string()
-    }
-}
-
-/// Words of the description. Prefer a [`Way`], which survives a change of wording.
-impl Picks for &[&str; 1] {
-    fn picks(&self, ranked: &Ranked) -> bool {
-        ranked.to_string().contains(self[0])
-    }
-
-    fn name(&self) -> String {
-        self[0].into()
-    }
-}
-
 impl Trial {
     /// Resident, in f32.
     pub fn new(name: impl Into<String>, (model, inputs): (Model, Arrays)) -> Self {
@@ -194,13 +164,10 @@ impl Trial {
     }
 
     /// With the best rank at which its last recurrence runs in this way, if there is one.
-    pub fn run_so(&self, target: &Target, way: impl Picks) -> Option<Self> {
-        let Plan { request, sizes, .. } = self.plan(target).ok()?;
-        let schedule = Arc::new(schedule(lower(internal::program(&self.model))));
-        let weights = |input| internal::weight(&self.model, input).map_or(&[][..], |array| array.data());
-        let ways = rankings(&schedule, &Ranges::new(&schedule.nests, &weights), &request, &sizes).pop()?;
-        let rank = ways.iter().position(|ranked| way.picks(ranked))?;
-        Some(Self { name: format!("{} {}", self.name, way.name()), rank, ..self.clone() })
+    pub fn run_so(&self, target: &Target, way: Way) -> Option<Self> {
+        let ways = internal::rankings(&self.model, &self.options(), target, &self.inputs).unwrap().pop()?;
+        let rank = ways.iter().position(|ranked| way.holds_for(&ranked.layout()))?;
+        Some(Self { name: format!("{} {way}", self.name), rank, ..self.clone() })
     }
 
     /// The name of the generator that runs each recurrence.

@@ -2,10 +2,11 @@
 
 use wavefold::models::{Kind, Stack};
 use wavefold::{Precision, Strategy};
+use wavefold_codegen::Engine;
 
 use super::harness::{Loaded, agrees, agrees_repeatedly, check_on_gpu, target};
 use crate::common::suites::{self, STEPPED, stepped_and_auto};
-use crate::common::trial::Trial;
+use crate::common::trial::{ANY, Trial};
 use crate::common::{fused, wide};
 
 #[test]
@@ -70,7 +71,7 @@ fn gpu_pools_of_different_sizes_repeat_their_bits() {
     // A GRU pools one gate of its input, and then three of its state.
     let trials = [[33, 372, 40, 1], [9, 256, 40, 2]].map(|shape| {
         let trial = Trial::of_kind(Kind::Gru, shape).precision(Precision::F16);
-        trial.run_so(&target(), &["by single warps in 2 shares"]).unwrap()
+        trial.run_so(&target(), ANY.by(Engine::Warp).split_k(2)).unwrap()
     });
     check_on_gpu(trials, |trial| agrees_repeatedly(trial, 300));
 }
@@ -104,7 +105,7 @@ fn gpu_smoke_fused_reductions() {
 fn gpu_smoke_wide_layers() {
     let target = target();
     let trial = Trial::of_kind(Kind::Lstm, [40, 260, 3, 2]).precision(Precision::Tf32);
-    let trials = wide::WAYS.map(|words| trial.strategy(Strategy::Auto).run_so(&target, words).unwrap());
+    let trials = wide::WAYS.map(|way| trial.strategy(Strategy::Auto).run_so(&target, way).unwrap());
     check_on_gpu(trials, agrees);
 }
 

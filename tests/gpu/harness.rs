@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::sync::{Mutex, PoisonError, RwLock, RwLockWriteGuard};
 
-use wavefold::{Arrays, Device, DeviceArrays, Runner, Strategy};
+use wavefold::{Arrays, Device, DeviceArrays, Runner, Strategy, internal};
 use wavefold_codegen::Target;
 use wavefold_runtime::cuda::Gpu;
 
@@ -56,7 +56,7 @@ impl<'t> Loaded<'t> {
 
     /// With plans that are made for another GPU than the one that runs them.
     pub fn planned_for(target: &Target, trial: &'t Trial) -> Outcome<Self> {
-        Self::on(Device::cuda()?.planning_for(target.clone()), trial)
+        Self::on(internal::planning_for(&Device::cuda()?, target.clone()), trial)
     }
 
     fn on(device: Device, trial: &'t Trial) -> Outcome<Self> {

@@ -2,14 +2,11 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use wavefold::models::{Kind, Stack};
 use wavefold::{Arrays, Model, Options, Precision, Strategy, internal};
-use wavefold_codegen::{Ranges, Ranked, Target, rankings};
-use wavefold_ir::nests::lower;
-use wavefold_ir::schedule::schedule;
+use wavefold_codegen::{Ranked, Target};
 
 /// Two lengths tell what a call costs from what a step does.
 pub const LENGTHS: [usize; 2] = [8, 64];
@@ -64,13 +61,9 @@ impl Case {
     /// The ways to run it, in the order of their ranks. There are none if it cannot be resident on this target.
     pub fn ways(&self, target: &Target) -> Result<Vec<Ranked>> {
         let (model, inputs) = (self.model()?, self.inputs(1)?);
-        let Ok(plan) = internal::plan(&model, &self.options(), target, &inputs) else {
-            return Ok(Vec::new());
-        };
-        let schedule = Arc::new(schedule(lower(internal::program(&model))));
-        let weights = |input| internal::weight(&model, input).map_or(&[][..], |array| array.data());
-        let ranges = Ranges::new(&schedule.nests, &weights);
-        rankings(&schedule, &ranges, &plan.request, &plan.sizes).pop().context("a stack has a recurrence")
+        internal::rankings(&model, &self.options(), target, &inputs)?
+            .pop()
+            .context("a stack has a recurrence")
     }
 }
 

@@ -35,6 +35,6 @@ pub use plan::{
     CellLayout, Command, Exchanged, Launch, Layout, LibraryProduct, Matmul, Plan, Rejection, ShortCalls,
     Span, Work, protocol,
 };
-pub use planner::{Alternative, Ranked, alternatives, plan, rankings};
+pub use planner::{Ranked, plan, rankings};
 pub use request::{Request, Strategy};
 pub use storage::{ScratchId, Storage};

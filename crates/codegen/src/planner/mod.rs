@@ -12,7 +12,7 @@ mod short_calls;
 
 use std::sync::Arc;
 
-pub use report::{Alternative, Ranked, alternatives, rankings};
+pub use report::{Ranked, rankings};
 use wavefold_ir::schedule::Schedule;
 use wavefold_ir::{Sizes, Verify};
 

@@ -21,15 +21,6 @@ pub struct Ranked {
     entry: Entry,
 }
 
-/// What a tuner needs of a [`Ranked`].
-#[derive(Clone, Debug)]
-pub struct Alternative {
-    /// Its shape, in one line.
-    pub about: String,
-    /// As [`Ranked::estimate_us`].
-    pub estimate_us: f64,
-}
-
 /// For each stage that is more than plain parallel work, the ways that [`Request::rank`] chooses among, in order.
 pub fn rankings(
     schedule: &Arc<Schedule>,
@@ -46,20 +37,6 @@ pub fn rankings(
         Some(ranking.entries.into_iter().map(|entry| Ranked { context: context.clone(), entry }).collect())
     });
     each.collect()
-}
-
-/// The [`rankings`], as plain data.
-pub fn alternatives(
-    schedule: &Arc<Schedule>,
-    ranges: &Ranges,
-    request: &Request,
-    sizes: &Sizes,
-) -> Vec<Vec<Alternative>> {
-    let describe = |way: &Ranked| Alternative { about: way.to_string(), estimate_us: way.estimate_us() };
-    rankings(schedule, ranges, request, sizes)
-        .iter()
-        .map(|ways| ways.iter().map(describe).collect())
-        .collect()
 }
 
 impl Ranked {

@@ -5,7 +5,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::{Access, BufferId, Graph, Nest, NestId, Nests, NodeId, NodeKind, Source};
-use crate::{Affine, Binary, Extent, Op};
+use crate::{Affine, Binary, Extent, Op, join};
 
 /// A recurrence multiplies inputs up to this width itself, which saves a trip through memory.
 const WIDEST_INPUT: usize = 512;
@@ -47,6 +47,9 @@ pub(super) fn hoist(nests: &mut Nests) {
             wide.retain(|(value, ..)| invariants.iter().all(|(other, ..)| other != value));
             for (value, axes, is_constant) in invariants.into_iter().chain(wide) {
                 let access = move_out(nests, id, value, &axes);
+                if is_constant && nests.nests[id].cell[value].label.name.is_none() {
+                    name_after_weights(nests, access.buffer);
+                }
                 constant.extend(is_constant.then_some(access.buffer));
                 hoisted.insert(value, access);
             }
@@ -123,6 +126,15 @@ fn wide_products(nest: &Nest, is_whole: impl Fn(BufferId) -> bool) -> Vec<(NodeI
         nest.cell[left].shape.width() > WIDEST_INPUT.max(2 * state) && axes[product].len() == nest.axes.len()
     });
     wide.map(|(product, ..)| (product, Vec::from_iter(0..nest.axes.len()), false)).collect()
+}
+
+/// Adds the weights that the latest nest reads to the name of its buffer, so that two joins of matrices differ.
+fn name_after_weights(nests: &mut Nests, buffer: BufferId) {
+    const MOST_NAMES: usize = 3;
+    let nest = nests.nests.values().next_back().expect("one has just been added");
+    let reads = nest.cell.values().filter_map(|node| node.source()?.accesses().last());
+    let names = reads.take(MOST_NAMES).map(|access| &nests.buffers[access.buffer].name);
+    nests.buffers[buffer].name = join([&nests.buffers[buffer].name].into_iter().chain(names), " ");
 }
 
 /// Computes `value` in a new nest over `axes`, and reads it from there.

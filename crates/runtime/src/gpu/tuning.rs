@@ -2,7 +2,7 @@
 
 use std::panic::resume_unwind;
 
-use wavefold_codegen::{Alternative, alternatives, typical_sizes};
+use wavefold_codegen::{rankings, typical_sizes};
 use wavefold_ir::{Sizes, join};
 
 use super::compiler::Compiler;
@@ -24,7 +24,7 @@ pub struct Candidate {
 pub(super) fn candidates(compiler: &Compiler, sizes: &Sizes) -> Vec<Candidate> {
     let Compiler { schedule, ranges, request, .. } = compiler;
     let typical = typical_sizes(schedule, sizes);
-    let recurrences = alternatives(schedule, ranges, request, &typical);
+    let recurrences = rankings(schedule, ranges, request, &typical);
     let ranks = recurrences.iter().map(Vec::len).max().unwrap_or(0).min(MOST_RANKS);
     let sources = in_parallel(0..ranks, |rank| compiler.plan(&typical, rank).map(|plan| plan.cuda()));
     let mut candidates: Vec<Candidate> = Vec::new();
@@ -61,9 +61,9 @@ pub(super) fn record(compiler: &Compiler, sizes: &Sizes, candidates: &[Candidate
 }
 
 /// A recurrence with fewer ways keeps to its last, as in the planner.
-fn describe(recurrences: &[Vec<Alternative>], rank: usize) -> String {
+fn describe(recurrences: &[Vec<impl ToString>], rank: usize) -> String {
     let ways = recurrences.iter().filter_map(|ways| ways.get(rank).or(ways.last()));
-    let mut lines: Vec<_> = ways.map(|way| way.about.as_str()).collect();
+    let mut lines: Vec<_> = ways.map(ToString::to_string).collect();
     lines.dedup();
     lines.join(" | ")
 }
@@ -82,8 +82,7 @@ mod tests {
 
     #[test]
     fn a_description_has_each_recurrences_way_without_repeats() {
-        let way = |&about: &&str| Alternative { about: about.into(), estimate_us: 1.0 };
-        let recurrences = [&["a", "b", "c"][..], &["a", "d"]].map(|ways| ways.iter().map(way).collect());
+        let recurrences = [vec!["a", "b", "c"], vec!["a", "d"]];
         assert_eq!([0, 1, 2].map(|rank| describe(&recurrences, rank)), ["a", "b | d", "c | d"]);
     }
 }

@@ -209,8 +209,9 @@ template <int STEP, bool RISES> struct Counter {
         let kept = FILE.lines().filter(|line| !line.contains("thrice") && !line.contains("Unused"));
         assert!(excerpt.to_string().contains(&join(kept, "\n")), "{excerpt}");
         assert!(!excerpt.to_string().contains("struct Barrier"));
-        assert_eq!(excerpt.labels(&wf("Counter"), &exprs![4, true]), Some(vec!["STEP", "RISES"]));
-        assert_eq!(excerpt.labels(&counter.dot("doubled"), &exprs![1]), Some(vec!["EXTRA"]));
-        assert_eq!(excerpt.labels(&wf("Counter"), &exprs![true, 4]), None);
+        let labels = |template, arguments: Vec<Expr>| excerpt.labels(&template, &arguments);
+        assert_eq!(labels(wf("Counter"), exprs![4, true]), Some(vec!["STEP", "RISES"]));
+        assert_eq!(labels(counter.dot("doubled"), exprs![1]), Some(vec!["EXTRA"]));
+        assert_eq!(labels(wf("Counter"), exprs![true, 4]), None);
     }
 }

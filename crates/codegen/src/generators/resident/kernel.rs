@@ -73,6 +73,11 @@ pub(super) fn write(
 
 fn ownership(layout: &Layout) -> String {
     let Group { blocks, chunks, shares, rows, subtiles, span, .. } = layout.group;
+    let turns = if subtiles > 1 {
+        format!(", of which it takes {rows} through a step in each iteration")
+    } else {
+        String::new()
+    };
     let (owner, all_rows) = (
         if blocks == 1 { "Each block".into() } else { format!("Each group of {blocks} blocks") },
         rows * subtiles,
@@ -91,7 +96,7 @@ fn ownership(layout: &Layout) -> String {
         format!("{shares} compute warps, which split each sum,")
     };
     format!(
-        "{owner} owns one layer and {all_rows} rows of the batch, and takes {rows} of them through a step in each iteration. \
+        "{owner} owns one layer and {all_rows} rows of the batch{turns}. \
          A block owns {} units, with {warps} for every 8. A thread holds all the gates of one unit, in {} rows. \
          Producer warps bring each iteration's input into the block's inbox. {exchange}",
         8 * chunks,
