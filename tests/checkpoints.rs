@@ -203,7 +203,7 @@ fn each_chunk_is_a_wavefront_that_can_run_resident() {
     let plan = checkpointed(regression(&Stack::new(Kind::Lstm, 32, 3), 100)).plan(&hopper()).unwrap();
     // Forward in the chunks and after them, the sum of the loss, backward, and both ways in the chunks again.
     assert_eq!(
-        Vec::from_iter(plan.protocols().iter().map(|protocol| protocol.stages.len())),
+        Vec::from_iter(plan.protocols().iter().map(|protocol| protocol.layers.len())),
         [3, 3, 1, 3, 3, 3]
     );
 }

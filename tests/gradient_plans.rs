@@ -116,5 +116,5 @@ fn what_the_backward_pass_divides_by_or_may_be_huge_is_not_rounded() {
 fn a_loss_over_the_batch_and_a_large_head_leave_the_stack_its_plan() {
     let plan = with_head(2048, 5000, |x| x * x).plan(&hopper()).unwrap();
     assert_eq!(Vec::from_iter(plan.sizes.values().copied()), [2048, 64], "{plan}");
-    assert_eq!(plan.protocols().iter().filter(|protocol| protocol.stages.len() == 2).count(), 2, "{plan}");
+    assert_eq!(plan.protocols().iter().filter(|protocol| protocol.layers.len() == 2).count(), 2, "{plan}");
 }

@@ -15,7 +15,7 @@ use interleave::Kind::{DeadBarrier, Deadlock, OverwriteBeforeRead, ReadBeforeWri
 use interleave::{Guard, Launch};
 use wavefold::models::{Kind, Stack};
 use wavefold::{Precision, Strategy};
-use wavefold_codegen::protocol::{Action, LoaderAction, Protocol, Stage};
+use wavefold_codegen::protocol::{Action, Layer, ProducerAction, Protocol};
 use wavefold_codegen::{Engine, Plan, Span, Target};
 
 fn protocols(trial: &Trial) -> Outcome<Vec<Protocol>> {
@@ -23,11 +23,11 @@ fn protocols(trial: &Trial) -> Outcome<Vec<Protocol>> {
     if protocols.is_empty() { Err("it has no protocol".into()) } else { Ok(protocols) }
 }
 
-/// Races show sooner among few warps, and three stages have a bottom, a middle and a top.
+/// Races show sooner among few warps, and three layers have a bottom, a middle and a top.
 fn shrunk(mut protocol: Protocol) -> Protocol {
-    protocol.stages.truncate(3);
-    let groups = protocol.stages.len();
-    Protocol { blocks: protocol.blocks.min(3), chunks: protocol.chunks.min(2), groups, ..protocol }
+    protocol.layers.truncate(3);
+    let groups = protocol.layers.len();
+    Protocol { blocks: protocol.blocks.min(3), octets: protocol.octets.min(2), groups, ..protocol }
 }
 
 /// Checks the protocol as it is, and in short passes of one group.
@@ -86,36 +86,40 @@ struct Case {
 }
 
 impl Case {
-    /// One pass of three stages under each kind of exchange, with each size of team.
+    /// One pass of three layers under each kind of exchange, with each size of producer set.
     fn all(cell: Kind) -> Vec<Self> {
         let cases = EXCHANGES.map(|exchange| {
             // A single row leaves no choice of sub-tiles.
             let trial = Trial::of_kind(cell, [1, exchange.hidden_size(), 1, 3]);
             let trial = trial.laid_out_so(&hopper(), exchange, ANY.by(Engine::Warp).split_k(1));
             let protocol = shrunk(protocols(&trial).unwrap().remove(0));
-            [(1, 4), (2, 2), (protocol.loaders, 3)].map(|(team, inbox)| {
+            [(1, 4), (2, 2), (protocol.producers, 3)].map(|(producer_set, inbox)| {
                 // A warp that is alone in its block has nobody to race with.
-                let protocol = Protocol { chunks: 2, team, inbox, groups: 3, ..protocol.clone() };
+                let protocol = Protocol { octets: 2, producer_set, inbox, groups: 3, ..protocol.clone() };
                 Self { exchange, launch: Launch::new(protocol) }
             })
         });
         cases.concat()
     }
 
-    /// With a stage for each character: `+` is fed from below, `-` is not.
-    fn in_passes(&self, groups: usize, stages: &str, steps: usize) -> Self {
+    /// With a layer for each character: `+` is fed from below, `-` is not.
+    fn in_passes(&self, groups: usize, layers: &str, steps: usize) -> Self {
         let protocol = &self.launch.protocol;
-        let stages = stages.chars().map(|sign| Stage { is_fed: sign == '+', ..protocol.stages[1].clone() });
-        let protocol = Protocol { groups, stages: stages.collect(), ..protocol.clone() };
+        let layers = layers.chars().map(|sign| Layer { is_fed: sign == '+', ..protocol.layers[1].clone() });
+        let protocol = Protocol { groups, layers: layers.collect(), ..protocol.clone() };
         Self { exchange: self.exchange, launch: Launch { steps, ..Launch::new(protocol) } }
     }
 }
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Launch { protocol: Protocol { team, groups, stages, .. }, steps, .. } = &self.launch;
-        let stages: String = stages.iter().map(|stage| if stage.is_fed { '+' } else { '-' }).collect();
-        write!(f, "{:?}, teams of {team}, {groups} groups for {stages}, {steps} steps", self.exchange)
+        let Launch { protocol: Protocol { producer_set, groups, layers, .. }, steps, .. } = &self.launch;
+        let layers: String = layers.iter().map(|layer| if layer.is_fed { '+' } else { '-' }).collect();
+        write!(
+            f,
+            "{:?}, producer sets of {producer_set}, {groups} groups for {layers}, {steps} steps",
+            self.exchange
+        )
     }
 }
 
@@ -142,9 +146,9 @@ fn passes_are_safe() {
     ];
     let mut cases = Vec::new();
     for case in [Kind::Lstm, Kind::GruResetFirst].into_iter().flat_map(Case::all) {
-        for (groups, stages) in stacks {
-            // Passes of seven ticks wrap the rings only together, and leave them at odd slots.
-            cases.extend([1, 2, 7, case.launch.steps].map(|steps| case.in_passes(groups, stages, steps)));
+        for (groups, layers) in stacks {
+            // Passes of seven iterations wrap the rings only together, and leave them at odd slots.
+            cases.extend([1, 2, 7, case.launch.steps].map(|steps| case.in_passes(groups, layers, steps)));
         }
     }
     check_all(cases, |case| Ok(interleave::check(&case.launch, 4)?));
@@ -152,9 +156,9 @@ fn passes_are_safe() {
 
 #[test]
 fn rings_wrap_around_over_many_short_passes() {
-    let stages = format!("-{}", "+".repeat(40));
+    let layers = format!("-{}", "+".repeat(40));
     let cases =
-        Case::all(Kind::Lstm).into_iter().flat_map(|it| [1, 2].map(|steps| it.in_passes(2, &stages, steps)));
+        Case::all(Kind::Lstm).into_iter().flat_map(|it| [1, 2].map(|steps| it.in_passes(2, &layers, steps)));
     check_all(cases, |case| Ok(interleave::check(&case.launch, 8)?));
 }
 
@@ -178,24 +182,24 @@ fn assert_caught(cell: Kind, kinds: &[interleave::Kind], damage: impl Fn(&mut Pr
     assert_caught_in(Case::all(cell), kinds, |launch| damage(&mut launch.protocol));
 }
 
-fn short_passes(groups: usize, stages: &str) -> Vec<Case> {
-    Case::all(Kind::Lstm).iter().map(|case| case.in_passes(groups, stages, 2)).collect()
+fn short_passes(groups: usize, layers: &str) -> Vec<Case> {
+    Case::all(Kind::Lstm).iter().map(|case| case.in_passes(groups, layers, 2)).collect()
 }
 
 fn omit(guard: Guard) -> impl Fn(&mut Launch) + Sync {
     move |launch| launch.omitted = Some(guard)
 }
 
-fn in_every_stage(damage: impl Fn(&mut Stage) + Sync) -> impl Fn(&mut Protocol) + Sync {
-    move |protocol| protocol.stages.iter_mut().for_each(&damage)
+fn in_every_layer(damage: impl Fn(&mut Layer) + Sync) -> impl Fn(&mut Protocol) + Sync {
+    move |protocol| protocol.layers.iter_mut().for_each(&damage)
 }
 
 fn without(unwanted: fn(&Action) -> bool) -> impl Fn(&mut Protocol) + Sync {
-    in_every_stage(move |stage| stage.compute.retain(|action| !unwanted(action)))
+    in_every_layer(move |layer| layer.compute.retain(|action| !unwanted(action)))
 }
 
-fn loaders_without(unwanted: LoaderAction) -> impl Fn(&mut Protocol) + Sync {
-    in_every_stage(move |stage| stage.loader.retain(|&action| action != unwanted))
+fn producers_without(unwanted: ProducerAction) -> impl Fn(&mut Protocol) + Sync {
+    in_every_layer(move |layer| layer.producer.retain(|&action| action != unwanted))
 }
 
 #[test]
@@ -207,21 +211,21 @@ fn a_removed_wait_for_data_is_caught() {
 
 #[test]
 fn a_removed_wait_for_room_is_caught() {
-    assert_caught(Kind::Lstm, &[OverwriteBeforeRead], loaders_without(LoaderAction::AwaitRoom));
-    // Loaders that run ahead also end the inbox's rounds early, which can show first.
+    assert_caught(Kind::Lstm, &[OverwriteBeforeRead], producers_without(ProducerAction::AwaitRoom));
+    // Producers that run ahead also end the inbox's rounds early, which can show first.
     let kinds = [OverwriteBeforeRead, ReadBeforeWrite, Deadlock];
-    assert_caught(Kind::Lstm, &kinds, loaders_without(LoaderAction::AwaitSlot));
+    assert_caught(Kind::Lstm, &kinds, producers_without(ProducerAction::AwaitSlot));
 }
 
 #[test]
 fn a_removed_signal_is_a_deadlock() {
-    assert_caught(Kind::Lstm, &[Deadlock], loaders_without(LoaderAction::Report));
+    assert_caught(Kind::Lstm, &[Deadlock], producers_without(ProducerAction::Report));
     assert_caught(Kind::Lstm, &[Deadlock], without(|it| matches!(it, Action::ReleaseInbox)));
 }
 
 #[test]
 fn too_few_slots_are_caught() {
-    let fewer = in_every_stage(|stage| stage.exchanges.iter_mut().for_each(|(slots, _)| *slots -= 1));
+    let fewer = in_every_layer(|layer| layer.exchanges.iter_mut().for_each(|(slots, _)| *slots -= 1));
     // A copied exchange has only one.
     let cases = Case::all(Kind::Lstm).into_iter().filter(|case| case.exchange != Exchange::BulkCopies);
     assert_caught_in(cases.collect(), &[OverwriteBeforeRead], |launch| fewer(&mut launch.protocol));
@@ -234,7 +238,7 @@ fn a_removed_meeting_between_passes_is_caught() {
     let cases = short_passes(1, "-++");
     assert_caught_in(cases.clone(), &[DeadBarrier, OverwriteBeforeRead], omit(Guard::MeetBeforeReset));
     assert_caught_in(cases.clone(), &[DeadBarrier, ReadBeforeWrite], omit(Guard::MeetAfterReset));
-    // Within one block, the first tick's own meeting does as well.
+    // Within one block, the first iteration's own meeting does as well.
     let spread = cases.into_iter().filter(|case| case.exchange != Exchange::SharedMemory);
     assert_caught_in(spread.collect(), &[ReadBeforeWrite], omit(Guard::MeetAfterState));
 }
@@ -242,8 +246,8 @@ fn a_removed_meeting_between_passes_is_caught() {
 #[test]
 fn a_removed_wait_for_the_cluster_is_caught() {
     // A single pass shows that a block must also outlive what is sent to it.
-    for stages in ["-", "-++"] {
-        let mut cases = short_passes(1, stages);
+    for layers in ["-", "-++"] {
+        let mut cases = short_passes(1, layers);
         cases.retain(|case| case.exchange == Exchange::Cluster);
         assert_caught_in(cases.clone(), &[DeadBarrier, ReadBeforeWrite], omit(Guard::MeetCluster));
         assert_caught_in(cases, &[DeadBarrier], omit(Guard::AwaitLastRound));
@@ -259,15 +263,15 @@ fn a_broken_copy_of_an_exchange_is_caught() {
 }
 
 #[test]
-fn a_removed_meeting_of_shares_is_caught() {
-    // A GRU pools twice in a tick, with no exchange between.
+fn a_removed_meeting_of_k_slices_is_caught() {
+    // A GRU reduces K slices twice in an iteration, with no exchange between.
     let trial = Trial::of_kind(Kind::Gru, [16, 100, 1, 1]);
     let cases = [Exchange::Cluster, Exchange::L2, Exchange::BulkCopies].map(|exchange| {
         let protocol = protocols(&trial.laid_out_so(&hopper(), exchange, ANY.split_k(2))).unwrap().remove(0);
         Case { exchange, launch: Launch::new(shrunk(protocol)) }
     });
-    assert_caught_in(cases.to_vec(), &[OverwriteBeforeRead], omit(Guard::MeetBeforePool));
-    assert_caught_in(cases.to_vec(), &[ReadBeforeWrite], omit(Guard::MeetAfterPool));
+    assert_caught_in(cases.to_vec(), &[OverwriteBeforeRead], omit(Guard::MeetBeforeReducing));
+    assert_caught_in(cases.to_vec(), &[ReadBeforeWrite], omit(Guard::MeetAfterReducing));
 }
 
 #[test]
@@ -278,8 +282,8 @@ fn a_broken_hand_over_between_passes_is_caught() {
 
 /// Whether some block of a launch waits for one outside its cluster, which the GPU need not have started.
 fn waits_beyond_cluster(protocol: &Protocol) -> bool {
-    let Protocol { blocks, span, groups, stages, .. } = protocol;
-    let is_fed = stages.iter().any(|stage| stage.is_fed);
+    let Protocol { blocks, span, groups, layers, .. } = protocol;
+    let is_fed = layers.iter().any(|layer| layer.is_fed);
     let for_own_group = match span {
         Span::Cluster => false,
         Span::ThroughL2 | Span::Copied => true,
@@ -317,7 +321,7 @@ fn so_are_blocks_that_hold_whole_heads_and_take_several_passes() {
     let trial = Trial::of_stack(&Stack::new(Kind::Slstm, 192, 5).heads(3), 8, 4).precision(Precision::F16);
     let plan = trial.laid_out_so(&small, Exchange::SharedMemory, ANY).plan(&small).unwrap();
     let [protocol] = &plan.protocols()[..] else { panic!("{plan}") };
-    assert_eq!((protocol.blocks, protocol.groups, protocol.stages.len()), (3, 1, 5), "{plan}");
+    assert_eq!((protocol.blocks, protocol.groups, protocol.layers.len()), (3, 1, 5), "{plan}");
     assert!(waits_beyond_cluster(protocol));
     is_cooperative_if_it_must_be(&plan).unwrap();
 

@@ -53,7 +53,7 @@ fn count(nests: &[&Nest], op: &Op) -> usize {
 /// The shape of the matrix of each product that a call computes.
 fn matrices(schedule: &Schedule) -> Vec<Vec<usize>> {
     let nests = nests(schedule, &schedule.run).into_iter();
-    nests.flat_map(|nest| nest.products().map(|(_, _, matrix)| nest.cell[matrix].shape.0.clone())).collect()
+    nests.flat_map(|nest| nest.matmuls().map(|(_, _, matrix)| nest.cell[matrix].shape.0.clone())).collect()
 }
 
 fn weight(io: &Io, name: &str, shape: &[usize]) -> Tensor {
@@ -356,7 +356,7 @@ fn every_library_cell_is_one_fused_wavefront_that_stores_only_rings() {
             let written = || nest.writes.iter().map(|write| write.target.buffer);
             let is_output = |buffer| matches!(buffers[buffer].kind, BufferKind::Output(_));
             let is_short_ring = |buffer| schedule.rings[buffer].as_ref().is_some_and(|ring| ring.window == 2);
-            assert!(nest.products().count() >= 2 && written().any(is_output), "{context}");
+            assert!(nest.matmuls().count() >= 2 && written().any(is_output), "{context}");
             assert!(written().all(|buffer| is_output(buffer) || is_short_ring(buffer)), "{context}");
         }
     }

@@ -14,16 +14,16 @@ pub struct Reference {
 
 impl Reference {
     /// The batch is dimension `axis` of every input and output that has more than one.
-    /// `has_twin` says that a peer computes the same function, and so checks every row.
+    /// `has_equal_peer` says that a peer computes the same function, and so checks every row.
     pub fn new(
         model: &Model,
         inputs: &Arrays,
         [axis, batch]: [usize; 2],
-        has_twin: bool,
+        has_equal_peer: bool,
         precision: Precision,
     ) -> Result<Self> {
         // The last row lies in the tile that may be partial.
-        let rows = if has_twin || batch == 1 { vec![batch - 1] } else { vec![0, batch - 1] };
+        let rows = if has_equal_peer || batch == 1 { vec![batch - 1] } else { vec![0, batch - 1] };
         let inputs = select(inputs, axis, &rows);
         let (outputs, rounded) =
             rayon::join(|| model.interpret(&inputs), || model.interpret_rounded(&inputs, precision));

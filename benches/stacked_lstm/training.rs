@@ -34,7 +34,7 @@ fn step(table: training::Table, entry: Entry) -> Step {
         name: entry.shape.to_string(),
         shape: [batch, hidden, length, depth],
         flops: entry.shape.flops(),
-        has_twin: table == PLAIN,
+        has_equal_peer: table == PLAIN,
         build: Box::new(build),
     }
 }

@@ -29,9 +29,10 @@ impl Loaded {
     pub fn measure(&mut self, case: &Case, reference: &Reference, peer: Option<&Peer>) -> Result<Row> {
         let outputs = self.runner.run(&case.inputs)?;
         let error = reference.check(&outputs)?;
-        let twin = peer.filter(|_| case.cudnn_is_equivalent());
-        let error_against_cudnn =
-            twin.map(|twin| reference.check_against_cudnn(&outputs, &twin.outputs)).transpose()?;
+        let equal_peer = peer.filter(|_| case.cudnn_is_equivalent());
+        let error_against_cudnn = equal_peer
+            .map(|equal_peer| reference.check_against_cudnn(&outputs, &equal_peer.outputs))
+            .transpose()?;
 
         let profile = self.runner.profile(&case.inputs)?;
         Ok(Row {

@@ -26,9 +26,10 @@ impl Case {
         built: &Built,
     ) -> Result<(Self, Vec<Result<Loaded>>)> {
         let Built { model, inputs, batch_axis, .. } = built;
-        let has_twin = machine.gpu.is_some() && workload.cudnn_is_equivalent();
-        let interpret =
-            || Reference::new(model, inputs, [*batch_axis, workload.batch], has_twin, machine.precision);
+        let has_equal_peer = machine.gpu.is_some() && workload.cudnn_is_equivalent();
+        let interpret = || {
+            Reference::new(model, inputs, [*batch_axis, workload.batch], has_equal_peer, machine.precision)
+        };
         let (reference, plans) = rayon::join(
             || (workload.network != Network::Decoder).then(interpret).transpose(),
             || match workload.pace {
@@ -47,17 +48,22 @@ impl Case {
         }
     }
 
-    /// The rows of a plan, if its values are right. `twin` holds cuDNN's outputs for the same function.
-    pub fn measure(&self, machine: &Machine, plan: &mut Loaded, twin: Option<&Arrays>) -> Result<Vec<Row>> {
+    /// The rows of a plan, if its values are right. `equal_peer` holds cuDNN's outputs for the same function.
+    pub fn measure(
+        &self,
+        machine: &Machine,
+        plan: &mut Loaded,
+        equal_peer: Option<&Arrays>,
+    ) -> Result<Vec<Row>> {
         let (Loaded { variant, runner }, Self { workload, inputs, .. }) = (plan, self);
         let (device, is_chosen) = (&machine.device, variant.is_headline());
         if workload.pace != Pace::StepPerCall {
-            let checked = self.check(machine, &runner.run(inputs)?, twin)?;
+            let checked = self.check(machine, &runner.run(inputs)?, equal_peer)?;
             let ms = runner.median_ms(&device.upload(inputs)?)?;
             return Ok(vec![Row { label: variant.label(), ms, is_chosen, ..checked }]);
         }
         let mut calls = Calls { device, runner, inputs, steps: workload.length };
-        let checked = self.check(machine, &calls.outputs()?, twin)?;
+        let checked = self.check(machine, &calls.outputs()?, equal_peer)?;
         Ok(vec![
             Row { label: variant.label(), ms: calls.median_ms(false)?, is_chosen, ..checked },
             Row {
@@ -69,14 +75,16 @@ impl Case {
     }
 
     /// A row that holds only the errors.
-    fn check(&self, machine: &Machine, outputs: &Arrays, twin: Option<&Arrays>) -> Result<Row> {
+    fn check(&self, machine: &Machine, outputs: &Arrays, equal_peer: Option<&Arrays>) -> Result<Row> {
         let Some(reference) = &self.reference else {
             let error = decoder::check(self.workload.hidden, &self.inputs, outputs, machine.precision)?;
             return Ok(Row { error_against_f64: Some(error), ..Row::default() });
         };
         Ok(Row {
             error_against_f64: Some(reference.check(outputs)?),
-            error_against_cudnn: twin.map(|twin| reference.check_against_cudnn(outputs, twin)).transpose()?,
+            error_against_cudnn: equal_peer
+                .map(|equal_peer| reference.check_against_cudnn(outputs, equal_peer))
+                .transpose()?,
             ..Row::default()
         })
     }

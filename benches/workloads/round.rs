@@ -86,19 +86,19 @@ fn measure(
         let error = reference.map(|reference| reference.check_cudnn(&timed.outputs)).transpose()?;
         anyhow::Ok((timed, error))
     });
-    let twin = match &cudnn {
+    let equal_peer = match &cudnn {
         Some(Ok((timed, Some(_)))) => Some(&timed.outputs),
         _ => None,
     };
 
-    let rows_of = |prepared: Prepared, twin| -> Vec<_> {
+    let rows_of = |prepared: Prepared, equal_peer| -> Vec<_> {
         let (case, plans) = match prepared {
             Ok(prepared) => prepared,
             Err(error) => return vec![Err(error)],
         };
         let measure = |plan: &mut Loaded| {
             let label = plan.variant.label();
-            guarded(|| case.measure(machine, plan, twin)).context(label)
+            guarded(|| case.measure(machine, plan, equal_peer)).context(label)
         };
         let mut groups = Vec::new();
         for plan in plans {
@@ -112,7 +112,7 @@ fn measure(
         }
         groups
     };
-    let mut groups = rows_of(ours, twin);
+    let mut groups = rows_of(ours, equal_peer);
     if let Some((rival, label)) = rival {
         let as_peer = |row: Row| Row {
             label: format!("{label}: {}", row.label),

@@ -24,7 +24,7 @@ fn step(workload: Workload) -> Step {
         name: workload.name.into(),
         shape: [workload.batch, workload.hidden, workload.length, workload.depth],
         flops: workload.flops(),
-        has_twin: workload.cudnn_is_equivalent(),
+        has_equal_peer: workload.cudnn_is_equivalent(),
         build: Box::new(build),
     }
 }

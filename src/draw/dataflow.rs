@@ -32,7 +32,7 @@ pub(super) fn draw(name: &str, schedule: &Schedule) -> String {
     }
     for (id, nest) in nests.nests.iter() {
         let operations = nest.cell.values().filter(|node| node.op().is_some()).count();
-        let work = format!("operations: {operations}, of which products: {}", nest.products().count());
+        let work = format!("operations: {operations}, of which products: {}", nest.matmuls().count());
         let text = label([schedule.heading(id), work]);
         lines.push(format!("{id} [label={text}, style=\"filled,rounded\", fillcolor=\"#c6dbef\"]"));
         for (buffer, text) in indices(nests, nest.sources().flat_map(|source| source.accesses())) {

@@ -2,7 +2,7 @@
 
 use wavefold_ir::Sizes;
 use wavefold_ir::nests::Nest;
-use wavefold_ir::program::{Summand, Total};
+use wavefold_ir::program::{ListReduction, Summand};
 use wavefold_ir::schedule::{Schedule, Stage};
 
 use crate::{Model, Precision};
@@ -34,7 +34,7 @@ impl Work {
 
 fn operations(nest: &Nest, sizes: &Sizes) -> f64 {
     let length = |axis: usize| nest.axes[axis].extent.get(sizes) as f64;
-    if let Some((Total { summand: Summand::Outer(shape), .. }, args)) = nest.total() {
+    if let Some((ListReduction { summand: Summand::Outer(shape), .. }, args)) = nest.list_reduction() {
         let terms: f64 = (0..nest.axes.len()).map(length).product();
         return 2.0 * terms * nest.cell[args[0]].shape.rows() as f64 * shape.elements() as f64;
     }
@@ -44,7 +44,7 @@ fn operations(nest: &Nest, sizes: &Sizes) -> f64 {
         let depth = nest.cell[matrix].shape.as_matrix().map_or(0, |[_, rows, _]| rows);
         2.0 * points * nest.cell[product].shape.elements() as f64 * depth as f64
     };
-    nest.products().map(of_product).sum()
+    nest.matmuls().map(of_product).sum()
 }
 
 fn steps(schedule: &Schedule, stages: &[Stage], sizes: &Sizes) -> f64 {

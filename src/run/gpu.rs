@@ -81,7 +81,7 @@ impl GpuEngine {
         self.replaced.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn alarm(&self) -> DeviceArray {
+    pub fn error_flag(&self) -> DeviceArray {
         DeviceArray::of_memory(&self.cuda, Vec::new(), self.executor().error_flag())
     }
 

@@ -186,9 +186,9 @@ impl Runner {
 
     /// A scalar for other calls on the device to read. It is not 0 from when a call of this runner fails there until
     /// that has been reported.
-    pub(crate) fn alarm(&self) -> Result<DeviceArray> {
+    pub(crate) fn error_flag(&self) -> Result<DeviceArray> {
         match &self.engine {
-            Engine::Gpu(gpu) => Ok(gpu.alarm()),
+            Engine::Gpu(gpu) => Ok(gpu.error_flag()),
             Engine::Cpu(_) => DeviceArray::upload(&self.device, &Array::zeros([])),
         }
     }

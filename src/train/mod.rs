@@ -14,8 +14,8 @@ use wavefold_dsl::SEED_INPUT;
 use self::flat::Flat;
 pub use self::optimizer::Optimizer;
 use self::update::{
-    ALARM, ALL_GRADIENTS, FIRST_SCALE, GRADIENTS, LAST_SEED, LEARNING_RATE, LOSS, LOSS_SCALE, NORM, SEED,
-    SKIPPED, STREAK, UPDATES, WEIGHTS,
+    ALL_GRADIENTS, ERROR_FLAG, FIRST_SCALE, GRADIENTS, LAST_SEED, LEARNING_RATE, LOSS, LOSS_SCALE, NORM,
+    SEED, SKIPPED, STREAK, UPDATES, WEIGHTS,
 };
 use crate::model::GRADIENT_SUFFIX;
 use crate::{
@@ -162,7 +162,7 @@ impl Trainer {
         let loss = outputs.get(&self.loss.name).expect("the gradient returns the model's outputs");
         let lent = [
             (LOSS, loss.part(0, &[1])?),
-            (ALARM, self.runner.alarm()?.part(0, &[1])?),
+            (ERROR_FLAG, self.runner.error_flag()?.part(0, &[1])?),
             (ALL_GRADIENTS, self.array(GRADIENTS).alias()),
         ];
         let names = lent.map(|(name, array)| {

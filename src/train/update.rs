@@ -8,7 +8,7 @@ pub(super) const GRADIENTS: &str = "gradients";
 /// The same array again, seen as one tensor.
 pub(super) const ALL_GRADIENTS: &str = "all_gradients";
 /// Not 0 if the call that made the gradients failed.
-pub(super) const ALARM: &str = "alarm";
+pub(super) const ERROR_FLAG: &str = "error_flag";
 pub(super) const LEARNING_RATE: &str = "learning_rate";
 pub(super) const LOSS: &str = "loss";
 pub(super) const NORM: &str = "gradient_norm";
@@ -40,7 +40,7 @@ pub(super) fn model(optimizer: &Optimizer, [rows, width]: [usize; 2], is_scaled:
         let is_finite = norm.at_most(f32::MAX);
         // A loss that is not finite comes from the batch, and so says nothing about the scale.
         let has_loss = loss.abs().at_most(f32::MAX);
-        let is_sound = is_finite & has_loss & scalar(ALARM).equals(0.0);
+        let is_sound = is_finite & has_loss & scalar(ERROR_FLAG).equals(0.0);
 
         let factor = optimizer.clipping(norm) * unscale;
         let update = optimizer.update(updates + 1.0, scalar(LEARNING_RATE));

@@ -9,7 +9,7 @@ use super::random::random_linear;
 use super::suites::{self, rotate};
 use super::trial::{ANY, Exchange, Trial};
 
-/// Every library cell in every precision, resident both ways. Some sizes are no whole chunks, or no whole 16 bytes.
+/// Every library cell in every precision, resident both ways. Some sizes are no whole octets, or no whole 16 bytes.
 pub fn library_cells() -> impl Iterator<Item = Trial> {
     (0..4 * Kind::ALL.len()).map(|turn| {
         let (kind, hidden) = (rotate(Kind::ALL, turn), rotate(&[64, 18, 72, 7, 128], turn));
@@ -87,7 +87,7 @@ pub fn programs(count: usize) -> impl Iterator<Item = Trial> {
         .map(|(turn, trial)| trial.gradient().strategy(rotate(&STRATEGIES, turn)))
 }
 
-/// Totals of each kind with enough terms for several shares, in each precision.
+/// List reductions of each kind with enough terms for several K slices, in each precision.
 pub fn totals() -> impl Iterator<Item = Trial> {
     Precision::ALL.iter().zip([(130, 70), (64, 257), (33, 136), (256, 8)]).map(|(&precision, (k, n))| {
         let model = Model::trace(|io| {

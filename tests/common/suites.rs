@@ -169,7 +169,7 @@ pub fn awkwardly_named() -> Vec<Trial> {
     let trials = [
         named("a\n#error STRAY", ["*/ STRAY /*", "STRAY\\", "\"; STRAY(); //", "門 STRAY\0"]),
         named("int", ["for", "2nd", "wf", "threadIdx"]),
-        named("main", ["block", "shared", "tick", "unit"]),
+        named("main", ["block", "shared", "iteration", "unit"]),
     ];
     let strategies = [Strategy::Resident, Strategy::Stepped, Strategy::CublasFused];
     trials.iter().flat_map(|trial| strategies.map(|strategy| trial.strategy(strategy))).collect()

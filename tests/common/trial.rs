@@ -199,7 +199,7 @@ impl Trial {
     /// Fails unless there are more layers than run at once, and more steps than one launch takes.
     pub fn takes_passes_and_chunks(&self, target: &Target) -> Outcome {
         let plan = self.plan(target)?;
-        if plan.protocols().iter().all(|protocol| protocol.stages.len() <= protocol.groups) {
+        if plan.protocols().iter().all(|protocol| protocol.layers.len() <= protocol.groups) {
             return Err("all layers run at once".into());
         }
         // A resident launch gets its count of tiles, its first tile, its first step and its steps.

@@ -67,8 +67,8 @@ fn gpu_wide_stacks_agree_in_every_way() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_pools_of_different_sizes_repeat_their_bits() {
-    // A GRU pools one gate of its input, and then three of its state.
+fn gpu_split_k_reductions_of_different_sizes_repeat_their_bits() {
+    // A GRU reduces the K slices of one gate of its input, and then three of its state.
     let trials = [[33, 372, 40, 1], [9, 256, 40, 2]].map(|shape| {
         let trial = Trial::of_kind(Kind::Gru, shape).precision(Precision::F16);
         trial.run_so(&target(), ANY.by(Engine::Warp).split_k(2)).unwrap()

@@ -12,14 +12,15 @@ use crate::common::trial::Trial;
 /// Garbage in its workspace gives each block another epoch, so that no tag is ever the one expected.
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_a_wait_that_cannot_end_gives_up_and_raises_the_alarm() {
+fn gpu_a_wait_that_cannot_end_gives_up_and_raises_the_error_flag() {
     check_on_gpu([Trial { clusters: false, ..Trial::of_kind(Kind::Lstm, [8, 16, 40, 3]) }], |trial| {
         let (gpu, target) = (Gpu::open(0)?, target());
         let (plan, sizes) = (trial.plan(&target)?, wavefold::internal::bind(&trial.model, &trial.inputs)?);
         let [Command::Launch(launch)] = &plan.commands(&sizes)[..] else {
             return Err("not one launch".into());
         };
-        let (kernel, alarm, mut memory) = (&plan.kernels[launch.kernel], gpu.host_flag()?, HashMap::new());
+        let (kernel, error_flag, mut memory) =
+            (&plan.kernels[launch.kernel], gpu.host_flag()?, HashMap::new());
         for storage in plan.storage() {
             // The first word stays zero: the flag that releases every wait is no longer than that.
             let garbage = Vec::from_iter((0..plan.bytes(storage, &sizes) / 4).map(|word| word as f32));
@@ -31,7 +32,7 @@ fn gpu_a_wait_that_cannot_end_gives_up_and_raises_the_alarm() {
             Parameter::Storage(storage) => memory[&storage].address(),
             Parameter::Size(size) => sizes[size] as u64,
             Parameter::Integer(position) => launch.integers[position] as u64,
-            Parameter::Alarm => alarm.address(),
+            Parameter::ErrorFlag => error_flag.address(),
         });
         let shape = LaunchShape {
             shared_bytes: kernel.blocks.shared_bytes as u32,
@@ -42,6 +43,6 @@ fn gpu_a_wait_that_cannot_end_gives_up_and_raises_the_alarm() {
         // SAFETY: the plan sized the memory, and nothing that the kernel reads from it becomes an address.
         unsafe { gpu.launch(&function, &shape, &Vec::from_iter(args)) }?;
         gpu.synchronize()?;
-        if alarm.get() == 0 { Err("the alarm was not raised".into()) } else { Ok(()) }
+        if error_flag.get() == 0 { Err("the error flag was not raised".into()) } else { Ok(()) }
     });
 }

@@ -3,61 +3,61 @@
 use wavefold_codegen::protocol::{Action, Span};
 
 use super::Guard;
-use super::script::{Step, Tick, Word};
+use super::script::{Iteration, Step, Word};
 use super::writer::{Barrier, Meeting, Writer};
 
 impl Writer<'_> {
-    fn in_l2(&self, exchange: usize, tick: Tick, part: usize) -> Word {
+    fn in_l2(&self, exchange: usize, iteration: Iteration, part: usize) -> Word {
         let is_doubled =
             self.protocol.span == Span::Copied && self.launch.omitted != Some(Guard::SecondSlotInL2);
-        let slot = tick % (self.shape(exchange).0 << usize::from(is_doubled));
-        Word::InL2 { stage: self.stage, exchange, slot, part }
+        let slot = iteration % (self.shape(exchange).0 << usize::from(is_doubled));
+        Word::InL2 { layer: self.layer, exchange, slot, part }
     }
 
     /// A warp that owns no part only arrives.
-    pub fn send(&mut self, exchange: usize, part: Option<usize>, tick: Tick) {
+    pub fn send(&mut self, exchange: usize, part: Option<usize>, iteration: Iteration) {
         let (own, span, mut copies) = (self.block, self.protocol.span, 0);
-        let barrier = Barrier::Exchange { exchange, slot: tick % self.shape(exchange).0 };
+        let barrier = Barrier::Exchange { exchange, slot: iteration % self.shape(exchange).0 };
         if let Some(part) = part {
-            for block in self.blocks_of(self.stage).filter(|&block| block != own && span == Span::Cluster) {
-                self.copy(block, None, self.exchanged(block, exchange, tick, part), tick, barrier);
+            for block in self.blocks_of(self.layer).filter(|&block| block != own && span == Span::Cluster) {
+                self.copy(block, None, self.exchanged(block, exchange, iteration, part), iteration, barrier);
                 copies += 1;
             }
             let word = match span {
-                Span::OneBlock | Span::Cluster => self.exchanged(own, exchange, tick, part),
-                Span::ThroughL2 | Span::Copied => self.in_l2(exchange, tick, part),
+                Span::OneBlock | Span::Cluster => self.exchanged(own, exchange, iteration, part),
+                Span::ThroughL2 | Span::Copied => self.in_l2(exchange, iteration, part),
             };
-            self.access(Step::Write, word, self.stamp(tick));
+            self.access(Step::Write, word, self.stamp(iteration));
         }
         if matches!(span, Span::Cluster | Span::Copied) {
             self.arrive(barrier, copies);
         }
     }
 
-    pub fn receive(&mut self, exchange: usize, warp: usize, tick: Tick) {
-        let (slots, stamp) = (self.shape(exchange).0, self.stamp(tick));
-        let (slot, round) = (tick.rem_euclid(slots), tick.div_euclid(slots));
+    pub fn receive(&mut self, exchange: usize, warp: usize, iteration: Iteration) {
+        let (slots, stamp) = (self.shape(exchange).0, self.stamp(iteration));
+        let (slot, round) = (iteration.rem_euclid(slots), iteration.div_euclid(slots));
         match self.protocol.span {
             Span::OneBlock => self.meet(Meeting::ComputeWarps),
             Span::Cluster => self.wait(Barrier::Exchange { exchange, slot }, round),
             Span::Copied => self.wait(Barrier::Landed { exchange, slot }, round),
             Span::ThroughL2 => {
                 for part in (warp..self.parts()).step_by(self.warps()) {
-                    self.access(Step::Poll, self.in_l2(exchange, tick, part), stamp);
-                    self.access(Step::Write, self.exchanged(self.block, exchange, tick, part), stamp);
+                    self.access(Step::Poll, self.in_l2(exchange, iteration, part), stamp);
+                    self.access(Step::Write, self.exchanged(self.block, exchange, iteration, part), stamp);
                 }
                 self.meet(Meeting::ComputeWarps);
             }
         }
     }
 
-    pub fn courier_pass(&mut self, courier: usize) {
+    pub fn all_gather_warp_pass(&mut self, all_gather_warp: usize) {
         let protocol = self.protocol;
-        for tick in (courier as Tick..self.ticks).step_by(protocol.couriers) {
-            for &action in &protocol.stages[self.stage].compute {
+        for iteration in (all_gather_warp as Iteration..self.iterations).step_by(protocol.all_gather_warps) {
+            for &action in &protocol.layers[self.layer].compute {
                 match action {
-                    Action::Send(exchange) if tick + self.shape(exchange).1 < self.ticks => {
-                        self.forward(exchange, tick)
+                    Action::Send(exchange) if iteration + self.shape(exchange).1 < self.iterations => {
+                        self.forward(exchange, iteration)
                     }
                     _ => {}
                 }
@@ -65,12 +65,12 @@ impl Writer<'_> {
         }
     }
 
-    fn forward(&mut self, exchange: usize, tick: Tick) {
-        let (own, slots, stamp) = (self.block, self.shape(exchange).0, self.stamp(tick));
-        let slot = tick % slots;
-        self.wait(Barrier::Exchange { exchange, slot }, tick / slots);
+    fn forward(&mut self, exchange: usize, iteration: Iteration) {
+        let (own, slots, stamp) = (self.block, self.shape(exchange).0, self.stamp(iteration));
+        let slot = iteration % slots;
+        self.wait(Barrier::Exchange { exchange, slot }, iteration / slots);
         self.access(Step::Write, Word::Flag { block: own, exchange, slot }, stamp);
-        for block in self.blocks_of(self.stage) {
+        for block in self.blocks_of(self.layer) {
             self.guard(Guard::AwaitFlags, |it| {
                 it.access(Step::Reach, Word::Flag { block, exchange, slot }, stamp)
             });
@@ -78,31 +78,31 @@ impl Writer<'_> {
         let landed = Barrier::Landed { exchange, slot };
         self.arrive(landed, self.parts());
         for part in 0..self.parts() {
-            let source = self.in_l2(exchange, tick, part);
-            self.copy(own, Some(source), self.exchanged(own, exchange, tick, part), tick, landed);
+            let source = self.in_l2(exchange, iteration, part);
+            self.copy(own, Some(source), self.exchanged(own, exchange, iteration, part), iteration, landed);
         }
     }
 
-    /// How many pools of a tick come before a product's.
-    pub fn pools_before(&self, product: usize) -> Tick {
-        let actions = self.protocol.stages[self.stage].compute.iter();
+    /// How many split-K reductions of an iteration come before a product's.
+    pub fn split_k_reductions_before(&self, product: usize) -> Iteration {
+        let actions = self.protocol.layers[self.layer].compute.iter();
         actions
-            .take_while(|&&it| it != Action::Pool(product))
-            .filter(|it| matches!(it, Action::Pool(_)))
-            .count() as Tick
+            .take_while(|&&it| it != Action::ReduceKSlices(product))
+            .filter(|it| matches!(it, Action::ReduceKSlices(_)))
+            .count() as Iteration
     }
 
-    pub fn pool(&mut self, warp: usize, stamp: Tick) {
-        let (block, chunks) = (self.block, self.protocol.chunks);
-        let (chunk, share) = (warp % chunks, warp / chunks);
-        self.guard(Guard::MeetBeforePool, |it| it.meet(Meeting::Shares { chunk }));
-        for owner in (0..self.protocol.owners).filter(|&owner| owner != share) {
-            self.access(Step::Write, Word::Pool { block, warp, owner }, stamp);
+    pub fn split_k_reduction(&mut self, warp: usize, stamp: Iteration) {
+        let (block, octets) = (self.block, self.protocol.octets);
+        let (octet, k_slice) = (warp % octets, warp / octets);
+        self.guard(Guard::MeetBeforeReducing, |it| it.meet(Meeting::KSlices { octet }));
+        for owner in (0..self.protocol.owners).filter(|&owner| owner != k_slice) {
+            self.access(Step::Write, Word::ReduceKSlices { block, warp, owner }, stamp);
         }
-        self.guard(Guard::MeetAfterPool, |it| it.meet(Meeting::Shares { chunk }));
-        let is_owner = share < self.protocol.owners;
-        for other in (chunk..self.warps()).step_by(chunks).filter(|&other| other != warp && is_owner) {
-            self.access(Step::Read, Word::Pool { block, warp: other, owner: share }, stamp);
+        self.guard(Guard::MeetAfterReducing, |it| it.meet(Meeting::KSlices { octet }));
+        let is_owner = k_slice < self.protocol.owners;
+        for other in (octet..self.warps()).step_by(octets).filter(|&other| other != warp && is_owner) {
+            self.access(Step::Read, Word::ReduceKSlices { block, warp: other, owner: k_slice }, stamp);
         }
     }
 }

@@ -6,14 +6,14 @@ use rand::Rng;
 use rand::rngs::SmallRng;
 
 use super::Kind;
-use super::script::{Copy, Script, Step, Tick};
+use super::script::{Copy, Iteration, Script, Step};
 
 /// The actors are the warps, then one per block that delivers the copies on their way to it, in any order.
 pub struct Machine<'s> {
     script: &'s Script,
     /// The steps that each warp has left.
     remaining: Vec<&'s [Step]>,
-    words: Vec<Tick>,
+    words: Vec<Iteration>,
     barriers: Vec<Barrier>,
     in_flight: Vec<Vec<Copy>>,
 }
@@ -22,7 +22,7 @@ pub struct Machine<'s> {
 #[derive(Clone, Default)]
 struct Barrier {
     is_live: bool,
-    round: Tick,
+    round: Iteration,
     arrivals: usize,
     /// Negative while copies land before they are expected.
     missing_copies: isize,
@@ -34,7 +34,7 @@ impl<'s> Machine<'s> {
         Self {
             script,
             remaining: script.warps.iter().map(|(_, steps)| &steps[..]).collect(),
-            words: vec![Tick::MIN; script.words.len()],
+            words: vec![Iteration::MIN; script.words.len()],
             barriers: barriers.collect(),
             in_flight: vec![Vec::new(); script.blocks],
         }
@@ -67,14 +67,16 @@ impl<'s> Machine<'s> {
             }
             Step::SetUp(barrier) => self.barriers[barrier].is_live = true,
             Step::Retire(barrier) => self.barriers[barrier].is_live = false,
-            Step::Poll(word, tick) | Step::Reach(word, tick) if self.words[word] < tick => return Ok(false),
+            Step::Poll(word, iteration) | Step::Reach(word, iteration) if self.words[word] < iteration => {
+                return Ok(false);
+            }
             // The hardware knows only the parity of a round.
             Step::Wait { barrier, round } if (self.barriers[barrier].round - round) % 2 == 0 => {
                 return Ok(false);
             }
             Step::Reach(..) | Step::Wait { .. } => {}
-            Step::Read(word, tick) | Step::Poll(word, tick) => self.read(name, word, tick)?,
-            Step::Write(word, tick) => self.words[word] = tick,
+            Step::Read(word, iteration) | Step::Poll(word, iteration) => self.read(name, word, iteration)?,
+            Step::Write(word, iteration) => self.words[word] = iteration,
             Step::Copy(copy) => self.in_flight[copy.block].push(copy),
             Step::Arrive { barrier, .. }
                 if self.barriers[barrier].arrivals == self.script.barriers[barrier].0 =>
@@ -87,10 +89,11 @@ impl<'s> Machine<'s> {
         Ok(true)
     }
 
-    fn read(&self, reader: &str, word: usize, tick: Tick) -> Result<(), (Kind, String)> {
-        let fault =
-            |kind| Err((kind, format!("{reader} wants tick {tick} of {:?}", self.script.words[word])));
-        match self.words[word].cmp(&tick) {
+    fn read(&self, reader: &str, word: usize, iteration: Iteration) -> Result<(), (Kind, String)> {
+        let fault = |kind| {
+            Err((kind, format!("{reader} wants iteration {iteration} of {:?}", self.script.words[word])))
+        };
+        match self.words[word].cmp(&iteration) {
             Ordering::Less => fault(Kind::ReadBeforeWrite),
             Ordering::Greater => fault(Kind::OverwriteBeforeRead),
             Ordering::Equal => Ok(()),
@@ -102,14 +105,18 @@ impl<'s> Machine<'s> {
         if copies.is_empty() {
             return Ok(false);
         }
-        let Copy { source, word, tick, barrier, .. } = copies.swap_remove(rng.random_range(0..copies.len()));
+        let Copy { source, word, iteration, barrier, .. } =
+            copies.swap_remove(rng.random_range(0..copies.len()));
         if !self.barriers[barrier].is_live {
-            return Err((Kind::DeadBarrier, format!("tick {tick} lands in {:?}", self.script.words[word])));
+            return Err((
+                Kind::DeadBarrier,
+                format!("iteration {iteration} lands in {:?}", self.script.words[word]),
+            ));
         }
         if let Some(source) = source {
-            self.read("a copy", source, tick)?;
+            self.read("a copy", source, iteration)?;
         }
-        self.words[word] = tick;
+        self.words[word] = iteration;
         self.count(barrier, 0, -1);
         Ok(true)
     }

@@ -46,8 +46,8 @@ pub enum Guard {
     ReportEarlierPasses,
     AwaitFlags,
     SecondSlotInL2,
-    MeetBeforePool,
-    MeetAfterPool,
+    MeetBeforeReducing,
+    MeetAfterReducing,
 }
 
 impl Launch {

@@ -1,17 +1,17 @@
 //! A launch as each warp's accesses to words and barriers.
 
-/// Each word holds a number that grows with the pass and the tick that wrote it.
-pub type Tick = i64;
+/// Each word holds a number that grows with the pass and the iteration that wrote it.
+pub type Iteration = i64;
 
 /// Words, barriers and blocks are numbered.
 #[derive(Clone, Copy, Debug)]
 pub enum Step {
-    Write(usize, Tick),
-    Read(usize, Tick),
-    /// Reads a tagged word until it has this tick.
-    Poll(usize, Tick),
-    /// Waits until a counter has reached this tick.
-    Reach(usize, Tick),
+    Write(usize, Iteration),
+    Read(usize, Iteration),
+    /// Reads a tagged word until it has this iteration.
+    Poll(usize, Iteration),
+    /// Waits until a counter has reached this iteration.
+    Reach(usize, Iteration),
     Copy(Copy),
     Arrive {
         barrier: usize,
@@ -19,7 +19,7 @@ pub enum Step {
     },
     Wait {
         barrier: usize,
-        round: Tick,
+        round: Iteration,
     },
     SetUp(usize),
     Retire(usize),
@@ -32,21 +32,21 @@ pub struct Copy {
     /// The word that it reads, as late as it can.
     pub source: Option<usize>,
     pub word: usize,
-    pub tick: Tick,
+    pub iteration: Iteration,
     pub barrier: usize,
 }
 
-/// Groups, stages and blocks say whose it is; parts, which compute warp of a group it comes from.
+/// Groups, layers and blocks say whose it is; parts, which compute warp of a group it comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Word {
-    Ring { group: usize, slot: Tick, part: usize },
-    BetweenPasses { buffer: usize, slot: Tick, part: usize },
+    Ring { group: usize, slot: Iteration, part: usize },
+    BetweenPasses { buffer: usize, slot: Iteration, part: usize },
     Received { block: usize },
-    Inbox { block: usize, slot: Tick, part: usize },
-    Exchange { block: usize, exchange: usize, slot: Tick, part: usize },
-    InL2 { stage: usize, exchange: usize, slot: Tick, part: usize },
-    Flag { block: usize, exchange: usize, slot: Tick },
-    Pool { block: usize, warp: usize, owner: usize },
+    Inbox { block: usize, slot: Iteration, part: usize },
+    Exchange { block: usize, exchange: usize, slot: Iteration, part: usize },
+    InL2 { layer: usize, exchange: usize, slot: Iteration, part: usize },
+    Flag { block: usize, exchange: usize, slot: Iteration },
+    ReduceKSlices { block: usize, warp: usize, owner: usize },
 }
 
 #[derive(Default)]

@@ -118,7 +118,7 @@ mod tests {
     #[test]
     fn known_constants_are_recovered_and_the_others_kept() {
         let mut truth = ResidentCosts {
-            tick_clocks: 500.0,
+            iteration_clocks: 500.0,
             reduction_clocks: 170.0,
             weight_fragment_clocks: 25.0,
             cluster_store_clocks: 14.0,

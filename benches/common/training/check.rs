@@ -15,7 +15,7 @@ use crate::common::reference::select;
 
 /// The batch's dimension in every array that has one.
 const BATCH: usize = 1;
-/// Where a twin checks every step, a row is interpreted only up to this much forward arithmetic.
+/// Where an equal peer checks every step, a row is interpreted only up to this much forward arithmetic.
 const MOST_INTERPRETED_FLOPS: f64 = 7e8;
 const MOST_NAMED_ARRAYS: usize = 8;
 
@@ -34,10 +34,10 @@ impl Sample {
     pub(super) fn new(case: &Case) -> Result<Self> {
         let ([batch, _, length, _], precision) = (case.step.shape, case.job.precision);
         // The last row lies in the tile that may be partial.
-        let rows = if case.has_twin || batch % 2 == 1 { vec![batch - 1] } else { vec![0, batch - 1] };
+        let rows = if case.has_equal_peer || batch % 2 == 1 { vec![batch - 1] } else { vec![0, batch - 1] };
         let mut inputs = case.job.inputs.clone();
         let affordable = (MOST_INTERPRETED_FLOPS / case.step.flops * (batch * length) as f64).ceil() as usize;
-        if case.has_twin && affordable < length {
+        if case.has_equal_peer && affordable < length {
             for name in ["input", "output.grad"] {
                 let (data, width) = (inputs[name].data(), inputs[name].shape()[2]);
                 inputs.insert(

@@ -36,7 +36,7 @@ pub struct Step {
     /// The arithmetic of the forward pass.
     pub flops: f64,
     /// Whether cuDNN computes the same function.
-    pub has_twin: bool,
+    pub has_equal_peer: bool,
     pub build: Box<dyn Fn() -> Result<Forward> + Sync>,
 }
 
@@ -58,7 +58,7 @@ pub struct Forward {
 /// A step's numbers.
 struct Case<'s> {
     step: &'s Step,
-    has_twin: bool,
+    has_equal_peer: bool,
     /// The gradient of the forward model.
     model: Model,
     /// Its inputs are those of both sides.
@@ -69,8 +69,8 @@ struct Case<'s> {
 struct Prepared {
     sample: Sample,
     plan: Loaded,
-    /// The error of a twin on the sample.
-    twin_error: Option<f64>,
+    /// The error of an equal peer on the sample.
+    equal_peer_error: Option<f64>,
 }
 
 /// Checks and times the steps, writes their tables inside `out`, and returns the failed rows.
@@ -132,7 +132,7 @@ impl<'s> Case<'s> {
         }
         Ok(Self {
             step,
-            has_twin: step.has_twin && machine.gpu.is_some(),
+            has_equal_peer: step.has_equal_peer && machine.gpu.is_some(),
             model: model.gradient(&Gradient::of_outputs(ends).inputs(starts))?,
             job: Job { weights, inputs, precision: machine.precision },
         })
@@ -145,22 +145,23 @@ impl<'s> Case<'s> {
             || plans::load(&headline, &self.model, &self.job.inputs, Strategy::Auto),
         );
         let sample = sample?;
-        let twin = machine.gpu.as_ref().filter(|_| self.has_twin);
-        let twin_error = twin.map(|gpu| sample.check_cudnn(gpu, &self.job)).transpose().context("cuDNN")?;
-        Ok(Prepared { sample, plan: plans.remove(0)?, twin_error })
+        let equal_peer = machine.gpu.as_ref().filter(|_| self.has_equal_peer);
+        let equal_peer_error =
+            equal_peer.map(|gpu| sample.check_cudnn(gpu, &self.job)).transpose().context("cuDNN")?;
+        Ok(Prepared { sample, plan: plans.remove(0)?, equal_peer_error })
     }
 
     fn measure(&self, machine: &Machine, prepared: Prepared, peer: Option<Peer>) -> Result<Row<'s>> {
-        let Prepared { sample, plan: Loaded { variant, mut runner }, twin_error } = prepared;
+        let Prepared { sample, plan: Loaded { variant, mut runner }, equal_peer_error } = prepared;
         let (step, inputs) = (self.step, &self.job.inputs);
         let mut run = |inputs: &Arrays| self.under_pytorch_names(runner.run(inputs)?);
         let mut error_against_f64 = sample.check_alone(&mut run)?;
         let results = run(inputs)?;
         let mut error_against_cudnn = None;
-        if let Some((twin, error)) = peer.as_ref().zip(twin_error) {
+        if let Some((equal_peer, error)) = peer.as_ref().zip(equal_peer_error) {
             // Both sides round, and rows that were not interpreted may amplify that more.
             let allowed = 2.0 * sample.tolerance + 3.0 * error;
-            error_against_cudnn = Some(compare("cuDNN", &results, &twin.outputs, allowed)?);
+            error_against_cudnn = Some(compare("cuDNN", &results, &equal_peer.outputs, allowed)?);
         } else {
             error_against_f64 = error_against_f64.max(sample.check_repeated(&mut run)?);
         }

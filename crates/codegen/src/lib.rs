@@ -27,12 +27,12 @@ mod planner;
 mod request;
 mod storage;
 
-pub use cell::faults::fault_of_alarm;
+pub use cell::faults::fault_of_flag;
 pub use context::{Ranges, typical_sizes};
 pub use cuda::{Blocks, Engine, Format, Kernel, KernelId, PRELUDE_START, Parameter, Role};
 pub use hardware::{ResidentCosts, Target};
 pub use plan::{
-    CellLayout, Command, Exchanged, Launch, Layout, LibraryProduct, Matmul, Plan, Rejection, ShortCalls,
+    CellLayout, Command, Exchanged, Launch, Layout, LibraryMatmul, MatmulLayout, Plan, Rejection, ShortCalls,
     Span, Work, protocol,
 };
 pub use planner::{Ranked, plan, rankings};

@@ -42,8 +42,8 @@ impl Formulas {
                 Formula::Fits(whole, part) => sizes[*whole].saturating_sub(1) / sizes[*part].max(1),
                 Formula::Quotient(sum, divisor) => {
                     let parts = terms(sum).map(|(size, factor)| sizes[size] as i128 * i128::from(factor));
-                    let total = parts.fold(sum.offset().into(), i128::saturating_add);
-                    usize::try_from(total.max(0) / i128::from(*divisor)).unwrap_or(usize::MAX)
+                    let reduction = parts.fold(sum.offset().into(), i128::saturating_add);
+                    usize::try_from(reduction.max(0) / i128::from(*divisor)).unwrap_or(usize::MAX)
                 }
             };
         }

@@ -7,15 +7,15 @@ use wavefold_ir::program::FaultId;
 use crate::cuda::{Expr, exprs, wf};
 use crate::emit::KernelBuilder;
 
-/// Below this, the alarm means all is well or a wait gave up.
+/// Below this, the error flag means all is well or a wait gave up.
 const FIRST_FAULT: usize = 2;
 
-/// The fault that a value of the alarm stands for, if it stands for one.
-pub fn fault_of_alarm(alarm: u32) -> Option<FaultId> {
-    (alarm as usize).checked_sub(FIRST_FAULT).map(FaultId::new)
+/// The fault that a value of the error flag stands for, if it stands for one.
+pub fn fault_of_flag(error_flag: u32) -> Option<FaultId> {
+    (error_flag as usize).checked_sub(FIRST_FAULT).map(FaultId::new)
 }
 
-/// A look-up's index, from the number that the cell computed. If that is out of range: 0, and the alarm.
+/// A look-up's index, from the number that the cell computed. If that is out of range: 0, and the error flag.
 pub(crate) fn checked_index(code: &mut KernelBuilder, lookup: &Lookup, number: Expr) -> Expr {
     wf("checked_index").call([vec![number], limits(code, lookup)].concat())
 }
@@ -26,5 +26,5 @@ pub(crate) fn table(code: &mut KernelBuilder, lookup: &Lookup, element: Expr) ->
 }
 
 fn limits(code: &mut KernelBuilder, lookup: &Lookup) -> Vec<Expr> {
-    exprs![code.extent(lookup.length), code.alarm(), FIRST_FAULT + lookup.fault.index()]
+    exprs![code.extent(lookup.length), code.error_flag(), FIRST_FAULT + lookup.fault.index()]
 }

@@ -1,7 +1,7 @@
 //! Which thread holds which column of each value.
 //!
 //! Every thread has a unit. Asking for a value at "my unit" asks, through slices and elementwise operations,
-//! for products at a few fixed offsets from it. Packing the weights to match gives one thread every gate of a
+//! for matmuls at a few fixed offsets from it. Packing the weights to match gives one thread every gate of a
 //! unit, so the rest of the cell needs no communication.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};

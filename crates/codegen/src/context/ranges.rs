@@ -88,7 +88,7 @@ impl Ranges {
         let is_bias = nest.analyse(|node, is_bias| match &node.kind {
             NodeKind::Read(source) => source.accesses().all(|access| self.is_significant[access.buffer]),
             NodeKind::Op(op, args) => matches!(op, Op::Slice { .. }) && is_bias[args[0]],
-            NodeKind::Lookup(_) | NodeKind::Total(..) | NodeKind::Position => false,
+            NodeKind::Lookup(_) | NodeKind::ListReduction(..) | NodeKind::Position => false,
         });
         let mut is_safe = nest.cell.map(|_| true);
         nest.writes.iter().for_each(|write| is_safe[write.value] = false);

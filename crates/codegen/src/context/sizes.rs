@@ -25,7 +25,7 @@ pub(super) fn with_lengths(schedule: &Schedule, sizes: &Sizes, length: usize) ->
     let mut uses = BTreeSet::new();
     for member in schedule.run.iter().flat_map(Stage::members) {
         let nest = &schedule.nests.nests[member.nest];
-        let is_heavy = member.sweep.is_some() && nest.products().next().is_some();
+        let is_heavy = member.sweep.is_some() && nest.matmuls().next().is_some();
         for (axis, about) in nest.axes.iter().enumerate() {
             let Extent::Named(size) = about.extent else { continue };
             let is_stepped = member.normal[axis] != 0 || member.bound.contains(&axis);

@@ -15,7 +15,7 @@ pub enum Format {
     PlainTf32,
     /// f16 with a power-of-two scale per column of weights and per row of the operand.
     ScaledF16,
-    /// The same plus the remainders: three products give f32's accuracy.
+    /// The same plus the remainders: three matmuls give f32's accuracy.
     SplitF16,
     /// Likewise in tf32, which needs no scale.
     SplitTf32,

@@ -31,13 +31,13 @@ pub struct Kernel {
 /// The kind of work that a launch does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// Only copies the operands of products into place.
+    /// Only copies the operands of matmuls into place.
     Gather,
     /// Only multiplies.
     Product,
-    /// Everything but products.
+    /// Everything but matmuls.
     Elementwise,
-    /// Products with the rest of the cell as their epilogue.
+    /// Matmuls with the rest of the cell as their epilogue.
     Fused,
 }
 
@@ -67,7 +67,7 @@ pub enum Parameter {
     /// This one of the launch's integers.
     Integer(usize),
     /// The address of the word that reports a wait which gave up, or a fault.
-    Alarm,
+    ErrorFlag,
 }
 
 #[derive(Clone, Debug)]

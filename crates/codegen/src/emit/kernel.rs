@@ -67,8 +67,8 @@ impl<'d, 'a> KernelBuilder<'d, 'a> {
         self.parameter(Parameter::Integer(position), "wf::Index", hint)
     }
 
-    pub fn alarm(&mut self) -> Expr {
-        self.parameter(Parameter::Alarm, "wf::u32*", "alarm")
+    pub fn error_flag(&mut self) -> Expr {
+        self.parameter(Parameter::ErrorFlag, "wf::u32*", "error_flag")
     }
 
     pub fn extent(&mut self, extent: Extent) -> Expr {

@@ -5,7 +5,7 @@ use wavefold_ir::Arena;
 use crate::context::Context;
 use crate::cuda::{Instruction, Kernel, KernelId, Prelude};
 use crate::plan::protocol::Protocol;
-use crate::plan::{CellLayout, Formula, HostStatement, Launch, LibraryProduct, Scratch, VariableId, Work};
+use crate::plan::{CellLayout, Formula, HostStatement, Launch, LibraryMatmul, Scratch, VariableId, Work};
 use crate::storage::ScratchId;
 
 /// What all stages of a plan add to.
@@ -62,9 +62,9 @@ impl PlanBuilder<'_> {
         self.emitted.packing.push(Launch { kernel, blocks, integers: Vec::new() });
     }
 
-    /// A product by cuBLAS, for the batches `[first, end]` if there are any.
-    pub fn call_library(&mut self, template: LibraryProduct, rows: Formula, batches: [Formula; 2]) {
-        self.work.launches.push(HostStatement::Product { template, rows, batches });
+    /// A matmul by cuBLAS, for the batches `[first, end]` if there are any.
+    pub fn call_library(&mut self, template: LibraryMatmul, rows: Formula, batches: [Formula; 2]) {
+        self.work.launches.push(HostStatement::Matmul { template, rows, batches });
     }
 
     /// A variable for a value that is used several times.

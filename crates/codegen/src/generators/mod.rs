@@ -2,6 +2,6 @@
 
 pub mod fused;
 pub mod linear;
+pub mod reductions;
 pub mod resident;
 pub mod stepped;
-pub mod totals;

@@ -41,20 +41,20 @@ pub mod warps {
 
 /// Stepped kernels whose warpgroups get both sides by bulk copies.
 pub mod warpgroups {
-    /// Below this many in a cell, the launches for its images cost more than warpgroups could save.
+    /// Below this many in a cell, the launches that pre-tile its operands cost more than warpgroups could save.
     pub const FEWEST_WEIGHTS: usize = 1 << 16;
-    /// From the start of a block to its first product.
+    /// From the start of a block to its first matmul.
     pub const FILL_US: f64 = 1.2;
     /// The weights that stay in L2 from one hyperplane to the next, and the speed of the others.
     pub const L2_BYTES: f64 = 30e6;
     pub const STREAMED_BYTES_PER_US_AND_SM: f64 = 22e3;
     pub const L2_BYTES_PER_CLOCK: f64 = 42.424;
-    /// How much longer products take than [`instruction_clocks`](super::instruction_clocks).
+    /// How much longer matmuls take than [`instruction_clocks`](super::instruction_clocks).
     pub const MATMUL_FACTOR: f64 = 1.2672;
     /// A wait, a meeting and the next copies: in a block that has its multiprocessor to itself, and in one of two.
     pub const SPAN_CLOCKS: f64 = 452.57;
     pub const SHARED_SPAN_CLOCKS: f64 = 226.285;
-    /// What a lone warpgroup cannot hide of that behind its products.
+    /// What a lone warpgroup cannot hide of that behind its matmuls.
     pub const EXPOSED_SPAN_CLOCKS: f64 = 248.91;
     /// One operation on one value of each thread: in f32 and tf32, and in the half precisions.
     pub const EXACT_OPERATION_CLOCKS: f64 = 5.6571;
@@ -69,11 +69,11 @@ pub mod warpgroups {
 pub mod resident {
     /// Smaller layers gain too much from their wavefront to run one at a time.
     pub const FEWEST_WEIGHTS_APART: usize = 1 << 19;
-    /// What a loader fetches in one round trip.
+    /// What a producer fetches in one round trip.
     pub const LOAD_BYTES: f64 = 1024.0;
     /// From here on, a tile counts as large.
     pub const LARGE_TILE_BYTES: usize = 4608;
-    /// When layers run one at a time: the part of their inputs' products' trip through memory that is not hidden.
+    /// When layers run one at a time: the part of their inputs' matmuls' trip through memory that is not hidden.
     pub const EXPOSED_TRAFFIC_PART: f64 = 0.4;
 }
 
@@ -84,7 +84,7 @@ pub mod fused {
     pub const LATENCY_CLOCKS: f64 = 1357.7;
     /// The waits and meetings of a step.
     pub const STEP_CLOCKS: f64 = 678.86;
-    /// How much longer products take than [`instruction_clocks`](super::instruction_clocks).
+    /// How much longer matmuls take than [`instruction_clocks`](super::instruction_clocks).
     pub const MATMUL_FACTOR: f64 = 1.1314;
     /// One operation on one column of a warpgroup's rows.
     pub const COLUMN_CLOCKS: f64 = 0.5657;

@@ -2,7 +2,7 @@
 
 macro_rules! constants {
     ($($(#[$doc:meta])* $name:ident = $value:literal;)*) => {
-        /// Each name ends in its unit, unless it is a plain factor. A tick is one step of one sub-tile.
+        /// Each name ends in its unit, unless it is a plain factor. An iteration is one step of one sub-tile.
         #[derive(Clone, Copy, Debug, PartialEq)]
         pub struct ResidentCosts {
             $($(#[$doc])* pub $name: f64,)*
@@ -31,11 +31,11 @@ constants! {
     weight_fragment_clocks = 17.3;
     /// From one layer's result to the next layer's input.
     hop_clocks = 400.0;
-    /// The ticks' worth of work that filling the pipeline takes for each layer.
-    hop_ticks = 1.5;
+    /// The iterations' worth of work that filling the pipeline takes for each layer.
+    hop_iterations = 1.5;
 
-    /// The waits, arrivals and elementwise latency of a tick.
-    tick_clocks = 350.0;
+    /// The waits, arrivals and elementwise latency of an iteration.
+    iteration_clocks = 350.0;
     /// Only a few lanes own a single row, and the others must be kept from acting on it.
     single_row_clocks = 100.0;
     /// One reduction along a row.
@@ -62,7 +62,7 @@ constants! {
     split_f16_fragment_clocks = 13.2;
     /// The same in split tf32.
     split_tf32_fragment_clocks = 50.0;
-    /// How much of those clocks a product by single warps takes whatever their number.
+    /// How much of those clocks a matmul by single warps takes whatever their number.
     warp_matmul_factor = 0.28;
     /// And how much for each warp of a scheduler.
     warp_matmul_factor_per_rival = 0.47;
@@ -70,7 +70,7 @@ constants! {
     fragment_load_clocks = 8.6;
     /// What each warp of the block adds to that.
     fragment_load_clocks_per_warp = 1.35;
-    /// The start and end of a product by warpgroups.
+    /// The start and end of a matmul by warpgroups.
     warpgroup_matmul_clocks = 115.0;
     /// How much longer that takes than its instructions occupy the tensor cores.
     warpgroup_matmul_factor = 1.07;
@@ -102,7 +102,7 @@ constants! {
     /// What each multiprocessor gets from L2 when all of them copy.
     l2_bytes_per_clock = 26.0;
 
-    /// A loader's round trip to L2.
+    /// A producer's round trip to L2.
     load_clocks = 780.0;
     /// How much longer large tiles of f32 from memory take than those of the layer below.
     large_tile_factor = 1.5;

@@ -73,7 +73,7 @@ impl Target {
         !self.arch.starts_with("sm_8")
     }
 
-    /// Whether it has bulk copies and products by warpgroups.
+    /// Whether it has bulk copies and matmuls by warpgroups.
     pub(crate) fn has_warpgroups(&self) -> bool {
         self.arch == "sm_90a"
     }

@@ -10,7 +10,7 @@ use crate::storage::ScratchId;
 #[allow(missing_docs)]
 pub enum Command {
     Launch(Launch),
-    Product(LibraryProduct),
+    Matmul(LibraryMatmul),
     /// The same commands several times over; they count their progress on the device. Repeats do not nest.
     Repeat {
         times: usize,
@@ -28,10 +28,10 @@ pub struct Launch {
     pub integers: Vec<i64>,
 }
 
-/// A strided batched product for cuBLAS, of dense row-major matrices.
+/// A strided batched matmul for cuBLAS, of dense row-major matrices.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
-pub struct LibraryProduct {
+pub struct LibraryMatmul {
     pub precision: Precision,
     pub rows: usize,
     pub depth: usize,

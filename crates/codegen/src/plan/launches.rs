@@ -1,6 +1,6 @@
 //! Launches whose sizes are formulas, with the loops and conditions around them, and their expansion into commands.
 
-use super::commands::{Command, Launch, LibraryProduct};
+use super::commands::{Command, Launch, LibraryMatmul};
 use super::formula::{Bindings, Formula, VariableId};
 use crate::cuda::KernelId;
 
@@ -14,8 +14,8 @@ pub(crate) enum HostStatement {
         integers: Vec<Formula>,
     },
     /// The template with these rows and batches. Left out if it has no batches.
-    Product {
-        template: LibraryProduct,
+    Matmul {
+        template: LibraryMatmul,
         rows: Formula,
         batches: [Formula; 2],
     },
@@ -52,10 +52,10 @@ pub(super) fn expand(statements: &[HostStatement], bindings: &mut Bindings, comm
                     commands.push(Command::Launch(Launch { kernel: *kernel, blocks, integers }));
                 }
             }
-            HostStatement::Product { template, rows, batches: [first, end] } => {
+            HostStatement::Matmul { template, rows, batches: [first, end] } => {
                 let (rows, batches) = (bindings.count(rows), bindings.count(first)..bindings.count(end));
                 if !batches.is_empty() {
-                    commands.push(Command::Product(LibraryProduct { rows, batches, ..template.clone() }));
+                    commands.push(Command::Matmul(LibraryMatmul { rows, batches, ..template.clone() }));
                 }
             }
             HostStatement::Let { variable, value } => bindings.set(*variable, bindings.value(value)),

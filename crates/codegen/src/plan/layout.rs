@@ -13,7 +13,7 @@ pub enum Span {
     Cluster,
     /// Tagged words, which the compute warps poll.
     ThroughL2,
-    /// Plain tiles in L2, behind flags. Couriers fetch them by bulk copies.
+    /// Plain tiles in L2, behind flags. All-gather warps fetch them by bulk copies.
     Copied,
 }
 
@@ -49,13 +49,13 @@ pub struct Layout {
 #[allow(missing_docs)]
 pub struct CellLayout {
     pub layers: Range<usize>,
-    pub matmuls: Vec<Matmul>,
+    pub matmuls: Vec<MatmulLayout>,
     pub exchanged: Vec<Exchanged>,
 }
 
 /// The product of one operand by weights.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Matmul {
+pub struct MatmulLayout {
     /// The operand's name.
     pub operand: String,
     /// Whether that comes from memory or the layer below, rather than from the layer itself.

@@ -11,10 +11,10 @@ mod stages;
 mod verify;
 mod whole;
 
-pub use commands::{Command, Launch, LibraryProduct};
+pub use commands::{Command, Launch, LibraryMatmul};
 pub(crate) use formula::{Formula, VariableId};
 pub(crate) use launches::HostStatement;
-pub use layout::{CellLayout, Exchanged, Layout, Matmul, Span};
+pub use layout::{CellLayout, Exchanged, Layout, MatmulLayout, Span};
 pub(crate) use scratch::Scratch;
 pub(crate) use stages::PlannedStage;
 pub use stages::{Rejection, ShortCalls, Work};

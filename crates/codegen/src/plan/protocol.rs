@@ -7,70 +7,71 @@ pub use super::layout::Span;
 #[allow(missing_docs)]
 pub struct Protocol {
     pub blocks: usize,
-    /// The compute warps of a block are `shares` for each of these.
-    pub chunks: usize,
-    pub shares: usize,
-    /// The shares that send and hand over. The others only add to their sums.
+    /// The compute warps of a block are `k_slices` for each of these.
+    pub octets: usize,
+    pub k_slices: usize,
+    /// The K slices that send and hand over. The others only add to their sums.
     pub owners: usize,
     /// Those that fill the inbox.
-    pub loaders: usize,
-    pub couriers: usize,
-    /// The loaders that share a tick.
-    pub team: usize,
+    pub producers: usize,
+    pub all_gather_warps: usize,
+    /// The producers that share an iteration.
+    pub producer_set: usize,
     pub subtiles: usize,
     pub inbox: usize,
     pub ring: usize,
     pub span: Span,
-    /// The stages that run at once. If there are more, the groups take them in passes.
+    /// The layers that run at once. If there are more, the groups take them in passes.
     pub groups: usize,
-    pub stages: Vec<Stage>,
+    pub layers: Vec<Layer>,
 }
 
-/// What the warps of one stage do in each tick.
+/// What the warps of one layer do in each iteration.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
-pub struct Stage {
-    pub loader: Vec<LoaderAction>,
+pub struct Layer {
+    pub producer: Vec<ProducerAction>,
     pub compute: Vec<Action>,
-    /// The slots of each exchange, and how many ticks after it was sent it is used.
+    /// The slots of each exchange, and how many iterations after it was sent it is used.
     pub exchanges: Vec<(usize, usize)>,
-    /// Whether it gets values from the stage below.
+    /// Whether it gets values from the layer below.
     pub is_fed: bool,
-    /// Whether some of its inputs land after the loaders have moved on.
+    /// Whether some of its inputs land after the producers have moved on.
     pub copies_inputs: bool,
 }
 
-/// One thing that a warp does in each tick. Kernels are written from these, and their protocol is checked on them.
+/// One thing that a warp does in each iteration. Kernels are written from these, and their protocol is checked on them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
-    /// Waits until the loaders have delivered the tick.
+    /// Waits until the producers have delivered the iteration.
     AwaitInbox,
-    /// Reads the tick's inputs.
+    /// Reads the iteration's inputs.
     ReadInbox,
     /// Gives the inbox slot back.
     ReleaseInbox,
     /// Contributes to an exchange.
     Send(usize),
-    /// Waits for everyone's contribution of this tick.
+    /// Waits for everyone's contribution of this iteration.
     Await(usize),
-    /// Waits for everyone's contribution of the previous tick or, if they are copied, of the sub-tile's previous step.
+    /// Waits for everyone's contribution of the previous iteration or, if they are copied, of the sub-tile's previous
+    /// step.
     AwaitPrevious(usize),
-    /// Reads an exchange: of this tick, or if it is carried, of the sub-tile's previous step.
+    /// Reads an exchange: of this iteration, or if it is carried, of the sub-tile's previous step.
     Use(usize),
-    /// Adds up the shares of this product.
-    Pool(usize),
-    /// Sends values to the stage above.
+    /// Adds up the K slices of this matmul.
+    ReduceKSlices(usize),
+    /// Sends values to the layer above.
     HandOver,
 }
 
-/// One thing that a loader does in each tick.
+/// One thing that a producer does in each iteration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LoaderAction {
+pub enum ProducerAction {
     /// Waits until the compute warps have released the slot.
     AwaitSlot,
-    /// Tells the stage below which ticks have been received.
+    /// Tells the layer below which iterations have been received.
     Report,
-    /// Waits until the ring to the stage above has room for the tick.
+    /// Waits until the ring to the layer above has room for the iteration.
     AwaitRoom,
     /// Fills its share of the slot, once that has arrived.
     Fetch,
@@ -78,7 +79,7 @@ pub enum LoaderAction {
     Deliver,
 }
 
-impl LoaderAction {
+impl ProducerAction {
     pub(crate) const ALL: [Self; 5] =
         [Self::AwaitSlot, Self::Report, Self::AwaitRoom, Self::Fetch, Self::Deliver];
 }

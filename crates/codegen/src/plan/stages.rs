@@ -74,7 +74,7 @@ impl Work {
 
     /// Whether it calls cuBLAS.
     pub fn uses_library(&self) -> bool {
-        launches::flattened(&self.launches).into_iter().any(|it| matches!(it, HostStatement::Product { .. }))
+        launches::flattened(&self.launches).into_iter().any(|it| matches!(it, HostStatement::Matmul { .. }))
     }
 }
 

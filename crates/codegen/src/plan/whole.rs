@@ -82,7 +82,7 @@ impl Plan {
         fn kernels(command: &Command) -> Vec<KernelId> {
             match command {
                 Command::Launch(launch) => vec![launch.kernel],
-                Command::Product(_) => Vec::new(),
+                Command::Matmul(_) => Vec::new(),
                 Command::Repeat { body, .. } => body.iter().flat_map(kernels).collect(),
             }
         }
@@ -98,9 +98,7 @@ impl Plan {
     pub fn addressed_by(&self, commands: &[Command]) -> BTreeSet<Storage> {
         let addressed = commands.iter().flat_map(|command| match command {
             Command::Launch(launch) => self.kernels[launch.kernel].storage().collect(),
-            Command::Product(product) => {
-                [product.left, product.right, product.result].map(Storage::from).into()
-            }
+            Command::Matmul(matmul) => [matmul.left, matmul.right, matmul.result].map(Storage::from).into(),
             Command::Repeat { body, .. } => self.addressed_by(body),
         });
         addressed.collect()

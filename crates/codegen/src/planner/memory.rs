@@ -48,7 +48,7 @@ fn call_bytes(context: &Context) -> f64 {
 /// Whether it writes something that a backward pass recalls, or that a total sums into a gradient.
 fn saves_for_backward_pass(context: &Context, wavefront: &Wavefront) -> bool {
     let nests = &context.schedule.nests;
-    let totals = nests.nests.values().filter(|nest| nest.total().is_some());
+    let totals = nests.nests.values().filter(|nest| nest.list_reduction().is_some());
     let summed =
         Vec::from_iter(totals.flat_map(|nest| nest.sources()).flat_map(Source::accesses).map(|it| it.buffer));
     let mut writes = wavefront.members.iter().flat_map(|member| &nests.nests[member.nest].writes);

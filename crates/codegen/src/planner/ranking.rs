@@ -15,7 +15,7 @@ pub(super) const GENERATORS: &[&dyn Generator] = &[
     &generators::fused::Fused,
     &generators::resident::Resident,
     &generators::linear::Linear,
-    &generators::totals::Totals,
+    &generators::reductions::Reductions,
 ];
 
 /// One way to run a wavefront.

@@ -157,7 +157,7 @@ impl<'a> Dependences<'a> {
 
     /// Whether its members are reductions.
     pub fn is_reduction(&self) -> bool {
-        self.members[0].nest.total().is_some()
+        self.members[0].nest.list_reduction().is_some()
     }
 
     /// Whether it reads what an earlier stage writes.
@@ -195,13 +195,14 @@ impl<'a> Dependences<'a> {
 
 fn work(nest: &Nest, sizes: &Sizes) -> usize {
     let lengths = nest.axes.iter().map(|axis| axis.extent.get(sizes));
-    if let Some((total, args)) = nest.total() {
+    if let Some((reduction, args)) = nest.list_reduction() {
         let first = nest.cell[args[0]].shape.elements();
-        let each = match &total.summand {
+        let each = match &reduction.summand {
             Summand::Outer(shape) => first.saturating_mul(shape.width()),
             Summand::Plain | Summand::Scatter(_) => first.saturating_mul(ELEMENT_WORK),
         };
-        let terms = lengths.enumerate().filter(|(axis, _)| !(total.kept..total.levels()).contains(axis));
+        let terms =
+            lengths.enumerate().filter(|(axis, _)| !(reduction.kept..reduction.levels()).contains(axis));
         return terms.map(|(_, length)| length).fold(each, usize::saturating_mul);
     }
     let each = nest.cell.values().map(|node| match node.op() {

@@ -188,7 +188,7 @@ fn largest_value(stage: &Dependences) -> usize {
 fn largest_matrix(stage: &Dependences) -> usize {
     let matmuls = stage.members.iter().flat_map(|loops| {
         let (cell, phases) = (&loops.nest.cell, phases(loops));
-        loops.nest.products().map(move |(matmul, left, matrix)| {
+        loops.nest.matmuls().map(move |(matmul, left, matrix)| {
             (
                 phases[matmul] == Phase::Step,
                 cell[matrix].shape.elements().saturating_mul(cell[left].shape.rows()),

@@ -50,7 +50,7 @@ pub(crate) struct Piece {
 impl CompiledReduction {
     pub(super) fn new(loops: &Loops, threads: usize, storage: &Storage) -> Self {
         let nest = loops.nest;
-        let (total, args) = nest.total().expect("the stage holds only reductions");
+        let (reduction, args) = nest.list_reduction().expect("the stage holds only reductions");
         // Cursors then move along the innermost sum by additions.
         let innermost = (nest.levels()..nest.axes.len()).next_back();
         let member = Member { sweep: innermost, ..loops.member.clone() };
@@ -66,21 +66,21 @@ impl CompiledReduction {
             let only_at = write.only_at.iter().map(|(axis, at)| (*axis, at.at(&[], storage.sizes)));
             (AddressMap::to(&write.target, &loops, storage), only_at.collect())
         });
-        let shape = match &total.summand {
+        let shape = match &reduction.summand {
             Summand::Outer(shape) => shape.as_matrix().expect("verified"),
             Summand::Plain | Summand::Scatter(_) => [1, 1, nest.cell[args[0]].shape.elements()],
         };
         let whole = Self {
             args: reads.collect(),
-            factors: total.summand.factors(),
+            factors: reduction.summand.factors(),
             writes: writes.collect(),
             elements: nest.cell[nest.writes[0].value].shape.elements(),
             lengths: nest.axes.iter().map(|axis| axis.extent.get(storage.sizes)).collect(),
             chunk_axis: loops.chunk_axis,
-            free_axes: (0..total.kept).filter(|axis| Some(*axis) != loops.chunk_axis).collect(),
-            scattered_axes: total.kept..total.levels(),
-            summed_axes: total.levels()..nest.axes.len(),
-            is_outer: matches!(total.summand, Summand::Outer(_)),
+            free_axes: (0..reduction.kept).filter(|axis| Some(*axis) != loops.chunk_axis).collect(),
+            scattered_axes: reduction.kept..reduction.levels(),
+            summed_axes: reduction.levels()..nest.axes.len(),
+            is_outer: matches!(reduction.summand, Summand::Outer(_)),
             shape,
             largest: [shape[1], shape[2]],
         };

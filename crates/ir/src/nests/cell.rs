@@ -1,7 +1,7 @@
 //! A cell: the tensor operations that a nest evaluates at each of its points.
 
 use super::Source;
-use crate::program::{FaultId, Label, Total};
+use crate::program::{FaultId, Label, ListReduction};
 use crate::{Arena, Extent, Op, Shape, id};
 
 id!(
@@ -30,7 +30,7 @@ pub enum NodeKind {
     Lookup(Lookup),
     /// A sum of reads, which are all else that its nest holds. The result's levels are the first axes, and index what
     /// the nest writes. It is summed over the others.
-    Total(Total, Vec<NodeId>),
+    ListReduction(ListReduction, Vec<NodeId>),
     /// The index along the only axis, as a scalar. Its nest computes nothing else.
     Position,
 }
@@ -52,7 +52,7 @@ impl Node {
     /// The values that this one is computed from.
     pub fn args(&self) -> &[NodeId] {
         match &self.kind {
-            NodeKind::Op(_, args) | NodeKind::Total(_, args) => args,
+            NodeKind::Op(_, args) | NodeKind::ListReduction(_, args) => args,
             NodeKind::Lookup(lookup) => std::slice::from_ref(&lookup.index),
             NodeKind::Read(_) | NodeKind::Position => &[],
         }
@@ -68,7 +68,7 @@ impl Node {
         match &self.kind {
             NodeKind::Read(_) => true,
             NodeKind::Op(op, _) => !matches!(op, Op::Concat | Op::Rearrange(_) | Op::Columns(_)),
-            NodeKind::Lookup(_) | NodeKind::Total(..) | NodeKind::Position => false,
+            NodeKind::Lookup(_) | NodeKind::ListReduction(..) | NodeKind::Position => false,
         }
     }
 
@@ -86,7 +86,7 @@ impl Node {
     pub fn renumbered(&self, new_id: impl Fn(NodeId) -> NodeId) -> Self {
         let mut node = self.clone();
         match &mut node.kind {
-            NodeKind::Op(_, args) | NodeKind::Total(_, args) => {
+            NodeKind::Op(_, args) | NodeKind::ListReduction(_, args) => {
                 args.iter_mut().for_each(|arg| *arg = new_id(*arg))
             }
             NodeKind::Lookup(lookup) => lookup.index = new_id(lookup.index),

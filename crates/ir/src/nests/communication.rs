@@ -46,7 +46,7 @@ impl Nest {
         let node = &self.cell[user];
         let cut = |position: usize| match &node.kind {
             NodeKind::Op(Op::MatMul, _) => Some(if position == 0 { Cut::Operand } else { Cut::Matrix }),
-            NodeKind::Op(Op::Reduce(_), _) | NodeKind::Total(..) => Some(Cut::Reduction),
+            NodeKind::Op(Op::Reduce(_), _) | NodeKind::ListReduction(..) => Some(Cut::Reduction),
             NodeKind::Op(Op::Concat, _) => Some(Cut::Concat),
             NodeKind::Op(Op::Rearrange(_), _) => Some(Cut::Rearrange),
             NodeKind::Lookup(_) => Some(Cut::Index),

@@ -51,7 +51,7 @@ impl Nest {
             // It may fail, which is for a call to report.
             NodeKind::Lookup(_) => false,
             // The number of its terms may differ.
-            NodeKind::Total(..) => false,
+            NodeKind::ListReduction(..) => false,
             NodeKind::Op(..) | NodeKind::Position => true,
         })
     }

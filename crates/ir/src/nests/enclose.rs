@@ -50,7 +50,7 @@ impl Nests {
         let nest = &self.nests[producer];
         let is_plain_use = |source: &Source, buffer| match source.as_access() {
             Some(access) if access.buffer == buffer => {
-                nest.products().next().is_none() || access.index == Affine::identity(host.axes.len())
+                nest.matmuls().next().is_none() || access.index == Affine::identity(host.axes.len())
             }
             _ => source.accesses().all(|access| access.buffer != buffer),
         };
@@ -78,7 +78,7 @@ impl Nests {
             match &mut node.kind {
                 NodeKind::Read(source) => *source = source.substitute(&widened),
                 NodeKind::Op(..) => {}
-                NodeKind::Lookup(_) | NodeKind::Total(..) | NodeKind::Position => return None,
+                NodeKind::Lookup(_) | NodeKind::ListReduction(..) | NodeKind::Position => return None,
             }
             if node.source().is_none_or(|source| source.accesses().all(is_ready)) {
                 new_ids.push(nest.cell.push(node));

@@ -27,7 +27,7 @@ fn next_pair(nests: &Nests) -> Option<(NestId, NestId)> {
                     && d.point.iter().any(|index| !index.is_uniform() && index.as_shifted_axis().is_none())
             };
             !graph.is_recurrent(parallel)
-                && nest.products().next().is_none()
+                && nest.matmuls().next().is_none()
                 && nest.cell.values().all(Node::is_rowwise)
                 && !dependences.iter().any(reverses)
         };
@@ -45,7 +45,7 @@ fn next_pair(nests: &Nests) -> Option<(NestId, NestId)> {
         a != b
             && nests.nests[a].extents() == nests.nests[b].extents()
             && nests.nests[a].cell.values().all(|node| node.kind != NodeKind::Position)
-            && [a, b].iter().all(|&nest| nests.nests[nest].total().is_none())
+            && [a, b].iter().all(|&nest| nests.nests[nest].list_reduction().is_none())
             && nests.chunks_of(a) == nests.chunks_of(b)
             && pays(a, b)
             && is_legal(nests, &dependences, a, b)

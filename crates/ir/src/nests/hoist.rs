@@ -29,7 +29,7 @@ pub(super) fn hoist(nests: &mut Nests) {
                     Source::At(original.unwrap_or_else(|| access.clone()))
                 })
             });
-            if nests.nests[id].total().is_some() {
+            if nests.nests[id].list_reduction().is_some() {
                 continue;
             }
             let mut hoisted = HashMap::new();
@@ -43,7 +43,7 @@ pub(super) fn hoist(nests: &mut Nests) {
                         .is_none_or(|(nest, _)| !graph.is_recurrent(nest))
             };
             let invariants = invariants(nests, id, &is_ready, &constant);
-            let mut wide = wide_products(&nests.nests[id], is_whole);
+            let mut wide = wide_matmuls(&nests.nests[id], is_whole);
             wide.retain(|(value, ..)| invariants.iter().all(|(other, ..)| other != value));
             for (value, axes, is_constant) in invariants.into_iter().chain(wide) {
                 let access = move_out(nests, id, value, &axes);
@@ -82,7 +82,7 @@ fn invariants(
     };
     let is_free = nest.analyse(|node, free| match &node.kind {
         NodeKind::Read(source) => source.cases().len() <= 2,
-        NodeKind::Lookup(_) | NodeKind::Total(..) | NodeKind::Position => false,
+        NodeKind::Lookup(_) | NodeKind::ListReduction(..) | NodeKind::Position => false,
         NodeKind::Op(op, args) => {
             // A comparison of scalars stays, so that a ragged nest still shows its rows' length.
             let is_trivial = matches!(op, Op::Constant(..) | Op::Slice { .. })
@@ -104,7 +104,7 @@ fn invariants(
     }
     chosen.retain(|&value| moves(value));
     // Which weight this is differs from call to call, so it must not pass for one that can be packed ahead.
-    chosen.extend(nest.products().map(|(_, _, matrix)| matrix).filter(|&matrix| {
+    chosen.extend(nest.matmuls().map(|(_, _, matrix)| matrix).filter(|&matrix| {
         nest.cell[matrix].source().is_some_and(|source| {
             source.needs_sizes() && source.accesses().all(|access| constant.contains(&access.buffer))
         }) && has_fixed_axes(matrix)
@@ -116,9 +116,9 @@ fn invariants(
 }
 
 /// The products of a recurrence's inputs that dwarf those of its state, and so are better done for all steps at once.
-fn wide_products(nest: &Nest, is_whole: impl Fn(BufferId) -> bool) -> Vec<(NodeId, Vec<usize>, bool)> {
+fn wide_matmuls(nest: &Nest, is_whole: impl Fn(BufferId) -> bool) -> Vec<(NodeId, Vec<usize>, bool)> {
     let (whole, axes) = (nest.reads_only(is_whole), nest.varying_axes());
-    let (ahead, recurrent): (Vec<_>, Vec<_>) = nest.products().partition(|&(product, ..)| whole[product]);
+    let (ahead, recurrent): (Vec<_>, Vec<_>) = nest.matmuls().partition(|&(product, ..)| whole[product]);
     let Some(state) = recurrent.iter().map(|&(_, left, _)| nest.cell[left].shape.width()).max() else {
         return Vec::new();
     };

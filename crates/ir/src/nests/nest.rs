@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::{Access, Buffer, BufferId, BufferKind, Cell, Lookup, Node, NodeId, NodeKind, Pin, Source};
-use crate::program::Total;
+use crate::program::ListReduction;
 use crate::{Affine, Arena, Extent, Op, Type, id};
 
 id!(
@@ -66,15 +66,15 @@ impl Nest {
         self.axes.iter().map(|axis| axis.extent).collect()
     }
 
-    /// The total that it computes, if it is such a nest, with its arguments.
-    pub fn total(&self) -> Option<(&Total, &[NodeId])> {
+    /// The list reduction that it computes, if it is such a nest, with its arguments.
+    pub fn list_reduction(&self) -> Option<(&ListReduction, &[NodeId])> {
         let last = self.cell.values().next_back()?;
-        if let NodeKind::Total(total, args) = &last.kind { Some((total, args)) } else { None }
+        if let NodeKind::ListReduction(reduction, args) = &last.kind { Some((reduction, args)) } else { None }
     }
 
     /// How many of its axes index what it writes: all, unless it sums over some.
     pub fn levels(&self) -> usize {
-        self.total().map_or(self.axes.len(), |(total, _)| total.levels())
+        self.list_reduction().map_or(self.axes.len(), |(reduction, _)| reduction.levels())
     }
 
     /// The source of every read and look-up.
@@ -92,9 +92,9 @@ impl Nest {
     }
 
     /// Every product, with its left side and its matrix.
-    pub fn products(&self) -> impl Iterator<Item = (NodeId, NodeId, NodeId)> + '_ {
-        let products = self.cell.iter().filter(|(_, node)| node.op() == Some(&Op::MatMul));
-        products.map(|(id, node)| (id, node.args()[0], node.args()[1]))
+    pub fn matmuls(&self) -> impl Iterator<Item = (NodeId, NodeId, NodeId)> + '_ {
+        let matmuls = self.cell.iter().filter(|(_, node)| node.op() == Some(&Op::MatMul));
+        matmuls.map(|(id, node)| (id, node.args()[0], node.args()[1]))
     }
 
     /// The roots and what they are computed from, looking into only the values that `expands` accepts.

@@ -54,7 +54,7 @@ impl fmt::Display for Nests {
                     NodeKind::Lookup(lookup) => {
                         format!("{} where ? = {}", self.show_source(&lookup.source), lookup.index)
                     }
-                    NodeKind::Total(total, args) => format!("{total} {}", join(args, ", ")),
+                    NodeKind::ListReduction(reduction, args) => format!("{reduction} {}", join(args, ", ")),
                     NodeKind::Position => "i0".into(),
                     NodeKind::Op(op, args) => format!("{op} {}", join(args, ", ")),
                 };

@@ -39,7 +39,7 @@ fn next_siblings(nests: &Nests) -> Option<Vec<NestId>> {
     }
     let is_single = |nest: &Nest| {
         let varying = nest.varying_axes();
-        nest.products().all(|(_, _, matrix)| varying[matrix].is_empty())
+        nest.matmuls().all(|(_, _, matrix)| varying[matrix].is_empty())
     };
     (0..layers.len()).find_map(|start| {
         let (first, mut siblings) = (layers[start], vec![layers[start]]);

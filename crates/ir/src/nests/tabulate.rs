@@ -9,7 +9,7 @@ const LARGEST_TABLE: usize = 1 << 22;
 pub(super) fn tabulate(nests: &mut Nests) {
     let constant = nests.constant_buffers();
     for id in Vec::from_iter(nests.nests.ids()) {
-        for (product, left, matrix) in Vec::from_iter(nests.nests[id].products()) {
+        for (product, left, matrix) in Vec::from_iter(nests.nests[id].matmuls()) {
             let cell = &nests.nests[id].cell;
             let NodeKind::Lookup(lookup @ Lookup { length: Extent::Fixed(length), .. }) = &cell[left].kind
             else {

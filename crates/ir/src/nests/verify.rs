@@ -52,9 +52,9 @@ impl Nests {
                         check(access, &node.shape)
                     })?
                 }
-                NodeKind::Total(total, args) => {
+                NodeKind::ListReduction(reduction, args) => {
                     let shapes: Vec<_> = args.iter().map(|&arg| &nest.cell[arg].shape).collect();
-                    ensure!(total.summand.shape(&shapes)? == node.shape, "{id} has the wrong shape");
+                    ensure!(reduction.summand.shape(&shapes)? == node.shape, "{id} has the wrong shape");
                     ensure!(
                         nest.cell.iter().all(|(other, node)| other == id || node.source().is_some()),
                         "{id} shares its nest"

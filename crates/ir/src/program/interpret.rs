@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use super::{
-    FaultId, InputId, Loop, OutputId, Program, Statement, Summand, Total, ValueId, View, checked_index,
+    FaultId, InputId, ListReduction, Loop, OutputId, Program, Statement, Summand, ValueId, View,
+    checked_index,
 };
 use crate::{Affine, Arena, Extent, Op, Precision, Shape, Sizes};
 
@@ -114,7 +115,9 @@ impl Interpreter<'_> {
                     let index = checked_index(self.values[index][0], length).ok_or(fault)?;
                     self.set(result, self.element(list, index).into());
                 }
-                Statement::Total { result, total, args } => self.total(*result, total, args),
+                Statement::ListReduction { result, reduction, args } => {
+                    self.reduction(*result, reduction, args)
+                }
                 Statement::Loop(looped) => self.iterate(looped)?,
             }
         }
@@ -163,7 +166,12 @@ impl Interpreter<'_> {
         result
     }
 
-    fn total(&mut self, result: ValueId, Total { summand, kept }: &Total, args: &[ValueId]) {
+    fn reduction(
+        &mut self,
+        result: ValueId,
+        ListReduction { summand, kept }: &ListReduction,
+        args: &[ValueId],
+    ) {
         let (program, sizes) = (self.program, self.sizes);
         let lengths = |levels: &[Extent]| Vec::from_iter(levels.iter().map(|extent| extent.get(sizes)));
         let is_multiplied = |at: usize| at < 2 && matches!(summand, Summand::Outer(_));

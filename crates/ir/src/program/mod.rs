@@ -4,8 +4,8 @@ mod condition;
 mod differentiate;
 mod interpret;
 mod print;
+mod reduction;
 mod statement;
-mod total;
 mod verify;
 mod view;
 
@@ -15,7 +15,7 @@ use std::panic::Location;
 pub use condition::{Condition, Relation};
 pub use differentiate::{Cause, Derivative, Obstacle, differentiate};
 pub use interpret::{apply, interpret};
-pub use total::{Summand, Total};
+pub use reduction::{ListReduction, Summand};
 pub use view::View;
 
 use crate::{Arena, Extent, Formulas, Op, SizeId, Sizes, Type, id};
@@ -117,9 +117,9 @@ pub enum Statement {
         fault: FaultId,
     },
     /// Never inside a scan, unless that [is checkpointed](Loop::is_checkpointed).
-    Total {
+    ListReduction {
         result: ValueId,
-        total: Total,
+        reduction: ListReduction,
         args: Vec<ValueId>,
     },
     Loop(Loop),
@@ -218,10 +218,12 @@ impl Program {
                         visit(&mut looped.body, fix);
                     }
                     Statement::View { view, .. } => view.extents_mut().iter_mut().for_each(fix),
-                    Statement::Total { total: Total { summand: Summand::Scatter(extents), .. }, .. } => {
-                        extents.iter_mut().for_each(fix)
+                    Statement::ListReduction {
+                        reduction: ListReduction { summand: Summand::Scatter(extents), .. },
+                        ..
+                    } => extents.iter_mut().for_each(fix),
+                    Statement::Tensor { .. } | Statement::Lookup { .. } | Statement::ListReduction { .. } => {
                     }
-                    Statement::Tensor { .. } | Statement::Lookup { .. } | Statement::Total { .. } => {}
                 }
             }
         }

@@ -48,7 +48,7 @@ impl Program {
                 Statement::Tensor { result, op, args } => (result, op.to_string(), args),
                 Statement::View { result, view, args } => (result, self.show_view(view), args),
                 Statement::Lookup { result, list, index, .. } => (result, "look up".into(), &[*list, *index]),
-                Statement::Total { result, total, args } => (result, total.to_string(), args),
+                Statement::ListReduction { result, reduction, args } => (result, reduction.to_string(), args),
                 Statement::Loop(looped) => {
                     self.print_loop(f, looped, indent)?;
                     continue;

@@ -12,7 +12,7 @@ impl Statement {
             Self::Tensor { result, .. }
             | Self::View { result, .. }
             | Self::Lookup { result, .. }
-            | Self::Total { result, .. } => vec![*result],
+            | Self::ListReduction { result, .. } => vec![*result],
             Self::Loop(Loop { carries, results, .. }) => carries
                 .iter()
                 .map(|carry| carry.last)
@@ -24,7 +24,9 @@ impl Statement {
     /// The values that it takes, leaving out those that only a loop's body names.
     pub(super) fn args(&self) -> Vec<ValueId> {
         match self {
-            Self::Tensor { args, .. } | Self::View { args, .. } | Self::Total { args, .. } => args.clone(),
+            Self::Tensor { args, .. } | Self::View { args, .. } | Self::ListReduction { args, .. } => {
+                args.clone()
+            }
             Self::Lookup { list, index, .. } => vec![*list, *index],
             Self::Loop(Loop { reads, carries, .. }) => {
                 reads.iter().map(|read| read.list).chain(carries.iter().map(|carry| carry.initial)).collect()
@@ -49,7 +51,9 @@ impl Statement {
         match self.clone() {
             Self::Tensor { op, .. } => Self::Tensor { result, op, args: args.into() },
             Self::View { view, .. } => Self::View { result, view, args: args.into() },
-            Self::Total { total, .. } => Self::Total { result, total, args: args.into() },
+            Self::ListReduction { reduction, .. } => {
+                Self::ListReduction { result, reduction, args: args.into() }
+            }
             Self::Lookup { fault, .. } => Self::Lookup { result, list: args[0], index: args[1], fault },
             Self::Loop(_) => unreachable!("a loop has no single result"),
         }

@@ -61,8 +61,8 @@ impl<'a> Scope<'a> {
                 );
                 self.define(result, &Type::tensor(list.shape.clone()))
             }
-            Statement::Total { result, total, args } => {
-                self.define(*result, &total.result_type(&self.get_all(args)?)?)
+            Statement::ListReduction { result, reduction, args } => {
+                self.define(*result, &reduction.result_type(&self.get_all(args)?)?)
             }
             Statement::Loop(looped) => self.iteration(looped),
         })

@@ -31,8 +31,8 @@ impl View {
                 Ok(first.list(Extent::Fixed(args.len())))
             }
             (Self::Stack, _) => Err("a list needs at least one element, and all of one type".into()),
-            (&Self::Join(total), [front, back]) => match (front.element(), back.element()) {
-                (Some((_, a)), Some((_, b))) if a == b => Ok(a.list(total)),
+            (&Self::Join(reduction), [front, back]) => match (front.element(), back.element()) {
+                (Some((_, a)), Some((_, b))) if a == b => Ok(a.list(reduction)),
                 _ => Err("joined lists need elements of one type".into()),
             },
             (&Self::Positions(extent), []) => Ok(Type::tensor(Shape::default()).list(extent)),

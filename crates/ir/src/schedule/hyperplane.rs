@@ -89,7 +89,7 @@ fn sweep_axis(nests: &Nests, nest: NestId, normal: &[i64]) -> Option<usize> {
             Extent::Fixed(length) => length,
             Extent::Named(_) => usize::MAX,
         };
-        (nest.products().all(|(_, _, matrix)| !varying[matrix].contains(axis)), length)
+        (nest.matmuls().all(|(_, _, matrix)| !varying[matrix].contains(axis)), length)
     })
 }
 

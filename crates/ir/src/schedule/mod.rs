@@ -126,9 +126,10 @@ impl Wavefront {
         self.members.iter().find(|member| member.nest == nest)
     }
 
-    /// Whether its members are [totals](crate::nests::Nest::total), which share a stage with nothing else.
+    /// Whether its members are [list reductions](crate::nests::Nest::list_reduction), which share a stage with nothing
+    /// else.
     pub fn sums(&self, nests: &Nests) -> bool {
-        nests.nests[self.members[0].nest].total().is_some()
+        nests.nests[self.members[0].nest].list_reduction().is_some()
     }
 
     /// The number of hyperplanes.
@@ -168,7 +169,7 @@ impl Member {
         let nest = &nests.nests[self.nest];
         let varying = nest.varying_axes();
         self.free_axes().partition(|axis| {
-            self.normal[*axis] == 0 && nest.products().all(|(_, _, matrix)| !varying[matrix].contains(axis))
+            self.normal[*axis] == 0 && nest.matmuls().all(|(_, _, matrix)| !varying[matrix].contains(axis))
         })
     }
 

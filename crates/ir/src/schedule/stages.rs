@@ -31,7 +31,8 @@ fn stages(
     let graph = if bound.is_empty() { graph.with_chunks_tied(nests) } else { graph };
     let is_chunked = |cycle: &[NestId]| bound.is_empty() && nests.chunks_of(cycle[0]).is_some();
     let is_recurrent = |cycle: &[NestId]| cycle.len() > 1 || graph.is_recurrent(cycle[0]);
-    let is_total = |cycle: &[NestId]| nests.nests[cycle[0]].total().is_some() && !is_chunked(cycle);
+    let is_reduction =
+        |cycle: &[NestId]| nests.nests[cycle[0]].list_reduction().is_some() && !is_chunked(cycle);
     let is_straight = |member: &Member| member.normal.iter().sum::<i64>() <= 1;
     let find = |group: &[NestId]| {
         hyperplane::find(nests, group, &within(group, dependences), bound)
@@ -44,16 +45,18 @@ fn stages(
             producers.all(|nest| done[nest] || cycle.contains(&nest) || beside.contains(&nest))
         };
         // Parallel work first, so that it does not come between layers that could overlap.
-        let next =
-            waiting.iter().position(|cycle| !is_recurrent(cycle) && !is_total(cycle) && is_ready(cycle, &[]));
-        let totals = waiting.iter().filter(|cycle| next.is_none() && is_total(cycle) && is_ready(cycle, &[]));
+        let next = waiting
+            .iter()
+            .position(|cycle| !is_recurrent(cycle) && !is_reduction(cycle) && is_ready(cycle, &[]));
+        let reductions =
+            waiting.iter().filter(|cycle| next.is_none() && is_reduction(cycle) && is_ready(cycle, &[]));
         let members =
-            totals.take(MOST_MEMBERS).filter_map(|cycle| find(cycle)).flat_map(|alone| alone.members);
-        let totals = Wavefront { members: members.collect() };
-        if !totals.members.is_empty() {
-            waiting.retain(|cycle| totals.member(cycle[0]).is_none());
-            totals.members.iter().for_each(|member| done[member.nest] = true);
-            stages.push(Stage::Wavefront(totals));
+            reductions.take(MOST_MEMBERS).filter_map(|cycle| find(cycle)).flat_map(|alone| alone.members);
+        let reductions = Wavefront { members: members.collect() };
+        if !reductions.members.is_empty() {
+            waiting.retain(|cycle| reductions.member(cycle[0]).is_none());
+            reductions.members.iter().for_each(|member| done[member.nest] = true);
+            stages.push(Stage::Wavefront(reductions));
             continue;
         }
         let next = next.unwrap_or(0);
@@ -65,7 +68,7 @@ fn stages(
             for cycle in &waiting[1..] {
                 let trial = [&grown[..], cycle].concat();
                 if trial.len() > MOST_MEMBERS
-                    || is_total(cycle)
+                    || is_reduction(cycle)
                     || is_chunked(cycle)
                     || !is_ready(cycle, &grown)
                     || is_ready(cycle, &[])
@@ -98,8 +101,8 @@ fn has_dominant_readout(nests: &Nests, graph: &Graph, group: &[NestId]) -> bool 
         let nest = &nests.nests[id];
         let is_given =
             nest.reads_only(|buffer| nest.writes.iter().all(|write| write.target.buffer != buffer));
-        let weights: usize = nest.products().map(|(_, _, matrix)| nest.cell[matrix].shape.elements()).sum();
-        (weights, nest.products().all(|(product, ..)| is_given[product]))
+        let weights: usize = nest.matmuls().map(|(_, _, matrix)| nest.cell[matrix].shape.elements()).sum();
+        (weights, nest.matmuls().all(|(product, ..)| is_given[product]))
     };
     let (readouts, cells): (Vec<_>, Vec<_>) =
         group.iter().filter(|&&id| graph.is_recurrent(id)).map(weigh).partition(|it| it.1);

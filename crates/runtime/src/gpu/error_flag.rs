@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use wavefold_codegen::fault_of_alarm;
+use wavefold_codegen::fault_of_flag;
 use wavefold_ir::schedule::Schedule;
 
 use crate::cuda::{Gpu, HostFlag, Memory};
@@ -72,7 +72,7 @@ impl ErrorFlag {
 
 /// What a kernel meant by raising a flag to this value.
 pub(super) fn cause(schedule: &Schedule, raised: u32) -> Error {
-    let fault = fault_of_alarm(raised).and_then(|fault| schedule.nests.faults.get(fault));
+    let fault = fault_of_flag(raised).and_then(|fault| schedule.nests.faults.get(fault));
     fault.map_or(Error::TimedOut, |message| Error::InvalidInput(message.clone()))
 }
 

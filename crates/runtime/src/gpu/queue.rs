@@ -2,7 +2,7 @@
 //!
 //! A call then gives only its addresses, so it allocates and looks up nothing.
 
-use wavefold_codegen::{Command, KernelId, Launch, LibraryProduct, Parameter, Plan, Storage};
+use wavefold_codegen::{Command, KernelId, Launch, LibraryMatmul, Parameter, Plan, Storage};
 use wavefold_ir::{Precision, Sizes};
 
 use super::loaded::Loaded;
@@ -71,7 +71,7 @@ impl Queue {
             for command in commands {
                 steps.push(match command {
                     Command::Launch(launch) => queue.launch(plan, launch, sizes, steps.last())?,
-                    Command::Product(product) => queue.library_product(product),
+                    Command::Matmul(product) => queue.library_product(product),
                     Command::Repeat { .. } => unreachable!("repeats do not nest"),
                 });
             }
@@ -90,7 +90,7 @@ impl Queue {
             Parameter::Storage(storage) => Argument::Storage(self.position(storage)),
             Parameter::Size(size) => Argument::Number(sizes[size] as u64),
             Parameter::Integer(position) => Argument::Number(launch.integers[position] as u64),
-            Parameter::Alarm => Argument::ErrorFlag,
+            Parameter::ErrorFlag => Argument::ErrorFlag,
         });
         let overlap_previous = kernel.blocks.overlaps
             && matches!(previous, Some(Step::Launch { shape, .. }) if !shape.cooperative);
@@ -98,8 +98,8 @@ impl Queue {
         Ok(Step::Launch { kernel: launch.kernel, shape, arguments: arguments.collect() })
     }
 
-    fn library_product(&self, product: &LibraryProduct) -> Step {
-        let &LibraryProduct { rows, depth, columns, left, right, result, .. } = product;
+    fn library_product(&self, product: &LibraryMatmul) -> Step {
+        let &LibraryMatmul { rows, depth, columns, left, right, result, .. } = product;
         let (operands, bytes) = match product.precision {
             Precision::F32 => (Operands::F32, 4),
             Precision::Tf32 => (Operands::Tf32, 4),

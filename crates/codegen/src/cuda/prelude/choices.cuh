@@ -29,9 +29,9 @@ template <int N, class Position> WF Lanes<N> positions(Rows<N> rows, Position po
 }
 
 // Lists are never empty here, so 0 is always a safe answer.
-WF Index checked_index(float index, Index length, u32* alarm, u32 fault) {
+WF Index checked_index(float index, Index length, u32* error_flag, u32 fault) {
   if (index >= 0 && index < float(length) && index == floorf(index)) return Index(index);
-  *(volatile u32*)alarm = fault;
+  *(volatile u32*)error_flag = fault;
   return 0;
 }
 
@@ -39,10 +39,10 @@ WF Index checked_index(float index, Index length, u32* alarm, u32 fault) {
 template <class At> struct Table {
   At element;
   Index length;
-  u32 *alarm, fault;
+  u32 *error_flag, fault;
   template <int N> WF Lanes<N> operator()(Lanes<N> x) const {
-    WF_UNROLLED(j, N) x.at[j] = *element(checked_index(x.at[j], length, alarm, fault));
+    WF_UNROLLED(j, N) x.at[j] = *element(checked_index(x.at[j], length, error_flag, fault));
     return x;
   }
 };
-template <class At> WF Table<At> table(At element, Index length, u32* alarm, u32 fault) { return {element, length, alarm, fault}; }
+template <class At> WF Table<At> table(At element, Index length, u32* error_flag, u32 fault) { return {element, length, error_flag, fault}; }

@@ -1,8 +1,8 @@
-// How the operands of a product are stored and multiplied.
+// How the operands of a matmul are stored and multiplied.
 //
 // Weights are the left operand of the matrix instruction: a warp owns 8 units, and an instruction's 16 rows are
 // two gates of those units. Batch rows are its columns. They lie in shared memory as a tile of 16-byte pieces,
-// [chunk of 8 values][part][row]. Every format takes a step of four such planes and two fragments of weights.
+// [octet of 8 values][part][row]. Every format takes a step of four such planes and two fragments of weights.
 
 struct F16 {
   unsigned short bits;

@@ -9,8 +9,8 @@ using u32 = unsigned;
 template <class T> WF constexpr T least(T a, T b) { return a < b ? a : b; }
 WF int lane() { return threadIdx.x % 32; }
 // Hides where a value came from, so that it stays in a register rather than being worked out again at every step.
-WF u32 kept(u32 x) { return __shfl_sync(~0u, x, lane()); }
-template <class T> WF T* kept(T* x) { return (T*)__shfl_sync(~0u, (Index)x, lane()); }
+WF u32 in_register(u32 x) { return __shfl_sync(~0u, x, lane()); }
+template <class T> WF T* in_register(T* x) { return (T*)__shfl_sync(~0u, (Index)x, lane()); }
 WF float swapped(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 
 template <int PER_THREAD> struct Lanes {
@@ -115,7 +115,7 @@ template <int PER_THREAD> struct Rows {
     store(at, column, in_row, x, [](Index) { return true; });
   }
 
-  // A product without tensor cores, by BLOCKS diagonal blocks of K by COLUMNS.
+  // A matmul without tensor cores, by BLOCKS diagonal blocks of K by COLUMNS.
   template <int BLOCKS, int K, int COLUMNS, int STRIDE, class Left, class Right>
   WF Lanes<PER_THREAD> dot(Left left, Right right, int column) const {
     column = least(column, BLOCKS * COLUMNS - 1);

@@ -17,12 +17,12 @@ const SHARED: [&str; 9] = [
     include_str!("lanes.cuh"),
     include_str!("choices.cuh"),
     include_str!("formats.cuh"),
-    include_str!("products.cuh"),
+    include_str!("matmuls.cuh"),
     include_str!("stepped.cuh"),
     include_str!("waits.cuh"),
     include_str!("warpgroups.cuh"),
-    include_str!("images.cuh"),
-    include_str!("conveyor.cuh"),
+    include_str!("pre_tiled.cuh"),
+    include_str!("main_loop.cuh"),
 ];
 
 /// What a plan's kernels may call, beyond the shared files.

@@ -7,10 +7,10 @@ WF void follow_previous_launch() {
 #endif
 }
 
-// The product of a block's ROWS rows and a warp's weights, which stream from memory a span at a time.
-// Summing the spans outside the tensor cores, which truncate, keeps long products accurate.
+// The matmul of a block's ROWS rows and a warp's weights, which stream from memory a span at a time.
+// Summing the spans outside the tensor cores, which truncate, keeps long matmuls accurate.
 template <class Packed, int ROWS, int WIDTH, bool ALIGNED, class At>
-WF Gates<Packed::GATES, ROWS / 4> streamed_product(const uint4* packed, Index warp, At at, Index first_row, Index rows) {
+WF Gates<Packed::GATES, ROWS / 4> streamed_matmul(const uint4* packed, Index warp, At at, Index first_row, Index rows) {
   constexpr int STEPS = least(Packed::STEPS, Packed::PAIRS > 2 ? 2 : 4), SPAN = STEPS * Packed::STEP;
   constexpr int FRAGMENTS = STEPS * Packed::PAIRS * 2;
   using Span = Tile<typename Packed::Format, ROWS>;

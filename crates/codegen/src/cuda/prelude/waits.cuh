@@ -1,6 +1,7 @@
 // Every way in which one warp waits for another. All are bounded.
 
-// Only warps of the same cluster arrive at a barrier, and their own waits give up far sooner, so the trap is a last resort.
+// Only warps of the same cluster arrive at a barrier, and their own waits give up far sooner, so the trap is a last
+// resort.
 #define WF_WAIT(test) \
   asm volatile("{.reg .pred ended, late; .reg .u32 tries; mov.u32 tries, 0;\n" \
                "again: mbarrier." test ".shared.b64 ended, [%0], %1;\n" \
@@ -55,13 +56,13 @@ WF u32 acquire(const u32* word) {
 }
 
 // Bounds the waits for other blocks. Counting tries, not time, is immune to the GPU being shared.
-// The first warp to give up raises the host's alarm and releases all others; the launch then runs to its end.
-struct Patience {
+// The first warp to give up raises the host's error flag and releases all others; the launch then runs to its end.
+struct SpinLimit {
   static constexpr u32 MOST_TRIES = 1 << 23;
-  u32 *has_run_out, *alarm;
+  u32 *has_run_out, *error_flag;
   WF bool allows(u32 tries) const {
     if (tries % 32 != 0) return true;
-    if (tries > MOST_TRIES) post(has_run_out, 1), *(volatile u32*)alarm = 1;
+    if (tries > MOST_TRIES) post(has_run_out, 1), *(volatile u32*)error_flag = 1;
     return __all_sync(~0u, peek(has_run_out) == 0);
   }
 };
@@ -79,18 +80,18 @@ WF uint4 get_two_tagged(const char* source) {
   return r;
 }
 
-// A warp copies a share of BYTES of tagged data to shared memory, once it has arrived. A GAP follows each ROW of bytes.
-template <int BYTES, int SHARES, int ROW = BYTES, int GAP = 0> struct TaggedCopy {
-  static constexpr int PIECES = BYTES / 8, ROUNDS = (PIECES + 32 * SHARES - 1) / (32 * SHARES);
-  static WF void run(u32 target, const char* source, int share, u32 tag, Patience patience) {
-    const auto piece = [&](int round) { return least((share * ROUNDS + round) * 32 + lane(), PIECES - 1); };
+// A warp copies a part of BYTES of tagged data to shared memory, once it has arrived. A GAP follows each ROW of bytes.
+template <int BYTES, int PARTS, int ROW = BYTES, int GAP = 0> struct TaggedCopy {
+  static constexpr int PIECES = BYTES / 8, ROUNDS = (PIECES + 32 * PARTS - 1) / (32 * PARTS);
+  static WF void run(u32 target, const char* source, int part, u32 tag, SpinLimit spin_limit) {
+    const auto piece = [&](int round) { return least((part * ROUNDS + round) * 32 + lane(), PIECES - 1); };
     uint4 got[ROUNDS];
 #pragma unroll 1
     for (u32 tries = 0;;) {
       bool all_fresh = true;
       WF_UNROLLED(round, ROUNDS) got[round] = get_two_tagged(source + piece(round) * 16);
       WF_UNROLLED(round, ROUNDS) all_fresh &= got[round].y == tag && got[round].w == tag;
-      if (__all_sync(~0u, all_fresh) || !patience.allows(++tries)) break;
+      if (__all_sync(~0u, all_fresh) || !spin_limit.allows(++tries)) break;
     }
     WF_UNROLLED(round, ROUNDS) shared_at<uint2>(target + piece(round) * 8 + piece(round) * 8 / ROW * GAP) = make_uint2(got[round].x, got[round].z);
   }

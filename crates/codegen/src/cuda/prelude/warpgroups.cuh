@@ -1,4 +1,4 @@
-// Hopper's bulk copies, and its products by a warpgroup of four warps, which read tiles straight from shared memory.
+// Hopper's bulk copies, and its matmuls by a warpgroup of four warps, which read tiles straight from shared memory.
 // The instructions themselves, `group_mma`, follow the prelude: there is one for each height of tile in use.
 
 // Bulk copies and warpgroups bypass the ordinary path to memory. These order them after ordinary accesses.
@@ -28,12 +28,12 @@ struct Descriptor {
 template <bool> struct Transposed {};
 
 WF int warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
-WF void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-WF void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+WF void begin_matmuls() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+WF void end_matmuls() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 // Waits for all but the last few that have been ended.
-template <int UNFINISHED> WF void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(UNFINISHED) : "memory"); }
+template <int UNFINISHED> WF void wait_for_matmuls() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(UNFINISHED) : "memory"); }
 
-// The sums of a warpgroup's product. They lie in registers just as four single warps would hold them.
+// The sums of a warpgroup's matmul. They lie in registers just as four single warps would hold them.
 template <class Packed, int ROWS> struct GroupSums {
   using Format = typename Packed::Format;
   using Result = Gates<Packed::GATES, ROWS / 4>;
@@ -58,7 +58,7 @@ template <class Packed, int ROWS> struct GroupSums {
 
   // Starts STEPS steps. `issue(i, sum, planes)` multiplies by the i-th fragment of weights.
   template <int STEPS, class Issue> WF void add(Descriptor tile, Issue issue) {
-    begin_products();
+    begin_matmuls();
     WF_UNROLLED(step, STEPS) {
       const auto planes = [&](int first) { return tile.matrix((step * 4 + first) * PLANE, Format::PARTS * PLANE); };
       const auto each_pair = [&](int half, Pair (&sums)[Packed::PAIRS], int first) {
@@ -67,11 +67,11 @@ template <class Packed, int ROWS> struct GroupSums {
       if constexpr (IS_SPLIT) each_pair(0, extra, 1), each_pair(0, sum, 0), each_pair(1, extra, 0);
       else each_pair(0, sum, 0), each_pair(1, sum, 2);
     }
-    end_products();
+    end_matmuls();
   }
 
   WF Result total() {
-    wait_for_products<0>();
+    wait_for_matmuls<0>();
     pin();
     Result result;
     WF_UNROLLED(g, Packed::GATES) WF_UNROLLED(j, ROWS / 4) {

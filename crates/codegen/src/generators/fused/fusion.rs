@@ -1,4 +1,4 @@
-//! A cell with the maps around it, as values in strips of registers and panels of shared memory.
+//! A cell with the maps around it, as values in registers (fragments) and in shared memory (shared tiles).
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,10 +6,10 @@ use wavefold_ir::nests::{Accumulations, Enclosure, Nest, NestId, NodeId, NodeKin
 use wavefold_ir::{Arena, Extent, Layout, Op, Sizes, ensure};
 
 use crate::cell::lanes;
-use crate::cell::products::packable;
+use crate::cell::matmuls::packable;
 use crate::context::{Context, points};
 
-/// A strip has 64 rows, and with fewer than this it would be nearly all padding.
+/// A fragment has 64 rows, and with fewer than this it would be nearly all padding.
 const FEWEST_ROWS: usize = 8;
 
 /// A cell that the generator can run.
@@ -25,14 +25,14 @@ pub(super) struct Fusion {
     pub rows: Vec<usize>,
     pub tensor_rows: usize,
     pub cells: Vec<usize>,
-    pub panels: BTreeMap<NodeId, Panel>,
+    pub shared_tiles: BTreeMap<NodeId, SharedTile>,
     /// The values that some warpgroup needs every column of.
     pub is_whole: Arena<NodeId, bool>,
 }
 
 /// A value that is converted into shared memory: a matrix, or a left side that is the same at every step.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Panel {
+pub(super) struct SharedTile {
     pub read: NodeId,
     pub kind: Lines,
     /// Of a matrix; a left side has the block's rows.
@@ -63,26 +63,26 @@ impl Fusion {
         let varying = nest.varying_axes();
         let is_steady = |node: NodeId| time.is_none_or(|time| !varying[node].contains(&time));
 
-        let mut panels = BTreeMap::new();
-        for (product, left, matrix) in nest.products() {
+        let mut shared_tiles = BTreeMap::new();
+        for (matmul, left, matrix) in nest.matmuls() {
             let name = |node| lanes::name(context, &nest, node);
-            let panel = Panel::of_matrix(&nest, matrix, is_steady(matrix));
-            let panel =
-                panel.ok_or_else(|| format!("the matrix `{}` is computed, not read", name(matrix)))?;
-            let earlier = panels.insert(matrix, panel);
-            // A carried matrix is not in memory, and one value has one panel.
-            let is_carried = nest.carry(panels[&matrix].read).is_some();
+            let shared_tile = SharedTile::of_matrix(&nest, matrix, is_steady(matrix));
+            let shared_tile =
+                shared_tile.ok_or_else(|| format!("the matrix `{}` is computed, not read", name(matrix)))?;
+            let earlier = shared_tiles.insert(matrix, shared_tile);
+            // A carried matrix is not in memory, and one value has one shared tile.
+            let is_carried = nest.carry(shared_tiles[&matrix].read).is_some();
             ensure!(!is_carried, "the matrix `{}` is carried from step to step", name(matrix));
-            let on_both_sides = |node| format!("`{}` is on both sides of products", name(node));
+            let on_both_sides = |node| format!("`{}` is on both sides of matmuls", name(node));
             ensure!(earlier.is_none_or(|it| it.kind != Lines::RowsOfLeft), "{}", on_both_sides(matrix));
             let width = nest.cell[left].shape.width();
             ensure!(
-                width > 1 && nest.cell[product].shape.width() > 1,
+                width > 1 && nest.cell[matmul].shape.width() > 1,
                 "`{}` is one row or column",
                 name(matrix)
             );
             if nest.cell[left].source().is_some() && is_steady(left) {
-                let panel = Panel {
+                let shared_tile = SharedTile {
                     read: left,
                     kind: Lines::RowsOfLeft,
                     lines: 0,
@@ -92,7 +92,7 @@ impl Fusion {
                     is_steady: true,
                 };
                 ensure!(
-                    panels.entry(left).or_insert(panel).kind == Lines::RowsOfLeft,
+                    shared_tiles.entry(left).or_insert(shared_tile).kind == Lines::RowsOfLeft,
                     "{}",
                     on_both_sides(left)
                 );
@@ -100,11 +100,20 @@ impl Fusion {
         }
         let free = (0..nest.axes.len()).filter(|&axis| Some(axis) != time);
         let (rows, cells) =
-            free.partition(|axis| nest.products().all(|(_, _, matrix)| !varying[matrix].contains(axis)));
+            free.partition(|axis| nest.matmuls().all(|(_, _, matrix)| !varying[matrix].contains(axis)));
         let is_whole = nest.cell.map(|_| false);
         let accumulations = Accumulations::new(&nest, |_, _, sum| sum.matmuls.len() == 1);
-        let mut fusion =
-            Self { nest, neighbours, accumulations, time, rows, tensor_rows: 1, cells, panels, is_whole };
+        let mut fusion = Self {
+            nest,
+            neighbours,
+            accumulations,
+            time,
+            rows,
+            tensor_rows: 1,
+            cells,
+            shared_tiles,
+            is_whole,
+        };
         fusion.analyse().ok_or("it slices, joins or looks up values, or stores only some of their rows")?;
         ensure!(
             fusion.all_rows(&context.sizes) >= FEWEST_ROWS,
@@ -113,7 +122,7 @@ impl Fusion {
         Ok(fusion)
     }
 
-    /// None unless every value that is held in strips can be.
+    /// None unless every value that is held in fragments can be.
     fn analyse(&mut self) -> Option<()> {
         let (values, nest) = (self.values(), &self.nest);
         self.tensor_rows = values.iter().map(|&id| nest.cell[id].shape.rows()).max()?;
@@ -123,7 +132,7 @@ impl Fusion {
                 op.is_elementwise()
                     || matches!(op, Op::Constant(..) | Op::Columns(_) | Op::MatMul | Op::Reduce(_))
             }
-            NodeKind::Lookup(_) | NodeKind::Total(..) | NodeKind::Position => false,
+            NodeKind::Lookup(_) | NodeKind::ListReduction(..) | NodeKind::Position => false,
         };
         let fills_rows = |id: NodeId| nest.cell[id].shape.rows() == self.tensor_rows;
         (values.iter().all(|id| suits(id) && self.tensor_rows.is_multiple_of(nest.cell[*id].shape.rows()))
@@ -145,26 +154,30 @@ impl Fusion {
         Some(())
     }
 
-    /// The strips that a value is computed from.
+    /// The fragments that a value is computed from.
     pub fn needs(&self, id: NodeId) -> Vec<NodeId> {
         match (self.nest.cell[id].op(), self.nest.cell[id].args()) {
             (Some(Op::MatMul), &[left, _]) => {
-                Vec::from_iter(Some(left).filter(|&left| !self.is_left_panel(left)))
+                Vec::from_iter(Some(left).filter(|&left| !self.is_left_shared_tile(left)))
             }
             (_, args) => args.to_vec(),
         }
     }
 
-    /// The panels that are new at each step.
+    /// The shared tiles that are new at each step.
     pub fn changing(&self) -> Vec<NodeId> {
-        self.panels.iter().filter(|(_, panel)| !panel.is_steady).map(|(&id, _)| id).collect()
+        self.shared_tiles
+            .iter()
+            .filter(|(_, shared_tile)| !shared_tile.is_steady)
+            .map(|(&id, _)| id)
+            .collect()
     }
 
-    pub fn is_left_panel(&self, id: NodeId) -> bool {
-        self.panels.get(&id).is_some_and(|panel| panel.kind == Lines::RowsOfLeft)
+    pub fn is_left_shared_tile(&self, id: NodeId) -> bool {
+        self.shared_tiles.get(&id).is_some_and(|shared_tile| shared_tile.kind == Lines::RowsOfLeft)
     }
 
-    /// Every value that is held in strips, each after those that it needs.
+    /// Every value that is held in fragments, each after those that it needs.
     pub fn values(&self) -> Vec<NodeId> {
         let roots = self
             .nest
@@ -192,7 +205,7 @@ impl Fusion {
 /// Whether some matrix is new at each step or in each call.
 pub(super) fn multiplies_data(context: &Context, nest: &Nest, time: Option<usize>) -> bool {
     let changes = |axes: BTreeSet<usize>| time.is_some_and(|time| axes.contains(&time));
-    nest.products().any(|(product, ..)| packable(context, nest, product).is_none_or(changes))
+    nest.matmuls().any(|(matmul, ..)| packable(context, nest, matmul).is_none_or(changes))
 }
 
 /// The constant that a source yields, if it is one that was moved out of a cell.
@@ -202,7 +215,7 @@ pub(super) fn constant(context: &Context, source: &Source) -> Option<Op> {
     nests.nests[nest].cell[value].op().filter(|op| matches!(op, Op::Constant(..))).cloned()
 }
 
-impl Panel {
+impl SharedTile {
     /// None unless the matrix is read as it lies, or with its two dimensions narrowed or swapped.
     fn of_matrix(nest: &Nest, matrix: NodeId, is_steady: bool) -> Option<Self> {
         let node = &nest.cell[matrix];

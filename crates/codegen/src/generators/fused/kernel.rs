@@ -1,11 +1,11 @@
-//! Writes a fused kernel: convert the panels, run the cell step after step, and store what is wanted.
+//! Writes a fused kernel: convert the shared tiles, run the cell step after step, and store what is wanted.
 
 use std::collections::BTreeMap;
 
 use wavefold_ir::nests::{Carry, NodeId, Source, Write};
 use wavefold_ir::{Affine, Op, Precision, Reduction, Unary};
 
-use super::fusion::{Fusion, Lines, Panel, constant};
+use super::fusion::{Fusion, Lines, SharedTile, constant};
 use super::shape::{Place, Shape};
 use crate::cell::lanes;
 use crate::cuda::{Blocks, Expr, Format, Instruction, KernelId, Role, exprs, wf};
@@ -24,9 +24,9 @@ struct Writer<'w> {
     /// The block's first row, and the rows of its cell.
     first_row: Expr,
     count: Expr,
-    strip: Expr,
+    fragment: Expr,
     band: Expr,
-    panels: BTreeMap<NodeId, Expr>,
+    shared_tiles: BTreeMap<NodeId, Expr>,
     known: BTreeMap<NodeId, Expr>,
     /// As in [`Fusion::partial_sums`].
     partial: BTreeMap<NodeId, NodeId>,
@@ -54,10 +54,22 @@ pub(super) fn write(plan: &mut PlanBuilder, fusion: &Fusion, shape: Shape) -> Ke
         let mut point = vec![Expr::Int(0); nest.axes.len()];
         split_index(code, nest, &fusion.cells, cell, &mut point);
         split_index(code, nest, &fusion.rows, Expr::row() / fusion.tensor_rows, &mut point);
-        let (strip, band) = (&group / shape.bands, &group % shape.bands);
+        let (fragment, band) = (&group / shape.bands, &group % shape.bands);
         let (first_row, count) = (code.index("first row", part * shape.rows()), count.clone());
-        let (places, (panels, known, partial)) = (places.clone(), Default::default());
-        Writer { fusion, shape, places, point, first_row, count, strip, band, panels, known, partial }
+        let (places, (shared_tiles, known, partial)) = (places.clone(), Default::default());
+        Writer {
+            fusion,
+            shape,
+            places,
+            point,
+            first_row,
+            count,
+            fragment,
+            band,
+            shared_tiles,
+            known,
+            partial,
+        }
     };
     let (block, together) = (Expr::from("blockIdx.x"), fusion.together(code.context, shape));
     let (own, successor) =
@@ -81,11 +93,11 @@ impl Writer<'_> {
     /// A cell without a loop. Its matrices serve one tile of rows after another, `apart` from each other.
     fn write_turns(mut self, code: &mut KernelBuilder, apart: Expr) {
         let finish = |writer: &mut Self, code: &mut KernelBuilder| {
-            writer.fill(code, |panel| panel.kind == Lines::RowsOfLeft);
-            code.run(wf("publish_panels").call(Vec::new()));
+            writer.fill(code, |shared_tile| shared_tile.kind == Lines::RowsOfLeft);
+            code.run(wf("publish_shared_tiles").call(Vec::new()));
             writer.fusion.nest.writes.iter().for_each(|write| writer.store(code, write));
         };
-        self.fill(code, |panel| panel.kind != Lines::RowsOfLeft);
+        self.fill(code, |shared_tile| shared_tile.kind != Lines::RowsOfLeft);
         if self.shape.turns == 1 {
             return finish(&mut self, code);
         }
@@ -108,7 +120,7 @@ impl Writer<'_> {
         if self.shape.prefetches {
             self.begin_relays(code, time, &length);
         } else {
-            self.fill(code, |panel| panel.is_steady);
+            self.fill(code, |shared_tile| shared_tile.is_steady);
         }
         // What needs only the final carries waits until the loop has ended, and its sums' registers are free.
         let last = [(time, Affine::from(nest.axes[time].extent) - 1)];
@@ -151,9 +163,9 @@ impl Writer<'_> {
 
     /// Brings what all steps use into L2. Blocks start at the same time, which would choke the memory.
     fn warm(&self, code: &mut KernelBuilder) {
-        for (&id, _) in self.fusion.panels.iter().filter(|(_, panel)| panel.is_steady) {
+        for (&id, _) in self.fusion.shared_tiles.iter().filter(|(_, shared_tile)| shared_tile.is_steady) {
             let lines = self.lines(code, id, &self.point);
-            code.run(self.panel_type(id).scoped("warm").call(exprs![lines]));
+            code.run(self.shared_tile_type(id).scoped("warm").call(exprs![lines]));
         }
     }
 
@@ -167,37 +179,39 @@ impl Writer<'_> {
         is_ready[value]
     }
 
-    fn panel_type(&self, id: NodeId) -> Expr {
-        let panel = self.fusion.panels[&id];
-        let is_aligned = panel.is_aligned(&self.fusion.nest);
-        wf("Panel").of(exprs![
+    fn shared_tile_type(&self, id: NodeId) -> Expr {
+        let shared_tile = self.fusion.shared_tiles[&id];
+        let is_aligned = shared_tile.is_aligned(&self.fusion.nest);
+        wf("SharedTile").of(exprs![
             "Element",
             self.places[&id].lines,
-            panel.width,
+            shared_tile.width,
             is_aligned,
             self.shape.threads()
         ])
     }
 
     fn rows(&self) -> Expr {
-        wf("StripRows").call(exprs![&self.first_row + &self.strip * 64, &self.count])
+        wf("FragmentRows").call(exprs![&self.first_row + &self.fragment * 64, &self.count])
     }
 
-    fn open(&mut self, code: &mut KernelBuilder, id: NodeId, panel: Expr) -> Expr {
-        let name =
-            format!("{} panel", lanes::name(code.context, &self.fusion.nest, self.fusion.panels[&id].read));
-        let panel = code.constant(&name, panel);
-        self.panels.insert(id, panel.clone());
-        panel
+    fn open(&mut self, code: &mut KernelBuilder, id: NodeId, shared_tile: Expr) -> Expr {
+        let name = format!(
+            "{} shared tile",
+            lanes::name(code.context, &self.fusion.nest, self.fusion.shared_tiles[&id].read)
+        );
+        let shared_tile = code.constant(&name, shared_tile);
+        self.shared_tiles.insert(id, shared_tile.clone());
+        shared_tile
     }
 
-    /// The address of each line of a panel.
+    /// The address of each line of a shared tile.
     fn lines(&self, code: &mut KernelBuilder, id: NodeId, point: &[Expr]) -> Expr {
-        let (panel, nest) = (self.fusion.panels[&id], &self.fusion.nest);
-        let source = nest.cell[panel.read].source().expect("panels are read");
-        if panel.kind != Lines::RowsOfLeft {
-            let first = code.source(source, point) + panel.start;
-            return (code.constant("first line", first) + Expr::row() * panel.stride).of_row();
+        let (shared_tile, nest) = (self.fusion.shared_tiles[&id], &self.fusion.nest);
+        let source = nest.cell[shared_tile.read].source().expect("shared tiles are read");
+        if shared_tile.kind != Lines::RowsOfLeft {
+            let first = code.source(source, point) + shared_tile.start;
+            return (code.constant("first line", first) + Expr::row() * shared_tile.stride).of_row();
         }
         let address = self.address(code, source, id).of_row();
         let row =
@@ -205,41 +219,42 @@ impl Writer<'_> {
         code.constant("address", address).call(exprs![row]).of_row()
     }
 
-    fn fill(&mut self, code: &mut KernelBuilder, is_wanted: impl Fn(&Panel) -> bool) {
-        for (&id, _) in self.fusion.panels.iter().filter(|(_, panel)| is_wanted(panel)) {
+    fn fill(&mut self, code: &mut KernelBuilder, is_wanted: impl Fn(&SharedTile) -> bool) {
+        for (&id, _) in self.fusion.shared_tiles.iter().filter(|(_, shared_tile)| is_wanted(shared_tile)) {
             let lines = self.lines(code, id, &self.point);
-            let panel = self.open(code, id, self.panel_type(id).call(exprs![self.places[&id].at]));
-            code.run(panel.dot("fill").call(exprs![lines]));
+            let shared_tile =
+                self.open(code, id, self.shared_tile_type(id).call(exprs![self.places[&id].at]));
+            code.run(shared_tile.dot("fill").call(exprs![lines]));
         }
     }
 
-    /// Fills the panels of the first step while the values of the second are on their way.
+    /// Fills the shared tiles of the first step while the values of the second are on their way.
     fn begin_relays(&mut self, code: &mut KernelBuilder, time: usize, length: &Expr) {
         let (changing, mut second) = (self.fusion.changing(), self.point.clone());
         second[time] = Expr::Int(1);
         code.when(second[time].less(length), |code| {
             for &id in &changing {
                 let (lines, Place { at, bytes, .. }) = (self.lines(code, id, &second), self.places[&id]);
-                code.run(self.panel_type(id).scoped("request").call(exprs![at + 2 * bytes, lines]));
+                code.run(self.shared_tile_type(id).scoped("request").call(exprs![at + 2 * bytes, lines]));
             }
         });
         code.run(wf("begin_relays").of(exprs![changing.len()]).call(Vec::new()));
         self.fill(code, |_| true);
-        code.run(wf("publish_panels").call(Vec::new()));
+        code.run(wf("publish_shared_tiles").call(Vec::new()));
     }
 
     /// Brings in the matrices of a step.
     fn fetch(&mut self, code: &mut KernelBuilder, time: usize, length: &Expr) {
         if !self.shape.prefetches {
             code.run(Expr::from("__syncthreads").call(Vec::new()));
-            self.fill(code, |panel| !panel.is_steady);
-            return code.run(wf("publish_panels").call(Vec::new()));
+            self.fill(code, |shared_tile| !shared_tile.is_steady);
+            return code.run(wf("publish_shared_tiles").call(Vec::new()));
         }
         let (changing, mut later) = (self.fusion.changing(), self.point.clone());
         later[time] = &self.point[time] + 2;
         for (index, &id) in changing.iter().enumerate() {
             let (lines, Place { at, bytes, .. }) = (self.lines(code, id, &later), self.places[&id]);
-            let relay = wf("relay").of(exprs![self.panel_type(id), at, bytes, index, changing.len()]);
+            let relay = wf("relay").of(exprs![self.shared_tile_type(id), at, bytes, index, changing.len()]);
             self.open(code, id, relay.call(exprs![&self.point[time], length, lines]));
         }
     }
@@ -273,7 +288,7 @@ impl Writer<'_> {
     fn value(&mut self, code: &mut KernelBuilder, root: NodeId) -> Expr {
         let fusion = self.fusion;
         let needs = |id: NodeId| match fusion.accumulation(id) {
-            Some((product, start)) => [fusion.needs(product), vec![start]].concat(),
+            Some((matmul, start)) => [fusion.needs(matmul), vec![start]].concat(),
             None => fusion.needs(id),
         };
         let mut is_missing = fusion.nest.cell.map(|_| false);
@@ -301,16 +316,16 @@ impl Writer<'_> {
 
     fn compute(&self, code: &mut KernelBuilder, id: NodeId) -> Expr {
         let (node, width) = (&self.fusion.nest.cell[id], self.width(id));
-        let filled = |value: f64| wf("Strip").of(exprs![width]).call(exprs![Expr::Float(value as f32)]);
-        if let Some((product, start)) = self.fusion.accumulation(id) {
-            return self.product(code, product, self.argument(start, id));
+        let filled = |value: f64| wf("Fragment").of(exprs![width]).call(exprs![Expr::Float(value as f32)]);
+        if let Some((matmul, start)) = self.fusion.accumulation(id) {
+            return self.matmul(code, matmul, self.argument(start, id));
         }
         match (node.op(), node.args()) {
             (Some(Op::Constant(value, _)), _) => filled(value.get()),
             (Some(Op::Columns(_)), _) => {
-                wf("strip_columns").of(exprs![width]).call(exprs![self.first_column(id)])
+                wf("fragment_columns").of(exprs![width]).call(exprs![self.first_column(id)])
             }
-            (Some(Op::MatMul), _) => self.product(code, id, filled(0.0)),
+            (Some(Op::MatMul), _) => self.matmul(code, id, filled(0.0)),
             (Some(Op::Reduce(_)), &[row]) if self.width(row) == 1 => self.known[&row].clone(),
             (Some(&Op::Reduce(how)), &[row]) => self.reduction(id, how, row),
             // Such kernels are bound by their exponentials, whose results f16 rounds far more than this does.
@@ -348,18 +363,19 @@ impl Writer<'_> {
         }
     }
 
-    fn product(&self, code: &mut KernelBuilder, id: NodeId, start: Expr) -> Expr {
+    fn matmul(&self, code: &mut KernelBuilder, id: NodeId, start: Expr) -> Expr {
         let (cell, format) = (&self.fusion.nest.cell, Format::new(code.context.request.precision, true));
         let (left, matrix) = (cell[id].args()[0], cell[id].args()[1]);
         code.plan.use_instruction(Instruction::new(format, self.width(id).next_multiple_of(8)));
         let depth = cell[left].shape.width();
-        let left = if self.fusion.is_left_panel(left) {
-            wf("strip_of").call(exprs![&self.panels[&left], &self.strip])
+        let left = if self.fusion.is_left_shared_tile(left) {
+            wf("fragment_of").call(exprs![&self.shared_tiles[&left], &self.fragment])
         } else {
             wf("Packed").of(exprs!["Element", depth]).call(exprs![&self.known[&left]])
         };
-        let product = wf("strip_product").of(exprs![depth, self.fusion.panels[&matrix].kind == Lines::Rows]);
-        product.call(exprs![left, &self.panels[&matrix], self.first_column(id), start])
+        let matmul =
+            wf("fragment_matmul").of(exprs![depth, self.fusion.shared_tiles[&matrix].kind == Lines::Rows]);
+        matmul.call(exprs![left, &self.shared_tiles[&matrix], self.first_column(id), start])
     }
 
     fn store(&mut self, code: &mut KernelBuilder, write: &Write) {

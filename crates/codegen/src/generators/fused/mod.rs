@@ -36,7 +36,7 @@ impl Generator for Fused {
     }
 
     fn prelude(&self) -> &'static [&'static str] {
-        &[include_str!("strips.cuh")]
+        &[include_str!("fragments.cuh")]
     }
 
     fn candidates(&self, context: &Context, wavefront: &Wavefront) -> Offer {
@@ -111,7 +111,8 @@ impl Candidate for Way {
         &self.fusion.neighbours
     }
 
-    /// The others price a product of data as if it ran on tensor cores, and do not count what they store for their neighbours.
+    /// The others price a matmul of data as if it ran on tensor cores, and do not count what they store for their
+    /// neighbours.
     fn is_exclusive(&self) -> bool {
         true
     }

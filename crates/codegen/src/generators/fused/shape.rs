@@ -1,4 +1,4 @@
-//! The shapes of a fused kernel's blocks: what fits, and where its panels lie.
+//! The shapes of a fused kernel's blocks: what fits, and where its shared tiles lie.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -12,19 +12,19 @@ use crate::hardware::Target;
 use crate::plan::Formula;
 
 /// The most columns of one instruction.
-const WIDEST_PRODUCT: usize = 256;
+const WIDEST_MATMUL: usize = 256;
 const MOST_WARPGROUPS: usize = 4;
-/// The registers of a multiprocessor, and those that a thread needs beside its strips.
+/// The registers of a multiprocessor, and those that a thread needs beside its fragments.
 const REGISTERS: usize = 65536;
 const ADDRESSES: usize = 16;
-/// Room for a barrier for each panel that is fetched ahead.
+/// Room for a barrier for each shared tile that is fetched ahead.
 const HEADER_BYTES: usize = 128;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Shape {
     /// Of 64 rows.
-    pub(super) strips: usize,
-    /// The warpgroups of a strip. Each has some columns of the wide values, and computes the whole ones for itself.
+    pub(super) fragments: usize,
+    /// The warpgroups of a fragment. Each has some columns of the wide values, and computes the whole ones for itself.
     pub(super) bands: usize,
     /// Whether the next step's matrices are on their way during this one.
     pub(super) prefetches: bool,
@@ -32,7 +32,7 @@ pub(super) struct Shape {
     pub(super) turns: usize,
 }
 
-/// Where a panel lies in shared memory. One that is prefetched has two places of `bytes`, then its raw values.
+/// Where a shared tile lies. One that is prefetched has two places of `bytes`, then its raw values.
 #[derive(Clone, Copy)]
 pub(super) struct Place {
     pub at: usize,
@@ -42,11 +42,11 @@ pub(super) struct Place {
 
 impl Shape {
     pub(super) fn rows(self) -> usize {
-        64 * self.strips
+        64 * self.fragments
     }
 
     pub(super) fn threads(self) -> usize {
-        128 * self.strips * self.bands
+        128 * self.fragments * self.bands
     }
 }
 
@@ -63,14 +63,14 @@ impl Fusion {
     pub(super) fn shapes(&self, target: &Target) -> Vec<Shape> {
         let all = [1, 2, 4]
             .into_iter()
-            .flat_map(|bands| (1..=MOST_WARPGROUPS / bands).map(move |strips| (strips, bands)));
+            .flat_map(|bands| (1..=MOST_WARPGROUPS / bands).map(move |fragments| (fragments, bands)));
         let ways: &[_] = if self.has_one_step() {
             &[(false, 1), (false, 2), (false, 4)]
         } else {
             &[(true, 1), (false, 1)]
         };
-        let all = all.flat_map(|(strips, bands)| {
-            ways.iter().map(move |&(prefetches, turns)| Shape { strips, bands, prefetches, turns })
+        let all = all.flat_map(|(fragments, bands)| {
+            ways.iter().map(move |&(prefetches, turns)| Shape { fragments, bands, prefetches, turns })
         });
         all.filter(|&shape| self.fits(target, shape)).collect()
     }
@@ -85,17 +85,17 @@ impl Fusion {
         self.time.is_none_or(|time| self.nest.axes[time].extent == Extent::Fixed(1))
     }
 
-    /// The place of each panel, and the end of the last.
+    /// The place of each shared tile, and the end of the last.
     pub(super) fn places(&self, shape: Shape) -> (BTreeMap<NodeId, Place>, usize) {
         let mut end = HEADER_BYTES;
-        let places = self.panels.iter().map(|(&id, panel)| {
-            let lines = if panel.kind == Lines::RowsOfLeft { shape.rows() } else { panel.lines };
+        let places = self.shared_tiles.iter().map(|(&id, shared_tile)| {
+            let lines = if shared_tile.kind == Lines::RowsOfLeft { shape.rows() } else { shared_tile.lines };
             let place = Place {
                 at: end,
-                bytes: 2 * (lines.next_multiple_of(16) + 2) * panel.width.next_multiple_of(32),
+                bytes: 2 * (lines.next_multiple_of(16) + 2) * shared_tile.width.next_multiple_of(32),
                 lines,
             };
-            end += place.bytes * if shape.prefetches && !panel.is_steady { 4 } else { 1 };
+            end += place.bytes * if shape.prefetches && !shared_tile.is_steady { 4 } else { 1 };
             (id, place)
         });
         (places.collect(), end)
@@ -112,7 +112,7 @@ impl Fusion {
         })
     }
 
-    /// The most registers that strips take at once.
+    /// The most registers that fragments take at once.
     fn registers(&self, shape: Shape) -> usize {
         let (values, cell) = (self.values(), &self.nest.cell);
         // One number for each row takes two registers, however wide it is spread.
@@ -131,11 +131,11 @@ impl Fusion {
                     Some(_) => users.iter().copied().min().unwrap_or(id),
                     None => self.accumulations.computed_at(id),
                 };
-                let is_kept = carries.iter().any(|carry| carry.next == id);
+                let is_carried = carries.iter().any(|carry| carry.next == id);
                 let end = carries
                     .iter()
                     .map(|carry| carry.next)
-                    .filter(|_| is_kept)
+                    .filter(|_| is_carried)
                     .chain(users)
                     .max()
                     .unwrap_or(id);
@@ -168,8 +168,8 @@ impl Fusion {
         let (_, bytes) = self.places(shape);
         let registers = self.registers(shape) + ADDRESSES;
         let is_relayed = |id: &NodeId| {
-            let users = self.nest.products().filter(|(.., matrix)| matrix == id);
-            users.count() == 1 && self.panels[id].is_aligned(&self.nest)
+            let users = self.nest.matmuls().filter(|(.., matrix)| matrix == id);
+            users.count() == 1 && self.shared_tiles[id].is_aligned(&self.nest)
         };
         let changing = self.changing();
         let can_prefetch =
@@ -177,7 +177,7 @@ impl Fusion {
         bytes <= target.shared_bytes
             && registers <= (REGISTERS / shape.threads()).min(248)
             && self.has_even_bands(shape)
-            && self.nest.products().all(|(product, ..)| self.width(product, shape) <= WIDEST_PRODUCT)
+            && self.nest.matmuls().all(|(matmul, ..)| self.width(matmul, shape) <= WIDEST_MATMUL)
             && (can_prefetch || !shape.prefetches)
     }
 }

@@ -185,7 +185,7 @@ impl<'a> Writer<'a> {
         let (nest, scan) = (self.nest, self.scan);
         let (steps_per_chunk, chunks) = (code.integer("steps per chunk"), code.integer("chunks"));
         let mut point = vec![Expr::Int(0); nest.axes.len()];
-        self.member.bound.iter().for_each(|&axis| point[axis] = code.integer("iteration"));
+        self.member.bound.iter().for_each(|&axis| point[axis] = code.integer("loop index"));
         code.alias("Value", wf("Lanes").of(exprs![1]));
 
         let (axes, shape) = (Vec::from_iter(self.member.free_axes()), &nest.cell[scan.carries[0].read].shape);

@@ -1,4 +1,4 @@
-//! Sees a wavefront as a chain of stages, one per layer, in which each needs only itself and the one below.
+//! Sees a wavefront as a chain of layers, in which each needs only itself and the one below.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -8,7 +8,7 @@ use wavefold_ir::schedule::{Member, Wavefront};
 use wavefold_ir::{Affine, Arena, Extent, Op, ensure, replacing};
 
 use crate::cell::lanes;
-use crate::cell::products::packable;
+use crate::cell::matmuls::packable;
 use crate::context::Context;
 
 #[derive(Clone, Debug)]
@@ -20,7 +20,7 @@ pub(super) struct Chain {
     pub batch: Vec<Extent>,
 }
 
-/// A nest, whose layers are consecutive stages.
+/// A nest, whose layers follow each other in the chain.
 #[derive(Clone, Debug)]
 pub(super) struct Cell {
     pub nest: NestId,
@@ -28,9 +28,9 @@ pub(super) struct Cell {
     /// The writes that something outside the chain reads.
     pub results: Vec<Write>,
     pub time: usize,
-    pub layer: Option<usize>,
+    pub layer_axis: Option<usize>,
     pub rows: Vec<usize>,
-    pub stages: Range<usize>,
+    pub layers: Range<usize>,
     pub reads: BTreeMap<NodeId, Read>,
 }
 
@@ -38,24 +38,24 @@ pub(super) struct Cell {
 pub(super) enum Read {
     /// The same for all rows and steps.
     Constant,
-    /// What the stage computed as `next` one step earlier.
+    /// What the layer computed as `next` one step earlier.
     Carry { next: NodeId, initial: Source },
     /// The step's position in a ragged row.
     Position,
-    /// New at each tick: from the stage below where its run says so, and otherwise from this memory.
+    /// New at each iteration: from the layer below where its run says so, and otherwise from this memory.
     Stream(Option<Source>),
 }
 
-/// Stages of one cell that get their streams in the same way.
+/// Layers of one cell that get their streams in the same way.
 #[derive(Clone, Debug)]
 pub(super) struct Run {
     pub cell: usize,
-    pub stages: Range<usize>,
-    /// The streams that come from the stage below, with its cell and value.
+    pub layers: Range<usize>,
+    /// The streams that come from the layer below, with its cell and value.
     pub feeds: BTreeMap<NodeId, (usize, NodeId)>,
 }
 
-/// Where one stage finds a read that is no carry along time.
+/// Where one layer finds a read that is no carry along time.
 #[derive(Clone, Copy, PartialEq)]
 enum Origin {
     Memory,
@@ -78,7 +78,7 @@ impl Chain {
                 wavefront,
                 member,
                 &writers,
-                cells.last().map_or(0, |cell| cell.stages.end),
+                cells.last().map_or(0, |cell| cell.layers.end),
             )?);
         }
         let extents = |cell: &Cell| {
@@ -94,7 +94,7 @@ impl Chain {
         let mut runs: Vec<Run> = Vec::new();
         for index in 0..cells.len() {
             let nest = &nests.nests[cells[index].nest];
-            let mut feeds = vec![BTreeMap::new(); cells[index].stages.len()];
+            let mut feeds = vec![BTreeMap::new(); cells[index].layers.len()];
             for (id, node) in nest.cell.iter().filter(|(_, node)| node.shape.rows() == 1) {
                 let Some(source) = node.source() else { continue };
                 if let Some(carried) = cells[index].carried(nest, id, &writers) {
@@ -107,7 +107,8 @@ impl Chain {
                         lanes::name(context, nest, id)
                     )
                 };
-                let origins = (0..feeds.len()).map(|layer| origin(&cells, index, layer, source, &writers));
+                let origins =
+                    (0..feeds.len()).map(|own_layer| origin(&cells, index, own_layer, source, &writers));
                 let origins: Vec<_> = origins.collect::<Option<_>>().ok_or_else(unsuitable)?;
                 let read = cells[index].classify(source, &origins, &writers);
                 cells[index].reads.insert(id, read);
@@ -117,26 +118,26 @@ impl Chain {
                     }
                 }
             }
-            for (stage, feeds) in cells[index].stages.clone().zip(feeds) {
+            for (layer, feeds) in cells[index].layers.clone().zip(feeds) {
                 match runs.last_mut().filter(|run| run.cell == index && run.feeds == feeds) {
-                    Some(run) => run.stages.end += 1,
-                    None => runs.push(Run { cell: index, stages: stage..stage + 1, feeds }),
+                    Some(run) => run.layers.end += 1,
+                    None => runs.push(Run { cell: index, layers: layer..layer + 1, feeds }),
                 }
             }
         }
         Ok(Self { cells, runs, length, batch })
     }
 
-    pub fn stages(&self) -> usize {
-        self.cells.last().map_or(0, |cell| cell.stages.end)
+    pub fn layers(&self) -> usize {
+        self.cells.last().map_or(0, |cell| cell.layers.end)
     }
 
-    /// Whether some layer of a cell gets a stream from the stage below.
+    /// Whether any layer of a cell gets a stream from the one below.
     pub fn is_fed(&self, cell: usize, stream: NodeId) -> bool {
         self.runs.iter().any(|run| run.cell == cell && run.feeds.contains_key(&stream))
     }
 
-    /// The values that a cell hands to the stage above.
+    /// The values that a cell hands to the layer above.
     pub fn handed_over(&self, cell: usize) -> impl Iterator<Item = NodeId> {
         self.fed_by(cell).flat_map(|run| run.feeds.values().map(|&(_, value)| value))
     }
@@ -153,7 +154,7 @@ impl Cell {
         wavefront: &Wavefront,
         member: &Member,
         writers: &Writers,
-        first_stage: usize,
+        first_layer: usize,
     ) -> Result<Self, String> {
         let nest: &Nest = &context.schedule.nests.nests[member.nest];
         let time = member.sweep.ok_or("a part of it takes no steps")?;
@@ -183,8 +184,8 @@ impl Cell {
                 }
             }
         }
-        for (product, _, matrix) in nest.products() {
-            let stays = packable(context, nest, product).is_some_and(|axes| axes.iter().all(is_of_layer));
+        for (matmul, _, matrix) in nest.matmuls() {
+            let stays = packable(context, nest, matmul).is_some_and(|axes| axes.iter().all(is_of_layer));
             ensure!(
                 stays,
                 "the matrix `{}` is not a weight of its layer",
@@ -204,9 +205,9 @@ impl Cell {
             member: member.clone(),
             results: nest.writes.iter().filter(is_result).cloned().collect(),
             time,
-            layer: others.first().copied(),
+            layer_axis: others.first().copied(),
             rows,
-            stages: first_stage..first_stage + layers,
+            layers: first_layer..first_layer + layers,
             reads: BTreeMap::new(),
         })
     }
@@ -219,14 +220,14 @@ impl Cell {
             .map_or(size_of::<f32>(), |access| context.buffers.element_bytes(access.buffer))
     }
 
-    /// Whether an axis has one index throughout a stage.
+    /// Whether an axis has one index throughout a layer.
     pub fn is_fixed(&self, axis: usize) -> bool {
-        Some(axis) == self.layer || self.member.bound.contains(&axis)
+        Some(axis) == self.layer_axis || self.member.bound.contains(&axis)
     }
 
     /// This cell's point at a layer, in the axes of `reader`, at the reader's step.
-    fn point_seen_from(&self, reader: &Self, layer: usize) -> Vec<Affine> {
-        let mut point = vec![Affine::from(layer as i64); self.member.normal.len()];
+    fn point_seen_from(&self, reader: &Self, own_layer: usize) -> Vec<Affine> {
+        let mut point = vec![Affine::from(own_layer as i64); self.member.normal.len()];
         point[self.time] = Affine::axis(reader.time);
         let shared =
             self.rows.iter().zip(&reader.rows).chain(self.member.bound.iter().zip(&reader.member.bound));
@@ -252,17 +253,25 @@ fn is_outside(source: &Source, writers: &Writers) -> bool {
     source.accesses().all(|access| writers[access.buffer].is_none())
 }
 
-fn origin(cells: &[Cell], index: usize, layer: usize, source: &Source, writers: &Writers) -> Option<Origin> {
+fn origin(
+    cells: &[Cell],
+    index: usize,
+    own_layer: usize,
+    source: &Source,
+    writers: &Writers,
+) -> Option<Origin> {
     let cell = &cells[index];
-    let source =
-        cell.layer.map_or_else(|| source.clone(), |axis| source.substitute(&replacing(axis, layer as i64)));
+    let source = cell
+        .layer_axis
+        .map_or_else(|| source.clone(), |axis| source.substitute(&replacing(axis, own_layer as i64)));
     if is_outside(&source, writers) {
         return Some(Origin::Memory);
     }
     let access = source.as_access()?;
     let (nest, value) = writers[access.buffer]?;
-    let below = if layer > 0 { index } else { index.checked_sub(1)? };
-    let point = cells[below].point_seen_from(cell, cell.stages.start + layer - 1 - cells[below].stages.start);
+    let below = if own_layer > 0 { index } else { index.checked_sub(1)? };
+    let point =
+        cells[below].point_seen_from(cell, cell.layers.start + own_layer - 1 - cells[below].layers.start);
     (nest == cells[below].nest && access.index == point).then_some(Origin::Below(below, value))
 }
 

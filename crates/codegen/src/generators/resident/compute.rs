@@ -1,4 +1,4 @@
-//! The compute warps of a resident kernel: load weights and state, then run the cell tick after tick.
+//! The compute warps of a resident kernel: load weights and state, then run the cell iteration after iteration.
 
 use std::collections::BTreeMap;
 
@@ -8,12 +8,12 @@ use wavefold_ir::{Affine, Op};
 use super::chain::{Cell, Read};
 use super::exchanges;
 use super::frame::Frame;
+use super::iteration::{Iteration, Part};
 use super::placement::{Placement, Weights};
 use super::ragged::idle_value;
-use super::tick::{Part, Tick};
 use crate::cell::faults;
 use crate::cell::lanes::{self, Column, Lane, Store, Values};
-use crate::cell::products::Product;
+use crate::cell::matmuls::Matmul;
 use crate::cuda::{Engine, Expr, Format, Instruction, exprs, wf};
 use crate::emit::KernelBuilder;
 use crate::plan::protocol::Action;
@@ -25,41 +25,41 @@ struct Writer<'w> {
     index: usize,
     cell: &'w Cell,
     nest: &'w Nest,
-    tick: &'w Tick,
+    iteration: &'w Iteration,
     placement: &'w Placement,
     values: Values<'w>,
-    layer: Expr,
+    own_layer: Expr,
     unit: Expr,
     inbox: Expr,
-    /// What goes to the stage above, and the value that it takes.
+    /// What goes to the layer above, and the value that it takes.
     outlets: Vec<(Expr, NodeId)>,
     weights: Vec<Expr>,
     exchanges: Vec<Expr>,
     /// The registers of each carried lane, and the lane that refills them.
     carries: Vec<(Lane, Expr, Lane)>,
-    /// Where each carry waits for the next chunk of steps, as `[parity][layer][row][column]`.
+    /// Where each carry waits for the next chunk of steps, as `[parity][own_layer][row][column]`.
     parked: BTreeMap<NodeId, ScratchId>,
 }
 
 pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, index: usize) {
     let (resident, block) = (frame.resident, &frame.block);
-    let (cell, tick, group) = (&resident.chain.cells[index], &resident.ticks[index], frame.group());
+    let (cell, iteration, group) = (&resident.chain.cells[index], &resident.iterations[index], frame.group());
     let nest = &code.context.schedule.nests.nests[cell.nest];
     code.comment(format!(
         "Layers {} to {}: the weights and the state stay on chip.",
-        cell.stages.start,
-        cell.stages.end - 1
+        cell.layers.start,
+        cell.layers.end - 1
     ));
-    let (point, layer) = frame.locate(code, index);
+    let (point, own_layer) = frame.locate(code, index);
     let mut writer = Writer {
         frame,
         index,
         cell,
         nest,
-        tick,
+        iteration,
         placement: &frame.layout.placements[index],
         values: Values::new(nest),
-        layer,
+        own_layer,
         unit: code.typed("int", "unit", block.dot("unit").call(Vec::new())),
         inbox: frame.inbox(code, index),
         outlets: Vec::new(),
@@ -72,26 +72,26 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, index: usize) {
     writer.open_tables(code, &point);
     writer.load_state(code, &point);
     writer.open_outlets(code);
-    let first_storing_tick = writer.first_storing_tick(code, &point);
+    let first_storing_iteration = writer.first_storing_iteration(code, &point);
     code.run(block.dot("start").call(Vec::new()));
     let [idles_first, idles_last] = resident.ends.as_ref().map_or([false; 2], |ends| ends[index].sides(cell));
-    code.when(idles_first.into(), |code| writer.idle(code, &point, [0.into(), block.dot("idle_ticks")]));
-    frame.each_tick(code, cell, &point, (0.into(), 1), |code, now, point| {
+    code.when(idles_first.into(), |code| writer.idle(code, &point, [0.into(), block.dot("idle_iterations")]));
+    frame.each_iteration(code, cell, &point, (0.into(), 1), |code, now, point| {
         writer.recall_carries(code);
         if let Some(ends) = &resident.ends {
             let (node, position) = ends[index].position(code, point);
             let value = Expr::from("Value").call(exprs![Expr::from("int").call(exprs![position])]);
             writer.values.define(code, Lane::new(nest, node, Column::Unit(0)), value);
         }
-        tick.actions(group).into_iter().for_each(|action| writer.act(code, action, now));
-        writer.finish_tick(code, now, point, now.at_least(&first_storing_tick));
+        iteration.actions(group).into_iter().for_each(|action| writer.act(code, action, now));
+        writer.finish_iteration(code, now, point, now.at_least(&first_storing_iteration));
     });
-    let finished = [block.dot("idle_ticks") + block.dot("ticks"), block.dot("all_ticks")];
+    let finished = [block.dot("idle_iterations") + block.dot("iterations"), block.dot("all_iterations")];
     code.when(idles_last.into(), |code| writer.idle(code, &point, finished));
-    for (exchange, name) in tick.exchanges.iter().zip(&writer.exchanges) {
+    for (exchange, name) in iteration.exchanges.iter().zip(&writer.exchanges) {
         if exchange.phase == 0 && group.span == Span::Cluster {
             code.comment("A block must outlive what its peers send to it.");
-            code.run(name.dot("wait_for_previous").call(exprs![block.dot("ticks")]));
+            code.run(name.dot("wait_for_previous").call(exprs![block.dot("iterations")]));
         }
     }
 }
@@ -107,23 +107,26 @@ impl<'w> Writer<'w> {
 
     fn load_weights(&mut self, code: &mut KernelBuilder, point: &[Expr]) {
         let group = self.frame.group();
-        for (product, &Weights { packing, held, at }) in
-            self.tick.products.iter().zip(&self.placement.weights)
+        for (matmul, &Weights { packing, held, at }) in
+            self.iteration.matmuls.iter().zip(&self.placement.weights)
         {
-            let packed = product.pack(code.plan, self.nest, packing, group.units() / 8);
+            let packed = matmul.pack(code.plan, self.nest, packing, group.units() / 8);
             if group.engine == Engine::Warpgroup {
                 code.plan.use_instruction(Instruction::new(packing.format, group.rows));
             }
             let args = exprs![
                 &self.frame.block,
                 code.storage(packed),
-                code.flat_index(self.nest, &product.axes, point)
+                code.flat_index(self.nest, &matmul.axes, point)
             ];
             let weights = wf("Weights").of(exprs!["Block", packing.ty(), held, at]).call(args);
-            self.weights.push(code.constant(&self.name(code, product.matrix(self.nest), "on chip"), weights));
+            self.weights.push(code.constant(&self.name(code, matmul.matrix(self.nest), "on chip"), weights));
         }
-        for &lane in
-            self.tick.lanes.iter().filter(|lane| self.cell.reads.get(&lane.node) == Some(&Read::Constant))
+        for &lane in self
+            .iteration
+            .lanes
+            .iter()
+            .filter(|lane| self.cell.reads.get(&lane.node) == Some(&Read::Constant))
         {
             let column = wf("least").call(exprs![lane.column.index(&self.unit), self.width(lane.node) - 1]);
             let address =
@@ -134,7 +137,7 @@ impl<'w> Writer<'w> {
 
     /// Prepares what follows from where a value lies: the numbers of columns, and tables to look rows up in.
     fn open_tables(&mut self, code: &mut KernelBuilder, point: &[Expr]) {
-        for &lane in &self.tick.lanes {
+        for &lane in &self.iteration.lanes {
             let column = wf("least").call(exprs![lane.column.index(&self.unit), self.width(lane.node) - 1]);
             match &self.nest.cell[lane.node].kind {
                 NodeKind::Op(Op::Columns(_), _) => {
@@ -157,7 +160,7 @@ impl<'w> Writer<'w> {
             let Read::Carry { next, initial } = read else { continue };
             let mut address = code.source(initial, point);
             if self.frame.is_chunked() {
-                let bytes = 2 * self.cell.stages.len() * self.width(node) * size_of::<f32>();
+                let bytes = 2 * self.cell.layers.len() * self.width(node) * size_of::<f32>();
                 let scratch = Scratch::workspace(
                     self.name(code, node, "parked"),
                     "float*",
@@ -167,7 +170,7 @@ impl<'w> Writer<'w> {
                 address = self.frame.first_step.equals(0).select(address, self.parking(code, node, 0));
             }
             let start = code.constant(&self.name(code, *next, "at start"), address.of_row());
-            for &lane in self.tick.lanes.iter().filter(|lane| lane.node == node) {
+            for &lane in self.iteration.lanes.iter().filter(|lane| lane.node == node) {
                 let carry = wf("Carry").of(exprs!["Block", self.width(node)]).call(exprs![
                     block,
                     &start,
@@ -183,7 +186,7 @@ impl<'w> Writer<'w> {
         }
         self.exchanges = exchanges::open(code, self.frame, self.index);
         for (exchange, name) in
-            self.tick.exchanges.iter().zip(&self.exchanges).filter(|(it, _)| it.phase == 0)
+            self.iteration.exchanges.iter().zip(&self.exchanges).filter(|(it, _)| it.phase == 0)
         {
             code.run(name.dot("start_from").call(exprs![&starts[&exchange.node]]));
         }
@@ -191,9 +194,10 @@ impl<'w> Writer<'w> {
 
     /// The row of a carry that the previous launch left, or with `ahead` that this one leaves.
     fn parking(&self, code: &mut KernelBuilder, node: NodeId, ahead: usize) -> Expr {
-        let layer = (&self.frame.first_step / self.frame.layout.chunk + ahead) % 2 * self.cell.stages.len()
-            + &self.layer;
-        code.storage(self.parked[&node]) + (layer * &self.frame.rows + Expr::row()) * self.width(node)
+        let own_layer = (&self.frame.first_step / self.frame.layout.chunk + ahead) % 2
+            * self.cell.layers.len()
+            + &self.own_layer;
+        code.storage(self.parked[&node]) + (own_layer * &self.frame.rows + Expr::row()) * self.width(node)
     }
 
     fn recall_carries(&mut self, code: &mut KernelBuilder) {
@@ -202,20 +206,20 @@ impl<'w> Writer<'w> {
         }
     }
 
-    /// Ticks in which no row has work: they only store zeros and the state as it stands.
+    /// Iterations in which no row has work: they only store zeros and the state as it stands.
     fn idle(&mut self, code: &mut KernelBuilder, point: &[Expr], [from, to]: [Expr; 2]) {
         let working = std::mem::replace(&mut self.values, Values::new(self.nest));
         code.comment("No row of the tile has these steps.");
-        code.repeat(wf("u32"), "idle tick", [from, to, 1.into()], |code, tick| {
+        code.repeat(wf("u32"), "idle iteration", [from, to, 1.into()], |code, iteration| {
             self.recall_carries(code);
             let is_result = |lane: &&Lane| self.nest.writes.iter().any(|write| write.value == lane.node);
-            for &lane in self.tick.lanes.iter().filter(is_result) {
+            for &lane in self.iteration.lanes.iter().filter(is_result) {
                 let idle = idle_value(&code.context.schedule.nests, self.cell, lane.node);
                 let value = self.values.compute(code, Lane::new(self.nest, idle, lane.column));
                 self.values.set(lane, value);
             }
-            let point = self.frame.point_at(code, self.cell, point, tick.clone());
-            self.finish_tick(code, &tick, &point, true.into());
+            let point = self.frame.point_at(code, self.cell, point, iteration.clone());
+            self.finish_iteration(code, &iteration, &point, true.into());
         });
         self.values = working;
     }
@@ -231,12 +235,12 @@ impl<'w> Writer<'w> {
             }
             Action::Send(index) => {
                 let value = self.contribution(code, index);
-                let is_reduction = self.tick.exchanges[index].is_reduction;
+                let is_reduction = self.iteration.exchanges[index].is_reduction;
                 let args = if is_reduction { exprs![now, value] } else { exprs![now, &self.unit, value] };
                 code.run(self.exchanges[index].dot("send").call(args));
             }
             Action::Use(index) => {
-                let (exchange, name) = (self.tick.exchanges[index], self.exchanges[index].clone());
+                let (exchange, name) = (self.iteration.exchanges[index], self.exchanges[index].clone());
                 if exchange.is_reduction {
                     self.values.define(
                         code,
@@ -251,7 +255,7 @@ impl<'w> Writer<'w> {
                     );
                 }
             }
-            Action::Pool(index) => self.pool(code, &self.tick.products[index]),
+            Action::ReduceKSlices(index) => self.split_k_reduction(code, &self.iteration.matmuls[index]),
             Action::HandOver => {
                 for (outlet, node) in &self.outlets {
                     let value = self.values.compute(code, Lane::new(self.nest, *node, Column::Unit(0)));
@@ -262,15 +266,15 @@ impl<'w> Writer<'w> {
     }
 
     fn read_inbox(&mut self, code: &mut KernelBuilder, now: &Expr) {
-        for (&delivery, &offset) in self.tick.inbox.iter().zip(&self.placement.deliveries) {
-            let lanes = self.tick.lanes.iter().filter(|lane| lane.node == delivery.stream);
+        for (&delivery, &offset) in self.iteration.inbox.iter().zip(&self.placement.deliveries) {
+            let lanes = self.iteration.lanes.iter().filter(|lane| lane.node == delivery.stream);
             match delivery.part {
                 Part::Operand => {
                     let runs = self.frame.resident.chain.runs.iter();
                     let runs = runs
                         .filter(|run| run.cell == self.index && !run.feeds.contains_key(&delivery.stream));
                     let is_from_memory = runs
-                        .map(|run| self.frame.is_in(&self.cell.stages, 0, &run.stages))
+                        .map(|run| self.frame.is_in(&self.cell.layers, 0, &run.layers))
                         .fold(false.into(), Expr::or);
                     let tile =
                         self.inbox.dot("tile").of(exprs![self.placement.delivered(delivery).ty(), offset]);
@@ -289,7 +293,7 @@ impl<'w> Writer<'w> {
                     );
                 }
                 Part::Rows => {
-                    for &lane in lanes.filter(|&&lane| !self.tick.has_own(lane)) {
+                    for &lane in lanes.filter(|&&lane| !self.iteration.has_own(lane)) {
                         let read = self.inbox.dot("read").of(exprs![self.width(lane.node), offset]);
                         self.values.define(code, lane, read.call(exprs![now, lane.column.index(&self.unit)]));
                     }
@@ -299,16 +303,17 @@ impl<'w> Writer<'w> {
     }
 
     fn multiply(&mut self, code: &mut KernelBuilder, operand: NodeId, tile: Expr) {
-        let is_shared = self.frame.group().shares > 1;
-        for (product, weights) in
-            self.tick.products.iter().zip(&self.weights).filter(|(product, _)| product.operand == operand)
+        let is_split = self.frame.group().k_slices > 1;
+        for (matmul, weights) in
+            self.iteration.matmuls.iter().zip(&self.weights).filter(|(matmul, _)| matmul.operand == operand)
         {
-            let starts = if is_shared {
-                product.starts(&self.tick.chained, &mut self.values)
+            let starts = if is_split {
+                matmul.starts(&self.iteration.chained, &mut self.values)
             } else {
-                let starts = product.gates.iter().map(|gate| {
-                    let terms =
-                        self.tick.addends[gate].iter().filter_map(|&term| self.values.take_term(code, term));
+                let starts = matmul.gates.iter().map(|gate| {
+                    let terms = self.iteration.addends[gate]
+                        .iter()
+                        .filter_map(|&term| self.values.take_term(code, term));
                     match terms.fold(Expr::Int(0), |sum, term| sum + term) {
                         Expr::Int(0) => Expr::from("Value").call(exprs![0]),
                         sum => sum,
@@ -316,21 +321,22 @@ impl<'w> Writer<'w> {
                 });
                 Expr::List(starts.collect())
             };
-            let matrix = product.matrix(self.nest);
+            let matrix = matmul.matrix(self.nest);
             let gates = code.constant(
-                &self.name(code, matrix, "product"),
+                &self.name(code, matrix, "matmul"),
                 weights.dot("times").call(exprs![&tile, starts]),
             );
-            product.gates.iter().enumerate().for_each(|(gate, &lane)| self.values.set(lane, gates.at(gate)));
+            matmul.gates.iter().enumerate().for_each(|(gate, &lane)| self.values.set(lane, gates.at(gate)));
         }
     }
 
-    fn pool(&mut self, code: &mut KernelBuilder, product: &Product) {
-        let gates: Vec<_> = self.tick.finished(product).collect();
+    fn split_k_reduction(&mut self, code: &mut KernelBuilder, matmul: &Matmul) {
+        let gates: Vec<_> = self.iteration.finished(matmul).collect();
         let parts = Expr::List(gates.iter().map(|&gate| self.values.get(gate)).collect());
-        let pooled = wf("pooled").of(exprs!["Block", self.placement.tiles_end, gates.len()]);
-        let name = self.name(code, product.matrix(self.nest), "total");
-        let totals = code.constant(&name, pooled.call(exprs![&self.frame.block, parts]));
+        let reduce_k_slices =
+            wf("reduce_k_slices").of(exprs!["Block", self.placement.tiles_end, gates.len()]);
+        let name = self.name(code, matmul.matrix(self.nest), "total");
+        let totals = code.constant(&name, reduce_k_slices.call(exprs![&self.frame.block, parts]));
         gates.into_iter().enumerate().for_each(|(at, gate)| self.values.set(gate, totals.at(at)));
     }
 
@@ -342,7 +348,7 @@ impl<'w> Writer<'w> {
     }
 
     fn contribution(&mut self, code: &mut KernelBuilder, index: usize) -> Expr {
-        let exchange = self.tick.exchanges[index];
+        let exchange = self.iteration.exchanges[index];
         let how = match self.nest.cell[exchange.node].op() {
             Some(&Op::Reduce(how)) if exchange.is_reduction => lanes::reduction(how),
             _ => {
@@ -365,7 +371,7 @@ impl<'w> Writer<'w> {
         let (frame, resident) = (self.frame, self.frame.resident);
         for run in resident.chain.fed_by(self.index) {
             let placement = &frame.layout.placements[run.cell];
-            for (&delivery, &offset) in resident.ticks[run.cell].inbox.iter().zip(&placement.links) {
+            for (&delivery, &offset) in resident.iterations[run.cell].inbox.iter().zip(&placement.links) {
                 let Some(&(_, node)) = run.feeds.get(&delivery.stream) else { continue };
                 let outlet = match delivery.part {
                     Part::Own(_) => wf("OwnOutlet").of(exprs!["Block", offset, "Link"]),
@@ -380,7 +386,7 @@ impl<'w> Writer<'w> {
                 let args = exprs![
                     &frame.block,
                     frame.link(code, true),
-                    frame.is_in(&self.cell.stages, 1, &run.stages)
+                    frame.is_in(&self.cell.layers, 1, &run.layers)
                 ];
                 let outlet = code.constant(&self.name(code, node, "outlet"), outlet.call(args));
                 self.outlets.push((outlet, node));
@@ -388,8 +394,8 @@ impl<'w> Writer<'w> {
         }
     }
 
-    /// The first tick at which the layer may store anything. Most layers then skip all stores with one branch.
-    fn first_storing_tick(&self, code: &mut KernelBuilder, point: &[Expr]) -> Expr {
+    /// The first iteration at which the layer may store anything. Most layers then skip all stores with one branch.
+    fn first_storing_iteration(&self, code: &mut KernelBuilder, point: &[Expr]) -> Expr {
         let last_step = (self.cell.time, Affine::from(self.frame.resident.chain.length) - 1);
         let early = self.cell.results.iter().filter(|write| !write.only_at.contains(&last_step));
         let stores_early = early.map(|write| {
@@ -399,13 +405,13 @@ impl<'w> Writer<'w> {
                 .filter(|(axis, value)| self.cell.is_fixed(*axis) && value.axes().count() == 0);
             code.pins_hold(&Vec::from_iter(pins.cloned()), point)
         });
-        let late = self.frame.block.dot("ticks") - self.frame.group().subtiles;
-        let tick = stores_early.fold(false.into(), Expr::or).select(Expr::Int(0), late);
-        code.constant("first storing tick", wf("kept").call(exprs![tick]))
+        let late = self.frame.block.dot("iterations") - self.frame.group().subtiles;
+        let iteration = stores_early.fold(false.into(), Expr::or).select(Expr::Int(0), late);
+        code.constant("first storing iteration", wf("in_register").call(exprs![iteration]))
     }
 
     /// Stores results, if `may_store`, and moves the carries on.
-    fn finish_tick(&mut self, code: &mut KernelBuilder, now: &Expr, point: &[Expr], may_store: Expr) {
+    fn finish_iteration(&mut self, code: &mut KernelBuilder, now: &Expr, point: &[Expr], may_store: Expr) {
         let mut targets = Vec::new();
         for write in &self.cell.results {
             targets.push((

@@ -5,10 +5,10 @@ use wavefold_ir::{Binary, Op, Precision, Unary};
 
 use super::chain::Run;
 use super::group::Group;
+use super::iteration::Iteration;
 use super::placement::{Placement, Weights};
 use super::recurrence::Recurrence;
-use super::tick::Tick;
-use crate::cell::products::packed_weights;
+use crate::cell::matmuls::packed_weights;
 use crate::context::Context;
 use crate::cuda::{Engine, Format};
 use crate::hardware::ResidentCosts;
@@ -21,52 +21,52 @@ pub(super) fn has_large_layers(context: &Context, wavefront: &Wavefront) -> bool
     wavefront.members.iter().any(|member| packed_weights(context, member) >= FEWEST_WEIGHTS_APART)
 }
 
-/// The stages and the tiles of the batch that run at once, and the steps of a launch that has several passes.
+/// The layers and the tiles of the batch that run at once, and the steps of a launch that has several passes.
 #[derive(Clone, Copy)]
 pub(super) struct Spread {
-    pub stages: usize,
+    pub layers: usize,
     pub tiles: usize,
     pub chunk: usize,
 }
 
-/// A recurrence on groups of one shape, which runs at the pace of its slowest stage.
+/// A recurrence on groups of one shape, which runs at the pace of its slowest layer.
 pub(super) struct Pipeline<'a> {
     context: &'a Context,
     recurrence: &'a Recurrence,
     group: Group,
-    slowest: StageClocks,
+    slowest: LayerClocks,
     /// The numbers of each step that are converted ahead, if any are.
     converted: Option<f64>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct StageClocks {
-    /// Before the first tick of a pass.
+struct LayerClocks {
+    /// Before the first iteration of a pass.
     start: f64,
-    /// From a tick's input to its arrival in the stage above.
+    /// From an iteration's input to its arrival in the layer above.
     hop: f64,
     /// Of all sub-tiles.
     step: f64,
 }
 
 impl<'a> Pipeline<'a> {
-    /// `team` is the loaders that share a tick.
+    /// `producer_set` is the producers that share an iteration.
     pub fn new(
         context: &'a Context,
         recurrence: &'a Recurrence,
         group: Group,
         placements: &[Placement],
-        team: usize,
+        producer_set: usize,
     ) -> Self {
-        let stages = recurrence.chain.runs.iter().map(|run| {
-            let (tick, placement) = (&recurrence.ticks[run.cell], &placements[run.cell]);
-            let stage = Stage { costs: &context.request.target.resident_costs, tick, placement, group };
+        let layers = recurrence.chain.runs.iter().map(|run| {
+            let (iteration, placement) = (&recurrence.iterations[run.cell], &placements[run.cell]);
+            let layer = Layer { costs: &context.request.target.resident_costs, iteration, placement, group };
             let nest = &context.schedule.nests.nests[recurrence.chain.cells[run.cell].nest];
-            let operations = tick.lanes.iter().filter_map(|lane| nest.cell[lane.node].op());
-            let issued = operations.map(|op| stage.issue_clocks(op, context.request.precision)).sum();
-            stage.clocks(issued, stage.loading_clocks(run, team))
+            let operations = iteration.lanes.iter().filter_map(|lane| nest.cell[lane.node].op());
+            let issued = operations.map(|op| layer.issue_clocks(op, context.request.precision)).sum();
+            layer.clocks(issued, layer.loading_clocks(run, producer_set))
         });
-        let slowest = stages.fold(StageClocks::default(), |a, b| StageClocks {
+        let slowest = layers.fold(LayerClocks::default(), |a, b| LayerClocks {
             start: a.start.max(b.start),
             hop: a.hop.max(b.hop),
             step: a.step.max(b.step),
@@ -85,20 +85,20 @@ impl<'a> Pipeline<'a> {
         first - per_step + steps as f64 * per_step
     }
 
-    fn call_us(&self, Spread { stages, tiles, chunk }: Spread, steps: usize) -> f64 {
+    fn call_us(&self, Spread { layers, tiles, chunk }: Spread, steps: usize) -> f64 {
         let (target, group) = (&self.context.request.target, self.group);
         let waves = self.recurrence.typical_rows.div_ceil(group.rows * group.subtiles).div_ceil(tiles);
-        let each = if stages < self.recurrence.chain.stages() { steps.min(chunk) } else { steps };
+        let each = if layers < self.recurrence.chain.layers() { steps.min(chunk) } else { steps };
         let launches = waves as f64 * steps as f64 / each as f64;
         let converting = self.converted.map_or(0.0, |numbers| {
             target.resident_costs.launch_gap_us + conversion_us(numbers * steps as f64, target.sm_count)
         });
-        converting + launches * self.launch_clocks(stages, each) / CLOCKS_PER_US
+        converting + launches * self.launch_clocks(layers, each) / CLOCKS_PER_US
     }
 
-    /// One launch with this many stages at once: the pipeline fills, then runs at the pace of a step.
+    /// One launch with this many layers at once: the pipeline fills, then runs at the pace of a step.
     fn launch_clocks(&self, at_once: usize, steps: usize) -> f64 {
-        let (StageClocks { start, hop, step }, last) = (self.slowest, self.recurrence.chain.stages() - 1);
+        let (LayerClocks { start, hop, step }, last) = (self.slowest, self.recurrence.chain.layers() - 1);
         let (pass, earlier_passes, position) = (start + steps as f64 * step, last / at_once, last % at_once);
         self.context.request.target.resident_costs.launch_clocks
             + earlier_passes as f64 * pass.max(at_once as f64 * hop)
@@ -108,31 +108,32 @@ impl<'a> Pipeline<'a> {
 }
 
 /// One cell on one group.
-struct Stage<'a> {
+struct Layer<'a> {
     costs: &'a ResidentCosts,
-    tick: &'a Tick,
+    iteration: &'a Iteration,
     placement: &'a Placement,
     group: Group,
 }
 
-impl Stage<'_> {
-    /// From the clocks that a warp's operations take for one row, and those that the loaders take for a tick.
-    fn clocks(&self, issued: f64, loading: f64) -> StageClocks {
-        let &Self { costs, tick, placement, group } = self;
-        // Products of inputs can run while the state is on its way.
+impl Layer<'_> {
+    /// From the clocks that a warp's operations take for one row, and those that the producers take for an iteration.
+    fn clocks(&self, issued: f64, loading: f64) -> LayerClocks {
+        let &Self { costs, iteration, placement, group } = self;
+        // Matmuls of inputs can run while the state is on its way.
         let (mut of_inputs, mut of_state, mut fragments) = (0.0, 0.0, 0.0);
-        for (product, &weights) in tick.products.iter().zip(&placement.weights) {
-            let is_split = group.shares > 1 && tick.finished(product).next().is_some();
-            let adding = costs.split_k_clocks + placement.pool_bytes as f64 / costs.split_k_bytes_per_clock;
-            let total = if tick.is_of_input(product) { &mut of_inputs } else { &mut of_state };
-            *total += self.product_clocks(weights) + if is_split { adding } else { 0.0 };
-            fragments += (weights.packing.fragments() / group.shares) as f64;
+        for (matmul, &weights) in iteration.matmuls.iter().zip(&placement.weights) {
+            let is_split = group.k_slices > 1 && iteration.finished(matmul).next().is_some();
+            let adding = costs.split_k_clocks
+                + placement.split_k_reduction_bytes as f64 / costs.split_k_bytes_per_clock;
+            let total = if iteration.is_of_input(matmul) { &mut of_inputs } else { &mut of_state };
+            *total += self.matmul_clocks(weights) + if is_split { adding } else { 0.0 };
+            fragments += (weights.packing.fragments() / group.k_slices) as f64;
         }
         let elementwise = costs.elementwise_factor * self.rivals() * (group.lanes() as f64 * issued);
-        let phases = tick.exchanges.last().map_or(0, |last| last.phase) as f64;
-        let reductions = tick.exchanges.iter().filter(|exchange| exchange.is_reduction).count() as f64;
+        let phases = iteration.exchanges.last().map_or(0, |last| last.phase) as f64;
+        let reductions = iteration.exchanges.iter().filter(|exchange| exchange.is_reduction).count() as f64;
         let is_single_row = group.rows == 1 && group.engine == Engine::Warp;
-        let fixed = costs.tick_clocks + if is_single_row { costs.single_row_clocks } else { 0.0 };
+        let fixed = costs.iteration_clocks + if is_single_row { costs.single_row_clocks } else { 0.0 };
         let exchange = self.exchange_clocks();
         let others = fixed + of_state + elementwise + costs.reduction_clocks * reductions + phases * exchange;
 
@@ -150,9 +151,9 @@ impl Stage<'_> {
             ),
             _ => (0.0, 0.0),
         };
-        StageClocks {
+        LayerClocks {
             start: costs.pass_clocks + costs.weight_fragment_clocks * fragments * group.warps() as f64,
-            hop: costs.hop_clocks + costs.hop_ticks * busy,
+            hop: costs.hop_clocks + costs.hop_iterations * busy,
             step: (group.subtiles as f64 * busy.max(loading).max(fetching)).max(waiting),
         }
     }
@@ -168,13 +169,14 @@ impl Stage<'_> {
 
     /// Of an average exchange.
     fn exchange_clocks(&self) -> f64 {
-        let &Self { costs, tick, placement, group } = self;
-        let (bytes, blocks) = (self.sent_bytes() / tick.exchanges.len().max(1) as f64, group.blocks as f64);
+        let &Self { costs, iteration, placement, group } = self;
+        let (bytes, blocks) =
+            (self.sent_bytes() / iteration.exchanges.len().max(1) as f64, group.blocks as f64);
         match group.span {
             Span::OneBlock => 0.0,
             Span::Cluster => {
                 // Each word of a thread is a store to each peer.
-                let sent = tick.exchanges.iter().map(|it| {
+                let sent = iteration.exchanges.iter().map(|it| {
                     if it.is_reduction { 1 } else { it.parts * words(placement.format(it.node), group) }
                 });
                 costs.cluster_clocks
@@ -194,17 +196,19 @@ impl Stage<'_> {
         }
     }
 
-    fn loading_clocks(&self, run: &Run, team: usize) -> f64 {
-        let (bytes, team) = (self.placement.loaded_bytes(self.tick, run, self.group), team as f64);
+    fn loading_clocks(&self, run: &Run, producer_set: usize) -> f64 {
+        let (bytes, producer_set) =
+            (self.placement.loaded_bytes(self.iteration, run, self.group), producer_set as f64);
         let is_slow = run.feeds.is_empty() && bytes > LARGE_TILE_BYTES;
         let bytes = bytes as f64 * if is_slow { self.costs.large_tile_factor } else { 1.0 };
-        (bytes / LOAD_BYTES / team).ceil() * team / self.group.fillers() as f64 * self.costs.load_clocks
+        (bytes / LOAD_BYTES / producer_set).ceil() * producer_set / self.group.inbox_producers() as f64
+            * self.costs.load_clocks
     }
 
-    /// One product of one tick, by all warps of a block.
-    fn product_clocks(&self, Weights { packing, held, .. }: Weights) -> f64 {
+    /// One matmul of one iteration, by all warps of a block.
+    fn matmul_clocks(&self, Weights { packing, held, .. }: Weights) -> f64 {
         let &Self { costs, group, .. } = self;
-        let (own, held) = ((packing.fragments() / group.shares) as f64, held as f64);
+        let (own, held) = ((packing.fragments() / group.k_slices) as f64, held as f64);
         if group.engine == Engine::Warpgroup {
             let each = held * instruction_clocks(group.rows, true)
                 + (own - held) * instruction_clocks(group.rows, false);
@@ -221,7 +225,7 @@ impl Stage<'_> {
             _ => costs.plain_fragment_clocks,
         };
         let (row_groups, uses) = (group.rows.div_ceil(8) as f64, if packing.is_folded { 2.0 } else { 1.0 });
-        let loads = (packing.steps() / group.shares) as f64 * row_groups + own - held;
+        let loads = (packing.steps() / group.k_slices) as f64 * row_groups + own - held;
         let factor = costs.warp_matmul_factor + costs.warp_matmul_factor_per_rival * self.rivals();
         factor * own * uses * row_groups * fragment
             + (costs.fragment_load_clocks + costs.fragment_load_clocks_per_warp * group.warps() as f64)

@@ -1,4 +1,4 @@
-//! The prelude's objects for a cell's exchanges, and the couriers that forward them when they are copied.
+//! The prelude's objects for a cell's exchanges, and the all-gather warps that forward them when they are copied.
 
 use wavefold_ir::Op;
 
@@ -13,7 +13,7 @@ pub(super) fn open(code: &mut KernelBuilder, frame: &Frame, cell: usize) -> Vec<
     let (nest, placement) =
         (&code.context.schedule.nests.nests[resident.chain.cells[cell].nest], &frame.layout.placements[cell]);
     let exchanges =
-        resident.ticks[cell].exchanges.iter().zip(&placement.exchanges).map(|(exchange, region)| {
+        resident.iterations[cell].exchanges.iter().zip(&placement.exchanges).map(|(exchange, region)| {
             let node = &nest.cell[exchange.node];
             let (kind, form) = match node.op() {
                 Some(&Op::Reduce(how)) if exchange.is_reduction => {
@@ -37,21 +37,23 @@ pub(super) fn open(code: &mut KernelBuilder, frame: &Frame, cell: usize) -> Vec<
     exchanges.collect()
 }
 
-pub(super) fn write_couriers(code: &mut KernelBuilder, frame: &Frame, cell: usize) {
-    let (tick, group, block) = (&frame.resident.ticks[cell], frame.group(), &frame.block);
-    code.comment("Couriers: tell the other blocks of what this one has sent, and fetch what they have.");
+pub(super) fn write_all_gather_warps(code: &mut KernelBuilder, frame: &Frame, cell: usize) {
+    let (iteration, group, block) = (&frame.resident.iterations[cell], frame.group(), &frame.block);
+    code.comment(
+        "All-gather warps: tell the other blocks of what this one has sent, and fetch what they have.",
+    );
     frame.locate(code, cell);
-    let (names, courier) = (open(code, frame, cell), block.dot("courier").call(Vec::new()));
-    code.when(courier.less(group.couriers()), |code| {
+    let (names, all_gather_warp) = (open(code, frame, cell), block.dot("all_gather_warp").call(Vec::new()));
+    code.when(all_gather_warp.less(group.all_gather_warps()), |code| {
         code.repeat(
             wf("u32"),
-            "tick",
-            [courier.clone(), block.dot("ticks"), group.couriers().into()],
+            "iteration",
+            [all_gather_warp.clone(), block.dot("iterations"), group.all_gather_warps().into()],
             |code, now| {
-                for index in tick.sent(group) {
+                for index in iteration.sent(group) {
                     // No step follows the last.
-                    let is_needed = if tick.exchanges[index].phase == 0 {
-                        (&now + group.subtiles).less(block.dot("ticks"))
+                    let is_needed = if iteration.exchanges[index].phase == 0 {
+                        (&now + group.subtiles).less(block.dot("iterations"))
                     } else {
                         true.into()
                     };

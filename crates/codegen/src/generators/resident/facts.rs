@@ -8,11 +8,11 @@ use super::recurrence::Recurrence;
 use crate::cell::lanes;
 use crate::cuda::KernelId;
 use crate::emit::PlanBuilder;
-use crate::plan::protocol::{LoaderAction, Protocol, Stage};
-use crate::plan::{CellLayout, Exchanged, Matmul};
+use crate::plan::protocol::{Layer, ProducerAction, Protocol};
+use crate::plan::{CellLayout, Exchanged, MatmulLayout};
 
 pub(super) fn record(plan: &mut PlanBuilder, recurrence: &Recurrence, layout: &Layout, kernel: KernelId) {
-    let (layers, us) = (recurrence.chain.stages(), recurrence.estimate_us(plan.context, layout));
+    let (layers, us) = (recurrence.chain.layers(), recurrence.estimate_us(plan.context, layout));
     plan.note("resident:");
     let shape = layout.to_string();
     let mut lines = shape.lines();
@@ -22,21 +22,21 @@ pub(super) fn record(plan: &mut PlanBuilder, recurrence: &Recurrence, layout: &L
     plan.note_kernel(kernel, |kernel| {
         format!("  {} bytes of shared memory; estimated {us:.0} µs", kernel.blocks.shared_bytes)
     });
-    (0..recurrence.ticks.len()).for_each(|cell| record_cell(plan, recurrence, layout, cell));
+    (0..recurrence.iterations.len()).for_each(|cell| record_cell(plan, recurrence, layout, cell));
     plan.record_protocol(protocol(recurrence, layout));
 }
 
 fn record_cell(plan: &mut PlanBuilder, recurrence: &Recurrence, layout: &Layout, index: usize) {
-    let (cell, tick, placement) =
-        (&recurrence.chain.cells[index], &recurrence.ticks[index], &layout.placements[index]);
+    let (cell, iteration, placement) =
+        (&recurrence.chain.cells[index], &recurrence.iterations[index], &layout.placements[index]);
     let context = plan.context;
     let name = |node| lanes::name(context, &context.schedule.nests.nests[cell.nest], node);
-    plan.note(format!("  layers {} to {}:", cell.stages.start, cell.stages.end - 1));
+    plan.note(format!("  layers {} to {}:", cell.layers.start, cell.layers.end - 1));
     let mut matmuls = Vec::new();
-    for (product, weights) in tick.products.iter().zip(&placement.weights) {
-        let (operand, format, gates) = (name(product.operand), weights.packing.format, product.gates.len());
-        let percent = 100 * weights.held * layout.group.shares / weights.packing.fragments();
-        let role = match cell.reads.get(&product.operand) {
+    for (matmul, weights) in iteration.matmuls.iter().zip(&placement.weights) {
+        let (operand, format, gates) = (name(matmul.operand), weights.packing.format, matmul.gates.len());
+        let percent = 100 * weights.held * layout.group.k_slices / weights.packing.fragments();
+        let role = match cell.reads.get(&matmul.operand) {
             Some(Read::Stream(_)) => "input",
             Some(_) => "state",
             None => "value",
@@ -44,9 +44,9 @@ fn record_cell(plan: &mut PlanBuilder, recurrence: &Recurrence, layout: &Layout,
         plan.note(format!(
             "    the {role} `{operand}` times {gates} gates as {format:?}, {percent}% of the weights in registers"
         ));
-        matmuls.push(Matmul { operand, is_input: tick.is_of_input(product), gates, format });
+        matmuls.push(MatmulLayout { operand, is_input: iteration.is_of_input(matmul), gates, format });
     }
-    let exchanged = tick.exchanges.iter().map(|exchange| Exchanged {
+    let exchanged = iteration.exchanges.iter().map(|exchange| Exchanged {
         name: name(exchange.node),
         is_marked: placement.marked.contains(&exchange.node),
     });
@@ -57,37 +57,37 @@ fn record_cell(plan: &mut PlanBuilder, recurrence: &Recurrence, layout: &Layout,
     if recurrence.ends.is_some() {
         plan.note("    skips the steps beyond a tile's longest row");
     }
-    plan.record_cell(CellLayout { layers: cell.stages.clone(), matmuls, exchanged });
+    plan.record_cell(CellLayout { layers: cell.layers.clone(), matmuls, exchanged });
 }
 
 fn protocol(recurrence: &Recurrence, layout: &Layout) -> Protocol {
     let group = layout.group;
-    let runs = recurrence.chain.runs.iter().flat_map(|run| run.stages.clone().map(move |_| run));
-    let stages = runs.map(|run| {
-        let tick = &recurrence.ticks[run.cell];
-        let carried = tick.exchanges.iter().map(|exchange| exchange.phase == 0);
-        Stage {
-            loader: LoaderAction::ALL.into(),
-            compute: tick.actions(group),
+    let runs = recurrence.chain.runs.iter().flat_map(|run| run.layers.clone().map(move |_| run));
+    let layers = runs.map(|run| {
+        let iteration = &recurrence.iterations[run.cell];
+        let carried = iteration.exchanges.iter().map(|exchange| exchange.phase == 0);
+        Layer {
+            producer: ProducerAction::ALL.into(),
+            compute: iteration.actions(group),
             exchanges: carried.map(|is| (group.slots(is), if is { group.subtiles } else { 0 })).collect(),
             is_fed: !run.feeds.is_empty(),
-            copies_inputs: layout.placements[run.cell].loaded_bytes(tick, run, group)
+            copies_inputs: layout.placements[run.cell].loaded_bytes(iteration, run, group)
                 < layout.placements[run.cell].inbox.bytes,
         }
     });
     Protocol {
         blocks: group.blocks,
-        chunks: group.chunks,
-        shares: group.shares,
+        octets: group.octets,
+        k_slices: group.k_slices,
         owners: group.owners(),
-        loaders: group.fillers(),
-        couriers: group.couriers(),
-        team: layout.team,
+        producers: group.inbox_producers(),
+        all_gather_warps: group.all_gather_warps(),
+        producer_set: layout.producer_set,
         subtiles: group.subtiles,
         inbox: group.inbox,
         ring: RING,
         span: group.span,
-        groups: layout.stages,
-        stages: stages.collect(),
+        groups: layout.layers,
+        layers: layers.collect(),
     }
 }

@@ -1,4 +1,4 @@
-//! What all warps of a resident kernel know: their block's stage and tile, and the memory that blocks share.
+//! What all warps of a resident kernel know: their block's layer and tile, and the memory that blocks share.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -9,7 +9,7 @@ use super::chain::Cell;
 use super::group::Group;
 use super::layout::{Layout, RING};
 use super::recurrence::Recurrence;
-use crate::cell::images::Conversion;
+use crate::cell::pre_tiled::Conversion;
 use crate::cuda::{Expr, exprs, wf};
 use crate::emit::{KernelBuilder, PlanBuilder, split_index};
 use crate::plan::{Scratch, Span};
@@ -26,7 +26,7 @@ pub(super) struct Frame<'c> {
     /// By cell and stream.
     pub conversions: &'c BTreeMap<(usize, NodeId), Conversion>,
     pub block: Expr,
-    pub stage: Expr,
+    pub layer: Expr,
     pub first_step: Expr,
     pub steps: Expr,
     /// The rows of the whole batch.
@@ -43,7 +43,7 @@ pub(super) struct Memory {
     pub gave_up: ScratchId,
     rings: ScratchId,
     between_passes: ScratchId,
-    /// The slot of one tick in a link.
+    /// The slot of one iteration in a link.
     pub link_bytes: usize,
     /// If exchanges go through L2: their memory, and each group's bytes of flags and in all.
     pub exchanged: Option<(ScratchId, usize, usize)>,
@@ -54,14 +54,14 @@ impl Memory {
         let (group, fed) = (layout.group, resident.chain.runs.iter().filter(|run| !run.feeds.is_empty()));
         let link_bytes = 2 * fed.map(|run| layout.placements[run.cell].link_bytes).max().unwrap_or(0);
         let buffers = if resident.passes(layout) > 1 { 2 * layout.tiles } else { 0 };
-        let flag_bytes = group.all_slots(&resident.ticks) * group.blocks * COUNTER_BYTES;
+        let flag_bytes = group.all_slots(&resident.iterations) * group.blocks * COUNTER_BYTES;
         let group_bytes = flag_bytes + 2 * layout.tiles_end();
         let mut workspace =
             |name: &str, pointer, bytes: usize| plan.scratch(Scratch::workspace(name, pointer, bytes));
         Self {
             counters: workspace("counters", "wf::u32*", layout.blocks() * COUNTER_BYTES),
             gave_up: workspace("gave up", "wf::u32*", size_of::<u32>()),
-            rings: workspace("rings", "char*", (layout.stages - 1) * layout.tiles * RING * link_bytes),
+            rings: workspace("rings", "char*", (layout.layers - 1) * layout.tiles * RING * link_bytes),
             between_passes: workspace(
                 "between passes",
                 "char*",
@@ -69,7 +69,7 @@ impl Memory {
             ),
             link_bytes,
             exchanged: matches!(group.span, Span::ThroughL2 | Span::Copied).then(|| {
-                let bytes = resident.chain.stages() * layout.tiles * group_bytes;
+                let bytes = resident.chain.layers() * layout.tiles * group_bytes;
                 (workspace("exchanged", "char*", bytes), flag_bytes, group_bytes)
             }),
         }
@@ -89,21 +89,21 @@ impl Frame<'_> {
     /// The group's slots in L2.
     pub fn exchanged(&self, code: &mut KernelBuilder) -> Expr {
         let Some((all, flag_bytes, group_bytes)) = self.memory.exchanged else { return "nullptr".into() };
-        let group = wf("Index").call(exprs![&self.stage * self.layout.tiles + self.block.dot("tile")]);
+        let group = wf("Index").call(exprs![&self.layer * self.layout.tiles + self.block.dot("tile")]);
         code.storage(all) + group * group_bytes + flag_bytes
     }
 
     /// A cell's point at step 0, with its row axes in terms of [`Expr::row`], and its layer.
-    /// The block's ticks are then those that have work.
+    /// The block's iterations are then those that have work.
     pub fn locate(&self, code: &mut KernelBuilder, index: usize) -> (Vec<Expr>, Expr) {
         let cell = &self.resident.chain.cells[index];
         let nest = &code.context.schedule.nests.nests[cell.nest];
-        let layer = if cell.layer.is_some() {
-            code.index("layer", &self.stage - cell.stages.start)
+        let own_layer = if cell.layer_axis.is_some() {
+            code.index("own layer", &self.layer - cell.layers.start)
         } else {
             Expr::Int(0)
         };
-        let mut point = vec![layer.clone(); nest.axes.len()];
+        let mut point = vec![own_layer.clone(); nest.axes.len()];
         point[cell.time] = Expr::Int(0);
         cell.member.bound.iter().zip(&self.loops).for_each(|(&axis, index)| point[axis] = index.clone());
         split_index(code, nest, &cell.rows, Expr::row(), &mut point);
@@ -112,11 +112,12 @@ impl Frame<'_> {
             first[cell.time] = self.first_step.clone();
             ends[index].skip(code, cell, &self.block, &first);
         }
-        (point, layer)
+        (point, own_layer)
     }
 
-    /// Writes a loop over every `stride`th tick with work, from `first` on. The body gets the tick and the point.
-    pub fn each_tick(
+    /// Writes a loop over every `stride`th iteration with work, from `first` on. The body gets the iteration and the
+    /// point.
+    pub fn each_iteration(
         &self,
         code: &mut KernelBuilder,
         cell: &Cell,
@@ -124,17 +125,29 @@ impl Frame<'_> {
         (first, stride): (Expr, usize),
         body: impl FnOnce(&mut KernelBuilder, &Expr, &[Expr]),
     ) {
-        let idle = if self.resident.ends.is_some() { self.block.dot("idle_ticks") } else { Expr::Int(0) };
-        code.repeat(wf("u32"), "tick", [first, self.block.dot("ticks"), stride.into()], |code, tick| {
-            let point = self.point_at(code, cell, point, idle + &tick);
-            body(code, &tick, &point);
-        });
+        let idle =
+            if self.resident.ends.is_some() { self.block.dot("idle_iterations") } else { Expr::Int(0) };
+        code.repeat(
+            wf("u32"),
+            "iteration",
+            [first, self.block.dot("iterations"), stride.into()],
+            |code, iteration| {
+                let point = self.point_at(code, cell, point, idle + &iteration);
+                body(code, &iteration, &point);
+            },
+        );
     }
 
-    /// A cell's point at one of all the ticks of a pass.
-    pub fn point_at(&self, code: &mut KernelBuilder, cell: &Cell, point: &[Expr], tick: Expr) -> Vec<Expr> {
+    /// A cell's point at one of all the iterations of a pass.
+    pub fn point_at(
+        &self,
+        code: &mut KernelBuilder,
+        cell: &Cell,
+        point: &[Expr],
+        iteration: Expr,
+    ) -> Vec<Expr> {
         let (mut point, first) = (point.to_vec(), wf("u32").call(exprs![&self.first_step]));
-        point[cell.time] = code.index("t", first + tick / self.group().subtiles);
+        point[cell.time] = code.index("t", first + iteration / self.group().subtiles);
         point
     }
 
@@ -146,28 +159,28 @@ impl Frame<'_> {
         )
     }
 
-    /// The link into this stage, or into the one above.
+    /// The link into this layer, or into the one above.
     pub fn link(&self, code: &mut KernelBuilder, is_above: bool) -> Expr {
         let (rings, between) = (code.storage(self.memory.rings), code.storage(self.memory.between_passes));
         let layout = self.layout;
-        let ticks = if self.is_chunked() { layout.chunk * layout.group.subtiles } else { 0 };
+        let iterations = if self.is_chunked() { layout.chunk * layout.group.subtiles } else { 0 };
         Expr::from("Link").call(exprs![
             &self.block,
-            &self.stage,
+            &self.layer,
             usize::from(is_above),
             rings,
             between,
-            ticks
+            iterations
         ])
     }
 
-    /// Whether `stage + shift`, with the stage known to lie `among` some, is one of `wanted`.
+    /// Whether `layer + shift`, with the layer known to lie `among` some, is one of `wanted`.
     pub fn is_in(&self, among: &Range<usize>, shift: usize, wanted: &Range<usize>) -> Expr {
         let (first, end) = (wanted.start.saturating_sub(shift), wanted.end - shift);
         if first >= among.end || end <= among.start {
             return false.into();
         }
-        let from = (first > among.start).then(|| self.stage.at_least(first));
-        Expr::all(from.into_iter().chain((end < among.end).then(|| self.stage.less(end))))
+        let from = (first > among.start).then(|| self.layer.at_least(first));
+        Expr::all(from.into_iter().chain((end < among.end).then(|| self.layer.less(end))))
     }
 }

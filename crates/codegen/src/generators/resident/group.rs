@@ -2,67 +2,68 @@
 
 use std::fmt;
 
-use crate::cell::images::Form;
+use crate::cell::pre_tiled::Form;
 use crate::cuda::{Engine, Format};
 use crate::hardware::Target;
 use crate::plan::Span;
 
-pub(super) const LOADERS: usize = 4;
+pub(super) const PRODUCERS: usize = 4;
 pub(super) const MOST_WARPS: usize = 8;
-/// The registers per thread that loaders keep, and that compute warps then get, where they can be moved.
+/// The registers per thread that producers keep, and that compute warps then get, where they can be moved.
 pub(super) const MOVED_REGISTERS: [usize; 2] = [40, 232];
-/// Up to here a step is all latency, which shares, warpgroups and bulk copies only add to.
+/// Up to here a step is all latency, which split-K, warpgroups and bulk copies only add to.
 const MOST_NARROW_UNITS: usize = 96;
 
-/// The shape of a group, which owns one stage and `rows * subtiles` rows of the batch.
+/// The shape of a group, which owns one layer and `rows * subtiles` rows of the batch.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Group {
     pub blocks: usize,
-    /// Of 8 units, in each block.
-    pub chunks: usize,
-    /// The warps of each chunk, which divide the length of every sum.
-    pub shares: usize,
+    /// The runs of 8 units in each block.
+    pub octets: usize,
+    /// The warps of each octet, which divide the length of every sum.
+    pub k_slices: usize,
     pub span: Span,
     pub engine: Engine,
-    /// The rows of one tick: 1 or a multiple of 8.
+    /// The rows of one iteration: 1 or a multiple of 8.
     pub rows: usize,
     pub subtiles: usize,
-    /// The ticks that the inbox holds.
+    /// The iterations that the inbox holds.
     pub inbox: usize,
     /// Whether operands from memory are converted ahead, once for all blocks, and arrive by bulk copies.
     pub copies_inputs: bool,
 }
 
 impl Group {
-    /// Every group for this many units and rows, with the deepest inbox. `head` is the units of a head, if heads need nothing of each other.
+    /// Every group for this many units and rows, with the deepest inbox. `head` is the units of a head, if heads need
+    /// nothing of each other.
     pub fn all(target: &Target, units: usize, head: Option<usize>, batch: usize) -> Vec<Self> {
-        let (is_wide, all_chunks, mut groups) = (units > MOST_NARROW_UNITS, units.div_ceil(8), Vec::new());
+        let (is_wide, all_octets, mut groups) = (units > MOST_NARROW_UNITS, units.div_ceil(8), Vec::new());
         let is_hopper = is_wide && target.has_warpgroups();
-        for chunks in (1..=MOST_WARPS).rev() {
-            let blocks = all_chunks.div_ceil(chunks);
+        for octets in (1..=MOST_WARPS).rev() {
+            let blocks = all_octets.div_ceil(octets);
             let is_cluster = blocks > 1 && matches!(target.resident_clusters.get(blocks), Some(1..));
             let is_apart = head
-                .is_some_and(|head| (chunks * 8).is_multiple_of(head) && units.is_multiple_of(chunks * 8));
+                .is_some_and(|head| (octets * 8).is_multiple_of(head) && units.is_multiple_of(octets * 8));
             let spans = [
                 (Span::OneBlock, blocks == 1 || is_apart),
                 (Span::Cluster, is_cluster),
                 (Span::ThroughL2, blocks > 1 && (is_wide || !is_cluster)),
                 (Span::Copied, blocks > 1 && is_hopper),
             ];
-            let is_even = all_chunks.div_ceil(blocks) == chunks;
+            let is_even = all_octets.div_ceil(blocks) == octets;
             let tiles = [
                 (Engine::Fma, &[1][..], is_even),
                 (Engine::Warp, &[1], is_even && is_wide),
                 (Engine::Warp, &[8, 16, 24, 32], is_even),
-                (Engine::Warpgroup, &[16, 24, 32, 40, 48, 64], is_hopper && chunks % 4 == 0),
+                (Engine::Warpgroup, &[16, 24, 32, 40, 48, 64], is_hopper && octets % 4 == 0),
             ];
             let tiles =
                 tiles.into_iter().filter(|it| it.2).flat_map(|it| it.1.iter().map(move |&rows| (it.0, rows)));
             for (engine, rows) in tiles.filter(|&(_, rows)| rows < batch + 8) {
                 let plain = Self {
                     blocks,
-                    chunks,
-                    shares: 1,
+                    octets,
+                    k_slices: 1,
                     span: Span::OneBlock,
                     engine,
                     rows,
@@ -70,18 +71,18 @@ impl Group {
                     inbox: 4,
                     copies_inputs: false,
                 };
-                let mut kin: Vec<_> =
+                let mut variants: Vec<_> =
                     spans.iter().filter(|it| it.1).map(|&(span, _)| Self { span, ..plain }).collect();
-                vary(&mut kin, &[2, 3, 4, 6, 8], |group, subtiles| Self { subtiles, ..group });
-                vary(&mut kin, if is_wide { &[2, 4, 8] } else { &[] }, |group, shares| Self {
-                    shares,
+                vary(&mut variants, &[2, 3, 4, 6, 8], |group, subtiles| Self { subtiles, ..group });
+                vary(&mut variants, if is_wide { &[2, 4, 8] } else { &[] }, |group, k_slices| Self {
+                    k_slices,
                     ..group
                 });
-                vary(&mut kin, if is_hopper { &[true] } else { &[] }, |group, copies_inputs| Self {
+                vary(&mut variants, if is_hopper { &[true] } else { &[] }, |group, copies_inputs| Self {
                     copies_inputs,
                     ..group
                 });
-                groups.extend(kin.into_iter().filter(|group| group.is_possible(target, batch)));
+                groups.extend(variants.into_iter().filter(|group| group.is_possible(target, batch)));
             }
         }
         groups
@@ -92,70 +93,73 @@ impl Group {
             && self.warps() <= MOST_WARPS
             && self.rows * (self.subtiles - 1) < batch
             && self.rows.div_ceil(8).is_multiple_of(self.owners())
-            && (self.shares == 1 || self.engine != Engine::Fma)
-            // Each barrier must always be watched by the same courier.
-            && (self.span != Span::Copied || self.subtiles.is_multiple_of(self.couriers()))
+            && (self.k_slices == 1 || self.engine != Engine::Fma)
+            // Each barrier must always be watched by the same all-gather warp.
+            && (self.span != Span::Copied || self.subtiles.is_multiple_of(self.all_gather_warps()))
     }
 
     pub fn warps(self) -> usize {
-        self.chunks * self.shares
+        self.octets * self.k_slices
     }
 
     /// The units of all blocks, padding included.
     pub fn units(self) -> usize {
-        self.blocks * self.chunks * 8
+        self.blocks * self.octets * 8
     }
 
     /// The units of one block, if it needs no others to multiply.
     pub fn window(self) -> Option<usize> {
-        (self.span == Span::OneBlock && self.blocks > 1).then_some(self.chunks * 8)
+        (self.span == Span::OneBlock && self.blocks > 1).then_some(self.octets * 8)
     }
 
-    /// The tiles of an operand, padded so that each share has as many steps.
+    /// The tiles of an operand, padded so that each K slice has as many steps.
     pub fn form(self, format: Format, width: usize) -> Form {
-        Form { format, rows: self.rows, width, padded: format.padded(width, self.shares) }
+        Form { format, rows: self.rows, width, padded: format.padded(width, self.k_slices) }
     }
 
-    /// The shares that go on with the totals, each for some of the rows.
+    /// The K slices that go on with the totals, each for some of the rows.
     pub fn owners(self) -> usize {
-        self.shares.min(self.rows.div_ceil(8))
+        self.k_slices.min(self.rows.div_ceil(8))
     }
 
-    /// The rows of a tick that one thread owns.
+    /// The rows of an iteration that one thread owns.
     pub fn lanes(self) -> usize {
         (self.rows / self.owners()).div_ceil(4)
     }
 
-    /// The loaders that fill the inbox. The others can be couriers.
-    pub fn fillers(self) -> usize {
-        if self.span == Span::Copied { LOADERS / 2 } else { LOADERS }
+    /// The producers that fill the inbox. The others can be all-gather warps.
+    pub fn inbox_producers(self) -> usize {
+        if self.span == Span::Copied { PRODUCERS / 2 } else { PRODUCERS }
     }
 
-    /// The loaders that take turns to forward exchanges.
-    pub fn couriers(self) -> usize {
-        (LOADERS - self.fillers()).min(self.subtiles)
+    /// The producers that take turns to forward exchanges.
+    pub fn all_gather_warps(self) -> usize {
+        (PRODUCERS - self.inbox_producers()).min(self.subtiles)
     }
 
-    /// How many loaders share a tick. The smaller the ticks, the sooner they pass and the more must be under way.
-    /// Each team keeps to its own slots of the inbox.
-    pub fn team(self, tick_bytes: usize) -> usize {
-        let suits =
-            |&team: &usize| tick_bytes < 1536 * team && self.inbox.is_multiple_of(self.fillers() / team);
-        [1, 2].into_iter().find(suits).unwrap_or(self.fillers())
+    /// How many producers share an iteration. The smaller the iterations, the sooner they pass and the more must be
+    /// under way.
+    /// Each producer set keeps to its own slots of the inbox.
+    pub fn producer_set(self, iteration_bytes: usize) -> usize {
+        let suits = |&producer_set: &usize| {
+            iteration_bytes < 1536 * producer_set
+                && self.inbox.is_multiple_of(self.inbox_producers() / producer_set)
+        };
+        [1, 2].into_iter().find(suits).unwrap_or(self.inbox_producers())
     }
 
     pub fn moves_registers(self, target: &Target) -> bool {
-        self.warps() > LOADERS && target.moves_registers()
+        self.warps() > PRODUCERS && target.moves_registers()
     }
 
     /// Registers move between sets of four warps, so those are then completed with idle ones.
     pub fn threads(self, target: &Target) -> usize {
-        32 * (LOADERS + if self.moves_registers(target) { MOST_WARPS } else { self.warps() })
+        32 * (PRODUCERS + if self.moves_registers(target) { MOST_WARPS } else { self.warps() })
     }
 
     pub fn registers(self, target: &Target) -> usize {
         match self.warps() {
-            ..=LOADERS => 255,
+            ..=PRODUCERS => 255,
             _ if target.moves_registers() => MOVED_REGISTERS[1],
             _ => 168,
         }
@@ -196,7 +200,7 @@ fn vary<T: Copy>(groups: &mut Vec<Group>, settings: &[T], set: impl Fn(Group, T)
 
 impl fmt::Display for Group {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { blocks, chunks, shares, subtiles, rows, inbox, .. } = self;
+        let Self { blocks, octets, k_slices, subtiles, rows, inbox, .. } = self;
         let means = match self.span {
             Span::OneBlock => "shared memory",
             Span::Cluster => "a cluster",
@@ -208,13 +212,13 @@ impl fmt::Display for Group {
             Engine::Warp => "single warps",
             Engine::Warpgroup => "warpgroups",
         };
-        let inputs = if self.copies_inputs { ", copied from images" } else { "" };
+        let inputs = if self.copies_inputs { ", copied from pre-tiled inputs" } else { "" };
         writeln!(
             f,
             "a group is {blocks} blocks of {} compute warps, exchanging through {means}",
             self.warps()
         )?;
-        writeln!(f, "a block has {} units, multiplied by {engine} in {shares} shares", 8 * chunks)?;
+        writeln!(f, "a block has {} units, multiplied by {engine} with a split-K of {k_slices}", 8 * octets)?;
         write!(f, "a batch tile is {subtiles} sub-tiles of {rows} rows, with an inbox of {inbox}{inputs}")
     }
 }

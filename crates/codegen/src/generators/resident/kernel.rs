@@ -1,4 +1,4 @@
-//! The outline of a resident kernel: finds the block's stage and tile, then splits its warps by role.
+//! The outline of a resident kernel: finds the block's layer and tile, then splits its warps by role.
 
 use std::collections::BTreeMap;
 
@@ -8,8 +8,8 @@ use super::frame::{Frame, Memory};
 use super::group::{Group, MOVED_REGISTERS};
 use super::layout::{Layout, RING};
 use super::recurrence::Recurrence;
-use super::{compute, exchanges, loader};
-use crate::cell::images::Conversion;
+use super::{compute, exchanges, producer};
+use crate::cell::pre_tiled::Conversion;
 use crate::cuda::{Blocks, Engine, Expr, KernelId, Role, exprs, wf};
 use crate::emit::{KernelBuilder, PlanBuilder};
 use crate::plan::Span;
@@ -27,31 +27,41 @@ pub(super) fn write(
     // The launches pass the integers in this order.
     let [tiles, first_tile, first_step, steps] =
         ["tiles", "first tile", "first step", "steps"].map(|hint| code.integer(hint));
-    let loops = resident.chain.cells[0].member.bound.iter().map(|_| code.integer("iteration")).collect();
+    let loops = resident.chain.cells[0].member.bound.iter().map(|_| code.integer("loop index")).collect();
     let span = wf(match group.span {
         Span::OneBlock => "ONE_BLOCK",
         Span::Cluster => "CLUSTER",
         Span::ThroughL2 => "THROUGH_L2",
         Span::Copied => "COPIED",
     });
-    let Group { blocks, chunks, shares, rows, subtiles, inbox, engine, .. } = group;
-    let shape =
-        exprs![blocks, chunks, shares, rows, subtiles, inbox, layout.team, span, engine != Engine::Fma];
+    let Group { blocks, octets, k_slices, rows, subtiles, inbox, engine, .. } = group;
+    let shape = exprs![
+        blocks,
+        octets,
+        k_slices,
+        rows,
+        subtiles,
+        inbox,
+        layout.producer_set,
+        span,
+        engine != Engine::Fma
+    ];
     let ty = code.alias("Block", wf("Block").of(shape));
     code.alias("Value", wf("Lanes").of(exprs![group.lanes()]));
-    code.alias("Link", wf("Link").of(exprs![&ty, layout.stages, RING, memory.link_bytes]));
+    code.alias("Link", wf("Link").of(exprs![&ty, layout.layers, RING, memory.link_bytes]));
     let rows = resident.chain.batch.iter().fold(Expr::Int(1), |rows, &extent| rows * code.extent(extent));
-    let (counters, patience) =
-        (code.storage(memory.counters), Expr::List(exprs![code.storage(memory.gave_up), code.alarm()]));
-    let block = code.variable("block", ty.call(exprs![tiles, first_tile, &rows, &steps, counters, patience]));
-    let stage = block.dot("position");
-    let frame = Frame { resident, layout, conversions, block, stage, first_step, steps, rows, loops, memory };
+    let (counters, spin_limit) =
+        (code.storage(memory.counters), Expr::List(exprs![code.storage(memory.gave_up), code.error_flag()]));
+    let block =
+        code.variable("block", ty.call(exprs![tiles, first_tile, &rows, &steps, counters, spin_limit]));
+    let layer = block.dot("position");
+    let frame = Frame { resident, layout, conversions, block, layer, first_step, steps, rows, loops, memory };
     code.cases(exprs![frame.block.dot("loads").call(Vec::new()), true], |code, role| {
         if group.moves_registers(target) {
             let function = wf(["give_registers", "take_registers"][role]);
             code.run(function.of(exprs![MOVED_REGISTERS[role]]).call(Vec::new()));
         }
-        if role == 0 { frame.write_loaders(code) } else { frame.write_compute_warps(code) }
+        if role == 0 { frame.write_producers(code) } else { frame.write_compute_warps(code) }
     });
     // Blocks that hold whole heads exchange nothing within a pass, but the next pass reads what all of them wrote.
     let heads_hand_over = frame.is_chunked() && group.blocks > 1 && group.span == Span::OneBlock;
@@ -60,7 +70,7 @@ pub(super) fn write(
         shared_bytes: layout.placements.iter().map(|placement| placement.end).max().unwrap_or(0),
         together: 1,
         cluster: if group.span == Span::Cluster { group.blocks } else { 1 },
-        cooperative: layout.stages > 1 || memory.exchanged.is_some() || heads_hand_over,
+        cooperative: layout.layers > 1 || memory.exchanged.is_some() || heads_hand_over,
         overlaps: false,
     };
     code.finish(
@@ -72,7 +82,7 @@ pub(super) fn write(
 }
 
 fn ownership(layout: &Layout) -> String {
-    let Group { blocks, chunks, shares, rows, subtiles, span, .. } = layout.group;
+    let Group { blocks, octets, k_slices, rows, subtiles, span, .. } = layout.group;
     let turns = if subtiles > 1 {
         format!(", of which it takes {rows} through a step in each iteration")
     } else {
@@ -90,36 +100,37 @@ fn ownership(layout: &Layout) -> String {
             "The blocks of a group exchange values through L2, from which all-gather warps copy them."
         }
     };
-    let warps = if shares == 1 {
+    let warps = if k_slices == 1 {
         "one compute warp".into()
     } else {
-        format!("{shares} compute warps, which split each sum,")
+        format!("{k_slices} compute warps, which split each sum,")
     };
     format!(
         "{owner} owns one layer and {all_rows} rows of the batch{turns}. \
          A block owns {} units, with {warps} for every 8. A thread holds all the gates of one unit, in {} rows. \
          Producer warps bring each iteration's input into the block's inbox. {exchange}",
-        8 * chunks,
+        8 * octets,
         layout.group.lanes()
     )
 }
 
 /// The roles.
 impl Frame<'_> {
-    fn write_loaders(&self, code: &mut KernelBuilder) {
+    fn write_producers(&self, code: &mut KernelBuilder) {
         let (chain, block) = (&self.resident.chain, &self.block);
         self.each_pass(code, |code, frame| {
-            let is_courier = block.dot("courier").call(Vec::new()).at_least(0);
-            let roles =
-                [true.into()].into_iter().chain((self.group().span == Span::Copied).then_some(is_courier));
+            let is_all_gather_warp = block.dot("all_gather_warp").call(Vec::new()).at_least(0);
+            let roles = [true.into()]
+                .into_iter()
+                .chain((self.group().span == Span::Copied).then_some(is_all_gather_warp));
             let roles: Vec<_> = roles.rev().collect();
-            let filler = roles.len() - 1;
+            let inbox_producer = roles.len() - 1;
             code.cases(roles, |code, role| {
-                if role == filler {
-                    let runs = chain.runs.iter().map(|run| frame.stage.less(run.stages.end));
-                    code.cases(runs.collect(), |code, run| loader::write(code, frame, &chain.runs[run]));
+                if role == inbox_producer {
+                    let runs = chain.runs.iter().map(|run| frame.layer.less(run.layers.end));
+                    code.cases(runs.collect(), |code, run| producer::write(code, frame, &chain.runs[run]));
                 } else {
-                    frame.each_cell(code, exchanges::write_couriers);
+                    frame.each_cell(code, exchanges::write_all_gather_warps);
                 }
             });
         });
@@ -132,29 +143,29 @@ impl Frame<'_> {
     }
 
     fn each_cell(&self, code: &mut KernelBuilder, write: fn(&mut KernelBuilder, &Frame, usize)) {
-        let cells = self.resident.chain.cells.iter().map(|cell| self.stage.less(cell.stages.end));
+        let cells = self.resident.chain.cells.iter().map(|cell| self.layer.less(cell.layers.end));
         code.cases(cells.collect(), |code, cell| write(code, self, cell));
     }
 
     fn each_pass(&self, code: &mut KernelBuilder, body: impl Fn(&mut KernelBuilder, &Frame)) {
         let Self { resident, layout, block, .. } = self;
-        let pass = |code: &mut KernelBuilder, stage| {
+        let pass = |code: &mut KernelBuilder, layer| {
             let memory = exprs![
-                self.group().barriers(&resident.ticks),
+                self.group().barriers(&resident.iterations),
                 layout.placements[0].inbox.at,
                 layout.tiles_end()
             ];
             code.run(block.dot("begin_pass").of(memory).call(Vec::new()));
-            body(code, &Frame { stage, ..self.clone() });
+            body(code, &Frame { layer, ..self.clone() });
             code.run(block.dot("end_pass").call(Vec::new()));
         };
         code.when(block.dot("first_row").less(&self.rows), |code| {
             if self.is_chunked() {
-                let stages = [self.stage.clone(), resident.chain.stages().into(), layout.stages.into()];
-                code.repeat("int".into(), "stage", stages, pass);
+                let layers = [self.layer.clone(), resident.chain.layers().into(), layout.layers.into()];
+                code.repeat("int".into(), "layer", layers, pass);
             } else {
-                let stage = code.typed("int", "stage", self.stage.clone());
-                pass(code, stage);
+                let layer = code.typed("int", "layer", self.layer.clone());
+                pass(code, layer);
             }
         });
     }

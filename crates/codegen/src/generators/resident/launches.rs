@@ -8,13 +8,13 @@ use super::chain::Read;
 use super::layout::Layout;
 use super::recurrence::Recurrence;
 use super::{facts, kernel};
-use crate::cell::images::{self, Conversion};
+use crate::cell::pre_tiled::{self, Conversion};
 use crate::emit::PlanBuilder;
 use crate::plan::Formula;
 
 pub(super) fn emit(plan: &mut PlanBuilder, recurrence: &Recurrence, layout: &Layout) {
     let conversions = conversions(plan, recurrence, layout);
-    images::convert_ahead(plan, &Vec::from_iter(conversions.values().cloned()));
+    pre_tiled::convert_ahead(plan, &Vec::from_iter(conversions.values().cloned()));
     let kernel = kernel::write(plan, recurrence, layout, &conversions);
 
     let (rows, length) =
@@ -31,7 +31,7 @@ pub(super) fn emit(plan: &mut PlanBuilder, recurrence: &Recurrence, layout: &Lay
     facts::record(plan, recurrence, layout, kernel);
 }
 
-/// The images of each cell's operands that some layer reads from memory.
+/// The pre-tiled forms of each cell's operands that some layer reads from memory.
 fn conversions(
     plan: &mut PlanBuilder,
     recurrence: &Recurrence,
@@ -40,7 +40,9 @@ fn conversions(
     let mut conversions = BTreeMap::new();
     for run in recurrence.chain.runs.iter().filter(|_| layout.group.copies_inputs) {
         let (cell, placement) = (&recurrence.chain.cells[run.cell], &layout.placements[run.cell]);
-        for stream in recurrence.ticks[run.cell].operands().filter(|stream| !run.feeds.contains_key(stream)) {
+        for stream in
+            recurrence.iterations[run.cell].operands().filter(|stream| !run.feeds.contains_key(stream))
+        {
             let Read::Stream(Some(memory)) = &cell.reads[&stream] else { continue };
             let width = plan.context.schedule.nests.nests[cell.nest].cell[stream].shape.width();
             let form = layout.group.form(placement.format(stream), width);

@@ -1,6 +1,6 @@
 //! The resident generator: a whole wavefront in one launch, with the weights on chip throughout.
 //!
-//! Where layers are too large to share the chip, it also offers to run them one at a time, each after a product of
+//! Where layers are too large to share the chip, it also offers to run them one at a time, each after a matmul of
 //! its inputs for all steps.
 
 mod chain;
@@ -10,14 +10,14 @@ mod exchanges;
 mod facts;
 mod frame;
 mod group;
+mod iteration;
 mod kernel;
 mod launches;
 mod layout;
-mod loader;
 mod placement;
+mod producer;
 mod ragged;
 mod recurrence;
-mod tick;
 mod units;
 
 use std::fmt;
@@ -101,8 +101,8 @@ impl Candidate for Way {
             exchange: Some(group.span),
             tile_rows: Some(group.rows),
             subtiles: Some(group.subtiles),
-            block_units: Some(8 * group.chunks),
-            split_k: Some(group.shares),
+            block_units: Some(8 * group.octets),
+            split_k: Some(group.k_slices),
             has_pre_tiled_operands: group.copies_inputs,
             skips_idle_steps: self.recurrence.ends.is_some(),
             ..Layout::default()

@@ -6,10 +6,10 @@ use wavefold_ir::nests::NodeId;
 
 use super::chain::{Cell, Read, Run};
 use super::group::Group;
+use super::iteration::{Delivery, Exchange, Iteration, Part};
 use super::recurrence::{Recurrence, sent};
-use super::tick::{Delivery, Exchange, Part, Tick};
 use crate::cell::lanes::Lane;
-use crate::cell::products::Packing;
+use crate::cell::matmuls::Packing;
 use crate::context::Context;
 use crate::cuda::{Engine, Format};
 use crate::plan::Span;
@@ -25,15 +25,15 @@ pub(super) struct Placement {
     pub inbox: Region,
     /// Where each delivery starts within a slot of the inbox.
     pub deliveries: Vec<usize>,
-    /// The same within a slot of the link from the stage below, and the bytes of that slot, both without tags.
+    /// The same within a slot of the link from the layer below, and the bytes of that slot, both without tags.
     pub links: Vec<usize>,
     pub link_bytes: usize,
     pub exchanges: Vec<Region>,
     /// The operands that cross L2 with a mark in a spare bit, rather than beside a tag.
     pub marked: Vec<NodeId>,
     pub tiles_end: usize,
-    /// Where the shares of a sum meet lies between the tiles and the weights.
-    pub pool_bytes: usize,
+    /// Where the K slices of a sum meet lies between the tiles and the weights.
+    pub split_k_reduction_bytes: usize,
     pub weights: Vec<Weights>,
     pub end: usize,
 }
@@ -46,7 +46,7 @@ pub(super) struct Region {
     pub first_barrier: usize,
 }
 
-/// The weights of one product.
+/// The weights of one matmul.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Weights {
     pub packing: Packing,
@@ -58,8 +58,8 @@ pub(super) struct Weights {
 impl Placement {
     /// None if the cell does not fit.
     pub fn new(context: &Context, recurrence: &Recurrence, index: usize, group: Group) -> Option<Self> {
-        let (cell, tick, target) =
-            (&recurrence.chain.cells[index], &recurrence.ticks[index], &context.request.target);
+        let (cell, iteration, target) =
+            (&recurrence.chain.cells[index], &recurrence.iterations[index], &context.request.target);
         let width = |node: NodeId| context.schedule.nests.nests[cell.nest].cell[node].shape.width();
         let format = |fits: bool| {
             if group.engine == Engine::Fma {
@@ -73,13 +73,13 @@ impl Placement {
         (group.engine != Engine::Warpgroup || formats.values().all(|format| format.suits_warpgroups()))
             .then_some(())?;
 
-        let at = (8 * group.barriers(&recurrence.ticks)).next_multiple_of(128);
+        let at = (8 * group.barriers(&recurrence.iterations)).next_multiple_of(128);
         let (mut inbox, mut deliveries) = (Region { at, bytes: 0, first_barrier: 0 }, Vec::new());
         let (mut links, mut link_bytes) = (Vec::new(), 0);
-        for &Delivery { stream, part } in &tick.inbox {
+        for &Delivery { stream, part } in &iteration.inbox {
             let bytes = match part {
                 Part::Rows => Format::Whole.tile_bytes(group.rows, width(stream)),
-                Part::Own(_) => group.rows * (group.chunks * 8 * cell.element_bytes(context, stream) + 16),
+                Part::Own(_) => group.rows * (group.octets * 8 * cell.element_bytes(context, stream) + 16),
                 Part::Operand => group.form(formats[&stream], width(stream)).tile_bytes(),
             };
             deliveries.push(inbox.bytes);
@@ -95,7 +95,7 @@ impl Placement {
         }
         let (mut end, mut first_barrier, mut exchanges) =
             (inbox.at + group.inbox * inbox.bytes, 2 * group.inbox, Vec::new());
-        for exchange in &tick.exchanges {
+        for exchange in &iteration.exchanges {
             let bytes = if exchange.is_reduction {
                 (group.lanes() <= MOST_REDUCED_LANES).then_some(())?;
                 group.units() / 8 * group.owners() * group.lanes().next_power_of_two() * 16
@@ -113,24 +113,25 @@ impl Placement {
             matches!(formats[operand], Format::PlainF16 | Format::PlainBf16)
                 && context.ranges.is_within_one(cell.nest, sent(context, cell, *operand))
         };
-        let polled = tick.exchanges.iter().filter(|it| group.span == Span::ThroughL2 && !it.is_reduction);
+        let polled =
+            iteration.exchanges.iter().filter(|it| group.span == Span::ThroughL2 && !it.is_reduction);
         let marked = polled.map(|exchange| exchange.node).filter(has_spare_bit).collect();
 
-        let packings = tick.products.iter().map(|product| {
-            let packing = product.packing(formats[&product.operand], group.engine, group.shares);
+        let packings = iteration.matmuls.iter().map(|matmul| {
+            let packing = matmul.packing(formats[&matmul.operand], group.engine, group.k_slices);
             let is_plain = matches!(packing.format, Format::PlainF16 | Format::PlainBf16);
             let packing = Packing {
                 is_folded: is_plain && packing.gates == 1 && group.engine == Engine::Warp,
                 ..packing
             };
-            let exchange = tick.exchanges.iter().find(|it| it.node == product.operand && it.parts > 1);
+            let exchange = iteration.exchanges.iter().find(|it| it.node == matmul.operand && it.parts > 1);
             if let Some(&Exchange { parts, .. }) = exchange {
-                let depth = packing.format.padded(parts * group.units(), group.shares);
+                let depth = packing.format.padded(parts * group.units(), group.k_slices);
                 return Packing { depth, weave: Some([parts, recurrence.units]), ..packing };
             }
-            match group.window().filter(|_| !tick.is_of_input(product)) {
+            match group.window().filter(|_| !iteration.is_of_input(matmul)) {
                 Some(window) => Packing {
-                    depth: packing.format.padded(window, group.shares),
+                    depth: packing.format.padded(window, group.k_slices),
                     window: Some(window),
                     ..packing
                 },
@@ -138,19 +139,23 @@ impl Placement {
             }
         });
         let packings: Vec<_> = packings.collect();
-        let pooled = tick.products.iter().map(|product| tick.finished(product).count()).max().unwrap_or(0);
-        let pool_bytes =
-            (group.shares - 1) * group.chunks * group.owners() * (pooled * group.lanes()).div_ceil(4) * 512;
+        let reduce_k_slices =
+            iteration.matmuls.iter().map(|matmul| iteration.finished(matmul).count()).max().unwrap_or(0);
+        let split_k_reduction_bytes = (group.k_slices - 1)
+            * group.octets
+            * group.owners()
+            * (reduce_k_slices * group.lanes()).div_ceil(4)
+            * 512;
         let tiles_end = end.next_multiple_of(128);
-        end = tiles_end + pool_bytes;
+        end = tiles_end + split_k_reduction_bytes;
 
         let mut spare =
-            group.registers(target).checked_sub(working_registers(cell, tick, &packings, group))? / 4;
-        // Products share the registers evenly, so that none is held up by shared memory alone.
-        let mut waiting = packings.iter().map(|packing| packing.fragments() / group.shares).sum::<usize>();
+            group.registers(target).checked_sub(working_registers(cell, iteration, &packings, group))? / 4;
+        // Matmuls share the registers evenly, so that none is held up by shared memory alone.
+        let mut waiting = packings.iter().map(|packing| packing.fragments() / group.k_slices).sum::<usize>();
         let mut weights = Vec::new();
         for packing in packings {
-            let fragments = packing.fragments() / group.shares;
+            let fragments = packing.fragments() / group.k_slices;
             let held = fragments.min(spare * fragments / waiting);
             weights.push(Weights { packing, held, at: end });
             (spare, waiting) = (spare - held, waiting - fragments);
@@ -165,7 +170,7 @@ impl Placement {
             exchanges,
             marked,
             tiles_end,
-            pool_bytes,
+            split_k_reduction_bytes,
             weights,
             end,
         })
@@ -180,10 +185,10 @@ impl Placement {
         if delivery.part == Part::Operand { self.format(delivery.stream) } else { Format::Whole }
     }
 
-    /// The bytes of each tick that pass through the registers of a run's loaders.
-    pub fn loaded_bytes(&self, tick: &Tick, run: &Run, group: Group) -> usize {
+    /// The bytes of each iteration that pass through the registers of a run's producers.
+    pub fn loaded_bytes(&self, iteration: &Iteration, run: &Run, group: Group) -> usize {
         let ends = self.deliveries.iter().skip(1).chain([&self.inbox.bytes]);
-        let sized = tick.inbox.iter().zip(self.deliveries.iter().zip(ends));
+        let sized = iteration.inbox.iter().zip(self.deliveries.iter().zip(ends));
         let loaded = sized.filter(|(delivery, _)| match delivery.part {
             Part::Rows => true,
             Part::Own(_) => run.feeds.contains_key(&delivery.stream),
@@ -194,10 +199,10 @@ impl Placement {
 }
 
 /// An estimate of the registers that a thread needs beside its weights.
-fn working_registers(cell: &Cell, tick: &Tick, packings: &[Packing], group: Group) -> usize {
+fn working_registers(cell: &Cell, iteration: &Iteration, packings: &[Packing], group: Group) -> usize {
     const ADDRESSES_AND_COUNTERS: usize = 28;
     let (mut per_row, mut per_thread, mut in_flight) = (0, 0, 0);
-    for lane in &tick.lanes {
+    for lane in &iteration.lanes {
         match cell.reads.get(&lane.node) {
             Some(Read::Constant | Read::Position) => per_thread += 1,
             Some(Read::Carry { .. }) => per_row += group.subtiles,
@@ -205,14 +210,15 @@ fn working_registers(cell: &Cell, tick: &Tick, packings: &[Packing], group: Grou
             None => {}
         }
     }
-    // What is stored stays in registers to the end of the tick. The next carries, and one more, are allowed for anyway.
+    // What is stored stays in registers to the end of the iteration. The next carries, and one more, are allowed for
+    // anyway.
     let is_next =
         |value| cell.reads.values().any(|read| matches!(read, Read::Carry { next, .. } if *next == value));
     let is_stored =
         |lane: &&Lane| !is_next(lane.node) && cell.results.iter().any(|write| write.value == lane.node);
-    per_row += 2 * tick.lanes.iter().filter(is_stored).count().saturating_sub(1);
+    per_row += 2 * iteration.lanes.iter().filter(is_stored).count().saturating_sub(1);
     let summed_rows = group.rows.div_ceil(4);
-    for (product, packing) in tick.products.iter().zip(packings) {
+    for (matmul, packing) in iteration.matmuls.iter().zip(packings) {
         let (format, sums) = (packing.format, 2 * packing.pairs() * summed_rows);
         let is_short = sums < 16 && group.engine != Engine::Warpgroup;
         let second_sums = if format == Format::SplitF16 || is_short || packing.is_folded { sums } else { 0 };
@@ -223,14 +229,15 @@ fn working_registers(cell: &Cell, tick: &Tick, packings: &[Packing], group: Grou
                 Format::SplitF16 => 14,
                 _ => 8,
             };
-        // Sums that start from an earlier product's take its registers, unless they must be scaled first.
-        let is_reused = !format.is_scaled() && (group.shares > 1 || group.engine == Engine::Warpgroup);
-        let reused = product.gates.iter().filter(|gate| is_reused && tick.chained.contains_key(gate)).count();
+        // Sums that start from an earlier matmul's take its registers, unless they must be scaled first.
+        let is_reused = !format.is_scaled() && (group.k_slices > 1 || group.engine == Engine::Warpgroup);
+        let reused =
+            matmul.gates.iter().filter(|gate| is_reused && iteration.chained.contains_key(gate)).count();
         per_thread += sums - reused * summed_rows + if format.is_scaled() { packing.gates } else { 0 };
         in_flight = in_flight.max(second_sums + fragments);
     }
     // A warp polls for up to 2 KiB at once, and the tags double that.
-    let parts = tick.exchanges.iter().map(|exchange| exchange.parts).max().unwrap_or(1);
+    let parts = iteration.exchanges.iter().map(|exchange| exchange.parts).max().unwrap_or(1);
     let polled = (group.rows * parts * group.units() / group.warps() / 32).min(32);
     let polled = if group.span == Span::ThroughL2 { polled + polled / 2 } else { 0 };
     ADDRESSES_AND_COUNTERS + per_row * group.lanes() + per_thread + in_flight.max(polled)

@@ -1,4 +1,4 @@
-//! Finds the steps that every row of a tile has finished, or not yet begun. They need no products and no waits.
+//! Finds the steps that every row of a tile has finished, or not yet begun. They need no matmuls and no waits.
 
 use wavefold_ir::nests::{Nests, NodeId, RowLength, Source};
 use wavefold_ir::{Affine, Op, Var};
@@ -16,8 +16,8 @@ pub(super) struct Ends {
 }
 
 impl Ends {
-    /// Those of each cell, if stages that hand values to each other would skip the same steps.
-    /// Neither value then needs the loaders: a position follows from the step, and a length is carried unchanged.
+    /// Those of each cell, if layers that hand values to each other would skip the same steps.
+    /// Neither value then needs the producers: a position follows from the step, and a length is carried unchanged.
     pub fn take_from(nests: &Nests, chain: &mut Chain) -> Option<Vec<Self>> {
         let all: Vec<_> = chain.cells.iter().map(|cell| Self::new(nests, cell)).collect::<Option<_>>()?;
         let comparable = all.iter().zip(&chain.cells).map(|(ends, cell)| {
@@ -64,7 +64,7 @@ impl Ends {
         let counts_steps = ends.position.accesses().all(|access| slope(&access.index[0], cell).is_some());
         let is_ready = cell.reads.get(&row.length) == Some(&Read::Stream(Some(ends.length.clone())))
             && !ends.length.axes().contains(&cell.time);
-        let are_plain = nest.products().all(|(_, left, _)| left != row.position && left != row.length);
+        let are_plain = nest.matmuls().all(|(_, left, _)| left != row.position && left != row.length);
         (is_chosen_by_layer && counts_steps && is_ready && are_plain).then_some(ends)
     }
 
@@ -81,7 +81,7 @@ impl Ends {
         )
     }
 
-    /// Narrows the block's ticks to those in which one of its rows has work. `point` is at the launch's first step.
+    /// Narrows the block's iterations to those in which one of its rows has work. `point` is at the launch's first step.
     pub fn skip(&self, code: &mut KernelBuilder, cell: &Cell, block: &Expr, point: &[Expr]) {
         let (_, first) = self.position(code, point);
         let rises = code

@@ -7,20 +7,20 @@ use wavefold_ir::nests::{NodeId, Source};
 use wavefold_ir::schedule::Wavefront;
 
 use super::chain::{Cell, Chain, Read};
+use super::iteration::{Iteration, Part};
 use super::ragged::Ends;
-use super::tick::{Part, Tick};
 use super::units;
 use crate::cell::lanes;
 use crate::context::{Context, points};
 
-/// A loader warp holds a whole row of an operand in registers to find its scale.
+/// A producer warp holds a whole row of an operand in registers to find its scale.
 const WIDEST_STREAM: usize = 1024;
 
 /// A chain, with what its cells do whatever the layout.
 #[derive(Clone, Debug)]
 pub(super) struct Recurrence {
     pub chain: Chain,
-    pub ticks: Vec<Tick>,
+    pub iterations: Vec<Iteration>,
     /// For each cell, if idle steps can be skipped.
     pub ends: Option<Vec<Ends>>,
     /// For each cell, whether each operand may be held in f16 with a scale.
@@ -37,12 +37,16 @@ impl Recurrence {
         let (mut chain, nests) = (Chain::new(context, wavefront)?, &context.schedule.nests.nests);
         let ends = Ends::take_from(&context.schedule.nests, &mut chain);
         let (units, cells) = (units::count(context, &chain)?, 0..chain.cells.len());
-        let ticks: Vec<_> = cells.clone().map(|cell| Tick::new(context, &chain, cell, units)).collect();
-        for (nest, tick) in chain.cells.iter().map(|cell| &nests[cell.nest]).zip(&ticks) {
-            units::check_joins(context, nest, &tick.lanes, units)?;
-            let carried =
-                tick.exchanges.iter().filter(|exchange| exchange.phase == 0).map(|exchange| exchange.node);
-            for node in tick.operands().chain(carried) {
+        let iterations: Vec<_> =
+            cells.clone().map(|cell| Iteration::new(context, &chain, cell, units)).collect();
+        for (nest, iteration) in chain.cells.iter().map(|cell| &nests[cell.nest]).zip(&iterations) {
+            units::check_joins(context, nest, &iteration.lanes, units)?;
+            let carried = iteration
+                .exchanges
+                .iter()
+                .filter(|exchange| exchange.phase == 0)
+                .map(|exchange| exchange.node);
+            for node in iteration.operands().chain(carried) {
                 ensure!(
                     nest.cell[node].shape.width() <= WIDEST_STREAM,
                     "`{}` is wider than {WIDEST_STREAM}",
@@ -50,10 +54,10 @@ impl Recurrence {
                 );
             }
         }
-        let fit_f16 = cells.map(|cell| fit_f16(context, &chain, cell, &ticks[cell])).collect();
+        let fit_f16 = cells.map(|cell| fit_f16(context, &chain, cell, &iterations[cell])).collect();
         let (typical_rows, typical_steps) =
             (points(&chain.batch, &context.sizes), chain.length.get(&context.sizes));
-        Ok(Self { chain, ticks, ends, fit_f16, units, typical_rows, typical_steps })
+        Ok(Self { chain, iterations, ends, fit_f16, units, typical_rows, typical_steps })
     }
 
     /// Why it has no layout.
@@ -68,10 +72,11 @@ impl Recurrence {
     pub fn converted_width(&self, context: &Context) -> usize {
         let widths = self.chain.runs.iter().flat_map(|run| {
             let cell = &self.chain.cells[run.cell];
-            let operands = self.ticks[run.cell].operands().filter(|stream| !run.feeds.contains_key(stream));
+            let operands =
+                self.iterations[run.cell].operands().filter(|stream| !run.feeds.contains_key(stream));
             let operands = operands.filter(|stream| matches!(cell.reads[stream], Read::Stream(Some(_))));
             operands.map(|stream| {
-                run.stages.len() * context.schedule.nests.nests[cell.nest].cell[stream].shape.width()
+                run.layers.len() * context.schedule.nests.nests[cell.nest].cell[stream].shape.width()
             })
         });
         widths.sum()
@@ -80,7 +85,7 @@ impl Recurrence {
     /// Whether whatever a cell overwrites is read once, by the block that then overwrites it.
     pub fn reads_before_overwriting(&self, context: &Context, cell: usize) -> bool {
         let nest = &context.schedule.nests.nests[self.chain.cells[cell].nest];
-        self.ticks[cell].inbox.iter().all(|delivery| {
+        self.iterations[cell].inbox.iter().all(|delivery| {
             let read = nest.cell[delivery.stream].source().and_then(Source::as_access);
             read.is_none_or(|access| !context.buffers.is_overwritten(access.buffer))
                 || matches!(delivery.part, Part::Own(first) if first.is_multiple_of(self.units))
@@ -89,7 +94,7 @@ impl Recurrence {
 }
 
 /// Whether each operand of a cell may be held in f16 with a scale, in precisions that promise more range.
-fn fit_f16(context: &Context, chain: &Chain, index: usize, tick: &Tick) -> BTreeMap<NodeId, bool> {
+fn fit_f16(context: &Context, chain: &Chain, index: usize, iteration: &Iteration) -> BTreeMap<NodeId, bool> {
     let cell = &chain.cells[index];
     let nest = &context.schedule.nests.nests[cell.nest];
     let fits = |operand: NodeId| {
@@ -103,19 +108,19 @@ fn fit_f16(context: &Context, chain: &Chain, index: usize, tick: &Tick) -> BTree
                 .collect(),
             _ => vec![(index, sent(context, cell, operand))],
         };
-        let mut products = nest.products().filter(|&(_, left, _)| left == operand);
+        let mut matmuls = nest.matmuls().filter(|&(_, left, _)| left == operand);
         computed.is_empty()
             || computed.iter().all(|&(cell, value)| context.ranges.is_bounded(chain.cells[cell].nest, value))
-                && products.all(|(product, ..)| context.ranges.meets_bias(nest, product))
+                && matmuls.all(|(matmul, ..)| context.ranges.meets_bias(nest, matmul))
     };
-    tick.products.iter().map(|product| (product.operand, fits(product.operand))).collect()
+    iteration.matmuls.iter().map(|matmul| (matmul.operand, fits(matmul.operand))).collect()
 }
 
 /// The value that a cell computes for one of its own operands.
 pub(super) fn sent(context: &Context, cell: &Cell, operand: NodeId) -> NodeId {
     let nests = &context.schedule.nests;
     match cell.reads.get(&operand) {
-        // What a row carries beyond its end may be its initial state, but this cell's products of that go unused.
+        // What a row carries beyond its end may be its initial state, but this cell's matmuls of that go unused.
         Some(Read::Carry { next, .. }) if nests.row_length(cell.nest).is_some_and(|row| row.is_forward) => {
             nests.nests[cell.nest].cell[*next].args()[1]
         }

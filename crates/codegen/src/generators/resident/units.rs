@@ -21,7 +21,7 @@ pub(super) fn count(context: &Context, chain: &Chain) -> Result<usize, String> {
         let width = |node: NodeId| nest.cell[node].shape.width();
         let is_carry = |node: &NodeId| matches!(cell.reads.get(node), Some(Read::Carry { .. }));
         let operands = nest
-            .products()
+            .matmuls()
             .map(|(_, left, _)| left)
             .filter(|left| !matches!(cell.reads.get(left), Some(Read::Stream(_))));
         let operands = Vec::from_iter(operands);

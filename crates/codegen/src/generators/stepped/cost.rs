@@ -8,7 +8,7 @@ use super::operands::Operands;
 use super::tasks::{Task, Threads, divide};
 use super::tiling::Tiling;
 use super::variant::Variant;
-use crate::cell::products::packed_weights;
+use crate::cell::matmuls::packed_weights;
 use crate::context::Context;
 use crate::cuda::Format;
 use crate::emit::{Emitted, PlanBuilder};
@@ -40,7 +40,7 @@ fn points(context: &Context, member: &Member, axes: &[usize]) -> f64 {
 fn by_warps(context: &Context, wavefront: &Wavefront) -> f64 {
     let (nests, precision) = (&context.schedule.nests, context.request.precision);
     let format = Format::new(precision, false);
-    let products_per_us_and_sm = MULTIPLY_ADDS_PER_US_AND_SM
+    let matmuls_per_us_and_sm = MULTIPLY_ADDS_PER_US_AND_SM
         / format.parts() as f64
         / if precision == Precision::F32 { 3.0 } else { 1.0 };
     let (mut latency, mut busy) = (0f64, 0.0);
@@ -48,14 +48,14 @@ fn by_warps(context: &Context, wavefront: &Wavefront) -> f64 {
         let (nest, (rows, cells)) = (&nests.nests[member.nest], member.rows_and_cells(nests));
         let reductions = nest.cell.values().filter(|node| matches!(node.op(), Some(Op::Reduce(_))));
         let mut own = LAUNCH_US * (1 + reductions.count()) as f64;
-        for (product, left, _) in nest.products() {
+        for (matmul, left, _) in nest.matmuls() {
             let shape = &nest.cell[left].shape;
             let rows = points(context, member, &rows) * shape.rows() as f64;
             let weights =
-                points(context, member, &cells) * (shape.width() * nest.cell[product].shape.width()) as f64;
+                points(context, member, &cells) * (shape.width() * nest.cell[matmul].shape.width()) as f64;
             let bytes = weights * 2.0 * format.parts() as f64 * (rows / 32.0).ceil();
             own += warps::SPAN_US * format.steps(shape.width()).div_ceil(4) as f64;
-            busy += weights * rows / products_per_us_and_sm + bytes / warps::L2_BYTES_PER_US_AND_SM;
+            busy += weights * rows / matmuls_per_us_and_sm + bytes / warps::L2_BYTES_PER_US_AND_SM;
         }
         latency = latency.max(own);
     }
@@ -132,17 +132,17 @@ fn tile_clocks(context: &Context, cuts: &Cuts, task: &Task, tiling: Tiling, has_
         (1, false) => (warpgroups::SPAN_CLOCKS, warpgroups::EXPOSED_SPAN_CLOCKS),
         _ => (warpgroups::SPAN_CLOCKS, 0.0),
     };
-    let products = task.products(context, cuts);
-    let each = products.iter().map(|product| {
-        let packing = tiling.packing(context, product);
+    let matmuls = task.matmuls(context, cuts);
+    let each = matmuls.iter().map(|matmul| {
+        let packing = tiling.packing(context, matmul);
         let instructions = tiling.groups * tiling.steps * packing.pairs() * (1 + packing.format.parts());
         let multiplying =
             warpgroups::MATMUL_FACTOR * instructions as f64 * instruction_clocks(tiling.rows, false);
-        // As in the prelude's conveyor, such sums are waited for after each span.
+        // As in the prelude's main loop, such sums are waited for after each span.
         let is_crowded = packing.format.parts() == 2 && packing.pairs() * tiling.rows >= 128;
         let exposed = if is_crowded { 2.0 * exposed } else { exposed };
         let fetching =
-            tiling.slot_bytes(std::slice::from_ref(product)) as f64 / warpgroups::L2_BYTES_PER_CLOCK;
+            tiling.slot_bytes(std::slice::from_ref(matmul)) as f64 / warpgroups::L2_BYTES_PER_CLOCK;
         (packing.steps() / tiling.steps) as f64 * (multiplying + exposed).max(fetching).max(span)
     });
     let operations = task.lanes(cuts).len() + warpgroups::OPERATIONS_PER_STORE * task.outputs.len();

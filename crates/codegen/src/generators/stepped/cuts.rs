@@ -10,9 +10,9 @@ use super::hyperplane;
 use super::library::{Call, Staging};
 use super::operands::Operands;
 use super::variant::Variant;
-use crate::cell::images::Images;
 use crate::cell::lanes;
-use crate::cell::products::packable;
+use crate::cell::matmuls::packable;
+use crate::cell::pre_tiled::PreTiledOperands;
 use crate::emit::PlanBuilder;
 use crate::storage::ScratchId;
 
@@ -23,13 +23,13 @@ pub(super) struct Cuts<'a> {
     pub rows: Vec<usize>,
     pub cells: Vec<usize>,
     /// The cut values of one hyperplane, as `[cell][row][column]`.
-    pub kept: BTreeMap<NodeId, ScratchId>,
+    pub stored: BTreeMap<NodeId, ScratchId>,
     /// The first launch that can compute each value.
     pub level: Arena<NodeId, usize>,
     pub calls: Vec<Call>,
     pub staged: BTreeMap<NodeId, Staging>,
-    /// The operands of warpgroups that are gathered at each hyperplane, with an image for each cell.
-    pub gathered: BTreeMap<NodeId, Images>,
+    /// The operands of warpgroups that are gathered at each hyperplane, pre-tiled for each cell.
+    pub gathered: BTreeMap<NodeId, PreTiledOperands>,
 }
 
 impl<'a> Cuts<'a> {
@@ -42,53 +42,53 @@ impl<'a> Cuts<'a> {
     ) -> Self {
         let nest = &plan.context.schedule.nests.nests[member.nest];
         let (rows, cells) = member.rows_and_cells(&plan.context.schedule.nests);
-        let (kept, staged) = (BTreeMap::new(), BTreeMap::new());
+        let (stored, staged) = (BTreeMap::new(), BTreeMap::new());
         let mut cuts = Self {
             nest,
             member: member.clone(),
             variant,
             rows,
             cells,
-            kept,
+            stored,
             level: Arena::default(),
             calls: Vec::new(),
             staged,
             gathered: BTreeMap::new(),
         };
-        let by_library = nest.products().filter(|&(product, ..)| {
+        let by_library = nest.matmuls().filter(|&(matmul, ..)| {
             matches!(variant, Variant::LibraryFused | Variant::LibraryUnfused)
-                && Call::is_possible(plan.context, nest, &cuts.cells, product)
+                && Call::is_possible(plan.context, nest, &cuts.cells, matmul)
         });
-        let by_library: BTreeSet<_> = by_library.map(|(product, ..)| product).collect();
+        let by_library: BTreeSet<_> = by_library.map(|(matmul, ..)| matmul).collect();
 
         for node in choose(nest, variant, &by_library) {
             let scratch = hyperplane::scratch(plan, member, node, "all", ("float*", size_of::<f32>()));
-            cuts.kept.insert(node, scratch);
+            cuts.stored.insert(node, scratch);
         }
-        for &product in &by_library {
-            let operand = nest.cell[product].args()[0];
+        for &matmul in &by_library {
+            let operand = nest.cell[matmul].args()[0];
             let staging =
                 cuts.staged.entry(operand).or_insert_with(|| Staging::new(plan, wavefront, member, operand));
-            let (left, result) = (staging.scratch, cuts.kept[&product]);
-            cuts.calls.push(Call::new(plan, member, product, left, result));
+            let (left, result) = (staging.scratch, cuts.stored[&matmul]);
+            cuts.calls.push(Call::new(plan, member, matmul, left, result));
         }
         if let Variant::Warpgroups(tiling) = variant {
             let packed =
-                nest.products().filter(|&(product, ..)| packable(plan.context, nest, product).is_some());
+                nest.matmuls().filter(|&(matmul, ..)| packable(plan.context, nest, matmul).is_some());
             let lefts: BTreeSet<_> = packed.map(|(_, left, _)| left).collect();
             for operand in lefts.into_iter().filter(|&left| !operands.is_direct(member.nest, left)) {
                 let (shape, name) = (&nest.cell[operand].shape, lanes::name(plan.context, nest, operand));
                 let extents =
                     |axes: &[usize]| Vec::from_iter(axes.iter().map(|&axis| nest.axes[axis].extent));
                 let rows = [extents(&cuts.rows), vec![Extent::Fixed(shape.rows())]].concat();
-                let images = Images::new(
+                let pre_tiled = PreTiledOperands::new(
                     plan,
                     &name,
                     tiling.form(plan.context, shape.width()),
                     extents(&cuts.cells),
                     rows,
                 );
-                cuts.gathered.insert(operand, images);
+                cuts.gathered.insert(operand, pre_tiled);
             }
         }
         cuts.level = nest.phases(|Use { user, value, cut }| {
@@ -100,20 +100,21 @@ impl<'a> Cuts<'a> {
             let is_gathered = is_operand
                 && packable(plan.context, nest, user).is_some()
                 && cuts.gathered.contains_key(&value);
-            usize::from(cuts.kept.contains_key(&value)) + usize::from(is_gathered)
+            usize::from(cuts.stored.contains_key(&value)) + usize::from(is_gathered)
         });
         cuts
     }
 
     /// Whether a value exists only in memory, because no thread computes a column of it on its own.
     pub fn is_collective(&self, node: NodeId) -> bool {
-        self.kept.contains_key(&node) && matches!(self.nest.cell[node].op(), Some(Op::Reduce(_) | Op::Concat))
-            || self.calls.iter().any(|call| call.product == node)
+        self.stored.contains_key(&node)
+            && matches!(self.nest.cell[node].op(), Some(Op::Reduce(_) | Op::Concat))
+            || self.calls.iter().any(|call| call.matmul == node)
     }
 
     /// The first launch that can use a value.
     pub fn loaded_at(&self, node: NodeId) -> usize {
-        self.level[node] + usize::from(self.kept.contains_key(&node))
+        self.level[node] + usize::from(self.stored.contains_key(&node))
     }
 
     /// The first launch whose threads can hold a value.
@@ -144,7 +145,7 @@ fn choose(nest: &Nest, variant: Variant, by_library: &BTreeSet<NodeId>) -> BTree
     }
     // Later launches redo elementwise work, which is cheaper than a trip through memory, but never a matmul.
     if !stored.is_empty() {
-        stored.extend(nest.products().map(|(matmul, ..)| matmul));
+        stored.extend(nest.matmuls().map(|(matmul, ..)| matmul));
     }
     stored
 }

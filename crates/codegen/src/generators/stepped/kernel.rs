@@ -32,7 +32,7 @@ pub(super) fn write(
     let shared_bytes = tasks.iter().map(|task| match task.threads {
         Threads::Tiles(rows) => rows * SPAN_BYTES,
         Threads::Warpgroups(tiling) => {
-            tiling.shared_bytes(&plan.context.request.target, &task.products(plan.context, cuts_of(task)))
+            tiling.shared_bytes(&plan.context.request.target, &task.matmuls(plan.context, cuts_of(task)))
         }
         _ => 0,
     });
@@ -55,14 +55,14 @@ pub(super) fn write(
         let done = code.storage(clock).at(0);
         code.index("step", given + is_repeated.select(done, Expr::Int(0)))
     });
-    let loops: Vec<_> = tasks[0].member.bound.iter().map(|_| code.integer("iteration")).collect();
-    let shares: Vec<_> = tasks
+    let loops: Vec<_> = tasks[0].member.bound.iter().map(|_| code.integer("loop index")).collect();
+    let task_blocks: Vec<_> = tasks
         .iter()
         .map(|_| ["first cell", "blocks per cell", "end block"].map(|hint| code.integer(hint)))
         .collect();
 
-    code.divide_blocks(shares.iter().map(|[.., end]| end), |code, index, block| {
-        let (task, [first_cell, per_cell, _]) = (&tasks[index], &shares[index]);
+    code.divide_blocks(task_blocks.iter().map(|[.., end]| end), |code, index, block| {
+        let (task, [first_cell, per_cell, _]) = (&tasks[index], &task_blocks[index]);
 
         let (own, per_cell) = (code.typed("wf::u32", "own block", block), wf("u32").call(exprs![per_cell]));
         let (cell, part) =
@@ -112,7 +112,7 @@ fn describe<'c>(
 ) -> (Role, String) {
     let (mut multiplies, mut computes, mut names) = (false, false, Vec::new());
     for (task, cuts) in tasks.iter().filter(|task| task.ahead == 0).map(|task| (task, cuts_of(task))) {
-        for lane in task.lanes(cuts).into_iter().filter(|lane| !task.finds_kept(cuts, lane.node)) {
+        for lane in task.lanes(cuts).into_iter().filter(|lane| !task.finds_stored(cuts, lane.node)) {
             multiplies |= cuts.nest.cell[lane.node].op() == Some(&Op::MatMul);
             computes |= cuts.nest.cell[lane.node].op().is_some_and(Op::is_elementwise);
         }
@@ -124,9 +124,9 @@ fn describe<'c>(
     let gathers = tasks
         .iter()
         .flat_map(|task| &task.outputs)
-        .all(|output| matches!(output.target, Target::Operand(_) | Target::Image));
+        .all(|output| matches!(output.target, Target::Operand(_) | Target::PreTiled));
     let (role, how) = match (multiplies, computes) {
-        (true, true) => (Role::Fused, "Multiplies, and from the products computes"),
+        (true, true) => (Role::Fused, "Multiplies, and from the matmuls computes"),
         (true, false) => (Role::Product, "Multiplies to get"),
         (false, false) if gathers => (Role::Gather, "Gathers"),
         (false, _) => (Role::Elementwise, "Computes"),

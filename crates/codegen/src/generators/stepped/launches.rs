@@ -8,7 +8,7 @@ use super::library::Call;
 use super::operands::Operands;
 use super::tasks::{Task, Threads, divide};
 use super::variant::Variant;
-use crate::cell::images;
+use crate::cell::pre_tiled;
 use crate::cuda::{Blocks, Expr, KernelId, Role};
 use crate::emit::{KernelBuilder, PlanBuilder};
 use crate::generator::is_recurrent;
@@ -31,7 +31,7 @@ pub(super) fn emit(plan: &mut PlanBuilder, wavefront: &Wavefront, variant: Varia
         Variant::Warpgroups(tiling) => Operands::new(plan, wavefront, tiling),
         _ => Operands::default(),
     };
-    images::convert_ahead(plan, &operands.conversions);
+    pre_tiled::convert_ahead(plan, &operands.conversions);
     let parts = parts(plan, wavefront, variant, &operands, clock);
     let advance = clock.map(|clock| advance(plan, clock));
     launch(plan, wavefront, &parts, advance);
@@ -63,7 +63,7 @@ fn parts(
     for level in 0..=last_level {
         let calls = cuts
             .iter()
-            .flat_map(|cuts| cuts.calls.iter().filter(move |call| cuts.level[call.product] == level));
+            .flat_map(|cuts| cuts.calls.iter().filter(move |call| cuts.level[call.matmul] == level));
         parts.extend(calls.cloned().map(Part::Library));
         // Warpgroups need blocks of another shape.
         let (large, tasks): (Vec<_>, Vec<_>) = (tasks.iter().filter(|task| task.level == level).cloned())

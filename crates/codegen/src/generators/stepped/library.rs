@@ -1,4 +1,4 @@
-//! Products by cuBLAS, which needs the operands of a hyperplane at one stride and in its own type.
+//! Matmuls by cuBLAS, which needs the operands of a hyperplane at one stride and in its own type.
 
 use std::fmt;
 
@@ -9,14 +9,14 @@ use wavefold_ir::schedule::{Member, Wavefront};
 use super::hyperplane::{self, active_cells, spanned};
 use super::variant::THREADS;
 use crate::cell::lanes;
-use crate::cell::products::{self, packable};
+use crate::cell::matmuls::{self, packable};
 use crate::context::Context;
 use crate::cuda::{Blocks, Expr, Role};
 use crate::emit::{KernelBuilder, PlanBuilder, split_index};
-use crate::plan::{Formula, LibraryProduct, Scratch};
+use crate::plan::{Formula, LibraryMatmul, Scratch};
 use crate::storage::ScratchId;
 
-/// The operand of library products, as `[cell][row][column]`.
+/// The operand of library matmuls, as `[cell][row][column]`.
 pub(super) struct Staging {
     pub scratch: ScratchId,
     /// If known, the previous hyperplane writes these parts here as it computes them and copies the rest in
@@ -79,33 +79,33 @@ fn forwards(nests: &Nests, wavefront: &Wavefront, member: &Member, operand: Node
 
 #[derive(Clone, Debug)]
 pub(super) struct Call {
-    pub product: NodeId,
+    pub matmul: NodeId,
     member: Member,
     /// With the rows of one point, and no batches.
-    template: LibraryProduct,
+    template: LibraryMatmul,
     about: String,
 }
 
 impl Call {
     /// Whether the matrices of a hyperplane are weights at one stride.
-    pub fn is_possible(context: &Context, nest: &Nest, cells: &[usize], product: NodeId) -> bool {
-        packable(context, nest, product).is_some_and(|axes| axes.is_empty() || axes.iter().eq(cells))
+    pub fn is_possible(context: &Context, nest: &Nest, cells: &[usize], matmul: NodeId) -> bool {
+        packable(context, nest, matmul).is_some_and(|axes| axes.is_empty() || axes.iter().eq(cells))
     }
 
-    /// `left` and `result` hold the operand and the product at every point of a hyperplane.
+    /// `left` and `result` hold the operand and the matmul at every point of a hyperplane.
     pub fn new(
         plan: &mut PlanBuilder,
         member: &Member,
-        product: NodeId,
+        matmul: NodeId,
         left: ScratchId,
         result: ScratchId,
     ) -> Self {
         let nest = &plan.context.schedule.nests.nests[member.nest];
-        let operand = nest.cell[product].args()[0];
-        let axes = Vec::from_iter(packable(plan.context, nest, product).unwrap_or_default());
-        let (depth, columns) = (nest.cell[operand].shape.width(), nest.cell[product].shape.width());
+        let operand = nest.cell[matmul].args()[0];
+        let axes = Vec::from_iter(packable(plan.context, nest, matmul).unwrap_or_default());
+        let (depth, columns) = (nest.cell[operand].shape.width(), nest.cell[matmul].shape.width());
         let [factor, matrix] =
-            [0, 1].map(|side| lanes::name(plan.context, nest, nest.cell[product].args()[side]));
+            [0, 1].map(|side| lanes::name(plan.context, nest, nest.cell[matmul].args()[side]));
 
         let (pointer, bytes) = element(plan.context.request.precision);
         let elements =
@@ -119,7 +119,7 @@ impl Call {
         code.return_if(index.at_least(elements));
         let mut point = vec![Expr::Int(0); nest.axes.len()];
         split_index(&mut code, nest, &axes, &index / (depth * columns), &mut point);
-        let column = products::column(&mut code, nest, product, &point, &index % columns, None);
+        let column = matmuls::column(&mut code, nest, matmul, &point, &index % columns, None);
         let target = code.storage(right).at(&index);
         code.assign(&target, column.at(&index / columns % depth));
         let kernel = code.finish(
@@ -130,7 +130,7 @@ impl Call {
         );
         plan.launch_for_weights(kernel, elements.div_ceil(THREADS));
 
-        let template = LibraryProduct {
+        let template = LibraryMatmul {
             precision: plan.context.request.precision,
             rows: nest.cell[operand].shape.rows(),
             depth,
@@ -141,7 +141,7 @@ impl Call {
             shares_right: axes.is_empty(),
             result,
         };
-        Self { product, member: member.clone(), template, about: format!("{factor} times {matrix}") }
+        Self { matmul, member: member.clone(), template, about: format!("{factor} times {matrix}") }
     }
 
     /// The call for one hyperplane, or for any if the step is not known.

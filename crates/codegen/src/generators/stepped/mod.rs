@@ -1,4 +1,4 @@
-//! The stepped generator, which runs any wavefront but one of totals: a few launches per hyperplane.
+//! The stepped generator, which runs any wavefront but one of list reductions: a few launches per hyperplane.
 
 mod cost;
 mod cuts;

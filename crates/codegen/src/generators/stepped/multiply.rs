@@ -1,10 +1,10 @@
-//! The products of a task that have packed weights.
+//! The matmuls of a task that have packed weights.
 
 use super::tasks::TILE_UNITS;
 use super::tiling::Tiling;
 use super::writer::Writer;
 use crate::cell::lanes::{self, Values};
-use crate::cell::products;
+use crate::cell::matmuls;
 use crate::cuda::{Engine, Expr, Format, Instruction, exprs, wf};
 use crate::emit::KernelBuilder;
 
@@ -19,22 +19,22 @@ impl Writer<'_> {
     ) {
         let (nest, format) = (self.cuts.nest, Format::new(code.context.request.precision, false));
         let warps = self.task.width.next_multiple_of(TILE_UNITS) / 8;
-        for product in self.task.products(code.context, self.cuts) {
-            let packing = product.packing(format, Engine::Warp, 1);
-            let packed = product.pack(code.plan, nest, packing, warps);
+        for matmul in self.task.matmuls(code.context, self.cuts) {
+            let packing = matmul.packing(format, Engine::Warp, 1);
+            let packed = matmul.pack(code.plan, nest, packing, warps);
             let args = exprs![
                 code.storage(packed),
-                code.flat_index(nest, &product.axes, &self.point) * warps + warp,
-                self.row_of(code, product.operand).of_row(),
+                code.flat_index(nest, &matmul.axes, &self.point) * warps + warp,
+                self.row_of(code, matmul.operand).of_row(),
                 first_row,
                 &self.count
             ];
-            let call = wf("streamed_product")
-                .of(exprs![packing.ty(), height, product.depth, self.is_aligned(product.operand)])
+            let call = wf("streamed_matmul")
+                .of(exprs![packing.ty(), height, matmul.depth, self.is_aligned(matmul.operand)])
                 .call(args);
             let gates =
-                code.constant(&format!("{} product", lanes::name(code.context, nest, product.operand)), call);
-            product.gates.iter().enumerate().for_each(|(gate, &lane)| values.set(lane, gates.at(gate)));
+                code.constant(&format!("{} matmul", lanes::name(code.context, nest, matmul.operand)), call);
+            matmul.gates.iter().enumerate().for_each(|(gate, &lane)| values.set(lane, gates.at(gate)));
         }
     }
 
@@ -47,44 +47,44 @@ impl Writer<'_> {
         first_warp: &Expr,
         first_row: &Expr,
     ) {
-        let (nest, products) = (self.cuts.nest, self.task.products(code.context, self.cuts));
+        let (nest, matmuls) = (self.cuts.nest, self.task.matmuls(code.context, self.cuts));
         let warps = self.task.width.next_multiple_of(tiling.units()) / 8;
         code.plan.use_instruction(Instruction::new(Tiling::format(code.context), tiling.rows));
-        let factors = products.iter().map(|product| {
-            let image = match self.cuts.gathered.get(&product.operand) {
-                Some(images) => {
+        let factors = matmuls.iter().map(|matmul| {
+            let pre_tiled = match self.cuts.gathered.get(&matmul.operand) {
+                Some(pre_tiled) => {
                     let cell = code.flat_index(nest, &self.cuts.cells, &self.point);
-                    images.at(code, cell)
+                    pre_tiled.at(code, cell)
                 }
                 None => {
-                    let source = nest.cell[product.operand].source().expect("only reads need no gathering");
-                    self.operands.image(code, self.cuts.member.nest, source, &self.cuts.rows, &self.point)
+                    let source = nest.cell[matmul.operand].source().expect("only reads need no gathering");
+                    self.operands.pre_tiled(code, self.cuts.member.nest, source, &self.cuts.rows, &self.point)
                 }
             };
-            let packing = tiling.packing(code.context, product);
-            let packed = product.pack(code.plan, nest, packing, warps);
+            let packing = tiling.packing(code.context, matmul);
+            let packed = matmul.pack(code.plan, nest, packing, warps);
             let args = exprs![
                 code.storage(packed),
-                code.flat_index(nest, &product.axes, &self.point) * warps + first_warp,
-                image.dot("tile").call(exprs![first_row])
+                code.flat_index(nest, &matmul.axes, &self.point) * warps + first_warp,
+                pre_tiled.dot("tile").call(exprs![first_row])
             ];
             let factors = wf("Factors").of(exprs![packing.ty(), tiling.rows, tiling.steps]).call(args);
-            code.constant(&format!("{} factors", lanes::name(code.context, nest, product.operand)), factors)
+            code.constant(&format!("{} factors", lanes::name(code.context, nest, matmul.operand)), factors)
         });
         let factors: Vec<_> = factors.collect();
         let shape = exprs![
             tiling.groups,
-            tiling.slots(&code.context.request.target, &products),
-            tiling.slot_bytes(&products)
+            tiling.slots(&code.context.request.target, &matmuls),
+            tiling.slot_bytes(&matmuls)
         ];
-        let conveyor = code.variable("conveyor", wf("conveyor").of(shape).call(factors.clone()));
+        let main_loop = code.variable("main_loop", wf("main_loop").of(shape).call(factors.clone()));
 
-        let chained = products::chained(nest, &products, &self.task.uses(self.cuts));
-        for (product, factors) in products.iter().zip(factors) {
-            let call = conveyor.dot("multiply").call(exprs![factors, product.starts(&chained, values)]);
+        let chained = matmuls::chained(nest, &matmuls, &self.task.uses(self.cuts));
+        for (matmul, factors) in matmuls.iter().zip(factors) {
+            let call = main_loop.dot("multiply").call(exprs![factors, matmul.starts(&chained, values)]);
             let gates =
-                code.constant(&format!("{} product", lanes::name(code.context, nest, product.operand)), call);
-            product.gates.iter().enumerate().for_each(|(gate, &lane)| values.set(lane, gates.at(gate)));
+                code.constant(&format!("{} matmul", lanes::name(code.context, nest, matmul.operand)), call);
+            matmul.gates.iter().enumerate().for_each(|(gate, &lane)| values.set(lane, gates.at(gate)));
         }
     }
 }

@@ -1,7 +1,7 @@
-//! Where warpgroups find the images of their operands, so that no launch has to gather them if it can be helped.
+//! Where warpgroups find their operands pre-tiled, so that no launch has to gather them if it can be helped.
 //!
-//! What the wavefront computes is stored in a *twin* of its buffer as well, and what comes from outside is converted
-//! before it begins. Any other operand is gathered at each hyperplane.
+//! What the wavefront computes is stored in a *pre-tiled copy* of its buffer as well, and what comes from outside is
+//! converted before it begins. Any other operand is gathered at each hyperplane.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,15 +10,15 @@ use wavefold_ir::nests::{Access, BufferId, NestId, NodeId, Source};
 use wavefold_ir::schedule::{Coordinate, Member, Schedule, Wavefront};
 
 use super::tiling::Tiling;
-use crate::cell::images::{Conversion, Images};
-use crate::cell::products::packable;
+use crate::cell::matmuls::packable;
+use crate::cell::pre_tiled::{Conversion, PreTiledOperands};
 use crate::context::Context;
 use crate::cuda::Expr;
 use crate::emit::{KernelBuilder, PlanBuilder};
 
 #[derive(Default)]
 pub(super) struct Operands {
-    twins: BTreeMap<BufferId, Images>,
+    pre_tiled_copies: BTreeMap<BufferId, PreTiledOperands>,
     pub conversions: Vec<Conversion>,
     /// The reads that need no gathering.
     direct: BTreeSet<(NestId, NodeId)>,
@@ -34,25 +34,25 @@ impl Operands {
         for member in wavefront.members.iter().filter(|member| member.sweep.is_some()) {
             let (nest, (rows, _)) = (&nests.nests[member.nest], member.rows_and_cells(nests));
             let packed =
-                nest.products().filter(|&(product, ..)| packable(plan.context, nest, product).is_some());
+                nest.matmuls().filter(|&(matmul, ..)| packable(plan.context, nest, matmul).is_some());
             for operand in packed.map(|(_, left, _)| left).collect::<BTreeSet<_>>() {
                 let node = &nest.cell[operand];
                 let Some(source) = node.source().filter(|_| node.shape.rows() == 1) else { continue };
                 let form = tiling.form(plan.context, node.shape.width());
                 let (inside, outside): (Vec<_>, Vec<_>) =
                     source.accesses().partition(|access| writer(access).is_some());
-                let has_twin = |access: &&Access| {
+                let has_pre_tiled_copy = |access: &&Access| {
                     writer(access).is_some_and(|(producer, value)| {
-                        let mut products = nest.products().filter(|&(_, left, _)| left == operand);
+                        let mut matmuls = nest.matmuls().filter(|&(_, left, _)| left == operand);
                         let fits = plan.context.ranges.is_bounded(producer.nest, value)
-                            && products.all(|(product, ..)| plan.context.ranges.meets_bias(nest, product));
+                            && matmuls.all(|(matmul, ..)| plan.context.ranges.meets_bias(nest, matmul));
                         (fits || !form.format.is_scaled())
                             && keeps_rows(&plan.context.schedule, producer, member, access)
                     })
                 };
                 let converted = match &inside[..] {
                     [] => vec![source.clone()],
-                    _ if inside.iter().all(has_twin)
+                    _ if inside.iter().all(has_pre_tiled_copy)
                         && source.choosing_axes().iter().all(|axis| !rows.contains(axis)) =>
                     {
                         outside.into_iter().cloned().map(Source::At).collect()
@@ -60,11 +60,11 @@ impl Operands {
                     _ => continue,
                 };
                 for access in inside {
-                    operands.twins.entry(access.buffer).or_insert_with(|| {
+                    operands.pre_tiled_copies.entry(access.buffer).or_insert_with(|| {
                         let points =
                             apart_from(&rows, &plan.context.schedule, access).map(|it| it.extent).collect();
                         let rows = rows.iter().map(|&axis| nest.axes[axis].extent).collect();
-                        Images::new(plan, &nests.buffers[access.buffer].name, form, points, rows)
+                        PreTiledOperands::new(plan, &nests.buffers[access.buffer].name, form, points, rows)
                     });
                 }
                 for source in converted {
@@ -86,9 +86,9 @@ impl Operands {
         self.direct.contains(&(nest, operand))
     }
 
-    /// Whether a buffer has a twin, and nothing reads the buffer itself.
+    /// Whether a buffer has a pre-tiled copy, and nothing reads the buffer itself.
     pub fn replaces(&self, context: &Context, buffer: BufferId) -> bool {
-        let reads_twin = |id: NestId, read: NodeId| {
+        let reads_pre_tiled_copy = |id: NestId, read: NodeId| {
             let nest = &context.schedule.nests.nests[id];
             let mut users = nest.cell.iter().filter(|(_, user)| user.args().contains(&read));
             self.is_direct(id, read)
@@ -97,30 +97,30 @@ impl Operands {
                     node.op() == Some(&Op::MatMul) && packable(context, nest, user).is_some()
                 })
         };
-        self.twins.contains_key(&buffer)
+        self.pre_tiled_copies.contains_key(&buffer)
             && context.schedule.nests.nests.iter().all(|(id, nest)| {
                 nest.cell.iter().all(|(read, node)| {
                     node.memory().is_none_or(|source| source.accesses().all(|access| access.buffer != buffer))
-                        || reads_twin(id, read)
+                        || reads_pre_tiled_copy(id, read)
                 })
             })
     }
 
-    /// The image of what an access names, if its buffer has a twin. `rows` are the axes of the image's rows.
-    pub fn twin(
+    /// The pre-tiled form of what an access names, if its buffer has a pre-tiled copy. `rows` are the axes of its rows.
+    pub fn pre_tiled_copy(
         &self,
         code: &mut KernelBuilder,
         access: &Access,
         rows: &[usize],
         point: &[Expr],
     ) -> Option<Expr> {
-        let images = self.twins.get(&access.buffer)?;
+        let pre_tiled = self.pre_tiled_copies.get(&access.buffer)?;
         let position = code.position(apart_from(rows, &code.context.schedule, access), point);
-        Some(images.at(code, position))
+        Some(pre_tiled.at(code, position))
     }
 
-    /// The image that a direct operand's source yields at a point.
-    pub fn image(
+    /// The pre-tiled operand that a direct operand's source yields at a point.
+    pub fn pre_tiled(
         &self,
         code: &mut KernelBuilder,
         nest: NestId,
@@ -133,7 +133,9 @@ impl Operands {
         }
         code.choose(source, point, &|code, access| match self.conversion(nest, &Source::At(access.clone())) {
             Some(conversion) => conversion.at(code, point),
-            None => self.twin(code, access, rows, point).expect("each case is converted or has a twin"),
+            None => self
+                .pre_tiled_copy(code, access, rows, point)
+                .expect("each case is converted or has a pre-tiled copy"),
         })
     }
 }

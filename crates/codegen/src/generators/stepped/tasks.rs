@@ -12,16 +12,16 @@ use super::library::Forward;
 use super::operands::Operands;
 use super::tiling::Tiling;
 use super::variant::{THREADS, Variant};
-use crate::cell::images::ROWS_PER_BLOCK;
 use crate::cell::lanes::{Column, Lane, Uses};
-use crate::cell::products::{self, Product, packable};
+use crate::cell::matmuls::{self, Matmul, packable};
+use crate::cell::pre_tiled::ROWS_PER_BLOCK;
 use crate::context::Context;
 use crate::emit::PlanBuilder;
 use crate::plan::Formula;
 
 /// The units of a block whose warps each own 8.
 pub(super) const TILE_UNITS: usize = THREADS / 4;
-/// Registers per thread for the results of products.
+/// Registers per thread for the results of matmuls.
 const MOST_SUMS: usize = 96;
 
 #[derive(Clone, Debug)]
@@ -44,7 +44,7 @@ pub(super) enum Threads {
     /// Tensor-core tiles of this many rows.
     Tiles(usize),
     Warpgroups(Tiling),
-    /// Each block converts a few rows into an image.
+    /// Each block pre-tiles a few rows of an operand.
     BlockPerRows,
 }
 
@@ -84,8 +84,8 @@ pub(super) enum Target {
     /// The staging of this operand, wherever it is not forwarded.
     Operand(NodeId),
     Forwarded(NodeId, Forward),
-    /// The image of a gathered operand.
-    Image,
+    /// The pre-tiled form of a gathered operand.
+    PreTiled,
 }
 
 fn of(context: &Context, cuts: &Cuts) -> Vec<Task> {
@@ -120,7 +120,7 @@ fn of(context: &Context, cuts: &Cuts) -> Vec<Task> {
             }),
         }
     };
-    for &id in cuts.kept.keys() {
+    for &id in cuts.stored.keys() {
         let (node, level) = (&nest.cell[id], cuts.level[id]);
         match node.op() {
             Some(&Op::Reduce(how)) => {
@@ -132,7 +132,7 @@ fn of(context: &Context, cuts: &Cuts) -> Vec<Task> {
                 }
             }
             _ if cuts.is_collective(id) => {}
-            // As two gates, a product fills both halves of the matrix instruction.
+            // As two gates, a matmul fills both halves of the matrix instruction.
             _ if packable(context, nest, id).is_some() => {
                 add(level, 0, Threads::PerElement, id, 2 - node.shape.width() % 2, Target::Cut(id), 0)
             }
@@ -140,10 +140,10 @@ fn of(context: &Context, cuts: &Cuts) -> Vec<Task> {
         }
     }
     for &operand in cuts.gathered.keys() {
-        add(cuts.loaded_at(operand), 0, Threads::BlockPerRows, operand, 1, Target::Image, 0);
+        add(cuts.loaded_at(operand), 0, Threads::BlockPerRows, operand, 1, Target::PreTiled, 0);
     }
     let mut store = |level, ahead, value, target: Target| {
-        let pieces = if cuts.kept.contains_key(&value) { vec![(value, 0)] } else { parts(nest, value) };
+        let pieces = if cuts.stored.contains_key(&value) { vec![(value, 0)] } else { parts(nest, value) };
         for (piece, start) in pieces {
             add(level, ahead, Threads::PerElement, piece, 1, target.clone(), start);
         }
@@ -182,8 +182,8 @@ fn parts(nest: &Nest, value: NodeId) -> Vec<(NodeId, usize)> {
 
 impl Task {
     /// Whether the task loads a value that an earlier launch left in memory.
-    pub fn finds_kept(&self, cuts: &Cuts, node: NodeId) -> bool {
-        cuts.kept.contains_key(&node) && cuts.level[node] < self.level
+    pub fn finds_stored(&self, cuts: &Cuts, node: NodeId) -> bool {
+        cuts.stored.contains_key(&node) && cuts.level[node] < self.level
     }
 
     /// Every lane that the task computes or loads.
@@ -193,22 +193,22 @@ impl Task {
 
     pub fn uses(&self, cuts: &Cuts) -> Uses {
         let needs = |lane: Lane| {
-            if self.finds_kept(cuts, lane.node) { Vec::new() } else { lane.arguments(cuts.nest) }
+            if self.finds_stored(cuts, lane.node) { Vec::new() } else { lane.arguments(cuts.nest) }
         };
         Uses::new(self.outputs.iter().map(|output| output.lane), needs)
     }
 
-    pub fn products(&self, context: &Context, cuts: &Cuts) -> Vec<Product> {
-        Product::among(
+    pub fn matmuls(&self, context: &Context, cuts: &Cuts) -> Vec<Matmul> {
+        Matmul::among(
             context,
             cuts.nest,
-            self.lanes(cuts).into_iter().filter(|lane| !self.finds_kept(cuts, lane.node)),
+            self.lanes(cuts).into_iter().filter(|lane| !self.finds_stored(cuts, lane.node)),
         )
     }
 
     /// Taller tiles read the weights less often, so takes the tallest that still fills the GPU.
     fn choose_tiles(&mut self, context: &Context, cuts: &Cuts) {
-        let gates: usize = self.products(context, cuts).iter().map(|product| product.gates.len()).sum();
+        let gates: usize = self.matmuls(context, cuts).iter().map(|matmul| matmul.gates.len()).sum();
         if let (Variant::Warpgroups(tiling), 1..) = (cuts.variant, gates) {
             self.threads = Threads::Warpgroups(tiling);
             return self.deepen(context, cuts, tiling);
@@ -240,7 +240,7 @@ impl Task {
             let halved =
                 Self { width, outputs: self.outputs.iter().cloned().chain(upper).collect(), ..self.clone() };
             let gates =
-                |task: &Self| task.products(context, cuts).iter().map(|it| it.gates.len()).max().unwrap_or(0);
+                |task: &Self| task.matmuls(context, cuts).iter().map(|it| it.gates.len()).max().unwrap_or(0);
             if !(gates(self) + 1..=ENOUGH_GATES).contains(&gates(&halved))
                 || !halved.fits(context, cuts, tiling)
             {
@@ -264,19 +264,19 @@ impl Task {
     /// Whether its sums and its rows' scales fit the registers, and enough of its spans the shared memory.
     pub fn fits(&self, context: &Context, cuts: &Cuts, tiling: Tiling) -> bool {
         const SPARE_REGISTERS: usize = 208;
-        let (products, format) = (self.products(context, cuts), Tiling::format(context));
-        let chained = products::chained(cuts.nest, &products, &self.uses(cuts));
+        let (matmuls, format) = (self.matmuls(context, cuts), Tiling::format(context));
+        let chained = matmuls::chained(cuts.nest, &matmuls, &self.uses(cuts));
         let (mut held, mut most) = (0, 0);
-        for product in &products {
-            let taken = product.gates.iter().filter(|gate| chained.contains_key(gate)).count();
-            let sums = product.gates.len().next_multiple_of(2) * format.parts();
+        for matmul in &matmuls {
+            let taken = matmul.gates.iter().filter(|gate| chained.contains_key(gate)).count();
+            let sums = matmul.gates.len().next_multiple_of(2) * format.parts();
             most = most.max(held + sums - if format.is_scaled() { 0 } else { taken });
-            held += product.gates.len() - taken;
+            held += matmul.gates.len() - taken;
         }
-        // An image has each row of its operand once, so a product cannot be repeated along the task's rows.
-        products.iter().all(|product| cuts.nest.cell[product.operand].shape.rows() == self.tensor_rows)
+        // A pre-tiled operand has each of its rows once, so a matmul cannot be repeated along the task's rows.
+        matmuls.iter().all(|matmul| cuts.nest.cell[matmul.operand].shape.rows() == self.tensor_rows)
             && (most + usize::from(format.is_scaled())) * tiling.rows / 4 <= SPARE_REGISTERS
-            && tiling.slots(&context.request.target, &products) >= 3
+            && tiling.slots(&context.request.target, &matmuls) >= 3
     }
 }
 

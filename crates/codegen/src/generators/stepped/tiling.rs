@@ -1,7 +1,7 @@
 //! The shapes that a stepped kernel's tiles can take when warpgroups multiply them.
 
-use crate::cell::images::Form;
-use crate::cell::products::{Packing, Product};
+use crate::cell::matmuls::{Matmul, Packing};
+use crate::cell::pre_tiled::Form;
 use crate::context::Context;
 use crate::cuda::{Engine, Format};
 use crate::hardware::Target;
@@ -14,7 +14,7 @@ const MOST_SLOTS: usize = 8;
 pub(super) struct Tiling {
     pub rows: usize,
     /// The warpgroups of a block, each with 32 units. A lone one shares its multiprocessor with another block,
-    /// so that the gates of one tile overlap the products of the other.
+    /// so that the gates of one tile overlap the matmuls of the other.
     pub groups: usize,
     /// The steps of a sum that are copied at once.
     pub steps: usize,
@@ -39,23 +39,23 @@ impl Tiling {
         Format::new(context.request.precision, true)
     }
 
-    pub fn packing(self, context: &Context, product: &Product) -> Packing {
-        product.packing(Self::format(context), Engine::Warpgroup, self.steps)
+    pub fn packing(self, context: &Context, matmul: &Matmul) -> Packing {
+        matmul.packing(Self::format(context), Engine::Warpgroup, self.steps)
     }
 
-    /// The bytes of a slot that holds a span of any of these products.
-    pub fn slot_bytes(self, products: &[Product]) -> usize {
-        let pairs = products.iter().map(|product| product.gates.len().div_ceil(2)).max().unwrap_or(0);
+    /// The bytes of a slot that holds a span of any of these matmuls.
+    pub fn slot_bytes(self, matmuls: &[Matmul]) -> usize {
+        let pairs = matmuls.iter().map(|matmul| matmul.gates.len().div_ceil(2)).max().unwrap_or(0);
         self.steps * (self.rows * 64 + self.groups * pairs * 4096)
     }
 
-    pub fn slots(self, target: &Target, products: &[Product]) -> usize {
+    pub fn slots(self, target: &Target, matmuls: &[Matmul]) -> usize {
         let own = target.shared_bytes_among(2 / self.groups);
-        ((own - HEADER_BYTES) / self.slot_bytes(products)).min(MOST_SLOTS)
+        ((own - HEADER_BYTES) / self.slot_bytes(matmuls)).min(MOST_SLOTS)
     }
 
-    pub fn shared_bytes(self, target: &Target, products: &[Product]) -> usize {
-        HEADER_BYTES + self.slots(target, products) * self.slot_bytes(products)
+    pub fn shared_bytes(self, target: &Target, matmuls: &[Matmul]) -> usize {
+        HEADER_BYTES + self.slots(target, matmuls) * self.slot_bytes(matmuls)
     }
 
     pub fn form(self, context: &Context, width: usize) -> Form {

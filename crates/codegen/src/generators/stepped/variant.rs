@@ -3,10 +3,10 @@
 use std::fmt;
 
 use super::tiling::Tiling;
-use crate::cell::images;
+use crate::cell::pre_tiled;
 
-/// Of a block without warpgroups, which may have to convert images too.
-pub(super) const THREADS: usize = images::THREADS;
+/// Of a block without warpgroups, which may have to pre-tile operands too.
+pub(super) const THREADS: usize = pre_tiled::THREADS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Variant {
@@ -29,7 +29,7 @@ impl fmt::Display for Variant {
                 tiling.units(),
                 tiling.steps
             ),
-            Self::LibraryFused | Self::LibraryUnfused => write!(f, "products by cuBLAS"),
+            Self::LibraryFused | Self::LibraryUnfused => write!(f, "matmuls by cuBLAS"),
         }
     }
 }

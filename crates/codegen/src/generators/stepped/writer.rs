@@ -9,7 +9,7 @@ use super::tasks::{Output, TILE_UNITS, Target, Task, Threads};
 use super::variant::THREADS;
 use crate::cell::faults;
 use crate::cell::lanes::{self, Store, Values};
-use crate::cell::products::packable;
+use crate::cell::matmuls::packable;
 use crate::cuda::{Expr, exprs, wf};
 use crate::emit::KernelBuilder;
 use crate::storage::ScratchId;
@@ -88,7 +88,7 @@ impl Writer<'_> {
                 let first_row = code.index("first row", part / across * height);
                 let unit = code.typed("int", "unit", &warp * 8 + &thread % 32 / 4);
                 let rows = rows_from(code, &first_row + thread % 4 * 2);
-                // Loads first, so that they are under way during the products.
+                // Loads first, so that they are under way during the matmuls.
                 let mut values = self.leaves(code, &rows, &unit, Values::new(self.cuts.nest));
                 self.multiply_by_warps(code, &mut values, height, &warp, &first_row);
                 self.store(code, &mut values, &rows, &unit, unit.less(task.width));
@@ -124,7 +124,7 @@ impl Writer<'_> {
         [cell[whole].shape.width(), start, cell[node].shape.width()].iter().all(|count| count % 4 == 0)
     }
 
-    /// Loads what comes from memory, and computes the products that have no packed weights.
+    /// Loads what comes from memory, and computes the matmuls that have no packed weights.
     fn leaves<'n>(
         &self,
         code: &mut KernelBuilder,
@@ -135,13 +135,13 @@ impl Writer<'_> {
         let nest = self.cuts.nest;
         for lane in self.task.lanes(self.cuts) {
             let (node, column) = (&nest.cell[lane.node], lane.column.index(unit));
-            let value = if node.source().is_some() || self.task.finds_kept(self.cuts, lane.node) {
+            let value = if node.source().is_some() || self.task.finds_stored(self.cuts, lane.node) {
                 rows.dot("load")
                     .of(exprs![node.shape.width()])
                     .call(exprs![self.row_of(code, lane.node).of_row(), column])
             } else if node.op() == Some(&Op::MatMul) && packable(code.context, nest, lane.node).is_none() {
                 let [blocks, depth, columns] =
-                    nest.cell[node.args()[1]].shape.as_matrix().expect("verified products have a matrix");
+                    nest.cell[node.args()[1]].shape.as_matrix().expect("verified matmuls have a matrix");
                 let (whole, start) = sliced(nest, node.args()[1]);
                 let (left, matrix) = (self.row_of(code, node.args()[0]), self.tensor(code, whole) + start);
                 let dot = rows.dot("dot").of(exprs![blocks, depth, columns, nest.cell[whole].shape.width()]);
@@ -191,8 +191,10 @@ impl Writer<'_> {
         for (Output { target, start, .. }, value) in self.task.outputs.iter().zip(computed) {
             if let Target::Write(index) = target {
                 let access = &self.cuts.nest.writes[*index].target;
-                if let Some(twin) = self.operands.twin(code, access, &self.cuts.rows, &self.point) {
-                    code.run(twin.dot("store").call(exprs![rows, unit + *start, &in_row, &value]));
+                if let Some(pre_tiled_copy) =
+                    self.operands.pre_tiled_copy(code, access, &self.cuts.rows, &self.point)
+                {
+                    code.run(pre_tiled_copy.dot("store").call(exprs![rows, unit + *start, &in_row, &value]));
                 }
                 if self.operands.replaces(code.context, access.buffer) {
                     continue;
@@ -204,11 +206,11 @@ impl Writer<'_> {
         }
     }
 
-    /// The address of a tensor that is read or kept, at the point of [`Expr::row`].
+    /// The address of a tensor that is read or stored, at the point of [`Expr::row`].
     fn tensor(&self, code: &mut KernelBuilder, node: NodeId) -> Expr {
         match self.cuts.nest.cell[node].source() {
             Some(source) => code.source(source, &self.point),
-            None => self.in_scratch(code, self.cuts.kept[&node], node, &self.point),
+            None => self.in_scratch(code, self.cuts.stored[&node], node, &self.point),
         }
     }
 
@@ -242,7 +244,7 @@ impl Writer<'_> {
                     + self.within(nest.writes[*index].value)
             }
             Target::Cut(node) => self.row_of(code, *node),
-            Target::Image => unreachable!("images are converted whole"),
+            Target::PreTiled => unreachable!("pre-tiled operands are converted whole"),
             Target::Operand(node) => {
                 self.in_scratch(code, staged[node].scratch, *node, &self.point) + self.within(*node)
             }
@@ -257,7 +259,7 @@ impl Writer<'_> {
         let Cuts { nest, staged, .. } = self.cuts;
         match target {
             Target::Write(index) => code.pins_hold(&nest.writes[*index].only_at, &self.point),
-            Target::Cut(_) | Target::Image => true.into(),
+            Target::Cut(_) | Target::PreTiled => true.into(),
             Target::Operand(node) => match nest.cell[*node].source().zip(staged[node].forwarded.as_ref()) {
                 Some((source, forwards)) => code.choose(source, &self.point, &|_, access| {
                     forwards.iter().all(|forward| forward.access != *access).into()

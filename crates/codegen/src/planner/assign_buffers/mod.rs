@@ -1,6 +1,6 @@
 //! Buffer assignment, which shrinks the buffers that one stage fills for later ones. They are most of a gradient's memory.
 //!
-//! What a buffer is used for decides. One that repeats an output lies in that output. One that only feeds products,
+//! What a buffer is used for decides. One that repeats an output lies in that output. One that only feeds matmuls,
 //! or that a backward pass uses smoothly, holds 16-bit numbers. One that a recurrence reads once at each point lies
 //! where that recurrence stores its results.
 
@@ -52,7 +52,7 @@ fn candidates(
     plain: &BTreeSet<NestId>,
 ) -> Vec<BufferId> {
     let (nests, constant) = (&schedule.nests, schedule.nests.constant_buffers());
-    let writers = nests.nests.iter().filter(|(id, nest)| nest.total().is_none() && !plain.contains(id));
+    let writers = nests.nests.iter().filter(|(id, nest)| nest.list_reduction().is_none() && !plain.contains(id));
     let written = writers.flat_map(|(_, nest)| &nest.writes).map(|write| write.target.buffer);
     let suits = |&buffer: &BufferId| {
         let Buffer { kind, ty, .. } = &nests.buffers[buffer];

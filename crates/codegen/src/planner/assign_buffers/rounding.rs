@@ -1,11 +1,11 @@
-//! Decides which buffers lose nothing that matters if they are rounded like the operands of products.
+//! Decides which buffers lose nothing that matters if they are rounded like the operands of matmuls.
 
 use wavefold_ir::nests::{BufferId, Nest, Nests, NodeId, NodeKind, Reader};
 use wavefold_ir::program::Summand;
 use wavefold_ir::{Binary, Op, Reduction, Unary};
 
 pub(super) fn may_be_narrow(nests: &Nests, buffer: BufferId, readers: &[Reader]) -> bool {
-    let summand = |reader: &Reader| nests.nests[reader.nest].total().map(|(total, _)| &total.summand);
+    let summand = |reader: &Reader| nests.nests[reader.nest].list_reduction().map(|(reduction, _)| &reduction.summand);
     let is_multiplied = |reader: &_| match summand(reader) {
         Some(Summand::Outer(shape)) => {
             shape.as_matrix().is_some_and(|[blocks, k, n]| blocks == 1 || k % 8 + n % 8 == 0)
@@ -39,12 +39,17 @@ fn is_used_smoothly(nest: &Nest, read: NodeId) -> bool {
                 Op::MatMul | Op::Rearrange(_) => !loads,
                 Op::Select => !follows[args[0]],
                 Op::Binary(Binary::Div) => !follows[args[1]],
-                Op::Unary(
-                    Unary::Floor | Unary::Exp | Unary::Expm1 | Unary::Log | Unary::Log1p | Unary::Rsqrt,
-                )
-                | Op::Binary(Binary::Pow | Binary::Less | Binary::Equal | Binary::Hash)
+                Op::Unary(unary) => !follows[id] || !magnifies_errors(*unary),
+                Op::Binary(Binary::Pow | Binary::Less | Binary::Equal | Binary::Hash)
                 | Op::Reduce(Reduction::Max) => !follows[id],
                 _ => true,
             }
         })
+}
+
+fn magnifies_errors(unary: Unary) -> bool {
+    match unary {
+        Unary::Floor | Unary::Exp | Unary::Expm1 | Unary::Log | Unary::Log1p | Unary::Rsqrt => true,
+        Unary::Neg | Unary::Abs | Unary::Sigmoid | Unary::Tanh | Unary::Sqrt | Unary::Erf | Unary::Detach => false,
+    }
 }

@@ -218,7 +218,7 @@ impl Emitter<'_> {
                 let out = self.result(id, spec.width);
                 self.instruction(spec.phase, Action::Other(op.clone(), args), out)
             }
-            NodeKind::Total(..) => unreachable!("a reduction is no cell"),
+            NodeKind::ListReduction(..) => unreachable!("a reduction is no cell"),
             NodeKind::Position => {
                 let out = self.slot(spec);
                 self.task(spec.phase, Task::Position { out });

@@ -19,7 +19,7 @@ pub(super) fn compile(loops: &Loops, storage: &Storage, points: usize, steps_ahe
     let phases = phases(loops);
     let forms = fusion::fuse(loops, &phases, storage.vectors);
     // Only a matmul repays the copies.
-    let looks_ahead = steps_ahead > 1 && loops.nest.products().any(|(id, ..)| phases[id] == Phase::Ahead);
+    let looks_ahead = steps_ahead > 1 && loops.nest.matmuls().any(|(id, ..)| phases[id] == Phase::Ahead);
     let phases = phases.map(|&phase| if phase == Phase::Ahead && !looks_ahead { Phase::Step } else { phase });
     let draft = emit::emit(loops, storage, &phases, &forms, &flush::flushing(loops));
     scratch::allocate(draft, storage.vectors, points, steps_ahead)

@@ -20,13 +20,13 @@ pub(crate) fn phases(loops: &Loops) -> Arena<NodeId, Phase> {
     for (id, node) in nest.cell.iter() {
         let varies = |axis: Option<usize>| axis.is_some_and(|axis| varying[id].contains(&axis));
         let own = match &node.kind {
-            NodeKind::Lookup(_) | NodeKind::Total(..) | NodeKind::Position => Phase::Step,
+            NodeKind::Lookup(_) | NodeKind::ListReduction(..) | NodeKind::Position => Phase::Step,
             NodeKind::Read(source) if source.accesses().any(|access| loops.is_own_track(access)) => {
                 Phase::Step
             }
             NodeKind::Op(Op::MatMul, args) if phases[args[1]] != Phase::Once => Phase::Step,
             _ if !varies(loops.along) && !varies(loops.member.sweep) => Phase::Once,
-            _ if !loops.is_shared(id) && !nest.products().any(|(.., matrix)| matrix == id) => Phase::Ahead,
+            _ if !loops.is_shared(id) && !nest.matmuls().any(|(.., matrix)| matrix == id) => Phase::Ahead,
             _ => Phase::Step,
         };
         phases.push(node.args().iter().map(|&arg| phases[arg]).fold(own, Phase::max));

@@ -12,7 +12,7 @@ use self::index::{LEVEL, element};
 use super::{
     Access, Axis, Buffer, BufferId, BufferKind, Lookup, Nest, Nests, Node, NodeId, NodeKind, Source, Write,
 };
-use crate::program::{FaultId, Label, Program, Statement, Total, ValueId};
+use crate::program::{FaultId, Label, ListReduction, Program, Statement, ValueId};
 use crate::{Affine, Arena, Extent, Number, Op, Shape, Type, Unary, Var};
 
 pub(super) fn flatten(program: &Program) -> Nests {
@@ -143,7 +143,9 @@ impl Flattener<'_> {
                     self.sources[*result] = Some(self.materialize_if_complex(*result, source));
                 }
                 &Statement::Lookup { result, list, index, fault } => self.lookup(result, list, index, fault),
-                Statement::Total { result, total, args } => self.total(*result, total, args),
+                Statement::ListReduction { result, reduction, args } => {
+                    self.reduction(*result, reduction, args)
+                }
                 Statement::Loop(looped) => self.any_loop(looped),
             }
         }
@@ -195,9 +197,9 @@ impl Flattener<'_> {
         self.sources[result] = Some(Source::At(access));
     }
 
-    fn total(&mut self, result: ValueId, total: &Total, args: &[ValueId]) {
-        let (depth, places) = (self.open.axes.len(), total.summand.lists());
-        let (kept, summed) = self.program.ty(args[0]).lists.split_at(total.kept);
+    fn reduction(&mut self, result: ValueId, reduction: &ListReduction, args: &[ValueId]) {
+        let (depth, places) = (self.open.axes.len(), reduction.summand.lists());
+        let (kept, summed) = self.program.ty(args[0]).lists.split_at(reduction.kept);
         let extents = [kept, places, summed].concat();
         if extents.contains(&Extent::Fixed(0)) {
             let zeros = Op::Constant(Number::new(0.0), self.program.ty(result).shape.clone());
@@ -208,15 +210,15 @@ impl Flattener<'_> {
         self.close();
         let mut nest = Nest { axes: self.open.axes.clone(), ..Nest::default() };
         nest.axes.extend(extents.into_iter().map(|extent| self.axis(extent)));
-        let total = Total { kept: depth + total.kept, ..total.clone() };
-        let past_places = |axis| Affine::axis(if axis < total.kept { axis } else { axis + places.len() });
+        let reduction = ListReduction { kept: depth + reduction.kept, ..reduction.clone() };
+        let past_places = |axis| Affine::axis(if axis < reduction.kept { axis } else { axis + places.len() });
         let reads = args.iter().map(|&arg| {
             nest.cell.push(self.make(
                 arg,
                 NodeKind::Read(self.with_levels_as_axes(self.source(arg)).substitute(&past_places)),
             ))
         });
-        let sum = NodeKind::Total(total.clone(), reads.collect());
+        let sum = NodeKind::ListReduction(reduction.clone(), reads.collect());
         let value = nest.cell.push(self.make(result, sum));
         let buffer = nest.store(value, &mut self.out.buffers).buffer;
         self.out.nests.push(nest);

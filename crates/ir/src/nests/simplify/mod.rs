@@ -28,7 +28,7 @@ pub(super) fn simplify(nests: &mut Nests) {
     let splitting = [folding.clone(), rules::splitting()].concat();
     for nest in nests.nests.values_mut() {
         if nest.cell.len() > MOST_NODES
-            || nest.total().is_some()
+            || nest.list_reduction().is_some()
             || nest.fixed_values(is_constant).values().all(|&fixed| fixed)
         {
             continue;

@@ -97,9 +97,9 @@ impl Applier<Term, Facts> for ShareOperand {
         _: Symbol,
     ) -> Vec<Id> {
         let (x, own) = (found[var("?x")], found[var("?w")]);
-        let products =
+        let matmuls =
             egraph.classes().flat_map(|class| &class.nodes).filter(|term| term.0 == Head::Op(Op::MatMul));
-        let mut matrices: Vec<_> = products.filter(|term| term.1[0] == x).map(|term| term.1[1]).collect();
+        let mut matrices: Vec<_> = matmuls.filter(|term| term.1[0] == x).map(|term| term.1[1]).collect();
         let is_joined = |matrix: Id| egraph[matrix].iter().any(|term| term.0 == Head::Op(Op::Concat));
         matrices.retain(|&matrix| is_dense_weight(&egraph[matrix].data) && !is_joined(matrix));
         matrices.sort();

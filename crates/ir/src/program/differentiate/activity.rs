@@ -31,7 +31,7 @@ fn edges(body: &[Statement]) -> Vec<(ValueId, ValueId)> {
             let smooth = args.iter().enumerate().filter(|&(position, _)| passes_gradient(op, position));
             smooth.map(|(_, &arg)| (arg, *result)).collect()
         }
-        Statement::View { result, args, .. } | Statement::Total { result, args, .. } => {
+        Statement::View { result, args, .. } | Statement::ListReduction { result, args, .. } => {
             args.iter().map(|&arg| (arg, *result)).collect()
         }
         &Statement::Lookup { result, list, .. } => vec![(list, result)],

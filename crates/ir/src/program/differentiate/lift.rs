@@ -72,7 +72,7 @@ impl Lifter {
                 true
             }
             Statement::Tensor { .. } | Statement::View { .. } => self.move_out(statement).is_none(),
-            Statement::Lookup { .. } | Statement::Total { .. } => true,
+            Statement::Lookup { .. } | Statement::ListReduction { .. } => true,
         });
         looped.reads.extend(self.loops.pop().into_iter().flat_map(|(_, reads)| reads));
     }

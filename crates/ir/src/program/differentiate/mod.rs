@@ -3,8 +3,8 @@
 //! The backward pass has an *adjoint* for each statement, in reverse order: a map for each map, and for each scan a
 //! scan the other way. A *primal* is a forward value as an adjoint reads it, either *saved* by the forward pass or
 //! computed again. What is summed over many iterations, such as the gradient of a matrix, stays a list of factors until
-//! its value is needed, and so becomes one large [`Total`](super::Total) after the loops. The list levels that such a
-//! sum does not run over are *kept*. A *chunk* is the steps between two checkpoints.
+//! its value is needed, and so becomes one large [`ListReduction`](super::ListReduction) after the loops. The list
+//! levels that such a sum does not run over are *kept*. A *chunk* is the steps between two checkpoints.
 
 mod activity;
 mod checkpoint;
@@ -127,7 +127,9 @@ impl Backward {
                     );
                     self.add_term(list, Term { summand, levels: Vec::new(), factors, guards });
                 }
-                Statement::Total { .. } | Statement::Loop(_) => unreachable!("only gradients have totals"),
+                Statement::ListReduction { .. } | Statement::Loop(_) => {
+                    unreachable!("only gradients have list reductions")
+                }
             }
         }
     }

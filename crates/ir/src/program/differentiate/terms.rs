@@ -5,7 +5,7 @@
 
 use super::Backward;
 use super::writer::Writer;
-use crate::program::{Statement, Summand, Total, ValueId, View};
+use crate::program::{ListReduction, Statement, Summand, ValueId, View};
 use crate::{Binary, Extent, Op, Type};
 
 /// A list with more elements than this for each piece is not stacked from them, which would name every zero.
@@ -178,19 +178,20 @@ impl Writer {
         let (kept, summed): (Vec<_>, Vec<_>) = (0..levels.len()).partition(|&at| levels[at].is_kept);
         let order = [&kept[..], &summed].concat();
         let args = Vec::from_iter(args.into_iter().map(|arg| self.permute(arg, &order)));
-        // A total runs by itself, which would cut a recurrence in two.
+        // A list reduction runs by itself, which would cut a recurrence in two.
         if self.is_in_scan() || summed.is_empty() && summand.lists().is_empty() {
             let mut spell_out = |out: &mut Self, args: &[ValueId]| out.spell_out(&summand, args, &[]);
             return self.map(kept.len(), &args, &mut spell_out);
         }
-        let total = Total { summand, kept: kept.len() };
-        let ty = total.result_type(&Vec::from_iter(args.iter().map(|&arg| self.ty(arg))));
+        let reduction = ListReduction { summand, kept: kept.len() };
+        let ty = reduction.result_type(&Vec::from_iter(args.iter().map(|&arg| self.ty(arg))));
         let result = self.define(ty.expect("terms are well typed"));
-        self.push(Statement::Total { result, total, args });
+        self.push(Statement::ListReduction { result, reduction, args });
         result
     }
 
-    /// A total over all levels as plain loops. `place` has the positions that are fixed in the summand's own lists.
+    /// A list reduction over all levels as plain loops. `place` has the positions that are fixed in the summand's own
+    /// lists.
     fn spell_out(&mut self, summand: &Summand, args: &[ValueId], place: &[ValueId]) -> ValueId {
         if let Some(&extent) = summand.lists().get(place.len()) {
             let positions = self.positions(extent);

@@ -73,8 +73,8 @@ impl Backward {
                 let mut order = Vec::from_iter(0..ty.lists.len());
                 order
                     .sort_by_key(|&at| *kept.iter().chain(&scattered).nth(at).expect("each level is in one"));
-                let total = self.out.evaluate(term);
-                self.out.permute(total, &order)
+                let reduction = self.out.evaluate(term);
+                self.out.permute(reduction, &order)
             }
         };
         self.contribute(list, gradient, guards);

@@ -3,13 +3,13 @@
 // A pair of 16-bit floats from -1 to 1 leaves the top bit of their exponents free, so it needs no tag beside it. One such
 // bit flips whenever the word is rewritten, which is enough for a reader that sees every version.
 constexpr u32 MARK = 1 << 14;
-// A NaN needs the bit, so it moves to the other half. It spoils all products of its row from there too.
+// A NaN needs the bit, so it moves to the other half. It spoils all matmuls of its row from there too.
 WF u32 marked(u32 pair, u32 mark) { return (pair & MARK ? 0x7fff0000 : pair) | mark; }
 
-// A warp copies a share of BYTES of marked data to shared memory, once it has arrived.
-template <int BYTES, int SHARES> WF void copy_marked(u32 target, const char* source, int share, u32 mark, Patience patience) {
-  constexpr int PIECES = BYTES / 16, ROUNDS = (PIECES + 32 * SHARES - 1) / (32 * SHARES);
-  const auto offset = [&](int round) { return 16 * least((share * ROUNDS + round) * 32 + lane(), PIECES - 1); };
+// A warp copies a part of BYTES of marked data to shared memory, once it has arrived.
+template <int BYTES, int PARTS> WF void copy_marked(u32 target, const char* source, int part, u32 mark, SpinLimit spin_limit) {
+  constexpr int PIECES = BYTES / 16, ROUNDS = (PIECES + 32 * PARTS - 1) / (32 * PARTS);
+  const auto offset = [&](int round) { return 16 * least((part * ROUNDS + round) * 32 + lane(), PIECES - 1); };
   uint4 got[ROUNDS];
 #pragma unroll 1
   for (u32 tries = 0;;) {
@@ -22,18 +22,18 @@ template <int BYTES, int SHARES> WF void copy_marked(u32 target, const char* sou
       uint4& x = got[round];
       stale |= (x.x ^= mark) | (x.y ^= mark) | (x.z ^= mark) | (x.w ^= mark);
     }
-    if (__all_sync(~0u, (stale & MARK) == 0) || !patience.allows(++tries)) break;
+    if (__all_sync(~0u, (stale & MARK) == 0) || !spin_limit.allows(++tries)) break;
   }
   WF_UNROLLED(round, ROUNDS) shared_at<uint4>(target + offset(round)) = got[round];
 }
 
-// Gives every block of the group a SLICE of bytes for each of its chunks. SLOTS rounds are alive at once, BYTES apart
-// from byte START on. Blocks that exchange within themselves, as the heads of a block-diagonal product can, have no peers.
+// Gives every block of the group a SLICE of bytes for each of its octets. SLOTS rounds are alive at once, BYTES apart
+// from byte START on. Blocks that exchange within themselves, as the heads of a block-diagonal matmul can, have no peers.
 //
 // A warp waits for round n - 1 before it sends round n, which frees the oldest slot. When rounds are copied, though,
 // each sub-tile has one slot here and two in L2, and waits for its own rounds only.
 template <class Block, int SLICE, int HEADER, int SLOTS, int START, int BYTES, int FIRST_BARRIER, bool IS_MARKED = false> struct Exchange {
-  static constexpr int PEERS = Block::SPAN == ONE_BLOCK ? 1 : Block::BLOCKS, PAYLOAD = SLICE * PEERS * Block::CHUNKS;
+  static constexpr int PEERS = Block::SPAN == ONE_BLOCK ? 1 : Block::BLOCKS, PAYLOAD = SLICE * PEERS * Block::OCTETS;
   const Block& block;
   // The group's memory in L2 has flags before this address, and slots from it on.
   char* through_l2;
@@ -43,12 +43,12 @@ template <class Block, int SLICE, int HEADER, int SLOTS, int START, int BYTES, i
   u32 marks = 0;
   WF Exchange(const Block& block, char* through_l2, int own)
       : block(block), through_l2(through_l2), own(own),
-        expected(lane() == 0 && block.share() == 0 ? SLICE * (Block::BLOCKS - 1) : 0) {
+        expected(lane() == 0 && block.k_slice() == 0 ? SLICE * (Block::BLOCKS - 1) : 0) {
     // Every round rewrites a whole slot, so the block's own words show what the last launch left in all of it.
-    if constexpr (IS_MARKED) marks = __ballot_sync(~0u, lane() < SLOTS && (peek((u32*)(in_l2(lane()) + block.rank * Block::CHUNKS * SLICE)) & MARK) == 0);
+    if constexpr (IS_MARKED) marks = __ballot_sync(~0u, lane() < SLOTS && (peek((u32*)(in_l2(lane()) + block.rank * Block::OCTETS * SLICE)) & MARK) == 0);
   }
   WF u32 mark(u32 round) const { return (marks >> round % SLOTS ^ round / SLOTS) % 2 * MARK; }
-  static WF int chunk(const Block& block) { return PEERS == 1 ? block.own_chunk() : block.chunk(); }
+  static WF int octet(const Block& block) { return PEERS == 1 ? block.own_octet() : block.octet(); }
   static WF u32 slot(u32 round) { return START + round % SLOTS * BYTES; }
   WF Barrier barrier(u32 round) const { return block.barrier(FIRST_BARRIER + round % SLOTS * (Block::SPAN == COPIED ? 2 : 1)); }
   WF Barrier landed(u32 round) const { return {barrier(round).address + 8}; }
@@ -74,7 +74,8 @@ template <class Block, int SLICE, int HEADER, int SLOTS, int START, int BYTES, i
     if constexpr (Block::SPAN == COPIED) barrier(round).arrive();
   }
 
-  // A courier raises the block's flag once its warps have published, waits for all flags, and copies the round in.
+  // An all-gather warp raises the block's flag once its warps have published, waits for all flags, and copies the round
+  // in.
   WF void forward(u32 round) const {
     constexpr int APART = Block::COUNTERS, FLAGS = Block::BLOCKS * APART;
     u32* const flags = (u32*)through_l2 - (FIRST_BARRIER / 2 - Block::INBOX + round % SLOTS + 1) * FLAGS;
@@ -84,7 +85,7 @@ template <class Block, int SLICE, int HEADER, int SLOTS, int START, int BYTES, i
     for (u32 tries = 0;;) {
       bool are_raised = true;
       WF_UNROLLED(i, (Block::BLOCKS + 31) / 32) are_raised &= (int)(acquire(flags + (i * 32 + lane()) % Block::BLOCKS * APART) - block.tag(round)) >= 0;
-      if (__all_sync(~0u, are_raised) || !block.patience.allows(++tries)) break;
+      if (__all_sync(~0u, are_raised) || !block.spin_limit.allows(++tries)) break;
     }
     __syncwarp();
     if (lane() != 0) return;
@@ -95,12 +96,12 @@ template <class Block, int SLICE, int HEADER, int SLOTS, int START, int BYTES, i
 
   WF void wait(u32 round) const {
     if constexpr (Block::SPAN == THROUGH_L2) {
-      constexpr int AT_ONCE = (IS_MARKED ? 4096 : 2048) * Block::WARPS, TURNS = (PAYLOAD + AT_ONCE - 1) / AT_ONCE, SHARES = TURNS * Block::WARPS;
+      constexpr int AT_ONCE = (IS_MARKED ? 4096 : 2048) * Block::WARPS, TURNS = (PAYLOAD + AT_ONCE - 1) / AT_ONCE, PARTS = TURNS * Block::WARPS;
 #pragma unroll 1
       for (int turn = 0; turn < TURNS; turn++) {
-        const u32 target = block.memory + slot(round) + HEADER, share = turn * Block::WARPS + block.warp;
-        if constexpr (IS_MARKED) copy_marked<PAYLOAD, SHARES>(target, in_l2(round), share, mark(round), block.patience);
-        else TaggedCopy<PAYLOAD, SHARES>::run(target, in_l2(round), share, block.tag(round), block.patience);
+        const u32 target = block.memory + slot(round) + HEADER, part = turn * Block::WARPS + block.warp;
+        if constexpr (IS_MARKED) copy_marked<PAYLOAD, PARTS>(target, in_l2(round), part, mark(round), block.spin_limit);
+        else TaggedCopy<PAYLOAD, PARTS>::run(target, in_l2(round), part, block.tag(round), block.spin_limit);
       }
     }
     if constexpr (Block::SPAN == CLUSTER) barrier(round).wait_for_cluster(round / SLOTS);
@@ -115,19 +116,19 @@ template <class Block, int SLICE, int HEADER, int SLOTS, int START, int BYTES, i
   }
 };
 
-// An exchange of the operand of a product. A carried one is read a step after it was sent.
+// An exchange of the operand of a matmul. A carried one is read a step after it was sent.
 template <class Block, class Format, int WIDTH, bool IS_MARKED, int SLOTS, int START, int BYTES, int FIRST_BARRIER, class Tile = Tile<Format, Block::ROWS>>
 struct Operand : Exchange<Block, Tile::SLICE, Tile::HEADER, SLOTS, START, BYTES, FIRST_BARRIER, IS_MARKED> {
   WF Operand(const Block& block, char* through_l2)
-      : Operand::Exchange(block, through_l2, Operand::chunk(block) * Tile::SLICE + block.first_own_row() * 16 + 4 * kept(Tile::own_word())) {}
-  WF void send(u32 tick, int unit, Lanes<Block::LANES> x) const {
-    if (WIDTH < Operand::PEERS * Block::CHUNKS * 8 && unit >= WIDTH) x = Lanes<Block::LANES>(0);
-    Tile::encode(x, [&](int index, u32 word) { this->put(tick, index, word); });
-    this->publish(tick);
+      : Operand::Exchange(block, through_l2, Operand::octet(block) * Tile::SLICE + block.first_own_row() * 16 + 4 * in_register(Tile::own_word())) {}
+  WF void send(u32 iteration, int unit, Lanes<Block::LANES> x) const {
+    if (WIDTH < Operand::PEERS * Block::OCTETS * 8 && unit >= WIDTH) x = Lanes<Block::LANES>(0);
+    Tile::encode(x, [&](int index, u32 word) { this->put(iteration, index, word); });
+    this->publish(iteration);
   }
-  WF Tile current(u32 tick) const { return this->block.template tile_at<Format>(this->slot(tick)); }
-  WF Tile previous(u32 tick) const {
-    return this->block.template tile_at<Format>(this->slot(tick + SLOTS - Block::SUBTILES), tick < Block::SUBTILES);
+  WF Tile current(u32 iteration) const { return this->block.template tile_at<Format>(this->slot(iteration)); }
+  WF Tile previous(u32 iteration) const {
+    return this->block.template tile_at<Format>(this->slot(iteration + SLOTS - Block::SUBTILES), iteration < Block::SUBTILES);
   }
 
   template <class At> WF void start_from(At at) const {
@@ -140,22 +141,22 @@ struct Operand : Exchange<Block, Tile::SLICE, Tile::HEADER, SLOTS, START, BYTES,
   }
 };
 
-// The same for an operand that is not carried, of which each thread has a column in every UNITS. A chunk sends its parts
+// The same for an operand that is not carried, of which each thread has a column in every UNITS. An octet sends its parts
 // side by side, and the weights are woven to match.
 template <class Block, class Format, int WIDTH, int UNITS, int SLOTS, int START, int BYTES, int FIRST_BARRIER,
           class Tile = Tile<Format, Block::ROWS>, int PARTS = (WIDTH + UNITS - 1) / UNITS>
 struct WideOperand : Exchange<Block, PARTS * Tile::SLICE, Tile::HEADER, SLOTS, START, BYTES, FIRST_BARRIER> {
   WF WideOperand(const Block& block, char* through_l2)
-      : WideOperand::Exchange(block, through_l2, block.chunk() * PARTS * Tile::SLICE + block.first_own_row() * 16 + 4 * kept(Tile::own_word())) {}
-  WF void send(u32 tick, int unit, const Lanes<Block::LANES> (&parts)[PARTS]) const {
+      : WideOperand::Exchange(block, through_l2, block.octet() * PARTS * Tile::SLICE + block.first_own_row() * 16 + 4 * in_register(Tile::own_word())) {}
+  WF void send(u32 iteration, int unit, const Lanes<Block::LANES> (&parts)[PARTS]) const {
     WF_UNROLLED(part, PARTS) {
       const int columns = least(UNITS, WIDTH - part * UNITS);
-      const bool is_padding = columns < Block::BLOCKS * Block::CHUNKS * 8 && unit >= columns;
-      Tile::encode(is_padding ? Lanes<Block::LANES>(0) : parts[part], [&](int index, u32 word) { this->put(tick, part * Tile::SLICE / 4 + index, word); });
+      const bool is_padding = columns < Block::BLOCKS * Block::OCTETS * 8 && unit >= columns;
+      Tile::encode(is_padding ? Lanes<Block::LANES>(0) : parts[part], [&](int index, u32 word) { this->put(iteration, part * Tile::SLICE / 4 + index, word); });
     }
-    this->publish(tick);
+    this->publish(iteration);
   }
-  WF Tile current(u32 tick) const { return this->block.template tile_at<Format>(this->slot(tick)); }
+  WF Tile current(u32 iteration) const { return this->block.template tile_at<Format>(this->slot(iteration)); }
 };
 
 // An exchange of each warp's part of a row reduction. A thread's rows are padded to a power of two, N.
@@ -163,12 +164,12 @@ template <class Block, class How, int SLOTS, int START, int BYTES, int FIRST_BAR
 struct Reduction : Exchange<Block, 16 * N * Block::OWNERS, 0, SLOTS, START, BYTES, FIRST_BARRIER> {
   // Each owner's rows have a section of the payload.
   static constexpr int SECTION = Reduction::PAYLOAD / Block::OWNERS;
-  static WF int section(const Block& block) { return block.share() % Block::OWNERS * SECTION; }
+  static WF int section(const Block& block) { return block.k_slice() % Block::OWNERS * SECTION; }
   WF Reduction(const Block& block, char* through_l2)
-      : Reduction::Exchange(block, through_l2, section(block) + block.chunk() * 16 * N + lane() / (32 / N) * 16 + lane() % 4 * 4) {}
+      : Reduction::Exchange(block, through_l2, section(block) + block.octet() * 16 * N + lane() / (32 / N) * 16 + lane() % 4 * 4) {}
 
   // Each shuffle halves the rows that a lane looks after, which takes far fewer than reducing every row in every lane.
-  WF void send(u32 tick, Lanes<Block::LANES> x) const {
+  WF void send(u32 iteration, Lanes<Block::LANES> x) const {
     float part[N];
     WF_UNROLLED(j, N) part[j] = x.at[j % Block::LANES];
     WF_UNROLLED(level, 3) {
@@ -179,16 +180,16 @@ struct Reduction : Exchange<Block, 16 * N * Block::OWNERS, 0, SLOTS, START, BYTE
         part[j] = How::of(is_upper ? part[j + half] : part[j], swapped(is_upper ? part[j] : part[j + half], lanes));
       }
     }
-    if (lane() % (32 / N) < 4) this->put(tick, 0, __float_as_uint(part[0]));
-    this->publish(tick);
+    if (lane() % (32 / N) < 4) this->put(iteration, 0, __float_as_uint(part[0]));
+    this->publish(iteration);
   }
 
-  WF Lanes<Block::LANES> total(u32 tick) const {
+  WF Lanes<Block::LANES> total(u32 iteration) const {
     constexpr int WORDS = SECTION / 4;
     Lanes<1> parts[2] = {Lanes<1>(How::nothing()), Lanes<1>(How::nothing())};
     WF_UNROLLED(round, (WORDS + 31) / 32) {
       if (round * 32 + lane() >= WORDS) continue;
-      const float part = shared_at<float>(this->block.memory + section(this->block) + 4 * lane() + this->slot(tick) + round * 128);
+      const float part = shared_at<float>(this->block.memory + section(this->block) + 4 * lane() + this->slot(iteration) + round * 128);
       parts[round % 2].at[0] = round < 2 ? part : How::of(parts[round % 2].at[0], part);
     }
     const float own = across_warp<How, 4 * N>(include<How>(parts[0], true, parts[1])).at[0];

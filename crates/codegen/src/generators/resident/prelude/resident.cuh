@@ -1,39 +1,39 @@
 // The resident kernel: a group of blocks owns one layer and one tile of the batch for all steps.
-// A block has four loader warps, then its compute warps. A tick is one step of one sub-tile of ROWS rows.
+// A block has four producer warps, then its compute warps. An iteration is one step of one sub-tile of ROWS rows.
 
 enum Span { ONE_BLOCK, CLUSTER, THROUGH_L2, COPIED };
-constexpr int LOADERS = 4;
+constexpr int PRODUCERS = 4;
 
 template <int REGISTERS> WF void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
 template <int REGISTERS> WF void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
 
 // A block's place in the launch. It runs one layer after another, each in a pass, if they are more than the groups.
 // Shared memory starts with the barriers: the inbox's full, its empty, and those of the exchanges.
-// It has CHUNKS chunks of 8 units, and SHARES warps for each. Those of them that are owners divide its rows.
-template <int BLOCKS_, int CHUNKS_, int SHARES_, int ROWS_, int SUBTILES_, int INBOX_, int TEAM_, Span SPAN_, bool TENSOR_CORES> struct Block {
-  static constexpr int BLOCKS = BLOCKS_, CHUNKS = CHUNKS_, SHARES = SHARES_, ROWS = ROWS_, SUBTILES = SUBTILES_, INBOX = INBOX_, TEAM = TEAM_;
-  static constexpr int WARPS = CHUNKS * SHARES, OWNERS = least(SHARES, (ROWS + 7) / 8);
+// It has OCTETS octets of 8 units, and K_SLICES warps for each. Those of them that are owners divide its rows.
+template <int BLOCKS_, int OCTETS_, int K_SLICES_, int ROWS_, int SUBTILES_, int INBOX_, int PRODUCER_SET_, Span SPAN_, bool TENSOR_CORES> struct Block {
+  static constexpr int BLOCKS = BLOCKS_, OCTETS = OCTETS_, K_SLICES = K_SLICES_, ROWS = ROWS_, SUBTILES = SUBTILES_, INBOX = INBOX_, PRODUCER_SET = PRODUCER_SET_;
+  static constexpr int WARPS = OCTETS * K_SLICES, OWNERS = least(K_SLICES, (ROWS + 7) / 8);
   static constexpr int LANES = ROWS == 1 ? 1 : ROWS / OWNERS / 4, COUNTERS = 32;
   static constexpr Span SPAN = SPAN_;
-  u32 rank, tile, tiles, position, all_ticks, memory, own_piece, own_split_piece;
-  // The ticks that have work, after some that have none.
-  u32 ticks = all_ticks, idle_ticks = 0;
+  u32 rank, tile, tiles, position, all_iterations, memory, own_piece, own_split_piece;
+  // The iterations that have work, after some that have none.
+  u32 iterations = all_iterations, idle_iterations = 0;
   int warp, own_row, own_stored;
   Index first_row, rows;
-  // Tags count from the ticks of all earlier launches, then from those of this launch's earlier passes.
+  // Tags count from the iterations of all earlier launches, then from those of this launch's earlier passes.
   u32 epoch, passed = 0;
-  // A cache line per block: the epoch, and the tag of the last tick received.
+  // A cache line per block: the epoch, and the tag of the last iteration received.
   u32* counters;
-  Patience patience;
+  SpinLimit spin_limit;
 
-  WF Block(u32 tiles, Index first_tile, Index rows, u32 steps, u32* all_counters, Patience patience)
+  WF Block(u32 tiles, Index first_tile, Index rows, u32 steps, u32* all_counters, SpinLimit spin_limit)
       : rank(blockIdx.x % BLOCKS), tile(blockIdx.x / BLOCKS % tiles), tiles(tiles), position(blockIdx.x / BLOCKS / tiles),
-        all_ticks(steps * SUBTILES), memory(kept(shared_address(shared))),
-        own_piece(kept(memory + (TENSOR_CORES ? Tile<Whole, ROWS>::piece_offset() : Tile<Fma, ROWS>::piece_offset()))),
-        own_split_piece(kept(memory + Tile<SplitF16, ROWS>::piece_offset())),
-        warp(__shfl_sync(~0u, threadIdx.x / 32, 0) - LOADERS), own_row(kept(first_own_row() + Tile<Whole, ROWS>::row(0))),
-        first_row((first_tile + tile) * (ROWS * SUBTILES)), rows(rows), counters(all_counters + blockIdx.x * COUNTERS), patience(patience) {
-    own_stored = kept(is_owner() && (ROWS > 1 || lane() % 4 == 0) ? least<Index>(rows - first_row, ROWS * SUBTILES) - own_row : 0);
+        all_iterations(steps * SUBTILES), memory(in_register(shared_address(shared))),
+        own_piece(in_register(memory + (TENSOR_CORES ? Tile<Whole, ROWS>::piece_offset() : Tile<Fma, ROWS>::piece_offset()))),
+        own_split_piece(in_register(memory + Tile<SplitF16, ROWS>::piece_offset())),
+        warp(__shfl_sync(~0u, threadIdx.x / 32, 0) - PRODUCERS), own_row(in_register(first_own_row() + Tile<Whole, ROWS>::row(0))),
+        first_row((first_tile + tile) * (ROWS * SUBTILES)), rows(rows), counters(all_counters + blockIdx.x * COUNTERS), spin_limit(spin_limit) {
+    own_stored = in_register(is_owner() && (ROWS > 1 || lane() % 4 == 0) ? least<Index>(rows - first_row, ROWS * SUBTILES) - own_row : 0);
     epoch = peek(counters);
   }
 
@@ -44,13 +44,13 @@ template <int BLOCKS_, int CHUNKS_, int SHARES_, int ROWS_, int SUBTILES_, int I
 
   // Zeroes the tiles, whose padding is never written, and sets up the barriers.
   template <int BARRIERS, int FIRST_TILE, int END> WF void begin_pass() const {
-    constexpr int THREADS = 32 * (LOADERS + WARPS);
+    constexpr int THREADS = 32 * (PRODUCERS + WARPS);
     if (passed) asm volatile("barrier.sync 0, %0;" ::"n"(THREADS) : "memory");
 #pragma unroll 1
     for (int i = threadIdx.x; i < BARRIERS; i += THREADS) {
       if (passed) barrier(i).retire();
       const bool awaits_copy = SPAN == COPIED && i >= 2 * INBOX && i % 2 == 1;
-      barrier(i).expect_threads(awaits_copy ? 1 : 32 * (i < INBOX ? TEAM : WARPS));
+      barrier(i).expect_threads(awaits_copy ? 1 : 32 * (i < INBOX ? PRODUCER_SET : WARPS));
     }
 #pragma unroll 1
     for (int i = FIRST_TILE + threadIdx.x * 16; i < END; i += THREADS * 16) shared_at<uint4>(memory + i) = make_uint4(0, 0, 0, 0);
@@ -73,9 +73,9 @@ template <int BLOCKS_, int CHUNKS_, int SHARES_, int ROWS_, int SUBTILES_, int I
 
   WF void end_pass() {
     if constexpr (SPAN == CLUSTER) if (loads()) asm volatile("barrier.cluster.wait;" ::: "memory");
-    passed += all_ticks;
+    passed += all_iterations;
   }
-  WF void end_launch(u32 passes) const { if (threadIdx.x == 0) post(counters, epoch + passes * all_ticks); }
+  WF void end_launch(u32 passes) const { if (threadIdx.x == 0) post(counters, epoch + passes * all_iterations); }
 
   // A row has work while its position, which counts up or down from `first`, is below its length.
   template <class At> WF void skip_idle_steps(Index first, bool rises, At length_at) {
@@ -84,22 +84,22 @@ template <int BLOCKS_, int CHUNKS_, int SHARES_, int ROWS_, int SUBTILES_, int I
     for (int i = lane(); i < ROWS * SUBTILES; i += 32) longest.at[0] = fmaxf(longest.at[0], *length_at(least(first_row + i, rows - 1)));
     const Index length = ceilf(fminf(across_warp<Max, 1>(longest).at[0], 0x1p40f));
     const Index until_change = rises ? length - first : first - length + 1;
-    const u32 change = until_change < 0 ? 0 : least<Index>(until_change * SUBTILES, all_ticks);
-    idle_ticks = rises ? 0 : change, ticks = rises ? change : all_ticks - change;
+    const u32 change = until_change < 0 ? 0 : least<Index>(until_change * SUBTILES, all_iterations);
+    idle_iterations = rises ? 0 : change, iterations = rises ? change : all_iterations - change;
   }
 
   WF bool loads() const { return warp < 0; }
-  WF int courier() const { return warp + LOADERS / 2; }
-  WF int share() const { return SHARES == 1 ? 0 : (u32)warp / CHUNKS; }
-  WF bool is_owner() const { return OWNERS == SHARES || share() < OWNERS; }
-  WF int first_own_row() const { return share() % OWNERS * (ROWS / OWNERS); }
-  WF int own_chunk() const { return SHARES == 1 ? warp : (u32)warp % CHUNKS; }
-  WF int chunk() const { return rank * CHUNKS + own_chunk(); }
-  WF int unit() const { return kept(chunk() * 8 + lane() / 4); }
-  WF u32 tag(u32 tick) const { return epoch + passed + tick + 1; }
-  WF Index row(u32 tick, int in_tile) const { return least(first_row + tick % SUBTILES * ROWS + in_tile, rows - 1); }
-  WF Rows<LANES> own_rows(u32 tick) const {
-    const int before = tick % SUBTILES * ROWS;
+  WF int all_gather_warp() const { return warp + PRODUCERS / 2; }
+  WF int k_slice() const { return K_SLICES == 1 ? 0 : (u32)warp / OCTETS; }
+  WF bool is_owner() const { return OWNERS == K_SLICES || k_slice() < OWNERS; }
+  WF int first_own_row() const { return k_slice() % OWNERS * (ROWS / OWNERS); }
+  WF int own_octet() const { return K_SLICES == 1 ? warp : (u32)warp % OCTETS; }
+  WF int octet() const { return rank * OCTETS + own_octet(); }
+  WF int unit() const { return in_register(octet() * 8 + lane() / 4); }
+  WF u32 tag(u32 iteration) const { return epoch + passed + iteration + 1; }
+  WF Index row(u32 iteration, int in_tile) const { return least(first_row + iteration % SUBTILES * ROWS + in_tile, rows - 1); }
+  WF Rows<LANES> own_rows(u32 iteration) const {
+    const int before = iteration % SUBTILES * ROWS;
     return {first_row + own_row + before, rows, own_stored - before};
   }
 };

@@ -1,4 +1,4 @@
-// Weights on chip. Several warps can own the same units, each with a share of every sum.
+// Weights on chip. Several warps can own the same units, each with a K slice of every sum.
 
 // A warp's weights: HELD fragments in registers, the others in shared memory from byte START on.
 // The two kinds alternate, so that loads are under way while the tensor cores work.
@@ -6,7 +6,7 @@ template <class Block, class Packed, int HELD, int START> struct Weights {
   using Format = typename Packed::Format;
   using Operand = Tile<Format, Block::ROWS>;
   using Result = Gates<Packed::GATES, Operand::LANES>;
-  static constexpr int STEPS = Packed::STEPS / Block::SHARES, FRAGMENTS = Packed::FRAGMENTS / Block::SHARES;
+  static constexpr int STEPS = Packed::STEPS / Block::K_SLICES, FRAGMENTS = Packed::FRAGMENTS / Block::K_SLICES;
   static constexpr int FRAGMENT_BYTES = Packed::WARPS * 512;
   uint4 held[HELD ? HELD : 1];
   // Of the lane, or of the warpgroup.
@@ -17,11 +17,11 @@ template <class Block, class Packed, int HELD, int START> struct Weights {
   static WF constexpr bool is_held(int i) { return held_before(i + 1) > held_before(i); }
 
   WF Weights(const Block& block, const uint4* packed, Index layer) {
-    const Index warp = layer * (Block::BLOCKS * Block::CHUNKS) + block.chunk();
-    const uint4* const fragments = Packed::of_warps(packed, warp) + block.share() * FRAGMENTS * Packed::WARPS * 32;
+    const Index warp = layer * (Block::BLOCKS * Block::OCTETS) + block.octet();
+    const uint4* const fragments = Packed::of_warps(packed, warp) + block.k_slice() * FRAGMENTS * Packed::WARPS * 32;
     const u32 first = START + block.warp / Packed::WARPS * (FRAGMENTS - HELD) * FRAGMENT_BYTES, own = threadIdx.x % (32 * Packed::WARPS);
-    others = Packed::WARPS == 1 ? kept(block.memory + first + own * 16) : block.memory + first;
-    first_plane = block.share() * STEPS * 4 * Operand::PLANE;
+    others = Packed::WARPS == 1 ? in_register(block.memory + first + own * 16) : block.memory + first;
+    first_plane = block.k_slice() * STEPS * 4 * Operand::PLANE;
     WF_UNROLLED(i, FRAGMENTS) {
       const uint4* const fragment = fragments + i * Packed::WARPS * 32;
       const u32 target = block.memory + first + own * 16 + (i - held_before(i)) * FRAGMENT_BYTES;
@@ -31,7 +31,7 @@ template <class Block, class Packed, int HELD, int START> struct Weights {
     if constexpr (Format::SCALED) WF_UNROLLED(g, Packed::GATES) unscale[g] = Packed::unscale(packed, warp, g);
   }
 
-  // The warp's share of a product. Each gate's sum begins with its entry of `start`.
+  // The warp's K slice of a matmul. Each gate's sum begins with its entry of `start`.
   WF Result times(Operand tile, Result start = {}) const {
     if constexpr (!Format::SCALED) {
       return unscaled(tile, start);
@@ -63,15 +63,16 @@ template <class Block, class Packed, int HELD, int START> struct Weights {
   }
 };
 
-// Adds up the shares of some gates, through shared memory from byte START on. Each owner gets the totals of its own rows.
+// Adds up the K slices of some gates, through shared memory from byte START on. Each owner gets the totals of its own
+// rows.
 template <class Block, int START, int GATES>
-WF Gates<GATES, Block::LANES> pooled(const Block& block, Gates<GATES, Block::LANES * Block::OWNERS> parts) {
-  constexpr int N = Block::LANES, PIECES = (GATES * N + 3) / 4, OTHERS = Block::SHARES - 1;
-  const int share = block.share(), chunk = block.own_chunk();
-  const auto meet = [&] { asm volatile("bar.sync %0, %1;" ::"r"(2 + chunk), "n"(32 * Block::SHARES) : "memory"); };
-  // Chunks do not wait for each other, so they must keep to their own bytes in pools of every size.
+WF Gates<GATES, Block::LANES> reduce_k_slices(const Block& block, Gates<GATES, Block::LANES * Block::OWNERS> parts) {
+  constexpr int N = Block::LANES, PIECES = (GATES * N + 3) / 4, OTHERS = Block::K_SLICES - 1;
+  const int k_slice = block.k_slice(), octet = block.own_octet();
+  const auto meet = [&] { asm volatile("bar.sync %0, %1;" ::"r"(2 + octet), "n"(32 * Block::K_SLICES) : "memory"); };
+  // Octets do not wait for each other, so they must keep to their own bytes in reductions of every size.
   const auto piece = [&](int owner, int other, int index) -> float4& {
-    return shared_at<float4>(block.memory + START + (((other * Block::OWNERS + owner) * PIECES + index) * Block::CHUNKS + chunk) * 512 + lane() * 16);
+    return shared_at<float4>(block.memory + START + (((other * Block::OWNERS + owner) * PIECES + index) * Block::OCTETS + octet) * 512 + lane() * 16);
   };
   float own[PIECES * 4] = {};
   // The owners may still be reading the last totals.
@@ -79,14 +80,14 @@ WF Gates<GATES, Block::LANES> pooled(const Block& block, Gates<GATES, Block::LAN
   WF_UNROLLED(owner, Block::OWNERS) {
     float x[PIECES * 4] = {};
     WF_UNROLLED(i, GATES * N) x[i] = parts[i / N].at[owner * N + i % N];
-    WF_UNROLLED(i, GATES * N) own[i] = owner == 0 || owner == share ? x[i] : own[i];
-    if (owner != share) WF_UNROLLED(i, PIECES) {
-      piece(owner, share - (share > owner), i) = make_float4(x[4 * i], x[4 * i + 1], x[4 * i + 2], x[4 * i + 3]);
+    WF_UNROLLED(i, GATES * N) own[i] = owner == 0 || owner == k_slice ? x[i] : own[i];
+    if (owner != k_slice) WF_UNROLLED(i, PIECES) {
+      piece(owner, k_slice - (k_slice > owner), i) = make_float4(x[4 * i], x[4 * i + 1], x[4 * i + 2], x[4 * i + 3]);
     }
   }
   meet();
   if (block.is_owner()) WF_UNROLLED(other, OTHERS) WF_UNROLLED(i, PIECES) {
-    const float4 x = piece(share, other, i);
+    const float4 x = piece(k_slice, other, i);
     own[4 * i] += x.x, own[4 * i + 1] += x.y, own[4 * i + 2] += x.z, own[4 * i + 3] += x.w;
   }
   Gates<GATES, N> totals;

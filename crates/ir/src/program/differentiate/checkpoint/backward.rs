@@ -46,7 +46,7 @@ impl Backward {
             names.insert(value, read_back(&mut self.out, list));
         }
 
-        // Its sums over steps are whole, and so may be totals.
+        // Its sums over steps are whole, and so may be list reductions.
         self.out.open(false);
         let mut again = self.out.copy(&forward.body, &mut names);
         self.shared.note_renaming(&names);

@@ -1,11 +1,11 @@
-//! The loader warps of a resident kernel, which keep memory's latency off the recurrence.
+//! The producer warps of a resident kernel, which keep memory's latency off the recurrence.
 
 use super::chain::{Read, Run};
 use super::frame::Frame;
-use super::tick::{Delivery, Part};
+use super::iteration::{Delivery, Part};
 use crate::cuda::{Expr, exprs};
 use crate::emit::KernelBuilder;
-use crate::plan::protocol::LoaderAction;
+use crate::plan::protocol::ProducerAction;
 
 pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, run: &Run) {
     let (chain, placement) = (&frame.resident.chain, &frame.layout.placements[run.cell]);
@@ -13,9 +13,9 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, run: &Run) {
     let nest = &code.context.schedule.nests.nests[cell.nest];
     let from = if run.feeds.is_empty() { "memory" } else { "the layer below" };
     code.comment(format!(
-        "Loaders of layers {} to {}: fill the inbox from {from}.",
-        run.stages.start,
-        run.stages.end - 1
+        "Producers of layers {} to {}: fill the inbox from {from}.",
+        run.layers.start,
+        run.layers.end - 1
     ));
     let (point, _) = frame.locate(code, run.cell);
     let inbox = frame.inbox(code, run.cell);
@@ -25,44 +25,49 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, run: &Run) {
     });
     let hands_over = chain
         .fed_by(run.cell)
-        .map(|fed| frame.is_in(&run.stages, 1, &fed.stages))
+        .map(|fed| frame.is_in(&run.layers, 1, &fed.layers))
         .fold(false.into(), Expr::or);
     let above = (hands_over.as_bool() != Some(false)).then(|| {
         let link = frame.link(code, true);
         code.variable("above", link)
     });
 
-    let turns = (inbox.dot("first_tick").call(Vec::new()), frame.group().fillers() / frame.layout.team);
-    frame.each_tick(code, cell, &point, turns, |code, tick, point| {
-        for action in LoaderAction::ALL {
+    let turns = (
+        inbox.dot("first_iteration").call(Vec::new()),
+        frame.group().inbox_producers() / frame.layout.producer_set,
+    );
+    frame.each_iteration(code, cell, &point, turns, |code, iteration, point| {
+        for action in ProducerAction::ALL {
             match (action, &above) {
-                (LoaderAction::AwaitSlot, _) => code.run(inbox.dot("wait_for_slot").call(exprs![tick])),
-                (LoaderAction::Report, _) => code.when((chain.stages() > 1).into(), |code| {
-                    code.run(inbox.dot("report").call(exprs![tick]))
+                (ProducerAction::AwaitSlot, _) => {
+                    code.run(inbox.dot("wait_for_slot").call(exprs![iteration]))
+                }
+                (ProducerAction::Report, _) => code.when((chain.layers() > 1).into(), |code| {
+                    code.run(inbox.dot("report").call(exprs![iteration]))
                 }),
-                (LoaderAction::AwaitRoom, Some(above)) => {
+                (ProducerAction::AwaitRoom, Some(above)) => {
                     code.when(hands_over.clone(), |code| {
-                        code.run(above.dot("wait_for_room").call(exprs![&frame.block, tick]))
+                        code.run(above.dot("wait_for_room").call(exprs![&frame.block, iteration]))
                     });
                 }
-                (LoaderAction::AwaitRoom, None) => {}
-                (LoaderAction::Fetch, _) => {
-                    let deliveries = &frame.resident.ticks[run.cell].inbox;
+                (ProducerAction::AwaitRoom, None) => {}
+                (ProducerAction::Fetch, _) => {
+                    let deliveries = &frame.resident.iterations[run.cell].inbox;
                     for (at, &delivery) in deliveries.iter().enumerate() {
                         let (offset, linked) = (placement.deliveries[at], placement.links[at]);
                         let (Delivery { stream, part }, width) =
                             (delivery, nest.cell[delivery.stream].shape.width());
                         let rows = exprs![placement.delivered(delivery).ty(), width, offset];
-                        let image =
+                        let pre_tiled =
                             frame.conversions.get(&(run.cell, stream)).filter(|_| part == Part::Operand);
-                        let (how, form, from) = match (&cell.reads[&stream], &below, image, part) {
+                        let (how, form, from) = match (&cell.reads[&stream], &below, pre_tiled, part) {
                             (_, Some(below), _, Part::Own(_)) if run.feeds.contains_key(&stream) => {
                                 ("receive_own", exprs![offset, linked], below.clone())
                             }
                             (_, Some(below), ..) if run.feeds.contains_key(&stream) => {
                                 ("receive", [rows, exprs![linked]].concat(), below.clone())
                             }
-                            (_, _, Some(image), _) => ("copy", exprs![offset], image.at(code, point)),
+                            (_, _, Some(pre_tiled), _) => ("copy", exprs![offset], pre_tiled.at(code, point)),
                             (Read::Stream(Some(memory)), .., Part::Own(first)) => (
                                 "load_own",
                                 exprs![width, first, offset],
@@ -73,13 +78,13 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, run: &Run) {
                             }
                             _ => unreachable!("a stream comes from below or from memory"),
                         };
-                        code.run(inbox.dot(how).of(form).call(exprs![tick, from]));
+                        code.run(inbox.dot(how).of(form).call(exprs![iteration, from]));
                     }
                     if deliveries.iter().any(|delivery| matches!(delivery.part, Part::Own(_))) {
-                        code.run(inbox.dot("expect_own").call(exprs![tick]));
+                        code.run(inbox.dot("expect_own").call(exprs![iteration]));
                     }
                 }
-                (LoaderAction::Deliver, _) => code.run(inbox.dot("deliver").call(exprs![tick])),
+                (ProducerAction::Deliver, _) => code.run(inbox.dot("deliver").call(exprs![iteration])),
             }
         }
     });

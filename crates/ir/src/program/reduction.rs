@@ -10,14 +10,14 @@ use crate::{Extent, Shape, Type};
 /// Its arguments are the factors of its [`Summand`], and then any number of *guards*. Those are scalars, and a term
 /// counts only where none of them is 0, whatever its factors hold.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Total {
+pub struct ListReduction {
     /// What is summed.
     pub summand: Summand,
     /// How many outer levels are not summed over.
     pub kept: usize,
 }
 
-/// One term of a [`Total`].
+/// One term of a [`ListReduction`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Summand {
     /// The only factor.
@@ -82,13 +82,13 @@ impl Summand {
     }
 }
 
-impl Total {
+impl ListReduction {
     /// The type of the result, or the rule that these arguments break.
     pub fn result_type(&self, args: &[&Type]) -> Result<Type, String> {
         let shape = self.summand.shape(&Vec::from_iter(args.iter().map(|arg| &arg.shape)))?;
         let levels = &args[0].lists;
         if levels.len() < self.kept || args.iter().any(|arg| arg.lists != *levels) {
-            return Err("a total needs lists with the same levels".into());
+            return Err("a list reduction needs lists with the same levels".into());
         }
         Ok(Type { lists: [&levels[..self.kept], self.summand.lists()].concat(), shape })
     }
@@ -99,7 +99,7 @@ impl Total {
     }
 }
 
-impl fmt::Display for Total {
+impl fmt::Display for ListReduction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let what = match self.summand {
             Summand::Plain => "total",

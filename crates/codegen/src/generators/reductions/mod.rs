@@ -1,6 +1,7 @@
-//! The generator of totals, such as the gradients of weights. One launch computes all those of a stage.
+//! The generator of list reductions, such as the gradients of weights. One launch computes all those of a stage.
 //!
-//! A total with too few tiles to fill the GPU has its terms cut into shares, which a second launch adds in their order.
+//! A list reduction with too few tiles to fill the GPU has its terms cut into K slices, which a second launch adds in
+//! their order.
 
 mod cost;
 mod kernels;
@@ -18,17 +19,17 @@ use crate::emit::PlanBuilder;
 use crate::generator::{Candidate, Generator, Offer};
 use crate::plan::{Formula, Layout};
 
-pub(crate) struct Totals;
+pub(crate) struct Reductions;
 
 struct Way(Wavefront);
 
-impl Generator for Totals {
+impl Generator for Reductions {
     fn name(&self) -> &'static str {
-        "totals"
+        "reductions"
     }
 
     fn prelude(&self) -> &'static [&'static str] {
-        &[include_str!("totals.cuh")]
+        &[include_str!("reductions.cuh")]
     }
 
     fn candidates(&self, context: &Context, wavefront: &Wavefront) -> Offer {
@@ -43,26 +44,26 @@ impl Candidate for Way {
     }
 
     fn layout(&self) -> Layout {
-        Layout { generator: Totals.name(), engine: Some(Engine::Warp), ..Layout::default() }
+        Layout { generator: Reductions.name(), engine: Some(Engine::Warp), ..Layout::default() }
     }
 
     fn emit(&self, plan: &mut PlanBuilder) {
         let (nests, sums) = (&plan.context.schedule.nests, Sum::all(plan, &self.0));
-        plan.note("totals:");
+        plan.note("reductions:");
         let kernel = kernels::sum(plan, &sums);
-        launch(plan, kernel, &sums, |sum, shares| {
-            (sum.results(nests) * sum.tiles * shares).div_ceil(sum.tiles_per_block)
+        launch(plan, kernel, &sums, |sum, k_slices| {
+            (sum.results(nests) * sum.tiles * k_slices).div_ceil(sum.tiles_per_block)
         });
         if sums.iter().any(|sum| sum.partial.is_some()) {
-            let kernel = kernels::add_shares(plan, &sums);
-            launch(plan, kernel, &sums, |sum, shares| {
-                shares.greater(1).select(sum.results(nests) * sum.elements.div_ceil(THREADS), 0)
+            let kernel = kernels::add_k_slices(plan, &sums);
+            launch(plan, kernel, &sums, |sum, k_slices| {
+                k_slices.greater(1).select(sum.results(nests) * sum.elements.div_ceil(THREADS), 0)
             });
         }
     }
 }
 
-/// `blocks_of` gives the blocks of one sum, from its shares.
+/// `blocks_of` gives the blocks of one sum, from its K slices.
 fn launch(
     plan: &mut PlanBuilder,
     kernel: KernelId,
@@ -71,9 +72,9 @@ fn launch(
 ) {
     let (mut blocks, mut integers) = (Formula::from(0), plan.loop_indices());
     for sum in sums {
-        let shares = plan.define(sum.shares(&plan.context.schedule.nests));
-        blocks = plan.define(blocks + blocks_of(sum, &shares));
-        integers.extend([shares, blocks.clone()]);
+        let k_slices = plan.define(sum.k_slices(&plan.context.schedule.nests));
+        blocks = plan.define(blocks + blocks_of(sum, &k_slices));
+        integers.extend([k_slices, blocks.clone()]);
     }
     plan.launch(kernel, blocks, integers);
     plan.list_kernel(kernel);

@@ -1,4 +1,4 @@
-//! Operands as images of their tiles, which one bulk copy brings on chip, and the kernel that makes them ahead.
+//! Pre-tiled operands, which one bulk copy brings on chip, and the kernel that makes them ahead.
 
 use wavefold_ir::nests::{Access, NestId, Nests, Source};
 use wavefold_ir::schedule::Member;
@@ -13,7 +13,7 @@ use crate::storage::ScratchId;
 pub(crate) const ROWS_PER_BLOCK: usize = 8;
 pub(crate) const THREADS: usize = 256;
 
-/// The prelude's `Image`.
+/// The prelude's `PreTiled`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Form {
     pub format: Format,
@@ -29,16 +29,16 @@ impl Form {
     }
 }
 
-/// Memory that holds an image for each point of some extents.
+/// Memory that holds a pre-tiled operand for each point of some extents.
 #[derive(Clone, Debug)]
-pub(crate) struct Images {
+pub(crate) struct PreTiledOperands {
     form: Form,
     scratch: ScratchId,
     /// What spans the rows of each.
     rows: Vec<Extent>,
 }
 
-impl Images {
+impl PreTiledOperands {
     pub fn new(
         plan: &mut PlanBuilder,
         name: &str,
@@ -59,14 +59,14 @@ impl Images {
         self.rows.iter().fold(1.into(), |rows, &extent| rows * code.extent(extent))
     }
 
-    /// The image of the point at this position.
+    /// The pre-tiled form of the point at this position.
     pub fn at(&self, code: &mut KernelBuilder, point: Expr) -> Expr {
         let Form { format, rows, width, padded } = self.form;
         let args = exprs![code.storage(self.scratch), point, self.rows(code)];
-        wf("Image").of(exprs![format.ty(), rows, width, padded]).call(args)
+        wf("PreTiled").of(exprs![format.ty(), rows, width, padded]).call(args)
     }
 
-    /// Has the block fill its `part` of one image. `address` is that of [`Expr::row`].
+    /// Has the block fill its `part` of one pre-tiled operand. `address` is that of [`Expr::row`].
     pub fn convert(
         &self,
         code: &mut KernelBuilder,
@@ -81,7 +81,7 @@ impl Images {
     }
 }
 
-/// The images of all that a member reads from a source which is complete before its wavefront begins.
+/// The pre-tiled forms of all that a member reads from a source which is complete before its wavefront begins.
 #[derive(Clone, Debug)]
 pub(crate) struct Conversion {
     pub source: Source,
@@ -89,7 +89,7 @@ pub(crate) struct Conversion {
     rows: Vec<usize>,
     /// The other axes along which it differs, bound ones aside.
     points: Vec<usize>,
-    images: Images,
+    pre_tiled: PreTiledOperands,
 }
 
 impl Conversion {
@@ -101,8 +101,8 @@ impl Conversion {
         let extents =
             |axes: &[usize]| axes.iter().map(|&axis| nests.nests[member.nest].axes[axis].extent).collect();
         let name = &nests.buffers[source.accesses().last().expect("a source has a case").buffer].name;
-        let images = Images::new(plan, name, form, extents(&points), extents(&rows));
-        Self { source, member: member.clone(), rows, points, images }
+        let pre_tiled = PreTiledOperands::new(plan, name, form, extents(&points), extents(&rows));
+        Self { source, member: member.clone(), rows, points, pre_tiled }
     }
 
     pub fn nest(&self) -> NestId {
@@ -110,13 +110,13 @@ impl Conversion {
     }
 
     pub fn form(&self) -> Form {
-        self.images.form
+        self.pre_tiled.form
     }
 
-    /// The image that a point of the member reads.
+    /// The pre-tiled operand that a point of the member reads.
     pub fn at(&self, code: &mut KernelBuilder, point: &[Expr]) -> Expr {
         let position = code.flat_index(&code.context.schedule.nests.nests[self.nest()], &self.points, point);
-        self.images.at(code, position)
+        self.pre_tiled.at(code, position)
     }
 
     fn write(&self, code: &mut KernelBuilder, block: Expr, loops: &[Expr]) {
@@ -132,7 +132,7 @@ impl Conversion {
         let address = code.choose(&self.source, &point, &|code, access| {
             exists(code, access, &point).select(code.address(access, &point), code.storage(access.buffer))
         });
-        self.images.convert(code, position, block % parts, address, self.form().width.is_multiple_of(4));
+        self.pre_tiled.convert(code, position, block % parts, address, self.form().width.is_multiple_of(4));
     }
 
     pub fn numbers(&self, nests: &Nests, sizes: &Sizes) -> f64 {
@@ -162,7 +162,7 @@ pub(crate) fn convert_ahead(plan: &mut PlanBuilder, conversions: &[Conversion]) 
     let mut code = KernelBuilder::new(plan);
     code.describe_ownership(&format!("A block converts {ROWS_PER_BLOCK} rows."));
     code.run(wf("follow_previous_launch").call(Vec::new()));
-    let loops: Vec<_> = conversions[0].member.bound.iter().map(|_| code.integer("iteration")).collect();
+    let loops: Vec<_> = conversions[0].member.bound.iter().map(|_| code.integer("loop index")).collect();
     let ends: Vec<_> = conversions.iter().map(|_| code.integer("end block")).collect();
     code.divide_blocks(&ends, |code, index, block| conversions[index].write(code, block, &loops));
     let about = "Converts the operands that come from memory into tiles.".into();

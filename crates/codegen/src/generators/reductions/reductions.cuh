@@ -8,29 +8,29 @@ struct Row {
   WF Row(const F16* start) : start(start), is_narrow(true) {}
   WF Row(const Bf16* start) : start(start), is_narrow(true) {}
   // Eight numbers, as they are stored. Those from `valid` on are zero.
-  template <bool ALIGNED> WF Chunk load(int column, int valid) const {
-    if (!is_narrow) return Chunk::load<ALIGNED>((const float*)start + column, valid);
-    return Chunk::load<true>((const float*)((const F16*)start + column), valid > 0 ? 4 : 0);
+  template <bool ALIGNED> WF Octet load(int column, int valid) const {
+    if (!is_narrow) return Octet::load<ALIGNED>((const float*)start + column, valid);
+    return Octet::load<true>((const float*)((const F16*)start + column), valid > 0 ? 4 : 0);
   }
 };
 
-// The terms that one block adds up: its share of all.
+// The terms that one block adds up: its slice of all.
 struct Terms {
   Index from, to;
-  WF Terms(Index all, Index share, Index shares) : from((all + shares - 1) / shares * share), to(least(from + (all + shares - 1) / shares, all)) {}
+  WF Terms(Index all, Index k_slice, Index k_slices) : from((all + k_slices - 1) / k_slices * k_slice), to(least(from + (all + k_slices - 1) / k_slices, all)) {}
 };
 
-// Where a sum goes: to each of N places that is not null. If it has several shares, each goes to `partial` first.
+// Where a sum goes: to each of N places that is not null. If it has several K slices, each goes to `partial` first.
 template <int N> struct Targets {
   float *places[N], *partial;
   WF void store(Index at, float sum) const {
     if (partial) return void(partial[at] = sum);
     WF_UNROLLED(i, N) if (places[i]) places[i][at] = sum;
   }
-  WF void add_shares(const float* first, Index at, Index elements, Index shares) const {
+  WF void add_k_slices(const float* first, Index at, Index elements, Index k_slices) const {
     if (at >= elements) return;
     float sum = 0;
-    for (Index share = 0; share < shares; share++) sum += first[share * elements + at];
+    for (Index k_slice = 0; k_slice < k_slices; k_slice++) sum += first[k_slice * elements + at];
     store(at, sum);
   }
 };
@@ -39,11 +39,11 @@ template <int N> struct Targets {
 template <class Narrow, int WIDTH, class Counts, class At, class Targets>
 WF void sum_rows(int tile, Terms terms, Targets targets, Counts counts, At at) {
   const int own = threadIdx.x % 8 * 8, column = tile * 64 + own;
-  Chunk sum;
+  Octet sum;
 #pragma unroll 2
   for (Index term = terms.from + threadIdx.x / 8; term < terms.to; term += 32) {
     const Row row = at(term);
-    const Chunk x = row.load<WIDTH % 4 == 0>(column, counts(term) ? WIDTH - column : 0);
+    const Octet x = row.load<WIDTH % 4 == 0>(column, counts(term) ? WIDTH - column : 0);
     WF_UNROLLED(i, 8) sum.at[i] += row.is_narrow ? float(Narrow{(unsigned short)(__float_as_uint(x.at[i / 2]) >> i % 2 * 16)}) : x.at[i];
   }
   float* const parts = (float*)shared;
@@ -70,61 +70,61 @@ WF void sum_few_rows(int tile, Terms terms, Targets targets, Counts counts, At a
 
 // COLUMNS columns of one factor of an outer product, for a span of terms. They lie in shared memory as [term][column],
 // padded to spread them over the banks.
-template <class Format, int COLUMNS, bool ALIGNED> struct Panel {
+template <class Format, int COLUMNS, bool ALIGNED> struct FactorTile {
   static constexpr int SIZE = 2 * Format::PARTS, TERMS = 128 / SIZE, ACROSS = 256 / TERMS, PITCH = (COLUMNS + 8) * SIZE;
-  static constexpr int BYTES = TERMS * PITCH, CHUNKS = (COLUMNS / 8 + ACROSS - 1) / ACROSS;
+  static constexpr int BYTES = TERMS * PITCH, OCTETS = (COLUMNS / 8 + ACROSS - 1) / ACROSS;
   // Fills the thread's part of one term, with zeros from column `valid` on. Narrow rows arrive later.
-  static WF void fetch(u32 panel, Row row, int first, int valid) {
+  static WF void fetch(u32 tile_address, Row row, int first, int valid) {
     const int own = threadIdx.x % ACROSS * 8;
     if (own >= COLUMNS) return;
-    const u32 target = panel + threadIdx.x / ACROSS * PITCH + own * SIZE;
+    const u32 target = tile_address + threadIdx.x / ACROSS * PITCH + own * SIZE;
     if (row.is_narrow) {
-      WF_UNROLLED(i, CHUNKS) {
+      WF_UNROLLED(i, OCTETS) {
         const bool exists = own + i * ACROSS * 8 < valid;
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                      ::"r"(target + i * ACROSS * 16), "l"((const F16*)row.start + (exists ? first + own + i * ACROSS * 8 : 0)), "r"(exists ? 16 : 0) : "memory");
       }
       return;
     }
-    constexpr int AT_ONCE = least(CHUNKS, 2);
-    WF_UNROLLED(round, CHUNKS / AT_ONCE) {
+    constexpr int AT_ONCE = least(OCTETS, 2);
+    WF_UNROLLED(round, OCTETS / AT_ONCE) {
       const auto column = [&](int i) { return (round * AT_ONCE + i) * ACROSS * 8; };
-      Chunk x[AT_ONCE];
-      WF_UNROLLED(i, AT_ONCE) x[i] = Chunk::load<ALIGNED>((const float*)row.start + first + own + column(i), valid - own - column(i));
+      Octet x[AT_ONCE];
+      WF_UNROLLED(i, AT_ONCE) x[i] = Octet::load<ALIGNED>((const float*)row.start + first + own + column(i), valid - own - column(i));
       WF_UNROLLED(i, AT_ONCE) WF_UNROLLED(part, Format::PARTS) shared_at<uint4>(target + column(i) * SIZE + part * 16) = x[i].template piece<Format>(part, 1);
     }
   }
   // A step's terms of 16 columns, as four squares: the left operand of one instruction, or the right ones of two.
-  static WF uint4 squares(u32 panel, int step, int column) {
+  static WF uint4 squares(u32 tile_address, int step, int column) {
     uint4 r;
     if constexpr (Format::PAIRED) {
-      const u32 own_row = panel + (step * 16 + lane() / 16 * 8 + lane() % 8) * PITCH + (column + lane() / 8 % 2 * 8) * SIZE;
+      const u32 own_row = tile_address + (step * 16 + lane() / 16 * 8 + lane() % 8) * PITCH + (column + lane() / 8 % 2 * 8) * SIZE;
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(own_row) : "memory");
     } else {
-      const auto word = [&](int i) { return shared_at<u32>(panel + (step * 8 + i / 2 * 4 + lane() % 4) * PITCH + (column + i % 2 * 8 + lane() / 4) * SIZE); };
+      const auto word = [&](int i) { return shared_at<u32>(tile_address + (step * 8 + i / 2 * 4 + lane() % 4) * PITCH + (column + i % 2 * 8 + lane() / 4) * SIZE); };
       r = make_uint4(word(0), word(1), word(2), word(3));
     }
     return r;
   }
 };
 
-template <class Format> WF void add_product(Format, float (&sum)[2][4], uint4 a, uint4 b) {
+template <class Format> WF void add_matmul(Format, float (&sum)[2][4], uint4 a, uint4 b) {
   if constexpr (Format::PAIRED) mma(typename Format::Element(), sum[0], a, b.x, b.z), mma(typename Format::Element(), sum[1], a, b.y, b.w);
   else mma(Tf32(), sum[0], a, b.x, b.z), mma(Tf32(), sum[1], a, b.y, b.w);
 }
-WF void add_product(SplitTf32, float (&sum)[2][4], uint4 a, uint4 b) {
+WF void add_matmul(SplitTf32, float (&sum)[2][4], uint4 a, uint4 b) {
   const auto high = [](uint4 x) { return make_uint4(x.x & 0xffffe000, x.y & 0xffffe000, x.z & 0xffffe000, x.w & 0xffffe000); };
   const auto rest = [](u32 x) { return Tf32::nearest(__uint_as_float(x) - __uint_as_float(x & 0xffffe000)); };
   const auto low = [&](uint4 x) { return make_uint4(rest(x.x), rest(x.y), rest(x.z), rest(x.w)); };
-  add_product(Whole(), sum, low(a), high(b)), add_product(Whole(), sum, high(a), low(b)), add_product(Whole(), sum, high(a), high(b));
+  add_matmul(Whole(), sum, low(a), high(b)), add_matmul(Whole(), sum, high(a), low(b)), add_matmul(Whole(), sum, high(a), high(b));
 }
 
 // One tile, HEIGHT by 128, of the sum of `left(term)` transposed times `right(term)`: diagonal blocks of K by N.
 // SLOTS spans of terms are under way at once.
 template <class Format, int HEIGHT, int SLOTS, int K, int N, class Counts, class Left, class Right, class Targets>
 WF void sum_outer_products(int tile, Terms terms, Targets targets, Counts counts, Left left, Right right) {
-  using Down = Panel<Format, HEIGHT, K % 4 == 0>;
-  using Across = Panel<Format, 128, N % 4 == 0>;
+  using Down = FactorTile<Format, HEIGHT, K % 4 == 0>;
+  using Across = FactorTile<Format, 128, N % 4 == 0>;
   constexpr int HIGH = (K + HEIGHT - 1) / HEIGHT, WIDE = (N + 127) / 128, ROWS = HEIGHT / 32;
   const int block = tile / (HIGH * WIDE), top = tile / WIDE % HIGH * HEIGHT, side = tile % WIDE * 128;
   const int own_top = threadIdx.x / 128 * (HEIGHT / 2), own_side = threadIdx.x / 32 % 4 * 32;
@@ -150,7 +150,7 @@ WF void sum_outer_products(int tile, Terms terms, Targets targets, Counts counts
       const uint4 b[2] = {Across::squares(slot(span) + Down::BYTES, step, own_side), Across::squares(slot(span) + Down::BYTES, step, own_side + 16)};
       WF_UNROLLED(i, ROWS) {
         const uint4 a = Down::squares(slot(span), step, own_top + i * 16);
-        WF_UNROLLED(j, 2) add_product(Format(), Format::PAIRED ? total[i][j] : own[i][j], a, b[j]);
+        WF_UNROLLED(j, 2) add_matmul(Format(), Format::PAIRED ? total[i][j] : own[i][j], a, b[j]);
       }
     }
     if constexpr (!Format::PAIRED) WF_UNROLLED(i, ROWS) WF_UNROLLED(j, 16) total[i][j / 8][j / 4 % 2][j % 4] += own[i][j / 8][j / 4 % 2][j % 4];

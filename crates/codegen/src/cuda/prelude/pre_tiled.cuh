@@ -1,18 +1,18 @@
-// Operands in global memory as images of their tiles, so that a bulk copy can bring one in unchanged.
+// Pre-tiled operands lie in global memory as their tiles will on chip, so that a bulk copy can bring one in unchanged.
 
 // The tiles of all rows at one point. A row has WIDTH values, and zeros up to PADDED that are never written.
-template <class Format, int ROWS, int WIDTH, int PADDED> struct Image {
+template <class Format, int ROWS, int WIDTH, int PADDED> struct PreTiled {
   using Tile = Tile<Format, ROWS>;
   static constexpr int BYTES = Tile::HEADER + PADDED / 8 * Tile::SLICE;
   char* start;
-  WF Image(char* all, Index point, Index rows) : start(all + point * ((rows + ROWS - 1) / ROWS) * BYTES) {}
+  WF PreTiled(char* all, Index point, Index rows) : start(all + point * ((rows + ROWS - 1) / ROWS) * BYTES) {}
   WF char* tile(Index row) const { return start + row / ROWS * BYTES; }
   WF float* unscale(Index row) const { return (float*)tile(row) + row % ROWS; }
-  WF char* piece(Index row, int chunk) const { return tile(row) + Tile::HEADER + chunk * Tile::SLICE + row % ROWS * 16; }
+  WF char* piece(Index row, int octet) const { return tile(row) + Tile::HEADER + octet * Tile::SLICE + row % ROWS * 16; }
 
   // A block of WARPS warps converts eight rows, each with a scale of its own.
   template <int WARPS, bool ALIGNED, class At> WF void convert(Index first, Index rows, At at) const {
-    constexpr int CHUNKS = (WIDTH + 7) / 8, AT_ONCE = WARPS * 4;
+    constexpr int OCTETS = (WIDTH + 7) / 8, AT_ONCE = WARPS * 4;
     const Index row = least(first + lane() % 8, rows - 1);
     const float* const source = at(row);
     float scale = 1;
@@ -20,8 +20,8 @@ template <class Format, int ROWS, int WIDTH, int PADDED> struct Image {
       __shared__ float of_warps[WARPS][8];
       Lanes<1> largest(0);
 #pragma unroll 4
-      for (int chunk = threadIdx.x / 8; chunk < CHUNKS; chunk += AT_ONCE) {
-        largest.at[0] = fmaxf(largest.at[0], Chunk::load<ALIGNED>(source + chunk * 8, WIDTH - chunk * 8).largest());
+      for (int octet = threadIdx.x / 8; octet < OCTETS; octet += AT_ONCE) {
+        largest.at[0] = fmaxf(largest.at[0], Octet::load<ALIGNED>(source + octet * 8, WIDTH - octet * 8).largest());
       }
       largest = across_warp<Max, 8>(largest);
       if (lane() < 8) of_warps[threadIdx.x / 32][lane()] = largest.at[0];
@@ -31,9 +31,9 @@ template <class Format, int ROWS, int WIDTH, int PADDED> struct Image {
       scale = inverse(unscale_for(largest.at[0]));
     }
 #pragma unroll 4
-    for (int chunk = threadIdx.x / 8; chunk < CHUNKS; chunk += AT_ONCE) {
-      const Chunk x = Chunk::load<ALIGNED>(source + chunk * 8, WIDTH - chunk * 8);
-      WF_UNROLLED(part, Format::PARTS) *(uint4*)(piece(row, chunk) + part * Tile::PLANE) = x.piece<Format>(part, scale);
+    for (int octet = threadIdx.x / 8; octet < OCTETS; octet += AT_ONCE) {
+      const Octet x = Octet::load<ALIGNED>(source + octet * 8, WIDTH - octet * 8);
+      WF_UNROLLED(part, Format::PARTS) *(uint4*)(piece(row, octet) + part * Tile::PLANE) = x.piece<Format>(part, scale);
     }
   }
 

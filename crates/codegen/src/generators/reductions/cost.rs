@@ -1,4 +1,4 @@
-//! Roughly how long a stage of totals takes: the longer of reading its terms and multiplying them.
+//! Roughly how long a stage of list reductions takes: the longer of reading its terms and multiplying them.
 
 use wavefold_ir::program::Summand;
 use wavefold_ir::schedule::Wavefront;

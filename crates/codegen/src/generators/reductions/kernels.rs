@@ -1,4 +1,4 @@
-//! The kernel that sums the terms of some totals, and the one that adds up their shares.
+//! The kernel that sums the terms of some list reductions, and the one that adds up their K slices.
 
 use wavefold_ir::nests::{Nest, NodeId};
 use wavefold_ir::program::Summand;
@@ -9,7 +9,7 @@ use crate::context::Context;
 use crate::cuda::{Blocks, Expr, Format, KernelId, Role, exprs, identifier, wf};
 use crate::emit::{KernelBuilder, PlanBuilder, split_index};
 
-/// Two of the prelude's largest `Panel`s.
+/// Two of the prelude's largest `FactorTile`s.
 const SLOT_BYTES: usize = 2 * 128 * (128 + 8);
 
 fn slots(context: &Context) -> usize {
@@ -33,9 +33,9 @@ pub(super) fn sum(plan: &mut PlanBuilder, sums: &[Sum]) -> KernelId {
     code.finish("sum", about, role, blocks)
 }
 
-pub(super) fn add_shares(plan: &mut PlanBuilder, sums: &[Sum]) -> KernelId {
-    let (about, blocks) = ("Adds up the shares of those sums, in order.".into(), blocks(plan.context));
-    each_sum(plan, sums, |code, writer, block| writer.add_shares(code, block)).finish(
+pub(super) fn add_k_slices(plan: &mut PlanBuilder, sums: &[Sum]) -> KernelId {
+    let (about, blocks) = ("Adds up the K slices of those sums, in order.".into(), blocks(plan.context));
+    each_sum(plan, sums, |code, writer, block| writer.add_k_slices(code, block)).finish(
         "add",
         about,
         Role::Elementwise,
@@ -56,15 +56,15 @@ fn each_sum<'d, 'a>(
     let (nests, mut code) = (&plan.context.schedule.nests.nests, KernelBuilder::new(plan));
     code.run(wf("follow_previous_launch").call(Vec::new()));
     // The launches pass the integers in this order.
-    let loops = Vec::from_iter(sums[0].bound.iter().map(|_| code.integer("iteration")));
+    let loops = Vec::from_iter(sums[0].bound.iter().map(|_| code.integer("loop index")));
     let integers =
-        Vec::from_iter(sums.iter().map(|_| ["shares", "end block"].map(|hint| code.integer(hint))));
+        Vec::from_iter(sums.iter().map(|_| ["k_slices", "end block"].map(|hint| code.integer(hint))));
     code.divide_blocks(integers.iter().map(|[_, end]| end), |code, index, block| {
         let sum = &sums[index];
         let mut point = vec![Expr::Int(0); nests[sum.nest].axes.len()];
         sum.bound.iter().zip(&loops).for_each(|(&axis, index)| point[axis] = index.clone());
         let own = code.index("own block", block);
-        write(code, Writer { sum, nest: &nests[sum.nest], point, shares: integers[index][0].clone() }, own);
+        write(code, Writer { sum, nest: &nests[sum.nest], point, k_slices: integers[index][0].clone() }, own);
     });
     code
 }
@@ -74,43 +74,43 @@ struct Writer<'w> {
     nest: &'w Nest,
     /// Its summed axes are in terms of [`Expr::row`], which counts the terms.
     point: Vec<Expr>,
-    shares: Expr,
+    k_slices: Expr,
 }
 
 impl Writer<'_> {
     fn sum(mut self, code: &mut KernelBuilder, block: Expr) {
         let Self { sum, nest, .. } = self;
-        let (total, args) = nest.total().expect("a stage of totals has nothing else");
+        let (reduction, args) = nest.list_reduction().expect("a stage of list reductions has nothing else");
         let warp = if sum.tiles_per_block > 1 { Expr::from("threadIdx.x") / 32 } else { Expr::Int(0) };
         let job = code.index("job", block * sum.tiles_per_block + warp);
         let (tile, slot) = (&job % sum.tiles, code.index("slot", job / sum.tiles));
-        let position = self.place(code, &slot / &self.shares);
+        let position = self.place(code, &slot / &self.k_slices);
         let points = code.points(nest, &sum.kept);
         code.return_if(position.at_least(points));
         split_index(code, nest, &sum.summed, Expr::row() / sum.rows, &mut self.point);
 
         let terms = wf("Terms").call(exprs![
             code.points(nest, &sum.summed) * sum.rows,
-            &slot % &self.shares,
-            &self.shares
+            &slot % &self.k_slices,
+            &self.k_slices
         ]);
         let partial = sum.partial.map(|partial| code.storage(partial) + slot * sum.elements);
-        let partial = self.shares.equals(1).select("nullptr".into(), partial.unwrap_or("nullptr".into()));
+        let partial = self.k_slices.equals(1).select("nullptr".into(), partial.unwrap_or("nullptr".into()));
         let mut scalar = |arg: NodeId| {
-            code.source(nest.cell[arg].source().expect("a total sums reads"), &self.point).at(0)
+            code.source(nest.cell[arg].source().expect("a list reduction sums reads"), &self.point).at(0)
         };
-        let (factors, guards) = args.split_at(total.summand.factors());
+        let (factors, guards) = args.split_at(reduction.summand.factors());
         let mut counts = Expr::all(guards.iter().map(|&guard| scalar(guard).equals(0).equals(false)));
-        let (precision, place) = (code.context.request.precision, &self.point[total.kept..]);
-        let (function, rows) = match &total.summand {
+        let (precision, place) = (code.context.request.precision, &self.point[reduction.kept..]);
+        let (function, rows) = match &reduction.summand {
             Summand::Plain => {
                 let narrow = wf(if precision == Precision::Bf16 { "Bf16" } else { "F16" });
                 (wf("sum_rows").of(exprs![narrow, sum.elements]), factors)
             }
             Summand::Scatter(_) => {
                 for (&index, at) in factors[1..].iter().zip(place) {
-                    let index =
-                        code.source(nest.cell[index].source().expect("a total sums reads"), &self.point);
+                    let index = code
+                        .source(nest.cell[index].source().expect("a list reduction sums reads"), &self.point);
                     counts = counts.and(index.at(0).equals(at));
                 }
                 (wf("sum_few_rows").of(exprs![sum.elements]), &factors[..1])
@@ -134,13 +134,13 @@ impl Writer<'_> {
         code.run(function.call(args));
     }
 
-    fn add_shares(mut self, code: &mut KernelBuilder, block: Expr) {
+    fn add_k_slices(mut self, code: &mut KernelBuilder, block: Expr) {
         let Self { sum: &Sum { elements, partial: Some(partial), .. }, .. } = self else { return };
         let position = self.place(code, &block / elements.div_ceil(THREADS));
-        let first = code.storage(partial) + position * &self.shares * elements;
+        let first = code.storage(partial) + position * &self.k_slices * elements;
         let element = block % elements.div_ceil(THREADS) * THREADS + "threadIdx.x";
         let targets = self.targets(code, "nullptr".into());
-        code.run(targets.dot("add_shares").call(exprs![first, element, elements, &self.shares]));
+        code.run(targets.dot("add_k_slices").call(exprs![first, element, elements, &self.k_slices]));
     }
 
     /// Sets the kept axes to the result at this position.
@@ -174,6 +174,6 @@ impl Writer<'_> {
         let row = |code: &mut KernelBuilder, access: &_| {
             wf("Row").call(exprs![code.address(access, &self.point) + &within])
         };
-        code.choose(node.source().expect("a total sums reads"), &self.point, &row).of_row()
+        code.choose(node.source().expect("a list reduction sums reads"), &self.point, &row).of_row()
     }
 }

@@ -1,4 +1,4 @@
-// Large products of a stepped kernel. Weights and operands stream through shared memory, a span of each sum at a time.
+// Large matmuls of a stepped kernel. Weights and operands stream through shared memory, a span of each sum at a time.
 
 // Which tile a block takes. Neighbours share their weights, and a band of rows is finished before the next begins,
 // so that both sides are read from L2 after their first use.
@@ -12,7 +12,7 @@ struct TileOrder {
   }
 };
 
-// The two sides of one product of a block.
+// The two sides of one matmul of a block.
 template <class Packed_, int ROWS_, int STEPS_> struct Factors {
   using Packed = Packed_;
   static constexpr int ROWS = ROWS_, STEPS = STEPS_, SPANS = Packed::STEPS / STEPS;
@@ -39,14 +39,14 @@ template <int GROUPS, class First, class... Rest> WF void fetch_span(u32 span, u
   else fetch_span<GROUPS>(span - First::SPANS, slot, barrier, rest...);
 }
 
-// SLOTS spans are under way at once, from one product into the next. Their barriers come first in shared memory.
-template <int GROUPS, int SLOTS, int BYTES, class Fetch> struct Conveyor {
+// SLOTS spans are under way at once, from one matmul into the next. Their barriers come first in shared memory.
+template <int GROUPS, int SLOTS, int BYTES, class Fetch> struct MainLoop {
   Fetch fetch;
   u32 used = 0;
   static WF Barrier barrier(u32 span) { return {shared_address(shared) + span % SLOTS * 8}; }
   static WF u32 slot(u32 span) { return shared_address(shared) + 128 + span % SLOTS * BYTES; }
 
-  WF explicit Conveyor(Fetch fetch) : fetch(fetch) {
+  WF explicit MainLoop(Fetch fetch) : fetch(fetch) {
     if (threadIdx.x < SLOTS) barrier(threadIdx.x).expect_threads(1), fence_shared_tiles();
     __syncthreads();
     if (threadIdx.x == 0) {
@@ -55,7 +55,7 @@ template <int GROUPS, int SLOTS, int BYTES, class Fetch> struct Conveyor {
     }
   }
 
-  // The next product. Each gate's sum begins with its entry of `start`.
+  // The next matmul. Each gate's sum begins with its entry of `start`.
   template <class Factors, class Sums = GroupSums<typename Factors::Packed, Factors::ROWS>>
   WF typename Sums::Result multiply(Factors factors, typename Sums::Result start) {
     using Format = typename Sums::Format;
@@ -71,7 +71,7 @@ template <int GROUPS, int SLOTS, int BYTES, class Fetch> struct Conveyor {
         group_mma(typename Format::Element(), sum, weights.fragment(i), planes);
       });
       // The tensor cores work on this span while the slot of the one before is refilled.
-      wait_for_products<IS_CROWDED ? 0 : 1>();
+      wait_for_matmuls<IS_CROWDED ? 0 : 1>();
       __syncthreads();
       if (threadIdx.x == 0 && used > 0) fetch(used - 1 + SLOTS, slot(used - 1), barrier(used - 1));
     }
@@ -88,7 +88,7 @@ template <int GROUPS, int SLOTS, int BYTES, class Fetch> struct Conveyor {
   }
 };
 
-template <int GROUPS, int SLOTS, int BYTES, class... All> WF auto conveyor(All... all) {
+template <int GROUPS, int SLOTS, int BYTES, class... All> WF auto main_loop(All... all) {
   const auto fetch = [=](u32 span, u32 slot, Barrier barrier) { fetch_span<GROUPS>(span, slot, barrier, all...); };
-  return Conveyor<GROUPS, SLOTS, BYTES, decltype(fetch)>(fetch);
+  return MainLoop<GROUPS, SLOTS, BYTES, decltype(fetch)>(fetch);
 }

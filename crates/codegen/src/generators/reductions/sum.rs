@@ -1,4 +1,4 @@
-//! How the terms of each total are spread over blocks.
+//! How the terms of each list reduction are spread over blocks.
 
 use wavefold_ir::nests::{Nest, NestId, Nests};
 use wavefold_ir::program::Summand;
@@ -13,10 +13,10 @@ use crate::storage::ScratchId;
 pub(super) const THREADS: usize = 256;
 /// The blocks of a multiprocessor, so that one multiplies while the other loads.
 pub(super) const TOGETHER: usize = 2;
-/// Shares of far fewer terms would take more memory than their factors, and spend their time on filling it.
-const TERMS_PER_SHARE: usize = 768;
+/// K slices of far fewer terms would take more memory than their factors, and spend their time on filling it.
+const TERMS_PER_K_SLICE: usize = 768;
 
-/// How one total is spread over blocks.
+/// How one list reduction is spread over blocks.
 #[derive(Clone, Debug)]
 pub(super) struct Sum {
     pub nest: NestId,
@@ -30,8 +30,8 @@ pub(super) struct Sum {
     /// Of one result. Each takes a block, or a warp if the terms are scattered.
     pub tiles: usize,
     pub tiles_per_block: usize,
-    pub most_shares: usize,
-    /// As `[point][share][element]`.
+    pub most_k_slices: usize,
+    /// As `[point][k_slice][element]`.
     pub partial: Option<ScratchId>,
 }
 
@@ -41,15 +41,19 @@ pub(super) fn tile_height(context: &Context, depth: usize) -> usize {
 }
 
 pub(super) fn summand(nest: &Nest) -> &Summand {
-    &nest.total().expect("a stage of totals has nothing else").0.summand
+    &nest.list_reduction().expect("a stage of list reductions has nothing else").0.summand
 }
 
 impl Sum {
     fn new(context: &Context, member: &Member) -> Self {
         let nest = &context.schedule.nests.nests[member.nest];
         let (kept, summed) = member.free_axes().partition(|&axis| axis < nest.levels());
-        let (result, elements) =
-            nest.cell.values().next_back().map(|it| (it, it.shape.elements())).expect("it has a total");
+        let (result, elements) = nest
+            .cell
+            .values()
+            .next_back()
+            .map(|it| (it, it.shape.elements()))
+            .expect("it has a list reduction");
         let (rows, tiles, tiles_per_block) = match summand(nest) {
             Summand::Plain => (1, elements.div_ceil(64), 1),
             Summand::Scatter(_) => (1, elements.div_ceil(128), THREADS / 32),
@@ -72,31 +76,31 @@ impl Sum {
             elements,
             tiles,
             tiles_per_block,
-            most_shares: 1,
+            most_k_slices: 1,
             partial: None,
         }
     }
 
-    /// The totals of a wavefront, with memory for the shares of those that have too few tiles to fill the GPU.
+    /// The list reductions of a wavefront, with memory for the K slices of those that have too few tiles to fill the GPU.
     pub fn all(plan: &mut PlanBuilder, wavefront: &Wavefront) -> Vec<Self> {
         let (context, nests) = (plan.context, &plan.context.schedule.nests);
         let mut sums = Vec::from_iter(wavefront.members.iter().map(|member| Self::new(context, member)));
-        // The products take longest, so they start first.
-        let is_product = |sum: &Self| matches!(summand(&nests.nests[sum.nest]), Summand::Outer(_));
-        sums.sort_by_key(|sum| !is_product(sum));
-        let tiles_of = |are_products: bool| {
-            let alike = sums.iter().filter(|sum| is_product(sum) == are_products && sum.tiles_per_block == 1);
+        // The matmuls take longest, so they start first.
+        let is_matmul = |sum: &Self| matches!(summand(&nests.nests[sum.nest]), Summand::Outer(_));
+        sums.sort_by_key(|sum| !is_matmul(sum));
+        let tiles_of = |are_matmuls: bool| {
+            let alike = sums.iter().filter(|sum| is_matmul(sum) == are_matmuls && sum.tiles_per_block == 1);
             alike
                 .map(|sum| (sum.results(nests) * sum.tiles).at(&context.sizes))
                 .fold(0, usize::saturating_add)
         };
-        let shares = [false, true]
-            .map(|are_products| TOGETHER * context.request.target.sm_count / tiles_of(are_products).max(1));
+        let k_slices = [false, true]
+            .map(|are_matmuls| TOGETHER * context.request.target.sm_count / tiles_of(are_matmuls).max(1));
         for sum in sums.iter_mut().filter(|sum| sum.tiles_per_block == 1) {
-            sum.most_shares = shares[usize::from(is_product(sum))].max(1);
-            if sum.most_shares > 1 {
-                let bytes = sum.results(nests) * sum.shares(nests) * sum.elements * size_of::<f32>();
-                sum.partial = Some(plan.scratch(Scratch::workspace("shares", "float*", bytes)));
+            sum.most_k_slices = k_slices[usize::from(is_matmul(sum))].max(1);
+            if sum.most_k_slices > 1 {
+                let bytes = sum.results(nests) * sum.k_slices(nests) * sum.elements * size_of::<f32>();
+                sum.partial = Some(plan.scratch(Scratch::workspace("k_slices", "float*", bytes)));
             }
         }
         sums
@@ -111,7 +115,7 @@ impl Sum {
         self.points(nests, &self.kept)
     }
 
-    pub fn shares(&self, nests: &Nests) -> Formula {
-        (self.points(nests, &self.summed) * self.rows).div_ceil(TERMS_PER_SHARE).min(self.most_shares)
+    pub fn k_slices(&self, nests: &Nests) -> Formula {
+        (self.points(nests, &self.summed) * self.rows).div_ceil(TERMS_PER_K_SLICE).min(self.most_k_slices)
     }
 }

@@ -1,4 +1,4 @@
-//! What the warps of a stage do in one tick: the cell, cut into phases wherever a value is needed whole.
+//! What the warps of a layer do in one iteration: the cell, cut into phases wherever a value is needed whole.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,18 +8,18 @@ use wavefold_ir::nests::{Cut, Nest, NodeId, Use};
 use super::chain::{Chain, Read};
 use super::group::Group;
 use crate::cell::lanes::{self, Column, Lane, Uses};
-use crate::cell::products::{self, Product};
+use crate::cell::matmuls::{self, Matmul};
 use crate::context::Context;
 use crate::plan::Span;
 use crate::plan::protocol::Action;
 
 #[derive(Clone, Debug)]
-pub(super) struct Tick {
+pub(super) struct Iteration {
     pub lanes: BTreeSet<Lane>,
-    pub products: Vec<Product>,
+    pub matmuls: Vec<Matmul>,
     /// For each gate, the terms that are only ever added to it, so that its sum can start from them.
     pub addends: BTreeMap<Lane, Vec<Lane>>,
-    /// What is used instead when warps have shares, since every share would add those terms.
+    /// What is used instead under split-K, since every K slice would add those terms.
     pub chained: BTreeMap<Lane, Lane>,
     pub inbox: Vec<Delivery>,
     /// In the order of their phases.
@@ -39,7 +39,7 @@ pub(super) enum Part {
     Rows,
     /// The block's own units of the columns from this one on.
     Own(usize),
-    /// Whole rows, as a product takes them.
+    /// Whole rows, as a matmul takes them.
     Operand,
 }
 
@@ -57,7 +57,7 @@ pub(super) struct Exchange {
     pub parts: usize,
 }
 
-impl Tick {
+impl Iteration {
     pub fn new(context: &Context, chain: &Chain, index: usize, units: usize) -> Self {
         let cell = &chain.cells[index];
         let nest = &context.schedule.nests.nests[cell.nest];
@@ -85,8 +85,8 @@ impl Tick {
         };
         let uses = Uses::new(roots, needs);
         let lanes = uses.lanes();
-        let products = Product::among(context, nest, lanes.iter().copied());
-        let gates = products.iter().flat_map(|product| &product.gates);
+        let matmuls = Matmul::among(context, nest, lanes.iter().copied());
+        let gates = matmuls.iter().flat_map(|matmul| &matmul.gates);
         let addends = gates.map(|&gate| (gate, addends(nest, gate, &uses))).collect();
 
         // The exchanges of its own iteration that each value waits for. Streams and carries arrive whole.
@@ -96,14 +96,14 @@ impl Tick {
             // Matrices are weights, a thread holds its unit of every part of a concatenation, and has each index.
             Some(Cut::Matrix | Cut::Concat | Cut::Index | Cut::Rearrange) | None => 0,
         });
-        let operands = products.iter().filter(|product| !is_stream(product.operand)).map(|product| {
-            let node = product.operand;
+        let operands = matmuls.iter().filter(|matmul| !is_stream(matmul.operand)).map(|matmul| {
+            let node = matmul.operand;
             Exchange {
-                phase: phase[product.gates[0].node],
+                phase: phase[matmul.gates[0].node],
                 node,
                 sent: next_of(node).unwrap_or(node),
                 is_reduction: false,
-                parts: product.depth.div_ceil(units),
+                parts: matmul.depth.div_ceil(units),
             }
         });
         let reductions = lanes
@@ -123,20 +123,20 @@ impl Tick {
             Column::Unit(first) if first == 0 || !chain.is_fed(index, lane.node) => Part::Own(first),
             _ => Part::Rows,
         };
-        let wanted = products.iter().map(|product| (product.operand, Part::Operand));
+        let wanted = matmuls.iter().map(|matmul| (matmul.operand, Part::Operand));
         let wanted = wanted.chain(lanes.iter().map(|lane| (lane.node, part(lane))));
         let inbox =
             wanted.filter(|&(node, _)| is_stream(node)).map(|(stream, part)| Delivery { stream, part });
         let inbox = Vec::from_iter(inbox.collect::<BTreeSet<_>>());
 
-        let mut tick = Self { lanes, products, addends, chained: BTreeMap::new(), inbox, exchanges };
-        let multiplied = tick.exchanges.iter().filter(|it| !it.is_reduction).map(|it| it.node);
-        let in_order = tick
+        let mut iteration = Self { lanes, matmuls, addends, chained: BTreeMap::new(), inbox, exchanges };
+        let multiplied = iteration.exchanges.iter().filter(|it| !it.is_reduction).map(|it| it.node);
+        let in_order = iteration
             .operands()
             .chain(multiplied)
-            .flat_map(|node| tick.products.iter().filter(move |it| it.operand == node));
-        tick.chained = products::chained(nest, in_order, &uses);
-        tick
+            .flat_map(|node| iteration.matmuls.iter().filter(move |it| it.operand == node));
+        iteration.chained = matmuls::chained(nest, in_order, &uses);
+        iteration
     }
 
     /// The streams that are multiplied.
@@ -149,21 +149,21 @@ impl Tick {
         matches!(column, Column::Unit(first) if self.inbox.contains(&Delivery { stream: node, part: Part::Own(first) }))
     }
 
-    /// Whether a product needs no exchange.
-    pub fn is_of_input(&self, product: &Product) -> bool {
-        self.operands().any(|stream| stream == product.operand)
+    /// Whether a matmul needs no exchange.
+    pub fn is_of_input(&self, matmul: &Matmul) -> bool {
+        self.operands().any(|stream| stream == matmul.operand)
     }
 
-    /// The gates of a product that no later one starts from.
-    pub fn finished(&self, product: &Product) -> impl Iterator<Item = Lane> {
-        product.gates.iter().copied().filter(|gate| self.chained.values().all(|earlier| earlier != gate))
+    /// The gates of a matmul that no later one starts from.
+    pub fn finished(&self, matmul: &Matmul) -> impl Iterator<Item = Lane> {
+        matmul.gates.iter().copied().filter(|gate| self.chained.values().all(|earlier| earlier != gate))
     }
 
     /// The units of a head, if each needs nothing of the others: all that is exchanged meets only diagonal blocks.
     pub fn head(&self, nest: &Nest, units: usize) -> Option<usize> {
         self.exchanges.iter().all(|exchange| !exchange.is_reduction).then_some(())?;
-        let exchanged = self.products.iter().filter(|product| !self.is_of_input(product));
-        let heads = exchanged.flat_map(|product| &product.gates).map(|gate| {
+        let exchanged = self.matmuls.iter().filter(|matmul| !self.is_of_input(matmul));
+        let heads = exchanged.flat_map(|matmul| &matmul.gates).map(|gate| {
             let [blocks, depth, columns] = nest.cell[nest.cell[gate.node].args()[1]].shape.as_matrix()?;
             (gate.column == Column::Unit(0) && depth == columns && blocks * depth == units).then_some(depth)
         });
@@ -182,7 +182,7 @@ impl Tick {
             (0..self.exchanges.len()).filter(move |&index| self.exchanges[index].phase == phase)
         };
         // A carried exchange is awaited as late as it can be, so that it arrives meanwhile: with several sub-tiles
-        // the previous tick is another one's.
+        // the previous iteration is another one's.
         let awaits = || in_phase(0).map(Action::AwaitPrevious);
         let awaits_own = group.subtiles == 1 || group.span == Span::Copied;
         let mut actions = vec![Action::AwaitInbox, Action::ReadInbox, Action::ReleaseInbox];
@@ -198,29 +198,29 @@ impl Tick {
         actions.push(Action::HandOver);
         actions
             .into_iter()
-            .flat_map(|action| [action].into_iter().chain(self.pools_after(action, group)))
+            .flat_map(|action| [action].into_iter().chain(self.split_k_reductions_after(action, group)))
             .collect()
     }
 
-    fn pools_after(&self, action: Action, group: Group) -> impl Iterator<Item = Action> {
-        let is_done = move |product: &Product| match action {
-            Action::ReleaseInbox => self.is_of_input(product),
+    fn split_k_reductions_after(&self, action: Action, group: Group) -> impl Iterator<Item = Action> {
+        let is_done = move |matmul: &Matmul| match action {
+            Action::ReleaseInbox => self.is_of_input(matmul),
             Action::Use(index) => {
-                !self.exchanges[index].is_reduction && self.exchanges[index].node == product.operand
+                !self.exchanges[index].is_reduction && self.exchanges[index].node == matmul.operand
             }
             _ => false,
         };
-        let pooled = self.products.iter().enumerate().filter(move |(_, product)| {
-            group.shares > 1 && is_done(product) && self.finished(product).next().is_some()
+        let reduce_k_slices = self.matmuls.iter().enumerate().filter(move |(_, matmul)| {
+            group.k_slices > 1 && is_done(matmul) && self.finished(matmul).next().is_some()
         });
-        pooled.map(|(index, _)| Action::Pool(index))
+        reduce_k_slices.map(|(index, _)| Action::ReduceKSlices(index))
     }
 }
 
 /// Follows a value through the sums and slices that are its only use, and collects their other terms.
 fn addends(nest: &Nest, mut value: Lane, uses: &Uses) -> Vec<Lane> {
     let mut terms = Vec::new();
-    for user in products::sums_of(nest, value, uses) {
+    for user in matmuls::sums_of(nest, value, uses) {
         terms.extend(
             user.arguments(nest).into_iter().filter(|&term| term != value && uses.only(term).is_some()),
         );
@@ -232,13 +232,15 @@ fn addends(nest: &Nest, mut value: Lane, uses: &Uses) -> Vec<Lane> {
 /// The barriers and slots that a group needs for some cells.
 impl Group {
     /// The slots of all exchanges, in the cell that has most.
-    pub fn all_slots(self, ticks: &[Tick]) -> usize {
-        let slots = |tick: &Tick| tick.exchanges.iter().map(|exchange| self.slots(exchange.phase == 0)).sum();
-        ticks.iter().map(slots).max().unwrap_or(0)
+    pub fn all_slots(self, iterations: &[Iteration]) -> usize {
+        let slots = |iteration: &Iteration| {
+            iteration.exchanges.iter().map(|exchange| self.slots(exchange.phase == 0)).sum()
+        };
+        iterations.iter().map(slots).max().unwrap_or(0)
     }
 
     /// The barriers that come first in shared memory.
-    pub fn barriers(self, ticks: &[Tick]) -> usize {
-        2 * self.inbox + self.barriers_per_slot() * self.all_slots(ticks)
+    pub fn barriers(self, iterations: &[Iteration]) -> usize {
+        2 * self.inbox + self.barriers_per_slot() * self.all_slots(iterations)
     }
 }

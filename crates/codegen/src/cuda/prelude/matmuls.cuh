@@ -1,4 +1,4 @@
-// Packing weights, filling tiles, and the product of the two.
+// Packing weights, filling tiles, and the matmul of the two.
 
 extern __shared__ __align__(128) char shared[];
 
@@ -80,11 +80,11 @@ template <class Format_, int GATES_, int K_, int WARPS_, bool FOLDED_> struct Pa
 };
 
 // Eight neighbouring values of a row.
-struct Chunk {
+struct Octet {
   float at[8] = {};
   // Those from `valid` on are zero.
-  template <bool ALIGNED> static WF Chunk load(const float* source, int valid) {
-    Chunk x;
+  template <bool ALIGNED> static WF Octet load(const float* source, int valid) {
+    Octet x;
     WF_UNROLLED(i, 8) {
       if (i >= valid) continue;
       if constexpr (!ALIGNED) {
@@ -129,26 +129,26 @@ template <class Format_, int ROWS_> struct Tile {
 
   // A warp converts COUNT rows from `first` on. Of each row's WIDTH values, those from `valid` on become zero.
   template <int COUNT, int WIDTH, bool ALIGNED, class At> WF void fill(int first, At at, int valid = WIDTH) const {
-    constexpr int CHUNKS = (WIDTH + 7) / 8, AT_ONCE = 32 / COUNT, ROUNDS = (CHUNKS + AT_ONCE - 1) / AT_ONCE;
-    const int own_row = first + lane() % COUNT, own_chunk = lane() / COUNT;
-    const float* const source = at(own_row) + own_chunk * 8;
-    Chunk x[ROUNDS];
-    WF_UNROLLED(round, ROUNDS) x[round] = Chunk::load<ALIGNED>(source + round * AT_ONCE * 8, valid - (own_chunk + round * AT_ONCE) * 8);
+    constexpr int OCTETS = (WIDTH + 7) / 8, AT_ONCE = 32 / COUNT, ROUNDS = (OCTETS + AT_ONCE - 1) / AT_ONCE;
+    const int own_row = first + lane() % COUNT, own_octet = lane() / COUNT;
+    const float* const source = at(own_row) + own_octet * 8;
+    Octet x[ROUNDS];
+    WF_UNROLLED(round, ROUNDS) x[round] = Octet::load<ALIGNED>(source + round * AT_ONCE * 8, valid - (own_octet + round * AT_ONCE) * 8);
     float scale = 1;
     if constexpr (Format::SCALED) {
       Lanes<1> largest(0);
       WF_UNROLLED(round, ROUNDS) largest.at[0] = fmaxf(largest.at[0], x[round].largest());
       const float unscale = unscale_for(across_warp<Max, COUNT>(largest).at[0]);
-      if (own_chunk == 0) shared_at<float>(start + 4 * own_row) = unscale;
+      if (own_octet == 0) shared_at<float>(start + 4 * own_row) = unscale;
       scale = inverse(unscale);
     }
     WF_UNROLLED(round, ROUNDS) WF_UNROLLED(part, Format::PARTS) {
-      const int chunk = own_chunk + round * AT_ONCE;
-      if (chunk < CHUNKS) shared_at<uint4>(start + HEADER + chunk * SLICE + part * PLANE + own_row * 16) = x[round].template piece<Format>(part, scale);
+      const int octet = own_octet + round * AT_ONCE;
+      if (octet < OCTETS) shared_at<uint4>(start + HEADER + octet * SLICE + part * PLANE + own_row * 16) = x[round].template piece<Format>(part, scale);
     }
   }
 
-  // Turns a warp's 8 units of a value into the words of a chunk. `put` gets each with its distance from `own_word`.
+  // Turns a warp's 8 units of a value into the words of an octet. `put` gets each with its distance from `own_word`.
   static WF int own_word() { return Format::PAIRED ? lane() : (lane() / 16 * ROWS + row(0)) * 4 + lane() / 4 % 4; }
   template <int N, class Put> static WF void encode(Lanes<N> x, Put put) {
     if constexpr (Format::PAIRED) {
@@ -164,18 +164,18 @@ template <class Format_, int ROWS_> struct Tile {
   }
 };
 
-// A column of a product. Without tensor cores it is the sum of four lanes' shares, which another product can add to.
+// A column of a matmul. Without tensor cores it is the sum of four lanes' partial sums, which another matmul can add to.
 template <int N> struct Gate : Lanes<N> {
-  float share;
-  WF Gate() : Lanes<N>(0), share(0) {}
-  WF Gate(Lanes<N> x) : Lanes<N>(x), share(lane() % 4 == 0 ? x.at[0] : 0) {}
+  float partial_sum;
+  WF Gate() : Lanes<N>(0), partial_sum(0) {}
+  WF Gate(Lanes<N> x) : Lanes<N>(x), partial_sum(lane() % 4 == 0 ? x.at[0] : 0) {}
 };
 template <int GATES, int N> struct Gates {
   Gate<N> gate[GATES];
   WF Gate<N> operator[](int index) const { return gate[index]; }
 };
 
-// `start` plus a tile times STEPS steps of weights. `fragment(i)` is the lane's share of the i-th.
+// `start` plus a tile times STEPS steps of weights. `fragment(i)` is the lane's part of the i-th.
 // RIVALS warps take turns on one tensor core.
 template <class Packed, int STEPS, int RIVALS, class Tile, class Fragment>
 WF Gates<Packed::GATES, Tile::LANES> multiply(Tile tile, Fragment fragment, Gates<Packed::GATES, Tile::LANES> start = {}) {
@@ -185,7 +185,7 @@ WF Gates<Packed::GATES, Tile::LANES> multiply(Tile tile, Fragment fragment, Gate
   constexpr bool TWO_SUMS = Format::TENSOR_CORES && (Format::EXTRA != 1 || Packed::FOLDED || (GROUPS * PAIRS * RIVALS < 4 && STEPS > 1));
   float sum[GROUPS][PAIRS][4] = {}, extra[GROUPS][PAIRS][4] = {};
   WF_UNROLLED(g, Packed::GATES) WF_UNROLLED(j, Tile::LANES) {
-    sum[j / 2][g / 2][g % 2 * 2 + j % 2] = Format::TENSOR_CORES ? start[g].at[j] : start[g].share;
+    sum[j / 2][g / 2][g % 2 * 2 + j % 2] = Format::TENSOR_CORES ? start[g].at[j] : start[g].partial_sum;
   }
   WF_UNROLLED(step, STEPS) {
     uint4 a[PAIRS * 2];
@@ -201,7 +201,7 @@ WF Gates<Packed::GATES, Tile::LANES> multiply(Tile tile, Fragment fragment, Gate
     float total = sum[j / 2][g / 2][g % 2 * 2 + j % 2];
     if constexpr (TWO_SUMS) total = fmaf(extra[j / 2][g / 2][(g + Packed::FOLDED) % 2 * 2 + j % 2], Format::EXTRA, total);
     if constexpr (!Format::TENSOR_CORES) {
-      result.gate[g].share = total += sum[0][g / 2][g % 2 * 2 + 1];
+      result.gate[g].partial_sum = total += sum[0][g / 2][g % 2 * 2 + 1];
       total += swapped(total, 1);
       total += swapped(total, 2);
     }

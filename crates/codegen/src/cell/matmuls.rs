@@ -1,4 +1,4 @@
-//! Products on packed weights: their layout, and the kernels that pack.
+//! Matmuls on packed weights: their layout, and the kernels that pack.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,12 +13,12 @@ use crate::emit::{KernelBuilder, PlanBuilder, split_index};
 use crate::plan::Scratch;
 use crate::storage::ScratchId;
 
-/// More gates than this in one product would not leave registers for their sums.
+/// More gates than this in one matmul would not leave registers for their sums.
 const MOST_GATES: usize = 8;
 /// The warps that pack the weights of one.
 const MOST_PACKERS: usize = 16;
 
-/// How the weights of a product are laid out: the prelude's type of the same name.
+/// How the weights of a matmul are laid out: the prelude's type of the same name.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Packing {
     pub format: Format,
@@ -60,9 +60,9 @@ impl Packing {
     }
 }
 
-/// The products of one operand, as the columns that each thread needs.
+/// The matmuls of one operand, as the columns that each thread needs.
 #[derive(Clone, Debug)]
-pub(crate) struct Product {
+pub(crate) struct Matmul {
     pub operand: NodeId,
     pub depth: usize,
     pub gates: Vec<Lane>,
@@ -70,9 +70,9 @@ pub(crate) struct Product {
     pub axes: Vec<usize>,
 }
 
-/// The axes along which a product's matrix differs, if it is made of weights that can be packed ahead.
-pub(crate) fn packable(context: &Context, nest: &Nest, product: NodeId) -> Option<BTreeSet<usize>> {
-    let node = &nest.cell[product];
+/// The axes along which a matmul's matrix differs, if it is made of weights that can be packed ahead.
+pub(crate) fn packable(context: &Context, nest: &Nest, matmul: NodeId) -> Option<BTreeSet<usize>> {
+    let node = &nest.cell[matmul];
     (node.op() == Some(&Op::MatMul) && context.weights_are_ready).then_some(())?;
     let matrix = nest.cell[node.args()[1]].source()?;
     let is_fixed = matrix.axes().iter().all(|&axis| matches!(nest.axes[axis].extent, Extent::Fixed(_)));
@@ -82,23 +82,23 @@ pub(crate) fn packable(context: &Context, nest: &Nest, product: NodeId) -> Optio
 /// The packed weights of one of a member's cells.
 pub(crate) fn packed_weights(context: &Context, member: &Member) -> usize {
     let nest = &context.schedule.nests.nests[member.nest];
-    let packed = nest.products().filter(|&(product, ..)| packable(context, nest, product).is_some());
-    packed.map(|(product, left, _)| nest.cell[left].shape.width() * nest.cell[product].shape.width()).sum()
+    let packed = nest.matmuls().filter(|&(matmul, ..)| packable(context, nest, matmul).is_some());
+    packed.map(|(matmul, left, _)| nest.cell[left].shape.width() * nest.cell[matmul].shape.width()).sum()
 }
 
-impl Product {
-    /// Groups the packable products among some lanes by their operand.
+impl Matmul {
+    /// Groups the packable matmuls among some lanes by their operand.
     pub fn among(context: &Context, nest: &Nest, lanes: impl IntoIterator<Item = Lane>) -> Vec<Self> {
-        let mut products: Vec<Self> = Vec::new();
+        let mut matmuls: Vec<Self> = Vec::new();
         for lane in lanes {
             let Some(axes) = packable(context, nest, lane.node) else { continue };
             let (operand, axes) = (nest.cell[lane.node].args()[0], Vec::from_iter(axes));
             let has_room = |other: &&mut Self| {
                 (other.operand, &other.axes) == (operand, &axes) && other.gates.len() < MOST_GATES
             };
-            match products.iter_mut().find(has_room) {
-                Some(product) => product.gates.push(lane),
-                None => products.push(Self {
+            match matmuls.iter_mut().find(has_room) {
+                Some(matmul) => matmul.gates.push(lane),
+                None => matmuls.push(Self {
                     operand,
                     depth: nest.cell[operand].shape.width(),
                     gates: vec![lane],
@@ -106,7 +106,7 @@ impl Product {
                 }),
             }
         }
-        products
+        matmuls
     }
 
     /// The matrix of its first gate, which it is named after.
@@ -170,16 +170,16 @@ impl Product {
     }
 }
 
-/// For the products in the order in which they run: the gate of an earlier one that each gate's sum can start from,
+/// For the matmuls in the order in which they run: the gate of an earlier one that each gate's sum can start from,
 /// because nothing uses either before they have been added.
 pub(crate) fn chained<'p>(
     nest: &Nest,
-    products: impl IntoIterator<Item = &'p Product>,
+    matmuls: impl IntoIterator<Item = &'p Matmul>,
     uses: &Uses,
 ) -> BTreeMap<Lane, Lane> {
     let (mut latest, mut chained) = (BTreeMap::new(), BTreeMap::new());
-    for product in products {
-        let sums = product.gates.iter().map(|&gate| (sums_of(nest, gate, uses).last().unwrap_or(gate), gate));
+    for matmul in matmuls {
+        let sums = matmul.gates.iter().map(|&gate| (sums_of(nest, gate, uses).last().unwrap_or(gate), gate));
         let sums: BTreeMap<_, _> = sums.collect();
         chained.extend(sums.into_iter().filter_map(|(sum, gate)| Some((gate, latest.insert(sum, gate)?))));
     }
@@ -193,17 +193,17 @@ pub(crate) fn sums_of(nest: &Nest, value: Lane, uses: &Uses) -> impl Iterator<It
     std::iter::successors(Some(value), move |&value| uses.only(value).filter(is_sum)).skip(1)
 }
 
-/// One column of a packable product's matrix, perhaps without its first rows.
+/// One column of a packable matmul's matrix, perhaps without its first rows.
 pub(crate) fn column(
     code: &mut KernelBuilder,
     nest: &Nest,
-    product: NodeId,
+    matmul: NodeId,
     point: &[Expr],
     index: Expr,
     skipped: Option<Expr>,
 ) -> Expr {
-    let matrix = &nest.cell[nest.cell[product].args()[1]];
-    let [blocks, depth, columns] = matrix.shape.as_matrix().expect("verified products have a matrix");
+    let matrix = &nest.cell[nest.cell[matmul].args()[1]];
+    let [blocks, depth, columns] = matrix.shape.as_matrix().expect("verified matmuls have a matrix");
     let address = code.source(matrix.source().expect("a packable matrix is a read"), point);
     wf("column")
         .of(exprs![blocks, depth, columns])
