@@ -44,12 +44,9 @@ fn a_stepped_stack() {
 #[test]
 fn a_linear_scan() {
     let model = Model::trace(|io| {
-        let xs: List<Tensor> = io.input("x", dims!["length", 16]);
-        let (_, means) = xs.scan(Tensor::zeros([16]), |mean, x| {
-            let mean = (0.9 * mean + 0.1 * x).named("mean");
-            (mean, mean)
-        });
-        io.output("y", means);
+        let batch: List<List<Tensor>> = io.input("x", dims!["batch", "length", 16]);
+        let step = |mean: Tensor, x: Tensor| (0.9 * mean + 0.1 * x).named("mean");
+        io.output("y", batch.map(|xs| xs.fold(Tensor::zeros([16]), step)));
     });
     insta::assert_snapshot!(kernels(&model.unwrap().with_name("average"), Strategy::Auto));
 }
@@ -91,7 +88,6 @@ fn joined_weights_are_named_after_their_parts() {
 fn the_manuals_excerpts_are_real() {
     let stages = [Stage::Program, Stage::Nests, Stage::Schedule, Stage::Plan, Stage::Cuda];
     let real = stages.map(|stage| inspect(&stacked_rnn(), stage, Strategy::Auto)).concat();
-    std::fs::write("/tmp/levels.txt", &real).unwrap();
     let manual = include_str!("../docs/architecture.md");
     let excerpts = ["```text\n", "```cuda\n"].into_iter().flat_map(|fence| manual.split(fence).skip(1));
     let lines = Vec::from_iter(excerpts.flat_map(|excerpt| excerpt.split("```").next().unwrap().lines()));

@@ -1,4 +1,6 @@
 //! Pre-tiled operands, which one bulk copy brings on chip, and the kernel that makes them ahead.
+//!
+//! A model's inputs are pre-tiled by one launch ahead of the wavefront, which takes half their memory, or in f32 as much.
 
 use wavefold_ir::nests::{Access, NestId, Nests, Source};
 use wavefold_ir::schedule::Member;

@@ -2,6 +2,9 @@
 //!
 //! They must not overflow, which interval analysis proves. Their error is absolute for tiny values, about
 //! 2^-39, so the product must also be added to a bias beside which that is nothing.
+//!
+//! Once a runner's weights have changed, no bias is relied on. A GRU's state mixes in its initial value, so it is bounded
+//! only if that is.
 
 use wavefold_ir::nests::{BufferId, BufferKind, Nest, NestId, Nests, NodeId, NodeKind};
 use wavefold_ir::program::InputId;
@@ -161,7 +164,21 @@ fn cell_intervals(nest: &Nest, buffers: &Arena<BufferId, Interval>) -> Arena<Nod
             Op::Binary(Binary::Less | Binary::Equal | Binary::Hash) => Interval(0.0, 1.0),
             Op::Binary(Binary::Pow) | Op::Columns(_) => ANY,
             Op::Unary(Unary::Abs) => Interval(0.0, arg(0).1.max(-arg(0).0)),
-            Op::Unary(monotonic) => Interval::around([arg(0).0, arg(0).1].map(|x| monotonic.apply(x))),
+            // Listed, so that a new function cannot pass for monotonic by default.
+            Op::Unary(
+                monotonic @ (Unary::Neg
+                | Unary::Sigmoid
+                | Unary::Tanh
+                | Unary::Exp
+                | Unary::Log
+                | Unary::Sqrt
+                | Unary::Rsqrt
+                | Unary::Expm1
+                | Unary::Log1p
+                | Unary::Erf
+                | Unary::Floor
+                | Unary::Detach),
+            ) => Interval::around([arg(0).0, arg(0).1].map(|x| monotonic.apply(x))),
             Op::Binary(Binary::Div) if arg(1).0 <= 0.0 && arg(1).1 >= 0.0 => ANY,
             Op::Binary(op) => {
                 let mixed =

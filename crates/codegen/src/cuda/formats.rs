@@ -1,4 +1,18 @@
 //! The formats of operands, and the instructions that multiply them.
+//!
+//! | Precision | An operand that is bounded, or comes from memory | Any other |
+//! |---|---|---|
+//! | f32 | two scaled f16 parts, three matmuls | two TF32 parts, three matmuls |
+//! | tf32 | scaled f16, which has the same mantissa | TF32 |
+//! | f16, bf16 | as named, with an approximate `tanh` | the same |
+//!
+//! The middle column is for resident kernels and warpgroups; a stepped operand that is gathered counts as coming from
+//! memory. Weights get a power-of-two scale for each column, and inputs and initial states one for each row. Computed
+//! operands get a fixed scale, which needs them to be proven within ±2.
+//!
+//! Weights are the left operand of `mma.sync`, two gates of eight units in each instruction. The batch is the N
+//! dimension, so a tile can be as small as 8 rows. A tile of one row is given eight times, or uses FMA. On Hopper four
+//! warps can instead multiply as one warpgroup (`wgmma`), which leaves each sum in the same thread.
 
 use wavefold_ir::Precision;
 

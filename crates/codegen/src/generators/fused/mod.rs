@@ -1,5 +1,12 @@
 //! The fused generator: a reduce and the maps around it in one kernel, when the cell multiplies by matrices that are
 //! new at each step or for each group of rows. Everything between the inputs and the results stays on chip.
+//!
+//! Here the rows are the left operand. A warpgroup owns 64 of them and each lies within four lanes, so a row reduction
+//! is two shuffles, and a matmul's result is already the operand of the next. Each step's matrices are converted from
+//! f32 into shared memory, a step ahead if there is room. Each then has a barrier of its own, so warpgroups can drift up
+//! to a step apart. Values too wide for one warpgroup's registers are split by columns among several. Without a loop, a
+//! block converts its matrices once for several tiles of rows. A running sum of rows stays in four parts until the loop
+//! ends, and a constant factor moves past a row's maximum and into its exponential.
 
 mod cost;
 mod fusion;

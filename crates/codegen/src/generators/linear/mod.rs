@@ -1,6 +1,23 @@
 //! The linear generator, which runs a scan parallel over time if its carries are updated elementwise and linearly.
 //!
 //! It rewrites such a recurrence into the scans themselves, and parallel work before and after them.
+//!
+//! A carry is *linear* if each element becomes `a·h + b`: between its read and its next value lie only sums,
+//! differences, and products, quotients and selects by values that no carry affects. A carry that another feeds gets a
+//! later scan of its own. A thread owns one element for one chunk of time, and loads up to eight steps ahead. The number
+//! of chunks is chosen at launch to fill the GPU, so their workspace has a fixed size.
+//!
+//! | Kernel | Does |
+//! |---|---|
+//! | summarise | runs the cell on `slope·h + offset` for an unknown `h`, with the slope in f64 |
+//! | link | goes from chunk to chunk, one thread for each element, to find where each starts |
+//! | scan | runs the cell as written from there, and stores the results; a single chunk needs only this |
+//!
+//! `link` trusts a summary only if the result is finite and is not what remains of two huge terms. Otherwise it takes
+//! that chunk's steps one by one, so overflow, infinities and NaN cost time but behave as in the plain loop.
+//!
+//! Only `Strategy::Auto` takes this way, when it is estimated to be the fastest for 512 steps. What passes between the
+//! stages is stored for every step, so it is declined if that would be over 32 times the call's largest array.
 
 mod cost;
 mod kernels;

@@ -2,6 +2,8 @@
 //!
 //! A list reduction with too few tiles to fill the GPU has its terms cut into K slices, which a second launch adds in
 //! their order.
+//!
+//! Nothing is atomic, so repeats give the same bits.
 
 mod cost;
 mod kernels;

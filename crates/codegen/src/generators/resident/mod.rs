@@ -2,6 +2,37 @@
 //!
 //! Where layers are too large to share the chip, it also offers to run them one at a time, each after a matmul of
 //! its inputs for all steps.
+//!
+//! It needs a chain of layers, each of which reads only its own previous step and the layer below. A cell may also look
+//! rows up in a table, so a decoder that feeds its choice back is one launch. A *group* of blocks owns one layer and one
+//! tile of the batch for all steps. Its weights stay in registers, with the remainder in shared memory, and carries
+//! such as an LSTM's `c` never leave registers.
+//!
+//! - **Warps.** A block has up to 8 compute warps and 4 producers, which fill its inbox ahead of each iteration.
+//! - **Split-K.** Up to 8 warps can own the same units, each with a slice of every sum, so that more weights fit in
+//!   registers. They add up through shared memory, and divide the rows.
+//! - **Phases.** The cell is cut wherever a value is needed whole: as an operand, or in a row reduction. An LSTM has one
+//!   exchange in each step, and a projected LSTM two. The gradient of a split is a join, of which a thread holds its
+//!   unit of every part. It sends them in one exchange, in an order that the packed weights follow.
+//! - **Exchanges** go through shared memory within a block, by `st.async` within a cluster, and otherwise through L2.
+//!   Small tiles cross L2 as tagged words that readers poll. In f16 and bf16, values within ±1 carry a one-bit mark in
+//!   their exponent instead, which halves the bytes. Large tiles are written plainly behind a flag for each block, and
+//!   two producers become *all-gather warps* that fetch them by bulk copies. The input's matmul, or another sub-tile of
+//!   the batch, runs while the state is in flight.
+//! - **Heads.** If all that a cell exchanges meets only a block-diagonal matrix, blocks can hold whole heads and
+//!   exchange nothing.
+//! - **Between layers** lies a ring of 16 iterations in L2. Each word travels with a tag in one 64-bit access and
+//!   readers poll the data itself, so there are no fences. Readers report progress, which holds the writer back.
+//! - **Passes.** With more layers than groups, a group takes one layer after another, so the pipeline fills only once.
+//!   A launch then covers at most 128 steps, which keeps the memory between passes within 64 MiB.
+//! - **Ragged rows.** A tile computes only up to its longest row, and stores zeros in the other steps.
+//! - **Directions.** The two of a bidirectional layer are two layers of the chain that hand nothing over.
+//! - **Waves.** A batch with more tiles than fit takes several launches.
+//!
+//! Tags count on from an epoch that each block advances itself, so a launch can follow another of the same sizes with
+//! nothing cleared, also in a graph. Cooperative launches keep two processes on one GPU from starving each other.
+//! Nsight Compute cannot launch a kernel that is both cooperative and clustered: profile one layer, or use
+//! `--no-clusters`.
 
 mod chain;
 mod compute;

@@ -1,4 +1,13 @@
 //! The stepped generator, which runs any wavefront but one of list reductions: a few launches per hyperplane.
+//!
+//! A cell is cut wherever one thread needs what others computed, and cut values pass through memory. Temporaries are
+//! rings indexed by hyperplane and layer, so results are written in place at a fixed stride and nothing scatters. Past
+//! 256 hyperplanes one run of launches is repeated, and counts its steps on the device.
+//!
+//! On Hopper, large matmuls go to warpgroups, in tiles of up to 128 rows and 64 units. Weights and pre-tiled operands
+//! stream through shared memory by bulk copies. Two blocks usually share a multiprocessor, so that one's gates overlap
+//! the other's matmuls. A state is stored straight into the pre-tiled operand that the next hyperplane reads, and any
+//! other operand is gathered first.
 
 mod cost;
 mod cuts;

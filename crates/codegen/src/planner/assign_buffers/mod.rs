@@ -3,6 +3,9 @@
 //! What a buffer is used for decides. One that repeats an output lies in that output. One that only feeds matmuls,
 //! or that a backward pass uses smoothly, holds 16-bit numbers. One that a recurrence reads once at each point lies
 //! where that recurrence stores its results.
+//!
+//! State stays f32, as does anything that a backward pass compares, divides by or exponentiates. An LSTM in f16 then
+//! saves 14 bytes for each unit and step.
 
 mod rounding;
 
