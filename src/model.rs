@@ -12,7 +12,7 @@ use wavefold_ir::program::{InputId, OutputId, Program, Requirement, interpret};
 use wavefold_ir::schedule::{Order, Schedule, schedule_in};
 use wavefold_ir::{Arena, Extent, SizeId, Sizes, Type, join, nests};
 
-pub(crate) use self::doubts::Doubts;
+pub(crate) use self::doubts::{Doubts, Example};
 pub use self::io::Io;
 use self::io::Stacks;
 pub(crate) use self::weights::{GRADIENT_SUFFIX, Keys, check_shape, check_untransposed};
@@ -203,6 +203,7 @@ impl Model {
     pub(crate) fn bind<'a>(&self, given: impl IntoIterator<Item = (&'a str, &'a [usize])>) -> Result<Sizes> {
         self.doubts.check_cell()?;
         let given: Vec<_> = given.into_iter().collect();
+        given.iter().try_for_each(|(name, shape)| self.doubts.check_example(name, shape))?;
         let taken = || self.program.inputs.iter().filter(|(_, input)| !input.is_weight);
         if let Some((name, _)) = given.iter().find(|(name, _)| taken().all(|(_, input)| input.name != *name))
         {

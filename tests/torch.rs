@@ -305,6 +305,20 @@ fn options_and_example_inputs_arrange_the_ports() {
 }
 
 #[test]
+fn a_call_unlike_the_example_is_told_of_inputs_like() {
+    let file = save(&[("", &weights(&stack(), 1))], Dtype::F32);
+    let (batched, alone) = (wave(&[4, 2, 3]), wave(&[4, 3]));
+    let [ragged, reset] = [stack().ragged(), stack().resets()].map(|it| it.random_inputs(2, 4, 0).unwrap());
+    for (example, call) in
+        [(&Arrays::new(), &alone), (&alone, &batched), (&batched, &ragged), (&batched, &reset)]
+    {
+        let run = |example| length_first().inputs_like(example).open(&file).unwrap().interpret(call);
+        assert_refused(run(example), "open it with this call's inputs as `inputs_like`");
+        run(call).unwrap();
+    }
+}
+
+#[test]
 fn weights_that_would_give_a_wrong_result_are_refused() {
     let refusal = |weights: &Arrays, dtype| problem(Model::open(save(&[("", weights)], dtype)));
     let mut stored = weights(&stack(), 1);

@@ -10,7 +10,7 @@ use super::keys::Module;
 use super::{Import, Imported, Nonlinearity};
 use crate::error::quoted_briefly;
 use crate::files::{self, Content, TRAINER_VERSION_KEY, Tensors};
-use crate::model::{Doubts, check_untransposed};
+use crate::model::{Doubts, Example, check_untransposed};
 use crate::models::{Direction, Kind, Layout, Record, Stack};
 use crate::{Array, Arrays};
 
@@ -150,7 +150,12 @@ impl<'a> Reader<'a> {
             Layout::Unbatched { .. } => self.module.is_cell.then_some(UNKNOWN_ROWS),
             _ => self.batch_first.is_none().then_some(UNKNOWN_ORDER),
         };
-        Doubts { cell: (!is_cell_known).then_some(UNKNOWN_NONLINEARITY), time_axis }
+        let example = Example {
+            is_batched: !matches!(stack.layout, Layout::Unbatched { .. }),
+            has_lengths: self.import.ragged || self.import.example_shape("lengths").is_some(),
+            has_reset: self.import.example_shape("reset").is_some(),
+        };
+        Doubts { cell: (!is_cell_known).then_some(UNKNOWN_NONLINEARITY), time_axis, example: Some(example) }
     }
 
     /// Adds what is decided by the arguments of the module and of each call.

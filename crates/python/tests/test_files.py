@@ -91,6 +91,8 @@ def test_mistakes_are_named(saved, tmp_path):
         (lambda: wavefold.load(saved[1], precision="f8"), ValueError, "unknown precision `f8`"),
         (lambda: model(), ValueError, "missing input `input`"),
         (lambda: model(input=np.zeros((2, 2, 4))), ValueError, r"has shape \[2, 2, 4\]"),
+        (lambda: model(input=np.zeros((2, 3))), ValueError, "`inputs_like`"),
+        (lambda: model(input=np.zeros((2, 2, 3)), lengths=[2, 1]), ValueError, "`inputs_like`"),
         (lambda: model(input=["text"]), TypeError, "real numbers"),
         (lambda: model(input=[[[1, 2, 2**40]]]), ValueError, "an integer beyond"),
     ]:
