@@ -126,5 +126,8 @@ fn a_state_too_large_to_store_for_every_step_stays_in_its_wavefront() {
 fn the_ranking_of_a_linear_scan_lists_what_runs() {
     let trial = linear::state_space(300, false);
     assert!(trial.run_so(&hopper(), Way { generator: Some("linear"), is_rewritten: true, ..ANY }).is_some());
-    assert!(trial.run_so(&hopper(), Way { generator: Some("stepped"), ..ANY }).is_none());
+    for generator in ["linear", "stepped"] {
+        let ranked = trial.run_so(&hopper(), Way { generator: Some(generator), ..ANY }).unwrap();
+        assert_eq!(ranked.recurrences(&hopper()).unwrap(), [generator]);
+    }
 }

@@ -154,7 +154,7 @@ fn a_neighbour_that_cannot_be_fused_stays_outside() {
 }
 
 #[test]
-fn a_product_that_is_repeated_along_rows_needs_no_pre_tiled() {
+fn a_matmul_that_is_repeated_along_rows_needs_no_pre_tiled_operands() {
     let [layout] = layouts(&wide::repeated_product())[..] else { panic!("it is one stage") };
     assert_eq!((layout.engine, layout.has_pre_tiled_operands), (Some(Engine::Warp), false));
 }

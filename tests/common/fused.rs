@@ -86,7 +86,8 @@ pub fn small_programs() -> Vec<Trial> {
 pub fn every_shape(target: &Target) -> Vec<Trial> {
     let ranked = programs().into_iter().flat_map(|trial| {
         let ways = internal::rankings(&trial.model, &trial.options(), target, &trial.inputs).unwrap();
-        (0..ways[0].len()).map(move |rank| Trial {
+        let fused = ways[0].iter().enumerate().filter(|(_, way)| way.layout().generator == "fused");
+        Vec::from_iter(fused.map(|(rank, _)| rank)).into_iter().map(move |rank| Trial {
             rank,
             ..trial.precision(rotate(&[Precision::F16, Precision::Bf16], rank))
         })

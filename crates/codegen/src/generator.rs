@@ -60,11 +60,6 @@ pub(crate) trait Candidate: Display {
         &[]
     }
 
-    /// Whether it saves what other generators' estimates leave out, so that it competes only with its like.
-    fn is_exclusive(&self) -> bool {
-        false
-    }
-
     /// Whether every buffer that its nests address must hold f32, in memory of its own.
     fn needs_plain_buffers(&self) -> bool {
         false
@@ -91,7 +86,7 @@ pub(crate) struct Rewrite {
     pub claims: Vec<(NestId, Rc<dyn Candidate>)>,
     /// The part of the trip through memory between the new stages that their work does not hide.
     pub exposed_traffic: f64,
-    /// If its gain grows with the length: the length at which it must beat every other way, to be used at all lengths.
+    /// If its gain grows with the length: the length at which it is compared with the others, for use at all lengths.
     pub judged_length: Option<usize>,
 }
 

@@ -77,7 +77,7 @@ class Program:
         assert inputs[0] is not None
         device = inputs[0].device
         is_cuda = device.type == "cuda"
-        # The native module makes its GPU the thread's current one.
+        # Whether a graph is being captured can be asked only of the current GPU.
         if is_cuda and device.index != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return self.run(inputs, dtypes, operands)

@@ -32,6 +32,14 @@ pub fn conversion_us(numbers: f64, sm_count: usize) -> f64 {
     LAUNCH_US + numbers / NUMBERS_PER_US_AND_SM / sm_count as f64
 }
 
+/// Stepped matmuls by data, whose threads load both factors of each term. These are bounds, not fits.
+pub mod threads {
+    /// A sum's terms follow each other, four to a round trip to L2.
+    pub const TERM_US: f64 = 0.035;
+    /// A multiprocessor loads 32 numbers in a clock.
+    pub const MULTIPLY_ADDS_PER_US_AND_SM: f64 = 16.0 * super::CLOCKS_PER_US;
+}
+
 /// Stepped kernels whose warps load their own weights.
 pub mod warps {
     /// Four steps of a sum.

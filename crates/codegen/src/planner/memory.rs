@@ -1,4 +1,4 @@
-//! Prices the memory that a rewrite adds: what stayed on chip within one stage is stored between several.
+//! Prices the memory between stages: what stays on chip within one stage is stored between several.
 //!
 //! That takes time, and it takes room, which is charged as time too so that one ranking can weigh both.
 
@@ -8,7 +8,7 @@ use wavefold_ir::schedule::{Schedule, Wavefront};
 use super::assign_buffers::{Restrictions, assign_buffers};
 use crate::context::Context;
 use crate::hardware::costs::{
-    MEMORY_BYTES_PER_US_AND_SM, MEMORY_PRICE_US_PER_MB, SCARCE_MEMORY_PRICE_US_PER_MB,
+    LAUNCH_US, MEMORY_BYTES_PER_US_AND_SM, MEMORY_PRICE_US_PER_MB, SCARCE_MEMORY_PRICE_US_PER_MB,
 };
 
 /// No buffer that a rewrite adds may dwarf what the call stores whole.
@@ -37,6 +37,17 @@ pub(super) fn room_us(before: &Context, after: &Context, wavefront: &Wavefront) 
     price * (call_bytes(after) - call_bytes(before)).max(0.0) / 1e6
 }
 
+/// What it costs to run a stage on its own, beyond its work: a wait between kernels, and its results' traffic and room.
+pub(super) fn apart_us(context: &Context, wavefront: &Wavefront) -> f64 {
+    let schedule = &context.schedule;
+    let writes = wavefront.members.iter().flat_map(|member| &schedule.nests.nests[member.nest].writes);
+    let elements: f64 =
+        writes.map(|write| schedule.elements(write.target.buffer, &context.sizes) as f64).sum();
+    let bytes = elements * size_of::<f32>() as f64;
+    let traffic_us = 2.0 * bytes / MEMORY_BYTES_PER_US_AND_SM / context.request.target.sm_count as f64;
+    LAUNCH_US + traffic_us + MEMORY_PRICE_US_PER_MB * bytes / 1e6
+}
+
 /// Of the buffers that each call fills, if they are assigned at their smallest.
 fn call_bytes(context: &Context) -> f64 {
     let buffers = assign_buffers(context, &Restrictions::default());
@@ -45,12 +56,13 @@ fn call_bytes(context: &Context) -> f64 {
         .sum()
 }
 
-/// Whether it writes something that a backward pass recalls, or that a total sums into a gradient.
+/// Whether it writes something that a backward pass recalls, or that a list reduction sums into a gradient.
 fn saves_for_backward_pass(context: &Context, wavefront: &Wavefront) -> bool {
     let nests = &context.schedule.nests;
-    let totals = nests.nests.values().filter(|nest| nest.list_reduction().is_some());
-    let summed =
-        Vec::from_iter(totals.flat_map(|nest| nest.sources()).flat_map(Source::accesses).map(|it| it.buffer));
+    let reductions = nests.nests.values().filter(|nest| nest.list_reduction().is_some());
+    let summed = Vec::from_iter(
+        reductions.flat_map(|nest| nest.sources()).flat_map(Source::accesses).map(|it| it.buffer),
+    );
     let mut writes = wavefront.members.iter().flat_map(|member| &nests.nests[member.nest].writes);
     writes.any(|write| nests.buffers[write.target.buffer].may_round || summed.contains(&write.target.buffer))
 }

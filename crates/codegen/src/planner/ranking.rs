@@ -1,9 +1,11 @@
 //! The one ranking: every generator's candidates for a wavefront, by their estimates.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use wavefold_ir::schedule::Wavefront;
+use wavefold_ir::schedule::{Stage, Wavefront};
 
+use super::memory::apart_us;
 use crate::context::Context;
 use crate::generator::{Candidate, Generator, Rewrite};
 use crate::generators;
@@ -41,6 +43,8 @@ pub(super) struct Ranking {
     pub entries: Vec<Entry>,
     /// Why some ways have no entry.
     pub rejections: Vec<Rejection>,
+    /// The time of all the stages that some candidate encloses, which every estimate covers.
+    neighbours_us: f64,
 }
 
 impl Entry {
@@ -76,30 +80,62 @@ impl Ranking {
             match generator.candidates(context, wavefront) {
                 Ok(candidates) => {
                     let available = candidates.into_iter().filter(|candidate| is_available(&**candidate));
-                    ranking.add(available.filter_map(|candidate| Entry::new(context, generator, candidate)));
+                    ranking.entries.extend(available.filter_map(|it| Entry::new(context, generator, it)));
                 }
                 Err(reason) => ranking.rejections.push(Rejection { way: generator.name(), reason }),
             }
         }
-        if ranking.is_exclusive() {
-            ranking.entries.retain(|entry| entry.candidate.is_exclusive());
-            ranking.rejections.clear();
-        }
+        ranking.charge_for_neighbours(context);
         ranking
     }
 
     /// Of a wavefront that one generator has claimed.
     pub fn only(entry: Option<Entry>) -> Self {
-        Self { entries: Vec::from_iter(entry), rejections: Vec::new() }
+        Self { entries: Vec::from_iter(entry), ..Self::default() }
     }
 
+    /// Adds entries that enclose no other stage.
     pub fn add(&mut self, entries: impl IntoIterator<Item = Entry>) {
-        self.entries.extend(entries);
+        let neighbours_us = self.neighbours_us;
+        self.entries.extend(entries.into_iter().map(|entry| Entry { us: entry.us + neighbours_us, ..entry }));
+        self.sort();
+    }
+
+    /// Adds an entry as far ahead of the best, or behind it, as it is in the ranking for other sizes.
+    /// Returns its time there and its rival's.
+    pub fn add_as_in(&mut self, other: &Self, entry: Entry) -> (f64, f64) {
+        let (own_us, rival_us) = (entry.us + other.neighbours_us, other.best_us());
+        self.entries.push(Entry { us: self.best_us() * own_us / rival_us, ..entry });
+        self.sort();
+        (own_us, rival_us)
+    }
+
+    fn sort(&mut self) {
         self.entries.sort_by(|a, b| a.us.total_cmp(&b.us));
     }
 
-    pub fn is_exclusive(&self) -> bool {
-        self.entries.iter().any(|entry| entry.candidate.is_exclusive())
+    /// Makes the estimates cover the same work: a stage that some candidate encloses is charged to those that do not.
+    fn charge_for_neighbours(&mut self, context: &Context) {
+        let enclosed =
+            BTreeSet::from_iter(self.entries.iter().flat_map(|it| it.candidate.encloses()).copied());
+        for stage in context.schedule.run.iter().filter(|_| !enclosed.is_empty()) {
+            let Stage::Wavefront(neighbour) = stage else { continue };
+            let nest = neighbour.members[0].nest;
+            if enclosed.contains(&nest) {
+                let alone = Self::new(context, neighbour, |candidate| candidate.encloses().is_empty());
+                let us = alone.best_us() + apart_us(context, neighbour);
+                let others =
+                    self.entries.iter_mut().filter(|entry| !entry.candidate.encloses().contains(&nest));
+                others.for_each(|entry| entry.us += us);
+                self.neighbours_us += us;
+            }
+        }
+        self.sort();
+    }
+
+    /// Whether it has candidates of several generators.
+    pub fn is_contested(&self) -> bool {
+        self.entries.windows(2).any(|pair| pair[0].generator.name() != pair[1].generator.name())
     }
 
     pub fn best_us(&self) -> f64 {

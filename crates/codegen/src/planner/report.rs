@@ -46,7 +46,7 @@ impl Ranked {
     }
 
     /// What it is ranked by: the time that the cost model expects at the plan's typical sizes, and the charge for any
-    /// memory that it adds. A scan parallel over time is judged at a longer length.
+    /// memory that it adds. A scan parallel over time is scaled to how it would compare at a longer length.
     pub fn estimate_us(&self) -> f64 {
         self.entry.us
     }

@@ -9,6 +9,7 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use wavefold_ir::ensure;
 use wavefold_ir::nests::NestId;
 use wavefold_ir::schedule::{Stage, Wavefront};
 
@@ -26,7 +27,7 @@ pub(super) struct Decisions(HashMap<NestId, Decision>);
 pub(super) struct Decision {
     /// Among the candidates that run its wavefront as that now stands.
     pub rank: usize,
-    /// What runs it instead of any but an exclusive candidate, if a generator has claimed it.
+    /// What runs it, if a generator has claimed it.
     pub claim: Option<Entry>,
     pub is_rewritten: bool,
     pub rejections: Vec<Rejection>,
@@ -69,57 +70,56 @@ pub(super) fn rewrite_stages(mut context: Context) -> (Context, Decisions) {
 }
 
 /// A rewrite, with whose it is.
-pub(super) struct Offer {
+pub(super) struct OfferedRewrite {
     generator: &'static dyn Generator,
     rewrite: Rc<Rewrite>,
 }
 
-pub(super) fn offers(context: &Context, wavefront: &Wavefront, position: usize) -> Vec<Offer> {
+pub(super) fn offers(context: &Context, wavefront: &Wavefront, position: usize) -> Vec<OfferedRewrite> {
     let offer = |&generator: &&'static dyn Generator| {
         let rewrite = generator.rewrite(context, wavefront, position)?;
         // One wavefront in place of one would only repeat the ranking, unless its generator claims it.
         let is_same = matches!(rewrite.schedule.run[rewrite.stages.clone()], [Stage::Wavefront(_)]);
-        (!is_same || !rewrite.claims.is_empty()).then(|| Offer { generator, rewrite: rewrite.into() })
+        (!is_same || !rewrite.claims.is_empty())
+            .then(|| OfferedRewrite { generator, rewrite: rewrite.into() })
     };
     GENERATORS.iter().filter_map(offer).collect()
 }
 
-/// Enters rewrites into a wavefront's ranking, and says why any stay out.
+/// Enters rewrites into a wavefront's ranking, and says why any stay out or cannot win.
 pub(super) fn enter(
     context: &Context,
     wavefront: &Wavefront,
-    mut offers: Vec<Offer>,
+    mut offers: Vec<OfferedRewrite>,
     ranking: &mut Ranking,
 ) -> Vec<Rejection> {
     let mut rejections = Vec::new();
-    if ranking.is_exclusive() {
-        return rejections;
-    }
-    // One that is judged at a length of its own displaces all that came before it, so those come last.
+    // One that is judged at a length of its own is placed relative to all the others, so those come last.
     offers.sort_by_key(|offer| offer.rewrite.judged_length);
     for offer in offers {
         let outcome = match offer.rewrite.judged_length {
             None => offer.entries(context, wavefront).map(|entries| ranking.add(entries)),
-            Some(length) => {
-                offer.winner_at(length, context, wavefront).map(|entry| ranking.entries = vec![entry])
-            }
+            Some(length) => offer.enter_as_at(length, context, wavefront, ranking),
         };
         rejections.extend(outcome.err().map(|reason| Rejection { way: offer.rewrite.name, reason }));
     }
     rejections
 }
 
-impl Offer {
-    /// Its best entry at a length, if that beats every way to run the wavefront as it stands.
-    fn winner_at(&self, length: usize, context: &Context, wavefront: &Wavefront) -> Result<Entry, String> {
+impl OfferedRewrite {
+    /// Ranks it as far ahead of the best entry, or behind it, as it would be at a length. Fails if that is behind.
+    fn enter_as_at(
+        &self,
+        length: usize,
+        context: &Context,
+        wavefront: &Wavefront,
+        ranking: &mut Ranking,
+    ) -> Result<(), String> {
         let context = context.at_length(length);
         let own = self.entries(&context, wavefront)?.swap_remove(0);
-        let rival_us = Ranking::new(&context, wavefront, |_| true).best_us();
-        if own.us < rival_us {
-            Ok(own)
-        } else {
-            Err(format!("for {length} steps, {}", slower(own.us, rival_us)))
-        }
+        let (own_us, rival_us) = ranking.add_as_in(&Ranking::new(&context, wavefront, |_| true), own);
+        ensure!(own_us < rival_us, "for {length} steps, {}", slower(own_us, rival_us));
+        Ok(())
     }
 
     /// One for each rank at which the generator runs all the new recurrences, the fastest first. There is at least one.
@@ -128,7 +128,7 @@ impl Offer {
         let traffic_us = traffic_us(before, &rewrite.schedule).ok_or("it would store too much")?;
         let context = before.rewritten(&rewrite.schedule);
         let (mut once_us, mut recurrences) = (rewrite.exposed_traffic * traffic_us, Vec::new());
-        // A rewrite that must win at a length of its own is a different algorithm, not a trade of room for time.
+        // A rewrite that is judged at a length of its own is a different algorithm, not a trade of room for time.
         if rewrite.judged_length.is_none() {
             once_us += room_us(before, &context, wavefront);
         }

@@ -81,12 +81,12 @@ pub(super) fn rank_stages(
             candidate.encloses().iter().all(|nest| !enclosed.contains(nest) && !enclosing.contains(nest))
         });
         let claim = decisions.of(first).and_then(|decision| decision.claim.clone());
-        if claim.is_some() && !ranking.is_exclusive() {
+        if claim.is_some() {
             ranking = Ranking::only(claim);
         }
         if let Some(Entry { candidate, .. }) = ranking.at(rank(context, wavefront, &ranking, decisions)) {
             enclosed.extend(candidate.encloses());
-            enclosing.extend((candidate.is_exclusive() || !candidate.encloses().is_empty()).then_some(first));
+            enclosing.extend((!candidate.encloses().is_empty()).then_some(first));
         }
         rankings[position] = Some(ranking);
     }
@@ -95,9 +95,9 @@ pub(super) fn rank_stages(
     stages.iter().zip(rankings).map(|(stage, ranking)| ranking.filter(|_| !is_enclosed(stage))).collect()
 }
 
-/// Whether a tuner is offered the ways of a wavefront. Plain parallel work is not worth its trials.
+/// Whether a tuner is offered the ways of a wavefront. Parallel work that only one generator runs is not worth its trials.
 pub(super) fn is_tuned(wavefront: &Wavefront, ranking: &Ranking) -> bool {
-    is_recurrent(wavefront) || ranking.is_exclusive()
+    is_recurrent(wavefront) || ranking.is_contested()
 }
 
 fn rank(context: &Context, wavefront: &Wavefront, ranking: &Ranking, decisions: &Decisions) -> usize {
@@ -117,9 +117,8 @@ fn choose(
     decisions: &Decisions,
 ) -> Result<Choice, String> {
     let Some(entry) = ranking.at(rank(context, wavefront, ranking, decisions)) else {
-        let Rejection { way, reason } =
-            ranking.rejections.first().expect("the strategy's generator says why not");
-        return Err(refusal(way, reason));
+        let refused = ranking.rejections.first().map(|Rejection { way, reason }| refusal(way, reason));
+        return Err(refused.unwrap_or_else(|| "no kernel for one of the model's stages fits this GPU".into()));
     };
     let decision = decisions.of(wavefront.members[0].nest);
     let mut rejections = ranking.reasons_against_others(entry);

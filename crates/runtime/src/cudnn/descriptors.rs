@@ -9,7 +9,7 @@ use cudarc::cudnn::sys::{
 use super::api::{Api, Handle};
 use super::{Algorithm, Cell, Data, Math, Method, Problem};
 use crate::Result;
-use crate::cuda::Raw;
+use crate::cuda::{Gpu, Raw};
 
 /// Padded input and output would rule out the persistent algorithms.
 const PADDED_IO_DISABLED: u32 = 0;
@@ -19,6 +19,8 @@ pub(super) struct Descriptor<T> {
     api: &'static Api,
     raw: Raw<T>,
     destroy: unsafe fn(&Api, *mut T) -> Result<()>,
+    /// Where its kernel is loaded, if it has one.
+    gpu: Option<Gpu>,
 }
 
 pub(super) type Tensor = Descriptor<sys::cudnnTensorStruct>;
@@ -31,7 +33,7 @@ impl<T> Descriptor<T> {
         destroy: unsafe fn(&Api, *mut T) -> Result<()>,
     ) -> Result<Self> {
         // SAFETY: cuDNN's constructors only write the pointer that they are given.
-        Ok(Self { api, raw: Raw::create(|out| unsafe { create(api, out) })?, destroy })
+        Ok(Self { api, raw: Raw::create(|out| unsafe { create(api, out) })?, destroy, gpu: None })
     }
 
     pub(super) fn get(&self) -> *mut T {
@@ -41,6 +43,7 @@ impl<T> Descriptor<T> {
 
 impl<T> Drop for Descriptor<T> {
     fn drop(&mut self) {
+        let _bound = self.gpu.as_ref().map(|gpu| gpu.context().bind());
         // SAFETY: this was the descriptor's only owner, and `destroy` matches its constructor.
         _ = unsafe { (self.destroy)(self.api, self.get()) };
     }
@@ -101,7 +104,8 @@ impl Network {
 
     /// A network of the dynamic algorithm.
     pub(super) fn compiled(handle: &Handle, problem: &Problem, method: Method) -> Result<Self> {
-        let network = Self::new(handle.api, problem, method)?;
+        let mut network = Self::new(handle.api, problem, method)?;
+        network.descriptor.gpu = Some(handle.gpu.clone());
         // SAFETY: the handle and the descriptor are alive.
         handle.gpu.on_stream(|_| unsafe {
             handle.api.cudnnBuildRNNDynamic(handle.raw.get(), network.get(), problem.batch as i32)

@@ -11,7 +11,7 @@ mod rnn;
 mod weights;
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use api::Handle;
@@ -26,12 +26,14 @@ use crate::cuda::Gpu;
 /// cuDNN on one stream.
 pub struct Cudnn {
     handle: Rc<Handle>,
-    /// The dynamic algorithm's compiled networks; `None` where cuDNN refused to compile one.
-    compiled: RefCell<HashMap<KernelShape, Option<Rc<Network>>>>,
+    /// The dynamic algorithm's compiled networks.
+    compiled: RefCell<HashMap<KernelShape, Rc<Network>>>,
+    /// What it would not compile.
+    refused: RefCell<HashSet<(KernelShape, Math)>>,
 }
 
 /// What the dynamic algorithm's kernel depends on. It runs one layer, for any number of steps.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct KernelShape {
     cell: Cell,
     is_bidirectional: bool,
@@ -46,7 +48,11 @@ struct KernelShape {
 impl Cudnn {
     /// Loads cuDNN if need be, and ties it to `gpu`'s stream.
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        Ok(Self { handle: Rc::new(Handle::new(gpu)?), compiled: RefCell::default() })
+        Ok(Self {
+            handle: Rc::new(Handle::new(gpu)?),
+            compiled: RefCell::default(),
+            refused: RefCell::default(),
+        })
     }
 
     /// cuDNN's version, as 10000 * major + 100 * minor + patch.
@@ -85,9 +91,9 @@ impl Cudnn {
             |network| self.handle.unless_refused(Rnn::new(&self.handle, network, problem, method.data));
         let mut compiled = self.compiled.borrow_mut();
         match compiled.get_mut(&shape) {
-            Some(None) => return Ok(None),
-            Some(Some(network)) if network.describes(problem, method) => return set_up(network.clone()),
-            Some(Some(network)) => {
+            _ if self.refused.borrow().contains(&(shape, method.math)) => return Ok(None),
+            Some(network) if network.describes(problem, method) => return set_up(network.clone()),
+            Some(network) => {
                 // An `Rnn` that still runs the network depends on its old description.
                 let describe =
                     |unshared: &mut Network| self.handle.unless_refused(unshared.describe(problem, method));
@@ -100,9 +106,11 @@ impl Cudnn {
             }
             None => {}
         }
-        let network =
-            self.handle.unless_refused(Network::compiled(&self.handle, problem, method))?.map(Rc::new);
-        compiled.insert(shape, network.clone());
-        network.map_or(Ok(None), set_up)
+        let Some(network) = self.handle.unless_refused(Network::compiled(&self.handle, problem, method))?
+        else {
+            self.refused.borrow_mut().insert((shape, method.math));
+            return Ok(None);
+        };
+        set_up(compiled.entry(shape).insert_entry(Rc::new(network)).get().clone())
     }
 }

@@ -10,7 +10,7 @@ use wavefold_ir::schedule::Schedule;
 use super::loaded::Loaded;
 use super::probe::{Probe, architecture};
 use super::queue::launch_shape;
-use crate::cuda::{Compiled, Gpu, compile_cached};
+use crate::cuda::{Compiled, Gpu, LaunchShape, compile_cached};
 use crate::{Error, Result};
 
 /// Kernels count steps and rows in 32 bits, several to an element.
@@ -47,18 +47,20 @@ impl Compiler {
         while request.target.sm_count > 0 {
             let plan =
                 plan(&self.schedule, &self.ranges, &request, typical).map_err(Error::InvalidArgument)?;
-            if self.is_admitted(&plan, typical)? {
-                return Ok(plan);
-            }
-            let target = &mut request.target;
-            for count in target.resident_clusters.iter_mut().chain([&mut target.sm_count]) {
-                *count = *count * 3 / 4;
+            let Some(refused) = self.refused_launch(&plan, typical)? else { return Ok(plan) };
+            let (target, one_cluster) =
+                (&mut request.target, LaunchShape { grid: [refused.cluster, 1, 1], ..refused });
+            if refused.cluster > 1 && !self.probe.admits(&self.gpu, &one_cluster)? {
+                target.resident_clusters[refused.cluster as usize] = 0;
+            } else {
+                let counts = target.resident_clusters.iter_mut().chain([&mut target.sm_count]);
+                counts.for_each(|count| *count = *count * 3 / 4);
             }
         }
         Err(Error::LaunchRefused)
     }
 
-    fn is_admitted(&self, plan: &Plan, typical: &Sizes) -> Result<bool> {
+    fn refused_launch(&self, plan: &Plan, typical: &Sizes) -> Result<Option<LaunchShape>> {
         let mut tried = Vec::new();
         // Only launches outside repeats have blocks that wait for each other.
         for command in plan.commands(typical) {
@@ -66,12 +68,12 @@ impl Compiler {
             let shape = launch_shape(plan, &launch)?;
             if (shape.cooperative || shape.cluster > 1) && !tried.contains(&shape) {
                 if !self.probe.admits(&self.gpu, &shape)? {
-                    return Ok(false);
+                    return Ok(Some(shape));
                 }
                 tried.push(shape);
             }
         }
-        Ok(true)
+        Ok(None)
     }
 
     pub fn compile(&self, source: &str) -> Result<Compiled> {

@@ -38,7 +38,7 @@ pub(super) enum Step {
         arguments: Vec<Argument>,
     },
     /// Its matrices' addresses are offsets into this storage: left, right and result.
-    Product(Product, [usize; 3]),
+    Matmul(Product, [usize; 3]),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -71,7 +71,7 @@ impl Queue {
             for command in commands {
                 steps.push(match command {
                     Command::Launch(launch) => queue.launch(plan, launch, sizes, steps.last())?,
-                    Command::Matmul(product) => queue.library_product(product),
+                    Command::Matmul(product) => queue.library_matmul(product),
                     Command::Repeat { .. } => unreachable!("repeats do not nest"),
                 });
             }
@@ -98,7 +98,7 @@ impl Queue {
         Ok(Step::Launch { kernel: launch.kernel, shape, arguments: arguments.collect() })
     }
 
-    fn library_product(&self, product: &LibraryMatmul) -> Step {
+    fn library_matmul(&self, product: &LibraryMatmul) -> Step {
         let &LibraryMatmul { rows, depth, columns, left, right, result, .. } = product;
         let (operands, bytes) = match product.precision {
             Precision::F32 => (Operands::F32, 4),
@@ -121,7 +121,7 @@ impl Queue {
             right: matrix(columns, if product.shares_right { 0 } else { depth * columns }, bytes),
             result: matrix(columns, rows * columns, size_of::<f32>()),
         };
-        Step::Product(at_offsets, [left, right, result].map(|scratch| self.position(scratch.into())))
+        Step::Matmul(at_offsets, [left, right, result].map(|scratch| self.position(scratch.into())))
     }
 
     /// Every launch, in order.
@@ -155,7 +155,7 @@ impl Step {
                 // SAFETY: the plan made the kernel, its arguments and the sizes of the memory that they address.
                 unsafe { gpu.launch(&loaded.kernels.functions[*kernel], shape, values) }
             }
-            &Self::Product(mut product, positions) => {
+            &Self::Matmul(mut product, positions) => {
                 for (matrix, position) in
                     [&mut product.left, &mut product.right, &mut product.result].into_iter().zip(positions)
                 {

@@ -118,12 +118,6 @@ impl Candidate for Way {
         &self.fusion.neighbours
     }
 
-    /// The others price a matmul of data as if it ran on tensor cores, and do not count what they store for their
-    /// neighbours.
-    fn is_exclusive(&self) -> bool {
-        true
-    }
-
     fn needs_plain_buffers(&self) -> bool {
         true
     }

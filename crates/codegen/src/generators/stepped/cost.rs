@@ -8,13 +8,13 @@ use super::operands::Operands;
 use super::tasks::{Task, Threads, divide};
 use super::tiling::Tiling;
 use super::variant::Variant;
-use crate::cell::matmuls::packed_weights;
+use crate::cell::matmuls::{packable, packed_weights};
 use crate::context::Context;
 use crate::cuda::Format;
 use crate::emit::{Emitted, PlanBuilder};
 use crate::hardware::costs::{
-    CLOCKS_PER_US, LAUNCH_US, MULTIPLY_ADDS_PER_US_AND_SM, conversion_us, instruction_clocks, warpgroups,
-    warps,
+    CLOCKS_PER_US, LAUNCH_US, MULTIPLY_ADDS_PER_US_AND_SM, conversion_us, instruction_clocks, threads,
+    warpgroups, warps,
 };
 
 /// Whether warpgroups are worth pricing.
@@ -24,12 +24,34 @@ pub(super) fn is_large(context: &Context, wavefront: &Wavefront) -> bool {
 
 /// None if the tiles do not fit.
 pub(super) fn estimate_us(context: &Context, wavefront: &Wavefront, variant: Variant) -> Option<f64> {
-    match variant {
-        Variant::Warps => Some(by_warps(context, wavefront)),
-        Variant::Warpgroups(tiling) => by_warpgroups(context, wavefront, tiling),
+    let us = match variant {
+        Variant::Warps => by_warps(context, wavefront),
+        Variant::Warpgroups(tiling) => by_warpgroups(context, wavefront, tiling)?,
         // These run only when they are asked for, and then have no rival.
-        Variant::LibraryFused | Variant::LibraryUnfused => Some(0.0),
+        Variant::LibraryFused | Variant::LibraryUnfused => return Some(0.0),
+    };
+    Some(us + of_data_us(context, wavefront))
+}
+
+/// Matrices that are not weights cannot be packed, so each thread sums its own terms, without tensor cores.
+fn of_data_us(context: &Context, wavefront: &Wavefront) -> f64 {
+    let (nests, mut us) = (&context.schedule.nests, 0.0);
+    let steps = wavefront.steps(nests, &context.sizes) as f64;
+    for member in &wavefront.members {
+        let nest = &nests.nests[member.nest];
+        let all = points(context, member, &Vec::from_iter(member.free_axes().chain(member.sweep)));
+        for (matmul, left, _) in
+            nest.matmuls().filter(|&(matmul, ..)| packable(context, nest, matmul).is_none())
+        {
+            let terms = nest.cell[left].shape.width() as f64;
+            let multiply_adds = all * terms * nest.cell[matmul].shape.elements() as f64;
+            us += steps * (LAUNCH_US + terms * threads::TERM_US)
+                + multiply_adds
+                    / threads::MULTIPLY_ADDS_PER_US_AND_SM
+                    / context.request.target.sm_count as f64;
+        }
     }
+    us
 }
 
 fn points(context: &Context, member: &Member, axes: &[usize]) -> f64 {
@@ -40,7 +62,7 @@ fn points(context: &Context, member: &Member, axes: &[usize]) -> f64 {
 fn by_warps(context: &Context, wavefront: &Wavefront) -> f64 {
     let (nests, precision) = (&context.schedule.nests, context.request.precision);
     let format = Format::new(precision, false);
-    let matmuls_per_us_and_sm = MULTIPLY_ADDS_PER_US_AND_SM
+    let multiply_adds_per_us_and_sm = MULTIPLY_ADDS_PER_US_AND_SM
         / format.parts() as f64
         / if precision == Precision::F32 { 3.0 } else { 1.0 };
     let (mut latency, mut busy) = (0f64, 0.0);
@@ -55,7 +77,7 @@ fn by_warps(context: &Context, wavefront: &Wavefront) -> f64 {
                 points(context, member, &cells) * (shape.width() * nest.cell[matmul].shape.width()) as f64;
             let bytes = weights * 2.0 * format.parts() as f64 * (rows / 32.0).ceil();
             own += warps::SPAN_US * format.steps(shape.width()).div_ceil(4) as f64;
-            busy += weights * rows / matmuls_per_us_and_sm + bytes / warps::L2_BYTES_PER_US_AND_SM;
+            busy += weights * rows / multiply_adds_per_us_and_sm + bytes / warps::L2_BYTES_PER_US_AND_SM;
         }
         latency = latency.max(own);
     }

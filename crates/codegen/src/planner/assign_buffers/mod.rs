@@ -55,7 +55,8 @@ fn candidates(
     plain: &BTreeSet<NestId>,
 ) -> Vec<BufferId> {
     let (nests, constant) = (&schedule.nests, schedule.nests.constant_buffers());
-    let writers = nests.nests.iter().filter(|(id, nest)| nest.list_reduction().is_none() && !plain.contains(id));
+    let writers =
+        nests.nests.iter().filter(|(id, nest)| nest.list_reduction().is_none() && !plain.contains(id));
     let written = writers.flat_map(|(_, nest)| &nest.writes).map(|write| write.target.buffer);
     let suits = |&buffer: &BufferId| {
         let Buffer { kind, ty, .. } = &nests.buffers[buffer];

@@ -5,7 +5,8 @@ use wavefold_ir::program::Summand;
 use wavefold_ir::{Binary, Op, Reduction, Unary};
 
 pub(super) fn may_be_narrow(nests: &Nests, buffer: BufferId, readers: &[Reader]) -> bool {
-    let summand = |reader: &Reader| nests.nests[reader.nest].list_reduction().map(|(reduction, _)| &reduction.summand);
+    let summand =
+        |reader: &Reader| nests.nests[reader.nest].list_reduction().map(|(reduction, _)| &reduction.summand);
     let is_multiplied = |reader: &_| match summand(reader) {
         Some(Summand::Outer(shape)) => {
             shape.as_matrix().is_some_and(|[blocks, k, n]| blocks == 1 || k % 8 + n % 8 == 0)
@@ -50,6 +51,8 @@ fn is_used_smoothly(nest: &Nest, read: NodeId) -> bool {
 fn magnifies_errors(unary: Unary) -> bool {
     match unary {
         Unary::Floor | Unary::Exp | Unary::Expm1 | Unary::Log | Unary::Log1p | Unary::Rsqrt => true,
-        Unary::Neg | Unary::Abs | Unary::Sigmoid | Unary::Tanh | Unary::Sqrt | Unary::Erf | Unary::Detach => false,
+        Unary::Neg | Unary::Abs | Unary::Sigmoid | Unary::Tanh | Unary::Sqrt | Unary::Erf | Unary::Detach => {
+            false
+        }
     }
 }
