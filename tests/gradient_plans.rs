@@ -33,7 +33,7 @@ fn element_bytes(plan: &Plan, name: &str) -> Vec<usize> {
 }
 
 #[test]
-fn a_stack_trains_in_two_wavefronts_and_a_launch_of_totals() {
+fn a_stack_trains_in_two_wavefronts_and_a_launch_of_reductions() {
     for kind in [Kind::Lstm, Kind::Gru, Kind::LayerNormLstm] {
         for stack in [Stack::new(kind, 64, 5), Stack::new(kind, 64, 3).input_width(40).ragged()] {
             let trial = Trial::of_stack(&stack, 8, 4).precision(Precision::F16).gradient();

@@ -169,7 +169,7 @@ fn empty_lists_give_gradients_of_zero() {
 }
 
 #[test]
-fn totals_of_every_shape_agree_with_the_interpreter() {
+fn reductions_of_every_shape_agree_with_the_interpreter() {
     for [blocks, k, n, rows, terms] in
         [[1, 1, 1, 1, 1], [1, 200, 530, 1, 3], [3, 50, 7, 2, 70], [1, 9, 260, 5, 30]]
     {
@@ -193,7 +193,7 @@ fn totals_of_every_shape_agree_with_the_interpreter() {
 }
 
 #[test]
-fn long_totals_stay_accurate() {
+fn long_reductions_stay_accurate() {
     const TERMS: usize = 200_000;
     let model = Model::trace(|io| {
         let (xs, symbols): (List<Tensor>, List<IntTensor>) =

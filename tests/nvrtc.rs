@@ -124,7 +124,7 @@ fn nvrtc_compiles_linear_scans() {
 fn nvrtc_compiles_gradients() {
     let anywhere = backward::library_cells()
         .step_by(7)
-        .chain(backward::totals())
+        .chain(backward::reductions())
         .chain(backward::programs(1).take(2))
         .chain(backward::checkpointed().take(1));
     let layouts = backward::layouts(&suites::hopper()).into_iter().step_by(8);

@@ -16,7 +16,7 @@ use interleave::{Guard, Launch};
 use wavefold::models::{Kind, Stack};
 use wavefold::{Precision, Strategy};
 use wavefold_codegen::protocol::{Action, Layer, ProducerAction, Protocol};
-use wavefold_codegen::{Engine, Plan, Span, Target};
+use wavefold_codegen::{Engine, Plan, Scope, Target};
 
 fn protocols(trial: &Trial) -> Outcome<Vec<Protocol>> {
     let protocols = trial.plan(&hopper())?.protocols();
@@ -282,13 +282,13 @@ fn a_broken_hand_over_between_passes_is_caught() {
 
 /// Whether some block of a launch waits for one outside its cluster, which the GPU need not have started.
 fn waits_beyond_cluster(protocol: &Protocol) -> bool {
-    let Protocol { blocks, span, groups, layers, .. } = protocol;
+    let Protocol { blocks, scope, groups, layers, .. } = protocol;
     let is_fed = layers.iter().any(|layer| layer.is_fed);
-    let for_own_group = match span {
-        Span::Cluster => false,
-        Span::ThroughL2 | Span::Copied => true,
+    let for_own_group = match scope {
+        Scope::Cluster => false,
+        Scope::ThroughL2 | Scope::Copied => true,
         // Such blocks exchange nothing, but a later pass reads what all of them handed over.
-        Span::OneBlock => *blocks > 1 && is_fed,
+        Scope::OneBlock => *blocks > 1 && is_fed,
     };
     for_own_group || is_fed && *groups > 1
 }

@@ -88,7 +88,7 @@ pub fn programs(count: usize) -> impl Iterator<Item = Trial> {
 }
 
 /// List reductions of each kind with enough terms for several K slices, in each precision.
-pub fn totals() -> impl Iterator<Item = Trial> {
+pub fn reductions() -> impl Iterator<Item = Trial> {
     Precision::ALL.iter().zip([(130, 70), (64, 257), (33, 136), (256, 8)]).map(|(&precision, (k, n))| {
         let model = Model::trace(|io| {
             let xs: List<Tensor> = io.input("xs", dims!["count", 3, k]);
@@ -102,7 +102,7 @@ pub fn totals() -> impl Iterator<Item = Trial> {
         });
         let symbols = Array::from_fn([1501], |at| (at * at % 11) as f32);
         let inputs = Arrays::from([("xs", noise("xs", &[1501, 3, k])), ("symbols", symbols)]);
-        Trial::new("totals", (model.unwrap(), inputs))
+        Trial::new("reductions", (model.unwrap(), inputs))
             .precision(precision)
             .strategy(Strategy::Auto)
             .gradient()

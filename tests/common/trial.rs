@@ -4,7 +4,7 @@ use std::fmt;
 
 use wavefold::models::{Kind, Stack};
 use wavefold::{Arrays, Model, Options, Precision, Strategy, internal};
-use wavefold_codegen::{Command, Engine, Layout, Plan, Span, Target};
+use wavefold_codegen::{Command, Engine, Layout, Plan, Scope, Target};
 use wavefold_ir::{ensure, join};
 
 use super::failures::Outcome;
@@ -44,7 +44,7 @@ impl Exchange {
 #[derive(Clone, Copy)]
 pub struct Way {
     pub generator: Option<&'static str>,
-    pub exchange: Option<Span>,
+    pub exchange: Option<Scope>,
     pub engine: Option<Engine>,
     pub tile_rows: Option<usize>,
     pub subtiles: Option<usize>,
@@ -68,13 +68,13 @@ pub const ANY: Way = Way {
 
 impl Way {
     pub const fn through(self, exchange: Exchange) -> Self {
-        let span = match exchange {
-            Exchange::SharedMemory => Span::OneBlock,
-            Exchange::Cluster => Span::Cluster,
-            Exchange::L2 => Span::ThroughL2,
-            Exchange::BulkCopies => Span::Copied,
+        let scope = match exchange {
+            Exchange::SharedMemory => Scope::OneBlock,
+            Exchange::Cluster => Scope::Cluster,
+            Exchange::L2 => Scope::ThroughL2,
+            Exchange::BulkCopies => Scope::Copied,
         };
-        Self { exchange: Some(span), ..self }
+        Self { exchange: Some(scope), ..self }
     }
 
     pub const fn by(self, engine: Engine) -> Self {
@@ -113,7 +113,7 @@ impl fmt::Display for Way {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let facts = [
             self.generator.map(str::to_owned),
-            self.exchange.map(|span| format!("{span:?}")),
+            self.exchange.map(|scope| format!("{scope:?}")),
             self.engine.map(|engine| format!("by {engine:?}")),
             self.tile_rows.map(|count| format!("{count} rows")),
             self.subtiles.map(|count| format!("{count} sub-tiles")),

@@ -47,7 +47,7 @@ fn gpu_gradients_of_random_programs_agree_with_the_interpreter() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_gradients_sum_many_terms_in_a_fixed_order() {
-    check_on_gpu(backward::totals(), |trial| agrees_repeatedly(trial, 10));
+    check_on_gpu(backward::reductions(), |trial| agrees_repeatedly(trial, 10));
 }
 
 #[test]

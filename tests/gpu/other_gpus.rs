@@ -45,7 +45,7 @@ fn trials(target: &Target, turn: usize) -> Vec<Trial> {
     trials.extend(suites::deep_stacks(target).into_iter().skip(turn % 2).step_by(3));
     trials.extend(suites::ragged_tiles(target).into_iter().skip(turn).step_by(5));
     trials.extend(backward::library_cells().skip(turn).step_by(7).map(|it| it.strategy(Strategy::Auto)));
-    trials.extend(backward::totals().skip(turn % 2).take(1));
+    trials.extend(backward::reductions().skip(turn % 2).take(1));
     trials.extend([rotate(&[0, 1, 2], turn)].map(|model| linear::models()[model].clone()));
     trials.extend(fused::small_programs().into_iter().skip(turn % 3).take(1));
     trials

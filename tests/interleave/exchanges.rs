@@ -1,6 +1,6 @@
 //! Spells out how the warps of a group give each other values.
 
-use wavefold_codegen::protocol::{Action, Span};
+use wavefold_codegen::protocol::{Action, Scope};
 
 use super::Guard;
 use super::script::{Iteration, Step, Word};
@@ -9,27 +9,27 @@ use super::writer::{Barrier, Meeting, Writer};
 impl Writer<'_> {
     fn in_l2(&self, exchange: usize, iteration: Iteration, part: usize) -> Word {
         let is_doubled =
-            self.protocol.span == Span::Copied && self.launch.omitted != Some(Guard::SecondSlotInL2);
+            self.protocol.scope == Scope::Copied && self.launch.omitted != Some(Guard::SecondSlotInL2);
         let slot = iteration % (self.shape(exchange).0 << usize::from(is_doubled));
         Word::InL2 { layer: self.layer, exchange, slot, part }
     }
 
     /// A warp that owns no part only arrives.
     pub fn send(&mut self, exchange: usize, part: Option<usize>, iteration: Iteration) {
-        let (own, span, mut copies) = (self.block, self.protocol.span, 0);
+        let (own, scope, mut copies) = (self.block, self.protocol.scope, 0);
         let barrier = Barrier::Exchange { exchange, slot: iteration % self.shape(exchange).0 };
         if let Some(part) = part {
-            for block in self.blocks_of(self.layer).filter(|&block| block != own && span == Span::Cluster) {
+            for block in self.blocks_of(self.layer).filter(|&block| block != own && scope == Scope::Cluster) {
                 self.copy(block, None, self.exchanged(block, exchange, iteration, part), iteration, barrier);
                 copies += 1;
             }
-            let word = match span {
-                Span::OneBlock | Span::Cluster => self.exchanged(own, exchange, iteration, part),
-                Span::ThroughL2 | Span::Copied => self.in_l2(exchange, iteration, part),
+            let word = match scope {
+                Scope::OneBlock | Scope::Cluster => self.exchanged(own, exchange, iteration, part),
+                Scope::ThroughL2 | Scope::Copied => self.in_l2(exchange, iteration, part),
             };
             self.access(Step::Write, word, self.stamp(iteration));
         }
-        if matches!(span, Span::Cluster | Span::Copied) {
+        if matches!(scope, Scope::Cluster | Scope::Copied) {
             self.arrive(barrier, copies);
         }
     }
@@ -37,11 +37,11 @@ impl Writer<'_> {
     pub fn receive(&mut self, exchange: usize, warp: usize, iteration: Iteration) {
         let (slots, stamp) = (self.shape(exchange).0, self.stamp(iteration));
         let (slot, round) = (iteration.rem_euclid(slots), iteration.div_euclid(slots));
-        match self.protocol.span {
-            Span::OneBlock => self.meet(Meeting::ComputeWarps),
-            Span::Cluster => self.wait(Barrier::Exchange { exchange, slot }, round),
-            Span::Copied => self.wait(Barrier::Landed { exchange, slot }, round),
-            Span::ThroughL2 => {
+        match self.protocol.scope {
+            Scope::OneBlock => self.meet(Meeting::ComputeWarps),
+            Scope::Cluster => self.wait(Barrier::Exchange { exchange, slot }, round),
+            Scope::Copied => self.wait(Barrier::Landed { exchange, slot }, round),
+            Scope::ThroughL2 => {
                 for part in (warp..self.parts()).step_by(self.warps()) {
                     self.access(Step::Poll, self.in_l2(exchange, iteration, part), stamp);
                     self.access(Step::Write, self.exchanged(self.block, exchange, iteration, part), stamp);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use wavefold_codegen::protocol::{Action, ProducerAction, Protocol, Span};
+use wavefold_codegen::protocol::{Action, ProducerAction, Protocol, Scope};
 
 use super::script::{Copy, Iteration, Script, Step, Word};
 use super::{Guard, Launch};
@@ -243,9 +243,11 @@ impl Writer<'_> {
             Action::ReleaseInbox => self.arrive(Barrier::Empty { slot }, 0),
             Action::Send(exchange) => self.send(exchange, own, iteration),
             Action::Await(exchange) => self.receive(exchange, warp, iteration),
-            Action::AwaitPrevious(exchange) => match self.protocol.span {
-                Span::Copied => self.receive(exchange, warp, iteration - self.protocol.subtiles as Iteration),
-                Span::ThroughL2 if iteration == 0 => {}
+            Action::AwaitPrevious(exchange) => match self.protocol.scope {
+                Scope::Copied => {
+                    self.receive(exchange, warp, iteration - self.protocol.subtiles as Iteration)
+                }
+                Scope::ThroughL2 if iteration == 0 => {}
                 _ => self.receive(exchange, warp, iteration - 1),
             },
             Action::ReduceKSlices(product) => self.split_k_reduction(
@@ -308,7 +310,7 @@ impl Writer<'_> {
     fn each_barrier(&mut self, layer: usize, step: fn(usize) -> Step) {
         let slots = 0..self.protocol.inbox as Iteration;
         let inbox = slots.flat_map(|slot| [Barrier::Full { slot }, Barrier::Empty { slot }]);
-        let each = usize::from(self.is_cluster()) + 2 * usize::from(self.protocol.span == Span::Copied);
+        let each = usize::from(self.is_cluster()) + 2 * usize::from(self.protocol.scope == Scope::Copied);
         let exchanges = self.exchange_slots(layer).into_iter().flat_map(|(exchange, slot)| {
             [Barrier::Exchange { exchange, slot }, Barrier::Landed { exchange, slot }].into_iter().take(each)
         });
@@ -371,7 +373,7 @@ impl Writer<'_> {
 /// Where things are.
 impl Writer<'_> {
     pub fn is_cluster(&self) -> bool {
-        self.protocol.span == Span::Cluster
+        self.protocol.scope == Scope::Cluster
     }
 
     fn producer_sets(&self) -> usize {
@@ -397,8 +399,8 @@ impl Writer<'_> {
     }
 
     fn needed_parts(&self) -> Vec<usize> {
-        match self.protocol.span {
-            Span::OneBlock => (0..self.warps()).filter_map(|warp| self.part_of(warp)).collect(),
+        match self.protocol.scope {
+            Scope::OneBlock => (0..self.warps()).filter_map(|warp| self.part_of(warp)).collect(),
             _ => (0..self.parts()).collect(),
         }
     }

@@ -32,8 +32,8 @@ pub use context::{Ranges, typical_sizes};
 pub use cuda::{Blocks, Engine, Format, Kernel, KernelId, PRELUDE_START, Parameter, Role};
 pub use hardware::{ResidentCosts, Target};
 pub use plan::{
-    CellLayout, Command, Exchanged, Launch, Layout, LibraryMatmul, MatmulLayout, Plan, Rejection, ShortCalls,
-    Span, Work, protocol,
+    CellLayout, Command, Exchanged, Launch, Layout, LibraryMatmul, MatmulLayout, Plan, Rejection, Scope,
+    ShortCalls, Work, protocol,
 };
 pub use planner::{Ranked, plan, rankings};
 pub use request::{Request, Strategy};

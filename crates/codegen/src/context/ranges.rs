@@ -1,7 +1,7 @@
 //! Decides where f16 operands with one fixed scale are as good as wider ones.
 //!
 //! They must not overflow, which interval analysis proves. Their error is absolute for tiny values, about
-//! 2^-39, so the product must also be added to a bias beside which that is nothing.
+//! 2^-39, so the matmul must also be added to a bias beside which that is nothing.
 //!
 //! Once a runner's weights have changed, no bias is relied on. A GRU's state mixes in its initial value, so it is bounded
 //! only if that is.

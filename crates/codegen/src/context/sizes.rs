@@ -21,7 +21,7 @@ pub fn typical_sizes(schedule: &Schedule, sizes: &Sizes) -> Sizes {
 /// The sizes, with this length for every recurrence. A batch that is only summed over, as for a loss, keeps its size.
 pub(super) fn with_lengths(schedule: &Schedule, sizes: &Sizes, length: usize) -> Sizes {
     let (mut typical, formulas) = (sizes.clone(), &schedule.nests.formulas);
-    // Each size of each nest, with whether that steps through it, and whether it is a recurrence with products.
+    // Each size of each nest, with whether that steps through it, and whether it is a recurrence with matmuls.
     let mut uses = BTreeSet::new();
     for member in schedule.run.iter().flat_map(Stage::members) {
         let nest = &schedule.nests.nests[member.nest];

@@ -6,8 +6,8 @@ use crate::cuda::{Engine, Format};
 
 /// What an exchange has to cross.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Span {
-    /// The group is one block, or its blocks hold whole heads of a block-diagonal product.
+pub enum Scope {
+    /// The group is one block, or its blocks hold whole heads of a block-diagonal matmul.
     OneBlock,
     /// Stores into the other blocks' shared memory.
     Cluster,
@@ -29,7 +29,7 @@ pub struct Layout {
     /// What multiplies, unless a library does.
     pub engine: Option<Engine>,
     /// What blocks exchange values through within a launch.
-    pub exchange: Option<Span>,
+    pub exchange: Option<Scope>,
     /// The rows of the batch that are multiplied together.
     pub tile_rows: Option<usize>,
     /// How many such tiles take turns in one block.
@@ -53,7 +53,7 @@ pub struct CellLayout {
     pub exchanged: Vec<Exchanged>,
 }
 
-/// The product of one operand by weights.
+/// The matmul of one operand by weights.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MatmulLayout {
     /// The operand's name.

@@ -14,7 +14,7 @@ mod whole;
 pub use commands::{Command, Launch, LibraryMatmul};
 pub(crate) use formula::{Formula, VariableId};
 pub(crate) use launches::HostStatement;
-pub use layout::{CellLayout, Exchanged, Layout, MatmulLayout, Span};
+pub use layout::{CellLayout, Exchanged, Layout, MatmulLayout, Scope};
 pub(crate) use scratch::Scratch;
 pub(crate) use stages::PlannedStage;
 pub use stages::{Rejection, ShortCalls, Work};

@@ -1,6 +1,6 @@
 //! A resident kernel's synchronisation as plain data, so that it can be checked without a GPU.
 
-pub use super::layout::Span;
+pub use super::layout::Scope;
 
 /// The waits, signals and slots of one launch, for one tile of the batch.
 #[derive(Clone, Debug)]
@@ -20,7 +20,7 @@ pub struct Protocol {
     pub subtiles: usize,
     pub inbox: usize,
     pub ring: usize,
-    pub span: Span,
+    pub scope: Scope,
     /// The layers that run at once. If there are more, the groups take them in passes.
     pub groups: usize,
     pub layers: Vec<Layer>,

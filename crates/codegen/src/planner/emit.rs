@@ -47,7 +47,7 @@ impl Emitter {
     /// `loops` has the indices of the loops around the stages.
     fn stages(&mut self, context: &Context, stages: &[Selected], loops: &[Formula]) -> Vec<PlannedStage> {
         let each = stages.iter().map(|stage| match stage {
-            Selected::Way(choice) => PlannedStage::Work(self.choice(context, choice, loops).into()),
+            Selected::Chosen(choice) => PlannedStage::Work(self.choice(context, choice, loops).into()),
             Selected::Enclosed => PlannedStage::Enclosed,
             Selected::Loop { extent, body } => {
                 let index = self.emitted.variables.push(());

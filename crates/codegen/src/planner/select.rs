@@ -17,7 +17,7 @@ use crate::request::Strategy;
 
 /// What is to run one stage.
 pub(super) enum Selected {
-    Way(Choice),
+    Chosen(Choice),
     Enclosed,
     Loop { extent: Extent, body: Vec<Self> },
 }
@@ -45,7 +45,7 @@ pub(super) fn select(
 ) -> Result<Vec<Selected>, String> {
     let each = stages.iter().zip(rank_stages(context, stages, decisions)).map(|stage| match stage {
         (Stage::Wavefront(wavefront), Some(ranking)) => {
-            choose(context, wavefront, &ranking, decisions).map(Selected::Way)
+            choose(context, wavefront, &ranking, decisions).map(Selected::Chosen)
         }
         (Stage::Wavefront(_), None) => Ok(Selected::Enclosed),
         (stage @ Stage::Loop { extent, body }, _) => {
@@ -139,7 +139,7 @@ fn refusal(way: &str, reason: &str) -> String {
 /// Every choice in some stages, with those inside their loops.
 pub(super) fn choices(stages: &mut [Selected]) -> Vec<&mut Choice> {
     let each = stages.iter_mut().flat_map(|stage| match stage {
-        Selected::Way(choice) => vec![choice],
+        Selected::Chosen(choice) => vec![choice],
         Selected::Enclosed => Vec::new(),
         Selected::Loop { body, .. } => choices(body),
     });

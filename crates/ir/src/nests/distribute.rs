@@ -1,4 +1,4 @@
-//! Moves products by weights inside the joins and resets of their operands, so that they multiply what is stored.
+//! Moves matmuls by weights inside the joins and resets of their operands, so that they multiply what is stored.
 //! The operand then needs no copy, and a recurrence no further exchange. Leaves work on weights for `hoist`.
 
 use super::{BufferId, Cell, NestId, Nests, Node, NodeId, NodeKind};
@@ -21,7 +21,7 @@ pub(super) fn distribute(nests: &mut Nests) {
             new_ids: Arena::default(),
         };
         for node in nest.cell.values() {
-            let value = rewriter.product(node);
+            let value = rewriter.matmul(node);
             let value =
                 value.unwrap_or_else(|| rewriter.cell.push(node.renumbered(|arg| rewriter.new_ids[arg])));
             rewriter.new_ids.push(value);
@@ -46,8 +46,8 @@ struct Rewriter<'a> {
 }
 
 impl Rewriter<'_> {
-    /// The new form of a value of the old cell, if it is a product that has one.
-    fn product(&mut self, node: &Node) -> Option<NodeId> {
+    /// The new form of a value of the old cell, if it is a matmul that has one.
+    fn matmul(&mut self, node: &Node) -> Option<NodeId> {
         let (Some(Op::MatMul), &[left, matrix]) = (node.op(), node.args()) else { return None };
         (self.fixed[matrix] && !self.fixed[left]).then_some(())?;
         let matrix = self.new_ids[matrix];

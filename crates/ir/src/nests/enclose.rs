@@ -45,7 +45,7 @@ impl Nests {
         Some(Enclosure { nest, neighbours })
     }
 
-    /// Whether the host could compute a nest's values where it reads them, without repeating a product.
+    /// Whether the host could compute a nest's values where it reads them, without repeating a matmul.
     fn only_feeds(&self, producer: NestId, host: &Nest, is_private: impl Fn(BufferId) -> bool) -> bool {
         let nest = &self.nests[producer];
         let is_plain_use = |source: &Source, buffer| match source.as_access() {

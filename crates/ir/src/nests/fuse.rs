@@ -16,7 +16,7 @@ fn next_pair(nests: &Nests) -> Option<(NestId, NestId)> {
     for (index, cycle) in graph.cycles().iter().enumerate() {
         cycle.iter().for_each(|&nest| cycle_of[nest] = index);
     }
-    // Two recurrences are better overlapped by a wavefront, and a product outside one is better left large.
+    // Two recurrences are better overlapped by a wavefront, and a matmul outside one is better left large.
     let pays = |a: NestId, b: NestId| {
         let joins = |parallel: NestId| {
             let nest = &nests.nests[parallel];

@@ -1,6 +1,6 @@
 //! Moves a value out of the loops that it does not depend on, and work on weights out of the call altogether.
-//! The product of a very wide input also leaves its recurrence.
-//! Needs producers before consumers. Leaves the matrix of a product a plain read wherever it can.
+//! The matmul of a very wide input also leaves its recurrence.
+//! Needs producers before consumers. Leaves the matrix of a matmul a plain read wherever it can.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -33,7 +33,7 @@ pub(super) fn hoist(nests: &mut Nests) {
                 continue;
             }
             let mut hoisted = HashMap::new();
-            // What another recurrence writes arrives step by step, so its product stays in their wavefront.
+            // What another recurrence writes arrives step by step, so its matmul stays in their wavefront.
             let is_whole = |buffer: BufferId| {
                 is_ready(buffer)
                     && writers
@@ -115,17 +115,17 @@ fn invariants(
         .collect()
 }
 
-/// The products of a recurrence's inputs that dwarf those of its state, and so are better done for all steps at once.
+/// The matmuls of a recurrence's inputs that dwarf those of its state, and so are better done for all steps at once.
 fn wide_matmuls(nest: &Nest, is_whole: impl Fn(BufferId) -> bool) -> Vec<(NodeId, Vec<usize>, bool)> {
     let (whole, axes) = (nest.reads_only(is_whole), nest.varying_axes());
-    let (ahead, recurrent): (Vec<_>, Vec<_>) = nest.matmuls().partition(|&(product, ..)| whole[product]);
+    let (ahead, recurrent): (Vec<_>, Vec<_>) = nest.matmuls().partition(|&(matmul, ..)| whole[matmul]);
     let Some(state) = recurrent.iter().map(|&(_, left, _)| nest.cell[left].shape.width()).max() else {
         return Vec::new();
     };
-    let wide = ahead.into_iter().filter(|&(product, left, _)| {
-        nest.cell[left].shape.width() > WIDEST_INPUT.max(2 * state) && axes[product].len() == nest.axes.len()
+    let wide = ahead.into_iter().filter(|&(matmul, left, _)| {
+        nest.cell[left].shape.width() > WIDEST_INPUT.max(2 * state) && axes[matmul].len() == nest.axes.len()
     });
-    wide.map(|(product, ..)| (product, Vec::from_iter(0..nest.axes.len()), false)).collect()
+    wide.map(|(matmul, ..)| (matmul, Vec::from_iter(0..nest.axes.len()), false)).collect()
 }
 
 /// Adds the weights that the latest nest reads to the name of its buffer, so that two joins of matrices differ.

@@ -1,4 +1,4 @@
-//! Splits the parallel work off a recurrence: the products of its inputs or, if its carries are updated elementwise
+//! Splits the parallel work off a recurrence: the matmuls of its inputs or, if its carries are updated elementwise
 //! and linearly, all but that update.
 
 use std::collections::{BTreeSet, HashMap};
@@ -26,7 +26,7 @@ pub(crate) enum Piece {
 }
 
 impl Nests {
-    /// Splits a nest into the products that need no carry, and then the rest. It may read its own results as for
+    /// Splits a nest into the matmuls that need no carry, and then the rest. It may read its own results as for
     /// [`split_linear`](Self::split_linear).
     pub(crate) fn split_inputs(
         &mut self,

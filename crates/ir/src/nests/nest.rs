@@ -91,7 +91,7 @@ impl Nest {
         }
     }
 
-    /// Every product, with its left side and its matrix.
+    /// Every matmul, with its left side and its matrix.
     pub fn matmuls(&self) -> impl Iterator<Item = (NodeId, NodeId, NodeId)> + '_ {
         let matmuls = self.cell.iter().filter(|(_, node)| node.op() == Some(&Op::MatMul));
         matmuls.map(|(id, node)| (id, node.args()[0], node.args()[1]))

@@ -9,7 +9,7 @@ const LARGEST_TABLE: usize = 1 << 22;
 pub(super) fn tabulate(nests: &mut Nests) {
     let constant = nests.constant_buffers();
     for id in Vec::from_iter(nests.nests.ids()) {
-        for (product, left, matrix) in Vec::from_iter(nests.nests[id].matmuls()) {
+        for (matmul, left, matrix) in Vec::from_iter(nests.nests[id].matmuls()) {
             let cell = &nests.nests[id].cell;
             let NodeKind::Lookup(lookup @ Lookup { length: Extent::Fixed(length), .. }) = &cell[left].kind
             else {
@@ -20,7 +20,7 @@ pub(super) fn tabulate(nests: &mut Nests) {
                     && !source.needs_sizes()
                     && source.accesses().all(|access| constant.get(access.buffer) == Some(&true))
             };
-            let is_small = length.saturating_mul(cell[product].shape.elements()) <= LARGEST_TABLE;
+            let is_small = length.saturating_mul(cell[matmul].shape.elements()) <= LARGEST_TABLE;
             let is_fixed = is_weight(&lookup.source) && cell[matrix].source().is_some_and(is_weight);
             let Some(row) = every_row(lookup).filter(|_| is_small && is_fixed) else { continue };
 
@@ -30,10 +30,10 @@ pub(super) fn tabulate(nests: &mut Nests) {
                     .map(|node| table.cell.push(node))
                     .into();
             let value =
-                table.cell.push(Node { kind: NodeKind::Op(Op::MatMul, args), ..cell[product].clone() });
+                table.cell.push(Node { kind: NodeKind::Op(Op::MatMul, args), ..cell[matmul].clone() });
             let access = table.store(value, &mut nests.buffers).substitute(&|_| Var::LookedUp.into());
             let lookup = Lookup { source: Source::At(access), ..lookup.clone() };
-            nests.nests[id].cell[product].kind = NodeKind::Lookup(lookup);
+            nests.nests[id].cell[matmul].kind = NodeKind::Lookup(lookup);
             nests.nests.push(table);
         }
     }

@@ -164,7 +164,7 @@ impl Member {
     }
 
     /// The free axes split into `(rows, cells)`. Points that differ only in rows share every matrix, so one
-    /// product serves them all.
+    /// matmul serves them all.
     pub fn rows_and_cells(&self, nests: &Nests) -> (Vec<usize>, Vec<usize>) {
         let nest = &nests.nests[self.nest];
         let varying = nest.varying_axes();

@@ -32,7 +32,7 @@ use crate::request::Strategy;
 
 pub(crate) struct Fused;
 
-struct Way {
+struct FusedCandidate {
     fusion: Rc<Fusion>,
     shape: Shape,
 }
@@ -92,10 +92,13 @@ fn offer(context: &Context, member: &Member, enclosure: Enclosure) -> Offer {
     let fusion = Rc::new(Fusion::new(context, enclosure, member.sweep)?);
     let shapes = fusion.shapes(&context.request.target);
     ensure!(!shapes.is_empty(), "its values do not fit in the registers and shared memory of a block");
-    Ok(shapes.into_iter().map(|shape| Rc::new(Way { fusion: fusion.clone(), shape }) as _).collect())
+    Ok(shapes
+        .into_iter()
+        .map(|shape| Rc::new(FusedCandidate { fusion: fusion.clone(), shape }) as _)
+        .collect())
 }
 
-impl Candidate for Way {
+impl Candidate for FusedCandidate {
     fn estimate_us(&self, context: &Context) -> Option<f64> {
         Some(cost::estimate_us(context, &self.fusion, self.shape))
     }
@@ -123,7 +126,7 @@ impl Candidate for Way {
     }
 }
 
-impl fmt::Display for Way {
+impl fmt::Display for FusedCandidate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.shape.fmt(f)
     }

@@ -8,7 +8,7 @@ use wavefold_ir::{Binary, Op, Reduction};
 use super::fusion::Fusion;
 
 impl Fusion {
-    /// If a value is a product plus something else, and the product has no other use: those two.
+    /// If a value is a matmul plus something else, and the matmul has no other use: those two.
     pub(super) fn accumulation(&self, id: NodeId) -> Option<(NodeId, NodeId)> {
         let sum = self.accumulations.get(id)?;
         Some((sum.matmuls[0], sum.addend?))

@@ -23,7 +23,7 @@ use crate::plan::{Formula, Layout};
 
 pub(crate) struct Reductions;
 
-struct Way(Wavefront);
+struct ReductionsCandidate(Wavefront);
 
 impl Generator for Reductions {
     fn name(&self) -> &'static str {
@@ -35,12 +35,14 @@ impl Generator for Reductions {
     }
 
     fn candidates(&self, context: &Context, wavefront: &Wavefront) -> Offer {
-        let way = wavefront.sums(&context.schedule.nests).then(|| Rc::new(Way(wavefront.clone())) as _);
+        let way = wavefront
+            .sums(&context.schedule.nests)
+            .then(|| Rc::new(ReductionsCandidate(wavefront.clone())) as _);
         Ok(Vec::from_iter(way))
     }
 }
 
-impl Candidate for Way {
+impl Candidate for ReductionsCandidate {
     fn estimate_us(&self, context: &Context) -> Option<f64> {
         Some(cost::estimate_us(context, &self.0))
     }
@@ -82,7 +84,7 @@ fn launch(
     plan.list_kernel(kernel);
 }
 
-impl fmt::Display for Way {
+impl fmt::Display for ReductionsCandidate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} sums in one launch", self.0.members.len())
     }

@@ -17,7 +17,7 @@ use crate::cell::matmuls::Matmul;
 use crate::cuda::{Engine, Expr, Format, Instruction, exprs, wf};
 use crate::emit::KernelBuilder;
 use crate::plan::protocol::Action;
-use crate::plan::{Formula, Scratch, Span};
+use crate::plan::{Formula, Scope, Scratch};
 use crate::storage::ScratchId;
 
 struct Writer<'w> {
@@ -89,7 +89,7 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, index: usize) {
     let finished = [block.dot("idle_iterations") + block.dot("iterations"), block.dot("all_iterations")];
     code.when(idles_last.into(), |code| writer.idle(code, &point, finished));
     for (exchange, name) in iteration.exchanges.iter().zip(&writer.exchanges) {
-        if exchange.phase == 0 && group.span == Span::Cluster {
+        if exchange.phase == 0 && group.scope == Scope::Cluster {
             code.comment("A block must outlive what its peers send to it.");
             code.run(name.dot("wait_for_previous").call(exprs![block.dot("iterations")]));
         }

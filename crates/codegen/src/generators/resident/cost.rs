@@ -14,7 +14,7 @@ use crate::cuda::{Engine, Format};
 use crate::hardware::ResidentCosts;
 use crate::hardware::costs::resident::{FEWEST_WEIGHTS_APART, LARGE_TILE_BYTES, LOAD_BYTES};
 use crate::hardware::costs::{CLOCKS_PER_US, conversion_us, instruction_clocks};
-use crate::plan::Span;
+use crate::plan::Scope;
 
 /// Whether running a layer at a time is worth pricing.
 pub(super) fn has_large_layers(context: &Context, wavefront: &Wavefront) -> bool {
@@ -138,14 +138,14 @@ impl Layer<'_> {
         let others = fixed + of_state + elementwise + costs.reduction_clocks * reductions + phases * exchange;
 
         // The part of a carried exchange that holds the compute warps up even when they have other work.
-        let exposed = match group.span {
-            Span::OneBlock | Span::Copied => 0.0,
-            Span::Cluster => costs.cluster_exposed_part,
-            Span::ThroughL2 => 1.0,
+        let exposed = match group.scope {
+            Scope::OneBlock | Scope::Copied => 0.0,
+            Scope::Cluster => costs.cluster_exposed_part,
+            Scope::ThroughL2 => 1.0,
         };
         let busy = others + of_inputs + exposed * exchange;
-        let (waiting, fetching) = match group.span {
-            Span::Copied => (
+        let (waiting, fetching) = match group.scope {
+            Scope::Copied => (
                 others + exchange,
                 (self.sent_bytes() + placement.inbox.bytes as f64) / costs.l2_bytes_per_clock,
             ),
@@ -172,9 +172,9 @@ impl Layer<'_> {
         let &Self { costs, iteration, placement, group } = self;
         let (bytes, blocks) =
             (self.sent_bytes() / iteration.exchanges.len().max(1) as f64, group.blocks as f64);
-        match group.span {
-            Span::OneBlock => 0.0,
-            Span::Cluster => {
+        match group.scope {
+            Scope::OneBlock => 0.0,
+            Scope::Cluster => {
                 // Each word of a thread is a store to each peer.
                 let sent = iteration.exchanges.iter().map(|it| {
                     if it.is_reduction { 1 } else { it.parts * words(placement.format(it.node), group) }
@@ -184,11 +184,11 @@ impl Layer<'_> {
                     + costs.cluster_store_clocks * (blocks - 1.0) * sent.max().unwrap_or(0) as f64
                     + bytes / costs.cluster_bytes_per_clock
             }
-            Span::ThroughL2 if placement.marked.is_empty() => {
+            Scope::ThroughL2 if placement.marked.is_empty() => {
                 costs.l2_clocks + bytes / costs.tagged_bytes_per_clock
             }
-            Span::ThroughL2 => costs.l2_clocks + bytes / costs.marked_bytes_per_clock,
-            Span::Copied => {
+            Scope::ThroughL2 => costs.l2_clocks + bytes / costs.marked_bytes_per_clock,
+            Scope::Copied => {
                 costs.copied_clocks
                     + costs.copied_clocks_per_block * blocks
                     + bytes / costs.copied_bytes_per_clock

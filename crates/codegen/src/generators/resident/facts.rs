@@ -86,7 +86,7 @@ fn protocol(recurrence: &Recurrence, layout: &Layout) -> Protocol {
         subtiles: group.subtiles,
         inbox: group.inbox,
         ring: RING,
-        span: group.span,
+        scope: group.scope,
         groups: layout.layers,
         layers: layers.collect(),
     }

@@ -12,7 +12,7 @@ use super::recurrence::Recurrence;
 use crate::cell::pre_tiled::Conversion;
 use crate::cuda::{Expr, exprs, wf};
 use crate::emit::{KernelBuilder, PlanBuilder, split_index};
-use crate::plan::{Scratch, Span};
+use crate::plan::{Scope, Scratch};
 use crate::storage::ScratchId;
 
 /// The bytes that keep each block's counters in a cache line of their own.
@@ -68,7 +68,7 @@ impl Memory {
                 buffers * layout.chunk * group.subtiles * link_bytes,
             ),
             link_bytes,
-            exchanged: matches!(group.span, Span::ThroughL2 | Span::Copied).then(|| {
+            exchanged: matches!(group.scope, Scope::ThroughL2 | Scope::Copied).then(|| {
                 let bytes = resident.chain.layers() * layout.tiles * group_bytes;
                 (workspace("exchanged", "char*", bytes), flag_bytes, group_bytes)
             }),

@@ -5,7 +5,7 @@ use std::fmt;
 use crate::cell::pre_tiled::Form;
 use crate::cuda::{Engine, Format};
 use crate::hardware::Target;
-use crate::plan::Span;
+use crate::plan::Scope;
 
 pub(super) const PRODUCERS: usize = 4;
 pub(super) const MOST_WARPS: usize = 8;
@@ -22,7 +22,7 @@ pub(super) struct Group {
     pub octets: usize,
     /// The warps of each octet, which divide the length of every sum.
     pub k_slices: usize,
-    pub span: Span,
+    pub scope: Scope,
     pub engine: Engine,
     /// The rows of one iteration: 1 or a multiple of 8.
     pub rows: usize,
@@ -44,11 +44,11 @@ impl Group {
             let is_cluster = blocks > 1 && matches!(target.resident_clusters.get(blocks), Some(1..));
             let is_apart = head
                 .is_some_and(|head| (octets * 8).is_multiple_of(head) && units.is_multiple_of(octets * 8));
-            let spans = [
-                (Span::OneBlock, blocks == 1 || is_apart),
-                (Span::Cluster, is_cluster),
-                (Span::ThroughL2, blocks > 1 && (is_wide || !is_cluster)),
-                (Span::Copied, blocks > 1 && is_hopper),
+            let scopes = [
+                (Scope::OneBlock, blocks == 1 || is_apart),
+                (Scope::Cluster, is_cluster),
+                (Scope::ThroughL2, blocks > 1 && (is_wide || !is_cluster)),
+                (Scope::Copied, blocks > 1 && is_hopper),
             ];
             let is_even = all_octets.div_ceil(blocks) == octets;
             let tiles = [
@@ -64,7 +64,7 @@ impl Group {
                     blocks,
                     octets,
                     k_slices: 1,
-                    span: Span::OneBlock,
+                    scope: Scope::OneBlock,
                     engine,
                     rows,
                     subtiles: 1,
@@ -72,7 +72,7 @@ impl Group {
                     copies_inputs: false,
                 };
                 let mut variants: Vec<_> =
-                    spans.iter().filter(|it| it.1).map(|&(span, _)| Self { span, ..plain }).collect();
+                    scopes.iter().filter(|it| it.1).map(|&(scope, _)| Self { scope, ..plain }).collect();
                 vary(&mut variants, &[2, 3, 4, 6, 8], |group, subtiles| Self { subtiles, ..group });
                 vary(&mut variants, if is_wide { &[2, 4, 8] } else { &[] }, |group, k_slices| Self {
                     k_slices,
@@ -95,7 +95,7 @@ impl Group {
             && self.rows.div_ceil(8).is_multiple_of(self.owners())
             && (self.k_slices == 1 || self.engine != Engine::Fma)
             // Each barrier must always be watched by the same all-gather warp.
-            && (self.span != Span::Copied || self.subtiles.is_multiple_of(self.all_gather_warps()))
+            && (self.scope != Scope::Copied || self.subtiles.is_multiple_of(self.all_gather_warps()))
     }
 
     pub fn warps(self) -> usize {
@@ -109,7 +109,7 @@ impl Group {
 
     /// The units of one block, if it needs no others to multiply.
     pub fn window(self) -> Option<usize> {
-        (self.span == Span::OneBlock && self.blocks > 1).then_some(self.octets * 8)
+        (self.scope == Scope::OneBlock && self.blocks > 1).then_some(self.octets * 8)
     }
 
     /// The tiles of an operand, padded so that each K slice has as many steps.
@@ -129,7 +129,7 @@ impl Group {
 
     /// The producers that fill the inbox. The others can be all-gather warps.
     pub fn inbox_producers(self) -> usize {
-        if self.span == Span::Copied { PRODUCERS / 2 } else { PRODUCERS }
+        if self.scope == Scope::Copied { PRODUCERS / 2 } else { PRODUCERS }
     }
 
     /// The producers that take turns to forward exchanges.
@@ -167,7 +167,7 @@ impl Group {
 
     /// How many such groups the GPU holds at once.
     pub fn resident(self, target: &Target) -> usize {
-        if self.span == Span::Cluster {
+        if self.scope == Scope::Cluster {
             target.resident_clusters[self.blocks]
         } else {
             target.sm_count / self.blocks
@@ -176,18 +176,18 @@ impl Group {
 
     /// How many rounds of an exchange are alive at once in shared memory.
     pub fn slots(self, is_carried: bool) -> usize {
-        match (self.span, is_carried) {
-            (Span::Copied, _) => self.subtiles,
+        match (self.scope, is_carried) {
+            (Scope::Copied, _) => self.subtiles,
             (_, true) => self.subtiles + 1,
             (_, false) => 2,
         }
     }
 
     pub fn barriers_per_slot(self) -> usize {
-        match self.span {
-            Span::OneBlock | Span::ThroughL2 => 0,
-            Span::Cluster => 1,
-            Span::Copied => 2,
+        match self.scope {
+            Scope::OneBlock | Scope::ThroughL2 => 0,
+            Scope::Cluster => 1,
+            Scope::Copied => 2,
         }
     }
 }
@@ -201,11 +201,11 @@ fn vary<T: Copy>(groups: &mut Vec<Group>, settings: &[T], set: impl Fn(Group, T)
 impl fmt::Display for Group {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { blocks, octets, k_slices, subtiles, rows, inbox, .. } = self;
-        let means = match self.span {
-            Span::OneBlock => "shared memory",
-            Span::Cluster => "a cluster",
-            Span::ThroughL2 => "L2",
-            Span::Copied => "bulk copies",
+        let means = match self.scope {
+            Scope::OneBlock => "shared memory",
+            Scope::Cluster => "a cluster",
+            Scope::ThroughL2 => "L2",
+            Scope::Copied => "bulk copies",
         };
         let engine = match self.engine {
             Engine::Fma => "FMA",

@@ -10,7 +10,7 @@ use super::group::Group;
 use crate::cell::lanes::{self, Column, Lane, Uses};
 use crate::cell::matmuls::{self, Matmul};
 use crate::context::Context;
-use crate::plan::Span;
+use crate::plan::Scope;
 use crate::plan::protocol::Action;
 
 #[derive(Clone, Debug)]
@@ -184,7 +184,7 @@ impl Iteration {
         // A carried exchange is awaited as late as it can be, so that it arrives meanwhile: with several sub-tiles
         // the previous iteration is another one's.
         let awaits = || in_phase(0).map(Action::AwaitPrevious);
-        let awaits_own = group.subtiles == 1 || group.span == Span::Copied;
+        let awaits_own = group.subtiles == 1 || group.scope == Scope::Copied;
         let mut actions = vec![Action::AwaitInbox, Action::ReadInbox, Action::ReleaseInbox];
         actions.extend(awaits().filter(|_| awaits_own).chain(in_phase(0).map(Action::Use)));
         for phase in 1..=self.exchanges.last().map_or(0, |last| last.phase) {

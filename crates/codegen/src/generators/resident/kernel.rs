@@ -12,7 +12,7 @@ use super::{compute, exchanges, producer};
 use crate::cell::pre_tiled::Conversion;
 use crate::cuda::{Blocks, Engine, Expr, KernelId, Role, exprs, wf};
 use crate::emit::{KernelBuilder, PlanBuilder};
-use crate::plan::Span;
+use crate::plan::Scope;
 
 pub(super) fn write(
     plan: &mut PlanBuilder,
@@ -28,11 +28,11 @@ pub(super) fn write(
     let [tiles, first_tile, first_step, steps] =
         ["tiles", "first tile", "first step", "steps"].map(|hint| code.integer(hint));
     let loops = resident.chain.cells[0].member.bound.iter().map(|_| code.integer("loop index")).collect();
-    let span = wf(match group.span {
-        Span::OneBlock => "ONE_BLOCK",
-        Span::Cluster => "CLUSTER",
-        Span::ThroughL2 => "THROUGH_L2",
-        Span::Copied => "COPIED",
+    let scope = wf(match group.scope {
+        Scope::OneBlock => "ONE_BLOCK",
+        Scope::Cluster => "CLUSTER",
+        Scope::ThroughL2 => "THROUGH_L2",
+        Scope::Copied => "COPIED",
     });
     let Group { blocks, octets, k_slices, rows, subtiles, inbox, engine, .. } = group;
     let shape = exprs![
@@ -43,7 +43,7 @@ pub(super) fn write(
         subtiles,
         inbox,
         layout.producer_set,
-        span,
+        scope,
         engine != Engine::Fma
     ];
     let ty = code.alias("Block", wf("Block").of(shape));
@@ -64,12 +64,12 @@ pub(super) fn write(
         if role == 0 { frame.write_producers(code) } else { frame.write_compute_warps(code) }
     });
     // Blocks that hold whole heads exchange nothing within a pass, but the next pass reads what all of them wrote.
-    let heads_hand_over = frame.is_chunked() && group.blocks > 1 && group.span == Span::OneBlock;
+    let heads_hand_over = frame.is_chunked() && group.blocks > 1 && group.scope == Scope::OneBlock;
     let blocks = Blocks {
         threads: group.threads(target),
         shared_bytes: layout.placements.iter().map(|placement| placement.end).max().unwrap_or(0),
         together: 1,
-        cluster: if group.span == Span::Cluster { group.blocks } else { 1 },
+        cluster: if group.scope == Scope::Cluster { group.blocks } else { 1 },
         cooperative: layout.layers > 1 || memory.exchanged.is_some() || heads_hand_over,
         overlaps: false,
     };
@@ -82,7 +82,7 @@ pub(super) fn write(
 }
 
 fn ownership(layout: &Layout) -> String {
-    let Group { blocks, octets, k_slices, rows, subtiles, span, .. } = layout.group;
+    let Group { blocks, octets, k_slices, rows, subtiles, scope, .. } = layout.group;
     let turns = if subtiles > 1 {
         format!(", of which it takes {rows} through a step in each iteration")
     } else {
@@ -92,11 +92,11 @@ fn ownership(layout: &Layout) -> String {
         if blocks == 1 { "Each block".into() } else { format!("Each group of {blocks} blocks") },
         rows * subtiles,
     );
-    let exchange = match span {
-        Span::OneBlock => "Warps exchange values through shared memory.",
-        Span::Cluster => "A group is a cluster, whose blocks store into each other's shared memory.",
-        Span::ThroughL2 => "The blocks of a group exchange values through L2, which they poll.",
-        Span::Copied => {
+    let exchange = match scope {
+        Scope::OneBlock => "Warps exchange values through shared memory.",
+        Scope::Cluster => "A group is a cluster, whose blocks store into each other's shared memory.",
+        Scope::ThroughL2 => "The blocks of a group exchange values through L2, which they poll.",
+        Scope::Copied => {
             "The blocks of a group exchange values through L2, from which all-gather warps copy them."
         }
     };
@@ -122,7 +122,7 @@ impl Frame<'_> {
             let is_all_gather_warp = block.dot("all_gather_warp").call(Vec::new()).at_least(0);
             let roles = [true.into()]
                 .into_iter()
-                .chain((self.group().span == Span::Copied).then_some(is_all_gather_warp));
+                .chain((self.group().scope == Scope::Copied).then_some(is_all_gather_warp));
             let roles: Vec<_> = roles.rev().collect();
             let inbox_producer = roles.len() - 1;
             code.cases(roles, |code, role| {

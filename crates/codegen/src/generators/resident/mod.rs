@@ -68,7 +68,7 @@ use crate::request::Strategy;
 
 pub(crate) struct Resident;
 
-struct Way {
+struct ResidentCandidate {
     recurrence: Rc<Recurrence>,
     layout: layout::Layout,
 }
@@ -100,7 +100,7 @@ impl Generator for Resident {
         ensure!(!layouts.is_empty(), "{}", recurrence.too_large());
         Ok(layouts
             .into_iter()
-            .map(|layout| Rc::new(Way { recurrence: recurrence.clone(), layout }) as _)
+            .map(|layout| Rc::new(ResidentCandidate { recurrence: recurrence.clone(), layout }) as _)
             .collect())
     }
 
@@ -118,7 +118,7 @@ impl Generator for Resident {
     }
 }
 
-impl Candidate for Way {
+impl Candidate for ResidentCandidate {
     fn estimate_us(&self, context: &Context) -> Option<f64> {
         Some(self.recurrence.estimate_us(context, &self.layout))
     }
@@ -129,7 +129,7 @@ impl Candidate for Way {
             generator: Resident.name(),
             is_resident: true,
             engine: Some(group.engine),
-            exchange: Some(group.span),
+            exchange: Some(group.scope),
             tile_rows: Some(group.rows),
             subtiles: Some(group.subtiles),
             block_units: Some(8 * group.octets),
@@ -150,7 +150,7 @@ impl Candidate for Way {
     }
 }
 
-impl fmt::Display for Way {
+impl fmt::Display for ResidentCandidate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.layout.to_string().replace('\n', "; "))
     }

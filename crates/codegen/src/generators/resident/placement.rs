@@ -12,7 +12,7 @@ use crate::cell::lanes::Lane;
 use crate::cell::matmuls::Packing;
 use crate::context::Context;
 use crate::cuda::{Engine, Format};
-use crate::plan::Span;
+use crate::plan::Scope;
 
 /// A reduction spreads a thread's rows over the lanes of its warp.
 const MOST_REDUCED_LANES: usize = 8;
@@ -114,7 +114,7 @@ impl Placement {
                 && context.ranges.is_within_one(cell.nest, sent(context, cell, *operand))
         };
         let polled =
-            iteration.exchanges.iter().filter(|it| group.span == Span::ThroughL2 && !it.is_reduction);
+            iteration.exchanges.iter().filter(|it| group.scope == Scope::ThroughL2 && !it.is_reduction);
         let marked = polled.map(|exchange| exchange.node).filter(has_spare_bit).collect();
 
         let packings = iteration.matmuls.iter().map(|matmul| {
@@ -239,6 +239,6 @@ fn working_registers(cell: &Cell, iteration: &Iteration, packings: &[Packing], g
     // A warp polls for up to 2 KiB at once, and the tags double that.
     let parts = iteration.exchanges.iter().map(|exchange| exchange.parts).max().unwrap_or(1);
     let polled = (group.rows * parts * group.units() / group.warps() / 32).min(32);
-    let polled = if group.span == Span::ThroughL2 { polled + polled / 2 } else { 0 };
+    let polled = if group.scope == Scope::ThroughL2 { polled + polled / 2 } else { 0 };
     ADDRESSES_AND_COUNTERS + per_row * group.lanes() + per_thread + in_flight.max(polled)
 }

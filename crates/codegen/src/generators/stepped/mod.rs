@@ -38,7 +38,7 @@ use crate::request::Strategy;
 
 pub(crate) struct Stepped;
 
-struct Way {
+struct SteppedCandidate {
     wavefront: Wavefront,
     variant: Variant,
 }
@@ -63,12 +63,12 @@ impl Generator for Stepped {
         };
         Ok(variants
             .into_iter()
-            .map(|variant| Rc::new(Way { wavefront: wavefront.clone(), variant }) as _)
+            .map(|variant| Rc::new(SteppedCandidate { wavefront: wavefront.clone(), variant }) as _)
             .collect())
     }
 }
 
-impl Candidate for Way {
+impl Candidate for SteppedCandidate {
     fn estimate_us(&self, context: &Context) -> Option<f64> {
         cost::estimate_us(context, &self.wavefront, self.variant)
     }
@@ -93,7 +93,7 @@ impl Candidate for Way {
     }
 }
 
-impl fmt::Display for Way {
+impl fmt::Display for SteppedCandidate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.variant.fmt(f)
     }

@@ -75,7 +75,7 @@ pub(super) struct Fact {
     pub shape: Shape,
     /// Computed from weights alone, so free once it is hoisted.
     pub fixed: bool,
-    /// A product of a varying value, or a sum or slice with one in it. Its rounding hides that of regrouping.
+    /// A matmul of a varying value, or a sum or slice with one in it. Its rounding hides that of regrouping.
     pub holds_product: bool,
     /// The value of every element, if known.
     pub constant: Option<f64>,

@@ -18,7 +18,7 @@ use crate::{Arena, Op};
 
 /// Larger cells are left as they are, which bounds compile time.
 const MOST_NODES: usize = 1000;
-/// What a product costs before any arithmetic, in multiply-adds.
+/// What a matmul costs before any arithmetic, in multiply-adds.
 const PRODUCT_OVERHEAD: u128 = 1 << 12;
 
 pub(super) fn simplify(nests: &mut Nests) {
@@ -33,7 +33,7 @@ pub(super) fn simplify(nests: &mut Nests) {
         {
             continue;
         }
-        // Extraction prices trees and cannot see that slices share a product, so both forms are priced whole.
+        // Extraction prices trees and cannot see that slices share a matmul, so both forms are priced whole.
         let forms = [&folding, &splitting]
             .map(|rules| rewrite(&rewrite(nest, rules, &is_constant), &merging, &is_constant));
         *nest = forms.into_iter().min_by_key(|form| cost(form, &is_constant)).expect("there are two forms");
@@ -107,7 +107,7 @@ impl CostFunction<Term> for TreeCost<'_> {
             Head::Op(op) if args.iter().any(|&arg| !self.0[arg].data.fixed) => {
                 let elements = |arg: &Id| self.0[*arg].data.shape.elements();
                 let last = args[args.len() - 1];
-                // A merged product serves all its parts, so it is chosen wherever it exists.
+                // A merged matmul serves all its parts, so it is chosen wherever it exists.
                 let is_merged =
                     *op == Op::MatMul && self.0[last].iter().any(|term| term.0 == Head::Op(Op::Concat));
                 if is_merged {

@@ -1,4 +1,4 @@
-//! The rewrites, one per line. None changes which operands a product rounds, except by combining weights.
+//! The rewrites, one per line. None changes which operands a matmul rounds, except by combining weights.
 
 use egg::{Applier, Id, PatternAst, Subst, Symbol, Var, rewrite};
 
@@ -27,12 +27,12 @@ pub(super) fn folding() -> Vec<Rule> {
 #[rustfmt::skip]
 pub(super) fn splitting() -> Vec<Rule> {
     vec![
-        rewrite!("split-product"; "(slice ?c (matmul ?x ?w))" => "(matmul ?x (slice ?c ?w))" if weight("?w")),
+        rewrite!("split-matmul"; "(slice ?c (matmul ?x ?w))" => "(matmul ?x (slice ?c ?w))" if weight("?w")),
         rewrite!("split-sum"; "(slice ?c (+ ?a ?b))" => "(+ (slice ?c ?a) (slice ?c ?b))" if equally_wide("?a", "?b")),
     ]
 }
 
-/// The rule that turns the products of one operand into slices of a single product.
+/// The rule that turns the matmuls of one operand into slices of a single matmul.
 pub(super) fn merging() -> Vec<Rule> {
     vec![rewrite!("share-operand"; "(matmul ?x ?w)" => ShareOperand if weight("?w") if varies("?x"))]
 }
@@ -110,8 +110,8 @@ impl Applier<Term, Facts> for ShareOperand {
         let (start, width) =
             (matrices.iter().take_while(|&&matrix| matrix != own).map(width).sum(), width(&own));
         let joined = egraph.add(Term(Head::Op(Op::Concat), matrices));
-        let product = egraph.add(Term(Head::Op(Op::MatMul), vec![x, joined]));
-        let part = add_slice(egraph, start, width, product);
+        let matmul = egraph.add(Term(Head::Op(Op::MatMul), vec![x, joined]));
+        let part = add_slice(egraph, start, width, matmul);
         egraph.union(class, part).then_some(class).into_iter().collect()
     }
 }

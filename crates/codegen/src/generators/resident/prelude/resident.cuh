@@ -1,7 +1,7 @@
 // The resident kernel: a group of blocks owns one layer and one tile of the batch for all steps.
 // A block has four producer warps, then its compute warps. An iteration is one step of one sub-tile of ROWS rows.
 
-enum Span { ONE_BLOCK, CLUSTER, THROUGH_L2, COPIED };
+enum Scope { ONE_BLOCK, CLUSTER, THROUGH_L2, COPIED };
 constexpr int PRODUCERS = 4;
 
 template <int REGISTERS> WF void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
@@ -10,11 +10,11 @@ template <int REGISTERS> WF void take_registers() { asm volatile("setmaxnreg.inc
 // A block's place in the launch. It runs one layer after another, each in a pass, if they are more than the groups.
 // Shared memory starts with the barriers: the inbox's full, its empty, and those of the exchanges.
 // It has OCTETS octets of 8 units, and K_SLICES warps for each. Those of them that are owners divide its rows.
-template <int BLOCKS_, int OCTETS_, int K_SLICES_, int ROWS_, int SUBTILES_, int INBOX_, int PRODUCER_SET_, Span SPAN_, bool TENSOR_CORES> struct Block {
+template <int BLOCKS_, int OCTETS_, int K_SLICES_, int ROWS_, int SUBTILES_, int INBOX_, int PRODUCER_SET_, Scope SCOPE_, bool TENSOR_CORES> struct Block {
   static constexpr int BLOCKS = BLOCKS_, OCTETS = OCTETS_, K_SLICES = K_SLICES_, ROWS = ROWS_, SUBTILES = SUBTILES_, INBOX = INBOX_, PRODUCER_SET = PRODUCER_SET_;
   static constexpr int WARPS = OCTETS * K_SLICES, OWNERS = least(K_SLICES, (ROWS + 7) / 8);
   static constexpr int LANES = ROWS == 1 ? 1 : ROWS / OWNERS / 4, COUNTERS = 32;
-  static constexpr Span SPAN = SPAN_;
+  static constexpr Scope SCOPE = SCOPE_;
   u32 rank, tile, tiles, position, all_iterations, memory, own_piece, own_split_piece;
   // The iterations that have work, after some that have none.
   u32 iterations = all_iterations, idle_iterations = 0;
@@ -49,14 +49,14 @@ template <int BLOCKS_, int OCTETS_, int K_SLICES_, int ROWS_, int SUBTILES_, int
 #pragma unroll 1
     for (int i = threadIdx.x; i < BARRIERS; i += THREADS) {
       if (passed) barrier(i).retire();
-      const bool awaits_copy = SPAN == COPIED && i >= 2 * INBOX && i % 2 == 1;
+      const bool awaits_copy = SCOPE == COPIED && i >= 2 * INBOX && i % 2 == 1;
       barrier(i).expect_threads(awaits_copy ? 1 : 32 * (i < INBOX ? PRODUCER_SET : WARPS));
     }
 #pragma unroll 1
     for (int i = FIRST_TILE + threadIdx.x * 16; i < END; i += THREADS * 16) shared_at<uint4>(memory + i) = make_uint4(0, 0, 0, 0);
     fence_shared_tiles();
     asm volatile("barrier.sync 0, %0;" ::"n"(THREADS) : "memory");
-    if constexpr (SPAN == CLUSTER) asm volatile("barrier.cluster.arrive;" ::: "memory");
+    if constexpr (SCOPE == CLUSTER) asm volatile("barrier.cluster.arrive;" ::: "memory");
   }
 
   // Waits for the block's other compute warps.
@@ -68,11 +68,11 @@ template <int BLOCKS_, int OCTETS_, int K_SLICES_, int ROWS_, int SUBTILES_, int
     asm volatile("cp.async.wait_all;" ::: "memory");
     fence_shared_tiles();
     meet();
-    if constexpr (SPAN == CLUSTER) asm volatile("barrier.cluster.wait;" ::: "memory");
+    if constexpr (SCOPE == CLUSTER) asm volatile("barrier.cluster.wait;" ::: "memory");
   }
 
   WF void end_pass() {
-    if constexpr (SPAN == CLUSTER) if (loads()) asm volatile("barrier.cluster.wait;" ::: "memory");
+    if constexpr (SCOPE == CLUSTER) if (loads()) asm volatile("barrier.cluster.wait;" ::: "memory");
     passed += all_iterations;
   }
   WF void end_launch(u32 passes) const { if (threadIdx.x == 0) post(counters, epoch + passes * all_iterations); }
