@@ -166,17 +166,18 @@ fn source(report: &Report) -> String {
             &format!("<details{open}><summary>{name}</summary><pre id=\"{name}\">{body}</pre></details>\n");
     };
     fold("plan", true, escape(plan));
-    let (kernels, prelude) = cuda.split_once(PRELUDE_START).unwrap_or((cuda, ""));
+    let (kernels, prelude) = cuda.split_at(cuda.find(PRELUDE_START).unwrap_or(cuda.len()));
     // Each kernel's comment follows a blank line.
     let starts = kernels.match_indices(KERNEL_START).map(|(at, _)| kernels[..at].rfind("\n\n").unwrap_or(0));
     let starts = Vec::from_iter(starts.chain([kernels.len()]));
+    fold("header", false, highlight(kernels[..starts[0]].trim()));
     let slowest = report.profile.kernels.iter().max_by(|a, b| a.total_ms.total_cmp(&b.total_ms));
     for range in starts.windows(2) {
         let kernel = kernels[range[0]..range[1]].trim();
         let name = kernel_name(kernel);
         fold(name, slowest.is_some_and(|slowest| slowest.name == name), highlight(kernel));
     }
-    fold("prelude", false, highlight(prelude.trim().trim_end_matches("#endif")));
+    fold("prelude", false, highlight(prelude.trim()));
     html
 }
 
