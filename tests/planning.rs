@@ -138,6 +138,13 @@ fn a_reduce_over_products_of_data_is_one_launch_that_stores_only_its_results() {
 }
 
 #[test]
+fn a_large_reduce_over_matmuls_of_data_is_one_launch() {
+    for trial in common::fused::large_programs() {
+        assert_eq!(trial.launches(&hopper()).unwrap(), 1, "{}", trial.plan(&hopper()).unwrap());
+    }
+}
+
+#[test]
 fn a_state_within_one_crosses_l2_without_tags() {
     let is_marked = |trial: &Trial| cells(trial)[0].exchanged[0].is_marked;
     let trials = wide::marked(&hopper());

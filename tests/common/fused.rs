@@ -67,6 +67,22 @@ pub fn programs() -> Vec<Trial> {
     ]
 }
 
+/// Each of them with rows for the whole GPU, where storing what lies between costs the most. They are too large to
+/// interpret.
+pub fn large_programs() -> Vec<Trial> {
+    let shapes = [("a", &[8192, 64][..]), ("b", &[2, 64, 128]), ("c", &[2, 128, 64])];
+    vec![
+        trial("products", products::model(2, 64, 128, 64), &shapes),
+        attend([96, 197, 1, 197, 64]),
+        attend([32, 1024, 16, 64, 128]),
+        trial(
+            "big bird",
+            big_bird::model(64, 512),
+            &["q", "k", "v"].map(|name| (name, &[2, 64, 64, 512][..])),
+        ),
+    ]
+}
+
 /// Each of them at sizes that the interpreter can differentiate quickly.
 pub fn small_programs() -> Vec<Trial> {
     let keys = [2, 3, 4, 5];
