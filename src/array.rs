@@ -85,11 +85,12 @@ impl Array {
 
     /// The array as a trace holds it. The two share their numbers.
     pub(crate) fn to_numbers(&self) -> Numbers {
-        Numbers { shape: self.shape.clone(), data: self.data.clone() }
+        let data = Arc::new(wavefold_ir::Data::F32(self.data.to_vec()));
+        Numbers { shape: self.shape.clone(), dtype: wavefold_ir::DType::F32, data }
     }
 
     pub(crate) fn from_numbers(numbers: &Numbers) -> Self {
-        Self { shape: numbers.shape.clone(), data: numbers.data.clone() }
+        Self { shape: numbers.shape.clone(), data: Arc::new(numbers.data.words().to_vec()) }
     }
 
     /// The numbers, unless taking them would need a copy.

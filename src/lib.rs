@@ -45,6 +45,8 @@ pub use run::{
 pub use train::{Optimizer, Trainer, TrainingProgress};
 #[doc(inline)]
 pub use wavefold_dsl::{BoolTensor, Dense, Dim, IntTensor, List, Ragged, Seed, Tensor, Value, dims, record};
+#[doc(inline)]
+pub use wavefold_ir::DType;
 
 // Programs may rely on these, so no field may take them away.
 const _: () = {

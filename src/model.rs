@@ -136,12 +136,26 @@ impl Model {
         let sizes = self.bind(given.iter().map(|(name, array)| (name, array.shape())))?;
         self.check_lists(&sizes, MAX_INTERPRETED_ELEMENTS)?;
         let arrays = self.complete(&sizes, given)?;
-        let inputs = arrays.values().map(Array::data).collect();
+        let inputs = program
+            .inputs
+            .iter()
+            .map(|(id, input)| {
+                let dtype = program.ty(input.value).dtype;
+                arrays[id].data().iter().map(|&x| wavefold_ir::Number::of(x.into(), dtype).scalar).collect()
+            })
+            .collect();
         let results = interpret(program, &sizes, &inputs, operands.map(Precision::to_ir))
             .map_err(|fault| Error::input(program.faults[fault].clone()))?;
         let shapes = self.output_shapes(&sizes);
         let outputs = shapes.iter().map(|(id, (name, shape))| {
-            (*name, Array::from_fn(shape.clone(), |index| results[id][index] as f32))
+            (
+                *name,
+                Array::from_fn(shape.clone(), |index| {
+                    results[id][index]
+                        .cast(program.ty(program.outputs[id].value).dtype, wavefold_ir::DType::F32)
+                        .float() as f32
+                }),
+            )
         });
         Ok(outputs.collect())
     }

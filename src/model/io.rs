@@ -28,13 +28,13 @@ impl Io {
     /// An array that every call gives.
     #[track_caller]
     pub fn input<T: Dense>(&self, name: &str, dims: impl AsRef<[Dim]>) -> T {
-        self.trace.input(name, dims.as_ref(), Source::Required)
+        self.trace.input(name, dims.as_ref(), None, Source::Required)
     }
 
     /// An array that is all zeros in a call that does not give it.
     #[track_caller]
     pub fn optional_input<T: Dense>(&self, name: &str, dims: impl AsRef<[Dim]>) -> T {
-        self.trace.input(name, dims.as_ref(), Source::Optional)
+        self.trace.input(name, dims.as_ref(), None, Source::Optional)
     }
 
     /// An array that the model holds: one tensor, or a list such as one tensor per layer.
@@ -89,6 +89,6 @@ impl Io {
     #[track_caller]
     fn hold<T: Dense>(&self, name: &str, array: &Array, source: fn(Numbers) -> Source<Numbers>) -> T {
         let dims: Vec<_> = array.shape().iter().copied().map(Dim::Fixed).collect();
-        self.trace.input(name, &dims, source(array.to_numbers()))
+        self.trace.input(name, &dims, None, source(array.to_numbers()))
     }
 }

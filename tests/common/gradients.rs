@@ -3,8 +3,8 @@
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use wavefold::{Array, Gradient, internal};
-use wavefold_ir::program::{Input, interpret};
-use wavefold_ir::{Arena, ensure};
+use wavefold_ir::program::{Input, OutputId, Program, interpret};
+use wavefold_ir::{Arena, Number, ensure};
 
 use super::trial::Trial;
 
@@ -43,8 +43,16 @@ impl Trial {
             }
         });
         let given: Arena<_, Vec<f64>> = given.collect();
-        let run = |program, arrays: &Arena<_, Vec<f64>>| {
-            interpret(program, &sizes, &arrays.values().map(Vec::as_slice).collect(), None)
+        let run = |program: &Program, arrays: &Arena<_, Vec<f64>>| {
+            let inputs = program.inputs.iter().map(|(id, input)| {
+                arrays[id].iter().map(|&x| Number::of(x, program.ty(input.value).dtype).scalar).collect()
+            });
+            let results = interpret(program, &sizes, &inputs.collect(), None).ok()?;
+            let outputs = program.outputs.iter().map(|(id, output)| {
+                let dtype = program.ty(output.value).dtype;
+                Vec::from_iter(results[id].iter().map(|&scalar| Number { scalar, dtype }.get()))
+            });
+            Some(Arena::<OutputId, _>::from_iter(outputs))
         };
         let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
         let loss = |arrays: &Arena<_, _>| {
@@ -55,7 +63,9 @@ impl Trial {
         let (results, centre, mut rng, mut compared) =
             (run(program, &given).unwrap(), loss(&given), SmallRng::seed_from_u64(8), 0);
         let weights = self.model.weights();
-        let has_gradient = |input: &Input| !input.is_weight || weights.get(&input.name).is_some();
+        let has_gradient = |input: &Input| {
+            plain.ty(input.value).dtype.is_float() && (!input.is_weight || weights.get(&input.name).is_some())
+        };
         for (id, input) in plain.inputs.iter().filter(|(_, input)| has_gradient(input)) {
             let direction = Vec::from_iter(given[id].iter().map(|_| rng.random_range(-1.0..1.0)));
             let [left, right] = [-STEP, STEP].map(|step| {

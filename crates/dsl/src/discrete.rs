@@ -1,37 +1,35 @@
-//! Tensors of integers and of booleans. Only their Rust types set them apart: every level holds them as numbers.
+//! Tensors of integers and of booleans.
 
 use std::ops::{Add, BitAnd, BitOr, Mul, Not, Sub};
 
-use wavefold_ir::{Binary, Op};
+use wavefold_ir::{Binary, DType, Number, Op, Shape};
 
-use crate::limits::LARGEST_EXACT;
 use crate::loops::at_leaves;
-use crate::recorder::{Handle, record, refuse};
-use crate::tensor::{Tensor, apply, constant};
+use crate::operations::operate;
+use crate::recorder::{Handle, record};
+use crate::tensor::{Tensor, apply};
 use crate::value::{Value, arranged_like, levels, paired, tensor_value};
 
-/// A tensor of integers, such as tokens or lengths. They are exact up to ±2^24.
+/// A tensor of integers, such as tokens or lengths.
 ///
-/// An `Array` holds them as whole `f32`s; fractions give unspecified results.
 /// `+ - *` take an `IntTensor` or an `i32` on the right.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct IntTensor(pub(crate) Handle);
 
-/// A tensor of booleans, with `!`, `&` and `|`. An `Array` holds 0 for false and 1 for true.
-/// Any other number gives unspecified results.
+/// A tensor of booleans, with `!`, `&` and `|`.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct BoolTensor(pub(crate) Handle);
 
-tensor_value!(IntTensor);
-tensor_value!(BoolTensor);
+tensor_value!(IntTensor, I64);
+tensor_value!(BoolTensor, Bool);
 
 impl Tensor {
     /// Each element rounded towards zero.
     #[track_caller]
     pub fn to_int(self) -> IntTensor {
-        IntTensor(self.less(0.0).select(0.0 - (-self).floor(), self.floor()).0)
+        IntTensor(self.converted(DType::I64).0)
     }
 }
 
@@ -39,24 +37,21 @@ impl IntTensor {
     /// A constant, such as a decoder's first symbol.
     #[track_caller]
     pub fn full(shape: impl Into<Vec<usize>>, value: i32) -> Self {
-        Self((Tensor::zeros(shape) + Self::from(value).to_float()).0)
+        Self(apply(Op::Constant(Number::integer(value.into(), DType::I64), Shape(shape.into())), &[]).0)
     }
 
-    /// The same numbers as a [`Tensor`].
+    /// The nearest `F32`s.
+    #[track_caller]
     pub fn to_float(self) -> Tensor {
-        Tensor(self.0)
+        Tensor(self.0).converted(DType::F32)
     }
 }
 
-/// A scalar constant.
+/// A scalar constant, which takes the dtype of the integers that it meets if it fits that.
 impl From<i32> for IntTensor {
     #[track_caller]
     fn from(value: i32) -> Self {
-        if value.unsigned_abs() as usize > LARGEST_EXACT {
-            let problem = format!("an integer must be within ±{LARGEST_EXACT}, but got {value}");
-            record(|_| refuse::<()>(problem, "use a `Tensor` for larger numbers"));
-        }
-        Self(constant(Vec::new(), value.into()).0)
+        Self::full([], value)
     }
 }
 
@@ -111,7 +106,7 @@ macro_rules! arithmetic {
 
             #[track_caller]
             fn $method(self, other: T) -> Self {
-                Self(self.to_float().$method(other.into().to_float()).0)
+                Self(Tensor(self.0).$method(Tensor(other.into().0)).0)
             }
         }
     )+};
@@ -135,13 +130,26 @@ impl BoolTensor {
     /// 1 for true and 0 for false.
     #[track_caller]
     pub fn to_float(self) -> Tensor {
-        self.select(Tensor::from(1.0), Tensor::from(0.0))
+        Tensor(self.0).converted(DType::F32)
     }
 
     /// 1 for true and 0 for false.
     #[track_caller]
     pub fn to_int(self) -> IntTensor {
-        IntTensor(self.to_float().0)
+        IntTensor(Tensor(self.0).converted(DType::I64).0)
+    }
+
+    /// Makes a call fail with this message, unless every element is true. The padding of a ragged list does not count.
+    #[track_caller]
+    pub fn assert(self, message: &str) {
+        let mut holds = self;
+        for guard in record(|recorder| Ok(recorder.guards.clone())).unwrap_or_default() {
+            holds = holds | !Self(guard);
+        }
+        record(|recorder| {
+            let (holds, fault) = (recorder.resolve(holds.0)?, recorder.fault(message));
+            operate(recorder, Op::Check(fault), vec![holds])
+        });
     }
 
     #[track_caller]

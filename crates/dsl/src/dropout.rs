@@ -1,6 +1,6 @@
 //! Dropout. Its masks are hashes of where they are used, so they need no state and can be computed again.
 
-use wavefold_ir::{Binary, Op};
+use wavefold_ir::{Binary, DType, Number, Op, Shape};
 
 use crate::discrete::{BoolTensor, IntTensor};
 use crate::recorder::{Handle, complain, record};
@@ -18,7 +18,7 @@ pub const SEED_INPUT: &str = "seed";
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Seed {
-    key: Tensor,
+    key: IntTensor,
     is_off: BoolTensor,
 }
 
@@ -33,11 +33,11 @@ impl Trace {
     #[track_caller]
     pub fn seed(&self) -> Seed {
         let (root, count) = match record(|recorder| Ok(recorder.seeds)).flatten() {
-            Some((root, count)) => (Tensor(root), count),
-            None => (self.input(SEED_INPUT, &[], Source::Optional), 0),
+            Some((root, count)) => (IntTensor(root), count),
+            None => (self.input(SEED_INPUT, &[], None, Source::Optional), 0),
         };
         record(|recorder| Ok(recorder.seeds.replace((root.0, count + 1))));
-        Seed { key: root, is_off: root.equals(0.0) }.at(count)
+        Seed { key: root, is_off: root.equals(0) }.at(count)
     }
 }
 
@@ -45,7 +45,7 @@ impl Seed {
     /// An unrelated seed for each integer, such as a position from [`enumerate`](crate::List::enumerate).
     #[track_caller]
     pub fn at(self, index: impl Into<IntTensor>) -> Self {
-        Self { key: hash(self.key, index.into().to_float()).named("seed"), ..self }
+        Self { key: IntTensor(hash(self.key, Tensor(index.into().0)).named("seed").0), ..self }
     }
 
     /// The same seed, but without dropout where `condition` holds.
@@ -69,7 +69,10 @@ impl Tensor {
         }
         let shape = self.shape();
         let elements = apply(Op::Columns(shape.iter().product()), &[]).reshape(shape);
-        let is_dropped = hash(seed.key, elements).less(probability);
+        // A hash is even over all of `i64`.
+        let bound = ((f64::from(probability) - 0.5) * 2f64.powi(64)) as i64;
+        let bound = apply(Op::Constant(Number::integer(bound, DType::I64), Shape::default()), &[]);
+        let is_dropped = hash(seed.key, elements).less(bound);
         // A constant factor keeps the bounds of the result known.
         let kept = if probability < 1.0 { self * (1.0 / (1.0 - probability)) } else { self };
         seed.is_off.select(self, is_dropped.select(0.0.into(), kept)).named("dropped")
@@ -77,6 +80,6 @@ impl Tensor {
 }
 
 #[track_caller]
-fn hash(key: Tensor, index: Tensor) -> Tensor {
-    apply(Op::Binary(Binary::Hash), &[key, index])
+fn hash(key: IntTensor, index: Tensor) -> Tensor {
+    apply(Op::Binary(Binary::Hash), &[Tensor(key.0), index.converted(DType::I64)])
 }

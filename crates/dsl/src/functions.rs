@@ -76,7 +76,7 @@ impl Tensor {
     pub fn argmax(self) -> IntTensor {
         let is_best = self.equals(self.row_max()) | !self.equals(self);
         let columns = apply(Op::Columns(self.width()), &[]);
-        IntTensor((0.0 - is_best.select(-columns, Self::from(f32::MIN)).row_max()).0)
+        IntTensor((-is_best.select(-columns, Self(IntTensor::from(i32::MIN).0)).row_max()).0)
     }
 }
 
@@ -84,6 +84,6 @@ impl IntTensor {
     /// A row that is true only in the column that this integer names, if there is one.
     #[track_caller]
     pub fn one_hot(self, width: usize) -> BoolTensor {
-        apply(Op::Columns(width), &[]).equals(self.to_float())
+        apply(Op::Columns(width), &[]).equals(Tensor(self.0))
     }
 }

@@ -21,6 +21,7 @@ impl<T: Dense> Dense for List<T> {}
 
 impl<T: Dense> OneHandle for List<T> {
     const LEVELS: usize = T::LEVELS + 1;
+    const DTYPE: wavefold_ir::DType = T::DTYPE;
     type Leaf = T::Leaf;
     fn from_handle(handle: Handle) -> Self {
         Self(T::from_handle(handle))

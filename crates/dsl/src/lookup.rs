@@ -1,10 +1,9 @@
 //! Positions in a list as integers, and elements at positions that the model computes.
 
-use wavefold_ir::program::{Rule, Statement, View};
-use wavefold_ir::{Affine, Extent, Type};
+use wavefold_ir::program::{Statement, View};
+use wavefold_ir::{Affine, DType, Extent};
 
 use crate::discrete::{BoolTensor, IntTensor};
-use crate::limits::LARGEST_EXACT;
 use crate::list::List;
 use crate::recorder::{Handle, record, refuse};
 use crate::tensor::Tensor;
@@ -46,7 +45,6 @@ impl<T: Value> List<T> {
         let lists = handles(self);
         let counts = record(|recorder| {
             let mut viewer = Viewer::new(recorder, "enumerate", &lists)?;
-            viewer.require(Rule::AtMost(LARGEST_EXACT))?;
             let extent = viewer.extent(Affine::from(viewer.length(0)) + 1, 1);
             view(recorder, View::Positions(extent), &[])
         });
@@ -69,6 +67,7 @@ impl<T: Value> List<T> {
     /// [`get`](Self::get), with what to say if the index is out of range.
     #[track_caller]
     pub(crate) fn look_up(self, mut index: IntTensor, complaint: &str) -> T {
+        index = IntTensor(Tensor(index.0).converted(DType::I64).0);
         // Padding may hold any index.
         for guard in record(|recorder| Ok(recorder.guards.clone())).unwrap_or_default() {
             index = BoolTensor(guard).select(index, 0.into());
@@ -88,7 +87,7 @@ fn element(list: Handle, index: IntTensor, complaint: &str) -> Handle {
         return columns.map(|column| Tensor(element(column.0.0, index, complaint))).0.0;
     }
     let result = record(|recorder| {
-        Viewer::new(recorder, "get", &[list])?.require(Rule::AtMost(LARGEST_EXACT + 1))?;
+        Viewer::new(recorder, "get", &[list])?;
         let (list, index) = (recorder.resolve(list)?, recorder.resolve(index.0)?);
         if recorder.program.ty(index).shape.elements() != 1 {
             let problem =
@@ -98,11 +97,8 @@ fn element(list: Handle, index: IntTensor, complaint: &str) -> Handle {
                 "declare several as a `List<IntTensor>`, and `map` over it or use `gather`",
             );
         }
-        let (message, faults) =
-            (format!("{complaint}\n  at {}", recorder.place()), &mut recorder.program.faults);
-        let fault =
-            faults.ids().find(|&known| faults[known] == message).unwrap_or_else(|| faults.push(message));
-        let result = recorder.define(Type::tensor(recorder.program.ty(list).shape.clone()))?;
+        let fault = recorder.fault(complaint);
+        let result = recorder.define(recorder.program.ty(list).with_lists(Vec::new()))?;
         recorder.push(Statement::Lookup { result, list, index, fault })?;
         Ok(recorder.handle(result))
     });

@@ -183,7 +183,7 @@ impl OpenLoop {
     }
 
     fn check_carry(&self, recorder: &Recorder, nexts: &[ValueId]) -> Checked<()> {
-        let remedy = "give the initial value the shape that the body returns";
+        let remedy = "give the initial value the shape and the dtype that the body returns";
         let (parts, returned) = (self.initials.len(), nexts.len());
         if parts != returned {
             let problem =
@@ -191,7 +191,7 @@ impl OpenLoop {
             return refuse(problem, remedy);
         }
         for (index, (&initial, &next)) in self.initials.iter().zip(nexts).enumerate() {
-            if recorder.program.ty(initial) != recorder.program.ty(next) {
+            if recorder.program.ty(initial).computed_as() != recorder.program.ty(next).computed_as() {
                 let part = if parts == 1 { "it".into() } else { format!("part {} of {parts}", index + 1) };
                 let (initial, next) = (recorder.show(&[initial]), recorder.show(&[next]));
                 let problem = format!(

@@ -4,7 +4,7 @@ use crate::discrete::{BoolTensor, IntTensor};
 use crate::list::List;
 use crate::loops::at_leaves;
 use crate::recorder::{Handle, record, refuse};
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, zero_like};
 use crate::value::{Value, arranged_like, copy, handles};
 
 /// The first few elements of a list, where the model computes how many. [`List::take`] makes one.
@@ -33,7 +33,7 @@ impl<T: Value> List<T> {
         let complaint =
             format!("a length is out of range: it must be a whole number from 0 to {}", self.show_length());
         let length = self.counts().look_up(length, &complaint);
-        Ragged::new(self, IntTensor(length.to_float().named("length").0))
+        Ragged::new(self, IntTensor(Tensor(length.0).named("length").0))
     }
 
     /// The elements for which `keep` is true, in order. It must give one boolean.
@@ -153,14 +153,17 @@ fn within<C: Value, T, Y: Value>(
         let mut before = before.into_iter();
         let next = next.map_handles(&mut |next| {
             // A carry that changes its type is left for the loop to report.
-            let is_alike =
-                |old: &Handle| record(|recorder| Ok(recorder.ty(*old)? == recorder.ty(next)?)) == Some(true);
+            let is_alike = |old: &Handle| {
+                record(|recorder| Ok(recorder.ty(*old)?.computed_as() == recorder.ty(next)?.computed_as()))
+                    == Some(true)
+            };
             before
                 .next()
                 .filter(|old| *old != next && is_alike(old))
                 .map_or(next, |old| is_live.choose(next, old))
         });
-        let zeroed = |part| at_leaves(vec![part], Box::new(|leaf| is_live.select(leaf[0], 0.0.into())));
+        let zeroed =
+            |part| at_leaves(vec![part], Box::new(|leaf| is_live.select(leaf[0], zero_like(leaf[0]))));
         (next, arranged_like(&result, handles(&result).into_iter().map(zeroed).collect()))
     }
 }

@@ -1,19 +1,21 @@
 //! The language without its Rust types, for an importer that learns how deep its lists are only from a file.
 //!
-//! Here a [`Tensor`] may name lists of any depth. Each function returns the trace's mistake at once.
+//! Here a [`Tensor`] may name lists of any depth, and numbers of any dtype. Each function returns the trace's mistake at once.
 
 use std::collections::HashMap;
 
 use wavefold_ir::program::{Condition, Relation, View};
-use wavefold_ir::{Affine, Extent, Op, Type};
+use wavefold_ir::{Affine, DType, Extent, Op, Type};
 
 use crate::discrete::{BoolTensor, IntTensor};
 use crate::list::List;
+use crate::operations::rearrange;
 use crate::ragged::Ragged;
 use crate::recorder::{Checked, Recorder, mistake, record, refuse};
 use crate::recording::{Numbers, Source};
 use crate::tensor::{self, Tensor};
 use crate::trace::{self, Dim, Trace};
+use crate::value::{Dense, handles};
 use crate::views::view;
 
 /// A result, or what stood in its way.
@@ -49,8 +51,8 @@ pub fn are_same(a: Tensor, b: Tensor) -> bool {
 }
 
 /// An input whose first `levels` dimensions are lists.
-pub fn input(trace: &Trace, name: &str, dims: &[Dim], levels: usize) -> Outcome<Tensor> {
-    let handle = trace.declare_levels(name, dims, levels, Source::Required);
+pub fn input(trace: &Trace, name: &str, dims: &[Dim], levels: usize, dtype: DType) -> Outcome<Tensor> {
+    let handle = trace.declare_levels(name, dims, levels, dtype, Source::Required);
     check().map(|()| Tensor(handle))
 }
 
@@ -64,7 +66,7 @@ pub fn weight(
     recorded(|recorder| {
         let dims: Vec<_> = numbers.shape.iter().copied().map(Dim::Fixed).collect();
         let name = free_name(&mut recorder.input_names, name);
-        trace::declare(recorder, &name, &dims, levels, source(numbers)).map(Tensor)
+        trace::declare(recorder, &name, &dims, levels, numbers.dtype, source(numbers)).map(Tensor)
     })
 }
 
@@ -80,16 +82,36 @@ fn free_name(taken: &mut HashMap<String, usize>, name: &str) -> String {
 
 /// One operation on tensors.
 pub fn apply(op: Op, args: &[Tensor]) -> Tensor {
-    tensor::apply(op, args)
+    match (op, args) {
+        (Op::Rearrange(layout), [x]) => {
+            let result = record(|recorder| {
+                let result = rearrange(recorder, recorder.resolve(x.0)?, layout)?;
+                Ok(recorder.handle(result))
+            });
+            Tensor(result.unwrap_or_default())
+        }
+        (op, _) => tensor::apply(op, args),
+    }
+}
+
+/// Each element rounded to a dtype of any kind.
+pub fn cast(tensor: Tensor, dtype: DType) -> Tensor {
+    tensor.converted(dtype)
+}
+
+/// Integers under their own Rust type.
+pub fn as_integers(tensor: Tensor) -> IntTensor {
+    IntTensor(tensor.0)
+}
+
+/// A tensor or list without its Rust type.
+pub fn untyped(value: impl Dense) -> Tensor {
+    Tensor(handles(&value)[0])
 }
 
 /// A scalar, which may also be infinite or NaN.
 pub fn number(value: f64) -> Tensor {
-    if (value as f32).is_finite() {
-        return tensor::constant(Vec::new(), value);
-    }
-    let numbers = Numbers { shape: Vec::new(), data: vec![value as f32].into() };
-    weight(&value.to_string(), numbers, 0, Source::Literal).unwrap_or(Tensor(Default::default()))
+    tensor::constant(Vec::new(), value)
 }
 
 fn viewed(how: View, args: &[Tensor]) -> Outcome<Tensor> {
@@ -122,7 +144,7 @@ pub fn join(front: Tensor, back: Tensor) -> Outcome<Tensor> {
 /// The scalars from 0 up to and including `extent`.
 pub fn counts(extent: Extent) -> Outcome<Tensor> {
     let list = reindex(number(0.0), vec![extent], Vec::new())?;
-    let counts = List(list).counts().0.to_float();
+    let counts = Tensor(List(list).counts().0.0);
     check().map(|()| counts)
 }
 

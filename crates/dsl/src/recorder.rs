@@ -9,8 +9,8 @@ use std::panic::Location;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use wavefold_ir::program::{InputId, Label, Program, Statement, Value, ValueId};
-use wavefold_ir::{Arena, Type, join};
+use wavefold_ir::program::{FaultId, InputId, Label, Program, Statement, Value, ValueId};
+use wavefold_ir::{Arena, Op, Type, join};
 
 use crate::limits::{MAX_NESTING, MAX_STATEMENTS, MAX_TENSOR_ELEMENTS, element_count};
 use crate::recording::{Numbers, Recording, Source, TraceError};
@@ -60,6 +60,8 @@ pub(crate) struct Recorder {
     pub seeds: Option<(Handle, i32)>,
     /// The masks of the enclosing loops over ragged lists. Where one is false, the body runs on padding.
     pub guards: Vec<Handle>,
+    /// How each constant and each rearrangement was made, so that later operations can look through it.
+    pub made_by: HashMap<ValueId, (Op, Vec<ValueId>)>,
     scopes: Vec<Scope>,
     /// For each value whose loop has ended, that loop's line.
     ended: Arena<ValueId, Option<Line>>,
@@ -151,6 +153,7 @@ impl Recorder {
             input_names: HashMap::new(),
             seeds: None,
             guards: Vec::new(),
+            made_by: HashMap::new(),
             scopes: vec![Scope { line, body: Vec::new(), values: Vec::new() }],
             ended: Arena::default(),
             statements: 0,
@@ -167,6 +170,12 @@ impl Recorder {
     /// Where the operation being recorded comes from, for a message.
     pub fn place(&self) -> String {
         self.subject.clone().unwrap_or_else(|| self.line.to_string())
+    }
+
+    /// A way for a call to fail, with the place of the operation being recorded.
+    pub fn fault(&mut self, complaint: &str) -> FaultId {
+        let (message, faults) = (format!("{complaint}\n  at {}", self.place()), &mut self.program.faults);
+        faults.ids().find(|&known| faults[known] == message).unwrap_or_else(|| faults.push(message))
     }
 
     pub fn handle(&self, value: ValueId) -> Handle {

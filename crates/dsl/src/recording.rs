@@ -3,8 +3,8 @@
 use std::panic::Location;
 use std::sync::Arc;
 
-use wavefold_ir::Arena;
 use wavefold_ir::program::{InputId, Program};
+use wavefold_ir::{Arena, DType, Data};
 
 /// A finished trace.
 pub struct Recording {
@@ -19,8 +19,10 @@ pub struct Recording {
 pub struct Numbers {
     /// The dimensions, outermost first.
     pub shape: Vec<usize>,
+    /// The kind of its numbers.
+    pub dtype: DType,
     /// As many as the shape holds, in row-major order.
-    pub data: Arc<Vec<f32>>,
+    pub data: Arc<Data>,
 }
 
 /// Where the numbers of a program's input come from.

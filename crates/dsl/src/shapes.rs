@@ -5,7 +5,7 @@ use std::ops::Range;
 use wavefold_ir::{Layout, Op, Shape};
 
 use crate::limits::element_count;
-use crate::operations::{operate, repeating};
+use crate::operations::{rearrange, repeating};
 use crate::recorder::{record, refuse};
 use crate::tensor::{Tensor, apply};
 
@@ -65,8 +65,7 @@ impl Tensor {
             let value = recorder.resolve(self.0)?;
             let shape = &recorder.program.ty(value).shape;
             let result = match layout(shape) {
-                Some(layout) if layout == Layout::dense(shape) => value,
-                Some(layout) => operate(recorder, Op::Rearrange(layout), vec![value])?,
+                Some(layout) => rearrange(recorder, value, layout)?,
                 None => {
                     let problem = format!("{rule}, but got {}", recorder.show(&[value]));
                     return refuse(problem, "`shape` gives a tensor's dimensions; its lists do not count");

@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Div, Mul, Neg, Range, Sub};
 
-use wavefold_ir::{Binary, Number, Op, Reduction, Shape, Unary};
+use wavefold_ir::{Binary, DType, Number, Op, Reduction, Shape, Unary};
 
 use crate::operations::{broadcast_leading, operate};
 use crate::recorder::{Handle, record, refuse};
@@ -17,7 +17,7 @@ use crate::value::tensor_value;
 #[must_use]
 pub struct Tensor(pub(crate) Handle);
 
-tensor_value!(Tensor);
+tensor_value!(Tensor, F32);
 
 macro_rules! unary_methods {
     ($($(#[$doc:meta])* $method:ident => $op:expr;)+) => {$(
@@ -36,7 +36,7 @@ impl Tensor {
         Self::full(shape, 0.0)
     }
 
-    /// A tensor filled with one finite number.
+    /// A tensor filled with one number.
     #[track_caller]
     pub fn full(shape: impl Into<Vec<usize>>, value: f32) -> Self {
         constant(shape.into(), value.into())
@@ -51,6 +51,20 @@ impl Tensor {
             Ok(())
         });
         self
+    }
+
+    /// The kind of its numbers. It is `F32` for any tensor once the trace has failed.
+    #[track_caller]
+    pub fn dtype(self) -> DType {
+        record(|recorder| Ok(recorder.ty(self.0)?.dtype)).unwrap_or_default()
+    }
+
+    /// Each element rounded to a dtype of any kind.
+    #[track_caller]
+    pub(crate) fn converted(self, dtype: DType) -> Self {
+        // A half may be more exact than its dtype until it is cast.
+        let rounds = matches!(dtype, DType::F16 | DType::Bf16);
+        if self.dtype() == dtype && !rounds { self } else { apply(Op::Cast(dtype), &[self]) }
     }
 
     /// The last dimension. It is 1 for a scalar, and for any tensor once the trace has failed.
@@ -196,11 +210,13 @@ arithmetic!(Add add, Sub sub, Mul mul, Div div);
 
 #[track_caller]
 pub(crate) fn constant(shape: Vec<usize>, value: f64) -> Tensor {
-    if !value.is_finite() {
-        let problem = format!("a constant must be finite, but got {value}");
-        record(|_| refuse::<()>(problem, "use `f32::MIN` or `f32::MAX` for a bound that is never reached"));
-    }
     apply(Op::Constant(Number::new(value), Shape(shape)), &[])
+}
+
+/// A scalar 0 of a tensor's dtype.
+#[track_caller]
+pub(crate) fn zero_like(tensor: Tensor) -> Tensor {
+    apply(Op::Constant(Number::of(0.0, tensor.dtype()), Shape::default()), &[])
 }
 
 #[track_caller]

@@ -3,9 +3,9 @@
 use std::fmt;
 
 use wavefold_ir::program::{Input, Output, Program};
-use wavefold_ir::{Extent, Shape, Type, Verify};
+use wavefold_ir::{DType, Extent, Shape, Type, Verify};
 
-use crate::recorder::{Checked, Handle, Recorder, TraceId, record, refuse, with_recorder};
+use crate::recorder::{Checked, Handle, Recorder, TraceId, complain, record, refuse, with_recorder};
 use crate::recording::{Numbers, Recording, Source, TraceError};
 use crate::value::{Dense, handles};
 
@@ -53,10 +53,29 @@ macro_rules! dims {
 pub struct Trace(TraceId);
 
 impl Trace {
-    /// An array that a call gives, or that the model holds in this shape.
+    /// An array that a call gives, or that the model holds in this shape and [dtype](Self::usual_dtype).
     #[track_caller]
-    pub fn input<T: Dense>(&self, name: &str, dims: &[Dim], source: Source<Numbers>) -> T {
-        T::from_handle(self.declare_levels(name, dims, T::LEVELS, source))
+    pub fn input<T: Dense>(
+        &self,
+        name: &str,
+        dims: &[Dim],
+        dtype: Option<DType>,
+        source: Source<Numbers>,
+    ) -> T {
+        let dtype = dtype.unwrap_or(T::DTYPE);
+        if (dtype.is_float(), dtype.is_integer()) != (T::DTYPE.is_float(), T::DTYPE.is_integer()) {
+            let problem = format!("`{name}` is declared as {dtype}, but used as a tensor of {}", T::DTYPE);
+            complain(
+                problem,
+                "use `Tensor` for floats, `IntTensor` for integers and `BoolTensor` for booleans",
+            );
+        }
+        T::from_handle(self.declare_levels(name, dims, T::LEVELS, dtype, source))
+    }
+
+    /// The dtype of an input that names none.
+    pub fn usual_dtype<T: Dense>() -> DType {
+        T::DTYPE
     }
 
     /// An array that every call returns.
@@ -86,11 +105,12 @@ impl Trace {
         name: &str,
         dims: &[Dim],
         levels: usize,
+        dtype: DType,
         source: Source<Numbers>,
     ) -> Handle {
         let handle = record(|recorder| {
             self.check_trace(recorder)?;
-            declare(recorder, name, dims, levels, source)
+            declare(recorder, name, dims, levels, dtype, source)
         });
         handle.unwrap_or_default()
     }
@@ -111,12 +131,13 @@ pub(crate) fn declare(
     name: &str,
     dims: &[Dim],
     levels: usize,
+    dtype: DType,
     source: Source<Numbers>,
 ) -> Checked<Handle> {
     if recorder.input_names.insert(name.into(), 2).is_some() {
         return refuse(format!("two inputs or weights are named `{name}`"), "give each its own name");
     }
-    let ty = input_type(&mut recorder.program, name, dims, levels)?;
+    let ty = input_type(&mut recorder.program, name, dims, levels, dtype)?;
     let value = recorder.define_global(ty)?;
     recorder.program.values[value].label.name = Some(name.into());
     let is_weight = matches!(source, Source::Weight(_) | Source::Literal(_));
@@ -125,7 +146,7 @@ pub(crate) fn declare(
     Ok(recorder.handle(value))
 }
 
-fn input_type(program: &mut Program, name: &str, dims: &[Dim], levels: usize) -> Checked<Type> {
+fn input_type(program: &mut Program, name: &str, dims: &[Dim], levels: usize, dtype: DType) -> Checked<Type> {
     if dims.len() < levels {
         let problem = format!("`{name}` is used as {levels} levels of lists, but has rank {}", dims.len());
         return refuse(problem, "give one dimension for each `List` level, then the tensor's shape");
@@ -155,7 +176,7 @@ fn input_type(program: &mut Program, name: &str, dims: &[Dim], levels: usize) ->
             }
         }
     }
-    Ok(Type { lists, shape: Shape(shape) })
+    Ok(Type { lists, shape: Shape(shape), dtype })
 }
 
 /// Records `define` as a verified program, with the source of each of its inputs.

@@ -120,6 +120,8 @@ pub(crate) mod sealed {
 
     pub trait OneHandle {
         const LEVELS: usize;
+        /// That of its numbers, unless another is asked for.
+        const DTYPE: wavefold_ir::DType;
         /// The tensors inside all the lists.
         type Leaf: Dense;
         fn from_handle(handle: Handle) -> Self;
@@ -128,7 +130,7 @@ pub(crate) mod sealed {
 
 /// Makes a struct around one tensor's handle a [`Dense`] value.
 macro_rules! tensor_value {
-    ($name:ident) => {
+    ($name:ident, $dtype:ident) => {
         impl $crate::value::Dense for $name {}
 
         impl $crate::value::Value for $name {
@@ -139,6 +141,7 @@ macro_rules! tensor_value {
 
         impl $crate::value::sealed::OneHandle for $name {
             const LEVELS: usize = 0;
+            const DTYPE: wavefold_ir::DType = wavefold_ir::DType::$dtype;
             type Leaf = Self;
             fn from_handle(handle: Handle) -> Self {
                 Self(handle)

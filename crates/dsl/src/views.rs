@@ -5,7 +5,7 @@ use std::ops::{Bound, RangeBounds};
 use wavefold_ir::program::{Label, Program, Requirement, Rule, Statement, ValueId, View};
 use wavefold_ir::{Affine, Extent};
 
-use crate::limits::LARGEST_EXACT;
+use crate::limits::MAX_VIEW_NUMBER;
 use crate::list::List;
 use crate::recorder::{Checked, Handle, Recorder, record, refuse};
 use crate::value::{Dense, Value, arranged_like, handles, paired};
@@ -165,9 +165,9 @@ impl<'a> Viewer<'a> {
 
     /// One of the operator's own numbers, checked.
     pub fn number(&self, what: &str, value: usize, least: usize) -> Checked<i64> {
-        if !(least..=LARGEST_EXACT).contains(&value) {
+        if !(least..=MAX_VIEW_NUMBER).contains(&value) {
             let problem = format!(
-                "the {what} of `{}` must be from {least} to {LARGEST_EXACT}, but is {value}",
+                "the {what} of `{}` must be from {least} to {MAX_VIEW_NUMBER}, but is {value}",
                 self.operator
             );
             return refuse(problem, "give a number in that range");

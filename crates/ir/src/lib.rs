@@ -3,8 +3,10 @@
 //! Nothing here knows a device.
 
 mod affine;
+mod dtype;
 mod ids;
 pub mod nests;
+mod numbers;
 mod op;
 pub mod program;
 pub mod schedule;
@@ -14,10 +16,12 @@ mod types;
 use std::fmt::Display;
 
 pub use affine::{Affine, Var, dot, replacing};
+pub use dtype::DType;
 #[doc(hidden)]
 pub use ids::entity_impl;
 pub use ids::{Arena, Id};
-pub use op::{Binary, Layout, Number, Op, Reduction, Unary};
+pub use numbers::{Data, Number, Scalar};
+pub use op::{Argument, Binary, GradientRuleId, Layout, Op, Reduction, Unary, apply};
 pub use sizes::{Formula, Formulas};
 pub use types::{Extent, Precision, Shape, SizeId, Sizes, Type};
 

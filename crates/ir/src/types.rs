@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Arena, id, join};
+use crate::{Arena, DType, id, join};
 
 id!(
     /// A list length that is known only at run time, such as the batch size.
@@ -92,23 +92,36 @@ pub struct Type {
     pub lists: Vec<Extent>,
     /// The shape of the tensors inside.
     pub shape: Shape,
+    /// The kind of their numbers.
+    pub dtype: DType,
 }
 
 impl Type {
     /// A tensor outside any list.
-    pub fn tensor(shape: Shape) -> Self {
-        Self { lists: Vec::new(), shape }
+    pub fn tensor(shape: Shape, dtype: DType) -> Self {
+        Self { lists: Vec::new(), shape, dtype }
+    }
+
+    /// The same tensors in other lists.
+    pub fn with_lists(&self, lists: Vec<Extent>) -> Self {
+        Self { lists, shape: self.shape.clone(), dtype: self.dtype }
+    }
+
+    /// The same with its numbers as they are [computed](DType::computed_as). Values whose types agree in this can stand
+    /// in for each other.
+    pub fn computed_as(&self) -> Self {
+        Self { dtype: self.dtype.computed_as(), ..self.clone() }
     }
 
     /// A list of `extent` values of this type.
     pub fn list(&self, extent: Extent) -> Self {
-        Self { lists: [&[extent], &self.lists[..]].concat(), shape: self.shape.clone() }
+        self.with_lists([&[extent], &self.lists[..]].concat())
     }
 
     /// The extent and element type, if this is a list.
     pub fn element(&self) -> Option<(Extent, Self)> {
         let (&extent, inner) = self.lists.split_first()?;
-        Some((extent, Self { lists: inner.to_vec(), shape: self.shape.clone() }))
+        Some((extent, self.with_lists(inner.into())))
     }
 
     /// The dimensions of the dense array that holds a value of this type.
@@ -121,9 +134,17 @@ impl Type {
         self.dimensions(sizes).into_iter().fold(1, usize::saturating_mul)
     }
 
-    /// The type as `List<time, Tensor[64]>`.
+    /// The 32-bit words in which a running model holds that array; saturates too.
+    pub fn words(&self, sizes: &Sizes) -> usize {
+        self.elements(sizes).saturating_mul(self.dtype.words())
+    }
+
+    /// The type as `List<time, Tensor[64]>`, or with `Tensor<i64>[64]` for any dtype but f32.
     pub fn show(&self, names: &Arena<SizeId, String>) -> String {
-        let tensor = format!("Tensor{}", self.shape);
+        let tensor = match self.dtype {
+            DType::F32 => format!("Tensor{}", self.shape),
+            dtype => format!("Tensor<{dtype}>{}", self.shape),
+        };
         self.lists.iter().rfold(tensor, |inner, extent| format!("List<{}, {inner}>", extent.show(names)))
     }
 }

@@ -84,7 +84,11 @@ impl<'a> Context<'a> {
             }
         };
         assert_eq!(numbers.len(), element_count(&shape), "a weight holds all of its constant");
-        let array = wavefold_dsl::Numbers { shape, data: numbers.into() };
+        let array = wavefold_dsl::Numbers {
+            shape,
+            dtype: wavefold_ir::DType::F32,
+            data: wavefold_ir::Data::F32(numbers).into(),
+        };
         let source =
             if known.is_named() && known.kind == Kind::Float { Source::Weight } else { Source::Literal };
         let weight = raw::weight(&known.name, array, levels, source)?;

@@ -68,7 +68,7 @@ impl<'a> Signature<'a> {
         let inputs = self.0.iter().map(|Input { name, kind, dims, tensor_rank }| {
             let fixed = dims.iter().rev().take_while(|dim| matches!(dim, Dim::Fixed(_))).count();
             let levels = dims.len() - fixed.min(*tensor_rank);
-            let tensor = raw::input(trace, name, dims, levels)?;
+            let tensor = raw::input(trace, name, dims, levels, wavefold_ir::DType::F32)?;
             let ty = raw::ty(tensor)?;
             for (extent, dim) in ty.lists.iter().zip(dims) {
                 sizes.extend(if let Extent::Named(size) = extent {

@@ -188,7 +188,7 @@ fn cell_intervals(nest: &Nest, buffers: &Arena<BufferId, Interval>) -> Arena<Nod
                     .flat_map(|a| [arg(1).0, arg(1).1].map(|b| op.apply(a, b)));
                 mixed.filter(|_| *op == Binary::Add).unwrap_or_else(|| Interval::around(corners))
             }
-            Op::MatMul | Op::Concat | Op::Reduce(Reduction::Sum) => ANY,
+            _ => ANY,
         }
     })
 }

@@ -223,7 +223,7 @@ unsafe fn row_by_row(
                 }
                 Task::Position { out } => *view(*out).data = point[0] as f32,
                 Task::Lookup { index, map, length, fault, out } => {
-                    let index = checked_index((*view(*index).data).into(), *length);
+                    let index = checked_index(view(*index).data.cast::<i64>().read_unaligned(), *length);
                     point[point.len() - 1] = index.ok_or_else(|| Error::InvalidInput(fault.clone()))? as i64;
                     view(*out).dense(find(map, point)).copy_to(view(*out), 1);
                 }

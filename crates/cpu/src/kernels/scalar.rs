@@ -16,6 +16,13 @@ pub(crate) unsafe fn apply(op: &Op, args: &mut dyn Iterator<Item = View>, out: V
             (*view.at(point, row).add(column.min(view.width - 1))).into()
         };
         match *op {
+            Op::Cast(_)
+            | Op::Check(_)
+            | Op::RunningSum { .. }
+            | Op::ArgSort
+            | Op::Gather
+            | Op::Scatter { .. }
+            | Op::CustomGradient { .. } => todo!(),
             Op::Constant(value, _) => each_element(out, count, |_, _, _| value.get()),
             Op::Columns(_) => each_element(out, count, |_, _, column| column as f64),
             Op::Unary(op) => {

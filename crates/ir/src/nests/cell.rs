@@ -2,7 +2,7 @@
 
 use super::Source;
 use crate::program::{FaultId, Label, ListReduction};
-use crate::{Arena, Extent, Op, Shape, id};
+use crate::{Arena, DType, Extent, Op, Shape, id};
 
 id!(
     /// A value of a cell.
@@ -18,6 +18,8 @@ pub type Cell = Arena<NodeId, Node>;
 pub struct Node {
     pub kind: NodeKind,
     pub shape: Shape,
+    /// As it is [computed](DType::computed_as), so never a boolean or a half. So too in a buffer's type.
+    pub dtype: DType,
     pub label: Label,
 }
 
@@ -31,7 +33,7 @@ pub enum NodeKind {
     /// A sum of reads, which are all else that its nest holds. The result's levels are the first axes, and index what
     /// the nest writes. It is summed over the others.
     ListReduction(ListReduction, Vec<NodeId>),
-    /// The index along the only axis, as a scalar. Its nest computes nothing else.
+    /// The index along the only axis, as a scalar in `I64`. Its nest computes nothing else.
     Position,
 }
 
@@ -40,9 +42,9 @@ pub enum NodeKind {
 pub struct Lookup {
     /// In terms of the axes and [`Var::LookedUp`](crate::Var::LookedUp).
     pub source: Source,
-    /// The value that gives the index.
+    /// The value that gives the index, in `I64`.
     pub index: NodeId,
-    /// The index must be a whole number below this.
+    /// The index must be at least 0, and below this.
     pub length: Extent,
     /// What to report otherwise. The result is then arbitrary, but nothing is read out of bounds.
     pub fault: FaultId,
@@ -67,9 +69,17 @@ impl Node {
     pub fn is_rowwise(&self) -> bool {
         match &self.kind {
             NodeKind::Read(_) => true,
-            NodeKind::Op(op, _) => !matches!(op, Op::Concat | Op::Rearrange(_) | Op::Columns(_)),
+            NodeKind::Op(op, _) => {
+                op.is_elementwise()
+                    || matches!(op, Op::Constant(..) | Op::MatMul | Op::Slice { .. } | Op::Reduce(_))
+            }
             NodeKind::Lookup(_) | NodeKind::ListReduction(..) | NodeKind::Position => false,
         }
+    }
+
+    /// Whether it can make a call fail, and so must run even if nothing uses it.
+    pub fn can_fail(&self) -> bool {
+        matches!(self.kind, NodeKind::Lookup(_) | NodeKind::Op(Op::Check(_), _))
     }
 
     /// The source, if this is a read.

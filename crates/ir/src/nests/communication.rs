@@ -34,9 +34,11 @@ pub enum Cut {
     Reduction,
     /// It is a part of a concatenation, so its columns move by the width of the parts before it.
     Concat,
-    /// Its elements change places.
+    /// Its elements change places, by a rearrangement or a gather.
     Rearrange,
-    /// It is the index of a look-up, which every thread of the row needs for an address.
+    /// It is summed along its row, sorted or scattered: each column of the user may need any of the value's.
+    Row,
+    /// It is the index of a look-up or a gather, which is needed for an address.
     Index,
 }
 
@@ -49,6 +51,8 @@ impl Nest {
             NodeKind::Op(Op::Reduce(_), _) | NodeKind::ListReduction(..) => Some(Cut::Reduction),
             NodeKind::Op(Op::Concat, _) => Some(Cut::Concat),
             NodeKind::Op(Op::Rearrange(_), _) => Some(Cut::Rearrange),
+            NodeKind::Op(Op::Gather, _) => Some(if position == 0 { Cut::Rearrange } else { Cut::Index }),
+            NodeKind::Op(Op::RunningSum { .. } | Op::ArgSort | Op::Scatter { .. }, _) => Some(Cut::Row),
             NodeKind::Lookup(_) => Some(Cut::Index),
             NodeKind::Op(
                 Op::Constant(..)
@@ -56,6 +60,9 @@ impl Nest {
                 | Op::Unary(_)
                 | Op::Binary(_)
                 | Op::Select
+                | Op::Cast(_)
+                | Op::Check(_)
+                | Op::CustomGradient { .. }
                 | Op::Slice { .. },
                 _,
             )

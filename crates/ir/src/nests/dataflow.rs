@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{BufferId, BufferKind, Nest, Nests, Node, NodeId, NodeKind, Source};
-use crate::{Arena, Extent};
+use crate::{Arena, Extent, Op};
 
 impl Nest {
     /// Computes a fact about each value from the facts about the values before it.
@@ -49,7 +49,7 @@ impl Nest {
                 source.accesses().all(|access| is_constant(access.buffer)) && !source.needs_sizes()
             }
             // It may fail, which is for a call to report.
-            NodeKind::Lookup(_) => false,
+            NodeKind::Lookup(_) | NodeKind::Op(Op::Check(_), _) => false,
             // The number of its terms may differ.
             NodeKind::ListReduction(..) => false,
             NodeKind::Op(..) | NodeKind::Position => true,

@@ -60,9 +60,12 @@ impl Rewriter<'_> {
     fn add(&mut self, op: Op, args: Vec<NodeId>, near: &Label) -> NodeId {
         let shapes: Vec<_> = args.iter().map(|&arg| &self.cell[arg].shape).collect();
         let shape = op.result_shape(&shapes).expect("the rewrites keep shapes");
+        let dtypes: Vec<_> = args.iter().map(|&arg| self.cell[arg].dtype).collect();
+        let dtype = op.result_dtype(&dtypes).expect("the rewrites keep dtypes");
         self.cell.push(Node {
             kind: NodeKind::Op(op, args),
             shape,
+            dtype,
             label: Label { name: None, ..near.clone() },
         })
     }
@@ -129,8 +132,9 @@ impl Rewriter<'_> {
                 && own[state].source().is_some()
         };
         (own[mask].shape.width() == 1 && (fits(yes, no) || fits(no, yes))).then_some(())?;
+        let zero = Number::of(0.0, own[left].dtype);
         let [yes, no] = [yes, no].map(|side| match is_zero(side) {
-            true => self.add(Op::Constant(Number::new(0.0), Shape::default()), Vec::new(), label),
+            true => self.add(Op::Constant(zero, Shape::default()), Vec::new(), label),
             false => self.add(Op::MatMul, vec![self.new_ids[side], matrix], label),
         });
         Some(self.add(Op::Select, vec![self.new_ids[mask], yes, no], label))

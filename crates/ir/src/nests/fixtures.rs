@@ -4,7 +4,7 @@ use super::{
     Access, Axis, Buffer, BufferId, BufferKind, Nest, NestId, Nests, Node, NodeId, NodeKind, Source, Write,
 };
 use crate::program::{InputId, Label, OutputId};
-use crate::{Affine, Binary, Extent, Id, Op, Shape, Type};
+use crate::{Affine, Binary, DType, Extent, Id, Op, Shape, Type};
 
 /// The extents of every nest and every buffer.
 pub const EXTENTS: [Extent; 2] = [Extent::Fixed(2), Extent::Fixed(5)];
@@ -38,7 +38,7 @@ impl Sketch {
     }
 
     pub fn buffer(&mut self, kind: BufferKind, width: usize) -> BufferId {
-        let ty = Type { lists: EXTENTS.into(), shape: Shape(vec![width]) };
+        let ty = Type { lists: EXTENTS.into(), shape: Shape(vec![width]), dtype: DType::F32 };
         self.nests.buffers.push(Buffer { name: String::new(), ty, kind, may_round: false })
     }
 
@@ -93,6 +93,11 @@ impl Sketch {
     }
 
     fn push(&mut self, kind: NodeKind, shape: Shape) -> NodeId {
-        self.nests.nests[self.open].cell.push(Node { kind, shape, label: Label::default() })
+        self.nests.nests[self.open].cell.push(Node {
+            kind,
+            shape,
+            dtype: DType::F32,
+            label: Label::default(),
+        })
     }
 }

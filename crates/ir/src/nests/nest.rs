@@ -135,7 +135,11 @@ impl Nest {
     pub(super) fn store(&mut self, value: NodeId, buffers: &mut Arena<BufferId, Buffer>) -> Access {
         let node = &self.cell[value];
         let name = node.label.name.clone().unwrap_or_else(|| node.op().map_or("copy".into(), Op::name));
-        let ty = Type { lists: self.extents()[..self.levels()].into(), shape: node.shape.clone() };
+        let ty = Type {
+            lists: self.extents()[..self.levels()].into(),
+            shape: node.shape.clone(),
+            dtype: node.dtype,
+        };
         let buffer = buffers.push(Buffer { name, ty, kind: BufferKind::Temporary, may_round: false });
         let target = Access { buffer, index: Affine::identity(self.levels()) };
         self.writes.push(Write { value, target: target.clone(), only_at: Vec::new() });

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{Access, BufferKind, Carry, Nests, NodeKind, RowLength, Source};
-use crate::{Affine, join};
+use crate::{Affine, DType, join};
 
 impl Nests {
     /// An index function, with axes called `i0`, `i1` and so on.
@@ -59,7 +59,8 @@ impl fmt::Display for Nests {
                     NodeKind::Op(op, args) => format!("{op} {}", join(args, ", ")),
                 };
                 let name = node.label.name.as_ref().map(|name| format!("  # {name:?}")).unwrap_or_default();
-                writeln!(f, "  {id}: {} = {}{name}", node.shape, value.trim_end())?;
+                let dtype = if node.dtype == DType::F32 { String::new() } else { node.dtype.to_string() };
+                writeln!(f, "  {id}: {dtype}{} = {}{name}", node.shape, value.trim_end())?;
             }
             for Carry { read, next, buffer, axis, distance, initial } in &nest.carries {
                 let initial = self.show_source(initial);

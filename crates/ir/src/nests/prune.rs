@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use super::{Access, BufferId, BufferKind, Cell, Graph, Nest, NestId, Nests, NodeId, NodeKind, Source};
+use super::{Access, BufferId, BufferKind, Cell, Graph, Nest, NestId, Nests, NodeId, Source};
 use crate::Arena;
 
 pub(super) fn prune(mut nests: Nests) -> Nests {
@@ -39,14 +39,12 @@ fn liveness(nests: &Nests) -> (Arena<NestId, Arena<NodeId, bool>>, Arena<BufferI
         );
     }
     let mut nodes = nests.nests.map(|nest| nest.cell.map(|_| false));
-    // A look-up that nothing else needs must still run, since it can fail.
-    let mut lookups = writers.iter().rev().filter_map(|(buffer, writer)| {
-        writer
-            .filter(|&(nest, value)| matches!(nests.nests[nest].cell[value].kind, NodeKind::Lookup(_)))
-            .zip(Some(buffer))
+    // A look-up or a check that nothing else needs must still run, since it can fail.
+    let mut checks = writers.iter().rev().filter_map(|(buffer, writer)| {
+        writer.filter(|&(nest, value)| nests.nests[nest].cell[value].can_fail()).zip(Some(buffer))
     });
     while let Some((nest, value)) = pending.pop().or_else(|| {
-        let (unused, buffer) = lookups.find(|&((nest, value), _)| !nodes[nest][value])?;
+        let (unused, buffer) = checks.find(|&((nest, value), _)| !nodes[nest][value])?;
         buffers[buffer] = true;
         Some(unused)
     }) {

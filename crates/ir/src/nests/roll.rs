@@ -92,10 +92,9 @@ fn are_alike(nests: &Nests, first: NestId, second: NestId) -> bool {
     nests.chunks_of(first) == nests.chunks_of(second)
         && a.extents() == b.extents()
         && a.cell.len() == b.cell.len()
-        && a.cell
-            .values()
-            .zip(b.cell.values())
-            .all(|(a, b)| a.shape == b.shape && a.op() == b.op() && a.args() == b.args())
+        && a.cell.values().zip(b.cell.values()).all(|(a, b)| {
+            (&a.shape, a.dtype) == (&b.shape, b.dtype) && a.op() == b.op() && a.args() == b.args()
+        })
         && !a.cell.values().any(|node| matches!(node.kind, NodeKind::Lookup(_)))
 }
 

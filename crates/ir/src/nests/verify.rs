@@ -1,7 +1,7 @@
 //! Checks shapes, index maps, carries and the single writer of each temporary.
 
-use super::{Access, BufferKind, Lookup, Nest, Nests, NodeKind};
-use crate::{Affine, Extent, Shape, Verify, ensure};
+use super::{Access, BufferKind, Lookup, Nest, Nests, Node, NodeKind};
+use crate::{Affine, Extent, Verify, ensure};
 
 impl Verify for Nests {
     fn verify(&self) -> Result<(), String> {
@@ -26,10 +26,10 @@ impl Verify for Nests {
 
 impl Nests {
     fn verify_nest(&self, nest: &Nest) -> Result<(), String> {
-        let check = |access: &Access, shape: &Shape| {
+        let check = |access: &Access, node: &Node| {
             let ty = &self.buffers[access.buffer].ty;
             ensure!(
-                ty.shape == *shape && ty.lists.len() == access.index.len(),
+                (&ty.shape, ty.dtype) == (&node.shape, node.dtype) && ty.lists.len() == access.index.len(),
                 "{} has another type",
                 access.buffer
             );
@@ -49,7 +49,7 @@ impl Nests {
                             !matches!(self.buffers[access.buffer].kind, BufferKind::Output(_)),
                             "{id} reads an output"
                         );
-                        check(access, &node.shape)
+                        check(access, node)
                     })?
                 }
                 NodeKind::ListReduction(reduction, args) => {
@@ -63,6 +63,11 @@ impl Nests {
                 NodeKind::Op(op, args) => {
                     let shapes: Vec<_> = args.iter().map(|&arg| &nest.cell[arg].shape).collect();
                     ensure!(op.result_shape(&shapes)? == node.shape, "{id} has the wrong shape");
+                    let dtypes: Vec<_> = args.iter().map(|&arg| nest.cell[arg].dtype).collect();
+                    ensure!(
+                        op.result_dtype(&dtypes)?.computed_as() == node.dtype,
+                        "{id} has the wrong dtype"
+                    );
                 }
             }
         }
@@ -73,7 +78,7 @@ impl Nests {
                 && write.only_at.is_empty()
                 && self.buffers[*buffer].ty.lists == nest.extents()[..nest.levels()];
             ensure!(is_dense || !self.is_temporary(*buffer), "{buffer} is not written once per point");
-            check(&write.target, &nest.cell[write.value].shape)
+            check(&write.target, &nest.cell[write.value])
         })
     }
 }

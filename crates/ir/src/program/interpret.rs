@@ -7,84 +7,41 @@ use super::{
     FaultId, InputId, ListReduction, Loop, OutputId, Program, Statement, Summand, ValueId, View,
     checked_index,
 };
-use crate::{Affine, Arena, Extent, Op, Precision, Shape, Sizes};
+use crate::{Affine, Arena, Argument, DType, Extent, Op, Precision, Scalar, Sizes, apply};
 
 /// Runs a verified program on dense inputs of the right lengths.
 ///
-/// With `operands`, both sides of every product are first rounded to that precision, which shows how much a
+/// With `operands`, both sides of every product in f32 are first rounded to that precision, which shows how much a
 /// model amplifies rounding.
-pub fn interpret<T: Copy + Into<f64>>(
+pub fn interpret(
     program: &Program,
     sizes: &Sizes,
-    inputs: &Arena<InputId, &[T]>,
+    inputs: &Arena<InputId, Vec<Scalar>>,
     operands: Option<Precision>,
-) -> Result<Arena<OutputId, Vec<f64>>, FaultId> {
+) -> Result<Arena<OutputId, Vec<Scalar>>, FaultId> {
     let values = program.values.map(|_| Rc::from([]));
     let (rounded, sources) = (program.values.map(|_| None), program.values.map(|_| None));
     let mut interpreter = Interpreter { program, sizes, operands, values, rounded, sources };
     for (id, input) in program.inputs.iter() {
-        interpreter.set(input.value, inputs[id].iter().map(|&x| x.into()).collect());
+        interpreter.set(input.value, inputs[id].as_slice().into());
     }
     interpreter.run(&program.body)?;
     Ok(program.outputs.map(|output| interpreter.values[output.value].to_vec()))
-}
-
-/// The definition of a tensor operation on well-shaped arguments.
-pub fn apply(op: &Op, args: &[(&Shape, &[f64])], shape: &Shape) -> Vec<f64> {
-    let row = |arg: usize, index: usize| {
-        let (shape, data) = args[arg];
-        &data[index % shape.rows() * shape.width()..][..shape.width()]
-    };
-    let mut result = Vec::with_capacity(shape.elements());
-    for r in 0..shape.rows() {
-        match op {
-            Op::Constant(value, _) => result.extend((0..shape.width()).map(|_| value.get())),
-            Op::Unary(op) => result.extend(row(0, r).iter().map(|&x| op.apply(x))),
-            Op::Binary(op) => {
-                let pairs = row(0, r).iter().cycle().zip(row(1, r).iter().cycle());
-                result.extend(pairs.take(shape.width()).map(|(&a, &b)| op.apply(a, b)));
-            }
-            Op::Select => {
-                let [mask, yes, no] = [0, 1, 2].map(|arg| row(arg, r).iter().cycle());
-                let triples = mask.zip(yes.zip(no)).take(shape.width());
-                result.extend(triples.map(|(&mask, (&yes, &no))| if mask != 0.0 { yes } else { no }));
-            }
-            Op::Columns(width) => result.extend((0..*width).map(|column| column as f64)),
-            Op::Rearrange(layout) => {
-                let indices = r * shape.width()..(r + 1) * shape.width();
-                result.extend(indices.map(|index| args[0].1[layout.position(index)]));
-            }
-            Op::MatMul => {
-                let [_, k, n] = args[1].0.as_matrix().expect("verified");
-                let mut sums = vec![0.0; shape.width()];
-                for (i, x) in row(0, r).iter().enumerate() {
-                    sums[i / k * n..].iter_mut().zip(row(1, i)).for_each(|(sum, w)| *sum += x * w);
-                }
-                result.extend(sums);
-            }
-            &Op::Slice { start, width } => result.extend(&row(0, r)[start..start + width]),
-            Op::Concat => result.extend((0..args.len()).flat_map(|arg| row(arg, r))),
-            Op::Reduce(op) => {
-                result.extend(row(0, r).iter().copied().reduce(|a, b| op.combine().apply(a, b)))
-            }
-        }
-    }
-    result
 }
 
 struct Interpreter<'a> {
     program: &'a Program,
     sizes: &'a Sizes,
     operands: Option<Precision>,
-    values: Arena<ValueId, Rc<[f64]>>,
+    values: Arena<ValueId, Rc<[Scalar]>>,
     /// Rounded copies, cached so that a weight is rounded once rather than at every step.
-    rounded: Arena<ValueId, Option<Rc<[f64]>>>,
+    rounded: Arena<ValueId, Option<Rc<[Scalar]>>>,
     /// What each rearranged value was last made from, so that a weight is also transposed once.
-    sources: Arena<ValueId, Option<Rc<[f64]>>>,
+    sources: Arena<ValueId, Option<Rc<[Scalar]>>>,
 }
 
 impl Interpreter<'_> {
-    fn set(&mut self, value: ValueId, data: Rc<[f64]>) {
+    fn set(&mut self, value: ValueId, data: Rc<[Scalar]>) {
         self.values[value] = data;
         self.rounded[value] = None;
     }
@@ -102,17 +59,21 @@ impl Interpreter<'_> {
                             continue;
                         }
                     }
-                    let shape = |value| &self.program.ty(value).shape;
+                    let program = self.program;
                     let data: Vec<_> =
                         args.iter().map(|&arg| self.argument(*op == Op::MatMul, arg)).collect();
-                    let args: Vec<_> =
-                        args.iter().zip(&data).map(|(&arg, data)| (shape(arg), &**data)).collect();
-                    self.set(*result, apply(op, &args, shape(*result)).into());
+                    let types = args.iter().map(|&arg| program.ty(arg));
+                    let args = types.zip(&data).map(|(ty, data)| Argument {
+                        shape: &ty.shape,
+                        dtype: ty.dtype,
+                        data,
+                    });
+                    self.set(*result, apply(op, &Vec::from_iter(args), &program.ty(*result).shape)?.into());
                 }
                 Statement::View { result, view, args } => self.set(*result, self.view(view, args)),
                 &Statement::Lookup { result, list, index, fault } => {
                     let length = self.program.ty(list).lists[0].get(self.sizes);
-                    let index = checked_index(self.values[index][0], length).ok_or(fault)?;
+                    let index = checked_index(self.values[index][0].integer(), length).ok_or(fault)?;
                     self.set(result, self.element(list, index).into());
                 }
                 Statement::ListReduction { result, reduction, args } => {
@@ -124,32 +85,34 @@ impl Interpreter<'_> {
         Ok(())
     }
 
-    fn argument(&mut self, is_multiplied: bool, value: ValueId) -> Rc<[f64]> {
+    fn argument(&mut self, is_multiplied: bool, value: ValueId) -> Rc<[Scalar]> {
         let exact = &self.values[value];
-        match (is_multiplied, self.operands) {
+        match (is_multiplied && self.program.ty(value).dtype.computed_as() == DType::F32, self.operands) {
             (true, Some(precision)) => self.rounded[value]
-                .get_or_insert_with(|| exact.iter().map(|&x| precision.round(x)).collect())
+                .get_or_insert_with(|| exact.iter().map(|&x| precision.round(x.float()).into()).collect())
                 .clone(),
             _ => exact.clone(),
         }
     }
 
-    fn element(&self, list: ValueId, index: usize) -> &[f64] {
+    fn element(&self, list: ValueId, index: usize) -> &[Scalar] {
         let length = self.values[list].len() / self.program.ty(list).lists[0].get(self.sizes);
         &self.values[list][index * length..][..length]
     }
 
-    fn view(&self, view: &View, args: &[ValueId]) -> Rc<[f64]> {
+    fn view(&self, view: &View, args: &[ValueId]) -> Rc<[Scalar]> {
         match view {
             View::Reindex { extents, index } => self.reindex(args[0], extents, index).into(),
             View::Stack | View::Join(_) => {
                 args.iter().flat_map(|&arg| self.values[arg].iter().copied()).collect()
             }
-            View::Positions(extent) => (0..extent.get(self.sizes)).map(|position| position as f64).collect(),
+            View::Positions(extent) => {
+                (0..extent.get(self.sizes)).map(|position| (position as i64).into()).collect()
+            }
         }
     }
 
-    fn reindex(&self, list: ValueId, extents: &[Extent], index: &[Affine]) -> Vec<f64> {
+    fn reindex(&self, list: ValueId, extents: &[Extent], index: &[Affine]) -> Vec<Scalar> {
         let dimensions = self.program.ty(list).dimensions(self.sizes);
         let item: usize = dimensions[index.len()..].iter().product();
         let lengths: Vec<_> = extents.iter().map(|extent| extent.get(self.sizes)).collect();
@@ -189,7 +152,7 @@ impl Interpreter<'_> {
                 summand.add(sum, &Vec::from_iter(tensors), &places);
             }
         }
-        self.set(result, sums.into());
+        self.set(result, sums.into_iter().map(Scalar::from).collect());
     }
 
     fn iterate(&mut self, looped: &Loop) -> Result<(), FaultId> {

@@ -2,6 +2,7 @@
 
 mod condition;
 mod differentiate;
+mod gradient_rule;
 mod interpret;
 mod print;
 mod reduction;
@@ -14,11 +15,13 @@ use std::panic::Location;
 
 pub use condition::{Condition, Relation};
 pub use differentiate::{Cause, Derivative, Obstacle, differentiate};
-pub use interpret::{apply, interpret};
+pub use gradient_rule::GradientRule;
+pub use interpret::interpret;
 pub use reduction::{ListReduction, Summand};
 pub use view::View;
 
-use crate::{Arena, Extent, Formulas, Op, SizeId, Sizes, Type, id};
+pub use crate::op::FaultId;
+use crate::{Arena, Extent, Formulas, GradientRuleId, Op, SizeId, Sizes, Type, id};
 
 id!(
     /// A tensor or list, defined once.
@@ -31,11 +34,6 @@ id!(
 id!(
     /// An output of the program.
     OutputId, "out"
-);
-
-id!(
-    /// A way in which the numbers of a call can be wrong.
-    FaultId, "fault"
 );
 
 /// What the user called a value and where they made it. It never affects meaning.
@@ -85,6 +83,7 @@ pub struct Program {
     pub conditions: Vec<Condition>,
     /// The message of each fault.
     pub faults: Arena<FaultId, String>,
+    pub gradient_rules: Arena<GradientRuleId, GradientRule>,
     pub values: Arena<ValueId, Value>,
     pub inputs: Arena<InputId, Input>,
     pub body: Vec<Statement>,
@@ -109,7 +108,7 @@ pub enum Statement {
         view: View,
         args: Vec<ValueId>,
     },
-    /// The tensor of a list at a computed index. It is a fault if the list has none there.
+    /// The tensor of a list at a computed index, which is an `I64`. It is a fault if the list has none there.
     Lookup {
         result: ValueId,
         list: ValueId,
@@ -156,8 +155,8 @@ impl Rule {
 }
 
 /// The position that a computed index names in a list of this length, if it names one.
-pub fn checked_index(index: f64, length: usize) -> Option<usize> {
-    (index.fract() == 0.0 && (0.0..length as f64).contains(&index)).then_some(index as usize)
+pub fn checked_index(index: i64, length: usize) -> Option<usize> {
+    usize::try_from(index).ok().filter(|&index| index < length)
 }
 
 /// A scan, or a map if it has no carries.

@@ -11,6 +11,16 @@ impl fmt::Display for Program {
             let kind = if input.is_weight { "weight" } else { "input" };
             writeln!(f, "{kind} {:?} {}", input.name, self.declare(input.value))?;
         }
+        for (id, rule) in self.gradient_rules.iter() {
+            writeln!(
+                f,
+                "{id} of {}, given the gradient {} {{",
+                join(&rule.parameters, ", "),
+                rule.cotangent
+            )?;
+            self.print_body(f, &rule.body, "  ")?;
+            writeln!(f, "}} {}", join(&rule.gradients, ", "))?;
+        }
         self.print_body(f, &self.body, "")?;
         self.outputs.values().try_for_each(|output| writeln!(f, "output {:?} {}", output.name, output.value))
     }

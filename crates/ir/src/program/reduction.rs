@@ -3,9 +3,9 @@
 use std::fmt;
 
 use super::checked_index;
-use crate::{Extent, Shape, Type};
+use crate::{Extent, Scalar, Shape, Type};
 
-/// A sum over the inner levels of some lists, which all have the same levels.
+/// A sum of floats over the inner levels of some lists, which all have the same levels.
 ///
 /// Its arguments are the factors of its [`Summand`], and then any number of *guards*. Those are scalars, and a term
 /// counts only where none of them is 0, whatever its factors hold.
@@ -24,7 +24,7 @@ pub enum Summand {
     Plain,
     /// The first factor, transposed, times the second: a matrix of this shape, or its diagonal blocks.
     Outer(Shape),
-    /// Lists of these lengths that hold the first factor where the other factors point, and zeros elsewhere.
+    /// Lists of these lengths that hold the first factor where the other factors point in `I64`, and zeros elsewhere.
     Scatter(Vec<Extent>),
 }
 
@@ -60,23 +60,23 @@ impl Summand {
     }
 
     /// The definition: adds one term to `sum`. `lengths` are those of [`lists`](Self::lists).
-    pub(super) fn add(&self, sum: &mut [f64], args: &[&[f64]], lengths: &[usize]) {
-        if args[self.factors()..].iter().any(|guard| guard[0] == 0.0) {
+    pub(super) fn add(&self, sum: &mut [f64], args: &[&[Scalar]], lengths: &[usize]) {
+        if args[self.factors()..].iter().any(|guard| guard[0].float() == 0.0) {
             return;
         }
-        let add_to = |sum: &mut [f64], terms: &[f64], factor: f64| {
-            sum.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term);
+        let add_to = |sum: &mut [f64], terms: &[Scalar], factor: f64| {
+            sum.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term.float());
         };
         if let Self::Outer(shape) = self {
             let [blocks, k, n] = shape.as_matrix().expect("verified");
             for (left, right) in args[0].chunks(blocks * k).zip(args[1].chunks(blocks * n)) {
                 for (i, row) in sum.chunks_mut(n).enumerate() {
-                    add_to(row, &right[i / k * n..], left[i]);
+                    add_to(row, &right[i / k * n..], left[i].float());
                 }
             }
-        } else if let Some(at) = (args[1..].iter().zip(lengths))
-            .try_fold(0, |outer, (index, &length)| Some(outer * length + checked_index(index[0], length)?))
-        {
+        } else if let Some(at) = (args[1..].iter().zip(lengths)).try_fold(0, |outer, (index, &length)| {
+            Some(outer * length + checked_index(index[0].integer(), length)?)
+        }) {
             add_to(&mut sum[at * args[0].len()..], args[0], 1.0);
         }
     }
@@ -90,7 +90,11 @@ impl ListReduction {
         if levels.len() < self.kept || args.iter().any(|arg| arg.lists != *levels) {
             return Err("a list reduction needs lists with the same levels".into());
         }
-        Ok(Type { lists: [&levels[..self.kept], self.summand.lists()].concat(), shape })
+        Ok(Type {
+            lists: [&levels[..self.kept], self.summand.lists()].concat(),
+            shape,
+            dtype: args[0].dtype.computed_as(),
+        })
     }
 
     /// The list levels of the result.

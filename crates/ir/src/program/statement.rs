@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Loop, Statement, ValueId};
-use crate::Extent;
+use crate::{Extent, Op, Unary};
 
 impl Statement {
     /// The values that it defines for the statements after it.
@@ -38,6 +38,16 @@ impl Statement {
     pub(super) fn uses(&self) -> Vec<ValueId> {
         let inside = if let Self::Loop(looped) = self { looped.outside_values() } else { Vec::new() };
         [self.args(), inside].concat()
+    }
+
+    /// The same statement for the sake of its result alone, which needs nothing that only a gradient rule reads.
+    pub(super) fn without_gradient_rule(&self) -> Self {
+        match self {
+            Self::Tensor { result, op: Op::CustomGradient { .. }, args } => {
+                Self::Tensor { result: *result, op: Op::Unary(Unary::Detach), args: vec![args[0]] }
+            }
+            _ => self.clone(),
+        }
     }
 
     /// The loop that it is, if it is one, and all within that.

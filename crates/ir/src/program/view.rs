@@ -1,6 +1,6 @@
 //! Lists that are other lists seen through an index map, and so cost no arithmetic and no copy.
 
-use crate::{Affine, Extent, Shape, Type};
+use crate::{Affine, DType, Extent, Shape, Type};
 
 /// A rearrangement of lists that computes nothing.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,7 +16,7 @@ pub enum View {
     Stack,
     /// One list and then another, which together have this length.
     Join(Extent),
-    /// The scalars 0, 1, 2 and so on; at least one.
+    /// The scalars 0, 1, 2 and so on, in `I64`; at least one.
     Positions(Extent),
 }
 
@@ -25,17 +25,21 @@ impl View {
     pub fn result_type(&self, args: &[&Type]) -> Result<Type, String> {
         match (self, args) {
             (Self::Reindex { extents, index }, [list]) if list.lists.len() >= index.len() => {
-                Ok(Type { lists: [extents, &list.lists[index.len()..]].concat(), shape: list.shape.clone() })
+                Ok(list.with_lists([extents, &list.lists[index.len()..]].concat()))
             }
-            (Self::Stack, [first, rest @ ..]) if rest.iter().all(|other| other == first) => {
-                Ok(first.list(Extent::Fixed(args.len())))
+            (Self::Stack, [first, rest @ ..])
+                if rest.iter().all(|other| other.computed_as() == first.computed_as()) =>
+            {
+                Ok(Type { dtype: promoted(args), ..first.list(Extent::Fixed(args.len())) })
             }
             (Self::Stack, _) => Err("a list needs at least one element, and all of one type".into()),
-            (&Self::Join(reduction), [front, back]) => match (front.element(), back.element()) {
-                (Some((_, a)), Some((_, b))) if a == b => Ok(a.list(reduction)),
+            (&Self::Join(length), [front, back]) => match (front.element(), back.element()) {
+                (Some((_, a)), Some((_, b))) if a.computed_as() == b.computed_as() => {
+                    Ok(Type { dtype: promoted(args), ..a.list(length) })
+                }
                 _ => Err("joined lists need elements of one type".into()),
             },
-            (&Self::Positions(extent), []) => Ok(Type::tensor(Shape::default()).list(extent)),
+            (&Self::Positions(extent), []) => Ok(Type::tensor(Shape::default(), DType::I64).list(extent)),
             _ => Err(format!("{self:?} cannot take these arguments")),
         }
     }
@@ -47,4 +51,8 @@ impl View {
             Self::Stack => &mut [],
         }
     }
+}
+
+fn promoted(types: &[&Type]) -> DType {
+    types.iter().map(|ty| ty.dtype).fold(types[0].dtype, DType::promoted)
 }

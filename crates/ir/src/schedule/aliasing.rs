@@ -129,6 +129,7 @@ impl Aliases {
             let (host, taken) = hosts.iter_mut().find(|(host, taken)| {
                 let part = &nest.cell[nest.concatenated(&host.value)[0]];
                 can_share(buffer, host.target.buffer)
+                    && nests.buffers[buffer].ty.dtype == part.dtype
                     && width(buffer).is_multiple_of(part.shape.width())
                     && taken + width(buffer) <= width(host.target.buffer)
             })?;

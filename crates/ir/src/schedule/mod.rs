@@ -213,6 +213,11 @@ impl Schedule {
         ty.elements(sizes)
     }
 
+    /// The same in 32-bit words, as a running model [holds](crate::DType::held_as) them.
+    pub fn words(&self, buffer: BufferId, sizes: &Sizes) -> usize {
+        self.elements(buffer, sizes).saturating_mul(self.nests.buffers[buffer].ty.dtype.words())
+    }
+
     /// The position in its buffer, counted in tensors, of what `access` names at a point.
     pub fn offset(&self, access: &Access, point: &[i64], sizes: &Sizes) -> i64 {
         self.coordinates(access).iter().fold(0, |offset, coordinate| {

@@ -102,10 +102,7 @@ fn export(nests: &mut Nests, producer: NestId, write: &Write, stay: impl Fn(Nest
             .find(|(is_inside, export)| *is_inside == are_inside[reader] && export.only_at == only_at);
         let known = known.map(|(_, export)| export.target.buffer);
         let buffer = known.unwrap_or_else(|| {
-            let ty = Type {
-                lists: open.iter().map(|&axis| whole.ty.lists[axis]).collect(),
-                shape: whole.ty.shape.clone(),
-            };
+            let ty = whole.ty.with_lists(open.iter().map(|&axis| whole.ty.lists[axis]).collect());
             let buffer = nests.buffers.push(Buffer {
                 name: format!("{} kept", whole.name),
                 ty,

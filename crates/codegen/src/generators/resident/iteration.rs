@@ -91,6 +91,7 @@ impl Iteration {
 
         // The exchanges of its own iteration that each value waits for. Streams and carries arrive whole.
         let phase = nest.phases(|Use { value, cut, .. }| match cut {
+            Some(Cut::Row) => todo!(),
             Some(Cut::Operand) => usize::from(!is_stream(value) && next_of(value).is_none()),
             Some(Cut::Reduction) => 1,
             // Matrices are weights, a thread holds its unit of every part of a concatenation, and has each index.

@@ -128,6 +128,7 @@ fn choose(nest: &Nest, variant: Variant, by_library: &BTreeSet<NodeId>) -> BTree
     let mut stored = by_library.clone();
     for Use { user, value, cut } in nest.uses() {
         match cut {
+            Some(Cut::Row) => todo!(),
             Some(Cut::Operand | Cut::Matrix) if by_library.contains(&user) => {}
             Some(Cut::Operand | Cut::Matrix | Cut::Rearrange | Cut::Index) => {
                 let (whole, _) = sliced(nest, value);

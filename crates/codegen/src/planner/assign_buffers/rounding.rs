@@ -50,9 +50,9 @@ fn is_used_smoothly(nest: &Nest, read: NodeId) -> bool {
 
 fn magnifies_errors(unary: Unary) -> bool {
     match unary {
-        Unary::Floor | Unary::Exp | Unary::Expm1 | Unary::Log | Unary::Log1p | Unary::Rsqrt => true,
         Unary::Neg | Unary::Abs | Unary::Sigmoid | Unary::Tanh | Unary::Sqrt | Unary::Erf | Unary::Detach => {
             false
         }
+        _ => true,
     }
 }

@@ -50,6 +50,13 @@ fn hides_underflow(nest: &Nest, carries: &BTreeSet<NodeId>) -> bool {
 
 fn can_underflow(op: &Op) -> bool {
     match op {
+        Op::Cast(_)
+        | Op::Check(_)
+        | Op::RunningSum { .. }
+        | Op::ArgSort
+        | Op::Gather
+        | Op::Scatter { .. }
+        | Op::CustomGradient { .. } => todo!(),
         Op::Constant(number, _) => (number.get() as f32).is_subnormal(),
         Op::Select | Op::Columns(_) | Op::Rearrange(_) | Op::Slice { .. } | Op::Concat => false,
         Op::Unary(op) => *op != Unary::Abs,
@@ -61,6 +68,13 @@ fn can_underflow(op: &Op) -> bool {
 /// Whether a tiny error in this argument can become a larger one in the result. A gate that underflows counts as shut.
 fn magnifies(cell: &Cell, op: &Op, args: &[NodeId], position: usize) -> bool {
     match op {
+        Op::Cast(_)
+        | Op::Check(_)
+        | Op::RunningSum { .. }
+        | Op::ArgSort
+        | Op::Gather
+        | Op::Scatter { .. }
+        | Op::CustomGradient { .. } => todo!(),
         Op::Unary(op) => !matches!(op, Unary::Neg | Unary::Abs | Unary::Sigmoid | Unary::Tanh),
         Op::Binary(Binary::Mul) => {
             !is_gate(cell, args[position]) && !is_at_most_one(cell, args[1 - position])

@@ -69,7 +69,7 @@ impl Reducer {
             terms.each(context, |term| {
                 let mut indices = term.places().iter().enumerate();
                 let place = indices.try_fold(0, |outer, (at, &length)| {
-                    Some(outer * length + checked_index(term.factor(1 + at)[0].into(), length)?)
+                    Some(outer * length + checked_index(term.factor(1 + at)[0].to_bits().into(), length)?)
                 });
                 if let Some(place) = place {
                     add(&mut sums[place * width..], &term.factor(0)[piece.columns.clone()]);

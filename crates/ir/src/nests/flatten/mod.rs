@@ -13,7 +13,7 @@ use super::{
     Access, Axis, Buffer, BufferId, BufferKind, Lookup, Nest, Nests, Node, NodeId, NodeKind, Source, Write,
 };
 use crate::program::{FaultId, Label, ListReduction, Program, Statement, ValueId};
-use crate::{Affine, Arena, Extent, Number, Op, Shape, Type, Unary, Var};
+use crate::{Affine, Arena, Extent, Number, Op, Type, Unary, Var};
 
 pub(super) fn flatten(program: &Program) -> Nests {
     let mut flattener = Flattener {
@@ -77,7 +77,7 @@ impl Flattener<'_> {
     }
 
     fn buffer(&mut self, name: &str, ty: Type, kind: BufferKind) -> BufferId {
-        self.out.buffers.push(Buffer { name: name.into(), ty, kind, may_round: false })
+        self.out.buffers.push(Buffer { name: name.into(), ty: ty.computed_as(), kind, may_round: false })
     }
 
     fn axis(&mut self, extent: Extent) -> Axis {
@@ -100,7 +100,12 @@ impl Flattener<'_> {
 
     fn make(&self, value: ValueId, kind: NodeKind) -> Node {
         let value = &self.program.values[value];
-        Node { kind, shape: value.ty.shape.clone(), label: value.label.clone() }
+        Node {
+            kind,
+            shape: value.ty.shape.clone(),
+            dtype: value.ty.dtype.computed_as(),
+            label: value.label.clone(),
+        }
     }
 
     /// Ends the open cell if a choice among these values may fall on one that it has yet to store.
@@ -152,13 +157,21 @@ impl Flattener<'_> {
     }
 
     fn tensor(&mut self, result: ValueId, op: &Op, args: &[ValueId]) {
+        // A copy of the first argument, with or without a gradient.
+        let is_copy = match op {
+            Op::Unary(Unary::Detach) | Op::CustomGradient { .. } => true,
+            &Op::Cast(to) => to == self.program.ty(args[0]).dtype.computed_as(),
+            _ => false,
+        };
+        let args = if is_copy { &args[..1] } else { args };
         self.close_if_chosen(args);
         let args = Vec::from_iter(args.iter().map(|&arg| self.node(arg)));
         let access = match op {
-            Op::Unary(Unary::Detach) => self.store(result, args[0]),
-            Op::Constant(..) => {
+            _ if is_copy => self.store(result, args[0]),
+            Op::Constant(number, shape) => {
+                let op = Op::Constant(Number { dtype: number.dtype.computed_as(), ..*number }, shape.clone());
                 self.constants.insert(result, op.clone());
-                self.store_separately(Vec::new(), self.make(result, NodeKind::Op(op.clone(), args)))
+                self.store_separately(Vec::new(), self.make(result, NodeKind::Op(op, args)))
             }
             _ => self.compute(result, NodeKind::Op(op.clone(), args)),
         };
@@ -202,7 +215,8 @@ impl Flattener<'_> {
         let (kept, summed) = self.program.ty(args[0]).lists.split_at(reduction.kept);
         let extents = [kept, places, summed].concat();
         if extents.contains(&Extent::Fixed(0)) {
-            let zeros = Op::Constant(Number::new(0.0), self.program.ty(result).shape.clone());
+            let ty = self.program.ty(result);
+            let zeros = Op::Constant(Number::of(0.0, ty.dtype), ty.shape.clone());
             let access =
                 self.store_separately(Vec::new(), self.make(result, NodeKind::Op(zeros, Vec::new())));
             return self.sources[result] = Some(Source::At(access));
@@ -228,10 +242,7 @@ impl Flattener<'_> {
     /// A temporary with room for a tensor or list at each point of the open nest.
     fn temporary_per_point(&mut self, value: ValueId, unnamed: &str) -> BufferId {
         let value = &self.program.values[value];
-        let ty = Type {
-            lists: [self.open.extents(), value.ty.lists.clone()].concat(),
-            shape: value.ty.shape.clone(),
-        };
+        let ty = value.ty.with_lists([self.open.extents(), value.ty.lists.clone()].concat());
         self.buffer(value.label.name.as_deref().unwrap_or(unnamed), ty, BufferKind::Temporary)
     }
 
@@ -243,20 +254,21 @@ impl Flattener<'_> {
 
     /// Copies a tensor or list to such a temporary.
     fn fill(&mut self, buffer: BufferId, source: &Source) {
-        let (Type { lists, shape }, mut axes) = (self.out.buffers[buffer].ty.clone(), self.open.axes.clone());
+        let (lists, mut axes) = (self.out.buffers[buffer].ty.lists.clone(), self.open.axes.clone());
         axes.extend(lists[axes.len()..].iter().map(|&extent| self.axis(extent)));
         self.copy(
             axes,
             self.with_levels_as_axes(source),
             Access { buffer, index: Affine::identity(lists.len()) },
-            shape,
         );
     }
 
-    fn copy(&mut self, axes: Vec<Axis>, source: Source, target: Access, shape: Shape) {
+    fn copy(&mut self, axes: Vec<Axis>, source: Source, target: Access) {
         if axes.iter().all(|axis| axis.extent != Extent::Fixed(0)) {
             let mut nest = Nest { axes, ..Nest::default() };
-            let value = nest.cell.push(Node { kind: NodeKind::Read(source), shape, label: Label::default() });
+            let Type { shape, dtype, .. } = self.out.buffers[target.buffer].ty.clone();
+            let value =
+                nest.cell.push(Node { kind: NodeKind::Read(source), shape, dtype, label: Label::default() });
             nest.writes.push(Write { value, target, only_at: Vec::new() });
             self.out.nests.push(nest);
         }

@@ -30,7 +30,7 @@ impl Flattener<'_> {
         {
             let dense = |axis| Affine::axis(open.partition_point(|&other| other < axis));
             let axes = open.iter().map(|&axis| self.axis(ty.lists[axis])).collect();
-            self.copy(axes, source.substitute(&dense), target.substitute(&dense), ty.shape);
+            self.copy(axes, source.substitute(&dense), target.substitute(&dense));
         }
     }
 

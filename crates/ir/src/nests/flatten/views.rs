@@ -4,7 +4,7 @@ use super::Flattener;
 use super::index::{LEVEL, collect};
 use crate::nests::{Node, NodeKind, Source};
 use crate::program::{Label, ValueId, View};
-use crate::{Affine, Extent, Shape, replacing};
+use crate::{Affine, DType, Extent, Shape, replacing};
 
 /// An index map can double with each view, so beyond this the list is copied.
 const MOST_COMPLEX: usize = 32;
@@ -56,8 +56,10 @@ impl Flattener<'_> {
         if !self.positions.contains_key(&extent) {
             let label = Label { name: Some("position".into()), location: None };
             let axes = vec![self.axis(extent)];
-            let access = self
-                .store_separately(axes, Node { kind: NodeKind::Position, shape: Shape::default(), label });
+            let access = self.store_separately(
+                axes,
+                Node { kind: NodeKind::Position, shape: Shape::default(), dtype: DType::I64, label },
+            );
             self.positions.insert(extent, self.whole(access.buffer, Vec::new()));
         }
         self.positions[&extent].clone()

@@ -5,14 +5,14 @@ use std::fmt;
 use egg::{Analysis, DidMerge, FromOp, Id, Language};
 
 use crate::nests::NodeId;
-use crate::{Binary, Number, Op, Reduction, Shape};
+use crate::{Binary, DType, Number, Op, Reduction, Shape};
 
 pub(super) type EGraph = egg::EGraph<Term, Facts>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) enum Head {
-    /// A read of the original cell, with its shape and whether it reads only weights. A look-up has its index as an argument.
-    Read(NodeId, Shape, bool),
+    /// A read of the original cell, with its shape, its dtype and whether it reads only weights. A look-up has its index as an argument.
+    Read(NodeId, Shape, DType, bool),
     /// Anything but a slice.
     Op(Op),
     /// `(slice columns x)`. The columns are an argument so that patterns can bind them.
@@ -73,11 +73,12 @@ pub(super) fn add_slice(egraph: &mut EGraph, start: usize, width: usize, x: Id) 
 #[derive(Debug)]
 pub(super) struct Fact {
     pub shape: Shape,
+    pub dtype: DType,
     /// Computed from weights alone, so free once it is hoisted.
     pub fixed: bool,
     /// A matmul of a varying value, or a sum or slice with one in it. Its rounding hides that of regrouping.
     pub holds_product: bool,
-    /// The value of every element, if known.
+    /// The value of every element, if it is a known `F32`.
     pub constant: Option<f64>,
 }
 
@@ -90,8 +91,8 @@ impl Analysis<Term> for Facts {
     fn make(egraph: &mut EGraph, Term(head, args): &Term, _: Id) -> Fact {
         let args: Vec<_> = args.iter().map(|&arg| &egraph[arg].data).collect();
         let shape = match head {
-            Head::Read(_, shape, fixed) => {
-                return Fact { shape: shape.clone(), fixed: *fixed, holds_product: false, constant: None };
+            &Head::Read(_, ref shape, dtype, fixed) => {
+                return Fact { shape: shape.clone(), dtype, fixed, holds_product: false, constant: None };
             }
             Head::Columns(_, width) => Shape(vec![*width]),
             Head::Slice => args[1].shape.with_width(args[0].shape.width()),
@@ -99,7 +100,14 @@ impl Analysis<Term> for Facts {
                 .result_shape(&args.iter().map(|arg| &arg.shape).collect::<Vec<_>>())
                 .expect("rules keep shapes"),
         };
+        let dtypes = Vec::from_iter(args.iter().map(|arg| arg.dtype));
+        let dtype = match head {
+            Head::Op(op) => op.result_dtype(&dtypes).expect("rules keep dtypes").computed_as(),
+            Head::Slice => dtypes[1],
+            _ => DType::I64,
+        };
         let constant = match head {
+            _ if dtype != DType::F32 => None,
             Head::Op(Op::Constant(value, _)) => Some(value.get()),
             Head::Op(Op::Unary(op)) => args[0].constant.map(|x| op.apply(x)),
             Head::Op(Op::Binary(op)) => args[0].constant.zip(args[1].constant).map(|(a, b)| op.apply(a, b)),
@@ -107,13 +115,13 @@ impl Analysis<Term> for Facts {
             _ => None,
         };
         let constant = constant.filter(|&value| (value as f32).is_finite());
-        let fixed = args.iter().all(|arg| arg.fixed);
+        let fixed = args.iter().all(|arg| arg.fixed) && !matches!(head, Head::Op(Op::Check(_)));
         let holds_product = match head {
             Head::Op(Op::MatMul) => !fixed,
             Head::Op(Op::Binary(Binary::Add)) | Head::Slice => args.iter().any(|arg| arg.holds_product),
             _ => false,
         };
-        Fact { shape, fixed, holds_product, constant }
+        Fact { shape, dtype, fixed, holds_product, constant }
     }
 
     fn merge(&mut self, kept: &mut Fact, other: Fact) -> DidMerge {

@@ -64,7 +64,7 @@ fn rewrite(nest: &Nest, rules: &[Rule], is_constant: &impl Fn(BufferId) -> bool)
     for (id, node) in nest.cell.iter() {
         let args: Vec<_> = node.args().iter().map(|&arg| classes[arg]).collect();
         classes.push(match node.op() {
-            None => egraph.add(Term(Head::Read(id, node.shape.clone(), fixed[id]), args)),
+            None => egraph.add(Term(Head::Read(id, node.shape.clone(), node.dtype, fixed[id]), args)),
             Some(&Op::Slice { start, width }) => add_slice(&mut egraph, start, width, args[0]),
             Some(op) => egraph.add(Term(Head::Op(op.clone()), args)),
         });
@@ -152,7 +152,8 @@ impl Builder<'_> {
             }
         };
         let label = self.labels.get(&class).map(|&label| label.clone()).unwrap_or_default();
-        let node = self.cell.push(Node { kind, shape: self.egraph[class].data.shape.clone(), label });
+        let fact = &self.egraph[class].data;
+        let node = self.cell.push(Node { kind, shape: fact.shape.clone(), dtype: fact.dtype, label });
         self.built.insert(class, node);
         node
     }

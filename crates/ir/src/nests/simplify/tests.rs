@@ -1,14 +1,13 @@
 //! Every rule fires on some cell, and every term that it calls equal has the same value.
 
 use super::*;
-use crate::program::apply;
-use crate::{Binary, Id as _, Number, Reduction, Shape};
+use crate::{Argument, Binary, DType, Id as _, Number, Reduction, Scalar, Shape, apply};
 
 /// Parses a term over rows `x`, `y`, weight rows `a`, `b`, matrices `w`, `v`, numbers and `columns`.
 fn parse(egraph: &mut EGraph, tokens: &mut std::slice::Iter<&str>) -> Id {
     let token = *tokens.next().unwrap();
     let read = |dimensions: &[usize], fixed| {
-        Head::Read(NodeId::new(token.as_bytes()[0].into()), Shape(dimensions.to_vec()), fixed)
+        Head::Read(NodeId::new(token.as_bytes()[0].into()), Shape(dimensions.to_vec()), DType::F32, fixed)
     };
     let (head, arity) = match token {
         "x" | "y" => (read(&[4], false), 0),
@@ -44,13 +43,15 @@ fn evaluate(
             (Op::Slice { start: first_column(egraph, args[0]), width: shape.width() }, &args[1..])
         }
     };
-    let data: Vec<_> =
-        args.iter().map(|&arg| evaluate(egraph, best, arg, best.find_best_node(arg))).collect();
-    apply(
-        &op,
-        &args.iter().zip(&data).map(|(&arg, data)| (&egraph[arg].data.shape, &data[..])).collect::<Vec<_>>(),
-        shape,
-    )
+    let values = |&arg: &Id| evaluate(egraph, best, arg, best.find_best_node(arg));
+    let data =
+        Vec::from_iter(args.iter().map(|arg| Vec::from_iter(values(arg).into_iter().map(Scalar::from))));
+    let args = args.iter().zip(&data).map(|(&arg, data)| Argument {
+        shape: &egraph[arg].data.shape,
+        dtype: DType::F32,
+        data,
+    });
+    apply(&op, &Vec::from_iter(args), shape).unwrap().into_iter().map(Scalar::float).collect()
 }
 
 fn first_column(egraph: &EGraph, columns: Id) -> usize {

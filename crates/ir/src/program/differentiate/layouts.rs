@@ -90,8 +90,8 @@ impl Writer {
             return tensor;
         }
         let shape = Shape(vec![self.shape(tensor).elements() / width, width]);
-        let [front, back] =
-            [before, after].map(|count| (count > 0).then(|| self.constant(0.0, shape.with_width(count))));
+        let [front, back] = [before, after]
+            .map(|count| (count > 0).then(|| self.constant_like(tensor, 0.0, shape.with_width(count))));
         let parts = Vec::from_iter([front, Some(self.reshape(tensor, &shape)), back].into_iter().flatten());
         self.apply(Op::Concat, &parts)
     }

@@ -71,6 +71,12 @@ impl Lifter {
                 self.lifted.insert(*result, Lifted::whole(copy, true));
                 true
             }
+            // Outside the loop, it would see the sum of all iterations' gradients.
+            Statement::Tensor { op: Op::CustomGradient { rule, .. }, .. }
+                if !self.out.program.gradient_rules[*rule].is_linear() =>
+            {
+                true
+            }
             Statement::Tensor { .. } | Statement::View { .. } => self.move_out(statement).is_none(),
             Statement::Lookup { .. } | Statement::ListReduction { .. } => true,
         });

@@ -29,7 +29,7 @@ use super::Backward;
 use super::primals::AdjointLoop;
 use super::terms::{Cotangent, Level, Term, common};
 use crate::program::{Carry, Elements, Loop, Statement, Summand, ValueId};
-use crate::{Binary, Number, Op, Shape, Type};
+use crate::{Binary, DType, Number, Op, Shape, Type};
 
 /// An adjoint loop that is open, with what leaves it.
 struct Open {
@@ -84,7 +84,7 @@ impl Backward {
         self.out.open(is_scan);
         self.adjoint_loops.push(AdjointLoop::new(forward, self.out.depth()));
         let currents = Vec::from_iter(carries.iter().map(|carry| {
-            let current = self.out.define(self.out.ty(carry.next).clone());
+            let current = self.out.define(self.out.ty(carry.next).computed_as());
             self.contribute(carry.next, current, &[]);
             current
         }));
@@ -114,7 +114,7 @@ impl Backward {
     /// Gives a dilated scan a carry that is 1 in the steps which start from the initial values, and returns it.
     fn mark_first_steps(&mut self, forward: &mut Loop) -> ValueId {
         let [initial, current, next, last] =
-            [(); 4].map(|()| self.out.define(Type::tensor(Shape::default())));
+            [(); 4].map(|()| self.out.define(Type::tensor(Shape::default(), DType::F32)));
         let set = |result, value| Statement::Tensor {
             result,
             op: Op::Constant(Number::new(value), Shape::default()),
@@ -152,7 +152,7 @@ impl Backward {
             let list = forward.reads.iter().find(|read| read.element == value).map(|read| read.list);
             let (dense, mut terms): (Vec<_>, Vec<_>) = terms.into_iter().partition(Term::is_dense);
             if !dense.is_empty() || !pieces.is_empty() {
-                let ty = self.out.ty(value).clone();
+                let ty = self.out.ty(value).computed_as();
                 let (sum, guards) = self.out.sum(Cotangent { terms: dense, pieces }, &ty);
                 let is_stored = list.is_none() && stored.contains(&sum);
                 // A running sum stays in registers, where its terms would have to be stored for every step.

@@ -9,6 +9,7 @@
 mod activity;
 mod checkpoint;
 mod copy;
+mod elementwise;
 mod layouts;
 mod lift;
 mod loops;
@@ -47,6 +48,7 @@ pub fn differentiate(program: &Program, derivative: &Derivative) -> Result<Progr
         program = checkpoint::cut(&program, time, &mut shared)?.verified_after("checkpoint");
     }
     let sources = derivative.wanted.iter().map(|&(input, _)| program.inputs[input].value);
+    let sources = sources.filter(|&value| program.ty(value).dtype.is_float());
     let sinks = derivative.seeds.iter().map(|&(output, _)| program.outputs[output].value);
     let active = activity::active_values(&program, sources, sinks);
     program.is_gradient = true;
@@ -94,7 +96,7 @@ impl Backward {
 
     fn seed(&mut self, output: OutputId, name: Option<&str>) {
         let value = self.out.program.outputs[output].value;
-        let ty = self.out.ty(value).clone();
+        let ty = self.out.ty(value).computed_as();
         let seed = match name {
             None => self.out.filled(1.0, &ty),
             Some(name) => {

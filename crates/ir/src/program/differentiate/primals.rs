@@ -13,7 +13,7 @@ use petgraph::visit::{Dfs, EdgeRef};
 use super::Backward;
 use super::writer::Writer;
 use crate::program::{Elements, Loop, Program, Statement, ValueId};
-use crate::{Binary, Op, Unary};
+use crate::{Binary, DType, Op, Unary};
 
 /// The adjoint of a forward loop, while it is being written.
 pub(super) struct AdjointLoop {
@@ -61,7 +61,7 @@ impl Backward {
         let saved = cheapest_cut(&self.out.program, &forward.body, asked, &self.exact);
         let (mut again, mut is_computed) = (Vec::new(), BTreeSet::new());
         for statement in forward.body.iter().rev().filter(|it| !matches!(it, Statement::Loop(_))) {
-            let result = statement.results()[0];
+            let (result, statement) = (statement.results()[0], statement.without_gradient_rule());
             if let Some(&primal) =
                 self.adjoint_loops[depth].primals.get(&result).filter(|_| !saved.contains(&result))
             {
@@ -71,7 +71,9 @@ impl Backward {
             }
         }
         again.reverse();
-        let roundable = after_matmuls(forward);
+        let mut roundable = after_matmuls(forward);
+        roundable
+            .retain(|&value| self.out.ty(value).dtype.is_float() && self.out.ty(value).dtype != DType::F64);
         self.out
             .program
             .may_round
@@ -113,7 +115,8 @@ fn after_matmuls(forward: &Loop) -> BTreeSet<ValueId> {
         let forgets = matches!(op, Op::MatMul | Op::Unary(Unary::Sigmoid | Unary::Tanh));
         let magnifies = matches!(
             op,
-            Op::Unary(Unary::Exp | Unary::Expm1 | Unary::Rsqrt) | Op::Binary(Binary::Div | Binary::Pow)
+            Op::Unary(Unary::Exp | Unary::Expm1 | Unary::Rsqrt | Unary::Tan | Unary::Sinh | Unary::Cosh)
+                | Op::Binary(Binary::Div | Binary::Pow)
         );
         if magnifies || !forgets && args.iter().any(|arg| may_be_large.contains(arg)) {
             may_be_large.insert(*result);
@@ -140,15 +143,29 @@ fn cheapest_cut(
     let mut ends = BTreeMap::<ValueId, [NodeIndex; 2]>::new();
     for statement in body.iter().filter(|it| !matches!(it, Statement::Loop(_))) {
         let (result, [from, to]) = (statement.results()[0], [(); 2].map(|()| network.add_node(())));
-        let ty = program.ty(result);
+        let (ty, statement) = (program.ty(result), statement.without_gradient_rule());
         // Of equally many numbers, few tensors are better than many.
         network.add_edge(
             from,
             to,
-            if ty.lists.is_empty() { 16 * ty.shape.elements() as u64 + 1 } else { UNCUT },
+            if ty.lists.is_empty() {
+                16 * (ty.shape.elements() * ty.dtype.words()) as u64 + 1
+            } else {
+                UNCUT
+            },
         );
-        match statement {
-            Statement::Tensor { op: Op::MatMul | Op::Reduce(_), .. } | Statement::Lookup { .. } => {
+        match &statement {
+            Statement::Tensor {
+                op:
+                    Op::MatMul
+                    | Op::Reduce(_)
+                    | Op::RunningSum { .. }
+                    | Op::ArgSort
+                    | Op::Gather
+                    | Op::Scatter { .. },
+                ..
+            }
+            | Statement::Lookup { .. } => {
                 network.add_edge(source, from, UNCUT);
             }
             Statement::Tensor { .. } if exact.contains(&result) => _ = network.add_edge(source, from, UNCUT),

@@ -138,7 +138,7 @@ impl Writer {
         let zeros = |out: &mut Self, count: usize| match &element {
             _ if count == 0 => Vec::new(),
             Some((_, element)) => vec![out.filled(0.0, element); count],
-            None => vec![out.constant(0.0, ty.shape.with_width(count))],
+            None => vec![out.filled(0.0, &Type::tensor(ty.shape.with_width(count), ty.dtype))],
         };
         pieces.sort_by_key(|piece| piece.start);
         while !pieces.is_empty() {
@@ -216,7 +216,7 @@ impl Writer {
         if depth == 0 {
             return term(self, args);
         }
-        let zeros = self.constant(0.0, shape.clone());
+        let zeros = self.constant_like(args[0], 0.0, shape.clone());
         self.fold(depth, args, zeros, &mut |out, sum, args| {
             let term = term(out, args);
             out.binary(Binary::Add, sum, term)

@@ -3,10 +3,8 @@
 use std::collections::HashMap;
 use std::panic::Location;
 
-use crate::program::{
-    Carry, Elements, Label, Loop, Program, Requirement, Rule, Statement, Value, ValueId, View,
-};
-use crate::{Affine, Binary, Extent, Layout, Number, Op, Shape, Type};
+use crate::program::{Carry, Elements, Label, Loop, Program, Statement, Value, ValueId, View};
+use crate::{Affine, Binary, DType, Extent, Layout, Number, Op, Shape, Type};
 
 pub(super) struct Writer {
     pub program: Program,
@@ -90,33 +88,71 @@ impl Writer {
 
     /// An operation, unless this loop has just that already.
     pub fn apply(&mut self, op: Op, args: &[ValueId]) -> ValueId {
+        let args = &self.unified(&op, args);
         let (depth, key) = (self.depth(), (op.clone(), args.to_vec()));
         if let Some(&known) = self.scopes[depth].known.get(&key) {
             return known;
         }
         let shapes: Vec<_> = args.iter().map(|&arg| &self.ty(arg).shape).collect();
-        let result = self.define(Type::tensor(op.result_shape(&shapes).expect("the rules keep shapes")));
+        let shape = op.result_shape(&shapes).expect("the rules keep shapes");
+        let dtypes: Vec<_> = args.iter().map(|&arg| self.ty(arg).dtype).collect();
+        let result =
+            self.define(Type::tensor(shape, op.result_dtype(&dtypes).expect("the rules keep dtypes")));
         self.push(Statement::Tensor { result, op, args: args.to_vec() });
         self.made_by.insert(result, key.clone());
         self.scopes[depth].known.insert(key, result);
         result
     }
 
+    /// The arguments, with masks and plain numbers widened wherever they meet an `F64`. The rules of derivatives then
+    /// need not mind dtypes.
+    fn unified(&mut self, op: &Op, args: &[ValueId]) -> Vec<ValueId> {
+        let mut args = args.to_vec();
+        let meeting = match op {
+            Op::Binary(_) => &mut args[..],
+            Op::Select => {
+                if self.ty(args[0]).dtype == DType::F64 {
+                    args[0] = self.apply(Op::Cast(DType::Bool), &args[..1]);
+                }
+                &mut args[1..]
+            }
+            _ => &mut [],
+        };
+        if meeting.iter().any(|&arg| self.ty(arg).dtype == DType::F64) {
+            meeting.iter_mut().for_each(|arg| *arg = self.converted(*arg, DType::F64));
+        }
+        args
+    }
+
+    /// A float as this dtype is computed. A constant loses no digits.
+    pub fn converted(&mut self, tensor: ValueId, dtype: DType) -> ValueId {
+        let dtype = dtype.computed_as();
+        match self.made_by.get(&tensor) {
+            _ if self.ty(tensor).dtype == dtype => tensor,
+            Some((Op::Constant(number, shape), _)) => {
+                self.apply(Op::Constant(Number::of(number.get(), dtype), shape.clone()), &[])
+            }
+            _ => self.apply(Op::Cast(dtype), &[tensor]),
+        }
+    }
+
     pub fn binary(&mut self, op: Binary, a: ValueId, b: ValueId) -> ValueId {
         self.apply(Op::Binary(op), &[a, b])
     }
 
-    pub fn constant(&mut self, value: f64, shape: Shape) -> ValueId {
-        self.apply(Op::Constant(Number::new(value), shape), &[])
+    /// A tensor whose numbers are computed like another's.
+    pub fn constant_like(&mut self, other: ValueId, value: f64, shape: Shape) -> ValueId {
+        self.filled(value, &Type::tensor(shape, self.ty(other).dtype))
     }
 
     pub fn number(&mut self, value: f64) -> ValueId {
-        self.constant(value, Shape::default())
+        self.filled(value, &Type::tensor(Shape::default(), DType::F32))
     }
 
     /// A tensor or list with one number throughout.
     pub fn filled(&mut self, value: f64, ty: &Type) -> ValueId {
-        let tensor = self.constant(value, ty.shape.clone());
+        let tensor =
+            self.apply(Op::Constant(Number::of(value, ty.dtype.computed_as()), ty.shape.clone()), &[]);
         self.reindex(tensor, ty.lists.clone(), Vec::new())
     }
 
@@ -198,14 +234,6 @@ impl Writer {
 
     /// The scalars from 0 up to a length, which may be 0.
     pub fn positions(&mut self, extent: Extent) -> ValueId {
-        if let Extent::Named(size) = extent {
-            let label = Label { name: Some("gradient".into()), location: self.location };
-            self.program.requirements.push(Requirement {
-                size,
-                rule: Rule::AtMost(1 << f32::MANTISSA_DIGITS),
-                label,
-            });
-        }
         let longer = self.extent(Affine::from(extent) + 1);
         let counts = self.view(View::Positions(longer), &[]);
         self.reindex(counts, vec![extent], Affine::identity(1))
