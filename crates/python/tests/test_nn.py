@@ -179,14 +179,13 @@ def test_the_layer_norm_lstm_is_its_loop(device):
 @pytest.mark.parametrize(
     ("mistake", "kind", "message"),
     [
-        (lambda _: wavefold.nn.GRU(3, 0), ValueError, "hidden_size must be at least 1"),
-        (lambda _: wavefold.nn.GRU(3, 4.0), TypeError, "hidden_size must be an int"),
+        (lambda _: wavefold.nn.GRU(3, 0), ValueError, "hidden_size must be greater than zero"),
+        (lambda _: wavefold.nn.GRU(3, 4.0), TypeError, "hidden_size should be of type int"),
         (lambda _: wavefold.nn.LSTM(3, 4, proj_size=4), ValueError, "proj_size"),
         (lambda _: wavefold.nn.LSTM(3, 4, 2, dropout=1.5), ValueError, "probability"),
         (lambda _: wavefold.nn.RNN(3, 4, nonlinearity="gelu"), ValueError, "'tanh' or 'relu'"),
         (lambda gru: gru(torch.zeros(2, 1, 5)), RuntimeError, "must have 3 numbers"),
         (lambda gru: gru(torch.zeros(2, 3), (torch.zeros(1, 4),)), TypeError, "but is a tuple"),
-        (lambda gru: torch.vmap(gru)(torch.zeros(2, 2, 3)), NotImplementedError, "torch.func"),
         (lambda gru: gru(torch.zeros(3)), ValueError, "2 or 3 dimensions"),
         (lambda gru: gru(torch.zeros(0, 1, 3)), RuntimeError, "at least one step"),
         (
@@ -195,7 +194,8 @@ def test_the_layer_norm_lstm_is_its_loop(device):
             r"h_0 must .* \[1, 1, 4\]",
         ),
         (lambda gru: gru(torch.zeros(2, 1, 3).half()), ValueError, "the weights are torch.float32"),
-        (lambda gru: gru.double()(torch.zeros(2, 1, 3).double()), TypeError, "got torch.float64"),
+        (lambda gru: gru(torch.zeros(2, 1, 3).double()), ValueError, "the weights are torch.float32"),
+        (lambda gru: gru.double()(torch.zeros(2, 1, 3)), ValueError, "the weights are torch.float64"),
         (lambda gru: gru.to("meta")(torch.zeros(2, 1, 3)), RuntimeError, "is on meta"),
     ],
 )
@@ -204,14 +204,8 @@ def test_mistakes_are_named(mistake, kind, message):
         mistake(wavefold.nn.GRU(3, 4))
 
 
-def test_a_misshapen_weight_and_a_second_derivative_are_refused():
+def test_a_misshapen_weight_is_refused():
     gru, x = wavefold.nn.GRU(3, 4), random(2, 1, 3)
-    (gradient,) = torch.autograd.grad(gru(x)[0].square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        gradient.sum().backward()
-    (gradient,) = torch.autograd.grad(gru(x)[0].sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        torch.autograd.grad(gradient.square().sum(), gru.weight_hh_l0)
     gru.weight_hh_l0.data = torch.zeros(4, 12)
     with pytest.raises(ValueError, match=r"`weight_hh_l0` has shape \[4, 12\], but must be \[12, 4\]"):
         gru(x)

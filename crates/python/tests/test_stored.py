@@ -1,12 +1,13 @@
 """Modules and exported programs as a release stored them. make_stored.py wrote the files."""
 
+import pickle
 from pathlib import Path
 
 import pytest
 import torch
 from support import assert_close, gradients, leaves
 
-import wavefold.nn  # noqa: F401
+import wavefold.nn
 
 FOLDER = Path(__file__).parents[3] / "tests/stored/pytorch-1"
 EXPECTED = torch.load(FOLDER / "expected.pt")
@@ -27,6 +28,21 @@ def test_pickled_modules(name, device):
     module = torch.load(FOLDER / "modules.pt", weights_only=False)[name].to(device)
     xs = moved(EXPECTED["xs"], device)
     check(module(xs), [xs, *module.parameters()], EXPECTED["modules"][name])
+
+
+def test_pickled_modules_become_like_new_ones():
+    model = pickle.loads(pickle.dumps(torch.load(FOLDER / "modules.pt", weights_only=False)))
+    new = {
+        "lstm": wavefold.nn.LSTM(6, 4, 2, bidirectional=True, proj_size=2),
+        "gru": wavefold.nn.GRU(6, 3, 2, batch_first=True, dropout=0.5).eval(),
+        "rnn": wavefold.nn.RNN(6, 3, 2, "relu", bias=False),
+        "layer_norm": wavefold.nn.LayerNormLSTM(6, 3, bidirectional=True),
+    }
+    for name, module in new.items():
+        assert list(model[name].state_dict()) == list(module.state_dict())
+        # Each version of PyTorch has its own tables of hooks.
+        settings = {key: it for key, it in vars(module).items() if not isinstance(it, dict)}
+        assert {key: getattr(model[name], key) for key in settings} == settings
 
 
 @pytest.mark.skipif(torch.__version__ < EXPECTED["torch"], reason="a later PyTorch wrote the archives")

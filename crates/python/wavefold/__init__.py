@@ -1,4 +1,4 @@
-"""Fused recurrent networks. `nn`, `scan` and `scan_layers` need PyTorch, and `load` needs only NumPy."""
+"""Fused recurrent networks. `load` needs only NumPy, and the rest needs PyTorch."""
 
 import importlib
 import sys
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from . import _native
 from ._files import Model, load
 
-__all__ = ["Model", "load", "nn", "scan", "scan_layers"]
+__all__ = ["Model", "convert", "load", "nn", "scan", "scan_layers"]
 __version__: str = _native.VERSION
 
 # PyTorch's wheel brings NVRTC with it, into one of these folders.
@@ -15,6 +15,7 @@ _native.prefer_packages([folder for folder in sys.path if isinstance(folder, str
 
 if TYPE_CHECKING:
     from . import nn
+    from ._convert import convert
     from ._scan import scan, scan_layers
 else:
 
@@ -23,7 +24,8 @@ else:
             raise AttributeError(f"module 'wavefold' has no attribute {name!r}")
         if name == "nn":
             return importlib.import_module(".nn", __name__)
-        globals()[name] = getattr(importlib.import_module("._scan", __name__), name)
+        home = "._convert" if name == "convert" else "._scan"
+        globals()[name] = getattr(importlib.import_module(home, __name__), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

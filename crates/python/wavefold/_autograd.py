@@ -2,24 +2,32 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from ._cache import program_of
 from ._programs import Program
+from ._torch_internals import is_batched_gradient, is_transformed
 
 # Nested tuples of names and numbers, as the native module reads them.
 Description = tuple[Any, ...]
+# What a program computes, in PyTorch's own operations: from the same inputs, the same outputs.
+Plain = Callable[..., Sequence[Tensor]]
 
 
 def call(
-    text: str, inputs: Sequence[Tensor | None], dtype: torch.dtype, operands: torch.dtype
+    text: str,
+    inputs: Sequence[Tensor | None],
+    dtype: torch.dtype,
+    operands: torch.dtype,
+    plain: Plain | None = None,
 ) -> Sequence[Tensor]:
     """Runs a program, with outputs of `dtype` and products of `operands`.
 
-    An input may be None for zeros unless `is_traced`.
+    An input may be None for zeros unless `is_traced`. A backward pass that is itself differentiated or
+    mapped goes through `plain`, and without it a second derivative is an error.
     """
     assert inputs[0] is not None
     if torch._C._are_functorch_transforms_active():
@@ -31,7 +39,7 @@ def call(
     dtypes = (dtype,) * program.output_count
     if not torch.is_grad_enabled() and torch.autograd.forward_ad._current_level < 0:
         return program.run(inputs, dtypes, operands)
-    outputs = _Eager.apply(program, dtypes, operands, *inputs)  # type: ignore[no-untyped-call]
+    outputs = _Eager.apply(program, dtypes, operands, plain, *inputs)  # type: ignore[no-untyped-call]
     return outputs
 
 
@@ -97,9 +105,10 @@ class _Eager(torch.autograd.Function):
         program: Program,
         dtypes: tuple[torch.dtype, ...],
         operands: torch.dtype,
+        plain: Plain | None,
         *inputs: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        ctx.program, ctx.operands = program, operands
+        ctx.program, ctx.operands, ctx.plain = program, operands, plain
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
         return tuple(program.run(inputs, dtypes, operands))
@@ -108,10 +117,38 @@ class _Eager(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         if all(gradient is None for gradient in gradients):
             return (None,) * len(ctx.needs_input_grad)
-        wanted, inputs = ctx.needs_input_grad[3:], ctx.saved_tensors
+        wanted, inputs = ctx.needs_input_grad[4:], ctx.saved_tensors
+        if ctx.plain is not None and _needs_plain(gradients):
+            return None, None, None, None, *_plain_gradients(ctx.plain, inputs, gradients, wanted)
         run = functools.partial(ctx.program.run_gradient, inputs, gradients, wanted, ctx.operands)
         results = _Final.apply(run, *inputs, *gradients) if torch.is_grad_enabled() else run()  # type: ignore[no-untyped-call]
-        return None, None, None, *_spread(results, wanted)
+        return None, None, None, None, *_spread(results, wanted)
+
+
+def _needs_plain(gradients: Sequence[Tensor | None]) -> bool:
+    """Whether this backward pass runs with `create_graph`, or under a transform."""
+    if torch.is_grad_enabled() or is_transformed():
+        return True
+    return any(gradient is not None and is_batched_gradient(gradient) for gradient in gradients)
+
+
+def _plain_gradients(
+    plain: Plain, inputs: Sequence[Tensor | None], gradients: Sequence[Tensor | None], wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """One for each input, which PyTorch can differentiate again."""
+    with torch.enable_grad():
+        # An input that is given twice, or computed from another, would otherwise be counted twice.
+        aliases = [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        outputs = plain(*aliases)
+    used = [at for at, it in enumerate(gradients) if it is not None and outputs[at].requires_grad]
+    results = torch.autograd.grad(
+        [outputs[at] for at in used],
+        [alias for alias, wants in zip(aliases, wanted, strict=True) if wants and alias is not None],
+        [cast(Tensor, gradients[at]) for at in used],
+        create_graph=torch.is_grad_enabled(),
+        allow_unused=True,
+    )
+    return _spread(results, wanted)
 
 
 class _Final(torch.autograd.Function):
