@@ -1,180 +1,56 @@
-"""Times whole calls from Python on a GPU, in f16, after checking their values. Prints Markdown.
+"""Times whole calls from Python beside PyTorch's, after checking their values. Prints Markdown.
 
-wavefold.nn.LSTM meets torch.nn.LSTM, and a LayerNorm LSTM written in torch operations meets its own loop,
-replayed as a CUDA graph.
+f32, f16      eleven modules of everyday sizes, forward and training; f16 is autocast
+host          the host time of a tiny call, in calls of torch.nn.Linear
+first-call    the first training call, with an empty cache
+batch-sizes   that, and thirty more batch sizes
+stacks        LSTMs of 2 to 20 layers in f16, also as CUDA graphs; needs a GPU
+cells         a LayerNorm LSTM of torch operations, against its loop; needs a GPU
 """
 
-import copy
-import statistics
-import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+import argparse
+import functools
+from collections.abc import Callable
 
+import deep_stacks
+import plain_calls
 import torch
-from torch import Tensor
-
-import wavefold
-
-# Batch, hidden size, length and depth.
-Shape = tuple[int, int, int, int]
-SIZES = [(64, 64, 50), (64, 128, 50), (64, 256, 30), (128, 128, 30)]
-STACKS = [(*sizes, depth) for sizes in SIZES for depth in (2, 5, 20)]
-CELLS = [(64, 128, 50, 1), (64, 256, 100, 4), (64, 128, 50, 20)]
-# What f16 promises, as a relative error in the L2 norm.
-TOLERANCE = 1e-2
-
-Call = Callable[[], Sequence[Tensor]]
-
-
-class Contest(NamedTuple):
-    shape: Shape
-    ours: Call
-    theirs: Call
-    # The same in f32.
-    reference: Call
-    is_theirs_graphed: bool = False
-
-
-class LayerNormCell(torch.nn.Module):
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.from_x, self.from_h = (torch.nn.Linear(size, 4 * size, bias=False) for _ in range(2))
-        self.norm_x, self.norm_h, self.norm_c = (torch.nn.LayerNorm(size * gates) for gates in (4, 4, 1))
-        # With gains of 1, a deep stack is chaotic, and no two precisions agree.
-        for norm, gain in ((self.norm_x, 0.4), (self.norm_h, 0.1), (self.norm_c, 0.5)):
-            torch.nn.init.constant_(norm.weight, gain)
-
-    def forward(self, carry: tuple[Tensor, Tensor], x: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        h, c = carry
-        i, f, g, o = (self.norm_x(self.from_x(x)) + self.norm_h(self.from_h(h))).chunk(4, -1)
-        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
-        h = o.sigmoid() * self.norm_c(c).tanh()
-        return (h, c), h
-
-
-def stack_contests(shape: Shape) -> tuple[Contest, Contest]:
-    """The forward call in eval mode, and a training step, which gives the gradients of input and weights."""
-    batch, hidden, length, depth = shape
-    theirs, ours = (kind(hidden, hidden, depth, device="cuda") for kind in (torch.nn.LSTM, wavefold.nn.LSTM))
-    # With PyTorch's small weights, the top of a deep stack would not depend on the input.
-    for name, weight in theirs.named_parameters():
-        weight.data *= 4.0 if name.startswith("weight_ih") else 1.0
-    ours.half().load_state_dict(theirs.half().state_dict())
-    x, seed = torch.randn(2, length, batch, hidden, device="cuda", dtype=torch.float16)
-
-    def calls(module: Any, x: Tensor, seed: Tensor) -> tuple[Call, Call]:
-        sources = [x.clone().requires_grad_(), *module.parameters()]
-
-        # In training mode, cuDNN saves what a backward pass would need, even under no_grad.
-        evaluated = copy.deepcopy(module).eval()
-        evaluated.flatten_parameters()
-        module.flatten_parameters()
-
-        @torch.no_grad()
-        def forward() -> list[Tensor]:
-            return [evaluated(x)[0]]
-
-        return forward, lambda: torch.autograd.grad(module(sources[0])[0], sources, seed)
-
-    sides = (
-        calls(ours, x, seed),
-        calls(theirs, x, seed),
-        calls(copy.deepcopy(theirs).float(), x.float(), seed.float()),
-    )
-    forward, training = (Contest(shape, *three) for three in zip(*sides, strict=True))
-    return forward, training
-
-
-def cell_contest(shape: Shape) -> Contest:
-    batch, hidden, length, depth = shape
-    cells = [LayerNormCell(hidden).to("cuda", torch.float16).eval() for _ in range(depth)]
-    exact = [copy.deepcopy(cell).float() for cell in cells]
-    xs = torch.randn(length, batch, hidden, device="cuda", dtype=torch.float16)
-    zeros = torch.zeros_like(xs[0])
-
-    @torch.no_grad()
-    def scan() -> list[Tensor]:
-        return [wavefold.scan_layers(cells, [(zeros, zeros)] * depth, xs)[1]]
-
-    @torch.no_grad()
-    def loop(cells: list[LayerNormCell], xs: Tensor, zeros: Tensor) -> list[Tensor]:
-        steps = list(xs)
-        for cell in cells:
-            carry = zeros, zeros
-            for step in range(length):
-                carry, steps[step] = cell(carry, steps[step])
-        return [torch.stack(steps)]
-
-    return Contest(
-        shape, scan, lambda: loop(cells, xs, zeros), lambda: loop(exact, xs.float(), zeros.float()), True
-    )
-
-
-def graphed(call: Call) -> Callable[[], None]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        call()
-    return graph.replay
-
-
-def median_ms(call: Callable[[], object]) -> float:
-    """From an idle GPU until it is idle again, on the host's clock: 5 to 41 calls, after 2 that warm up."""
-    samples: list[float] = []
-    while len(samples) < 7 or (len(samples) < 43 and sum(samples[2:]) < 0.05):
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        call()
-        torch.cuda.synchronize()
-        samples.append(time.perf_counter() - began)
-    return 1e3 * statistics.median(samples[2:])
-
-
-def error(got: Iterable[Tensor], wanted: Iterable[Tensor]) -> float:
-    errors = [(a.float() - b).norm() / b.norm() for a, b in zip(got, wanted, strict=True)]
-    return float(torch.stack(errors).max())
-
-
-def report(title: str, peer: str, contests: Sequence[Contest]) -> None:
-    print(
-        f"\n### {title}\n\n| Shape | wavefold | The same, graphed | {peer} | Speed-up | Error | Its error |"
-    )
-    print("|---|---|---|---|---|---|---|")
-    speed_ups = []
-    for contest in contests:
-        name, wanted = "x".join(map(str, contest.shape)), contest.reference()
-        our_error, their_error = error(contest.ours(), wanted), error(contest.theirs(), wanted)
-        # A deep stack amplifies rounding past the promise.
-        if not our_error <= max(TOLERANCE, 3 * their_error):
-            raise SystemExit(f"{name}: the error is {our_error:.1e}, and PyTorch's own is {their_error:.1e}")
-        theirs = median_ms(graphed(contest.theirs) if contest.is_theirs_graphed else contest.theirs)
-        ours, replayed = median_ms(contest.ours), median_ms(graphed(contest.ours))
-        speed_ups.append(theirs / ours)
-        figures = f"{ours:.3f} | {replayed:.3f} | {theirs:.3f} | {theirs / ours:.1f}"
-        print(f"| {name} | {figures} | {our_error:.1e} | {their_error:.1e} |", flush=True)
-    print(f"\nGeometric mean of the speed-ups: {statistics.geometric_mean(speed_ups):.1f}.")
 
 
 def main() -> None:
-    torch.manual_seed(0)
-    torch.backends.cudnn.allow_tf32 = False
-    forward, training = zip(*map(stack_contests, STACKS), strict=True)
-    cells = [cell_contest(shape) for shape in CELLS]
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", help="by default, all that the device can run")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--shrink", type=int, default=1, help="divides the everyday sizes, for a quick trial")
+    arguments = parser.parse_args()
+    device, shrink = arguments.device, arguments.shrink
+    if shrink < 1:
+        parser.error("--shrink must be at least 1")
+    if device == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU; try --device cpu --shrink 16")
 
-    # Compiling releases Python's lock, but autograd runs all backward passes of a GPU on one thread.
-    def compile_ours(contest: Contest) -> None:
-        with torch.autograd.set_multithreading_enabled(False):
-            contest.ours()
+    parts: dict[str, Callable[[], None]] = {
+        "f32": functools.partial(plain_calls.report_shapes, "f32", device, shrink),
+        "f16": functools.partial(plain_calls.report_shapes, "f16", device, shrink),
+        "host": functools.partial(plain_calls.report_host_time, device),
+        "first-call": functools.partial(plain_calls.report_first_calls, device, shrink, 0),
+        "batch-sizes": functools.partial(plain_calls.report_first_calls, device, shrink, 30),
+    }
+    if device == "cuda":
+        parts |= {"stacks": deep_stacks.report_stacks, "cells": deep_stacks.report_cells}
+    for name in arguments.parts:
+        if name not in parts:
+            parser.error(f"there is no part {name!r} on {device}; choose from {', '.join(parts)}")
 
-    with ThreadPoolExecutor(16) as pool:
-        list(pool.map(compile_ours, [*cells, *training]))
-
-    print(f"{torch.cuda.get_device_name()}, f16, PyTorch {torch.__version__}.")
-    print("Shapes are batch x hidden size x length x depth. Times are in ms. Speed-ups are of plain calls.")
-    print("Errors are relative to PyTorch in f32, in the L2 norm, of the worst tensor.")
-    report("LSTM, forward", "torch.nn.LSTM", forward)
-    report("LayerNorm LSTM in torch operations, forward", "Loop, graphed", cells)
-    report("LSTM, training step", "torch.nn.LSTM", training)
+    print(f"{torch.cuda.get_device_name() if device == 'cuda' else 'CPU'}, PyTorch {torch.__version__}.")
+    print("Times are in ms. Errors are relative to PyTorch in f32, in the L2 norm, of the worst tensor.")
+    for name in arguments.parts or [name for name in parts if name != "first-call"]:
+        torch.manual_seed(0)
+        # On a CPU, oneDNN fails for an LSTM in f16.
+        with torch.backends.mkldnn.flags(enabled=name != "f16", allow_tf32=None):
+            parts[name]()
 
 
 if __name__ == "__main__":
