@@ -1,32 +1,36 @@
 //! Numbers on the host: what goes into a model and what comes out.
 
-use std::collections::BTreeMap;
+mod named;
+pub(crate) mod number;
+
 use std::fmt;
-use std::ops::Index;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use wavefold_dsl::Numbers;
 pub(crate) use wavefold_dsl::element_count;
+use wavefold_ir::{DType, Data, Number, Scalar};
 
-use crate::error::{Error, Result, quoted};
+pub use self::named::Arrays;
+pub(crate) use self::named::Metadata;
+use crate::error::{Error, Result};
 
-/// A dense row-major array of `f32`. Clones share their numbers until one is changed.
-#[derive(Clone, PartialEq)]
+/// A dense row-major array of numbers of one [`DType`]. Clones share their numbers until one is changed.
+///
+/// Two arrays are equal if their shapes and values are, whatever their dtypes.
+#[derive(Clone)]
 pub struct Array {
     shape: Vec<usize>,
-    data: Arc<Vec<f32>>,
+    dtype: DType,
+    data: Arc<Data>,
+    /// What [`data`](Self::data) gives for integers and `f64`.
+    as_f32: OnceLock<Arc<Vec<f32>>>,
 }
 
 impl Array {
-    /// An array of these numbers, which must be as many as the shape holds.
+    /// An array of `f32`. The numbers must be as many as the shape holds. [`from_slice`](Self::from_slice) takes other
+    /// types.
     pub fn new(shape: impl Into<Vec<usize>>, data: impl Into<Vec<f32>>) -> Result<Self> {
-        let (shape, data) = (shape.into(), data.into());
-        let wanted = element_count(&shape);
-        if wanted != data.len() {
-            let problem = format!("shape {shape:?} holds {wanted} numbers, but {} were given", data.len());
-            return Err(Error::argument(problem));
-        }
-        Ok(Self { shape, data: Arc::new(data) })
+        Self::from_data(shape.into(), DType::F32, Data::F32(data.into()))
     }
 
     /// An array whose numbers are `element(0)`, `element(1)` and so on, in row-major order.
@@ -35,10 +39,11 @@ impl Array {
     /// As `Vec` does, if the array cannot fit in memory.
     pub fn from_fn(shape: impl Into<Vec<usize>>, element: impl FnMut(usize) -> f32) -> Self {
         let shape = shape.into();
-        Self { data: Arc::new((0..element_count(&shape)).map(element).collect()), shape }
+        let data = Data::F32((0..element_count(&shape)).map(element).collect());
+        Self::holding(shape, DType::F32, Arc::new(data))
     }
 
-    /// An array of zeros.
+    /// An array of `f32` zeros.
     ///
     /// # Panics
     /// As `Vec` does, if the array cannot fit in memory.
@@ -51,28 +56,69 @@ impl Array {
         &self.shape
     }
 
-    /// The numbers.
+    /// The kind of its numbers.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The numbers as `f32`. Integers and `f64` are rounded to it, in a copy that the array keeps;
+    /// [`to_vec`](Self::to_vec) gives them exactly.
     pub fn data(&self) -> &[f32] {
-        &self.data
+        match &*self.data {
+            Data::F32(numbers) => numbers,
+            _ => self.as_f32.get_or_init(|| Arc::new(self.cast(DType::F32).into_data())),
+        }
     }
 
-    /// The numbers, to change in place.
+    /// The numbers, to change in place. An array of another dtype first becomes one of `f32`.
     pub fn data_mut(&mut self) -> &mut [f32] {
-        Arc::make_mut(&mut self.data).as_mut_slice()
+        if self.dtype != DType::F32 {
+            *self = self.cast(DType::F32);
+        }
+        match Arc::make_mut(&mut self.data) {
+            Data::F32(numbers) => numbers,
+            _ => unreachable!("it has been cast"),
+        }
     }
 
-    /// The numbers, without the shape.
-    pub fn into_data(self) -> Vec<f32> {
-        Arc::unwrap_or_clone(self.data)
+    /// The numbers as `f32`, without the shape.
+    pub fn into_data(mut self) -> Vec<f32> {
+        self.data_mut();
+        match Arc::unwrap_or_clone(self.data) {
+            Data::F32(numbers) => numbers,
+            _ => unreachable!("it has been cast"),
+        }
     }
 
-    /// `‖self - reference‖ / ‖reference‖` in the L2 norm. It is infinite if the shapes differ or a number
-    /// is not finite, so that no such mismatch passes a comparison with a tolerance.
+    /// The array in another dtype, as NumPy's `astype` gives it. Floats round, fractions are cut off towards zero,
+    /// integers wrap around, and all but 0 is true.
+    ///
+    /// ```
+    /// use wavefold::{Array, DType};
+    ///
+    /// let bytes = Array::new([3], [2.9, -1.0, 256.0])?.cast(DType::U8);
+    /// assert_eq!(bytes.to_vec::<u8>()?, [2, 255, 0]);
+    /// # Ok::<(), wavefold::Error>(())
+    /// ```
+    ///
+    /// # Panics
+    /// As `Vec` does, if the array cannot fit in memory.
+    #[must_use]
+    pub fn cast(&self, dtype: DType) -> Self {
+        if number::is_held_alike(self.dtype, dtype) {
+            return Self { dtype, ..self.clone() };
+        }
+        let scalars = self.scalars().map(|scalar| scalar.cast(self.dtype, dtype));
+        Self::holding(self.shape.clone(), dtype, Arc::new(Data::from_scalars(dtype, scalars)))
+    }
+
+    /// `‖self - reference‖ / ‖reference‖` in the L2 norm, computed in `f64`. It is infinite if the shapes differ or a
+    /// number is not finite, so that no such mismatch passes a comparison with a tolerance.
     pub fn relative_error(&self, reference: &Self) -> f64 {
         let (mut error, mut norm) = (0.0, 0.0);
-        for (&got, &want) in self.data().iter().zip(reference.data()) {
-            error += (f64::from(got) - f64::from(want)).powi(2);
-            norm += f64::from(want).powi(2);
+        for (got, want) in self.numbers().zip(reference.numbers()) {
+            error += number::difference(got, want).powi(2);
+            norm += want.get().powi(2);
         }
         if self.shape != reference.shape || !error.is_finite() {
             f64::INFINITY
@@ -82,48 +128,139 @@ impl Array {
             (error / norm).sqrt()
         }
     }
+}
 
-    /// The array as a trace holds it. The two share their numbers.
-    pub(crate) fn to_numbers(&self) -> Numbers {
-        let data = Arc::new(wavefold_ir::Data::F32(self.data.to_vec()));
-        Numbers { shape: self.shape.clone(), dtype: wavefold_ir::DType::F32, data }
+/// What the rest of the crate needs.
+impl Array {
+    fn holding(shape: Vec<usize>, dtype: DType, data: Arc<Data>) -> Self {
+        Self { shape, dtype, data, as_f32: OnceLock::new() }
     }
 
-    pub(crate) fn from_numbers(numbers: &Numbers) -> Self {
-        Self { shape: numbers.shape.clone(), data: Arc::new(numbers.data.words().to_vec()) }
+    /// `data` holds values of `dtype`.
+    pub(crate) fn from_data(shape: Vec<usize>, dtype: DType, data: Data) -> Result<Self> {
+        let wanted = element_count(&shape);
+        if wanted != data.len() {
+            let problem = format!("shape {shape:?} holds {wanted} numbers, but {} were given", data.len());
+            return Err(Error::argument(problem));
+        }
+        Ok(Self::holding(shape, dtype, Arc::new(data)))
     }
 
-    /// The numbers, unless taking them would need a copy.
-    pub(crate) fn into_unshared(self) -> Option<Vec<f32>> {
-        Arc::into_inner(self.data)
+    /// An array of these values of `dtype`, or an error where `Vec` would abort.
+    pub(crate) fn from_scalars(
+        shape: Vec<usize>,
+        dtype: DType,
+        scalars: impl ExactSizeIterator<Item = Scalar>,
+    ) -> Result<Self> {
+        let mut data = room(dtype, scalars.len())?;
+        extend(&mut data, dtype, scalars);
+        Self::from_data(shape, dtype, data)
+    }
+
+    /// Undoes [`words`](Self::words).
+    pub(crate) fn from_words(shape: Vec<usize>, dtype: DType, words: Vec<f32>) -> Result<Self> {
+        Self::from_data(shape, dtype, Data::from_words(dtype, words))
     }
 
     /// Zeros, or an error where [`zeros`](Self::zeros) would abort.
     pub(crate) fn try_zeros(shape: Vec<usize>) -> Result<Self> {
-        let (mut data, count) = (Vec::new(), element_count(&shape));
-        data.try_reserve_exact(count).map_err(|_| {
-            Error::out_of_memory(format!("main memory has no room for an array of shape {shape:?}"))
-        })?;
-        data.resize(count, 0.0);
-        Self::new(shape, data)
+        Self::try_zeros_of(shape, DType::F32)
+    }
+
+    /// The same, in any dtype.
+    pub(crate) fn try_zeros_of(shape: Vec<usize>, dtype: DType) -> Result<Self> {
+        let count = element_count(&shape);
+        let full =
+            |_| Error::out_of_memory(format!("main memory has no room for an array of shape {shape:?}"));
+        let mut data = room(dtype, count).map_err(full)?;
+        match &mut data {
+            Data::F32(numbers) => numbers.resize(count, 0.0),
+            Data::F64(numbers) => numbers.resize(count, 0.0),
+            Data::I64(numbers) => numbers.resize(count, 0),
+        }
+        Self::from_data(shape, dtype, data)
+    }
+
+    pub(crate) fn scalars(&self) -> impl ExactSizeIterator<Item = Scalar> + '_ {
+        self.data.scalars()
+    }
+
+    pub(crate) fn numbers(&self) -> impl ExactSizeIterator<Item = Number> + '_ {
+        self.scalars().map(|scalar| Number { scalar, dtype: self.dtype })
+    }
+
+    /// Its memory, as the executors take it.
+    pub(crate) fn words(&self) -> &[f32] {
+        self.data.words()
+    }
+
+    /// Its memory, if that is `f32` and taking it needs no copy.
+    pub(crate) fn into_unshared(self) -> Option<Vec<f32>> {
+        if let Data::F32(numbers) = Arc::into_inner(self.data)? { Some(numbers) } else { None }
+    }
+
+    /// The array in another dtype, or the first number that this [cannot hold](number::check).
+    pub(crate) fn converted(&self, dtype: DType) -> Result<Self, String> {
+        if !number::is_held_alike(self.dtype, dtype) {
+            self.numbers().try_for_each(|it| number::check(it, dtype))?;
+        }
+        Ok(self.cast(dtype))
+    }
+
+    /// The array as a trace holds it. The two share their numbers.
+    pub(crate) fn to_numbers(&self) -> Numbers {
+        Numbers { shape: self.shape.clone(), dtype: self.dtype, data: self.data.clone() }
+    }
+
+    pub(crate) fn from_numbers(numbers: &Numbers) -> Self {
+        Self::holding(numbers.shape.clone(), numbers.dtype, numbers.data.clone())
+    }
+
+    /// An array of this shape, whose number at each position is this array's at `source(position)`.
+    pub(crate) fn rearranged(&self, shape: Vec<usize>, source: impl FnMut(usize) -> usize) -> Self {
+        let sources = (0..element_count(&shape)).map(source);
+        let data = match &*self.data {
+            Data::F32(numbers) => Data::F32(sources.map(|index| numbers[index]).collect()),
+            Data::F64(numbers) => Data::F64(sources.map(|index| numbers[index]).collect()),
+            Data::I64(numbers) => Data::I64(sources.map(|index| numbers[index]).collect()),
+        };
+        Self::holding(shape, self.dtype, Arc::new(data))
     }
 
     /// The array with its last two dimensions swapped; itself if it has fewer.
     pub(crate) fn transposed(&self) -> Self {
         let [ref leading @ .., rows, columns] = self.shape[..] else { return self.clone() };
-        Self::from_fn([leading, &[columns, rows]].concat(), |index| {
+        self.rearranged([leading, &[columns, rows]].concat(), |index| {
             let within = index % (rows * columns);
-            self.data[index - within + within % rows * columns + within / rows]
+            index - within + within % rows * columns + within / rows
         })
     }
 }
 
 /// Room for this many numbers, or an error where `Vec` would abort.
-pub(crate) fn reserve(count: usize) -> Result<Vec<f32>> {
+pub(crate) fn reserve<T>(count: usize) -> Result<Vec<T>> {
     let mut data = Vec::new();
     let full = |_| Error::out_of_memory(format!("main memory has no room for {count} numbers"));
     data.try_reserve_exact(count).map_err(full)?;
     Ok(data)
+}
+
+/// The same, for numbers of this dtype.
+pub(crate) fn room(dtype: DType, count: usize) -> Result<Data> {
+    Ok(match dtype.held_as() {
+        DType::I64 => Data::I64(reserve(count)?),
+        DType::F64 => Data::F64(reserve(count)?),
+        _ => Data::F32(reserve(count)?),
+    })
+}
+
+/// Appends numbers of this dtype. Floats are rounded to it.
+pub(crate) fn extend(data: &mut Data, dtype: DType, scalars: impl Iterator<Item = Scalar>) {
+    match data {
+        Data::F32(numbers) => numbers.extend(scalars.map(|scalar| dtype.round(scalar.float()) as f32)),
+        Data::F64(numbers) => numbers.extend(scalars.map(Scalar::float)),
+        Data::I64(numbers) => numbers.extend(scalars.map(Scalar::integer)),
+    }
 }
 
 /// The nearest `f32`, unless only an infinity is near.
@@ -144,122 +281,27 @@ pub(crate) fn from_integer(number: i128) -> Result<f32, String> {
     Ok(number as f32)
 }
 
+impl PartialEq for Array {
+    fn eq(&self, other: &Self) -> bool {
+        let have_equal_values = || match self.dtype == other.dtype {
+            true => self.data == other.data,
+            false => self.numbers().zip(other.numbers()).all(|(a, b)| number::are_equal(a, b)),
+        };
+        self.shape == other.shape && have_equal_values()
+    }
+}
+
 impl fmt::Debug for Array {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (shown, rest) = self.data.split_at(self.data.len().min(16));
+        const SHOWN: usize = 16;
         write!(f, "Array{:?} ", self.shape)?;
+        if self.dtype != DType::F32 {
+            write!(f, "{} ", self.dtype)?;
+        }
         let mut list = f.debug_list();
-        list.entries(shown);
-        if rest.is_empty() { list.finish() } else { list.finish_non_exhaustive() }
-    }
-}
-
-/// What the names and shapes of saved weights do not show, such as a stack's direction.
-pub(crate) type Metadata = BTreeMap<String, String>;
-
-/// Arrays by name, in the order they were added.
-///
-/// A model's weights also carry what their names and shapes do not show, such as a stack's direction. A safetensors
-/// file keeps that, and so does a clone; arrays that are collected anew do not.
-#[derive(Clone, Debug, Default)]
-pub struct Arrays {
-    entries: Vec<(String, Array)>,
-    pub(crate) metadata: Metadata,
-}
-
-impl Arrays {
-    /// No arrays.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Adds an array, or replaces and returns the one of that name.
-    pub fn insert(&mut self, name: impl Into<String>, array: Array) -> Option<Array> {
-        let name = name.into();
-        match self.position(&name) {
-            Some(position) => Some(std::mem::replace(&mut self.entries[position].1, array)),
-            None => {
-                self.entries.push((name, array));
-                None
-            }
+        for it in self.numbers().take(SHOWN) {
+            list.entry(&format_args!("{}", number::show(it)));
         }
-    }
-
-    /// Takes out the array of this name.
-    pub fn remove(&mut self, name: &str) -> Option<Array> {
-        self.position(name).map(|position| self.entries.remove(position).1)
-    }
-
-    /// The array of this name.
-    pub fn get(&self, name: &str) -> Option<&Array> {
-        self.position(name).map(|position| &self.entries[position].1)
-    }
-
-    /// Each name with its array.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Array)> {
-        self.entries.iter().map(|(name, array)| (name.as_str(), array))
-    }
-
-    /// The number of arrays.
-    pub fn len(&self) -> usize {
-        self.entries.len()
-    }
-
-    /// Whether there are no arrays.
-    pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
-    }
-
-    /// The largest [`Array::relative_error`] among the arrays; infinite if the names differ.
-    pub fn relative_error(&self, reference: &Self) -> f64 {
-        if self.len() != reference.len() {
-            return f64::INFINITY;
-        }
-        let error = |(name, want)| self.get(name).map_or(f64::INFINITY, |got| got.relative_error(want));
-        reference.iter().map(error).fold(0.0, f64::max)
-    }
-
-    pub(crate) fn with_metadata(self, metadata: Metadata) -> Self {
-        Self { metadata, ..self }
-    }
-
-    fn position(&self, name: &str) -> Option<usize> {
-        self.entries.iter().position(|(other, _)| other == name)
-    }
-}
-
-/// Only the names and the arrays matter, in any order.
-impl PartialEq for Arrays {
-    fn eq(&self, other: &Self) -> bool {
-        self.len() == other.len() && self.iter().all(|(name, array)| other.get(name) == Some(array))
-    }
-}
-
-/// Panics if there is no such array; [`Arrays::get`] does not.
-impl Index<&str> for Arrays {
-    type Output = Array;
-
-    #[track_caller]
-    fn index(&self, name: &str) -> &Array {
-        match self.get(name) {
-            Some(array) => array,
-            None => panic!("no array `{name}` among {}", quoted(self.iter().map(|(name, _)| name))),
-        }
-    }
-}
-
-impl<Name: Into<String>> FromIterator<(Name, Array)> for Arrays {
-    fn from_iter<Entries: IntoIterator<Item = (Name, Array)>>(entries: Entries) -> Self {
-        let mut arrays = Self::new();
-        for (name, array) in entries {
-            arrays.insert(name, array);
-        }
-        arrays
-    }
-}
-
-impl<Name: Into<String>, const N: usize> From<[(Name, Array); N]> for Arrays {
-    fn from(entries: [(Name, Array); N]) -> Self {
-        entries.into_iter().collect()
+        if self.data.len() <= SHOWN { list.finish() } else { list.finish_non_exhaustive() }
     }
 }

@@ -1,61 +1,104 @@
 //! Arrays to and from the containers and number types that callers already have.
 
-use crate::array::{from_f64, from_integer, reserve};
-use crate::{Array, Error, Result};
+use wavefold_ir::{Number, Scalar};
+
+use crate::array::{number, reserve};
+use crate::{Array, DType, Error, Result};
 
 /// A number that an [`Array`] can be made of: a float, an integer or a `bool`.
 pub trait Element: Copy + sealed::Convert {}
 
 mod sealed {
-    pub trait Convert {
-        fn to_f32(self) -> Result<f32, String>;
+    use super::{DType, Number, Scalar};
+
+    pub trait Convert: Sized {
+        const DTYPE: DType;
+
+        fn to_scalar(self) -> Scalar;
+
+        fn from_scalar(scalar: Scalar) -> Self;
+
+        fn to_number(self) -> Number {
+            Number { scalar: self.to_scalar(), dtype: Self::DTYPE }
+        }
+
+        fn from_number(number: Number) -> Result<Self, String> {
+            super::number::check(number, Self::DTYPE)?;
+            Ok(Self::from_scalar(number.scalar.cast(number.dtype, Self::DTYPE)))
+        }
     }
 }
 
+/// Each type with its dtype, for types that a `Scalar` holds as `$held` and gives back through `$read`.
 macro_rules! elements {
-    ($($($ty:ty),+ => $convert:expr;)+) => {$($(
+    ($held:ty, $read:ident: $($ty:ty => $dtype:expr),+) => {$(
         impl Element for $ty {}
 
         impl sealed::Convert for $ty {
-            fn to_f32(self) -> Result<f32, String> {
-                $convert(self)
+            const DTYPE: DType = $dtype;
+
+            fn to_scalar(self) -> Scalar {
+                Scalar::from(self as $held)
+            }
+
+            fn from_scalar(scalar: Scalar) -> Self {
+                scalar.$read() as Self
             }
         }
-    )+)+};
+    )+};
 }
 
-elements! {
-    f32 => Ok;
-    bool, i8, u8, i16, u16 => |number| Ok(f32::from(number));
-    f64 => from_f64;
-    i32, u32, i64, u64 => |number| from_integer(i128::from(number));
-    isize, usize => |number| from_integer(number as i128);
+elements!(f64, float: f32 => DType::F32, f64 => DType::F64);
+elements!(i64, integer: i8 => DType::I8, i16 => DType::I16, i32 => DType::I32, i64 => DType::I64);
+elements!(i64, integer: u8 => DType::U8, u16 => DType::U16, u32 => DType::U32, u64 => DType::U64);
+elements!(i64, integer: isize => if isize::BITS == 64 { DType::I64 } else { DType::I32 });
+elements!(i64, integer: usize => if usize::BITS == 64 { DType::U64 } else { DType::U32 });
+
+impl Element for bool {}
+
+impl sealed::Convert for bool {
+    const DTYPE: DType = DType::Bool;
+
+    fn to_scalar(self) -> Scalar {
+        self.into()
+    }
+
+    fn from_scalar(scalar: Scalar) -> Self {
+        scalar.float() != 0.0
+    }
 }
 
 impl Array {
-    /// An array of these numbers, in row-major order. An `f64` is rounded, unless it is too large for `f32`. An
-    /// integer must be within ±2^24, where it stays exact.
+    /// An array of these numbers, in row-major order and in their own dtype.
     ///
     /// ```
-    /// use wavefold::Array;
+    /// use wavefold::{Array, DType};
     ///
-    /// assert_eq!(Array::from_slice([3], &[5_i64, 0, 2])?.data(), [5.0, 0.0, 2.0]);
-    /// assert!(Array::from_slice([1], &[16_777_217]).is_err());
+    /// let tokens = Array::from_slice([3], &[5_i64, 0, 1 << 40])?;
+    /// assert_eq!(tokens.dtype(), DType::I64);
+    /// assert_eq!(tokens.to_vec::<usize>()?, [5, 0, 1 << 40]);
+    /// assert!(tokens.to_vec::<i32>().is_err());
     /// # Ok::<(), wavefold::Error>(())
     /// ```
     pub fn from_slice<T: Element>(shape: impl Into<Vec<usize>>, numbers: &[T]) -> Result<Self> {
         Self::convert(shape.into(), numbers.iter())
     }
 
+    /// The numbers, in row-major order. They are rounded if `T` is a float. It is an error if one is beyond the range
+    /// of `T`, or is no whole number and `T` is an integer.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        let mut elements = reserve(self.numbers().len())?;
+        for number in self.numbers() {
+            elements.push(T::from_number(number).map_err(Error::argument)?);
+        }
+        Ok(elements)
+    }
+
     fn convert<'a, T: Element + 'a>(
         shape: Vec<usize>,
         numbers: impl ExactSizeIterator<Item = &'a T>,
     ) -> Result<Self> {
-        let mut data = reserve(numbers.len())?;
-        for number in numbers {
-            data.push(number.to_f32().map_err(Error::argument)?);
-        }
-        Self::new(shape, data)
+        Self::from_scalars(shape, T::DTYPE, numbers.map(|number| number.to_scalar()))
     }
 }
 
@@ -65,7 +108,7 @@ mod with_ndarray {
 
     use super::{Array, Element, Error, Result};
 
-    /// Copies an array or a view in any memory order, converting as [`Array::from_slice`] does.
+    /// Copies an array or a view in any memory order, in its own dtype.
     ///
     /// ```
     /// use ndarray::{Array2, ArrayView2, array};
@@ -85,7 +128,7 @@ mod with_ndarray {
         }
     }
 
-    /// Borrows the numbers. It is an error if the ranks differ.
+    /// Borrows the numbers, as [`Array::data`] does. It is an error if the ranks differ.
     impl<'a, D: Dimension> TryFrom<&'a Array> for ArrayView<'a, f32, D> {
         type Error = Error;
 
@@ -96,7 +139,7 @@ mod with_ndarray {
         }
     }
 
-    /// Takes the numbers, without a copy unless a clone shares them. It is an error if the ranks differ.
+    /// Takes the numbers as `f32`, without a copy unless a clone shares them. It is an error if the ranks differ.
     impl<D: Dimension> TryFrom<Array> for ndarray::Array<f32, D> {
         type Error = Error;
 

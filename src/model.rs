@@ -1,6 +1,7 @@
 //! A traced model: its program, its weights, and the check of what it is given.
 
 mod doubts;
+mod dtypes;
 mod io;
 mod weights;
 
@@ -18,7 +19,7 @@ use self::io::Stacks;
 pub(crate) use self::weights::{GRADIENT_SUFFIX, Keys, check_shape, check_untransposed};
 use crate::array::{Metadata, element_count};
 use crate::error::quoted;
-use crate::{Array, Arrays, Error, Precision, Result, pipeline};
+use crate::{Array, Arrays, DType, Error, Precision, Result, pipeline};
 
 /// The most numbers in one list of one call, which keeps every offset far from overflow.
 const MAX_LIST_ELEMENTS: u64 = 1 << 40;
@@ -27,6 +28,24 @@ const MAX_INTERPRETED_ELEMENTS: u64 = 1 << 30;
 
 /// Where the numbers of a program's input come from.
 pub(crate) type Source = wavefold_dsl::Source<Array>;
+
+/// An array that one call returns.
+pub(crate) struct OutputSpec<'m> {
+    pub name: &'m str,
+    pub shape: Vec<usize>,
+    pub dtype: DType,
+}
+
+impl OutputSpec<'_> {
+    /// Its size in an executor's memory.
+    pub fn words(&self) -> usize {
+        element_count(&self.shape).saturating_mul(self.dtype.words())
+    }
+
+    pub fn array(&self, words: Vec<f32>) -> Result<Array> {
+        Array::from_words(self.shape.clone(), self.dtype, words)
+    }
+}
 
 /// A program with its weights. Cheap to clone and to share between threads.
 #[derive(Clone)]
@@ -136,28 +155,14 @@ impl Model {
         let sizes = self.bind(given.iter().map(|(name, array)| (name, array.shape())))?;
         self.check_lists(&sizes, MAX_INTERPRETED_ELEMENTS)?;
         let arrays = self.complete(&sizes, given)?;
-        let inputs = program
-            .inputs
-            .iter()
-            .map(|(id, input)| {
-                let dtype = program.ty(input.value).dtype;
-                arrays[id].data().iter().map(|&x| wavefold_ir::Number::of(x.into(), dtype).scalar).collect()
-            })
-            .collect();
+        let inputs = arrays.map(|array| array.scalars().collect());
         let results = interpret(program, &sizes, &inputs, operands.map(Precision::to_ir))
             .map_err(|fault| Error::input(program.faults[fault].clone()))?;
-        let shapes = self.output_shapes(&sizes);
-        let outputs = shapes.iter().map(|(id, (name, shape))| {
-            (
-                *name,
-                Array::from_fn(shape.clone(), |index| {
-                    results[id][index]
-                        .cast(program.ty(program.outputs[id].value).dtype, wavefold_ir::DType::F32)
-                        .float() as f32
-                }),
-            )
+        let outputs = self.output_specs(&sizes);
+        let outputs = outputs.iter().map(|(id, OutputSpec { name, shape, dtype })| {
+            Ok((*name, Array::from_scalars(shape.clone(), *dtype, results[id].iter().copied())?))
         });
-        Ok(outputs.collect())
+        outputs.collect()
     }
 
     /// The verified program.
@@ -170,18 +175,22 @@ impl Model {
         self.schedule.get_or_init(|| pipeline::schedule(&self.program))
     }
 
-    /// Every input of a bound call: a weight, an array that is given, or zeros.
+    /// Every input of a bound call, in its own dtype: a weight, an array that is given, or zeros.
     pub(crate) fn complete(&self, sizes: &Sizes, given: &Arrays) -> Result<Arena<InputId, Array>> {
         let arrays = self.program.inputs.iter().map(|(id, input)| {
-            let zeros = || Array::try_zeros(self.program.ty(input.value).dimensions(sizes));
-            self.weight(id).or(given.get(&input.name)).cloned().map_or_else(zeros, Ok)
+            let ty = self.program.ty(input.value);
+            match (self.weight(id), given.get(&input.name)) {
+                (Some(weight), _) => Ok(weight.clone()),
+                (None, Some(array)) => self.convert(id, array),
+                (None, None) => Array::try_zeros_of(ty.dimensions(sizes), ty.dtype),
+            }
         });
         arrays.collect()
     }
 
-    /// The numbers of a weight, as the executors ask for them; none for any other input.
+    /// The memory of a weight, as the executors ask for it; none for any other input.
     pub(crate) fn weight_data(&self, input: InputId) -> &[f32] {
-        self.weight(input).map_or(&[], Array::data)
+        self.weight(input).map_or(&[], Array::words)
     }
 
     /// Where a state dict keeps the weights of its stacks.
@@ -206,10 +215,13 @@ impl Model {
         if let Source::Weight(array) = &self.sources[input] { Some(array) } else { None }
     }
 
-    /// The name and dimensions of each output of a call with these sizes.
-    pub(crate) fn output_shapes(&self, sizes: &Sizes) -> Arena<OutputId, (&str, Vec<usize>)> {
-        let outputs = self.program.outputs.values();
-        outputs.map(|output| (&*output.name, self.program.ty(output.value).dimensions(sizes))).collect()
+    /// The outputs of a call with these sizes.
+    pub(crate) fn output_specs(&self, sizes: &Sizes) -> Arena<OutputId, OutputSpec<'_>> {
+        let outputs = self.program.outputs.values().map(|output| {
+            let ty = self.program.ty(output.value);
+            OutputSpec { name: &output.name, shape: ty.dimensions(sizes), dtype: ty.dtype }
+        });
+        outputs.collect()
     }
 
     /// Checks the names and shapes of a call's inputs, and reads the run-time sizes from them.

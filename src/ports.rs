@@ -6,9 +6,10 @@ use wavefold_ir::program::ValueId;
 use wavefold_ir::{Extent, join};
 
 use crate::model::{Source, extents};
-use crate::{Dim, Model};
+use crate::{DType, Dim, Model};
 
-/// An input or an output of a model. `Display` gives it as `input [length, batch, 40]`.
+/// An input or an output of a model. `Display` gives it as `input [length, batch, 40]`, or with any dtype but `f32` as
+/// `lengths [batch] i64`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Port {
@@ -16,6 +17,8 @@ pub struct Port {
     pub name: String,
     /// Its dimensions, outermost first. A size that follows from others is named by its formula.
     pub dims: Vec<Dim>,
+    /// The kind of its numbers. An input that is given in another is converted.
+    pub dtype: DType,
     /// Whether it is an input that is zeros when a call leaves it out.
     pub is_optional: bool,
 }
@@ -48,13 +51,14 @@ impl Model {
             Extent::Fixed(length) => Dim::Fixed(length),
             Extent::Named(size) => Dim::Named(self.program().sizes[size].clone()),
         });
-        Port { name: name.into(), dims: dims.collect(), is_optional }
+        Port { name: name.into(), dims: dims.collect(), dtype: self.program().ty(value).dtype, is_optional }
     }
 }
 
 impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let optional = if self.is_optional { " (optional)" } else { "" };
-        f.pad(&format!("{} [{}]{optional}", self.name, join(&self.dims, ", ")))
+        let dtype = if self.dtype == DType::F32 { String::new() } else { format!(" {}", self.dtype) };
+        f.pad(&format!("{} [{}]{dtype}{optional}", self.name, join(&self.dims, ", ")))
     }
 }

@@ -2,15 +2,17 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use wavefold_dsl::{Dense, Dim, Numbers, Seed, Source, Trace};
+use wavefold_dsl::{Dense, Dim, Numbers, Seed, Source, Trace, complain};
 
 use super::weights::Keys;
+use crate::DType;
 use crate::array::{Array, Metadata};
 
 /// Declares what a model takes and returns, inside [`Model::trace`](crate::Model::trace).
 ///
 /// The type asked for says how an array is seen: each `List` level takes one leading dimension, and the rest are
-/// the tensor's shape. Only list levels can have run-time sizes.
+/// the tensor's shape. Only list levels can have run-time sizes. It also sets the dtype: `f32` for a `Tensor`, `i64` for
+/// an `IntTensor` and `bool` for a `BoolTensor`, whatever the dtype of the array. The methods that end in `_as` take another.
 #[derive(Debug)]
 pub struct Io {
     trace: Trace,
@@ -31,22 +33,55 @@ impl Io {
         self.trace.input(name, dims.as_ref(), None, Source::Required)
     }
 
+    /// An [`input`](Self::input) of this dtype.
+    ///
+    /// ```
+    /// use wavefold::{Array, Arrays, DType, Model, Tensor, dims};
+    ///
+    /// let model = Model::trace(|io| io.output("y", io.input_as::<Tensor>("x", dims![1], DType::F64) + 1.0))?;
+    /// let outputs = model.interpret(&Arrays::from([("x", Array::from_slice([1], &[1e-12])?)]))?;
+    /// assert_eq!(outputs["y"].to_vec::<f64>()?, [1.0 + 1e-12]);
+    /// # Ok::<(), wavefold::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn input_as<T: Dense>(&self, name: &str, dims: impl AsRef<[Dim]>, dtype: DType) -> T {
+        self.trace.input(name, dims.as_ref(), Some(dtype), Source::Required)
+    }
+
     /// An array that is all zeros in a call that does not give it.
     #[track_caller]
     pub fn optional_input<T: Dense>(&self, name: &str, dims: impl AsRef<[Dim]>) -> T {
         self.trace.input(name, dims.as_ref(), None, Source::Optional)
     }
 
+    /// An [`optional_input`](Self::optional_input) of this dtype.
+    #[track_caller]
+    pub fn optional_input_as<T: Dense>(&self, name: &str, dims: impl AsRef<[Dim]>, dtype: DType) -> T {
+        self.trace.input(name, dims.as_ref(), Some(dtype), Source::Optional)
+    }
+
     /// An array that the model holds: one tensor, or a list such as one tensor per layer.
     #[track_caller]
     pub fn weight<T: Dense>(&self, name: &str, array: &Array) -> T {
-        self.hold(name, array, Source::Weight)
+        self.weight_as(name, array, Trace::usual_dtype::<T>())
+    }
+
+    /// A [`weight`](Self::weight) of this dtype.
+    #[track_caller]
+    pub fn weight_as<T: Dense>(&self, name: &str, array: &Array, dtype: DType) -> T {
+        self.hold(name, array, dtype, Source::Weight)
     }
 
     /// An array that the model holds, but that is no weight and so is never trained, such as a mask.
     #[track_caller]
     pub fn constant<T: Dense>(&self, name: &str, array: &Array) -> T {
-        self.hold(name, array, Source::Literal)
+        self.constant_as(name, array, Trace::usual_dtype::<T>())
+    }
+
+    /// A [`constant`](Self::constant) of this dtype.
+    #[track_caller]
+    pub fn constant_as<T: Dense>(&self, name: &str, array: &Array, dtype: DType) -> T {
+        self.hold(name, array, dtype, Source::Literal)
     }
 
     /// An array that every call returns.
@@ -69,7 +104,7 @@ impl Io {
     /// })?;
     /// let mut inputs = Arrays::from([("xs", Array::from_fn([3, 100], |_| 1.0))]);
     /// assert_eq!(model.interpret(&inputs)?["ys"], inputs["xs"]);
-    /// inputs.insert("seed", Array::new([], [7.0])?);
+    /// inputs.insert("seed", Array::from_slice([], &[7])?);
     /// assert!(model.interpret(&inputs)?["ys"].data().iter().all(|&y| y == 0.0 || y == 2.0));
     /// # Ok::<(), wavefold::Error>(())
     /// ```
@@ -87,8 +122,24 @@ impl Io {
     }
 
     #[track_caller]
-    fn hold<T: Dense>(&self, name: &str, array: &Array, source: fn(Numbers) -> Source<Numbers>) -> T {
+    fn hold<T: Dense>(
+        &self,
+        name: &str,
+        array: &Array,
+        dtype: DType,
+        source: fn(Numbers) -> Source<Numbers>,
+    ) -> T {
         let dims: Vec<_> = array.shape().iter().copied().map(Dim::Fixed).collect();
-        self.trace.input(name, &dims, None, source(array.to_numbers()))
+        let held = match array.converted(dtype) {
+            Ok(held) => held,
+            Err(problem) => {
+                complain(
+                    format!("`{name}` is declared as {dtype}, but {problem}"),
+                    "declare a dtype that holds its numbers, or `cast` the array",
+                );
+                array.cast(dtype)
+            }
+        };
+        self.trace.input(name, &dims, Some(dtype), source(held.to_numbers()))
     }
 }

@@ -58,9 +58,10 @@ impl Model {
     pub fn with_weights(&self, weights: &Arrays) -> Result<Self> {
         let mut sources = (*self.sources).clone();
         for (name, array) in weights.iter() {
-            sources[self.find_weight(name, array.shape())?] = Source::Weight(array.clone());
+            let id = self.find_weight(name, array.shape())?;
+            sources[id] = Source::Weight(self.convert(id, array)?);
         }
-        self.check_transposed(weights)?;
+        self.check_transposed(&weights.metadata, weights.shapes())?;
         Ok(Self { sources: Arc::new(sources), ..self.clone() })
     }
 
@@ -114,7 +115,7 @@ impl Model {
                 }
             }
         }
-        self.check_transposed(arrays).map(|()| dict)
+        self.check_transposed(&arrays.metadata, arrays.shapes()).map(|()| dict)
     }
 
     /// The keys and shapes that some of the model's weights have in its state dict.
@@ -181,12 +182,16 @@ impl Model {
     }
 
     /// Refuses a state dict's matrix in place of a stack's weight, whose name and shape it can have.
-    fn check_transposed(&self, arrays: &Arrays) -> Result<()> {
-        let is_state_dict = arrays.metadata.keys().any(|key| key != TRANSPOSED);
-        let is_stacks_matrix = |(name, array): &(&str, &Array)| {
-            array.shape().len() > 1 && self.keys_of(name).is_some_and(|keys| !keys.is_stacked)
+    pub(crate) fn check_transposed<'a>(
+        &self,
+        metadata: &Metadata,
+        mut shapes: impl Iterator<Item = (&'a str, &'a [usize])>,
+    ) -> Result<()> {
+        let is_state_dict = metadata.keys().any(|key| key != TRANSPOSED);
+        let is_stacks_matrix = |(name, shape): &(&str, &[usize])| {
+            shape.len() > 1 && self.keys_of(name).is_some_and(|keys| !keys.is_stacked)
         };
-        match arrays.iter().find(is_stacks_matrix) {
+        match shapes.find(is_stacks_matrix) {
             Some((name, _)) if is_state_dict => Err(Error::weights(format!(
                 "`{name}` is of a state dict, and the model holds it transposed; use `with_state_dict`"
             ))),

@@ -1,162 +1,22 @@
-//! Numbers that stay on a device between calls.
+//! Arrays by name that stay on a device between calls.
 
 use std::collections::HashMap;
-use std::fmt;
-use std::sync::Arc;
 
-use wavefold_runtime::cuda::Memory;
 use wavefold_runtime::gpu::Receipt;
 
-use super::Device;
-use super::device::Cuda;
-use crate::array::element_count;
+use super::array::{DeviceArray, bytes_of};
+use crate::array::Metadata;
 use crate::error::quoted;
-use crate::{Array, Arrays, Error, Result};
+use crate::{Arrays, Error, Model, Result};
 
-/// A dense row-major array of `f32` on one device.
-pub struct DeviceArray(Place);
-
-#[derive(Clone)]
-enum Place {
-    Host(Array),
-    Gpu {
-        cuda: Arc<Cuda>,
-        shape: Vec<usize>,
-        memory: Memory,
-        /// The calls that must succeed for the numbers to be right.
-        receipts: Vec<Receipt>,
-    },
-}
-
-impl DeviceArray {
-    /// The dimensions, outermost first.
-    pub fn shape(&self) -> &[usize] {
-        match &self.0 {
-            Place::Host(array) => array.shape(),
-            Place::Gpu { shape, .. } => shape,
-        }
-    }
-
-    /// Waits for the work queued on the device, and copies the numbers to the host.
-    pub fn download(&self) -> Result<Array> {
-        match &self.0 {
-            Place::Host(array) => Ok(array.clone()),
-            Place::Gpu { cuda, shape, memory, receipts } => {
-                receipts.iter().try_for_each(Receipt::wait)?;
-                Array::new(shape.clone(), cuda.gpu.download(memory)?)
-            }
-        }
-    }
-
-    pub(super) fn upload(device: &Device, array: &Array) -> Result<Self> {
-        let Some(cuda) = device.as_cuda() else { return Ok(Self(Place::Host(array.clone()))) };
-        let memory = cuda.gpu.alloc(size_of_val(array.data()))?;
-        cuda.gpu.upload(&memory, 0, array.data())?;
-        Ok(Self::of_memory(cuda, array.shape().into(), memory))
-    }
-
-    /// The same numbers without a copy. On a GPU, whatever changes one changes the other.
-    pub(crate) fn alias(&self) -> Self {
-        Self(self.0.clone())
-    }
-
-    /// Some consecutive numbers, from this position on. On a GPU it is an alias of them, which depends on no call.
-    pub(crate) fn part(&self, start: usize, shape: &[usize]) -> Result<Self> {
-        let count = element_count(shape);
-        Ok(match &self.0 {
-            Place::Host(array) => Self(Place::Host(Array::new(shape, &array.data()[start..][..count])?)),
-            Place::Gpu { cuda, memory, .. } => Self::of_memory(
-                cuda,
-                shape.into(),
-                memory.part(start * size_of::<f32>(), count * size_of::<f32>())?,
-            ),
-        })
-    }
-
-    /// Copies an array of the same device to this position, unless it is the [`part`](Self::part) there.
-    pub(crate) fn write(&mut self, start: usize, source: &Self) -> Result<()> {
-        match (&mut self.0, &source.0) {
-            (Place::Host(array), Place::Host(source)) => {
-                array.data_mut()[start..][..source.data().len()].copy_from_slice(source.data());
-            }
-            (Place::Gpu { cuda, memory, .. }, Place::Gpu { memory: source, .. }) => {
-                let target = memory.part(start * size_of::<f32>(), source.bytes())?;
-                if target.address() != source.address() {
-                    cuda.gpu.copy(&target, source)?;
-                }
-            }
-            _ => unreachable!("the arrays are on one device"),
-        }
-        Ok(())
-    }
-
-    /// Sets every number, without waiting for the device.
-    pub(crate) fn fill(&mut self, number: f32) -> Result<()> {
-        match &mut self.0 {
-            Place::Host(array) => array.data_mut().fill(number),
-            Place::Gpu { cuda, memory, .. } => cuda.gpu.fill_with(memory, number)?,
-        }
-        Ok(())
-    }
-
-    pub(super) fn of_memory(device: &Arc<Cuda>, shape: Vec<usize>, memory: Memory) -> Self {
-        Self(Place::Gpu { cuda: device.clone(), shape, memory, receipts: Vec::new() })
-    }
-
-    /// Room for an output, in the memory of `old` if that is on the same device and of the right size.
-    pub(super) fn output(device: &Arc<Cuda>, shape: Vec<usize>, old: Option<Self>) -> Result<Self> {
-        let bytes = element_count(&shape).saturating_mul(size_of::<f32>());
-        let reused = old.and_then(|old| match old.0 {
-            Place::Gpu { cuda, memory, .. } if Arc::ptr_eq(&cuda, device) => Some(memory),
-            _ => None,
-        });
-        let memory = match reused.filter(|memory| memory.bytes() == bytes) {
-            Some(memory) => memory,
-            None => device.gpu.alloc(bytes)?,
-        };
-        Ok(Self::of_memory(device, shape, memory))
-    }
-
-    /// Its numbers, if they are in main memory and no other array shares them.
-    pub(super) fn into_host_memory(self) -> Option<Vec<f32>> {
-        if let Place::Host(array) = self.0 { array.into_unshared() } else { None }
-    }
-
-    pub(super) fn is_on(&self, device: &Device) -> bool {
-        match (&self.0, device.as_cuda()) {
-            (Place::Host(_), None) => true,
-            (Place::Gpu { cuda, .. }, Some(other)) => Arc::ptr_eq(cuda, other),
-            _ => false,
-        }
-    }
-
-    pub(super) fn receipts(&self) -> &[Receipt] {
-        match &self.0 {
-            Place::Host(_) => &[],
-            Place::Gpu { receipts, .. } => receipts,
-        }
-    }
-
-    pub(super) fn gpu_memory(&self) -> Option<&Memory> {
-        match &self.0 {
-            Place::Host(_) => None,
-            Place::Gpu { memory, .. } => Some(memory),
-        }
-    }
-}
-
-impl fmt::Debug for DeviceArray {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "DeviceArray{:?}", self.shape())
-    }
-}
-
-/// Arrays on a device, by name, in the order they were added. [`Device::upload`] makes them.
+/// Arrays on a device, by name, in the order they were added. [`Device::upload`](crate::Device::upload) makes them.
 #[derive(Debug, Default)]
 pub struct DeviceArrays {
     arrays: Vec<(String, DeviceArray)>,
     /// Memory for the next outputs of these names.
     spare: HashMap<String, DeviceArray>,
+    /// That of the arrays that were uploaded.
+    pub(super) metadata: Metadata,
 }
 
 impl DeviceArrays {
@@ -206,7 +66,24 @@ impl DeviceArrays {
 
     /// Waits for the work queued on the device, and copies every array to the host.
     pub fn download(&self) -> Result<Arrays> {
-        self.iter().map(|(name, array)| Ok((name, array.download()?))).collect()
+        let arrays = self.iter().map(|(name, array)| Ok((name, array.download()?)));
+        Ok(arrays.collect::<Result<Arrays>>()?.with_metadata(self.metadata.clone()))
+    }
+
+    /// Aliases of these inputs in the model's dtypes, or None if they have those already.
+    pub(crate) fn converted_for(&self, model: &Model) -> Result<Option<Self>> {
+        let misfit = |name, array: &DeviceArray| {
+            model.find_input(name).filter(|&input| model.dtype(input) != array.dtype())
+        };
+        if self.iter().all(|(name, array)| misfit(name, array).is_none()) {
+            return Ok(None);
+        }
+        let mut converted = Self::new();
+        for (name, array) in self.iter() {
+            let array = misfit(name, array).map_or(Ok(array), |input| array.converted_for(model, input))?;
+            converted.insert(name, array.alias());
+        }
+        Ok(Some(converted))
     }
 
     pub(crate) fn get_mut(&mut self, name: &str) -> Option<&mut DeviceArray> {
@@ -223,14 +100,10 @@ impl DeviceArrays {
     }
 
     pub(super) fn depend_on(&mut self, calls: &[Receipt]) {
-        for (_, array) in &mut self.arrays {
-            if let Place::Gpu { receipts, .. } = &mut array.0 {
-                calls.clone_into(receipts);
-            }
-        }
+        self.arrays.iter_mut().for_each(|(_, array)| array.depend_on(calls));
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.iter().map(|(_, array)| element_count(array.shape()) * size_of::<f32>()).sum()
+        self.iter().map(|(_, array)| bytes_of(array.shape(), array.dtype())).sum()
     }
 }

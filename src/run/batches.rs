@@ -12,8 +12,8 @@ use wavefold_runtime::cuda::{Gpu, Memory, Staging};
 use wavefold_runtime::gpu::Call;
 
 use super::Runner;
-use crate::array::{element_count, reserve};
-use crate::{Array, Arrays, Result};
+use crate::array::reserve;
+use crate::{Arrays, Result};
 
 impl Runner {
     /// Gives for each batch, in order, what [`run`](Self::run) would. Batches may differ in size, and one that fails
@@ -107,7 +107,7 @@ impl Overlap {
     fn admit(&mut self, runner: &mut Runner, inputs: &Arrays) -> Batch {
         match runner.sizes_of(inputs) {
             Ok(sizes) if sizes.values().all(|&size| size > 0) => {
-                Batch::OnGpu(sizes).then(|_| self.upload(inputs))
+                Batch::OnGpu(sizes).then(|_| self.upload(&runner.model().convert_inputs(inputs)?))
             }
             Ok(_) => Batch::Settled(runner.run(inputs)),
             Err(error) => Batch::Settled(Err(error)),
@@ -115,9 +115,9 @@ impl Overlap {
     }
 
     fn upload(&mut self, inputs: &Arrays) -> Result<()> {
-        fit(&self.gpu, &mut self.arriving, inputs.iter().map(|(name, array)| (name, array.shape())))?;
+        fit(&self.gpu, &mut self.arriving, inputs.iter().map(|(name, array)| (name, array.words().len())))?;
         let copies: Vec<_> =
-            inputs.iter().map(|(name, array)| (&self.arriving[name], array.data())).collect();
+            inputs.iter().map(|(name, array)| (&self.arriving[name], array.words())).collect();
         Ok(self.up.start_upload(&copies)?)
     }
 
@@ -135,12 +135,12 @@ impl Overlap {
 
     fn enqueue(&mut self, runner: &mut Runner, sizes: &Sizes) -> Result<()> {
         let engine = runner.gpu_for(sizes)?.expect("the runner is on a GPU, and no size is 0");
-        let (inputs, shapes) = (&runner.model().program().inputs, runner.model().output_shapes(sizes));
-        fit(&self.gpu, &mut self.written, shapes.values().map(|(name, shape)| (*name, &shape[..])))?;
+        let (inputs, specs) = (&runner.model().program().inputs, runner.model().output_specs(sizes));
+        fit(&self.gpu, &mut self.written, specs.values().map(|spec| (spec.name, spec.words())))?;
         let call = Call {
             sizes,
             inputs: inputs.map(|input| self.read.get(&input.name)),
-            outputs: shapes.values().map(|(name, _)| &self.written[*name]).collect(),
+            outputs: specs.values().map(|spec| &self.written[spec.name]).collect(),
         };
         engine.executor().enqueue(&call)?;
         Ok(())
@@ -149,33 +149,30 @@ impl Overlap {
     fn download(&mut self, runner: &Runner, sizes: &Sizes) -> Result<()> {
         runner.finish()?;
         swap(&mut self.written, &mut self.leaving);
-        let shapes = runner.model().output_shapes(sizes);
-        let copies = shapes.values().map(|(name, shape)| (&self.leaving[*name], element_count(shape)));
+        let specs = runner.model().output_specs(sizes);
+        let copies = specs.values().map(|spec| (&self.leaving[spec.name], spec.words()));
         Ok(self.down.start_download(&copies.collect::<Vec<_>>())?)
     }
 
     fn results(&mut self, runner: &Runner, sizes: &Sizes) -> Result<Arrays> {
         let (mut rest, mut results) = (&*self.down.wait()?, Arrays::new());
-        for (name, shape) in runner.model().output_shapes(sizes).values() {
+        for spec in runner.model().output_specs(sizes).values() {
             let numbers;
-            (numbers, rest) = rest.split_at(element_count(shape));
+            (numbers, rest) = rest.split_at(spec.words());
             let mut data = reserve(numbers.len())?;
             data.extend_from_slice(numbers);
-            results.insert(*name, Array::new(shape.clone(), data)?);
+            results.insert(spec.name, spec.array(data)?);
         }
         Ok(results)
     }
 }
 
-/// Leaves `buffers` with room for exactly the arrays named, in their old memory where it suffices, or else empty.
-fn fit<'a>(
-    gpu: &Gpu,
-    buffers: &mut Buffers,
-    arrays: impl Iterator<Item = (&'a str, &'a [usize])>,
-) -> Result<()> {
+/// Leaves `buffers` with room for exactly the arrays named, of so many words each, in their old memory where it
+/// suffices, or else empty.
+fn fit<'a>(gpu: &Gpu, buffers: &mut Buffers, arrays: impl Iterator<Item = (&'a str, usize)>) -> Result<()> {
     let mut old = std::mem::take(buffers);
-    let fitted = arrays.map(|(name, shape)| {
-        let bytes = element_count(shape).saturating_mul(size_of::<f32>());
+    let fitted = arrays.map(|(name, words)| {
+        let bytes = words.saturating_mul(size_of::<f32>());
         let reused = old.remove(name).filter(|memory| memory.bytes() >= bytes);
         Ok((name.to_owned(), reused.map_or_else(|| gpu.alloc(bytes), Ok)?))
     });

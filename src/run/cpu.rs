@@ -9,7 +9,7 @@ use wavefold_ir::Sizes;
 use wavefold_ir::schedule::Schedule;
 
 use super::{Device, DeviceArrays, KernelProfile, Profile, Role, Stream};
-use crate::{Array, Arrays, Model, Precision, Result};
+use crate::{Arrays, Model, Precision, Result};
 
 const FEWEST_SAMPLES: usize = 3;
 const MOST_SAMPLES: usize = 41;
@@ -71,15 +71,15 @@ impl CpuEngine {
 
     /// Puts the results in place of `outputs`, and in their memory where it can.
     pub fn run(&self, sizes: &Sizes, inputs: &Arrays, outputs: &mut DeviceArrays) -> Result<()> {
-        let (arrays, shapes) = (self.model.complete(sizes, inputs)?, self.model.output_shapes(sizes));
+        let (arrays, specs) = (self.model.complete(sizes, inputs)?, self.model.output_specs(sizes));
         let mut results = self.with_call(sizes, |call| {
-            let mut results = call.outputs_reusing(|id| outputs.recycle(shapes[id].0)?.into_host_memory())?;
-            call.run(&|input| arrays[input].data(), &mut results)?;
+            let mut results =
+                call.outputs_reusing(|id| outputs.recycle(specs[id].name)?.into_host_memory())?;
+            call.run(&|input| arrays[input].words(), &mut results)?;
             Ok(results)
         })?;
-        let results = shapes.iter().map(|(id, (name, shape))| {
-            Ok((*name, Array::new(shape.clone(), std::mem::take(&mut results[id]))?))
-        });
+        let results =
+            specs.iter().map(|(id, spec)| Ok((spec.name, spec.array(std::mem::take(&mut results[id]))?)));
         *outputs = self.device.upload(&results.collect::<Result<_>>()?)?;
         Ok(())
     }
@@ -105,12 +105,14 @@ impl CpuEngine {
         let (median_ms, arrays) = (self.median_ms(sizes, inputs)?, self.model.complete(sizes, inputs)?);
         let cost = self.with_call(sizes, |call| {
             let mut results = call.outputs()?;
-            Ok(call.profile(&|input| arrays[input].data(), &mut results)?)
+            Ok(call.profile(&|input| arrays[input].words(), &mut results)?)
         })?;
         let scale = median_ms / (cost.product_seconds + cost.other_seconds).max(f64::MIN_POSITIVE);
         let part =
             |name: &str, role, seconds: f64| KernelProfile::new(name.into(), role, &[seconds * scale], None);
-        let input_bytes: usize = inputs.iter().map(|(_, array)| size_of_val(array.data())).sum();
+        let given =
+            arrays.iter().filter(|&(id, _)| inputs.get(&self.model.program().inputs[id].name).is_some());
+        let input_bytes: usize = given.map(|(_, array)| size_of_val(array.words())).sum();
         Ok(Profile {
             device: Device::cpu().to_string(),
             precision: Precision::F32,

@@ -68,9 +68,10 @@ impl Device {
         }
     }
 
-    /// Copies arrays to this device.
+    /// Copies arrays to this device, each in its own dtype.
     pub fn upload(&self, arrays: &Arrays) -> Result<DeviceArrays> {
         let mut uploaded = DeviceArrays::new();
+        uploaded.metadata.clone_from(&arrays.metadata);
         for (name, array) in arrays.iter() {
             uploaded.insert(name, DeviceArray::upload(self, array)?);
         }

@@ -11,12 +11,12 @@ use wavefold_runtime::gpu::{self, Call, Executor, Receipt};
 
 use super::device::Cuda;
 use super::{Device, DeviceArray, DeviceArrays, KernelProfile, KernelResources, Profile, Role};
-use crate::{Array, Arrays, Model, Options, Precision, Result, pipeline};
+use crate::{Array, Arrays, DType, Model, Options, Precision, Result, pipeline};
 
 /// Long enough for a call of 25 ms to get every sample.
 const TIMING_BUDGET: Duration = Duration::from_secs(1);
 
-/// Its methods take sizes of at least 1, bound from inputs that are on its device.
+/// Its methods take sizes of at least 1, bound from inputs that are on its device and in the model's dtypes.
 pub(super) struct GpuEngine {
     cuda: Arc<Cuda>,
     pub precision: Precision,
@@ -71,7 +71,10 @@ impl GpuEngine {
         for (&id, receipts) in self.replaced().iter() {
             receipts.iter().try_for_each(Receipt::wait)?;
             if let Some((old, data)) = self.model.weight(id).zip(self.executor().download_weight(id)?) {
-                weights.insert(&self.model.program().inputs[id].name, Array::new(old.shape(), data)?);
+                weights.insert(
+                    &self.model.program().inputs[id].name,
+                    Array::from_words(old.shape().into(), old.dtype(), data)?,
+                );
             }
         }
         self.model.with_weights(&weights)
@@ -82,7 +85,7 @@ impl GpuEngine {
     }
 
     pub fn error_flag(&self) -> DeviceArray {
-        DeviceArray::of_memory(&self.cuda, Vec::new(), self.executor().error_flag())
+        DeviceArray::of_memory(&self.cuda, Vec::new(), DType::F32, self.executor().error_flag())
     }
 
     pub fn finish(&self) -> Result<()> {
@@ -135,8 +138,8 @@ impl GpuEngine {
     /// Room for a call's outputs, in the model's order, taken from `old` where it fits.
     fn outputs(&self, sizes: &Sizes, mut old: DeviceArrays) -> Result<DeviceArrays> {
         let mut outputs = DeviceArrays::new();
-        for (name, shape) in self.model.output_shapes(sizes).values() {
-            outputs.insert(*name, DeviceArray::output(&self.cuda, shape.clone(), old.recycle(name))?);
+        for spec in self.model.output_specs(sizes).values() {
+            outputs.insert(spec.name, DeviceArray::output(&self.cuda, spec, old.recycle(spec.name))?);
         }
         Ok(outputs)
     }

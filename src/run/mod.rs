@@ -1,5 +1,6 @@
 //! Running a model: devices, the arrays on them, and a model loaded onto one.
 
+mod array;
 mod arrays;
 mod batches;
 mod choice;
@@ -11,7 +12,8 @@ mod runner;
 mod stream;
 mod tuning;
 
-pub use arrays::{DeviceArray, DeviceArrays};
+pub use array::DeviceArray;
+pub use arrays::DeviceArrays;
 pub use choice::DeviceChoice;
 pub use device::Device;
 pub use profile::{KernelProfile, KernelResources, Profile, Role};

@@ -74,7 +74,7 @@ impl Runner {
     /// Computes the outputs: uploads the inputs, runs, waits and downloads.
     pub fn run(&mut self, inputs: &Arrays) -> Result<Arrays> {
         let mut outputs = DeviceArrays::new();
-        self.run_on_device(&self.device.upload(inputs)?, &mut outputs)?;
+        self.run_on_device(&self.upload(inputs)?, &mut outputs)?;
         outputs.download()
     }
 
@@ -83,7 +83,8 @@ impl Runner {
     /// It reuses the memory of `outputs` when their shapes repeat. On a GPU it does not wait: later calls
     /// and downloads see the results, since the device works in order.
     pub fn run_on_device(&mut self, inputs: &DeviceArrays, outputs: &mut DeviceArrays) -> Result<()> {
-        let sizes = self.bind(inputs)?;
+        let (sizes, converted) = (self.bind(inputs)?, inputs.converted_for(&self.model)?);
+        let inputs = converted.as_ref().unwrap_or(inputs);
         match self.engine_for(&sizes)? {
             Engine::Gpu(gpu) => gpu.enqueue(&sizes, inputs, outputs),
             Engine::Cpu(cpu) => cpu.run(&sizes, &inputs.download()?, outputs),
@@ -97,9 +98,13 @@ impl Runner {
     /// that it was made with.
     pub fn set_weights(&mut self, weights: &DeviceArrays) -> Result<()> {
         self.check_device("weight", weights)?;
-        let found =
-            weights.iter().map(|(name, array)| Ok((self.model.find_weight(name, array.shape())?, array)));
+        let found = weights.iter().map(|(name, array)| {
+            let id = self.model.find_weight(name, array.shape())?;
+            Ok((id, array.converted_for(&self.model, id)?))
+        });
         let found = found.collect::<Result<Vec<_>>>()?;
+        self.model
+            .check_transposed(&weights.metadata, weights.iter().map(|(name, array)| (name, array.shape())))?;
         self.empty = None;
         match &mut self.engine {
             Engine::Gpu(gpu) => gpu.set_weights(&found)?,
@@ -147,7 +152,8 @@ impl Runner {
 
     /// The median milliseconds of a whole warm call, on the device's own clock. It makes 3 to 41 timed calls.
     pub fn median_ms(&mut self, inputs: &DeviceArrays) -> Result<f64> {
-        let sizes = self.bind(inputs)?;
+        let (sizes, converted) = (self.bind(inputs)?, inputs.converted_for(&self.model)?);
+        let inputs = converted.as_ref().unwrap_or(inputs);
         match self.engine_for(&sizes)? {
             Engine::Gpu(gpu) => gpu.median_ms(&sizes, inputs),
             Engine::Cpu(cpu) => cpu.median_ms(&sizes, &inputs.download()?),
@@ -156,7 +162,7 @@ impl Runner {
 
     /// Measures where the time and memory of a call go.
     pub fn profile(&mut self, inputs: &Arrays) -> Result<Profile> {
-        let uploaded = self.device.upload(inputs)?;
+        let uploaded = self.upload(inputs)?;
         let sizes = self.bind(&uploaded)?;
         let mut profile = match self.engine_for(&sizes)? {
             Engine::Gpu(gpu) => gpu.profile(&self.device, &sizes, &uploaded)?,
@@ -191,6 +197,11 @@ impl Runner {
             Engine::Gpu(gpu) => Ok(gpu.error_flag()),
             Engine::Cpu(_) => DeviceArray::upload(&self.device, &Array::zeros([])),
         }
+    }
+
+    /// Copies a call's inputs to the device, in the model's dtypes.
+    pub(crate) fn upload(&self, inputs: &Arrays) -> Result<DeviceArrays> {
+        self.device.upload(&self.model.convert_inputs(inputs)?)
     }
 
     pub(super) fn model(&self) -> &Model {

@@ -71,7 +71,7 @@ impl Runner {
         let plans = candidates.len();
         progress(TuningProgress { plans, trials: &[] });
         gpu.executor().compile_ahead(&candidates);
-        let inputs = self.device().upload(inputs)?;
+        let inputs = self.upload(inputs)?;
         let mut contest = Contest { gpu: &gpu, sizes: &sizes, inputs, reference: None };
         let (mut trials, mut winner, mut best_ms) = (Vec::new(), &candidates[0], f64::INFINITY);
         for candidate in &candidates {

@@ -1,0 +1,208 @@
+//! Numbers that stay on a device between calls.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use wavefold_ir::program::InputId;
+use wavefold_runtime::cuda::Memory;
+use wavefold_runtime::gpu::Receipt;
+
+use super::Device;
+use super::device::Cuda;
+use crate::array::{element_count, number};
+use crate::model::OutputSpec;
+use crate::{Array, DType, Model, Result};
+
+/// A dense row-major array on one device.
+///
+/// The first call that takes it in another dtype converts it on the host, which waits for the device. The array keeps
+/// that copy for later calls.
+pub struct DeviceArray {
+    place: Place,
+    /// Its copy in another dtype. A copy in a third hangs on that one, and so on.
+    copy: OnceLock<Arc<DeviceArray>>,
+}
+
+#[derive(Clone)]
+enum Place {
+    Host(Array),
+    Gpu {
+        cuda: Arc<Cuda>,
+        shape: Vec<usize>,
+        dtype: DType,
+        memory: Memory,
+        /// The calls that must succeed for the numbers to be right.
+        receipts: Vec<Receipt>,
+    },
+}
+
+/// The memory that a device needs for such an array.
+pub(super) fn bytes_of(shape: &[usize], dtype: DType) -> usize {
+    element_count(shape).saturating_mul(dtype.held_as().bytes())
+}
+
+impl DeviceArray {
+    /// The dimensions, outermost first.
+    pub fn shape(&self) -> &[usize] {
+        match &self.place {
+            Place::Host(array) => array.shape(),
+            Place::Gpu { shape, .. } => shape,
+        }
+    }
+
+    /// The kind of its numbers.
+    pub fn dtype(&self) -> DType {
+        match &self.place {
+            Place::Host(array) => array.dtype(),
+            Place::Gpu { dtype, .. } => *dtype,
+        }
+    }
+
+    /// Waits for the work queued on the device, and copies the numbers to the host.
+    pub fn download(&self) -> Result<Array> {
+        match &self.place {
+            Place::Host(array) => Ok(array.clone()),
+            Place::Gpu { cuda, shape, dtype, memory, receipts } => {
+                receipts.iter().try_for_each(Receipt::wait)?;
+                Array::from_words(shape.clone(), *dtype, cuda.gpu.download(memory)?)
+            }
+        }
+    }
+
+    pub(crate) fn upload(device: &Device, array: &Array) -> Result<Self> {
+        Self::upload_to(device.as_cuda(), array)
+    }
+
+    fn upload_to(cuda: Option<&Arc<Cuda>>, array: &Array) -> Result<Self> {
+        let Some(cuda) = cuda else { return Ok(Self::at(Place::Host(array.clone()))) };
+        let memory = cuda.gpu.alloc(size_of_val(array.words()))?;
+        cuda.gpu.upload(&memory, 0, array.words())?;
+        Ok(Self::of_memory(cuda, array.shape().into(), array.dtype(), memory))
+    }
+
+    fn at(place: Place) -> Self {
+        Self { place, copy: OnceLock::new() }
+    }
+
+    /// The same numbers without a copy. On a GPU, whatever changes one changes the other.
+    pub(crate) fn alias(&self) -> Self {
+        Self::at(self.place.clone())
+    }
+
+    /// An array whose memory has these numbers in the dtype of a model's input or weight.
+    pub(super) fn converted_for(&self, model: &Model, input: InputId) -> Result<&Self> {
+        let dtype = model.dtype(input);
+        if number::is_held_alike(self.dtype(), dtype) {
+            return Ok(self);
+        }
+        let mut last = self;
+        while last.dtype() != dtype {
+            last = match last.copy.get() {
+                Some(copy) => copy,
+                None => {
+                    let copy = Self::upload_to(self.cuda(), &model.convert(input, &self.download()?)?)?;
+                    last.copy.get_or_init(|| Arc::new(copy))
+                }
+            };
+        }
+        Ok(last)
+    }
+
+    /// Some consecutive numbers, from this position on. On a GPU it is an alias of them, which depends on no call.
+    pub(crate) fn part(&self, start: usize, shape: &[usize]) -> Result<Self> {
+        Ok(match &self.place {
+            Place::Host(array) => {
+                let words = &array.words()[start * array.dtype().words()..];
+                let words = &words[..element_count(shape) * array.dtype().words()];
+                Self::at(Place::Host(Array::from_words(shape.into(), array.dtype(), words.into())?))
+            }
+            Place::Gpu { cuda, dtype, memory, .. } => {
+                let part = memory.part(bytes_of(&[start], *dtype), bytes_of(shape, *dtype))?;
+                Self::of_memory(cuda, shape.into(), *dtype, part)
+            }
+        })
+    }
+
+    /// Copies an array of the same device to this position, unless it is the [`part`](Self::part) there. Both are `f32`.
+    pub(crate) fn write(&mut self, start: usize, source: &Self) -> Result<()> {
+        self.copy.take();
+        match (&mut self.place, &source.place) {
+            (Place::Host(array), Place::Host(source)) => {
+                array.data_mut()[start..][..source.data().len()].copy_from_slice(source.data());
+            }
+            (Place::Gpu { cuda, memory, .. }, Place::Gpu { memory: source, .. }) => {
+                let target = memory.part(start * size_of::<f32>(), source.bytes())?;
+                if target.address() != source.address() {
+                    cuda.gpu.copy(&target, source)?;
+                }
+            }
+            _ => unreachable!("the arrays are on one device"),
+        }
+        Ok(())
+    }
+
+    /// Sets every number of an `f32` array, without waiting for the device.
+    pub(crate) fn fill(&mut self, number: f32) -> Result<()> {
+        self.copy.take();
+        match &mut self.place {
+            Place::Host(array) => array.data_mut().fill(number),
+            Place::Gpu { cuda, memory, .. } => cuda.gpu.fill_with(memory, number)?,
+        }
+        Ok(())
+    }
+
+    pub(super) fn of_memory(device: &Arc<Cuda>, shape: Vec<usize>, dtype: DType, memory: Memory) -> Self {
+        Self::at(Place::Gpu { cuda: device.clone(), shape, dtype, memory, receipts: Vec::new() })
+    }
+
+    /// Room for an output, in the memory of `old` if that is on the same device and of the right size.
+    pub(super) fn output(device: &Arc<Cuda>, output: &OutputSpec, old: Option<Self>) -> Result<Self> {
+        let bytes = bytes_of(&output.shape, output.dtype);
+        let reused = old.and_then(|old| match old.place {
+            Place::Gpu { cuda, memory, .. } if Arc::ptr_eq(&cuda, device) => Some(memory),
+            _ => None,
+        });
+        let memory = match reused.filter(|memory| memory.bytes() == bytes) {
+            Some(memory) => memory,
+            None => device.gpu.alloc(bytes)?,
+        };
+        Ok(Self::of_memory(device, output.shape.clone(), output.dtype, memory))
+    }
+
+    /// Its memory, if that is `f32` in main memory and no other array shares it.
+    pub(super) fn into_host_memory(self) -> Option<Vec<f32>> {
+        if let Place::Host(array) = self.place { array.into_unshared() } else { None }
+    }
+
+    fn cuda(&self) -> Option<&Arc<Cuda>> {
+        if let Place::Gpu { cuda, .. } = &self.place { Some(cuda) } else { None }
+    }
+
+    pub(super) fn is_on(&self, device: &Device) -> bool {
+        self.cuda().map(Arc::as_ptr) == device.as_cuda().map(Arc::as_ptr)
+    }
+
+    pub(super) fn receipts(&self) -> &[Receipt] {
+        match &self.place {
+            Place::Host(_) => &[],
+            Place::Gpu { receipts, .. } => receipts,
+        }
+    }
+
+    pub(super) fn depend_on(&mut self, calls: &[Receipt]) {
+        if let Place::Gpu { receipts, .. } = &mut self.place {
+            calls.clone_into(receipts);
+        }
+    }
+
+    pub(super) fn gpu_memory(&self) -> Option<&Memory> {
+        if let Place::Gpu { memory, .. } = &self.place { Some(memory) } else { None }
+    }
+}
+
+impl fmt::Debug for DeviceArray {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "DeviceArray{:?}", self.shape())?;
+        if self.dtype() == DType::F32 { Ok(()) } else { write!(f, " {}", self.dtype()) }
+    }
+}
