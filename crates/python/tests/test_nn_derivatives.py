@@ -68,7 +68,8 @@ def test_float64_is_pytorchs_and_agrees_with_the_kernels(kind, options, is_packe
         )
 
 
-@every_module
+# A difference would now and then straddle the kink of a ReLU.
+@pytest.mark.parametrize(("kind", "options"), [it for it in MODULES if "nonlinearity" not in it[1]])
 @packed_or_not
 @pytest.mark.parametrize("dropout", [0.0, 0.4])
 def test_a_gradient_penalty(kind, options, is_packed, dropout, device):

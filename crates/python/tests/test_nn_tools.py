@@ -111,6 +111,15 @@ def test_compiling_makes_one_graph(kind, device):
     compare(torch.compile(torch.nn.Sequential(ours), fullgraph=True, backend="aot_eager"), theirs, device)
 
 
+def test_compiling_a_transform_or_float64():
+    torch.compiler.reset()
+    (ours, theirs), x = pair("GRU"), random(2, BATCH, WIDTH)
+    slope = torch.compile(torch.func.grad(lambda x: ours(x)[0].sum()), fullgraph=True, backend="eager")
+    assert_close(slope(x), torch.autograd.grad(theirs(x)[0].sum(), x), 6e-5)
+    exact = torch.compile(ours.double(), fullgraph=True, backend="eager")
+    assert_close(exact(x.double()), theirs.double()(x.double()), 1e-13)
+
+
 @every_reweighting
 def test_compiling_with_computed_weights(reweighted):
     torch.compiler.reset()

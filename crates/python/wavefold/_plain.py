@@ -5,6 +5,7 @@ no forward-mode derivatives.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,15 +45,7 @@ def run(
     seed: Tensor | None = None,
 ) -> list[Tensor]:
     """The output and the last states, in `dtype`. Without a seed, PyTorch draws the masks of dropout."""
-
-    def run_layer(
-        stack: Stack, weights: list[Weights], starts: list[State], xs: Tensor
-    ) -> tuple[list[Tensor], list[State]]:
-        passes = [
-            _run_pass(stack, weights[at], starts[at], xs, lengths, at == 1) for at in range(len(starts))
-        ]
-        return [hs for hs, _ in passes], [end for _, end in passes]
-
+    run_layer = functools.partial(_run_layer, lengths)
     # As in the kernels, sums and carried state are at least float32.
     exact = torch.float64 if dtype == torch.float64 else torch.float32
     is_autocast = autocast_dtype(input) is not None
@@ -91,6 +84,13 @@ def run_layers(
         xs = torch.cat(outputs, -1) if stack.bidirectional else outputs[0]
     output = xs.transpose(0, 1).contiguous() if stack.batch_first else xs
     return [output, *[torch.stack(parts) for parts in zip(*ends, strict=True)]]
+
+
+def _run_layer(
+    lengths: Tensor | None, stack: Stack, weights: list[Weights], starts: list[State], xs: Tensor
+) -> tuple[list[Tensor], list[State]]:
+    passes = [_run_pass(stack, weights[at], starts[at], xs, lengths, at == 1) for at in range(len(starts))]
+    return [hs for hs, _ in passes], [end for _, end in passes]
 
 
 def _run_pass(
