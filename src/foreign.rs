@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use wavefold_ir::program::{InputId, OutputId, ValueId};
-use wavefold_ir::{Extent, Sizes};
-use wavefold_runtime::foreign::{CpuHost, Format, Piece, Signature};
+use wavefold_ir::program::{InputId, OutputId, ValueId, smooth_inputs};
+use wavefold_ir::{DType, Extent, Sizes};
+use wavefold_runtime::foreign::{CpuHost, Piece, Signature};
 use wavefold_runtime::gpu::{GpuCall, GpuHost};
 
 use crate::model::{GRADIENT_SUFFIX, extents};
@@ -20,6 +20,8 @@ pub struct Part {
     pub layer: Option<usize>,
     /// Whether it is a matrix that the model holds transposed.
     pub is_transposed: bool,
+    /// The dtype of an output that has its own, whatever the caller asks of the others.
+    pub dtype: Option<DType>,
 }
 
 /// A model with the order of its foreign arrays. The values of its own weights are never used.
@@ -40,7 +42,7 @@ enum Host {
     Gpu(Arc<GpuHost>),
 }
 
-/// Makes any number of calls with the same shapes and formats.
+/// Makes any number of calls with the same shapes and dtypes.
 pub struct Prepared(Work);
 
 enum Work {
@@ -51,11 +53,11 @@ enum Work {
 impl Part {
     /// One of the model's arrays as it is.
     pub fn whole(array: &str) -> Self {
-        Self { array: array.into(), layer: None, is_transposed: false }
+        Self { array: array.into(), layer: None, is_transposed: false, dtype: None }
     }
 
     fn gradient(&self) -> Self {
-        Self { array: format!("{}{GRADIENT_SUFFIX}", self.array), ..self.clone() }
+        Self { array: format!("{}{GRADIENT_SUFFIX}", self.array), dtype: None, ..self.clone() }
     }
 }
 
@@ -103,6 +105,7 @@ impl Interface {
                 array: keys.weight.clone(),
                 layer: keys.is_stacked.then_some(layer),
                 is_transposed: held[&*keys.weight].shape().len() == 2 + usize::from(keys.is_stacked),
+                dtype: None,
             });
         }
         let outputs = model.outputs().iter().map(|port| Part::whole(&port.name)).collect();
@@ -145,6 +148,27 @@ impl Interface {
         ]
     }
 
+    /// The dtype of each output that has its own.
+    pub fn output_dtypes(&self) -> Vec<Option<DType>> {
+        self.outputs.iter().map(|(_, part)| part.dtype).collect()
+    }
+
+    /// Whether each input is a weight.
+    pub fn are_weights(&self) -> Vec<bool> {
+        self.inputs.iter().map(|(id, _)| self.model.program().inputs[*id].is_weight).collect()
+    }
+
+    /// For each output, the positions of the inputs that it changes smoothly with.
+    pub fn dependencies(&self) -> Vec<Vec<usize>> {
+        let of_arrays = smooth_inputs(self.model.program());
+        let of_output = |(output, part): &(OutputId, Part)| {
+            let is_float = part.dtype.is_none_or(DType::is_float);
+            let is_source = |&at: &usize| is_float && of_arrays[*output].contains(&self.inputs[at].0);
+            (0..self.inputs.len()).filter(is_source).collect()
+        };
+        self.outputs.iter().map(of_output).collect()
+    }
+
     /// Schedules the model. Kernels are compiled by [`Hosted::prepare`].
     pub fn host(self: &Arc<Self>, device: &Device, options: &Options) -> Result<Hosted> {
         let (model, schedule) = (&self.model, self.model.schedule().clone());
@@ -174,7 +198,7 @@ impl Interface {
         self.extents(value, part).into_iter().map(|extent| extent.get(sizes)).collect()
     }
 
-    fn signature(&self, inputs: &[Option<(Vec<usize>, Format)>], outputs: &[Format]) -> Result<Signature> {
+    fn signature(&self, inputs: &[Option<(Vec<usize>, DType)>], outputs: &[DType]) -> Result<Signature> {
         let program = self.model.program();
         if (inputs.len(), outputs.len()) != (self.inputs.len(), self.outputs.len()) {
             let (inputs, outputs) = (self.inputs.len(), self.outputs.len());
@@ -191,7 +215,7 @@ impl Interface {
         }
         let sizes = self.model.complete_sizes(sizes)?;
         let inputs = self.inputs.iter().zip(inputs).map(|((id, part), given)| {
-            let Some((shape, format)) = given else { return Ok(None) };
+            let Some((shape, dtype)) = given else { return Ok(None) };
             let wanted = self.shape(program.inputs[*id].value, part, &sizes);
             if *shape != wanted {
                 let layer = part.layer.map(|layer| format!(" of layer {layer}")).unwrap_or_default();
@@ -200,16 +224,17 @@ impl Interface {
                     part.array
                 )));
             }
-            Ok(Some(piece(*id, part, shape, *format)))
+            Ok(Some(piece(*id, part, shape, *dtype, program.ty(program.inputs[*id].value).dtype)))
         });
-        let outputs = self.outputs.iter().zip(outputs).map(|((id, part), format)| {
-            piece(*id, part, &self.shape(program.outputs[*id].value, part, &sizes), *format)
+        let outputs = self.outputs.iter().zip(outputs).map(|((id, part), dtype)| {
+            let value = program.outputs[*id].value;
+            piece(*id, part, &self.shape(value, part, &sizes), *dtype, program.ty(value).dtype)
         });
         Ok(Signature { inputs: inputs.collect::<Result<_>>()?, outputs: outputs.collect(), sizes })
     }
 }
 
-fn piece<Id>(array: Id, part: &Part, shape: &[usize], format: Format) -> Piece<Id> {
+fn piece<Id>(array: Id, part: &Part, shape: &[usize], dtype: DType, model_dtype: DType) -> Piece<Id> {
     let elements: usize = shape.iter().product();
     let shape = match *shape {
         [columns, rows] if part.is_transposed => [rows, columns],
@@ -220,7 +245,8 @@ fn piece<Id>(array: Id, part: &Part, shape: &[usize], format: Format) -> Piece<I
         start: part.layer.unwrap_or(0) * elements,
         shape,
         is_transposed: part.is_transposed,
-        format,
+        dtype,
+        model_dtype,
     }
 }
 
@@ -228,8 +254,8 @@ impl Hosted {
     /// Checks the shape of each input, of which an absent one is zeros, and compiles if need be. No size may be 0.
     pub fn prepare(
         &self,
-        inputs: &[Option<(Vec<usize>, Format)>],
-        outputs: &[Format],
+        inputs: &[Option<(Vec<usize>, DType)>],
+        outputs: &[DType],
         threads: usize,
     ) -> Result<Prepared> {
         let signature = self.interface.signature(inputs, outputs)?;

@@ -6,7 +6,6 @@ use wavefold_codegen::{Plan, Ranges, Ranked, Target};
 use wavefold_ir::Sizes;
 use wavefold_ir::program::{InputId, Program};
 pub use wavefold_runtime::cuda::prefer_packages;
-pub use wavefold_runtime::foreign::Format as NumberFormat;
 pub use wavefold_runtime::gpu::FOREIGN_ALIGNMENT;
 
 pub use crate::files::{Pending, read_one, stage_arrays};

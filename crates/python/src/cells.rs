@@ -257,6 +257,7 @@ fn by_layer(arrays: &[(String, bool)], depth: usize) -> impl Iterator<Item = Par
             array: array.clone(),
             layer: Some(layer),
             is_transposed: *is_transposed,
+            dtype: None,
         })
     })
 }

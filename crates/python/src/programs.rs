@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
 use serde_json::{Value, from_str, from_value};
-use wavefold::internal::{self, Interface, NumberFormat, bad_argument};
+use wavefold::internal::{self, Interface, bad_argument};
 use wavefold::models::{Direction, Kind, Stack};
-use wavefold::{Device, Options, Result};
+use wavefold::{DType, Device, Options, Result};
 
 use crate::{Length, cells, detached, lengths};
 
@@ -51,6 +51,18 @@ impl Program {
         self.0.dims().map(|arrays| arrays.into_iter().map(lengths).collect())
     }
 
+    fn output_dtypes(&self) -> Vec<Option<String>> {
+        self.0.output_dtypes().into_iter().map(|dtype| Some(dtype?.to_string())).collect()
+    }
+
+    fn are_weights(&self) -> Vec<bool> {
+        self.0.are_weights()
+    }
+
+    fn dependencies(&self) -> Vec<Vec<usize>> {
+        self.0.dependencies()
+    }
+
     fn host(&self, py: Python, gpu: Option<usize>, precision: &str) -> PyResult<Hosted> {
         detached(py, || {
             let device = gpu.map_or(Ok(Device::cpu()), opened)?;
@@ -71,8 +83,8 @@ impl Hosted {
         detached(py, || {
             let inputs = inputs
                 .into_iter()
-                .map(|input| input.map(|(shape, name)| Ok((shape, format(&name)?))).transpose());
-            let outputs = outputs.iter().map(|name| format(name)).collect::<Result<Vec<_>>>()?;
+                .map(|input| input.map(|(shape, name)| Ok((shape, dtype(&name)?))).transpose());
+            let outputs = outputs.iter().map(|name| dtype(name)).collect::<Result<Vec<_>>>()?;
             self.0.prepare(&inputs.collect::<Result<Vec<_>>>()?, &outputs, threads).map(Prepared)
         })
     }
@@ -113,13 +125,8 @@ fn stack((kind, sizes, flags, dropout, weights): StackDescription) -> Result<Int
     Interface::of_stack(stack.input_width(input).dropout(dropout), has_biases, is_batch_first, &weights)
 }
 
-fn format(name: &str) -> Result<NumberFormat> {
-    match name {
-        "f32" => Ok(NumberFormat::F32),
-        "f16" => Ok(NumberFormat::F16),
-        "bf16" => Ok(NumberFormat::Bf16),
-        _ => Err(bad_argument(format!("unknown format `{name}`"))),
-    }
+fn dtype(name: &str) -> Result<DType> {
+    name.parse().map_err(|_| bad_argument(format!("unknown dtype `{name}`")))
 }
 
 /// A GPU stays open, since closing it would wait for all its work.

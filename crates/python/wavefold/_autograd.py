@@ -24,7 +24,7 @@ def call(
     operands: torch.dtype,
     plain: Plain | None = None,
 ) -> Sequence[Tensor]:
-    """Runs a program, with outputs of `dtype` and products of `operands`.
+    """Runs a program, with products of `operands`. An output that has no dtype of its own is of `dtype`.
 
     An input may be None for zeros unless `is_traced`. A backward pass that is itself differentiated or
     mapped goes through `plain`, and without it a second derivative is an error.
@@ -36,7 +36,7 @@ def call(
         outputs: list[Tensor] = torch.ops.wavefold.run(text, list(inputs), dtype, operands)
         return outputs
     program = program_of(text, inputs)
-    dtypes = (dtype,) * program.output_count
+    dtypes = program.output_dtypes(dtype)
     if not torch.is_grad_enabled() and torch.autograd.forward_ad._current_level < 0:
         return program.run(inputs, dtypes, operands)
     outputs = _Eager.apply(program, dtypes, operands, plain, *inputs)  # type: ignore[no-untyped-call]
@@ -56,8 +56,8 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
 
 
 def new_seed(like: Tensor) -> Tensor:
-    """What decides a call's dropout, drawn by PyTorch's generator for the device. 0 would turn it off."""
-    return torch.randint(1, 1 << 24, (), dtype=torch.float32, device=like.device)
+    """What decides a call's random numbers, drawn by PyTorch's generator for the device. 0 would turn dropout off."""
+    return torch.randint(1, (1 << 63) - 1, (), dtype=torch.int64, device=like.device)
 
 
 def describe(description: Description) -> str:
@@ -96,6 +96,11 @@ def _spread(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor 
     return [next(remaining) if wants else None for wants in wanted]
 
 
+def _mark_constants(ctx: Any, program: Program, wanted: Sequence[bool], outputs: Sequence[Tensor]) -> None:
+    pairs = zip(outputs, program.are_differentiable(wanted), strict=True)
+    ctx.mark_non_differentiable(*[output for output, is_differentiable in pairs if not is_differentiable])
+
+
 class _Eager(torch.autograd.Function):
     """Saves only the inputs, since the derived program runs the forward pass again."""
 
@@ -111,13 +116,15 @@ class _Eager(torch.autograd.Function):
         ctx.program, ctx.operands, ctx.plain = program, operands, plain
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
-        return tuple(program.run(inputs, dtypes, operands))
+        outputs = program.run(inputs, dtypes, operands)
+        _mark_constants(ctx, program, ctx.needs_input_grad[4:], outputs)
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        if all(gradient is None for gradient in gradients):
+        wanted, inputs = ctx.program.reached(ctx.needs_input_grad[4:], gradients), ctx.saved_tensors
+        if not any(wanted):
             return (None,) * len(ctx.needs_input_grad)
-        wanted, inputs = ctx.needs_input_grad[4:], ctx.saved_tensors
         if ctx.plain is not None and _needs_plain(gradients):
             return None, None, None, None, *_plain_gradients(ctx.plain, inputs, gradients, wanted)
         run = functools.partial(ctx.program.run_gradient, inputs, gradients, wanted, ctx.operands)
@@ -166,7 +173,7 @@ class _Final(torch.autograd.Function):
 @torch.library.custom_op("wavefold::run", mutates_args=())
 def _run(text: str, inputs: list[Tensor], dtype: torch.dtype, operands: torch.dtype) -> list[Tensor]:
     program = program_of(text, inputs)
-    return program.run(inputs, (dtype,) * program.output_count, operands)
+    return program.run(inputs, program.output_dtypes(dtype), operands)
 
 
 @torch.library.custom_op("wavefold::run_gradient", mutates_args=())
@@ -178,7 +185,9 @@ def _run_gradient(
 
 @_run.register_fake
 def _(text: str, inputs: list[Tensor], dtype: torch.dtype, operands: torch.dtype) -> list[Tensor]:
-    return [inputs[0].new_empty(shape, dtype=dtype) for shape in program_of(text).output_shapes(inputs[0])]
+    program = program_of(text)
+    shaped = zip(program.output_shapes(inputs[0]), program.output_dtypes(dtype), strict=True)
+    return [inputs[0].new_empty(shape, dtype=its_dtype) for shape, its_dtype in shaped]
 
 
 @_run_gradient.register_fake
@@ -188,18 +197,20 @@ def _(
     return [tensor.new_empty(tensor.shape) for tensor, wants in zip(inputs, wanted, strict=True) if wants]
 
 
-def _save(ctx: Any, inputs: tuple[str, list[Tensor], torch.dtype, torch.dtype], output: object) -> None:
+def _save(ctx: Any, inputs: tuple[str, list[Tensor], torch.dtype, torch.dtype], output: list[Tensor]) -> None:
     ctx.text, tensors, _, ctx.operands = inputs
     ctx.wanted = [tensor.requires_grad for tensor in tensors]
+    _mark_constants(ctx, program_of(ctx.text), ctx.wanted, output)
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, gradients: list[Tensor | None]) -> tuple[None, list[Tensor | None], None, None]:
-    if all(gradient is None for gradient in gradients):
-        return None, [None] * len(ctx.wanted), None, None
-    results = _run_gradient(ctx.text, list(ctx.saved_tensors), gradients, ctx.wanted, ctx.operands)
-    return None, _spread(results, ctx.wanted), None, None
+    wanted = list(program_of(ctx.text).reached(ctx.wanted, gradients))
+    if not any(wanted):
+        return None, [None] * len(wanted), None, None
+    results = _run_gradient(ctx.text, list(ctx.saved_tensors), gradients, wanted, ctx.operands)
+    return None, _spread(results, wanted), None, None
 
 
 _run.register_autograd(_backward, setup_context=_save)

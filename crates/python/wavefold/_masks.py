@@ -1,18 +1,19 @@
 """The dropout masks of a compiled stack, computed by PyTorch.
 
-They are hashes of where they are used, as in `crates/dsl/src/dropout.rs`. Exported programs depend on them,
-so they never change.
+They are hashes of where they are used, as in `crates/dsl/src/dropout.rs`.
 """
+
+import struct
 
 import torch
 from torch import Tensor
 
-_LOW_BITS = (1 << 32) - 1
-
 
 def dropped(hs: Tensor, probability: float, seed: Tensor, pass_number: int) -> Tensor:
     """What the layer above reads of one pass's outputs `[length, batch, width]`."""
-    steps, rows, units = (torch.arange(size, dtype=torch.float32, device=hs.device) for size in hs.shape)
+    if probability >= 1:
+        return hs.masked_fill(hs.new_ones((), dtype=torch.bool), 0)
+    steps, rows, units = (torch.arange(size, device=hs.device) for size in hs.shape)
     key = seed
     for index in (
         seed.new_zeros(()),
@@ -21,18 +22,20 @@ def dropped(hs: Tensor, probability: float, seed: Tensor, pass_number: int) -> T
         steps[:, None, None],
         units,
     ):
-        key = _hash(key, index)
-    return (hs / (1 - probability) if probability < 1 else hs).masked_fill(key < probability, 0)
+        key = _split_mix(key, index)
+    # A hash is even over all of int64, and the compiled stack has the probability as a float32.
+    (rounded,) = struct.unpack("f", struct.pack("f", probability))
+    bound = min(int((rounded - 0.5) * 2**64), 2**63 - 1)
+    return (hs / (1 - probability)).masked_fill(key < bound, 0)
 
 
-def _hash(key: Tensor, index: Tensor) -> Tensor:
-    """A number from 0 to 1, for two that are not negative."""
-    return (_mix(_mix(0x9E3779B9, key), index) >> 8).float() / (1 << 24)
+def _split_mix(seed: Tensor, position: Tensor) -> Tensor:
+    """SplitMix64. PyTorch has this arithmetic only with signs, so the factors are given as negative."""
+    bits = seed + (position + 1) * (0x9E3779B97F4A7C15 - 2**64)
+    bits = _folded(bits, 30) * (0xBF58476D1CE4E5B9 - 2**64)
+    bits = _folded(bits, 27) * (0x94D049BB133111EB - 2**64)
+    return _folded(bits, 31)
 
 
-def _mix(state: Tensor | int, number: Tensor) -> Tensor:
-    """MurmurHash3's last step. Its factors are taken as negative, so that no product overflows 64 bits."""
-    bits = number.view(torch.int32).long() ^ state
-    bits = (bits ^ bits >> 16) * (0x85EBCA6B - (1 << 32)) & _LOW_BITS
-    bits = (bits ^ bits >> 13) * (0xC2B2AE35 - (1 << 32)) & _LOW_BITS
-    return bits ^ bits >> 16
+def _folded(bits: Tensor, shift: int) -> Tensor:
+    return bits ^ (bits >> shift) & ((1 << 64 - shift) - 1)

@@ -10,7 +10,23 @@ from torch import Tensor
 
 from . import _native
 
-_FORMATS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+# As the native module spells them.
+DTYPE_NAMES = {
+    torch.bool: "bool",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.uint16: "u16",
+    torch.int16: "i16",
+    torch.uint32: "u32",
+    torch.int32: "i32",
+    torch.uint64: "u64",
+    torch.int64: "i64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+}
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _MOST_CALLS = 1024
 # Stands for the address of an absent tensor, since 0 is that of one without memory.
 _ABSENT = 1
@@ -37,15 +53,27 @@ class Program:
         self._native = native
         self._is_stack = is_stack
         self._input_dims, self._output_dims = native.dims()
-        # The positions of the inputs whose sizes are fixed.
-        self.weights = [at for at, dims in enumerate(self._input_dims) if dims and "batch" not in dims]
+        self._are_weights = native.are_weights()
+        self.weights = [at for at, is_weight in enumerate(self._are_weights) if is_weight]
+        self._own_dtypes = [name if name is None else _DTYPES[name] for name in native.output_dtypes()]
+        self._dependencies = native.dependencies()
         self._gradients: dict[tuple[tuple[bool, ...], ...], Program] = {}
         self._hosts: dict[tuple[int, torch.device, str], _native.Hosted] = {}
         self._calls: dict[object, _Call] = {}
 
-    @property
-    def output_count(self) -> int:
-        return len(self._output_dims)
+    def output_dtypes(self, dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+        """`dtype` is that of the outputs without their own."""
+        return tuple([own or dtype for own in self._own_dtypes])
+
+    def are_differentiable(self, wanted: Sequence[bool]) -> list[bool]:
+        """Whether each output changes smoothly with one of the inputs `wanted`."""
+        return [any(wanted[at] for at in sources) for sources in self._dependencies]
+
+    def reached(self, wanted: Sequence[bool], gradients: Sequence[Tensor | None]) -> tuple[bool, ...]:
+        """Those of the inputs `wanted` that some output with a gradient changes smoothly with."""
+        pairs = zip(self._dependencies, gradients, strict=True)
+        found = {at for sources, gradient in pairs if gradient is not None for at in sources}
+        return tuple([wants and at in found for at, wants in enumerate(wanted)])
 
     def output_shapes(self, first: Tensor) -> list[list[int]]:
         """The first input has every size that may change."""
@@ -132,15 +160,18 @@ class Program:
         for tensor in given:
             if tensor.device != device:
                 raise RuntimeError(f"the input is on {device}, but a state or weight is on {tensor.device}")
-            if tensor.dtype not in _FORMATS:
-                raise TypeError(f"wavefold takes float32, float16 and bfloat16, but got {tensor.dtype}")
+            if tensor.dtype not in DTYPE_NAMES:
+                raise TypeError(f"wavefold cannot take a tensor of {tensor.dtype}")
         shapes = self.output_shapes(given[0])
-        if 0 in given[0].shape[:2]:
+        if any(
+            isinstance(dim, str) and not size
+            for dim, size in zip(self._input_dims[0], given[0].shape, strict=True)
+        ):
             return _Call(None, shapes, 0, [], None)
-        described = [t if t is None else (t.shape, _FORMATS[t.dtype]) for t in inputs]
+        described = [t if t is None else (t.shape, DTYPE_NAMES[t.dtype]) for t in inputs]
         hosted = self._host(device, precision)
-        prepared = hosted.prepare(described, [_FORMATS[it] for it in dtypes], threads)
-        aligned = [index for index, dims in enumerate(self._input_dims) if "batch" in dims or not dims]
+        prepared = hosted.prepare(described, [DTYPE_NAMES[it] for it in dtypes], threads)
+        aligned = [index for index, is_weight in enumerate(self._are_weights) if not is_weight]
         return _Call(prepared, shapes, prepared.workspace_bytes(), aligned, hosted)
 
     def _host(self, device: torch.device, precision: str) -> _native.Hosted:
@@ -163,10 +194,10 @@ class Program:
 
 def gpu_precision(operands: torch.dtype, is_stack: bool) -> str:
     """That of products on a GPU: what the PyTorch code that a module or a scan replaces would use."""
-    if operands != torch.float32:
-        return _FORMATS[operands]
+    if operands in (torch.float16, torch.bfloat16):
+        return DTYPE_NAMES[operands]
     # cuBLAS and cuDNN obey this whatever PyTorch asks of them.
-    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+    if operands != torch.float32 or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
         return "f32"
     backends: Any = torch.backends
     # Without cuDNN, PyTorch's recurrent modules are loops of plain products.

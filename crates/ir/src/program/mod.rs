@@ -14,7 +14,7 @@ use std::collections::BTreeSet;
 use std::panic::Location;
 
 pub use condition::{Condition, Relation};
-pub use differentiate::{Cause, Derivative, Obstacle, differentiate};
+pub use differentiate::{Cause, Derivative, Obstacle, differentiate, smooth_inputs};
 pub use gradient_rule::GradientRule;
 pub use interpret::interpret;
 pub use reduction::{ListReduction, Summand};

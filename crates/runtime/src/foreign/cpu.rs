@@ -6,14 +6,14 @@ use std::sync::Arc;
 use wavefold_ir::nests::BufferKind;
 use wavefold_ir::program::{InputId, Program};
 use wavefold_ir::schedule::Schedule;
-use wavefold_ir::{Arena, Id};
+use wavefold_ir::{Arena, DType, Id};
 
-use super::{Format, Signature, Transfer};
+use super::{Signature, Transfer};
 use crate::Result;
 use wavefold_cpu::{Call, Executor, Tuning, Vectors, zeros};
 
-/// The format and bytes of a foreign weight.
-type HeldWeight = (Format, Vec<u8>);
+/// The dtype and bytes of a foreign weight.
+type HeldWeight = (DType, Vec<u8>);
 
 /// A model whose weights come with each call. It packs them again only if their bytes have changed.
 pub struct CpuHost {
@@ -31,7 +31,7 @@ impl CpuHost {
         Self { program, schedule, executor: None, latest: None }
     }
 
-    /// Computes the outputs. Those in f32 that are whole arrays of the model are used where they lie, as are such inputs.
+    /// Computes the outputs. Those that are whole arrays as the model holds them are used where they lie, as are such inputs.
     ///
     /// # Safety
     ///
@@ -54,13 +54,13 @@ impl CpuHost {
             None => executor.call(&signature.sizes, Tuning::new(threads))?,
         };
         let program = &self.program;
-        let elements = |value| program.ty(value).dimensions(&signature.sizes).into_iter().product();
+        let words = |value| program.ty(value).words(&signature.sizes);
         let (mut staged, mut sources) = (Vec::new(), program.inputs.map(|_| &[][..]));
         for buffer in self.schedule.nests.buffers.values() {
             let BufferKind::Input(input) = buffer.kind else { continue };
-            let length = elements(program.inputs[input].value);
+            let length = words(program.inputs[input].value);
             let address = match signature.of_input(input)[..] {
-                [(index, piece)] if piece.is_all_of(length) => inputs[index],
+                [(index, piece)] if piece.is_all_of(length * size_of::<f32>()) => inputs[index],
                 _ => {
                     // SAFETY: as above.
                     staged.push(unsafe { gather(signature, inputs, input, length) }?);
@@ -72,9 +72,9 @@ impl CpuHost {
         }
         let (mut exports, mut targets) = (Vec::new(), Arena::default());
         for (id, output) in program.outputs.iter() {
-            let (length, pieces) = (elements(output.value), signature.of_output(id));
+            let (length, pieces) = (words(output.value), signature.of_output(id));
             let address = match pieces[..] {
-                [(index, piece)] if piece.is_all_of(length) => outputs[index],
+                [(index, piece)] if piece.is_all_of(length * size_of::<f32>()) => outputs[index],
                 _ => {
                     let address = staged.push_mut(zeros(length)?).as_mut_ptr() as u64;
                     exports.extend(
@@ -97,24 +97,19 @@ impl CpuHost {
     unsafe fn executor_for(&mut self, signature: &Signature, inputs: &[u64]) -> Result<Executor> {
         let given = signature.inputs.iter().zip(inputs).filter_map(|(piece, &address)| {
             let piece = piece.filter(|piece| self.program.inputs[piece.array].is_weight)?;
-            let bytes = piece.elements() * if piece.format == Format::F32 { 4 } else { 2 };
+            let bytes = piece.elements() * piece.dtype.bytes();
             // SAFETY: as for `run`.
-            Some((piece.format, unsafe { slice::from_raw_parts(address as *const u8, bytes) }))
+            Some((piece.dtype, unsafe { slice::from_raw_parts(address as *const u8, bytes) }))
         });
         if let Some((executor, held)) = &self.executor
-            && given.clone().eq(held.iter().map(|(format, bytes)| (*format, &bytes[..])))
+            && given.clone().eq(held.iter().map(|(dtype, bytes)| (*dtype, &bytes[..])))
         {
             return Ok(executor.clone());
         }
         let weights = self.program.inputs.iter().map(|(id, input)| match input.is_weight {
             // SAFETY: as for `run`.
             true => unsafe {
-                gather(
-                    signature,
-                    inputs,
-                    id,
-                    self.program.ty(input.value).dimensions(&signature.sizes).iter().product(),
-                )
+                gather(signature, inputs, id, self.program.ty(input.value).words(&signature.sizes))
             },
             false => Ok(Vec::new()),
         });
@@ -125,7 +120,7 @@ impl CpuHost {
             None => Executor::new(self.schedule.clone(), Vectors::chosen()?, &weight)?,
         };
         self.executor =
-            Some((executor.clone(), given.map(|(format, bytes)| (format, bytes.to_vec())).collect()));
+            Some((executor.clone(), given.map(|(dtype, bytes)| (dtype, bytes.to_vec())).collect()));
         Ok(executor)
     }
 }

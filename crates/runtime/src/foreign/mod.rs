@@ -1,23 +1,14 @@
-//! Calls on arrays that another framework owns, weights included, given as addresses in its own formats and layouts.
+//! Calls on arrays that another framework owns, weights included, given as addresses in its own dtypes and layouts.
 
 mod cpu;
 mod transfer;
 
 pub use cpu::CpuHost;
 pub(crate) use transfer::Transfer;
-use wavefold_ir::Sizes;
 use wavefold_ir::program::{InputId, OutputId};
+use wavefold_ir::{DType, Sizes};
 
 use crate::{Error, Result};
-
-/// How a foreign array holds a number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Format {
-    F32 = 0,
-    F16 = 1,
-    Bf16 = 2,
-}
 
 /// A dense foreign array, as the part that it is of one of a model's.
 #[derive(Clone, Copy, Debug)]
@@ -31,7 +22,9 @@ pub struct Piece<Id> {
     /// Whether the foreign array is the transpose of that.
     pub is_transposed: bool,
     /// That of the foreign array.
-    pub format: Format,
+    pub dtype: DType,
+    /// That of the model's array.
+    pub model_dtype: DType,
 }
 
 /// All that calls must have in common to share their preparation. Each call adds an address for each piece.
@@ -50,9 +43,15 @@ impl<Id> Piece<Id> {
         self.shape[0] * self.shape[1]
     }
 
-    /// Whether the model can use it as it lies, for an array of this many numbers.
-    pub(crate) fn is_all_of(&self, elements: usize) -> bool {
-        self.format == Format::F32 && !self.is_transposed && self.elements() == elements
+    /// What it takes of the model's array.
+    pub(crate) fn held_bytes(&self) -> usize {
+        self.elements() * self.model_dtype.held_as().bytes()
+    }
+
+    /// Whether the model can use it as it lies, for an array of this many bytes.
+    pub(crate) fn is_all_of(&self, bytes: usize) -> bool {
+        let is_as_held = self.dtype == self.model_dtype && self.dtype == self.dtype.held_as();
+        is_as_held && !self.is_transposed && self.held_bytes() == bytes
     }
 }
 

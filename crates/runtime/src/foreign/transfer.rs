@@ -3,33 +3,44 @@
 use std::slice;
 
 use half::{bf16, f16};
+use wavefold_ir::{DType, Scalar};
 
-use super::{Format, Piece};
+use super::Piece;
 
 /// One copy of a dense matrix.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Transfer {
-    pub source: (u64, Format),
-    pub target: (u64, Format),
+    pub source: End,
+    pub target: End,
+    /// The dtype that each number is cast to on its way.
+    pub via: DType,
     /// That of the source.
     pub shape: [usize; 2],
     pub transposes: bool,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct End {
+    pub address: u64,
+    pub dtype: DType,
+}
+
 impl Transfer {
     /// From a piece at `foreign` into the model's array at `array`.
     pub fn importing<Id>(piece: &Piece<Id>, foreign: u64, array: u64) -> Self {
-        let Self { source, target, shape: [rows, columns], transposes } =
+        let Self { source, target, via, shape: [rows, columns], transposes } =
             Self::exporting(piece, foreign, array);
         let shape = if transposes { [columns, rows] } else { [rows, columns] };
-        Self { source: target, target: source, shape, transposes }
+        Self { source: target, target: source, via, shape, transposes }
     }
 
     /// The other way.
     pub fn exporting<Id>(piece: &Piece<Id>, foreign: u64, array: u64) -> Self {
+        let held = piece.model_dtype.held_as();
         Self {
-            source: (array + (piece.start * size_of::<f32>()) as u64, Format::F32),
-            target: (foreign, piece.format),
+            source: End { address: array + (piece.start * held.bytes()) as u64, dtype: held },
+            target: End { address: foreign, dtype: piece.dtype },
+            via: piece.model_dtype,
             shape: piece.shape,
             transposes: piece.is_transposed,
         }
@@ -39,15 +50,26 @@ impl Transfer {
     ///
     /// Both ends must be distinct, aligned host memory of its size, which nothing else uses meanwhile.
     pub unsafe fn run_on_host(&self) {
-        // SAFETY: the caller vouches for the memory, and each arm takes it in its formats.
+        use DType::{Bf16, F16, F32};
+        // SAFETY: the caller vouches for the memory, and each arm takes it in its dtypes.
         unsafe {
-            match (self.source.1, self.target.1) {
-                (Format::F32, Format::F32) => self.convert(|number: f32| number),
-                (Format::F32, Format::F16) => self.convert(f16::from_f32),
-                (Format::F32, Format::Bf16) => self.convert(bf16::from_f32),
-                (Format::F16, _) => self.convert(f16::to_f32),
-                (Format::Bf16, _) => self.convert(bf16::to_f32),
+            match (self.source.dtype, self.via, self.target.dtype) {
+                (F32, F32, F32) => self.convert(|number: f32| number),
+                (F32, F32 | F16, F16) => self.convert(f16::from_f32),
+                (F32, F32 | Bf16, Bf16) => self.convert(bf16::from_f32),
+                (F16, F32 | F16, F32) => self.convert(f16::to_f32),
+                (Bf16, F32 | Bf16, F32) => self.convert(bf16::to_f32),
+                _ => self.cast_each(),
             }
+        }
+    }
+
+    unsafe fn cast_each(&self) {
+        let Self { source, target, via, shape: [rows, columns], transposes } = *self;
+        for from in 0..rows * columns {
+            let to = if transposes { from % columns * rows + from / columns } else { from };
+            // SAFETY: as for `run_on_host`.
+            unsafe { target.write(to, source.read(from).cast(source.dtype, via).cast(via, target.dtype)) };
         }
     }
 
@@ -58,8 +80,8 @@ impl Transfer {
         // SAFETY: as for `run_on_host`.
         let (source, target) = unsafe {
             (
-                slice::from_raw_parts(self.source.0 as *const A, rows * columns),
-                slice::from_raw_parts_mut(self.target.0 as *mut B, rows * columns),
+                slice::from_raw_parts(self.source.address as *const A, rows * columns),
+                slice::from_raw_parts_mut(self.target.address as *mut B, rows * columns),
             )
         };
         if !self.transposes {
@@ -74,13 +96,48 @@ impl Transfer {
     }
 }
 
+impl End {
+    /// The number at this position must lie in host memory, as for `write`.
+    unsafe fn read(self, position: usize) -> Scalar {
+        let (bytes, mut bits) = (self.dtype.bytes(), [0; 8]);
+        // SAFETY: the caller vouches for the position, and no dtype is larger than `bits`.
+        unsafe { (self.address as *const u8).add(position * bytes).copy_to(bits.as_mut_ptr(), bytes) };
+        let bits = u64::from_le_bytes(bits);
+        match self.dtype {
+            DType::Bool => (bits != 0).into(),
+            DType::F16 => f16::from_bits(bits as u16).to_f64().into(),
+            DType::Bf16 => bf16::from_bits(bits as u16).to_f64().into(),
+            DType::F32 => f64::from(f32::from_bits(bits as u32)).into(),
+            DType::F64 => f64::from_bits(bits).into(),
+            integer => integer.wrap(bits as i64).into(),
+        }
+    }
+
+    unsafe fn write(self, position: usize, number: Scalar) {
+        let bits: u64 = match self.dtype {
+            DType::Bool => (number.float() != 0.0).into(),
+            DType::F16 => f16::from_f64(number.float()).to_bits().into(),
+            DType::Bf16 => bf16::from_f64(number.float()).to_bits().into(),
+            DType::F32 => (number.float() as f32).to_bits().into(),
+            DType::F64 => number.float().to_bits(),
+            _ => number.integer() as u64,
+        };
+        let bytes = self.dtype.bytes();
+        // SAFETY: as for `read`.
+        unsafe {
+            (self.address as *mut u8).add(position * bytes).copy_from(bits.to_le_bytes().as_ptr(), bytes)
+        };
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn a_transposed_piece_lands_in_its_place_and_comes_back() {
-        let piece = Piece { array: (), start: 2, shape: [3, 17], is_transposed: true, format: Format::F16 };
+        let (dtype, model_dtype) = (DType::F16, DType::F32);
+        let piece = Piece { array: (), start: 2, shape: [3, 17], is_transposed: true, dtype, model_dtype };
         let foreign: Vec<_> = (0..51).map(|index| f16::from_f32(index as f32)).collect();
         let (mut array, mut back) = (vec![-1f32; 54], vec![f16::ZERO; 51]);
         // SAFETY: the three vectors are distinct and large enough.
@@ -91,5 +148,25 @@ mod tests {
         assert_eq!(array[..5], [-1.0, -1.0, 0.0, 3.0, 6.0]);
         assert_eq!(array[52..], [50.0, -1.0]);
         assert_eq!(back, foreign);
+    }
+
+    fn imported<A, B: Copy + Default>(foreign: [A; 3], dtype: DType, model_dtype: DType) -> [B; 3] {
+        assert_eq!([size_of::<A>(), size_of::<B>()], [dtype.bytes(), model_dtype.held_as().bytes()]);
+        let piece = Piece { array: (), start: 0, shape: [1, 3], is_transposed: false, dtype, model_dtype };
+        let mut held = [B::default(); 3];
+        // SAFETY: both arrays have three numbers of the sizes that were just checked.
+        unsafe {
+            Transfer::importing(&piece, foreign.as_ptr() as u64, held.as_mut_ptr() as u64).run_on_host()
+        };
+        held
+    }
+
+    #[test]
+    fn numbers_are_cast_to_the_models_dtype() {
+        assert_eq!(imported::<_, i64>([5f32, -2.0, 0.0], DType::F32, DType::I64), [5, -2, 0]);
+        assert_eq!(imported::<_, i64>([-1i8, 127, 3], DType::I8, DType::U8), [255, 127, 3]);
+        assert_eq!(imported::<_, f32>([0i32, 256, -1], DType::I32, DType::Bool), [0.0, 1.0, 1.0]);
+        assert_eq!(imported::<_, f32>([true, false, true], DType::Bool, DType::F32), [1.0, 0.0, 1.0]);
+        assert_eq!(imported::<_, f32>([2049f32, 1.0, 0.5], DType::F32, DType::F16), [2048.0, 1.0, 0.5]);
     }
 }

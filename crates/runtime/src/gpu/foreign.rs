@@ -4,7 +4,7 @@
 //! launches on its caller's stream. So no weight can be stale, calls need no order among them, and one can be captured.
 //!
 //! Nothing waits for a call, and the replay of a graph runs no host code at all. So a call that fails on the device
-//! turns all its results into NaN, and leaves the cause for the next call to report.
+//! spoils all its results, and leaves the cause for the next call to report.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -19,7 +19,7 @@ use super::compiler::Compiler;
 use super::error_flag::cause;
 use super::loaded::Loaded;
 use super::queue::{Addresses, Queue};
-use super::transfer::{Guard, Mover};
+use super::transfer::{Guard, Mover, NO_SOURCE};
 use crate::cuda::{Gpu, HostFlag, Memory};
 use crate::foreign::{Signature, Transfer};
 use crate::{Error, Result};
@@ -175,7 +175,9 @@ impl GpuHost {
         let guard = call.error_flag.map(|place| {
             let in_place =
                 call.phases.iter().flat_map(|phase| &phase.places).filter_map(|&place| match place {
-                    Place::Output(index) => Some((outputs[index], signature.outputs[index].elements())),
+                    Place::Output(index) => {
+                        Some(Transfer::exporting(&signature.outputs[index], outputs[index], NO_SOURCE))
+                    }
                     _ => None,
                 });
             Guard { error_flag: address(place), report: self.report.address(), in_place: in_place.collect() }
@@ -206,15 +208,14 @@ impl GpuCall {
 
     /// Finds room for some storage, and notes the transfers that fill or empty it.
     fn place(&mut self, kind: Option<&BufferKind>, bytes: usize, is_workspace: bool) -> Place {
-        let elements = bytes / size_of::<f32>();
         match kind {
             Some(&BufferKind::Input(input)) => match self.signature.of_input(input)[..] {
-                [(index, piece)] if piece.is_all_of(elements) => Place::Input(index),
+                [(index, piece)] if piece.is_all_of(bytes) => Place::Input(index),
                 _ => self.import(&[input], bytes),
             },
             Some(BufferKind::Weights(parts)) => self.import(parts, bytes),
             Some(&BufferKind::Output(output)) => match self.signature.of_output(output)[..] {
-                [(index, piece)] if piece.is_all_of(elements) => Place::Output(index),
+                [(index, piece)] if piece.is_all_of(bytes) => Place::Output(index),
                 ref pieces => {
                     let place = self.allot(bytes, false);
                     self.exports.extend(pieces.iter().map(|&(index, _)| (index, place)));
@@ -228,8 +229,7 @@ impl GpuCall {
     /// Room for some inputs of one size, side by side.
     fn import(&mut self, parts: &[InputId], bytes: usize) -> Place {
         let pieces = Vec::from_iter(parts.iter().map(|&part| self.signature.of_input(part)));
-        let covered: usize =
-            pieces.iter().flatten().map(|(_, piece)| piece.elements() * size_of::<f32>()).sum();
+        let covered: usize = pieces.iter().flatten().map(|(_, piece)| piece.held_bytes()).sum();
         let place = self.allot(bytes, covered < bytes);
         for (part, pieces) in pieces.into_iter().enumerate() {
             let start = match (place, bytes / parts.len() * part) {

@@ -6,7 +6,8 @@ use petgraph::graphmap::DiGraphMap;
 use petgraph::visit::{Dfs, Reversed};
 
 use super::operations::passes_gradient;
-use crate::program::{Program, Statement, ValueId};
+use crate::Arena;
+use crate::program::{InputId, OutputId, Program, Statement, ValueId};
 
 /// The values that change smoothly with one of the sources, and one of the sinks with them.
 pub(super) fn active_values(
@@ -23,6 +24,20 @@ pub(super) fn active_values(
     let is_active =
         |value: &ValueId| forward.discovered.contains(value) && backward.discovered.contains(value);
     program.values.ids().filter(is_active).collect()
+}
+
+/// For each output, the inputs that it changes smoothly with.
+pub fn smooth_inputs(program: &Program) -> Arena<OutputId, BTreeSet<InputId>> {
+    let mut flows = DiGraphMap::<ValueId, ()>::from_edges(edges(&program.body));
+    program.values.ids().for_each(|value| _ = flows.add_node(value));
+    let is_float = |value| program.ty(value).dtype.is_float();
+    program.outputs.map(|output| {
+        let mut search = Dfs::new(Reversed(&flows), output.value);
+        while search.next(Reversed(&flows)).is_some() {}
+        let is_source =
+            |value| is_float(value) && is_float(output.value) && search.discovered.contains(&value);
+        program.inputs.iter().filter(|(_, input)| is_source(input.value)).map(|(id, _)| id).collect()
+    })
 }
 
 fn edges(body: &[Statement]) -> Vec<(ValueId, ValueId)> {

@@ -21,6 +21,7 @@ mod writer;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use self::activity::smooth_inputs;
 use self::checkpoint::SharedGuards;
 pub use self::checkpoint::{Cause, Obstacle};
 use self::terms::{Cotangent, Term};
