@@ -1,4 +1,4 @@
-//! Internal to wavefold, with no stable interface: the f32 back end for CPUs.
+//! Internal to wavefold, with no stable interface: the back end for CPUs.
 //!
 //! Each module uses only those above it:
 //!

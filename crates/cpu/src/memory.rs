@@ -1,4 +1,7 @@
-//! Owned numbers, and the raw views through which threads share them.
+//! Owned memory, and the raw views through which threads share it.
+//!
+//! Memory is counted in 32-bit *words*, which have the type `f32`. An f64 or an integer takes two, and is only ever
+//! copied as words.
 
 use std::alloc::{Layout, alloc_zeroed};
 
@@ -7,7 +10,7 @@ use wavefold_ir::nests::BufferId;
 
 use crate::{Error, Result};
 
-/// The numbers in a cache line.
+/// The words in a cache line.
 pub(crate) const LINE: usize = 16;
 
 /// Zeros, or an error where `vec!` would abort. Fresh pages stay untouched until a thread writes them.
@@ -86,7 +89,7 @@ impl Span {
         Self { data: self.tensors(start as i64, 0, 1, length), length }
     }
 
-    /// The address of the first of `count` tensors of `length` numbers, all of which must lie inside.
+    /// The address of the first of `count` tensors of `length` words, all of which must lie inside.
     #[inline]
     pub fn tensors(self, start: i64, stride: i64, count: usize, length: usize) -> *mut f32 {
         let last = start + stride * (count as i64 - 1);
@@ -98,7 +101,7 @@ impl Span {
     }
 }
 
-/// The tensors of consecutive points, each some rows of numbers.
+/// The tensors of consecutive points, each some rows of words.
 #[derive(Clone, Copy)]
 pub(crate) struct View {
     pub data: *mut f32,
@@ -118,12 +121,20 @@ impl View {
         self.data.wrapping_offset(point as isize * self.point).wrapping_add(row * self.row)
     }
 
+    /// # Safety
+    /// The view must be valid at this point, and nothing may write the row while the result is in use.
+    #[inline(always)]
+    pub unsafe fn words<'a>(&self, point: usize, row: usize) -> &'a [f32] {
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts(self.at(point, row), self.width) }
+    }
+
     /// The rows of one point, lying end to end at `data`.
     pub fn dense(self, data: *mut f32) -> Self {
         Self { data, point: 0, row: self.width, ..self }
     }
 
-    /// Copies `count` points to the start of each row of `to`.
+    /// Copies `count` points to the start of each row of `to`, which has as many rows.
     ///
     /// # Safety
     /// Both must be valid for that many points, and no other thread may use what is written.
@@ -139,18 +150,33 @@ impl View {
 
     #[inline(never)]
     unsafe fn copy_rows(self, to: Self, count: usize) {
-        for row in 0..to.rows {
-            let (mut source, mut target) = (self.at(0, row), to.at(0, row));
-            for _ in 0..count {
+        let (mut width, mut rows, mut count) = (self.width, to.rows, count);
+        if rows == 1 || self.row == width && to.row == width {
+            (width, rows) = (width * rows, 1);
+            if self.point == width as isize && to.point == width as isize {
+                (width, count) = (width * count, count.min(1));
+            }
+        }
+        // The inner loop is over the rows if there are several.
+        let strides = |view: Self| if rows == 1 { [0, view.point] } else { [view.point, view.row as isize] };
+        let [outer, inner] = if rows == 1 { [1, count] } else { [count, rows] };
+        let ([from_outer, from_inner], [to_outer, to_inner]) = (strides(self), strides(to));
+        for index in 0..outer as isize {
+            let mut source = self.data.wrapping_offset(index * from_outer);
+            let mut target = to.data.wrapping_offset(index * to_outer);
+            for _ in 0..inner {
                 // SAFETY: the caller's promise.
                 unsafe {
-                    if self.width == 1 {
-                        *target = *source
-                    } else {
-                        std::ptr::copy(source, target, self.width)
+                    // A known length needs no call.
+                    match width {
+                        1 => std::ptr::copy(source, target, 1),
+                        2 => std::ptr::copy(source, target, 2),
+                        3 => std::ptr::copy(source, target, 3),
+                        4 => std::ptr::copy(source, target, 4),
+                        _ => std::ptr::copy(source, target, width),
                     }
                 }
-                (source, target) = (source.wrapping_offset(self.point), target.wrapping_offset(to.point));
+                (source, target) = (source.wrapping_offset(from_inner), target.wrapping_offset(to_inner));
             }
         }
     }

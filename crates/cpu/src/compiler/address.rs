@@ -57,7 +57,7 @@ pub(crate) enum AddressMap {
 
 pub(crate) struct Place {
     pub buffer: BufferId,
-    /// The numbers from the start of a tensor that may be touched, and the columns of a row that are among them.
+    /// The words from the start of a tensor that may be touched, and those of a row that are among them.
     pub length: usize,
     room: usize,
     pub offset: Function,
@@ -98,7 +98,7 @@ impl AddressMap {
         }
     }
 
-    /// The columns of each row that may be touched.
+    /// The words of each row that may be touched.
     pub fn room(&self) -> usize {
         match self {
             Self::At(place) => place.room,

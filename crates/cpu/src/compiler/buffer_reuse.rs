@@ -49,11 +49,10 @@ pub(crate) fn reuse_buffers<'a>(
     // Rings are small, and need their alignment.
     let whole = lives.iter().filter(|(buffer, _)| storage.schedule.rings[*buffer].is_none());
     let mut waiting: Vec<_> = whole.filter_map(|(buffer, life)| Some((buffer, life.clone()?))).collect();
-    waiting
-        .sort_by_key(|(buffer, life)| Reverse((is_output(*buffer), storage.elements(*buffer), life.start)));
+    waiting.sort_by_key(|(buffer, life)| Reverse((is_output(*buffer), storage.words(*buffer), life.start)));
     let (mut hosts, mut aliases) = (Vec::<(BufferId, Vec<Allocation>)>::new(), Vec::new());
     for (buffer, times) in waiting {
-        let length = storage.elements(buffer);
+        let length = storage.words(buffer);
         let gap = hosts.iter_mut().filter(|_| !is_output(buffer)).find_map(|(host, allocations)| {
             let taken = || {
                 allocations

@@ -26,9 +26,9 @@ pub(crate) struct Loops<'a> {
     /// The axis of the checkpointed loop around it, which the call itself runs.
     pub chunk_axis: Option<usize>,
     /// The temporaries that it writes. Exports are read only after its stage, or in a later chunk.
-    temporaries: Vec<BufferId>,
+    temporaries: BTreeSet<BufferId>,
     /// Those of them that hold state, which its stage reads again at a later step.
-    pub carried: Vec<BufferId>,
+    pub carried: BTreeSet<BufferId>,
     /// The lengths of `along` and of the sweep.
     pub rows: usize,
     pub steps: usize,
@@ -51,7 +51,7 @@ impl<'a> Loops<'a> {
             tracks,
             chunk_axis: schedule.nests.chunks_of(member.nest).map(|_| 0),
             temporaries: written(nest).filter(|&buffer| schedule.nests.is_temporary(buffer)).collect(),
-            carried: Vec::new(),
+            carried: BTreeSet::new(),
             rows: along.map_or(1, length),
             steps: member.sweep.map_or(1, length),
             varying: nest.varying_axes(),
@@ -162,10 +162,8 @@ impl<'a> Dependences<'a> {
 
     /// Whether it reads what an earlier stage writes.
     pub fn needs(&self, earlier: &Self) -> bool {
-        let mut reads = self.members.iter().flat_map(Loops::reads);
-        reads.any(|access| {
-            earlier.members.iter().flat_map(|loops| written(loops.nest)).any(|it| it == access.buffer)
-        })
+        let written = BTreeSet::from_iter(earlier.members.iter().flat_map(|loops| written(loops.nest)));
+        self.members.iter().flat_map(Loops::reads).any(|access| written.contains(&access.buffer))
     }
 
     /// The buffers that one of its tracks writes and another reads.

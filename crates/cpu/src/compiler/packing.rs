@@ -2,23 +2,17 @@
 
 use wavefold_ir::nests::{BufferId, Nest, NodeId};
 use wavefold_ir::schedule::{Schedule, Stage};
-use wavefold_ir::{Arena, Op};
+use wavefold_ir::{Arena, DType, Op};
 
 /// Narrows some buffers to those that calls read only as the matrices of matmuls, and only among each other.
 pub(crate) fn only_matrices(schedule: &Schedule, mut chosen: Arena<BufferId, bool>) -> Arena<BufferId, bool> {
-    let is_matrix = |nest: &Nest, id: NodeId| {
-        let mut users = nest.cell.values().filter(|node| node.args().contains(&id));
-        nest.cell[id].source().is_some()
-            && nest.cell[id].shape.elements() > 0
-            && nest.writes.iter().all(|write| write.value != id)
-            && users.all(|user| user.op() == Some(&Op::MatMul) && user.args()[0] != id)
-    };
+    let nests = schedule.run.iter().flat_map(Stage::members).map(|member| &schedule.nests.nests[member.nest]);
+    let nests = Vec::from_iter(nests.map(|nest| (nest, matrices(nest))));
     loop {
         let before = chosen.clone();
-        for member in schedule.run.iter().flat_map(Stage::members) {
-            let nest = &schedule.nests.nests[member.nest];
+        for (nest, is_matrix) in &nests {
             for (id, source) in nest.cell.iter().filter_map(|(id, node)| Some((id, node.memory()?))) {
-                if !(source.accesses().all(|access| chosen[access.buffer]) && is_matrix(nest, id)) {
+                if !(source.accesses().all(|access| chosen[access.buffer]) && is_matrix[id]) {
                     source.accesses().for_each(|access| chosen[access.buffer] = false);
                 }
             }
@@ -27,4 +21,17 @@ pub(crate) fn only_matrices(schedule: &Schedule, mut chosen: Arena<BufferId, boo
             return chosen;
         }
     }
+}
+
+/// Whether each value is a read of f32 that is used only as the matrix of matmuls.
+fn matrices(nest: &Nest) -> Arena<NodeId, bool> {
+    let mut is_matrix = nest
+        .cell
+        .map(|node| node.source().is_some() && node.dtype == DType::F32 && node.shape.elements() > 0);
+    for node in nest.cell.values() {
+        let others = if node.op() == Some(&Op::MatMul) { &node.args()[..1] } else { node.args() };
+        others.iter().for_each(|&arg| is_matrix[arg] = false);
+    }
+    nest.writes.iter().for_each(|write| is_matrix[write.value] = false);
+    is_matrix
 }

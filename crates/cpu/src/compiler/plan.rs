@@ -1,5 +1,6 @@
 //! Runs the compiler's passes for the sizes of one call.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use wavefold_ir::nests::{BufferId, BufferKind, Nest};
@@ -33,7 +34,7 @@ pub(crate) enum Purpose {
 
 /// The memory and code of calls of one size. It holds no addresses.
 pub(crate) struct Plan {
-    /// The numbers in each buffer.
+    /// The words in each buffer.
     pub lengths: Arena<BufferId, usize>,
     /// The temporaries that need memory of their own.
     pub is_allocated: Arena<BufferId, bool>,
@@ -73,15 +74,16 @@ pub(crate) fn plan(request: &Request) -> Plan {
         Purpose::Prepare => Vec::new(),
     };
 
+    let reusing = BTreeSet::from_iter(aliases.iter().map(|alias| alias.buffer));
     let is_allocated = buffers.iter().map(|(id, buffer)| {
         let lies_elsewhere = matches!(buffer.kind, BufferKind::Output(_))
             || storage.aliases.host(id) != id
-            || aliases.iter().any(|alias| alias.buffer == id);
+            || reusing.contains(&id);
         is_written[id] && !lies_elsewhere
     });
     let compile = |stage: &Partitioned| CompiledStage::new(&stage.analysis, stage.partition, &storage);
     Plan {
-        lengths: buffers.ids().map(|buffer| storage.elements(buffer)).collect(),
+        lengths: buffers.ids().map(|buffer| storage.words(buffer)).collect(),
         is_allocated: is_allocated.collect(),
         groups: groups.iter().map(|group| group.iter().map(compile).collect()).collect(),
         aliases,

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use wavefold_ir::DType;
 use wavefold_ir::program::Summand;
 use wavefold_ir::schedule::Member;
 
@@ -18,12 +19,14 @@ const SMALLEST_PIECE: [usize; 2] = [24, 128];
 const SCATTERED_NUMBERS: usize = 1 << 18;
 
 pub(crate) struct CompiledReduction {
-    /// Each factor and then each guard, with the numbers in its tensor.
+    /// Each factor and then each guard, with the words in its tensor.
     pub args: Vec<(AddressMap, usize)>,
     pub factors: usize,
     pub writes: Vec<(AddressMap, FixedAxes)>,
     /// The numbers in a tensor of the result.
     pub elements: usize,
+    /// Whether the terms and the result are f64, rather than f32.
+    pub is_f64: bool,
     /// That of each axis.
     pub lengths: Vec<usize>,
     pub chunk_axis: Option<usize>,
@@ -59,7 +62,7 @@ impl CompiledReduction {
         let reads = args.iter().map(|&arg| &nest.cell[arg]).map(|read| {
             (
                 AddressMap::new(read.source().expect("reductions sum reads"), &loops, storage),
-                read.shape.elements(),
+                read.shape.elements() * read.dtype.words(),
             )
         });
         let writes = nest.writes.iter().map(|write| {
@@ -75,6 +78,7 @@ impl CompiledReduction {
             factors: reduction.summand.factors(),
             writes: writes.collect(),
             elements: nest.cell[nest.writes[0].value].shape.elements(),
+            is_f64: nest.cell[args[0]].dtype == DType::F64,
             lengths: nest.axes.iter().map(|axis| axis.extent.get(storage.sizes)).collect(),
             chunk_axis: loops.chunk_axis,
             free_axes: (0..reduction.kept).filter(|axis| Some(*axis) != loops.chunk_axis).collect(),

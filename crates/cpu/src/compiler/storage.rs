@@ -2,7 +2,7 @@
 
 use wavefold_ir::nests::{Access, BufferId, Node};
 use wavefold_ir::schedule::{Aliases, Place, Schedule, Stage};
-use wavefold_ir::{Affine, Arena, Sizes};
+use wavefold_ir::{Affine, Arena, Sizes, Type};
 
 use crate::kernels::{Packing, Vectors};
 use crate::memory::LINE;
@@ -17,7 +17,7 @@ pub(crate) struct Storage<'a> {
     pub aliases: Aliases,
 }
 
-/// Where a tensor starts, in numbers.
+/// Where a tensor starts, in words.
 pub(crate) struct Address {
     pub buffer: BufferId,
     pub offset: Affine,
@@ -47,32 +47,34 @@ impl<'a> Storage<'a> {
         node.source().is_some_and(|source| source.accesses().any(|access| self.is_packed[access.buffer]))
     }
 
-    /// The numbers in a buffer that is not packed; saturates instead of overflowing.
-    pub fn elements(&self, buffer: BufferId) -> usize {
+    /// The words in a buffer that is not packed; saturates instead of overflowing.
+    pub fn words(&self, buffer: BufferId) -> usize {
+        let Some(ring) = &self.schedule.rings[buffer] else { return self.schedule.words(buffer, self.sizes) };
         let least = self.schedule.elements(buffer, self.sizes);
-        let Some(ring) = &self.schedule.rings[buffer] else { return least };
         let tensors = least / ring.window / self.schedule.nests.buffers[buffer].ty.shape.elements().max(1);
         tensors.saturating_mul(self.windows[buffer]).saturating_mul(self.tensor_length(buffer))
     }
 
-    /// The numbers that a tensor takes up. In a ring that is whole cache lines, so that threads share none.
+    /// The words that a tensor takes up. In a ring that is whole cache lines, so that threads share none.
     pub fn tensor_length(&self, buffer: BufferId) -> usize {
-        let shape = &self.schedule.nests.buffers[buffer].ty.shape;
+        let Type { shape, dtype, .. } = &self.schedule.nests.buffers[buffer].ty;
+        let words = shape.elements() * dtype.words();
         match shape.as_matrix().filter(|_| self.is_packed[buffer]) {
             Some([blocks, k, n]) => blocks * Packing::new(k, n, self.vectors).length(),
-            None if self.schedule.rings[buffer].is_some() => shape.elements().next_multiple_of(LINE),
-            None => shape.elements(),
+            None if self.schedule.rings[buffer].is_some() => words.next_multiple_of(LINE),
+            None => words,
         }
     }
 
-    /// The columns of each row that may be touched.
+    /// The words of each row that may be touched.
     pub fn room(&self, buffer: BufferId) -> usize {
-        let shape = &self.schedule.nests.buffers[buffer].ty.shape;
-        if shape.rows() == 1 { self.tensor_length(buffer) } else { shape.width() }
+        let Type { shape, dtype, .. } = &self.schedule.nests.buffers[buffer].ty;
+        if shape.rows() == 1 { self.tensor_length(buffer) } else { shape.width() * dtype.words() }
     }
 
     pub fn address(&self, access: &Access) -> Address {
         let Place { tensor, column } = self.aliases.locate(access);
+        let column = column * self.schedule.nests.buffers[access.buffer].ty.dtype.words();
         let (buffer, mut coordinates) = (tensor.buffer, self.schedule.coordinates(&tensor));
         // Each track's slots lie together, since a thread takes several steps of one track.
         if let Some(ring) = &self.schedule.rings[buffer] {

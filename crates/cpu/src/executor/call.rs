@@ -15,7 +15,7 @@ use crate::memory::{Aligned, Memory, Span, zeros};
 use crate::subnormals::Underflow;
 use crate::{Error, Result};
 
-/// The outputs of a call.
+/// The outputs of a call, as words.
 pub type Outputs = Arena<OutputId, Vec<f32>>;
 
 /// Where the time and memory of one call went.
@@ -37,7 +37,7 @@ pub struct Profile {
 pub struct Call {
     pub(super) shared: Shared,
     sizes: Sizes,
-    /// The numbers in each buffer.
+    /// The words in each buffer.
     lengths: Arena<BufferId, usize>,
     pub(super) temporaries: Arena<BufferId, Option<Aligned>>,
     aliases: Vec<Alias>,
@@ -101,7 +101,7 @@ impl Call {
         lengths.into_iter().map(room).collect()
     }
 
-    /// Computes the outputs from dense inputs.
+    /// Computes the outputs from dense inputs, both as words.
     pub fn run<'a>(
         &mut self,
         inputs: &dyn Fn(InputId) -> &'a [f32],

@@ -49,7 +49,7 @@ impl Executor {
         let mut call = Call::new(&bare, Purpose::Prepare, &sizes, Tuning::new(1))?;
         for (id, buffer) in buffers.iter() {
             let BufferKind::Weights(parts) = &buffer.kind else { continue };
-            let length = schedule.elements(id, &sizes) / parts.len();
+            let length = schedule.words(id, &sizes) / parts.len();
             let stacked = call.temporaries[id].insert(Aligned::zeros(length * parts.len())?);
             for (index, part) in parts.iter().map(|&part| weights(part)).enumerate() {
                 check_length(&buffer.name, length, part.len())?;

@@ -7,7 +7,7 @@ use wavefold_ir::Arena;
 use super::cursor::Increment;
 use super::split_n::MatMulThreads;
 use crate::compiler::cell::{
-    Action, Factors, Instruction, LONGEST_SUM, MatMuls, Operand, SlotId, SlotLayout,
+    Action, Factors, Instruction, Kernel, LONGEST_SUM, MatMuls, Operand, SlotId, SlotLayout,
 };
 use crate::kernels::{MatMul, RowWork, Rows, Term, Vectors, scalar};
 use crate::memory::{Aligned, View};
@@ -146,15 +146,16 @@ impl<'a> Points<'a> {
             // SAFETY: the caller's promise. The cell has been verified, and `Code` pads what kernels take.
             unsafe {
                 match action {
-                    Action::Kernel { .. } if slot.view.rows == 1 => {
-                        self.kernel(action, out, Run::Points, count)
+                    Action::Kernel(kernel) if slot.view.rows == 1 => {
+                        self.kernel(kernel, out, Run::Points, count)
                     }
-                    Action::Kernel { args, .. } => {
-                        self.each_run(out, &mut args.iter(), count, &mut |run, rows| {
-                            self.kernel(action, out, run, rows)
+                    Action::Kernel(kernel) => {
+                        self.each_run(out, &mut kernel.args.iter(), count, &mut |run, rows| {
+                            self.kernel(kernel, out, run, rows)
                         });
                     }
                     &Action::Copy(from) => self.view(from).copy_to(self.view(out), count),
+                    Action::Rearrange(copy, from) => copy.run(self.view(*from), self.view(out), count),
                     Action::Other(op, args) => {
                         let mut args = args.iter().map(move |&arg| self.view(arg));
                         scalar::apply(op, &mut args, self.view(out), count);
@@ -165,12 +166,19 @@ impl<'a> Points<'a> {
     }
 
     #[inline(always)]
-    unsafe fn kernel(self, action: &Action, out: Operand, run: Run, count: usize) {
-        if let &Action::Kernel { run: kernel, ref args, steps, width } = action {
-            let args = [self.rows(args[0], run), self.rows(args[1], run), self.rows(args[2], run)];
-            // SAFETY: the caller's promise.
-            unsafe { kernel(&RowWork { args, steps, out: self.rows(out, run), count, width }) }
+    unsafe fn kernel(self, kernel: &Kernel, out: Operand, run: Run, count: usize) {
+        let &Kernel { ref args, steps, width, dtype, .. } = kernel;
+        let args = [self.rows(args[0], run), self.rows(args[1], run), self.rows(args[2], run)];
+        let mut work = RowWork { args, steps, out: self.rows(out, run), count, width, dtype };
+        if kernel.joins_rows && count > 1 && work.out.stride == out.width as isize {
+            let continues =
+                |at: usize| args[at].stride == kernel.args[at].width as isize * isize::from(steps[at]);
+            if (0..args.len()).all(continues) {
+                (work.count, work.width) = (1, count * width);
+            }
         }
+        // SAFETY: the caller's promise.
+        unsafe { (kernel.run)(&work) }
     }
 
     /// # Safety

@@ -14,6 +14,7 @@ use super::tasks::{Points, Slot};
 use crate::compiler::CompiledMember;
 use crate::compiler::address::AddressMap;
 use crate::compiler::cell::{Binding, Phase, SlotId, Task};
+use crate::kernels::scalar;
 use crate::memory::{Aligned, View};
 use crate::{Error, Result};
 
@@ -179,6 +180,11 @@ impl Tile {
                         }
                     }
                     Task::Fused { instructions, strip } => points.fused(instructions, *strip, count),
+                    Task::Check { value, fault } => {
+                        if !scalar::all_hold(points.view(*value), points.copies(*value, count)) {
+                            return Err(Error::InvalidInput(fault.clone()));
+                        }
+                    }
                     _ => row_by_row(task, points, count, &mut self.point, self.along, context)?,
                 }
             }
@@ -221,13 +227,15 @@ unsafe fn row_by_row(
                         view(*value).copy_to(view(*value).dense(find(map, point)), 1);
                     }
                 }
-                Task::Position { out } => *view(*out).data = point[0] as f32,
+                Task::Position { out } => view(*out).data.cast::<i64>().write_unaligned(point[0]),
                 Task::Lookup { index, map, length, fault, out } => {
                     let index = checked_index(view(*index).data.cast::<i64>().read_unaligned(), *length);
                     point[point.len() - 1] = index.ok_or_else(|| Error::InvalidInput(fault.clone()))? as i64;
                     view(*out).dense(find(map, point)).copy_to(view(*out), 1);
                 }
-                Task::MatMuls(_) | Task::Fused { .. } => unreachable!("these take all rows at once"),
+                Task::MatMuls(_) | Task::Fused { .. } | Task::Check { .. } => {
+                    unreachable!("these take all rows at once")
+                }
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use wavefold_ir::{Binary, Reduction, Unary};
+use wavefold_ir::{Binary, DType, Reduction, Unary};
 
 use super::lanes::{Kernel, Lanes, Level, Pair};
 use super::{Rows, math};
@@ -40,17 +40,20 @@ pub(crate) enum Gate {
     SigmoidTanh,
 }
 
-/// Needs every row that is named to be valid up to a whole number of vectors, and nothing else to overlap `out`.
+/// Needs every row that is named to be valid up to a whole number of vectors, and nothing else to overlap `out`. It
+/// stores its rows in order, so the last vector of one may spill into the next.
 pub(crate) type RowKernel = unsafe fn(&RowWork);
 
 pub(crate) struct RowWork {
     pub args: [Rows; 3],
-    /// 1 for an argument that is a whole row, and 0 for one vector that repeats along it.
+    /// 1 for an argument that is a whole row, and 0 for one that repeats along it: a vector, or for a typed kernel a number.
     pub steps: [u8; 3],
     pub out: Rows,
     pub count: usize,
-    /// Of the arguments.
+    /// The numbers in a row of the arguments.
     pub width: usize,
+    /// For a kernel on integers, the dtype that it works in or casts to.
+    pub dtype: DType,
 }
 
 /// A function of each element.
@@ -103,6 +106,8 @@ pub(super) fn kernel<L: Level>(formula: Formula) -> Option<RowKernel> {
         Formula::Unary(Unary::Sqrt) => map!(false, |a| a.sqrt()),
         Formula::Unary(Unary::Rsqrt) => map!(false, |a| V::splat(1.0).div(a.sqrt())),
         Formula::Unary(Unary::Floor) => map!(false, |a| a.floor()),
+        Formula::Unary(Unary::Round) => map!(false, |a| math::round(a)),
+        Formula::Binary(Binary::CopySign) => map!(false, |a, b| a.copysign(b)),
         Formula::Binary(Binary::Add) => map!(false, |a, b| a.add(b)),
         Formula::Binary(Binary::Sub) => map!(false, |a, b| a.sub(b)),
         Formula::Binary(Binary::Mul) => map!(false, |a, b| a.mul(b)),
@@ -142,7 +147,7 @@ impl<F: Function> Kernel for Map<F> {
 
     #[inline(always)]
     unsafe fn run<V: Level>(work: &RowWork) {
-        let &RowWork { args, steps, out, count, width } = work;
+        let &RowWork { args, steps, out, count, width, .. } = work;
         for row in 0..count {
             let (mut from, to) =
                 ([args[0].at(row, 0), args[1].at(row, 0), args[2].at(row, 0)], out.at(row, 0));
@@ -296,9 +301,9 @@ mod tests {
             (Formula::Reduce(Reduction::Sum), vec![a.iter().sum()]),
             (Formula::Reduce(Reduction::Max), vec![a.iter().copied().fold(f64::MIN, f64::max)]),
         ];
-        let unary = [Unary::Neg, Unary::Abs, Unary::Floor, Unary::Sqrt];
+        let unary = [Unary::Neg, Unary::Abs, Unary::Floor, Unary::Round, Unary::Sqrt];
         cases.extend(unary.map(|op| (Formula::Unary(op), each(&|i| op.apply(a[i])))));
-        let binary = [Binary::Sub, Binary::Max, Binary::Min, Binary::Less, Binary::Equal];
+        let binary = [Binary::Sub, Binary::Max, Binary::Min, Binary::Less, Binary::Equal, Binary::CopySign];
         cases.extend(binary.map(|op| (Formula::Binary(op), each(&|i| op.apply(a[i], b[i])))));
 
         let of = |row: &mut Vec<f32>| Rows { data: row.as_mut_ptr(), stride: 0 };
@@ -311,6 +316,7 @@ mod tests {
                     out: of(&mut out),
                     count: 1,
                     width: WIDTH,
+                    dtype: DType::F32,
                 };
                 // SAFETY: each row holds whole vectors.
                 unsafe { (vectors.row_kernel)(*formula).unwrap()(&work) };

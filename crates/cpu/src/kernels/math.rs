@@ -44,6 +44,14 @@ pub(super) fn neg<V: Lanes>(x: V) -> V {
     V::splat(-0.0).sub(x)
 }
 
+/// To the nearest whole number, and from halfway to the even one.
+#[inline(always)]
+pub(super) fn round<V: Lanes>(x: V) -> V {
+    // From here on, every number is whole.
+    let (whole, size) = (V::splat((1 << 23) as f32), x.copysign(V::splat(1.0)));
+    size.if_less(whole, size.add(whole).sub(whole).copysign(x), x)
+}
+
 #[inline(always)]
 pub(super) fn flush<V: Lanes>(x: V) -> V {
     x.copysign(V::splat(1.0)).if_less(V::splat(f32::MIN_POSITIVE), V::splat(0.0).copysign(x), x)
@@ -91,7 +99,7 @@ pub(super) fn min<V: Lanes>(a: V, b: V) -> V {
 
 #[cfg(test)]
 mod tests {
-    use wavefold_ir::{Binary, Unary};
+    use wavefold_ir::{Binary, DType, Unary};
 
     use super::super::{Formula, RowWork, Rows, Vectors};
 
@@ -100,7 +108,8 @@ mod tests {
     fn apply(vectors: Vectors, formula: Formula, [a, b]: [f32; 2]) -> f32 {
         let mut rows = [[a; 16], [b; 16], [0.0; 16]];
         let [a, b, out] = rows.each_mut().map(|row| Rows { data: row.as_mut_ptr(), stride: 0 });
-        let work = RowWork { args: [a, b, Rows::NONE], steps: [1; 3], out, count: 1, width: 1 };
+        let work =
+            RowWork { args: [a, b, Rows::NONE], steps: [1; 3], out, count: 1, width: 1, dtype: DType::F32 };
         // SAFETY: each row holds a whole vector.
         unsafe { (vectors.row_kernel)(formula).unwrap()(&work) };
         rows[2][0]

@@ -1,19 +1,26 @@
 //! The inner loops, compiled once for each set of vector instructions and chosen at run time.
 
+pub(crate) mod element;
 mod elementwise;
 mod lanes;
 mod math;
 mod matmul;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod periodic;
 mod portable;
+mod rearrange;
 pub(crate) mod scalar;
+mod typed;
 #[cfg(target_arch = "x86_64")]
 mod x86;
+
+use wavefold_ir::{DType, Op};
 
 pub(super) use self::elementwise::{Formula, Gate, RowKernel, RowWork};
 use self::lanes::Level;
 pub(super) use self::matmul::{LEAST_ROWS, MOST_TERMS, MatMul, Packing, Term};
+pub(super) use self::rearrange::StridedCopy;
 use crate::{Error, Result};
 
 /// Names the widest vector instructions that may be used.
@@ -47,6 +54,7 @@ pub struct Vectors {
     pub(super) panel: usize,
     pub(super) multiply: unsafe fn(&MatMul),
     pub(super) row_kernel: fn(Formula) -> Option<RowKernel>,
+    pub(super) typed_kernel: fn(&Op, DType) -> Option<RowKernel>,
 }
 
 impl Vectors {
@@ -90,6 +98,7 @@ impl Vectors {
             panel: V::PANEL * V::LEN,
             multiply: matmul::multiply::<V>,
             row_kernel: elementwise::kernel::<V>,
+            typed_kernel: typed::kernel::<V>,
         })
     }
 }

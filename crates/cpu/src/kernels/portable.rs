@@ -1,4 +1,4 @@
-//! Vectors for any processor: short arrays, which the compiler blocks_in_flight into whatever it has.
+//! Vectors for any processor: short arrays, which the compiler turns into whatever it has.
 
 use super::lanes::{Kernel, Lanes, Level, operations, transfers};
 

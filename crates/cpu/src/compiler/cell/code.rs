@@ -1,9 +1,10 @@
 //! What a cell is compiled to: tasks over slots.
 
-use wavefold_ir::{Arena, Op, id};
+use wavefold_ir::{Arena, DType, id};
 
 use crate::compiler::address::{AddressMap, FixedAxes};
-use crate::kernels::RowKernel;
+use crate::kernels::scalar::Operation;
+use crate::kernels::{RowKernel, StridedCopy};
 use crate::subnormals::Underflow;
 
 id!(
@@ -14,8 +15,8 @@ id!(
 /// A matmul with more rows in its matrix than this is summed in parts, which keeps it accurate.
 pub(crate) const LONGEST_SUM: usize = 1024;
 
-/// A compiled cell. Whatever a kernel takes, but for the left side of a matmul, has room for a whole
-/// number of vectors in each row.
+/// A compiled cell. Its columns, widths and distances are in words. Whatever a kernel of f32 vectors takes, but for the
+/// left side of a matmul, has room for a whole number of vectors from the start of each row.
 pub(crate) struct Code {
     /// One for each phase.
     pub routines: [Routine; 3],
@@ -23,7 +24,7 @@ pub(crate) struct Code {
     /// and as which slot.
     pub collected: Vec<(AddressMap, usize, SlotId)>,
     pub slots: Arena<SlotId, SlotLayout>,
-    /// The numbers in each worker's scratch.
+    /// The words in each worker's scratch.
     pub scratch_length: usize,
     /// The mode that it runs in.
     pub underflow: Underflow,
@@ -91,6 +92,11 @@ pub(crate) enum Task {
         fault: String,
         out: Operand,
     },
+    /// Fails if any number is 0.
+    Check {
+        value: Operand,
+        fault: String,
+    },
     Position {
         out: Operand,
     },
@@ -120,23 +126,30 @@ pub(crate) struct Instruction {
 }
 
 pub(crate) enum Action {
-    /// Arguments that it does not take repeat the first.
-    Kernel {
-        run: RowKernel,
-        args: [Operand; 3],
-        steps: [u8; 3],
-        width: usize,
-    },
+    Kernel(Kernel),
     Copy(Operand),
+    Rearrange(Box<StridedCopy>, Operand),
     /// An operation that has no kernel.
-    Other(Op, Vec<Operand>),
+    Other(Box<Operation>, Vec<Operand>),
+}
+
+/// A call of a row kernel, whose fields are as in [`RowWork`](crate::kernels::RowWork).
+pub(crate) struct Kernel {
+    pub run: RowKernel,
+    /// Arguments that it does not take repeat the first.
+    pub args: [Operand; 3],
+    pub steps: [u8; 3],
+    pub width: usize,
+    pub dtype: DType,
+    /// Whether it takes rows that lie end to end as one long row, which fills its vectors however narrow they are.
+    pub joins_rows: bool,
 }
 
 impl Action {
     pub fn args(&self) -> &[Operand] {
         match self {
-            Self::Kernel { args, .. } => args,
-            Self::Copy(arg) => std::slice::from_ref(arg),
+            Self::Kernel(kernel) => &kernel.args,
+            Self::Copy(arg) | Self::Rearrange(_, arg) => std::slice::from_ref(arg),
             Self::Other(_, args) => args,
         }
     }
@@ -156,6 +169,7 @@ impl Task {
             &Self::Lookup { index, out, .. } => vec![index, out],
             &(Self::Gather { out: only, .. }
             | Self::Position { out: only }
+            | Self::Check { value: only, .. }
             | Self::Scatter { value: only, .. }) => {
                 vec![only]
             }

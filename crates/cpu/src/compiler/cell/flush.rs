@@ -1,6 +1,6 @@
 //! Keeps a decaying state from settling among the subnormals, over which many processors take a hundred times as long.
 //!
-//! Carries are flushed to zero and all else is honoured, so `log(p + 1e-45)` is finite. In general that takes an
+//! Carries of f32 are flushed to zero and all else is honoured, so `log(p + 1e-45)` is finite. In general that takes an
 //! instruction for each carry. But a cell such as an LSTM only gates and adds into its state, so no underflow in it can
 //! grow into more than the flush of that state takes anyway. The processor then flushes the whole cell, which costs
 //! nothing, and also spares the matmuls of a state that is nearly gone.
@@ -8,7 +8,7 @@
 use std::collections::BTreeSet;
 
 use wavefold_ir::nests::{Cell, Nest, NodeId};
-use wavefold_ir::{Binary, Op, Unary};
+use wavefold_ir::{Binary, DType, Op, Unary};
 
 use crate::compiler::dependences::Loops;
 use crate::subnormals::{CAN_FLUSH, Underflow};
@@ -21,9 +21,14 @@ pub(super) struct Flushing {
 }
 
 pub(super) fn flushing(loops: &Loops) -> Flushing {
+    let cell = &loops.nest.cell;
     let carried = loops.nest.writes.iter().filter(|write| loops.carried.contains(&write.target.buffer));
-    let carries = BTreeSet::from_iter(carried.map(|write| write.value));
-    if CAN_FLUSH && !carries.is_empty() && hides_underflow(loops.nest, &carries) {
+    let carries = BTreeSet::from_iter(
+        carried.map(|write| write.value).filter(|&value| cell[value].dtype == DType::F32),
+    );
+    // The processor would flush f64 too.
+    let can_flush = CAN_FLUSH && cell.values().all(|node| node.dtype != DType::F64);
+    if can_flush && !carries.is_empty() && hides_underflow(loops.nest, &carries) {
         Flushing { underflow: Underflow::Flush, values: BTreeSet::new() }
     } else {
         Flushing { underflow: Underflow::Gradual, values: carries }
@@ -37,7 +42,8 @@ fn hides_underflow(nest: &Nest, carries: &BTreeSet<NodeId>) -> bool {
     nest.writes.iter().for_each(|write| must_be_exact[write.value] = !carries.contains(&write.value));
     for id in Vec::from_iter(cell.ids()).into_iter().rev() {
         let (op, args) = (cell[id].op(), cell[id].args());
-        if must_be_exact[id] && op.is_some_and(can_underflow) {
+        let is_of_integers = cell[*args.first().unwrap_or(&id)].dtype.is_integer();
+        if must_be_exact[id] && !is_of_integers && op.is_some_and(can_underflow) {
             return false;
         }
         for (position, &arg) in args.iter().enumerate() {
@@ -50,31 +56,19 @@ fn hides_underflow(nest: &Nest, carries: &BTreeSet<NodeId>) -> bool {
 
 fn can_underflow(op: &Op) -> bool {
     match op {
-        Op::Cast(_)
-        | Op::Check(_)
-        | Op::RunningSum { .. }
-        | Op::ArgSort
-        | Op::Gather
-        | Op::Scatter { .. }
-        | Op::CustomGradient { .. } => todo!(),
+        Op::Cast(to) => to.is_float(),
+        Op::Check(_) | Op::ArgSort | Op::Gather | Op::CustomGradient { .. } => false,
         Op::Constant(number, _) => (number.get() as f32).is_subnormal(),
         Op::Select | Op::Columns(_) | Op::Rearrange(_) | Op::Slice { .. } | Op::Concat => false,
         Op::Unary(op) => *op != Unary::Abs,
         Op::Binary(op) => !matches!(op, Binary::Max | Binary::Min | Binary::Less | Binary::Equal),
-        Op::MatMul | Op::Reduce(_) => true,
+        Op::MatMul | Op::Reduce(_) | Op::RunningSum { .. } | Op::Scatter { .. } => true,
     }
 }
 
 /// Whether a tiny error in this argument can become a larger one in the result. A gate that underflows counts as shut.
 fn magnifies(cell: &Cell, op: &Op, args: &[NodeId], position: usize) -> bool {
     match op {
-        Op::Cast(_)
-        | Op::Check(_)
-        | Op::RunningSum { .. }
-        | Op::ArgSort
-        | Op::Gather
-        | Op::Scatter { .. }
-        | Op::CustomGradient { .. } => todo!(),
         Op::Unary(op) => !matches!(op, Unary::Neg | Unary::Abs | Unary::Sigmoid | Unary::Tanh),
         Op::Binary(Binary::Mul) => {
             !is_gate(cell, args[position]) && !is_at_most_one(cell, args[1 - position])
@@ -82,7 +76,7 @@ fn magnifies(cell: &Cell, op: &Op, args: &[NodeId], position: usize) -> bool {
         Op::Binary(op) => !matches!(op, Binary::Add | Binary::Sub | Binary::Max | Binary::Min),
         Op::Select => position == 0,
         Op::Rearrange(_) | Op::Slice { .. } | Op::Concat => false,
-        Op::Constant(..) | Op::Columns(_) | Op::MatMul | Op::Reduce(_) => true,
+        _ => true,
     }
 }
 

@@ -2,7 +2,7 @@
 //! the work is cut up.
 
 use wavefold_ir::nests::{Accumulation, Accumulations, Cell, NodeId};
-use wavefold_ir::{Arena, Binary, Op, Reduction, Unary};
+use wavefold_ir::{Arena, Binary, DType, Op, Reduction, Unary};
 
 use super::code::LONGEST_SUM;
 use super::phases::Phase;
@@ -12,7 +12,7 @@ use crate::kernels::{Formula, Gate, MOST_TERMS, Vectors};
 /// How a value is computed.
 #[derive(Clone)]
 pub(super) enum Form {
-    /// As the cell says, with no kernel.
+    /// By itself, and not on vectors of f32.
     Plain,
     /// As a part of its only user.
     Absorbed,
@@ -45,6 +45,9 @@ pub(super) fn fuse(loops: &Loops, phases: &Arena<NodeId, Phase>, vectors: Vector
 
 impl Fuser<'_> {
     fn form(&mut self, id: NodeId, sums: &Accumulations) -> Form {
+        if !self.is_all_f32(id) {
+            return Form::Plain;
+        }
         if sums.computed_at(id) != id {
             return Form::Absorbed;
         }
@@ -67,6 +70,10 @@ impl Fuser<'_> {
             Some(Op::Select) => alone(Formula::Select),
             _ => Form::Plain,
         }
+    }
+
+    fn is_all_f32(&self, id: NodeId) -> bool {
+        self.cell[id].args().iter().chain([&id]).all(|&value| self.cell[value].dtype == DType::F32)
     }
 
     /// Whether computing `part` within `user` repeats no work, their phases aside.
@@ -134,7 +141,8 @@ impl Fuser<'_> {
             self.cell[addend].shape.width() == self.cell[id].shape.width()
                 && sum.matmuls.iter().all(|&matmul| self.phases[addend] <= self.phases[matmul])
         };
-        parts.iter().all(|&part| self.is_private(part, id) && is_once(part) == is_once(id))
+        self.is_all_f32(id)
+            && parts.iter().all(|&part| self.is_private(part, id) && is_once(part) == is_once(id))
             && sum.matmuls.len() <= MOST_TERMS
             && sum.matmuls.iter().all(is_short)
             && sum.addend.is_none_or(can_start)

@@ -4,11 +4,14 @@ mod code;
 mod emit;
 mod flush;
 mod fusion;
+mod liveness;
 mod phases;
 mod scratch;
+mod slots;
 
 pub(crate) use self::code::{
-    Action, Binding, Code, Factors, Instruction, LONGEST_SUM, MatMuls, Operand, SlotId, SlotLayout, Task,
+    Action, Binding, Code, Factors, Instruction, Kernel, LONGEST_SUM, MatMuls, Operand, SlotId, SlotLayout,
+    Task,
 };
 pub(crate) use self::phases::{Phase, phases};
 use super::dependences::Loops;

@@ -17,6 +17,8 @@ pub(crate) enum Phase {
 pub(crate) fn phases(loops: &Loops) -> Arena<NodeId, Phase> {
     let (nest, varying) = (loops.nest, &loops.varying);
     let mut phases: Arena<NodeId, Phase> = Arena::default();
+    let mut is_matrix = nest.cell.map(|_| false);
+    nest.matmuls().for_each(|(.., matrix)| is_matrix[matrix] = true);
     for (id, node) in nest.cell.iter() {
         let varies = |axis: Option<usize>| axis.is_some_and(|axis| varying[id].contains(&axis));
         let own = match &node.kind {
@@ -26,7 +28,7 @@ pub(crate) fn phases(loops: &Loops) -> Arena<NodeId, Phase> {
             }
             NodeKind::Op(Op::MatMul, args) if phases[args[1]] != Phase::Once => Phase::Step,
             _ if !varies(loops.along) && !varies(loops.member.sweep) => Phase::Once,
-            _ if !loops.is_shared(id) && !nest.matmuls().any(|(.., matrix)| matrix == id) => Phase::Ahead,
+            _ if !loops.is_shared(id) && !is_matrix[id] => Phase::Ahead,
             _ => Phase::Step,
         };
         phases.push(node.args().iter().map(|&arg| phases[arg]).fold(own, Phase::max));

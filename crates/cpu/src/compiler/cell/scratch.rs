@@ -1,72 +1,120 @@
-//! Sizes the strips, and gives a place in scratch to each slot that does not lie in a buffer.
+//! Sizes the strips, and gives a place in scratch to each slot that does not lie in a buffer. Slots that are not alive
+//! together share their place, so a long cell needs no more memory than a short one.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use wavefold_ir::Arena;
 
-use super::code::{Binding, Code, SlotId, SlotLayout, Task};
+use super::code::{Binding, Code, Routine, SlotId, SlotLayout, Task};
 use super::emit::Draft;
+use super::liveness::{Life, lives};
 use super::phases::Phase;
+use super::slots::SlotSpec;
 use crate::kernels::Vectors;
-use crate::memory::LINE;
 
-/// A run of instructions takes so few points at a time that its own values have about this many numbers, and stay in
+/// A run of instructions takes so few points at a time that its own values have about this many words, and stay in
 /// the first cache.
-const STRIP_ELEMENTS: usize = 4096;
+const STRIP_WORDS: usize = 4096;
 /// With fewer points, finding the operands would cost more than the second cache does.
 const SHORTEST_STRIP: usize = 4;
 
 pub(super) fn allocate(draft: Draft, vectors: Vectors, points: usize, steps: usize) -> Code {
+    let lives = lives(&draft);
     let Draft { mut routines, collected, slots: specs, underflow } = draft;
-    let mut tasks_using = specs.map(|_| 0);
-    for task in routines.iter().flat_map(|routine| &routine.tasks) {
-        BTreeSet::from_iter(task.slots()).into_iter().for_each(|slot| tasks_using[slot] += 1);
-    }
-    // A vector may start at any column: that of a slice, or of the last block of a matmul.
-    let row = |slot: SlotId| {
-        let row = (specs[slot].width + vectors.lanes - 1).next_multiple_of(vectors.lanes);
-        // Rows a large power of two apart would fight for the same sets of the cache.
-        row + if row.is_multiple_of(16 * LINE) { LINE } else { 0 }
-    };
-
+    let points_in = |phase: Phase| [1, points * steps, points][phase as usize];
     let mut strips = specs.map(|_| None);
-    for (routine, points) in routines.iter_mut().zip([1, points * steps, points]) {
+    for (routine, phase) in routines.iter_mut().zip([Phase::Once, Phase::Ahead, Phase::Step]) {
         for task in &mut routine.tasks {
             let Task::Fused { instructions, strip } = task else { continue };
             let results = instructions.iter().map(|instruction| instruction.out.slot);
-            let local: Vec<_> =
-                results.filter(|&slot| tasks_using[slot] == 1 && specs[slot].room.is_none()).collect();
-            let elements = local.iter().map(|&slot| specs[slot].rows.saturating_mul(row(slot)));
-            *strip =
-                (STRIP_ELEMENTS / elements.fold(1, usize::saturating_add)).max(SHORTEST_STRIP).min(points);
+            let local =
+                Vec::from_iter(results.filter(|&slot| lives[slot].is_local && specs[slot].room.is_none()));
+            let words = most_alive(&local, &specs, &lives);
+            *strip = (STRIP_WORDS / words.max(1)).max(SHORTEST_STRIP).min(points_in(phase));
             local.into_iter().for_each(|slot| strips[slot] = Some(*strip));
         }
     }
 
-    let (mut slots, mut scratch_length) = (Arena::<SlotId, SlotLayout>::default(), 0_usize);
-    for (id, spec) in specs.iter() {
-        let (rows, width, is_shared, is_local) =
-            (spec.rows, spec.width, spec.is_shared, strips[id].is_some());
-        let mut layout = SlotLayout { start: None, point: 0, row: width, rows, width, is_shared, is_local };
-        if spec.room.is_none() {
-            layout.row = row(id);
-            let tensor = rows.saturating_mul(layout.row);
-            let held = strips[id].unwrap_or(if spec.phase == Phase::Ahead { points * steps } else { points });
-            layout.point = if is_shared { 0 } else { tensor as isize };
-            layout.start = Some(scratch_length);
-            scratch_length =
-                scratch_length.saturating_add(tensor.saturating_mul(if is_shared { 1 } else { held }));
-        }
-        slots.push(layout);
-    }
+    let lengths = specs.iter().map(|(id, spec)| {
+        let held = if spec.is_shared { 1 } else { strips[id].unwrap_or(points_in(spec.phase)) };
+        // A vector may start at the last number of a row that has no padding.
+        let spill = if spec.row == spec.width { vectors.lanes } else { 0 };
+        let words = spec.words().saturating_mul(held).saturating_add(spill);
+        words.checked_next_multiple_of(vectors.lanes).unwrap_or(usize::MAX)
+    });
+    let (starts, scratch_length) = place(&specs, &lengths.collect(), &lives);
+    let slots = Arena::from_iter(specs.iter().map(|(id, spec)| SlotLayout {
+        start: starts[id],
+        point: if spec.is_shared || spec.room.is_some() { 0 } else { spec.words() as isize },
+        row: spec.row,
+        rows: spec.rows,
+        width: spec.width,
+        is_shared: spec.is_shared,
+        is_local: strips[id].is_some(),
+    }));
 
-    for routine in &mut routines {
-        let used: BTreeSet<_> = routine.tasks.iter().flat_map(Task::slots).collect();
-        let ahead =
-            used.into_iter().filter(|&slot| specs[slot].phase == Phase::Ahead && !slots[slot].is_local);
-        routine.bindings.extend(ahead.filter_map(|slot| Some((slot, Binding::Block(slots[slot].start?)))));
-    }
+    routines.iter_mut().for_each(|routine| bind_blocks(routine, &specs, &slots));
     let collected =
-        collected.into_iter().filter_map(|(map, slot)| Some((map, slots[slot].start?, slot))).collect();
+        collected.into_iter().filter_map(|(map, slot)| Some((map, starts[slot]?, slot))).collect();
     Code { routines, collected, slots, scratch_length, underflow }
+}
+
+/// The most words that these slots hold at once, for one point.
+fn most_alive(slots: &[SlotId], specs: &Arena<SlotId, SlotSpec>, lives: &Arena<SlotId, Life>) -> usize {
+    let (mut alive, mut most) = (0_usize, 0);
+    for Event { slot, begins, .. } in events(slots.iter().copied(), lives) {
+        let words = specs[slot].words();
+        alive = if begins { alive.saturating_add(words) } else { alive.saturating_sub(words) };
+        most = most.max(alive);
+    }
+    most
+}
+
+/// Where each slot in scratch starts, and the words that all of them take.
+fn place(
+    specs: &Arena<SlotId, SlotSpec>,
+    lengths: &Arena<SlotId, usize>,
+    lives: &Arena<SlotId, Life>,
+) -> (Arena<SlotId, Option<usize>>, usize) {
+    let (mut starts, mut end) = (specs.map(|_| None), 0_usize);
+    let mut free = HashMap::<_, Vec<usize>>::new();
+    for Event { slot, begins, .. } in events(specs.ids().filter(|&slot| specs[slot].room.is_none()), lives) {
+        // Left in the padding of a row of f32, an integer would be a slow subnormal.
+        let free = free.entry((lengths[slot], specs[slot].is_f32)).or_default();
+        if begins {
+            let fresh = || {
+                let start = end;
+                end = end.saturating_add(lengths[slot]);
+                start
+            };
+            starts[slot] = Some(free.pop().unwrap_or_else(fresh));
+        } else {
+            free.extend(starts[slot]);
+        }
+    }
+    (starts, end)
+}
+
+/// The beginning or the end of a life. At one time, the ends come first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Event {
+    time: usize,
+    begins: bool,
+    slot: SlotId,
+}
+
+fn events(slots: impl Iterator<Item = SlotId>, lives: &Arena<SlotId, Life>) -> Vec<Event> {
+    let mut events = Vec::from_iter(slots.flat_map(|slot| {
+        let times = &lives[slot].times;
+        [Event { time: times.start, begins: true, slot }, Event { time: times.end, begins: false, slot }]
+    }));
+    events.sort_unstable();
+    events
+}
+
+/// Has each slot that holds a whole block of steps move from step to step.
+fn bind_blocks(routine: &mut Routine, specs: &Arena<SlotId, SlotSpec>, slots: &Arena<SlotId, SlotLayout>) {
+    let used: BTreeSet<_> = routine.tasks.iter().flat_map(Task::slots).collect();
+    let ahead = used.into_iter().filter(|&slot| specs[slot].phase == Phase::Ahead && !slots[slot].is_local);
+    routine.bindings.extend(ahead.filter_map(|slot| Some((slot, Binding::Block(slots[slot].start?)))));
 }

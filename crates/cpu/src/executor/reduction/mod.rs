@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use wavefold_ir::program::checked_index;
 
-use self::outer::Packed;
-use self::terms::{Terms, add};
+use self::outer::{Packed, multiply_f64};
+use self::terms::{Terms, add, add_scaled};
 use super::context::Context;
 use crate::Result;
 use crate::compiler::reduction::CompiledReduction;
 use crate::kernels::Vectors;
+use crate::kernels::element::numbers;
 use crate::memory::zeros;
 
 /// One thread's means to compute any piece of a stage of reductions.
@@ -29,9 +30,9 @@ pub(super) struct Reducer {
 
 impl Reducer {
     pub fn new(members: &[Arc<CompiledReduction>], vectors: Vectors) -> Result<Self> {
-        let numbers = members.iter().map(|of| of.places().saturating_mul(of.largest[0] * of.largest[1]));
-        let sums = zeros(numbers.fold(0, usize::max))?;
-        let matrices = members.iter().filter(|member| member.is_outer);
+        let lengths = members.iter().map(|of| of.places().saturating_mul(of.largest[0] * of.largest[1]));
+        let sums = zeros(lengths.fold(0, usize::max))?;
+        let matrices = members.iter().filter(|member| member.is_outer && !member.is_f64);
         let largest = [0, 1].map(|side| matrices.clone().map(|of| of.largest[side]).fold(0, usize::max));
         Ok(Self {
             members: members.iter().map(Terms::new).collect(),
@@ -61,18 +62,25 @@ impl Reducer {
         let (width, each) = (piece.columns.len(), piece.rows.len() * piece.columns.len());
         let sums = &mut self.sums[..terms.compiled.places() * each];
         sums.fill(0.0);
+        let is_f64 = terms.compiled.is_f64;
         if terms.compiled.is_outer {
             let start = context.is_timed.then(Instant::now);
-            self.packed.multiply(terms, &piece, shape, sums, context);
+            if is_f64 {
+                multiply_f64(terms, &piece, shape, sums, context);
+            } else {
+                self.packed.multiply(terms, &piece, shape, sums, context);
+            }
             self.matmul_time += start.map_or(Duration::ZERO, |start| start.elapsed());
         } else {
             terms.each(context, |term| {
                 let mut indices = term.places().iter().enumerate();
                 let place = indices.try_fold(0, |outer, (at, &length)| {
-                    Some(outer * length + checked_index(term.factor(1 + at)[0].to_bits().into(), length)?)
+                    Some(outer * length + checked_index(numbers(term.factor(1 + at))[0].0, length)?)
                 });
-                if let Some(place) = place {
-                    add(&mut sums[place * width..], &term.factor(0)[piece.columns.clone()]);
+                let Some(sums) = place.map(|place| &mut sums[place * width..]) else { return };
+                match is_f64 {
+                    true => add_scaled(sums, &numbers(term.factor(0))[piece.columns.clone()], 1.0),
+                    false => add(sums, &term.factor(0)[piece.columns.clone()]),
                 }
             });
         }

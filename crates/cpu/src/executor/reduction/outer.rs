@@ -1,9 +1,10 @@
 //! A sum of outer products as a matmul, whose inner dimension runs over the terms.
 
-use super::terms::{Terms, add};
+use super::terms::{Terms, add, add_scaled};
 use crate::Result;
 use crate::compiler::reduction::Piece;
 use crate::executor::context::Context;
+use crate::kernels::element::{Held, numbers};
 use crate::kernels::{MOST_TERMS, MatMul, Packing, Rows, Term, Vectors};
 use crate::memory::{Aligned, LINE};
 
@@ -110,6 +111,27 @@ impl Packed {
             recent.fill(0.0);
         }
     }
+}
+
+/// The same as [`Packed::multiply`] for factors of f64, which go straight into the sums.
+pub(super) fn multiply_f64(
+    terms: &mut Terms,
+    piece: &Piece,
+    [blocks, k, n]: [usize; 3],
+    sums: &mut [f64],
+    context: &Context,
+) {
+    terms.each(context, |term| {
+        let [lefts, rights] =
+            [(0, k), (1, n)].map(|(side, each)| numbers(term.factor(side)).chunks(blocks * each));
+        for (left, right) in lefts.zip(rights) {
+            let left = &left[piece.block * k..][piece.rows.clone()];
+            let right = &right[piece.block * n..][piece.columns.clone()];
+            for (sums, &Held(factor)) in sums.chunks_exact_mut(right.len()).zip(left) {
+                add_scaled(sums, right, factor);
+            }
+        }
+    });
 }
 
 fn recent_pitch(width: usize, vectors: Vectors) -> usize {

@@ -6,6 +6,7 @@ use crate::compiler::address::FixedAxes;
 use crate::compiler::reduction::CompiledReduction;
 use crate::executor::context::Context;
 use crate::executor::cursor::{Cursor, unravel};
+use crate::kernels::element::{Element, Held, numbers_mut};
 
 /// One thread's position in a reduction.
 pub(super) struct Terms {
@@ -22,6 +23,7 @@ pub(super) struct Term<'a, 'call> {
 }
 
 impl<'call> Term<'_, 'call> {
+    /// The words of one argument.
     #[inline(always)]
     pub fn factor(&self, index: usize) -> &'call [f32] {
         // SAFETY: `follow` has checked the tensor, which an earlier stage wrote and none writes during this one.
@@ -82,6 +84,7 @@ impl Terms {
         context: &Context,
     ) {
         unravel(&mut self.point, self.compiled.scattered_axes.clone().rev(), &self.compiled.lengths, place);
+        let words = if self.compiled.is_f64 { f64::WORDS } else { f32::WORDS };
         let holds = |only_at: &FixedAxes| only_at.iter().all(|&(axis, at)| self.point[axis] == at);
         for (map, _) in self.compiled.writes.iter().filter(|(_, only_at)| holds(only_at)) {
             let tensor = map.follow(&self.point, 1, 1, context.sizes, context.memory).data;
@@ -91,8 +94,13 @@ impl Terms {
                     "bug in wavefold: a piece leaves its tensor"
                 );
                 // SAFETY: `follow` has checked the tensor, and pieces do not overlap.
-                let run = unsafe { std::slice::from_raw_parts_mut(tensor.add(start), sums.len()) };
-                run.iter_mut().zip(sums).for_each(|(stored, &sum)| *stored = sum as f32);
+                let run =
+                    unsafe { std::slice::from_raw_parts_mut(tensor.add(start * words), sums.len() * words) };
+                if self.compiled.is_f64 {
+                    numbers_mut(run).iter_mut().zip(sums).for_each(|(stored, &sum)| *stored = Held(sum));
+                } else {
+                    run.iter_mut().zip(sums).for_each(|(stored, &sum)| *stored = sum as f32);
+                }
             }
         }
     }
@@ -100,4 +108,8 @@ impl Terms {
 
 pub(super) fn add(sums: &mut [f64], terms: &[f32]) {
     sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += f64::from(term));
+}
+
+pub(super) fn add_scaled(sums: &mut [f64], terms: &[Held<f64>], factor: f64) {
+    sums.iter_mut().zip(terms).for_each(|(sum, &Held(term))| *sum += factor * term);
 }
