@@ -44,7 +44,10 @@ pub use run::{
 };
 pub use train::{Optimizer, Trainer, TrainingProgress};
 #[doc(inline)]
-pub use wavefold_dsl::{BoolTensor, Dense, Dim, IntTensor, List, Ragged, Seed, Tensor, Value, dims, record};
+pub use wavefold_dsl::{
+    Axes, Axis, BoolTensor, Dense, Dim, IntTensor, Keep, List, Ragged, Seed, Tensor, Triangle, Value, Window,
+    dims, record,
+};
 #[doc(inline)]
 pub use wavefold_ir::DType;
 

@@ -1,8 +1,8 @@
 //! Tensors of integers and of booleans.
 
-use std::ops::{Add, BitAnd, BitOr, Mul, Not, Sub};
+use std::ops::{BitAnd, BitOr, BitXor, Not};
 
-use wavefold_ir::{Binary, DType, Number, Op, Shape};
+use wavefold_ir::{Binary, Op};
 
 use crate::loops::at_leaves;
 use crate::operations::operate;
@@ -12,48 +12,19 @@ use crate::value::{Value, arranged_like, levels, paired, tensor_value};
 
 /// A tensor of integers, such as tokens or lengths.
 ///
-/// `+ - *` take an `IntTensor` or an `i32` on the right.
+/// `+ - * / % & | ^ << >>` take an `IntTensor` or an integer on the right. They wrap around, and `/` rounds towards zero
+/// as Rust's does. A divisor of 0 fails the call.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct IntTensor(pub(crate) Handle);
 
-/// A tensor of booleans, with `!`, `&` and `|`.
+/// A tensor of booleans, with `!`, `&`, `|` and `^`.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct BoolTensor(pub(crate) Handle);
 
 tensor_value!(IntTensor, I64);
 tensor_value!(BoolTensor, Bool);
-
-impl Tensor {
-    /// Each element rounded towards zero.
-    #[track_caller]
-    pub fn to_int(self) -> IntTensor {
-        IntTensor(self.converted(DType::I64).0)
-    }
-}
-
-impl IntTensor {
-    /// A constant, such as a decoder's first symbol.
-    #[track_caller]
-    pub fn full(shape: impl Into<Vec<usize>>, value: i32) -> Self {
-        Self(apply(Op::Constant(Number::integer(value.into(), DType::I64), Shape(shape.into())), &[]).0)
-    }
-
-    /// The nearest `F32`s.
-    #[track_caller]
-    pub fn to_float(self) -> Tensor {
-        Tensor(self.0).converted(DType::F32)
-    }
-}
-
-/// A scalar constant, which takes the dtype of the integers that it meets if it fits that.
-impl From<i32> for IntTensor {
-    #[track_caller]
-    fn from(value: i32) -> Self {
-        Self::full([], value)
-    }
-}
 
 macro_rules! comparisons {
     ($($name:ident),+) => {$(
@@ -74,6 +45,12 @@ macro_rules! comparisons {
             #[track_caller]
             pub fn equals(self, other: impl Into<Self>) -> BoolTensor {
                 compare(Binary::Equal, self.0, other.into().0)
+            }
+
+            /// Whether each element differs from its partner. NaN differs from everything.
+            #[track_caller]
+            pub fn not_equals(self, other: impl Into<Self>) -> BoolTensor {
+                !self.equals(other)
             }
 
             /// Whether each element is below or equal to its partner.
@@ -99,21 +76,6 @@ fn compare(how: Binary, a: Handle, b: Handle) -> BoolTensor {
     BoolTensor(apply(Op::Binary(how), &[Tensor(a), Tensor(b)]).0)
 }
 
-macro_rules! arithmetic {
-    ($($op:ident $method:ident),+) => {$(
-        impl<T: Into<IntTensor>> $op<T> for IntTensor {
-            type Output = Self;
-
-            #[track_caller]
-            fn $method(self, other: T) -> Self {
-                Self(Tensor(self.0).$method(Tensor(other.into().0)).0)
-            }
-        }
-    )+};
-}
-
-arithmetic!(Add add, Sub sub, Mul mul);
-
 impl BoolTensor {
     /// `yes` where the mask is true and `no` elsewhere, in each tensor of two values. Shapes broadcast.
     /// The values of the side that is not chosen have no effect, even if they are NaN. Both sides are still computed,
@@ -125,18 +87,6 @@ impl BoolTensor {
             chosen.push(self.choose(yes, no));
         }
         arranged_like(&yes, chosen)
-    }
-
-    /// 1 for true and 0 for false.
-    #[track_caller]
-    pub fn to_float(self) -> Tensor {
-        Tensor(self.0).converted(DType::F32)
-    }
-
-    /// 1 for true and 0 for false.
-    #[track_caller]
-    pub fn to_int(self) -> IntTensor {
-        IntTensor(Tensor(self.0).converted(DType::I64).0)
     }
 
     /// Makes a call fail with this message, unless every element is true. The padding of a ragged list does not count.
@@ -187,5 +137,14 @@ impl BitOr for BoolTensor {
     #[track_caller]
     fn bitor(self, other: Self) -> Self {
         self.select(self, other)
+    }
+}
+
+impl BitXor for BoolTensor {
+    type Output = Self;
+
+    #[track_caller]
+    fn bitxor(self, other: Self) -> Self {
+        self.select(!other, other)
     }
 }

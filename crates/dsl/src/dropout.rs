@@ -1,6 +1,6 @@
 //! Dropout. Its masks are hashes of where they are used, so they need no state and can be computed again.
 
-use wavefold_ir::{Binary, DType, Number, Op, Shape};
+use wavefold_ir::{Binary, DType, Op};
 
 use crate::discrete::{BoolTensor, IntTensor};
 use crate::recorder::{Handle, complain, record};
@@ -12,13 +12,13 @@ use crate::value::Value;
 /// The name of the input that all seeds of a model come from.
 pub const SEED_INPUT: &str = "seed";
 
-/// What decides the mask of a [`dropout`](Tensor::dropout). `Io::seed` makes one.
+/// What decides random numbers, and the mask of a [`dropout`](Tensor::dropout). `Io::seed` makes one.
 ///
-/// A seed gives the same mask wherever it is used. Derive one for each row and step with [`at`](Self::at).
+/// A seed gives the same numbers wherever it is used. Derive one for each row and step with [`at`](Self::at).
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Seed {
-    key: IntTensor,
+    pub(crate) key: IntTensor,
     is_off: BoolTensor,
 }
 
@@ -42,6 +42,12 @@ impl Trace {
 }
 
 impl Seed {
+    /// The seed of an integer that the model has from elsewhere.
+    #[track_caller]
+    pub fn new(key: IntTensor) -> Self {
+        Self { key: Tensor(key.0).to_int(), is_off: false.into() }.at(0)
+    }
+
     /// An unrelated seed for each integer, such as a position from [`enumerate`](crate::List::enumerate).
     #[track_caller]
     pub fn at(self, index: impl Into<IntTensor>) -> Self {
@@ -67,19 +73,18 @@ impl Tensor {
         if probability == 0.0 {
             return self;
         }
-        let shape = self.shape();
-        let elements = apply(Op::Columns(shape.iter().product()), &[]).reshape(shape);
+        let bits = seed.bits(self.shape());
         // A hash is even over all of `i64`.
         let bound = ((f64::from(probability) - 0.5) * 2f64.powi(64)) as i64;
-        let bound = apply(Op::Constant(Number::integer(bound, DType::I64), Shape::default()), &[]);
-        let is_dropped = hash(seed.key, elements).less(bound);
+        let is_dropped = bits.less(bound);
         // A constant factor keeps the bounds of the result known.
-        let kept = if probability < 1.0 { self * (1.0 / (1.0 - probability)) } else { self };
+        let kept =
+            if probability < 1.0 { self * Self::number(1.0 / (1.0 - f64::from(probability))) } else { self };
         seed.is_off.select(self, is_dropped.select(0.0.into(), kept)).named("dropped")
     }
 }
 
 #[track_caller]
-fn hash(key: IntTensor, index: Tensor) -> Tensor {
+pub(crate) fn hash(key: IntTensor, index: Tensor) -> Tensor {
     apply(Op::Binary(Binary::Hash), &[Tensor(key.0), index.converted(DType::I64)])
 }

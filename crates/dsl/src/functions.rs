@@ -1,11 +1,10 @@
 //! Activations and normalisations, written with the other operations so that no later level needs to know them.
 
-use std::f32::consts::FRAC_1_SQRT_2;
+use std::f64::consts::FRAC_1_SQRT_2;
 
-use wavefold_ir::Op;
-
-use crate::discrete::{BoolTensor, IntTensor};
-use crate::tensor::{Tensor, apply};
+use crate::axes::Axis;
+use crate::composite::composite;
+use crate::tensor::Tensor;
 
 impl Tensor {
     /// Each element held between two tensors or `f32`s.
@@ -42,7 +41,7 @@ impl Tensor {
     /// `x * (1 + erf(x / √2)) / 2` of each element.
     #[track_caller]
     pub fn gelu(self) -> Self {
-        self * 0.5 * ((self * FRAC_1_SQRT_2).erf() + 1.0)
+        self * 0.5 * ((self * Self::number(FRAC_1_SQRT_2)).erf() + 1.0)
     }
 
     /// The exponentials of each row, divided by their sum, without overflow.
@@ -59,31 +58,30 @@ impl Tensor {
         shifted - shifted.exp().row_sum().log()
     }
 
-    /// Each row divided by `sqrt(mean(x²) + epsilon)`.
+    /// [`softmax`](Self::softmax) along any dimension.
     #[track_caller]
-    pub fn rms_norm(self, epsilon: f32) -> Self {
-        self * ((self * self).row_mean() + epsilon).rsqrt()
+    pub fn softmax_along(self, axis: impl Axis) -> Self {
+        composite(|| self.along("softmax_along", axis, |rows| Some(rows.softmax())))
     }
 
-    /// Each row less its mean, divided by `sqrt(variance + epsilon)`.
+    /// [`log_softmax`](Self::log_softmax) along any dimension.
     #[track_caller]
-    pub fn layer_norm(self, epsilon: f32) -> Self {
+    pub fn log_softmax_along(self, axis: impl Axis) -> Self {
+        composite(|| self.along("log_softmax_along", axis, |rows| Some(rows.log_softmax())))
+    }
+
+    /// Each row divided by `sqrt(mean(x²) + epsilon)`, or NaN if that mean overflows.
+    #[track_caller]
+    pub fn rms_norm(self, epsilon: impl Into<Self>) -> Self {
+        let mean_square = (self * self).row_mean() + epsilon.into();
+        // Dividing by infinity would give zeros, which look like a result.
+        let nan_if_infinite = mean_square.detach() * 0.0;
+        self * (mean_square.rsqrt() + nan_if_infinite)
+    }
+
+    /// Each row less its mean, divided by `sqrt(variance + epsilon)`, or NaN if the variance overflows.
+    #[track_caller]
+    pub fn layer_norm(self, epsilon: impl Into<Self>) -> Self {
         (self - self.row_mean()).rms_norm(epsilon)
-    }
-
-    /// The column of each row's first NaN, or else of its first largest element, as a row of width 1.
-    #[track_caller]
-    pub fn argmax(self) -> IntTensor {
-        let is_best = self.equals(self.row_max()) | !self.equals(self);
-        let columns = apply(Op::Columns(self.width()), &[]);
-        IntTensor((-is_best.select(-columns, Self(IntTensor::from(i32::MIN).0)).row_max()).0)
-    }
-}
-
-impl IntTensor {
-    /// A row that is true only in the column that this integer names, if there is one.
-    #[track_caller]
-    pub fn one_hot(self, width: usize) -> BoolTensor {
-        apply(Op::Columns(width), &[]).equals(Tensor(self.0))
     }
 }

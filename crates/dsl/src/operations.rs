@@ -49,17 +49,21 @@ fn promote(recorder: &mut Recorder, args: &mut [ValueId]) -> Checked<()> {
         let dtype = recorder.program.ty(*arg).dtype;
         *arg = match scalar(recorder, arg) {
             Some(number) if dtype != common => {
-                let number = match dtype.is_integer() && common.is_integer() {
-                    true => Number::integer(number.scalar.integer(), common),
-                    false => Number::of(number.get(), common),
-                };
-                operate(recorder, Op::Constant(number, Shape::default()), Vec::new())?
+                operate(recorder, Op::Constant(in_dtype(number, common), Shape::default()), Vec::new())?
             }
             _ if dtype.computed_as() == common.computed_as() => *arg,
             _ => operate(recorder, Op::Cast(common), vec![*arg])?,
         };
     }
     Ok(())
+}
+
+/// A constant in another dtype. A float loses no digits.
+pub(crate) fn in_dtype(number: Number, dtype: DType) -> Number {
+    match number.dtype.is_integer() && dtype.is_integer() {
+        true => Number::integer(number.scalar.integer(), dtype),
+        false => Number::of(number.get(), dtype),
+    }
 }
 
 fn adapts_to(number: Number, dtype: DType) -> bool {

@@ -4,7 +4,7 @@ use crate::discrete::{BoolTensor, IntTensor};
 use crate::list::List;
 use crate::loops::at_leaves;
 use crate::recorder::{Handle, record, refuse};
-use crate::tensor::{Tensor, zero_like};
+use crate::tensor::Tensor;
 use crate::value::{Value, arranged_like, copy, handles};
 
 /// The first few elements of a list, where the model computes how many. [`List::take`] makes one.
@@ -14,7 +14,7 @@ use crate::value::{Value, arranged_like, copy, handles};
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Ragged<T> {
-    items: List<T>,
+    pub(crate) items: List<T>,
     length: IntTensor,
     /// Saves `padded` a pass over the items.
     is_padded_with_zeros: bool,
@@ -39,7 +39,7 @@ impl<T: Value> List<T> {
     /// The elements for which `keep` is true, in order. It must give one boolean.
     #[track_caller]
     pub fn filter(self, keep: impl FnOnce(T) -> BoolTensor) -> Ragged<T> {
-        let marks = copy(&self).map(|item| one_mark(keep(item)));
+        let marks = copy(&self).map(|item| one_mark("filter", keep(item)));
         let (zero, end) = (IntTensor::from(0), self.length());
         // For each position, the first kept one that is not before it.
         let ((_, count), ahead) =
@@ -59,6 +59,10 @@ impl<T: Value> List<T> {
 impl<T: Value> Ragged<T> {
     pub(crate) fn new(items: List<T>, length: IntTensor) -> Self {
         Self { items, length, is_padded_with_zeros: false }
+    }
+
+    pub(crate) fn padded_with_zeros(items: List<T>, length: IntTensor) -> Self {
+        Self { items, length, is_padded_with_zeros: true }
     }
 
     /// The number of elements, as a scalar.
@@ -95,7 +99,7 @@ impl<T: Value> Ragged<T> {
     #[track_caller]
     pub fn scan<C: Value, Y: Value>(self, initial: C, step: impl FnOnce(C, T) -> (C, Y)) -> (C, Ragged<Y>) {
         let (last, items) = self.items.enumerate().scan(initial, within(self.length, step));
-        (last, Ragged { items, length: self.length, is_padded_with_zeros: true })
+        (last, Ragged::padded_with_zeros(items, self.length))
     }
 
     /// As [`List::scan_right`], starting at this sequence's own end.
@@ -106,7 +110,7 @@ impl<T: Value> Ragged<T> {
         step: impl FnOnce(C, T) -> (C, Y),
     ) -> (C, Ragged<Y>) {
         let (last, items) = self.items.enumerate().scan_right(initial, within(self.length, step));
-        (last, Ragged { items, length: self.length, is_padded_with_zeros: true })
+        (last, Ragged::padded_with_zeros(items, self.length))
     }
 
     /// As [`List::fold`].
@@ -122,15 +126,15 @@ impl<T: Value> Ragged<T> {
     }
 }
 
-/// What `filter`'s predicate gave for an element, as a scalar.
-fn one_mark(mark: BoolTensor) -> BoolTensor {
+/// What an operation's closure said of an element, as a scalar.
+pub(crate) fn one_mark(operation: &str, mark: BoolTensor) -> BoolTensor {
     record(|recorder| {
         let value = recorder.resolve(mark.0)?;
         if recorder.program.ty(value).shape.elements() == 1 {
             return Ok(());
         }
         let problem =
-            format!("`filter` needs one boolean for each element, but got {}", recorder.show(&[value]));
+            format!("`{operation}` needs one boolean for each element, but got {}", recorder.show(&[value]));
         refuse(problem, "compare one number, such as `x.row_max()`")
     });
     BoolTensor(Tensor(mark.0).reshape([]).0)
@@ -141,29 +145,32 @@ fn within<C: Value, T, Y: Value>(
     length: IntTensor,
     step: impl FnOnce(C, T) -> (C, Y),
 ) -> impl FnOnce(C, (IntTensor, T)) -> (C, Y) {
-    move |carry, (position, item)| {
-        let (is_live, before) = (position.less(length), handles(&carry));
-        record(|recorder| {
-            recorder.guards.push(is_live.0);
-            Ok(())
-        });
-        let (next, result) = step(carry, item);
-        record(|recorder| Ok(recorder.guards.pop()));
+    move |carry, (position, item)| step_if(position.less(length), carry, |carry| step(carry, item))
+}
 
-        let mut before = before.into_iter();
-        let next = next.map_handles(&mut |next| {
-            // A carry that changes its type is left for the loop to report.
-            let is_alike = |old: &Handle| {
-                record(|recorder| Ok(recorder.ty(*old)?.computed_as() == recorder.ty(next)?.computed_as()))
-                    == Some(true)
-            };
-            before
-                .next()
-                .filter(|old| *old != next && is_alike(old))
-                .map_or(next, |old| is_live.choose(next, old))
-        });
-        let zeroed =
-            |part| at_leaves(vec![part], Box::new(|leaf| is_live.select(leaf[0], zero_like(leaf[0]))));
-        (next, arranged_like(&result, handles(&result).into_iter().map(zeroed).collect()))
-    }
+/// One step of a loop. Unless the scalar `is_live` holds, it keeps the carry and gives zeros, and nothing that it computes
+/// reaches a gradient or fails the call.
+pub fn step_if<C: Value, Y: Value>(is_live: BoolTensor, carry: C, step: impl FnOnce(C) -> (C, Y)) -> (C, Y) {
+    let before = handles(&carry);
+    record(|recorder| {
+        recorder.guards.push(is_live.0);
+        Ok(())
+    });
+    let (next, result) = step(carry);
+    record(|recorder| Ok(recorder.guards.pop()));
+
+    let mut before = before.into_iter();
+    let next = next.map_handles(&mut |next| {
+        // A carry that changes its type is left for the loop to report.
+        let is_alike = |old: &Handle| {
+            record(|recorder| Ok(recorder.ty(*old)?.computed_as() == recorder.ty(next)?.computed_as()))
+                == Some(true)
+        };
+        before
+            .next()
+            .filter(|old| *old != next && is_alike(old))
+            .map_or(next, |old| is_live.choose(next, old))
+    });
+    let zeroed = |part| at_leaves(vec![part], Box::new(|leaf| is_live.select(leaf[0], leaf[0].like(0.0))));
+    (next, arranged_like(&result, handles(&result).into_iter().map(zeroed).collect()))
 }

@@ -8,9 +8,11 @@ use wavefold_ir::program::{Condition, Relation, View};
 use wavefold_ir::{Affine, DType, Extent, Op, Type};
 
 use crate::discrete::{BoolTensor, IntTensor};
+pub use crate::gradient::custom_gradient;
+pub use crate::linalg::{Unchecked, cholesky, inverse, solve, solve_triangular};
 use crate::list::List;
-use crate::operations::rearrange;
 use crate::ragged::Ragged;
+pub use crate::ragged::step_if;
 use crate::recorder::{Checked, Recorder, mistake, record, refuse};
 use crate::recording::{Numbers, Source};
 use crate::tensor::{self, Tensor};
@@ -83,13 +85,7 @@ fn free_name(taken: &mut HashMap<String, usize>, name: &str) -> String {
 /// One operation on tensors.
 pub fn apply(op: Op, args: &[Tensor]) -> Tensor {
     match (op, args) {
-        (Op::Rearrange(layout), [x]) => {
-            let result = record(|recorder| {
-                let result = rearrange(recorder, recorder.resolve(x.0)?, layout)?;
-                Ok(recorder.handle(result))
-            });
-            Tensor(result.unwrap_or_default())
-        }
+        (Op::Rearrange(layout), [x]) => x.laid_out(layout),
         (op, _) => tensor::apply(op, args),
     }
 }

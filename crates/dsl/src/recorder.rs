@@ -167,6 +167,16 @@ impl Recorder {
         self.scopes.last_mut().expect("the top level stays open")
     }
 
+    /// Sets the line of what the language records from its own closures, and returns the one before.
+    pub fn replace_scope_line(&mut self, line: Line) -> Line {
+        std::mem::replace(&mut self.scope().line, line)
+    }
+
+    /// Whether a value's loop is still open.
+    pub fn is_visible(&self, value: ValueId) -> bool {
+        self.ended[value].is_none()
+    }
+
     /// Where the operation being recorded comes from, for a message.
     pub fn place(&self) -> String {
         self.subject.clone().unwrap_or_else(|| self.line.to_string())

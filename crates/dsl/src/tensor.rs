@@ -8,7 +8,7 @@ use crate::operations::{broadcast_leading, operate};
 use crate::recorder::{Handle, record, refuse};
 use crate::value::tensor_value;
 
-/// A small tensor of static shape in the model being traced. It holds no numbers, only its place in the trace.
+/// A small tensor of floats, of static shape, in the model being traced. It holds no numbers, only its place in the trace.
 ///
 /// Operations see a tensor as rows along its last dimension, the *width*. `+ - * /` work elementwise, with a
 /// tensor or an `f32` on either side. Shapes broadcast as in NumPy: they are aligned at their ends, and a
@@ -76,26 +76,6 @@ impl Tensor {
     unary_methods! {
         /// The absolute value of each element.
         abs => Op::Unary(Unary::Abs);
-        /// `1 / (1 + exp(-x))` of each element.
-        sigmoid => Op::Unary(Unary::Sigmoid);
-        /// The hyperbolic tangent of each element.
-        tanh => Op::Unary(Unary::Tanh);
-        /// The exponential of each element.
-        exp => Op::Unary(Unary::Exp);
-        /// The natural logarithm of each element.
-        log => Op::Unary(Unary::Log);
-        /// The square root of each element.
-        sqrt => Op::Unary(Unary::Sqrt);
-        /// `1 / sqrt(x)` of each element.
-        rsqrt => Op::Unary(Unary::Rsqrt);
-        /// `exp(x) - 1` of each element, accurate near 0.
-        expm1 => Op::Unary(Unary::Expm1);
-        /// `log(1 + x)` of each element, accurate near 0.
-        log1p => Op::Unary(Unary::Log1p);
-        /// The error function of each element.
-        erf => Op::Unary(Unary::Erf);
-        /// Each element rounded down.
-        floor => Op::Unary(Unary::Floor);
         /// The same numbers, through which no gradient passes.
         detach => Op::Unary(Unary::Detach);
         /// The sum of each row, as a row of width 1.
@@ -107,25 +87,35 @@ impl Tensor {
     /// The mean of each row, as a row of width 1.
     #[track_caller]
     pub fn row_mean(self) -> Self {
-        self.row_sum() * constant(Vec::new(), 1.0 / self.width() as f64)
+        self.floating().row_sum() * constant(Vec::new(), 1.0 / self.width() as f64)
     }
 
     /// `max(x, 0)` of each element.
     #[track_caller]
     pub fn relu(self) -> Self {
-        self.max(0.0)
+        self.max(self.like(0.0))
     }
 
     /// The larger of each element and its partner in a tensor or `f32`; NaN if either is.
     #[track_caller]
     pub fn max(self, other: impl Into<Self>) -> Self {
-        apply(Op::Binary(Binary::Max), &[self, other.into()])
+        self.extreme(Binary::Max, other.into())
     }
 
     /// The smaller of each element and its partner in a tensor or `f32`; NaN if either is.
     #[track_caller]
     pub fn min(self, other: impl Into<Self>) -> Self {
-        apply(Op::Binary(Binary::Min), &[self, other.into()])
+        self.extreme(Binary::Min, other.into())
+    }
+
+    #[track_caller]
+    fn extreme(self, which: Binary, other: Self) -> Self {
+        let result = apply(Op::Binary(which), &[self, other]);
+        if self.dtype().promoted(other.dtype()) == DType::Bool {
+            result.converted(DType::Bool)
+        } else {
+            result
+        }
     }
 
     /// Each element to the power of its partner in a tensor or `f32`.
@@ -211,12 +201,6 @@ arithmetic!(Add add, Sub sub, Mul mul, Div div);
 #[track_caller]
 pub(crate) fn constant(shape: Vec<usize>, value: f64) -> Tensor {
     apply(Op::Constant(Number::new(value), Shape(shape)), &[])
-}
-
-/// A scalar 0 of a tensor's dtype.
-#[track_caller]
-pub(crate) fn zero_like(tensor: Tensor) -> Tensor {
-    apply(Op::Constant(Number::of(0.0, tensor.dtype()), Shape::default()), &[])
 }
 
 #[track_caller]
