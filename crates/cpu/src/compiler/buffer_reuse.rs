@@ -19,8 +19,35 @@ pub(crate) struct Alias {
 
 /// Part of a host's memory, for some time.
 struct Allocation {
-    numbers: Range<usize>,
+    words: Range<usize>,
     times: Range<usize>,
+}
+
+/// A buffer that has memory of its own.
+struct Host {
+    buffer: BufferId,
+    own: Allocation,
+    /// In the order of their starts.
+    guests: Vec<Allocation>,
+}
+
+impl Host {
+    /// The start of the first gap that is free for so long. It is on a cache line if that fits.
+    fn gap(&self, length: usize, times: &Range<usize>) -> Option<usize> {
+        if overlap(&self.own.times, times) {
+            return None;
+        }
+        let taken = self.guests.iter().filter(|guest| overlap(&guest.times, times));
+        let (end, mut free) = (self.own.words.end, 0_usize);
+        for next in taken.map(|guest| guest.words.clone()).chain(std::iter::once(end..end)) {
+            let mut starts = free.checked_next_multiple_of(LINE).into_iter().chain([free]);
+            if let Some(start) = starts.find(|start| start.saturating_add(length) <= next.start) {
+                return Some(start);
+            }
+            free = free.max(next.end);
+        }
+        None
+    }
 }
 
 fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
@@ -49,34 +76,22 @@ pub(crate) fn reuse_buffers<'a>(
     // Rings are small, and need their alignment.
     let whole = lives.iter().filter(|(buffer, _)| storage.schedule.rings[*buffer].is_none());
     let mut waiting: Vec<_> = whole.filter_map(|(buffer, life)| Some((buffer, life.clone()?))).collect();
-    waiting.sort_by_key(|(buffer, life)| Reverse((is_output(*buffer), storage.words(*buffer), life.start)));
-    let (mut hosts, mut aliases) = (Vec::<(BufferId, Vec<Allocation>)>::new(), Vec::new());
+    waiting.sort_by_cached_key(|(buffer, life)| {
+        Reverse((is_output(*buffer), storage.words(*buffer), life.start))
+    });
+    let (mut hosts, mut aliases) = (Vec::<Host>::new(), Vec::new());
     for (buffer, times) in waiting {
         let length = storage.words(buffer);
-        let gap = hosts.iter_mut().filter(|_| !is_output(buffer)).find_map(|(host, allocations)| {
-            let taken = || {
-                allocations
-                    .iter()
-                    .filter(|allocation| overlap(&allocation.times, &times))
-                    .map(|allocation| &allocation.numbers)
-            };
-            let ends =
-                taken().flat_map(|numbers| [numbers.end.checked_next_multiple_of(LINE), Some(numbers.end)]);
-            let numbers = [0]
-                .into_iter()
-                .chain(ends.flatten())
-                .map(|start| start..start.saturating_add(length))
-                .find(|numbers| {
-                    numbers.end <= allocations[0].numbers.end && !taken().any(|other| overlap(other, numbers))
-                })?;
-            Some((*host, allocations, numbers))
-        });
-        match gap {
-            Some((host, allocations, numbers)) => {
-                aliases.push(Alias { buffer, host, start: numbers.start });
-                allocations.push(Allocation { numbers, times });
+        let candidates = if is_output(buffer) { &mut [] } else { &mut hosts[..] };
+        match candidates.iter_mut().find_map(|host| Some((host.gap(length, &times)?, host))) {
+            Some((start, host)) => {
+                aliases.push(Alias { buffer, host: host.buffer, start });
+                let position = host.guests.partition_point(|guest| guest.words.start <= start);
+                host.guests.insert(position, Allocation { words: start..start + length, times });
             }
-            None => hosts.push((buffer, vec![Allocation { numbers: 0..length, times }])),
+            None => {
+                hosts.push(Host { buffer, own: Allocation { words: 0..length, times }, guests: Vec::new() })
+            }
         }
     }
     aliases

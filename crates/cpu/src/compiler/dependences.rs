@@ -12,12 +12,16 @@ use wavefold_ir::{Arena, Op, Sizes};
 
 /// An elementwise result costs about as much as this many multiplications in a matmul.
 const ELEMENT_WORK: usize = 8;
+/// Points whose own matrices have at most this many numbers, as a Kalman filter's do, can still share a tile: the rest
+/// of their cell takes longer than their matmuls. That must make the tile this many times as tall.
+const OWN_MATRIX: usize = 256;
+const OWN_MATRIX_ROWS: usize = 8;
 
 /// The axes of a member, by what the executor does with them.
 pub(crate) struct Loops<'a> {
     pub member: &'a Member,
     pub nest: &'a Nest,
-    /// The longest axis whose points share their matrices. Tiles and slices lie along it.
+    /// The longest axis whose points share their matrices, or have small ones. Tiles and slices lie along it.
     pub along: Option<usize>,
     /// The other such axes.
     pub outer: Vec<usize>,
@@ -40,7 +44,19 @@ impl<'a> Loops<'a> {
     pub fn new(member: &'a Member, schedule: &'a Schedule, sizes: &Sizes) -> Self {
         let nest = &schedule.nests.nests[member.nest];
         let length = |axis: usize| nest.axes[axis].extent.get(sizes);
-        let (mut outer, tracks) = member.rows_and_cells(&schedule.nests);
+        let (varying, (mut outer, mut tracks)) =
+            (nest.varying_axes(), member.rows_and_cells(&schedule.nests));
+        let shortest =
+            outer.iter().map(|&axis| length(axis)).fold(1, usize::max).saturating_mul(OWN_MATRIX_ROWS);
+        let can_be_rows = |axis: usize| {
+            let mut own = nest.matmuls().filter(|&(.., matrix)| varying[matrix].contains(&axis));
+            member.normal[axis] == 0
+                && length(axis) >= shortest
+                && own.all(|(.., matrix)| nest.cell[matrix].shape.elements() <= OWN_MATRIX)
+        };
+        outer.extend(
+            tracks.iter().position(|&axis| can_be_rows(axis)).map(|position| tracks.remove(position)),
+        );
         outer.sort_by_key(|&axis| length(axis));
         let along = outer.pop();
         Self {
@@ -54,7 +70,7 @@ impl<'a> Loops<'a> {
             carried: BTreeSet::new(),
             rows: along.map_or(1, length),
             steps: member.sweep.map_or(1, length),
-            varying: nest.varying_axes(),
+            varying,
         }
     }
 

@@ -191,6 +191,24 @@ impl<'a> Points<'a> {
         is_reversed: bool,
         matmul_threads: &mut MatMulThreads,
     ) {
+        let together = if sum.has_own_matrices { 1 } else { count };
+        let mut first = 0;
+        while first < count {
+            // SAFETY: the caller's promise.
+            unsafe { self.skip(first).shared_sum(sum, together, is_reversed, matmul_threads) };
+            first += together;
+        }
+    }
+
+    /// The same for points that have the same matrices.
+    #[inline(always)]
+    unsafe fn shared_sum(
+        self,
+        sum: &MatMuls,
+        count: usize,
+        is_reversed: bool,
+        matmul_threads: &mut MatMulThreads,
+    ) {
         let vectors = matmul_threads.vectors;
         let &MatMuls { ref terms, ref addend, blocks, out, .. } = sum;
         let count = self.copies(out, count);

@@ -109,6 +109,8 @@ pub(crate) struct MatMuls {
     pub blocks: usize,
     /// The columns of each block.
     pub n: usize,
+    /// Whether some matrix differs between the points of a tile.
+    pub has_own_matrices: bool,
     pub out: Operand,
 }
 

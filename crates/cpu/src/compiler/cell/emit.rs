@@ -212,6 +212,8 @@ impl Emitter<'_> {
                 Factors { left: self.operands[&left], right, k, panel }
             });
             let (factors, phase) = (factors.collect(), phases[group[0]]);
+            let is_own = |&term: &NodeId| self.loops.rows > 1 && !self.spec(cell[term].args()[1]).is_shared;
+            let has_own_matrices = group.iter().any(is_own);
             // Sums that are stored in several passes must not spill into other rows.
             let is_one_pass = blocks == 1 && dimensions(group[0])[1] <= LONGEST_SUM;
             let spec = if is_one_pass { self.spec(id) } else { self.spec(id).padded(storage.vectors) };
@@ -221,7 +223,14 @@ impl Emitter<'_> {
             };
             self.task(
                 phase,
-                Task::MatMuls(MatMuls { terms: factors, addend: sum.replace(out), blocks, n, out }),
+                Task::MatMuls(MatMuls {
+                    terms: factors,
+                    addend: sum.replace(out),
+                    blocks,
+                    n,
+                    has_own_matrices,
+                    out,
+                }),
             );
         }
         sum.expect("a sum has a term")
