@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::ops::Deref;
 
 use wavefold_dsl::raw::Outcome;
+use wavefold_ir::DType;
 
 use crate::context::Context;
 use crate::limits::MOST_OPERANDS;
 use crate::proto;
 use crate::size::{Size, show};
-use crate::value::Value;
+use crate::value::{Value, common_dtype};
 
 /// The numbers of `AttributeProto.AttributeType`.
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +57,11 @@ impl<'a> Call<'a> {
     /// The inputs from this one on, of which there must be at least one.
     pub fn inputs_from(&self, first: usize) -> Outcome<Vec<Value>> {
         (first..self.inputs.len().max(first + 1)).map(|index| self.input(index).cloned()).collect()
+    }
+
+    /// The one dtype of those of these inputs that it has.
+    pub fn dtype_of(&self, indices: &[usize]) -> Outcome<DType> {
+        common_dtype(indices.iter().filter_map(|&index| self.optional(index)))
     }
 
     /// The first input, which must have at least this rank.
@@ -144,15 +150,10 @@ impl<'a> Call<'a> {
                 "its `{name}` depends on the values of the inputs, but must follow from constants and shapes"
             )
         })?;
-        match known.as_integers() {
-            _ if known.count() > MOST_OPERANDS => Err(too_many()),
-            Some(values) => Ok(Some(values.into())),
-            None => {
-                let whole = |at| known.number(at).filter(|x| x.fract() == 0.0).map(|x| Size::from(x as i64));
-                let values: Option<_> = (0..known.count()).map(whole).collect();
-                values.map(Some).ok_or_else(|| format!("its `{name}` must hold integers"))
-            }
+        if known.count() > MOST_OPERANDS {
+            return Err(too_many());
         }
+        known.sizes().map(Some).ok_or_else(|| format!("its `{name}` must hold integers"))
     }
 
     pub fn required_sizes(&self, index: usize, name: &str) -> Outcome<Vec<Size>> {

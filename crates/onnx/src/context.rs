@@ -7,11 +7,10 @@ use std::rc::Rc;
 use wavefold_dsl::raw::{self, Outcome};
 use wavefold_dsl::{Source, Tensor, element_count};
 use wavefold_ir::program::Relation;
-use wavefold_ir::{Layout, join};
+use wavefold_ir::{DType, Layout, join};
 
 use crate::data::Data;
 use crate::folder::Folder;
-use crate::kind::Kind;
 use crate::known::{Known, Numbers};
 use crate::limits::{FOLDED_FREELY, FOLDED_PER_STORED, MOST_NODES, MOST_STORED};
 use crate::proto;
@@ -76,21 +75,18 @@ impl<'a> Context<'a> {
         if let Some(&(_, weight)) = self.weights.borrow().get(&key) {
             return Ok(weight);
         }
-        self.spend(known.count())?;
-        let numbers = match &*known.numbers {
-            Numbers::Floats(values) => values.clone(),
-            Numbers::Integers(values) => {
-                values.iter().map(|value| as_float(value, known.kind)).collect::<Outcome<_>>()?
-            }
+        self.spend(known.count().saturating_mul(known.dtype.words()))?;
+        let Numbers::Fixed(data) = &*known.numbers else {
+            return Err("a weight cannot depend on the run-time sizes".into());
         };
-        assert_eq!(numbers.len(), element_count(&shape), "a weight holds all of its constant");
-        let array = wavefold_dsl::Numbers {
-            shape,
-            dtype: wavefold_ir::DType::F32,
-            data: wavefold_ir::Data::F32(numbers).into(),
-        };
+        assert_eq!(data.len(), element_count(&shape), "a weight holds all of its constant");
+        // What was folded from halves is more exact than they are.
+        let is_rounded = known.dtype == known.dtype.computed_as()
+            || data.scalars().all(|scalar| scalar.cast(DType::F32, known.dtype) == scalar);
+        let dtype = if is_rounded { known.dtype } else { DType::F32 };
+        let array = wavefold_dsl::Numbers { shape, dtype, data: data.clone().into() };
         let source =
-            if known.is_named() && known.kind == Kind::Float { Source::Weight } else { Source::Literal };
+            if known.is_named() && known.dtype.is_float() { Source::Weight } else { Source::Literal };
         let weight = raw::weight(&known.name, array, levels, source)?;
         self.weights.borrow_mut().insert(key, (known.numbers.clone(), weight));
         Ok(weight)
@@ -139,13 +135,4 @@ impl<'a> Context<'a> {
 
 fn count_up(counter: &Cell<usize>, more: usize, limit: usize) -> Option<()> {
     counter.get().checked_add(more).filter(|&total| total <= limit).map(|total| counter.set(total))
-}
-
-/// An integer as the float that the model holds it in.
-pub(crate) fn as_float(value: &Size, kind: Kind) -> Outcome<f32> {
-    let is_exact =
-        |&value: &i64| kind == Kind::Float || value as f32 as i64 == value || value == i64::from(i32::MAX);
-    value.fixed().filter(is_exact).map(|value| value as f32).ok_or_else(|| {
-        format!("the integer {value} meets values that depend on the inputs, which are exact only up to 2^24")
-    })
 }

@@ -4,14 +4,13 @@ use std::collections::HashSet;
 
 use wavefold_dsl::raw::{self, Outcome};
 use wavefold_dsl::{Dim, Tensor, Trace};
-use wavefold_ir::{Extent, SizeId};
+use wavefold_ir::{DType, Extent, SizeId};
 
 use crate::context::Context;
 use crate::data::{Data, Frame};
-use crate::kind::Kind;
 use crate::limits::{MOST_OPERANDS, MOST_RANK};
 use crate::size::Size;
-use crate::stored::Element;
+use crate::stored::dtype_numbered;
 use crate::value::{Value, check_shape};
 use crate::{proto, survey};
 
@@ -20,7 +19,7 @@ const UNNAMED: [&str; 5] = ["", "?", "None", "none", "-1"];
 
 struct Input<'a> {
     name: &'a str,
-    kind: Kind,
+    dtype: DType,
     dims: Vec<Dim>,
     /// How many of its last dimensions are best kept in one tensor.
     tensor_rank: usize,
@@ -39,11 +38,11 @@ impl<'a> Signature<'a> {
         let matrices = matrices(graph);
         let inputs = given.into_iter().map(|info| {
             let rank = example.iter().find(|(name, _)| *name == info.name).map(|(_, shape)| shape.len());
-            let (kind, dims) =
+            let (dtype, dims) =
                 declared(info, rank).map_err(|problem| format!("input `{}`: {problem}", info.name))?;
             // Tokens and lengths are used one by one.
-            let tensor_rank = usize::from(kind == Kind::Float) + usize::from(matrices.contains(&*info.name));
-            Ok(Input { name: &info.name, kind, dims, tensor_rank })
+            let tensor_rank = usize::from(dtype.is_float()) + usize::from(matrices.contains(&*info.name));
+            Ok(Input { name: &info.name, dtype, dims, tensor_rank })
         });
         inputs.collect::<Outcome<_>>().map(Self)
     }
@@ -65,10 +64,10 @@ impl<'a> Signature<'a> {
 
     /// Declares the inputs, and adds the name of each of their run-time sizes to `sizes`.
     pub fn declare(&self, trace: &Trace, sizes: &mut Vec<(SizeId, Dim)>) -> Outcome<Vec<(&'a str, Value)>> {
-        let inputs = self.0.iter().map(|Input { name, kind, dims, tensor_rank }| {
+        let inputs = self.0.iter().map(|Input { name, dtype, dims, tensor_rank }| {
             let fixed = dims.iter().rev().take_while(|dim| matches!(dim, Dim::Fixed(_))).count();
             let levels = dims.len() - fixed.min(*tensor_rank);
-            let tensor = raw::input(trace, name, dims, levels, wavefold_ir::DType::F32)?;
+            let tensor = raw::input(trace, name, dims, levels, *dtype)?;
             let ty = raw::ty(tensor)?;
             for (extent, dim) in ty.lists.iter().zip(dims) {
                 sizes.extend(if let Extent::Named(size) = extent {
@@ -80,7 +79,7 @@ impl<'a> Signature<'a> {
             let extents = ty.lists.iter().copied().chain(ty.shape.0.iter().copied().map(Extent::Fixed));
             let shape: Vec<Size> = extents.map(Size::from).collect();
             check_shape(&shape).map_err(|problem| format!("input `{name}`: {problem}"))?;
-            Ok((*name, Data::new(tensor, Frame::listing(&shape, levels)?, *kind).into()))
+            Ok((*name, Data::new(tensor, Frame::listing(&shape, levels)?, *dtype).into()))
         });
         inputs.collect()
     }
@@ -110,8 +109,8 @@ impl<'a> Signature<'a> {
     }
 }
 
-/// The kind and dimensions of an input. `rank` stands in for a shape that the file leaves out.
-fn declared(info: &proto::ValueInfo, rank: Option<usize>) -> Outcome<(Kind, Vec<Dim>)> {
+/// The dtype and dimensions of an input. `rank` stands in for a shape that the file leaves out.
+fn declared(info: &proto::ValueInfo, rank: Option<usize>) -> Outcome<(DType, Vec<Dim>)> {
     let ty = info.ty.as_ref().and_then(|ty| ty.tensor.as_ref()).ok_or("it is not a tensor")?;
     let unnamed = |axis: usize| Dim::Named(format!("{}[{axis}]", info.name));
     let dims: Vec<_> = match (&ty.shape, rank) {
@@ -126,7 +125,7 @@ fn declared(info: &proto::ValueInfo, rank: Option<usize>) -> Outcome<(Kind, Vec<
         (None, Some(rank)) => (0..rank).map(unnamed).collect(),
         (None, None) => return Err("the graph does not declare its shape, not even its rank".into()),
     };
-    Ok((Element::numbered(ty.elem_type.into())?.kind(), dims))
+    Ok((dtype_numbered(ty.elem_type.into())?, dims))
 }
 
 /// The values that some node multiplies by.
@@ -157,7 +156,7 @@ pub(crate) fn declare_outputs(
     raw::check()
 }
 
-/// A value with a list level or a tensor dimension for each axis, in order.
+/// A value with a list level or a tensor dimension for each axis, in order, and exactly its dtype.
 fn dense(context: &Context, value: &Value) -> Outcome<Tensor> {
     let (data, shape) = (context.data(value)?, value.shape());
     let is_in_tensor = |&axis: &usize| data.frame.in_row(axis).is_some() || shape[axis].is(1);
@@ -171,5 +170,9 @@ fn dense(context: &Context, value: &Value) -> Outcome<Tensor> {
         None => shape.len(),
     };
     let leaf: Vec<_> = shape[levels..].iter().filter_map(Size::length).collect();
-    context.fitted_as(&data.into(), &Frame::listing(&shape, levels)?, &leaf)
+    let array = context.fitted_as(&data.into(), &Frame::listing(&shape, levels)?, &leaf)?;
+    if array.dtype() == value.dtype() {
+        return Ok(array);
+    }
+    raw::map_to_one(levels, &[array], |row| Ok(raw::cast(row[0], value.dtype())))
 }

@@ -3,49 +3,54 @@
 use std::rc::Rc;
 
 use wavefold_dsl::element_count;
-use wavefold_ir::{Layout, Shape};
+use wavefold_ir::{DType, Data, Layout, Number, Scalar, Shape};
 
-use crate::kind::Kind;
 use crate::size::Size;
 
 pub(crate) const UNNAMED: &str = "constant";
 
 /// Elements in row-major order.
 pub(crate) enum Numbers {
-    Floats(Vec<f32>),
-    /// A cast keeps these as they are, so their tensor may be of any kind.
-    Integers(Vec<Size>),
+    Fixed(Data),
+    /// Whole numbers, of which at least one depends on the run-time sizes.
+    Sizes(Vec<Size>),
 }
 
 #[derive(Clone)]
 pub(crate) struct Known {
     pub shape: Vec<usize>,
-    pub kind: Kind,
+    pub dtype: DType,
     pub numbers: Rc<Numbers>,
     /// That of the constant that it comes from, for the weight that it may become.
     pub name: Rc<str>,
 }
 
-impl FromIterator<f32> for Numbers {
-    fn from_iter<I: IntoIterator<Item = f32>>(numbers: I) -> Self {
-        Self::Floats(Vec::from_iter(numbers))
+impl Numbers {
+    /// Halves stay as exact as the model would compute them.
+    pub fn of_scalars(dtype: DType, scalars: impl IntoIterator<Item = Scalar>) -> Self {
+        Self::Fixed(Data::from_scalars(dtype.computed_as(), scalars))
     }
-}
 
-impl FromIterator<Size> for Numbers {
-    fn from_iter<I: IntoIterator<Item = Size>>(numbers: I) -> Self {
-        Self::Integers(Vec::from_iter(numbers))
+    pub fn of_sizes(dtype: DType, sizes: Vec<Size>) -> Self {
+        let fixed = sizes.iter().map(|size| Some(Number::integer(size.fixed()?, dtype).scalar));
+        fixed.collect::<Option<Vec<_>>>().map_or(Self::Sizes(sizes), |fixed| Self::of_scalars(dtype, fixed))
     }
 }
 
 impl Known {
-    pub fn new(shape: Vec<usize>, kind: Kind, numbers: Numbers) -> Self {
-        Self { shape, kind, numbers: Rc::new(numbers), name: UNNAMED.into() }
+    pub fn new(shape: Vec<usize>, dtype: DType, numbers: Numbers) -> Self {
+        Self { shape, dtype, numbers: Rc::new(numbers), name: UNNAMED.into() }
     }
 
     /// A vector of integers.
     pub fn integers(values: Vec<Size>) -> Self {
-        Self::new(vec![values.len()], Kind::Integer, Numbers::Integers(values))
+        Self::new(vec![values.len()], DType::I64, Numbers::of_sizes(DType::I64, values))
+    }
+
+    /// One number, in every element of a shape.
+    pub fn filled(shape: Vec<usize>, number: Number) -> Self {
+        let scalars = std::iter::repeat_n(number.scalar, element_count(&shape));
+        Self::new(shape, number.dtype, Numbers::of_scalars(number.dtype, scalars))
     }
 
     /// Whether it comes from a tensor of the file.
@@ -65,24 +70,36 @@ impl Known {
         element_count(&self.shape)
     }
 
-    pub fn as_integers(&self) -> Option<&[Size]> {
-        if let Numbers::Integers(values) = &*self.numbers { Some(values) } else { None }
+    /// An element, unless it depends on the run-time sizes.
+    pub fn number(&self, position: usize) -> Option<Number> {
+        let scalar = match &*self.numbers {
+            Numbers::Fixed(Data::F32(numbers)) => f64::from(numbers[position]).into(),
+            Numbers::Fixed(Data::F64(numbers)) => numbers[position].into(),
+            Numbers::Fixed(Data::I64(numbers)) => numbers[position].into(),
+            Numbers::Sizes(sizes) => Number::integer(sizes[position].fixed()?, self.dtype).scalar,
+        };
+        Some(Number { scalar, dtype: self.dtype })
     }
 
-    /// An element, unless it depends on the run-time sizes.
-    pub fn number(&self, position: usize) -> Option<f64> {
+    /// An element, if it is whole.
+    pub fn size(&self, position: usize) -> Option<Size> {
         match &*self.numbers {
-            Numbers::Floats(values) => Some(values[position].into()),
-            Numbers::Integers(values) => values[position].fixed().map(|value| value as f64),
+            Numbers::Sizes(sizes) => Some(sizes[position].clone()),
+            Numbers::Fixed(_) => Size::of_number(self.number(position)?),
         }
     }
 
+    /// Every element, if all are whole.
+    pub fn sizes(&self) -> Option<Vec<Size>> {
+        (0..self.count()).map(|position| self.size(position)).collect()
+    }
+
     pub fn needs_sizes(&self) -> bool {
-        self.as_integers().is_some_and(|values| values.iter().any(|value| value.fixed().is_none()))
+        matches!(*self.numbers, Numbers::Sizes(_))
     }
 
     /// The number that every element is, if there is one.
-    pub fn uniform(&self) -> Option<f64> {
+    pub fn uniform(&self) -> Option<Number> {
         let first = (self.count() > 0).then(|| self.number(0))??;
         (1..self.count()).all(|position| self.number(position) == Some(first)).then_some(first)
     }

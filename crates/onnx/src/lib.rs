@@ -9,7 +9,6 @@ mod data;
 mod edge;
 mod folder;
 mod graph;
-mod kind;
 mod known;
 mod limits;
 mod movement;

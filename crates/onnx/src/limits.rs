@@ -15,8 +15,8 @@ pub(crate) const MOST_RANK: usize = 16;
 pub(crate) const MOST_ELEMENTS: usize = 1 << 32;
 /// The numbers in all the constants of a file, with its external data.
 pub(crate) const MOST_STORED: usize = 1 << 30;
-/// An integer constant is held as a function of sizes, which takes the room of this many floats.
-pub(crate) const INTEGER_COST: usize = 8;
+/// A function of the run-time sizes takes the room of this many floats.
+pub(crate) const SIZE_COST: usize = 8;
 /// Folding may make this many numbers, and [`FOLDED_PER_STORED`] more for each that the file stores.
 pub(crate) const FOLDED_FREELY: usize = 1 << 24;
 pub(crate) const FOLDED_PER_STORED: usize = 16;

@@ -6,7 +6,7 @@ use std::ops::{Add, Sub};
 
 use wavefold_dsl::raw::{self, Outcome};
 use wavefold_ir::program::Relation;
-use wavefold_ir::{Affine, Extent, SizeId, join};
+use wavefold_ir::{Affine, DType, Extent, Number, SizeId, join};
 
 const MOST_TERMS: usize = 16;
 const HIGHEST_DEGREE: usize = 8;
@@ -23,6 +23,37 @@ pub(crate) struct Size {
 }
 
 impl Size {
+    /// A number, if it is whole and an `i64` holds it.
+    pub fn of_number(number: Number) -> Option<Self> {
+        let whole = number.scalar.cast(number.dtype, DType::I64).integer();
+        let is_exact = match number.dtype.is_integer() {
+            true => number.dtype.value_of(whole) == whole.into(),
+            false => number.get().fract() == 0.0 && number.get().abs() < i64::MAX as f64,
+        };
+        is_exact.then(|| whole.into())
+    }
+
+    /// Whether it can stand for the result of arithmetic in a dtype, which would wrap or round what it cannot hold.
+    /// A call in which it outgrows 32 bits is refused.
+    pub fn lies_in(&self, dtype: DType) -> bool {
+        let is_within = |least: i64, most: i64| {
+            self.require_at_least(&least.into())
+                .and_then(|()| Self::from(most).require_at_least(self))
+                .is_ok()
+        };
+        match (self.fixed(), dtype) {
+            (Some(value), _) => {
+                Self::of_number(Number::integer(value, dtype)).is_some_and(|held| held == *self)
+            }
+            _ if self.products().any(|(_, factor)| factor.unsigned_abs() > LARGEST_FACTOR) => false,
+            (_, DType::I64 | DType::F32 | DType::F64) => true,
+            (_, DType::U64) => self.is_at_least(0),
+            (_, DType::U32) => self.is_at_least(0) && is_within(0, u32::MAX.into()),
+            (_, DType::I32) => is_within(i32::MIN.into(), i32::MAX.into()),
+            _ => false,
+        }
+    }
+
     pub fn fixed(&self) -> Option<i64> {
         self.terms.is_empty().then_some(self.constant)
     }

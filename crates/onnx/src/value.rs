@@ -1,10 +1,9 @@
 //! What flows along the edges of a graph.
 
 use wavefold_dsl::raw::Outcome;
-use wavefold_ir::Extent;
+use wavefold_ir::{DType, Extent, Number};
 
 use crate::data::{Axis, Data, Frame};
-use crate::kind::Kind;
 use crate::known::Known;
 use crate::limits::{MOST_ELEMENTS, MOST_RANK};
 use crate::size::{Size, show, sizes};
@@ -17,12 +16,12 @@ pub(crate) enum Value {
 
 impl Value {
     /// A tensor of one number, which takes no room.
-    pub fn filled(shape: &[Size], kind: Kind, number: f64) -> Self {
-        Data { term: number.into(), frame: Frame::repeating(shape), kind }.into()
+    pub fn filled(shape: &[Size], dtype: DType, number: f64) -> Self {
+        Data::new(number, Frame::repeating(shape), dtype).into()
     }
 
-    pub fn scalar(number: f64) -> Self {
-        Self::filled(&[], Kind::Float, number)
+    pub fn scalar(dtype: DType, number: f64) -> Self {
+        Self::filled(&[], dtype, number)
     }
 
     pub fn shape(&self) -> Vec<Size> {
@@ -53,17 +52,10 @@ impl Value {
         }
     }
 
-    pub fn kind(&self) -> Kind {
+    pub fn dtype(&self) -> DType {
         match self {
-            Self::Known(known) => known.kind,
-            Self::Data(data) => data.kind,
-        }
-    }
-
-    pub fn with_kind(self, kind: Kind) -> Self {
-        match self {
-            Self::Known(known) => Known { kind, ..known }.into(),
-            Self::Data(data) => Data { kind, ..data }.into(),
+            Self::Known(known) => known.dtype,
+            Self::Data(data) => data.dtype,
         }
     }
 
@@ -76,11 +68,26 @@ impl Value {
     }
 
     /// The number that every element is, if that is known.
-    pub fn uniform(&self) -> Option<f64> {
+    pub fn uniform(&self) -> Option<Number> {
         match self {
             Self::Known(known) => known.uniform(),
             Self::Data(data) => data.term.number(),
         }
+    }
+
+    /// Whether every element is known to be 0.
+    pub fn is_zero(&self) -> bool {
+        self.uniform().is_some_and(|number| number.get() == 0.0)
+    }
+
+    /// An element, if it is known.
+    pub fn number_at(&self, position: usize) -> Option<Number> {
+        self.as_known().map_or_else(|| self.uniform(), |known| known.number(position))
+    }
+
+    /// An element, if it is known as a function of the run-time sizes.
+    pub fn size_at(&self, position: usize) -> Option<Size> {
+        self.as_known().map_or_else(|| Size::of_number(self.uniform()?), |known| known.size(position))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -103,6 +110,16 @@ impl Value {
     /// Itself, unless it is beyond the limits.
     pub fn bounded(self) -> Outcome<Self> {
         check_shape(&self.shape()).map(|()| self)
+    }
+}
+
+/// The dtype of values that must all have one. There is at least one of them.
+pub(crate) fn common_dtype<'a>(values: impl IntoIterator<Item = &'a Value>) -> Outcome<DType> {
+    let mut dtypes = values.into_iter().map(Value::dtype);
+    let first = dtypes.next().unwrap_or_default();
+    match dtypes.find(|&dtype| dtype != first) {
+        Some(other) => Err(format!("it needs one element type, but has {first} and {other}")),
+        None => Ok(first),
     }
 }
 

@@ -25,7 +25,7 @@ impl Data {
         let dimensions = order.iter().filter_map(|&axis| self.frame.in_row(axis)).collect();
         let layout = Op::Rearrange(Layout { start: 0, dimensions });
         let rows = self.map_rows(|row| raw::apply(layout.clone(), &[row]))?;
-        Ok(Self::new(rows, self.frame.clone().with_row(order)?, self.kind))
+        Ok(Self::new(rows, self.frame.clone().with_row(order)?, self.dtype))
     }
 
     /// The same tensor with an axis of its row as the outermost one there.
@@ -41,7 +41,7 @@ impl Data {
         let data = self.led_by(axis)?;
         let pieces = cut(data.term.tensor(), length, data.frame.width() / length)?;
         let frame = data.frame.without(axis, data.frame.size(axis)).with_level(axis)?;
-        Ok(Self::new(pieces, frame, self.kind))
+        Ok(Self::new(pieces, frame, self.dtype))
     }
 
     /// The same tensor with an axis of lists, which has this length in every call, as the outermost of its row.
@@ -49,7 +49,7 @@ impl Data {
         let (mut frame, width) = (self.frame.without(axis, Extent::Fixed(length).into()), self.frame.width());
         let list = self.viewed(&frame.clone().with_level(axis)?)?;
         frame.axes[axis] = Axis::Row { length, stride: width };
-        Ok(Self::new(glue(list, length, width)?, frame, self.kind))
+        Ok(Self::new(glue(list, length, width)?, frame, self.dtype))
     }
 }
 

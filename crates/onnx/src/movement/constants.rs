@@ -7,11 +7,11 @@ use wavefold_dsl::raw::Outcome;
 use wavefold_ir::Layout;
 
 use crate::context::Context;
-use crate::known::Known;
-use crate::limits::INTEGER_COST;
+use crate::known::{Known, Numbers};
+use crate::limits::SIZE_COST;
 
 impl Context<'_> {
-    /// A tensor whose element `i` is element `from(i).1` of part `from(i).0`. The parts hold numbers of one sort.
+    /// A tensor whose element `i` is element `from(i).1` of part `from(i).0`. The parts have one dtype.
     pub fn picked(
         &self,
         parts: &[&Known],
@@ -19,18 +19,15 @@ impl Context<'_> {
         from: impl Fn(usize) -> (usize, usize),
     ) -> Outcome<Known> {
         let (count, places) = (element_count(&shape), 0..element_count(&shape));
-        let numbers = match parts.iter().map(|part| part.as_integers()).collect::<Option<Vec<_>>>() {
-            Some(parts) => {
-                self.spend(count.saturating_mul(INTEGER_COST))?;
-                places.map(from).map(|(part, position)| parts[part][position].clone()).collect()
-            }
-            None => {
-                self.spend(count)?;
-                let number =
-                    |(part, position): (usize, usize)| parts[part].number(position).map(|x| x as f32);
-                let numbers: Option<_> = places.map(from).map(number).collect();
-                numbers.ok_or("floats and sizes cannot be joined in one constant")?
-            }
+        let (dtype, places) = (parts[0].dtype, places.map(from));
+        let numbers = if parts.iter().any(|part| part.needs_sizes()) {
+            self.spend(count.saturating_mul(SIZE_COST))?;
+            let sizes: Option<_> = places.map(|(part, position)| parts[part].size(position)).collect();
+            Numbers::of_sizes(dtype, sizes.ok_or("fractions and sizes cannot be joined in one constant")?)
+        } else {
+            self.spend(count.saturating_mul(dtype.words()))?;
+            let numbers = places.filter_map(|(part, position)| parts[part].number(position));
+            Numbers::of_scalars(dtype, numbers.map(|number| number.scalar))
         };
         let name = parts.iter().find(|part| part.is_named()).unwrap_or(&parts[0]).name.clone();
         Ok(Known { shape, numbers: Rc::new(numbers), name, ..parts[0].clone() })

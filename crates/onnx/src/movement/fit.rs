@@ -4,12 +4,11 @@ use std::cmp::Reverse;
 
 use wavefold_dsl::Tensor;
 use wavefold_dsl::raw::{self, Outcome};
-use wavefold_ir::{Extent, Layout, Op};
+use wavefold_ir::{DType, Extent, Layout, Number, Op};
 
-use crate::context::{Context, as_float};
+use crate::context::Context;
 use crate::data::{Axis, Data, Frame};
-use crate::kind::Kind;
-use crate::known::{Known, Numbers};
+use crate::known::Known;
 use crate::size::{Size, sizes};
 use crate::term::Term;
 use crate::value::Value;
@@ -59,14 +58,13 @@ impl Context<'_> {
     /// A value with exactly the lists of a frame, and whole rows of this shape.
     pub fn fitted_as(&self, value: &Value, frame: &Frame, leaf: &[usize]) -> Outcome<Tensor> {
         let mut data = self.gathered(value, frame, leaf)?;
-        data.term = match data.term {
+        data.term = match data.term.number() {
             // As weights, the initial states of like layers can be stacked.
-            Term::Number(number) => {
+            Some(number) => {
                 self.spend(frame.width())?;
-                let numbers = Numbers::Floats(vec![number as f32; frame.width()]);
-                self.weight(&Known::new(leaf.into(), Kind::Float, numbers), leaf.into(), 0)?.into()
+                self.weight(&Known::filled(leaf.into(), number), leaf.into(), 0)?.into()
             }
-            Term::Traced(_) => relaid(&data, frame, leaf)?.into(),
+            None => relaid(&data, frame, leaf)?.into(),
         };
         data.viewed(frame)
     }
@@ -78,7 +76,7 @@ impl Context<'_> {
 
     /// A value in another frame of its shape.
     pub fn moved(&self, value: &Value, frame: Frame) -> Outcome<Data> {
-        Ok(Data::new(self.fitted(value, &frame)?, frame, value.kind()))
+        Ok(Data::new(self.fitted(value, &frame)?, frame, value.dtype()))
     }
 
     /// A value as part of the model. A constant gets its last axis as its row.
@@ -86,7 +84,7 @@ impl Context<'_> {
         match value {
             Value::Data(data) => Ok(data.clone()),
             Value::Known(known) if known.count() == 0 => {
-                Ok(Data::new(0.0, Frame::repeating(&value.shape()), known.kind))
+                Ok(Data::new(0.0, Frame::repeating(&value.shape()), known.dtype))
             }
             Value::Known(known) => {
                 let frame = Frame::dense(&value.shape(), value.rank().saturating_sub(1))?;
@@ -122,12 +120,12 @@ impl Context<'_> {
     fn held(&self, known: &Known, frame: &Frame, leaf: &[usize]) -> Outcome<Data> {
         let shape = sizes(&known.shape);
         if let Some(number) = known.uniform() {
-            known.as_integers().map(|values| as_float(&values[0], known.kind)).transpose()?;
-            return Ok(Data::new(number, Frame::repeating(&shape), known.kind));
+            return Ok(Data::new(number, Frame::repeating(&shape), known.dtype));
         }
-        if let Some(values) = known.as_integers().filter(|_| known.needs_sizes()) {
-            let numbers: Vec<_> = values.iter().map(size_as_tensor).collect::<Outcome<_>>()?;
-            return Ok(Data::new(Tensor::concat(numbers), Frame::dense(&shape, 0)?, known.kind));
+        if let Some(sizes) = known.needs_sizes().then(|| known.sizes()).flatten() {
+            let integers: Vec<_> = sizes.iter().map(size_as_tensor).collect::<Outcome<_>>()?;
+            let numbers = Term::from(Tensor::concat(integers)).computed_as(known.dtype);
+            return Ok(Data::new(numbers, Frame::dense(&shape, 0)?, known.dtype));
         }
         let (lists, row) = (frame.list_axes(), frame.row_axes());
         let own = lists
@@ -138,7 +136,7 @@ impl Context<'_> {
         let ordered = self.rearranged(known, &Layout { start: 0, dimensions })?;
         let mut dimensions: Vec<_> = own.list_axes().iter().map(|&axis| known.shape[axis]).collect();
         dimensions.extend(if own.width() == frame.width() { leaf.to_vec() } else { vec![own.width()] });
-        Ok(Data::new(self.weight(&ordered, dimensions, own.lists.len())?, own, known.kind))
+        Ok(Data::new(self.weight(&ordered, dimensions, own.lists.len())?, own, known.dtype))
     }
 }
 
@@ -156,10 +154,10 @@ fn relaid(data: &Data, frame: &Frame, leaf: &[usize]) -> Outcome<Tensor> {
     data.map_rows(|row| if is_in_order { row } else { raw::apply(order.clone(), &[row]) }.reshape(leaf))
 }
 
-/// The value of a size in each call, as a scalar.
+/// The value of a size in each call, as a scalar `I64`.
 fn size_as_tensor(size: &Size) -> Outcome<Tensor> {
-    if size.fixed().is_some() {
-        return Ok(as_float(size, Kind::Integer)?.into());
+    if let Some(fixed) = size.fixed() {
+        return Ok(Term::from(Number::integer(fixed, DType::I64)).tensor());
     }
     // A list is never shorter than 0.
     let [above, below] = [size, &size.scaled(-1)].map(|part| match part.over(1)? {

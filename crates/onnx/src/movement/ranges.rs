@@ -32,7 +32,7 @@ impl Data {
         let mut frame = self.frame.without(axis, windows.count.clone());
         frame.axes.push(Axis::Repeat(Extent::Fixed(windows.size).into()));
         if windows.count.is(0) {
-            return Ok(Self::new(0.0, Frame::repeating(&frame.shape()), self.kind));
+            return Ok(Self::new(0.0, Frame::repeating(&frame.shape()), self.dtype));
         }
         match (&self.frame.axes[axis], windows.start.length(), windows.count.length()) {
             (Axis::Repeat(_), ..) => Ok(Self { frame, ..self.clone() }),
@@ -54,7 +54,7 @@ impl Data {
                     let frames: Vec<_> = starts.map(|start| row.slice(start..start + windows.size)).collect();
                     if count == 1 { Ok(frames[0]) } else { raw::stack(&frames) }
                 })?;
-                Ok(Self::new(frames, frame.with_row(&[self.frame.axes.len()])?.with_level(axis)?, self.kind))
+                Ok(Self::new(frames, frame.with_row(&[self.frame.axes.len()])?.with_level(axis)?, self.dtype))
             }
             _ => self.unpacked(axis)?.list_windows(axis, windows),
         }
@@ -78,7 +78,7 @@ impl Data {
         let frame = frame.with_level(last)?;
         let along = frame.index(axis)? * windows.stride + frame.index(last)? * windows.dilation;
         self.frame.spread(axis, along + windows.start.affine()?, &mut index);
-        Ok(Self::new(raw::reindex(self.term.tensor(), frame.lists.clone(), index)?, frame, self.kind))
+        Ok(Self::new(raw::reindex(self.term.tensor(), frame.lists.clone(), index)?, frame, self.dtype))
     }
 
     /// Evenly spaced indices along an axis of the row.
@@ -108,7 +108,7 @@ impl Data {
         Ok(Self::new(
             rows,
             data.frame.without(axis, Extent::Fixed(count).into()).with_row(&order)?,
-            self.kind,
+            self.dtype,
         ))
     }
 }
@@ -200,7 +200,7 @@ impl Context<'_> {
             let list = pieces[1..].iter().try_fold(pieces[0], |front, &back| raw::join(front, back))?;
             raw::reindex(list, vec![total.extent()?], Affine::identity(1))?
         };
-        Ok(Data::new(whole, frame(&total)?, parts[0].kind()))
+        Ok(Data::new(whole, frame(&total)?, parts[0].dtype()))
     }
 
     /// The row in which operands of one rank best meet: that of the first of the largest that has one.

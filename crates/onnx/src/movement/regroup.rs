@@ -48,7 +48,7 @@ impl Context<'_> {
             }
             Value::Data(data) => {
                 let axes = order.iter().map(|&axis| data.frame.axes[axis].clone()).collect();
-                Data::new(data.term, Frame { axes, lists: data.frame.lists.clone() }, data.kind).into()
+                Data::new(data.term, Frame { axes, lists: data.frame.lists.clone() }, data.dtype).into()
             }
         })
     }
@@ -110,7 +110,7 @@ impl Context<'_> {
         check_shape(&shape)?;
         match (value, shape.iter().map(Size::length).collect::<Option<Vec<_>>>()) {
             (Value::Known(known), Some(lengths)) => Ok(known.clone().reshaped(lengths).into()),
-            _ if total.is(0) || given.is(0) => Ok(Value::filled(&shape, value.kind(), 0.0)),
+            _ if total.is(0) || given.is(0) => Ok(Value::filled(&shape, value.dtype(), 0.0)),
             _ => {
                 let data = self.regrouped(self.data(value)?, &shape, free);
                 data.map(Value::from).map_err(|problem| format!("{}: {problem}", misfit()))
@@ -202,7 +202,7 @@ impl Context<'_> {
             Axis::Repeat(_) => data.frame.axes[axis] = Axis::Repeat(size.clone()),
             Axis::Levels(_) => {
                 let frame = data.frame.without(axis, size.clone()).with_level(axis)?;
-                data = Data::new(data.viewed(&frame)?, frame, data.kind);
+                data = Data::new(data.viewed(&frame)?, frame, data.dtype);
             }
             Axis::Row { .. } => {}
         }
@@ -223,7 +223,7 @@ impl Context<'_> {
                     let own = if other == axis { factors.into() } else { data.frame.factors(other) };
                     frame = frame.with_levels(other, &own);
                 }
-                data = Data::new(data.viewed(&frame)?, frame, data.kind);
+                data = Data::new(data.viewed(&frame)?, frame, data.dtype);
                 [0, 1].map(|part| Axis::Levels(vec![data.frame.levels(axis)[part]]))
             }
         };
@@ -259,7 +259,7 @@ impl Context<'_> {
             _ => {
                 data = axes.clone().try_fold(data, |data, axis| data.unpacked(axis))?;
                 let frame = axes.clone().try_fold(data.frame.clone(), Frame::with_level)?;
-                data = Data::new(data.viewed(&frame)?, frame, data.kind);
+                data = Data::new(data.viewed(&frame)?, frame, data.dtype);
                 Axis::Levels(axes.clone().flat_map(|axis| data.frame.levels(axis).to_vec()).collect())
             }
         };

@@ -3,6 +3,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use wavefold_dsl::raw::Outcome;
+use wavefold_ir::Unary;
 
 use crate::call::Call;
 use crate::term::Term;
@@ -29,10 +30,19 @@ pub(super) fn find(name: &str) -> Option<Function> {
         "Reciprocal" => plain(|x, _| 1.0 / x),
         "Floor" => plain(|x, _| x.floor()),
         "Ceil" => plain(|x, _| -(-x).floor()),
-        "Round" => plain(|x, _| rounded(x)),
+        "Round" => plain(|x, _| x.unary(Unary::Round)),
         "Sign" => plain(|x, _| x.greater(0.0).select(1.0, x.less(0.0).select(-1.0, x))),
-        "Sinh" => plain(|x, _| (x.expm1() - (-x).expm1()) * 0.5),
-        "Cosh" => plain(|x, _| (x.exp() + (-x).exp()) * 0.5),
+        "Sin" => plain(|x, _| x.unary(Unary::Sin)),
+        "Cos" => plain(|x, _| x.unary(Unary::Cos)),
+        "Tan" => plain(|x, _| x.unary(Unary::Tan)),
+        "Asin" => plain(|x, _| x.unary(Unary::Asin)),
+        "Acos" => plain(|x, _| x.unary(Unary::Acos)),
+        "Atan" => plain(|x, _| x.unary(Unary::Atan)),
+        "Sinh" => plain(|x, _| x.unary(Unary::Sinh)),
+        "Cosh" => plain(|x, _| x.unary(Unary::Cosh)),
+        "Asinh" => plain(|x, _| x.unary(Unary::Asinh)),
+        "Acosh" => plain(|x, _| x.unary(Unary::Acosh)),
+        "Atanh" => plain(|x, _| x.unary(Unary::Atanh)),
         "Softplus" => plain(|x, _| softplus(x)),
         "Softsign" => plain(|x, _| x / (x.abs() + 1.0)),
         "Mish" => plain(|x, _| x * softplus(x).tanh()),
@@ -63,13 +73,6 @@ fn softplus(x: Term) -> Term {
 
 fn elu(x: Term, alpha: f64) -> Term {
     x.greater(0.0).select(x, Term::from(0.0).min(x).expm1() * alpha)
-}
-
-/// To the nearest integer, and a half to the even one.
-fn rounded(x: Term) -> Term {
-    let (below, fraction) = (x.floor(), x - x.floor());
-    let goes_up = fraction.equals(0.5).select(below - (below * 0.5).floor() * 2.0, fraction.greater(0.5));
-    below + goes_up
 }
 
 pub(super) fn activate(call: &Call) -> Outcome<Value> {

@@ -1,14 +1,12 @@
 //! Tensors that are made from attributes and shapes.
 
 use wavefold_dsl::raw::{self, Outcome};
-use wavefold_ir::{Affine, Extent};
+use wavefold_ir::{Affine, DType, Extent, Number};
 
 use crate::call::Call;
 use crate::context::Context;
 use crate::data::{Data, Frame};
-use crate::kind::Kind;
 use crate::known::{Known, Numbers};
-use crate::limits::INTEGER_COST;
 use crate::size::Size;
 use crate::value::Value;
 
@@ -19,8 +17,10 @@ pub(super) fn constant(call: &Call) -> Outcome<Value> {
     let name = call.node.output.first().map_or("constant", String::as_str);
     let given = call.node.attribute.iter().find_map(|own| Some((&*own.name, call.attribute(&own.name)?)));
     let (field, attribute) = given.ok_or("it has no value")?;
-    call.store(attribute.floats.len() + attribute.ints.len() * INTEGER_COST)?;
-    let floats = |shape, values: &[f32]| Known::new(shape, Kind::Float, Numbers::Floats(values.into()));
+    call.store(attribute.floats.len() + attribute.ints.len() * DType::I64.words())?;
+    let floats = |shape, values: &[f32]| {
+        Known::new(shape, DType::F32, Numbers::Fixed(wavefold_ir::Data::F32(values.into())))
+    };
     let known = match (field, &attribute.t) {
         ("value", Some(tensor)) => call.read(name, tensor)?,
         ("value_float", _) => floats(Vec::new(), &[attribute.f]),
@@ -35,7 +35,7 @@ pub(super) fn constant(call: &Call) -> Outcome<Value> {
 pub(super) fn constant_of_shape(call: &Call) -> Outcome<Value> {
     let value = match call.attribute("value").and_then(|attribute| attribute.t.as_ref()) {
         Some(tensor) => call.read("value", tensor)?,
-        None => Known::new(Vec::new(), Kind::Float, Numbers::Floats(vec![0.0])),
+        None => Known::filled(Vec::new(), Number::new(0.0)),
     };
     if value.count() != 1 {
         return Err("its `value` must have one element".into());
@@ -63,37 +63,43 @@ pub(super) fn scalar(size: Size) -> Value {
 }
 
 pub(super) fn range(call: &Call) -> Outcome<Value> {
-    let [start, limit, delta] = [0, 1, 2].map(|index| call.input(index));
-    let (start, limit, delta) = (start?, limit?, delta?);
-    let scalar = |value| call.reshaped(value, &[], None);
-    let step = scalar(delta)?
+    let [start, limit, delta] = [0, 1, 2].map(|index| call.reshaped(call.input(index)?, &[], None));
+    let (start, limit, dtype) = (start?, limit?, call.dtype_of(&[0, 1, 2])?);
+    let step = delta?
         .uniform()
-        .filter(|&step| step != 0.0)
+        .filter(|step| step.get() != 0.0)
         .ok_or("its `delta` must be a constant other than 0")?;
-    let count = match (scalar(start)?.uniform(), scalar(limit)?.uniform()) {
-        (Some(start), Some(limit)) if delta.kind() == Kind::Float => {
-            Size::from(((limit - start) as f32 / step as f32).ceil().max(0.0) as i64)
+    let count = match (start.uniform(), limit.uniform()) {
+        (Some(start), Some(limit)) if dtype.is_integer() => {
+            let [start, limit, step] = [start, limit, step].map(|it| dtype.value_of(it.scalar.integer()));
+            let count = ((limit - start) * step.signum() + step.abs() - 1) / step.abs();
+            Size::from(count.clamp(0, i64::MAX.into()) as i64)
         }
-        _ if step.fract() != 0.0 => {
-            return Err("its `delta` must be whole where a bound is not a constant".into());
+        (Some(start), Some(limit)) => {
+            let round = |number| dtype.computed_as().round(number);
+            Size::from(round(round(limit.get() - start.get()) / step.get()).ceil().max(0.0) as i64)
         }
         _ => {
+            let step = Size::of_number(step).and_then(|step| step.fixed());
+            let step = step.ok_or("its `delta` must be whole where a bound is not a constant")?;
             let span = &call.required_sizes(1, "limit")?[0] - &call.required_sizes(0, "start")?[0];
-            let stride = step.abs() as i64;
-            (&span.scaled(step.signum() as i64) + (stride - 1)).over(stride)?
+            let stride = step.saturating_abs();
+            (&span.scaled(step.signum()) + (stride - 1)).over(stride)?
         }
     };
-    call.elementwise(&[&call.positions(&count, 0, 1)?, &scalar(start)?], start.kind(), |x| x[0] * step + x[1])
+    let positions = call.positions(&count, 0, 1)?;
+    call.elementwise(&[&positions, &start], dtype, |x| x[0].computed_as(dtype) * step + x[1])
 }
 
 /// Nothing is dropped at inference.
 pub(super) fn dropout(call: &Call) -> Outcome<Vec<Value>> {
-    let is_zero = |index| call.optional(index).map(|value| value.uniform() == Some(0.0));
+    let is_zero = |index| call.optional(index).map(Value::is_zero);
     if is_zero(2) == Some(false) && is_zero(1) != Some(true) {
         return Err("training mode is not supported".into());
     }
     let x = call.input(0)?;
-    Ok(vec![x.clone(), Value::filled(&x.shape(), Kind::Bool, 1.0)])
+    let mask = Value::filled(&x.shape(), if call.opset < 10 { x.dtype() } else { DType::Bool }, 1.0);
+    Ok(vec![x.clone(), mask])
 }
 
 impl Context<'_> {
@@ -101,14 +107,14 @@ impl Context<'_> {
     pub fn positions(&self, count: &Size, axis: usize, rank: usize) -> Outcome<Value> {
         let positions: Value = match count.length().filter(|&count| count <= MOST_FOLDED_POSITIONS) {
             Some(count) => {
-                self.spend(count.saturating_mul(INTEGER_COST))?;
+                self.spend(count * DType::I64.words())?;
                 Known::integers((0..count).map(|at| Extent::Fixed(at).into()).collect()).into()
             }
             None => {
                 let frame = Frame::dense(std::slice::from_ref(count), 1)?;
                 let list =
                     raw::reindex(raw::counts(frame.lists[0])?, frame.lists.clone(), Affine::identity(1))?;
-                Data::new(list, frame, Kind::Integer).into()
+                Data::new(list, frame, DType::I64).into()
             }
         };
         Ok((axis + 1..rank).fold(positions, |value, _| value.unsqueezed(1)).with_rank(rank))

@@ -18,6 +18,7 @@ const MOST_DEPTHWISE_TAPS: usize = 128;
 
 pub(super) fn conv(call: &Call) -> Outcome<Value> {
     let (x, w) = (call.ranked(3)?, call.input(1)?);
+    call.dtype_of(&[0, 1, 2])?;
     let misfit = || {
         format!("weights of shape {} do not suit an input of shape {}", show(&w.shape()), show(&x.shape()))
     };
@@ -92,7 +93,7 @@ pub(super) fn conv(call: &Call) -> Outcome<Value> {
         terms.chain(bias).reduce(|sum: Tensor, term| sum + term).ok_or_else(misfit)
     })?;
     points.axes.pop();
-    Ok(Data::new(sums, points.without(1, Size::from(lengths[0] as i64)).with_row(&[1])?, x.kind()).into())
+    Ok(Data::new(sums, points.without(1, Size::from(lengths[0] as i64)).with_row(&[1])?, x.dtype()).into())
 }
 
 /// Whether a place of the window ever lies on the input rather than on its padding.

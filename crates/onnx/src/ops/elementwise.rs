@@ -2,40 +2,35 @@
 
 use wavefold_dsl::element_count;
 use wavefold_dsl::raw::{self, Outcome};
+use wavefold_ir::DType;
 
 use crate::context::Context;
 use crate::data::{Data, Frame};
-use crate::kind::Kind;
 use crate::known::{Known, Numbers, UNNAMED};
-use crate::limits::INTEGER_COST;
+use crate::limits::{MOST_OPERANDS, SIZE_COST};
 use crate::size::Size;
 use crate::term::Term;
 use crate::value::{Value, check_shape};
 
 impl Context<'_> {
+    /// The formula's results become numbers of `dtype`.
     pub fn elementwise(
         &self,
         operands: &[&Value],
-        kind: Kind,
+        dtype: DType,
         formula: impl Fn(&[Term]) -> Term,
     ) -> Outcome<Value> {
+        let formula = |terms: &[Term]| formula(terms).computed_as(dtype);
         let shape = self.broadcast(&Vec::from_iter(operands.iter().map(|operand| operand.shape())))?;
         check_shape(&shape)?;
-        let number = |value: &Value, position| {
-            value.as_known().map_or(value.uniform(), |known| known.number(position))
-        };
-        let folded = if kind == Kind::Float {
-            self.folded(operands, &shape, kind, number, |x| Some(formula(&terms(x)).number()? as f32))?
-        } else {
-            self.folded(operands, &shape, kind, number, |x| {
-                Some(Size::from(formula(&terms(x)).number()? as i64))
-            })?
-        };
-        if let Some(known) = folded {
-            return Ok(known.into());
+        let folded = self.folded(operands, &shape, dtype.words(), |positions| {
+            Some(formula(&terms_at(operands, positions)?).number()?.scalar)
+        })?;
+        if let Some(scalars) = folded {
+            return Ok(result_of(operands, &shape, dtype, Numbers::of_scalars(dtype, scalars)));
         }
         if shape.iter().any(|size| size.is(0)) {
-            return Ok(Value::filled(&shape, kind, 0.0));
+            return Ok(Value::filled(&shape, dtype, 0.0));
         }
         let operands: Vec<_> =
             operands.iter().map(|&operand| operand.clone().with_rank(shape.len())).collect();
@@ -44,7 +39,7 @@ impl Context<'_> {
         let terms: Vec<_> =
             operands.iter().map(|operand| self.operand(operand, &frame)).collect::<Outcome<_>>()?;
         if frame == Frame::repeating(&shape) {
-            return Ok(Data::new(formula(&terms), frame, kind).into());
+            return Ok(Data::new(formula(&terms), frame, dtype).into());
         }
         let tensors: Vec<_> =
             terms.iter().filter(|term| term.number().is_none()).map(|term| term.tensor()).collect();
@@ -58,56 +53,92 @@ impl Context<'_> {
             let result = formula(&terms).tensor();
             Ok(if result.width() < frame.width() { result.broadcast_to([frame.width()]) } else { result })
         })?;
-        Ok(Data::new(result, frame, kind).into())
+        Ok(Data::new(result, frame, dtype).into())
     }
 
-    /// The same for one operand, whose kind it keeps.
+    /// The same for a formula that `on_sizes` can also apply to functions of the run-time sizes, so that its results
+    /// can still be shapes. Where that gives None, the model computes them.
+    pub fn symbolic(
+        &self,
+        operands: &[&Value],
+        dtype: DType,
+        formula: impl Fn(&[Term]) -> Term,
+        on_sizes: impl Fn(&[Size]) -> Option<Size>,
+    ) -> Outcome<Value> {
+        let shape = self.broadcast(&Vec::from_iter(operands.iter().map(|operand| operand.shape())))?;
+        // Each element may need a formula of its own.
+        let is_small = Size::product(&shape).is_ok_and(|count| count.is_at_most(MOST_OPERANDS as i64));
+        if is_small && operands.iter().any(|operand| operand.as_known().is_some_and(Known::needs_sizes)) {
+            let element = |positions: &[usize]| match terms_at(operands, positions) {
+                Some(terms) => Size::of_number(formula(&terms).computed_as(dtype).number()?),
+                None => {
+                    let sizes = operands.iter().zip(positions).map(|(operand, &at)| operand.size_at(at));
+                    on_sizes(&sizes.collect::<Option<Vec<_>>>()?).filter(|size| size.lies_in(dtype))
+                }
+            };
+            if let Some(sizes) = self.folded(operands, &shape, SIZE_COST, element)? {
+                return Ok(result_of(operands, &shape, dtype, Numbers::of_sizes(dtype, sizes)));
+            }
+        }
+        self.elementwise(operands, dtype, formula)
+    }
+
+    /// A formula of one operand, whose dtype it keeps.
     pub fn mapped(&self, value: &Value, formula: impl Fn(Term) -> Term) -> Outcome<Value> {
-        self.elementwise(&[value], value.kind(), |x| formula(x[0]))
+        self.elementwise(&[value], value.dtype(), |x| formula(x[0]))
     }
 
-    /// The same for two, with the kind of the first.
+    /// The same for two, with the dtype of the first.
     pub fn zipped(&self, a: &Value, b: &Value, formula: impl Fn(Term, Term) -> Term) -> Outcome<Value> {
-        self.elementwise(&[a, b], a.kind(), |x| formula(x[0], x[1]))
+        self.elementwise(&[a, b], a.dtype(), |x| formula(x[0], x[1]))
     }
 
-    /// The result now, if `read` knows every element of the operands and `formula` every result.
-    pub fn folded<X, Y>(
+    /// Each element rounded to a dtype.
+    pub fn cast(&self, value: &Value, dtype: DType) -> Outcome<Value> {
+        match value.clone() {
+            value if value.dtype() == dtype => Ok(value),
+            // Halves and booleans are held as such floats already.
+            Value::Known(known) if known.dtype.computed_as() == dtype => Ok(Known { dtype, ..known }.into()),
+            Value::Data(data) if data.dtype.computed_as() == dtype => Ok(Data { dtype, ..data }.into()),
+            value => self.symbolic(&[&value], dtype, |x| x[0].cast(dtype), |sizes| Some(sizes[0].clone())),
+        }
+    }
+
+    /// Every result now, if `element` knows each from its position in every operand. Each takes `cost` words.
+    fn folded<T>(
         &self,
         operands: &[&Value],
         shape: &[Size],
-        kind: Kind,
-        read: impl Fn(&Value, usize) -> Option<X>,
-        formula: impl Fn(&[X]) -> Option<Y>,
-    ) -> Outcome<Option<Known>>
-    where
-        Numbers: FromIterator<Y>,
-    {
+        cost: usize,
+        element: impl Fn(&[usize]) -> Option<T>,
+    ) -> Outcome<Option<Vec<T>>> {
         let is_known = |operand: &&Value| {
             operand.as_known().is_some() || operand.rank() == 0 && operand.uniform().is_some()
         };
         let lengths: Option<Vec<_>> = shape.iter().map(Size::length).collect();
         let Some(shape) = lengths.filter(|_| operands.iter().all(is_known)) else { return Ok(None) };
-        let cost = operands.len().max(if kind == Kind::Float { 1 } else { INTEGER_COST });
-        self.spend(element_count(&shape).saturating_mul(cost))?;
+        self.spend(element_count(&shape).saturating_mul(cost.max(operands.len())))?;
         let layouts: Vec<_> =
             operands.iter().map(|it| it.as_known().map(|it| it.broadcast_layout(&shape))).collect();
-        let element = |index: usize| {
-            let own = operands.iter().zip(&layouts);
-            let own = own
-                .map(|(operand, layout)| read(operand, layout.as_ref().map_or(0, |it| it.position(index))));
-            formula(&own.collect::<Option<Vec<_>>>()?)
-        };
-        let numbers: Option<Numbers> = (0..element_count(&shape)).map(element).collect();
-        let largest = operands
-            .iter()
-            .filter_map(|operand| operand.as_known())
-            .max_by_key(|known| (known.is_named(), known.count()));
-        Ok(numbers
-            .map(|numbers| Known::new(shape, kind, numbers).named(largest.map_or(UNNAMED, |it| &it.name))))
+        let results = (0..element_count(&shape)).map(|index| {
+            let positions = layouts.iter().map(|layout| layout.as_ref().map_or(0, |it| it.position(index)));
+            element(&Vec::from_iter(positions))
+        });
+        Ok(results.collect())
     }
 }
 
-fn terms(numbers: &[f64]) -> Vec<Term> {
-    numbers.iter().copied().map(Term::from).collect()
+/// One element of each operand, if all are numbers.
+fn terms_at(operands: &[&Value], positions: &[usize]) -> Option<Vec<Term>> {
+    operands.iter().zip(positions).map(|(operand, &at)| operand.number_at(at).map(Term::from)).collect()
+}
+
+/// What was folded, under the name of its largest named operand.
+fn result_of(operands: &[&Value], shape: &[Size], dtype: DType, numbers: Numbers) -> Value {
+    let largest = operands
+        .iter()
+        .filter_map(|operand| operand.as_known())
+        .max_by_key(|known| (known.is_named(), known.count()));
+    let shape = shape.iter().filter_map(Size::length).collect();
+    Known::new(shape, dtype, numbers).named(largest.map_or(UNNAMED, |it| &it.name)).into()
 }

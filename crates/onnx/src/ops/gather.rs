@@ -1,15 +1,15 @@
 //! The operators that read at indices.
 
 use wavefold_dsl::raw::{self, Outcome};
-use wavefold_ir::Extent;
+use wavefold_ir::{DType, Extent};
 
 use super::constants::scalar;
 use super::slicing::from_front;
 use crate::call::{self, Call};
 use crate::context::Context;
 use crate::data::{Data, Frame};
-use crate::kind::Kind;
-use crate::limits::MOST_OPERANDS;
+use crate::known::Known;
+use crate::limits::{MOST_OPERANDS, SIZE_COST};
 use crate::size::{Size, show};
 use crate::value::{Value, check_shape};
 
@@ -20,8 +20,10 @@ pub(super) fn gather(call: &Call) -> Outcome<Value> {
     shape.splice(axis..=axis, indices.shape());
     check_shape(&shape)?;
     // Along a run-time size, each index that is checked here becomes a condition of every call.
-    let are_few = |given: &&[Size]| given.len() <= MOST_OPERANDS || x.size(axis).fixed().is_some();
-    if let Some(given) = indices.as_known().and_then(|known| known.as_integers()).filter(are_few) {
+    let are_few = |given: &&Known| given.count() <= MOST_OPERANDS || x.size(axis).fixed().is_some();
+    if let Some(given) = indices.as_known().filter(|given| given.dtype.is_integer()).filter(are_few) {
+        call.spend(given.count().saturating_mul(SIZE_COST))?;
+        let given = given.sizes().ok_or("an index is out of range")?;
         let length = x.size(axis);
         let place = |index: &Size| {
             let place = from_front(index, &length)?;
@@ -31,7 +33,6 @@ pub(super) fn gather(call: &Call) -> Outcome<Value> {
                 .map(|()| place)
                 .map_err(|_| format!("index {index} is out of range for a dimension of {length}"))
         };
-        call.spend(given.len())?;
         let places: Vec<_> = given.iter().map(place).collect::<Outcome<_>>()?;
         let fixed: Option<Vec<_>> = places.iter().map(Size::length).collect();
         if let (Some(known), Some(fixed), Some(indices)) = (x.as_known(), fixed, indices.as_known()) {
@@ -110,12 +111,14 @@ impl Context<'_> {
 
     /// The element of `table` along `axis` at each index. Both have one rank, and broadcast along the other axes.
     fn looked_up(&self, table: &Value, axis: usize, indices: &Value) -> Outcome<Value> {
-        if indices.kind() != Kind::Integer {
+        if !indices.dtype().is_integer() {
             return Err("its indices must be integers".into());
         }
         let length = table.size(axis);
-        let indices =
-            self.zipped(indices, &scalar(length.clone()), |at, length| at.less(0.0).select(at + length, at))?;
+        let indices = self.elementwise(&[indices, &scalar(length.clone())], DType::I64, |x| {
+            let at = x[0].computed_as(DType::I64);
+            at.less(0.0).select(at + x[1], at)
+        })?;
         let mut shape = table.shape();
         shape[axis] = 1.into();
         let shape = self.broadcast(&[shape, indices.shape()])?;
@@ -137,6 +140,6 @@ impl Context<'_> {
         let complaint = format!("an index is out of range for a dimension of {length}");
         let found =
             raw::map_to_one(depth, &[table, index], |pair| Ok(raw::look_up(pair[0], pair[1], &complaint)))?;
-        Ok(Data::new(found, frame, element.kind()).into())
+        Ok(Data::new(found, frame, element.dtype()).into())
     }
 }

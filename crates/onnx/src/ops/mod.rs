@@ -87,6 +87,8 @@ pub(crate) fn find(name: &str) -> Option<Operator> {
         "BatchNormalization" => Single(normalise::batch),
         "InstanceNormalization" | "GroupNormalization" => Single(normalise::group),
         "LpNormalization" => Single(normalise::unit_length),
+        "BitShift" => Single(arithmetic::bit_shift),
+        "IsInf" => Single(arithmetic::is_infinite),
         "Clip" => Single(arithmetic::clip),
         _ if reduce::is_reduction(name) => Single(reduce::reduce),
         _ if arithmetic::find(name).is_some() => Single(arithmetic::arithmetic),

@@ -4,6 +4,7 @@ use wavefold_dsl::raw::Outcome;
 use wavefold_ir::{Binary, Extent};
 
 use crate::call::Call;
+use crate::stored::dtype_numbered;
 use crate::term::Term;
 use crate::value::Value;
 
@@ -40,7 +41,9 @@ fn standardised(call: &Call, x: &Value, axes: &[usize]) -> Outcome<[Value; 3]> {
 
 fn affine(call: &Call, x: &Value, scale: &Value, bias: Option<&Value>) -> Outcome<Value> {
     let result =
-        call.elementwise(&[x, scale, bias.unwrap_or(&Value::scalar(0.0))], x.kind(), |x| x[0] * x[1] + x[2])?;
+        call.elementwise(&[x, scale, bias.unwrap_or(&Value::scalar(x.dtype(), 0.0))], x.dtype(), |x| {
+            x[0] * x[1] + x[2]
+        })?;
     call.expect_shape("the scaled result", &result, &x.shape()).map(|()| result)
 }
 
@@ -48,13 +51,17 @@ pub(super) fn layer(call: &Call) -> Outcome<Vec<Value>> {
     let x = call.input(0)?;
     let [result, mean, inverse] =
         standardised(call, x, &Vec::from_iter(call.axis_or(-1, x.rank())?..x.rank()))?;
-    Ok(vec![affine(call, &result, call.input(1)?, call.optional(2))?, mean, inverse])
+    let stashed = dtype_numbered(call.int_or("stash_type", 1)?)?;
+    let statistics = [mean, inverse].into_iter().take(call.node.output.len().saturating_sub(1));
+    let result = affine(call, &result, call.input(1)?, call.optional(2));
+    [result].into_iter().chain(statistics.map(|value| call.cast(&value, stashed))).collect()
 }
 
 pub(super) fn root_mean_square(call: &Call) -> Outcome<Value> {
     let x = call.input(0)?;
     let [result, _] = scaled(call, x, &Vec::from_iter(call.axis_or(-1, x.rank())?..x.rank()))?;
-    affine(call, &result, call.input(1)?, None)
+    let scale = call.input(1)?;
+    affine(call, &call.cast(&result, scale.dtype())?, scale, None)
 }
 
 /// An input that lies along axis 1 of `x`, in a shape that broadcasts with it.

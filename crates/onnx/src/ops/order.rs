@@ -2,12 +2,11 @@
 //! of lengths or a few classes.
 
 use wavefold_dsl::raw::Outcome;
-use wavefold_ir::Binary;
+use wavefold_ir::{Binary, DType};
 
 use super::constants::scalar;
 use super::reduce::kept;
 use crate::call::{self, Call};
-use crate::kind::Kind;
 use crate::size::show;
 use crate::term::Term;
 use crate::value::Value;
@@ -19,8 +18,8 @@ pub(super) fn arg_extreme(call: &Call) -> Outcome<Value> {
     let best =
         call.reduced(x, &[axis], if call.node.op_type == "ArgMax" { Binary::Max } else { Binary::Min })?;
     let (op, never) =
-        if call.flag("select_last_index")? { (Binary::Max, -1.0) } else { (Binary::Min, f32::MAX.into()) };
-    let places = call.elementwise(&[x, &best, &call.positions_in(x, axis)?], Kind::Integer, |x| {
+        if call.flag("select_last_index")? { (Binary::Max, -1.0) } else { (Binary::Min, f64::INFINITY) };
+    let places = call.elementwise(&[x, &best, &call.positions_in(x, axis)?], DType::I64, |x| {
         x[0].is_nan().select(1.0, x[0].equals(x[1])).select(x[2], never)
     })?;
     kept(call, call.reduced(&places, &[axis], op)?, vec![axis])
@@ -36,19 +35,21 @@ pub(super) fn top_k(call: &Call) -> Outcome<Vec<Value>> {
     };
     let count = count.dimension()?;
     x.size(axis).require_at_least(&count)?;
-    let sign = if call.int_or("largest", 1)? != 0 { 1.0 } else { -1.0 };
-    // NaN counts as the largest, so that every element has a rank of its own.
-    let keys = call.mapped(x, |x| x.is_nan().select(f64::INFINITY, x) * sign)?;
+    // The wanted elements have the least keys. NaN counts as the largest, so that every element has a rank.
+    let is_largest = call.int_or("largest", 1)? != 0;
+    let keys = call.mapped(x, |x| {
+        let key = x.is_nan().select(f64::INFINITY, x);
+        if is_largest { key.mirrored() } else { key }
+    })?;
     let (own, other) = (keys.clone().unsqueezed(axis + 1), keys.unsqueezed(axis));
     let places = [call.positions_in(&own, axis)?, call.positions_in(&other, axis + 1)?];
-    let is_ahead = call.elementwise(&[&own, &other, &places[0], &places[1]], Kind::Integer, |x| {
-        x[1].equals(x[0]).select(x[3].less(x[2]), x[1].greater(x[0]))
+    let is_ahead = call.elementwise(&[&own, &other, &places[0], &places[1]], DType::I64, |x| {
+        x[1].equals(x[0]).select(x[3].less(x[2]), x[1].less(x[0]))
     })?;
     let ranks = call.reduced(&is_ahead, &[axis + 1], Binary::Add)?;
     let wanted = call.positions(&count, axis + 1, x.rank() + 1)?;
-    let marks = call.elementwise(&[&ranks, &wanted, &places[0]], Kind::Integer, |x| {
-        x[0].equals(x[1]).select(x[2], 0.0)
-    })?;
+    let marks = call
+        .elementwise(&[&ranks, &wanted, &places[0]], DType::I64, |x| x[0].equals(x[1]).select(x[2], 0.0))?;
     let indices = call.squeezed(&call.reduced(&marks, &[axis], Binary::Add)?, axis)?;
     Ok(vec![call.along(x, axis, &indices)?, indices])
 }
@@ -59,6 +60,7 @@ pub(super) fn scatter_elements(call: &Call) -> Outcome<Value> {
     if indices.rank() != x.rank() {
         return Err(format!("{} and {} differ in rank", show(&x.shape()), show(&indices.shape())));
     }
+    call.dtype_of(&[0, 2])?;
     let mut shape = x.shape();
     shape[axis] = indices.size(axis);
     call.expect_shape("`indices`", indices, &shape)?;
@@ -67,7 +69,7 @@ pub(super) fn scatter_elements(call: &Call) -> Outcome<Value> {
     let targets = call.along(&call.positions_in(x, axis)?, axis, indices)?.unsqueezed(axis);
     let places = call.positions_in(x, axis)?.unsqueezed(axis + 1);
     let hits = |values: &Value, op, otherwise: f64| {
-        let values = call.elementwise(&[&targets, &places, values], values.kind(), |x| {
+        let values = call.elementwise(&[&targets, &places, values], values.dtype(), |x| {
             x[0].equals(x[1]).select(x[2], otherwise)
         })?;
         call.squeezed(&call.reduced(&values, &[axis + 1], op)?, axis + 1)
@@ -80,7 +82,7 @@ pub(super) fn scatter_elements(call: &Call) -> Outcome<Value> {
         "none" => {
             let latest = hits(&call.positions_in(&targets, axis + 1)?, Binary::Max, -1.0)?;
             let found = call.along(updates, axis, &call.mapped(&latest, |at| at.max(0.0))?)?;
-            return call.elementwise(&[&latest, x, &found], x.kind(), |x| x[0].less(0.0).select(x[1], x[2]));
+            return call.elementwise(&[&latest, x, &found], x.dtype(), |x| x[0].less(0.0).select(x[1], x[2]));
         }
         other => return Err(format!("its reduction `{other}` is unknown")),
     };
@@ -100,8 +102,8 @@ pub(super) fn one_hot(call: &Call) -> Outcome<Value> {
         &call.at(values, 0, 0)?,
         &call.at(values, 0, 1)?,
     ];
-    call.elementwise(&operands, values.kind(), |x| {
-        let index = if indices.kind() == Kind::Float { x[0].truncated() } else { x[0] };
+    call.elementwise(&operands, values.dtype(), |x| {
+        let index = x[0].computed_as(DType::I64);
         index.less(0.0).select(index + x[2], index).equals(x[1]).select(x[4], x[3])
     })
 }
@@ -110,8 +112,8 @@ pub(super) fn trilu(call: &Call) -> Outcome<Value> {
     let (x, is_upper) = (call.ranked(2)?, call.int_or("upper", 1)? != 0);
     let diagonal = call.optional(1).map_or(Ok(scalar(0.into())), |k| call.reshaped(k, &[], None))?;
     let [rows, columns] = [2, 1].map(|back| call.positions_in(x, x.rank() - back));
-    call.elementwise(&[x, &rows?, &columns?, &diagonal], x.kind(), |x| {
-        let above: Term = x[2] - x[1] - x[3];
-        if is_upper { above.less(0.0) } else { above.greater(0.0) }.select(0.0, x[0])
+    call.elementwise(&[x, &rows?, &columns?, &diagonal], x.dtype(), |x| {
+        let above: Term = x[2] - x[1];
+        if is_upper { above.less(x[3]) } else { above.greater(x[3]) }.select(0.0, x[0])
     })
 }

@@ -4,7 +4,6 @@ use wavefold_dsl::raw::Outcome;
 use wavefold_ir::Binary;
 
 use crate::call::{self, Call};
-use crate::kind::Kind;
 use crate::limits::LARGEST_STEP;
 use crate::movement::Windows;
 use crate::size::Size;
@@ -80,7 +79,13 @@ pub(super) fn slides(call: &Call, x: &Value, kernel: &[i64]) -> Outcome<Vec<Slid
 /// `x` with the windows in place of its spatial axes, and the places within them as further axes.
 pub(super) fn windowed(call: &Call, x: &Value, slides: &[Slide], fill: f64) -> Outcome<Value> {
     slides.iter().zip(2..).try_fold(x.clone(), |x, (slide, axis)| {
-        let x = call.padded(&x, axis, slide.margins.map(Size::from), "constant", &Value::scalar(fill))?;
+        let x = call.padded(
+            &x,
+            axis,
+            slide.margins.map(Size::from),
+            "constant",
+            &Value::scalar(x.dtype(), fill),
+        )?;
         let windows = Value::from(call.listed(&x, axis)?.windows(axis, &slide.windows)?);
         check_shape(&windows.shape()).map(|()| windows)
     })
@@ -112,7 +117,7 @@ pub(super) fn pool(call: &Call) -> Outcome<Value> {
         let margins = [slide.margins[0] - front, slide.margins[1] - back];
         counted.push(Slide { windows: slide.windows.clone(), margins, back: 0 });
     }
-    let counts = pooled(&Value::filled(&shape, Kind::Float, 1.0), &counted, Binary::Add, 0.0)?;
+    let counts = pooled(&Value::filled(&shape, x.dtype(), 1.0), &counted, Binary::Add, 0.0)?;
     call.zipped(&sums, &counts, |sum, count| sum / count)
 }
 

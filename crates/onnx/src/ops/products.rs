@@ -8,7 +8,7 @@ use crate::call::Call;
 use crate::context::Context;
 use crate::data::{Data, Frame};
 use crate::size::{Size, show};
-use crate::value::{Value, check_shape};
+use crate::value::{Value, check_shape, common_dtype};
 
 pub(super) fn matmul(call: &Call) -> Outcome<Value> {
     let (a, b) = (call.ranked(1)?, call.input(1)?);
@@ -28,7 +28,11 @@ pub(super) fn gemm(call: &Call) -> Outcome<Value> {
         matrix => call.transposed(matrix, if call.flag(flag)? { &[1, 0] } else { &[0, 1] }),
     };
     let product = call.product(&side(0, "transA")?, &side(1, "transB")?)?;
-    let (alpha, beta, zero) = (call.float_or("alpha", 1.0)?, call.float_or("beta", 1.0)?, Value::scalar(0.0));
+    let (alpha, beta, zero) = (
+        call.float_or("alpha", 1.0)?,
+        call.float_or("beta", 1.0)?,
+        Value::scalar(call.dtype_of(&[0, 1, 2])?, 0.0),
+    );
     let addend = call.optional(2).filter(|addend| beta != 0.0 && !addend.is_empty()).unwrap_or(&zero);
     let result = call.zipped(&product, addend, |product, addend| product * alpha + addend * beta)?;
     call.expect_shape("its result with `C`", &result, &product.shape()).map(|()| result)
@@ -44,6 +48,7 @@ impl Context<'_> {
     /// The products of matrices in the last two axes.
     fn product(&self, a: &Value, b: &Value) -> Outcome<Value> {
         let misfit = || format!("{} cannot be multiplied by {}", show(&a.shape()), show(&b.shape()));
+        let dtype = common_dtype([a, b])?;
         if b.rank() < 2 {
             return Err(misfit());
         }
@@ -85,6 +90,6 @@ impl Context<'_> {
         ];
         let product = raw::map_to_one(points.lists.len(), &operands, |pair| Ok(pair[0].matmul(pair[1])))?;
         frame.axes.remove(columns);
-        Ok(Data::new(product, frame, a.kind()).into())
+        Ok(Data::new(product, frame, dtype).into())
     }
 }

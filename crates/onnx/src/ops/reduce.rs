@@ -2,13 +2,12 @@
 
 use wavefold_dsl::Tensor;
 use wavefold_dsl::raw::{self, Outcome};
-use wavefold_ir::Binary;
+use wavefold_ir::{Binary, DType, Number, Op, Shape};
 
 use super::constants::scalar;
 use crate::call::{self, Call};
 use crate::context::Context;
 use crate::data::{Data, Frame};
-use crate::kind::Kind;
 use crate::size::Size;
 use crate::term::Term;
 use crate::value::Value;
@@ -27,9 +26,12 @@ pub(super) fn reduce(call: &Call) -> Outcome<Value> {
     if axes.is_empty() && !call.flag("noop_with_empty_axes")? {
         axes.extend(0..x.rank());
     }
+    let (name, dtype) = (&call.node.op_type["Reduce".len()..], x.dtype());
+    // Roots and logarithms of integers are rounded only at the end.
+    let needs_floats = dtype.is_integer() && matches!(name, "L2" | "LogSum" | "LogSumExp");
+    let x = &call.cast(x, if needs_floats { DType::F64 } else { dtype })?;
     let sum_of = |formula: fn(Term) -> Term| call.reduced(&call.mapped(x, formula)?, &axes, Binary::Add);
-    let whole = |value: Term| if x.kind() == Kind::Float { value } else { value.truncated() };
-    let result = match &call.node.op_type["Reduce".len()..] {
+    let result = match name {
         "Sum" => call.reduced(x, &axes, Binary::Add)?,
         "Max" => call.reduced(x, &axes, Binary::Max)?,
         "Min" => call.reduced(x, &axes, Binary::Min)?,
@@ -37,17 +39,17 @@ pub(super) fn reduce(call: &Call) -> Outcome<Value> {
         "Mean" => call.mean(x, &axes)?,
         "SumSquare" => sum_of(|x| x * x)?,
         "L1" => sum_of(Term::abs)?,
-        "L2" => call.mapped(&sum_of(|x| x * x)?, |sum| whole(sum.sqrt()))?,
-        "LogSum" => call.mapped(&sum_of(|x| x)?, |sum| whole(sum.log()))?,
+        "L2" => call.mapped(&sum_of(|x| x * x)?, Term::sqrt)?,
+        "LogSum" => call.mapped(&sum_of(|x| x)?, Term::log)?,
         _ => {
             // An infinite maximum would turn the differences into NaN.
             let top = call.reduced(x, &axes, Binary::Max)?;
-            let top = call.mapped(&top, |top| top.abs().less(f64::from(f32::MAX)).select(top, 0.0))?;
+            let top = call.mapped(&top, |top| top.abs().less(f64::INFINITY).select(top, 0.0))?;
             let sum = call.reduced(&call.zipped(x, &top, |x, top| (x - top).exp())?, &axes, Binary::Add)?;
-            call.zipped(&sum, &top, |sum, top| whole(sum.log() + top))?
+            call.zipped(&sum, &top, |sum, top| sum.log() + top)?
         }
     };
-    kept(call, result, axes)
+    kept(call, call.cast(&result, dtype)?, axes)
 }
 
 /// Drops the reduced axes unless the node keeps them.
@@ -72,19 +74,19 @@ pub(super) fn cumulative_sum(call: &Call) -> Outcome<Value> {
             let next = sum + x;
             (next, if is_exclusive { sum } else { next })
         };
-        Ok(raw::of_list(raw::as_list(list[0]).scan(Tensor::zeros([frame.width()]), step).1))
+        let zeros = raw::apply(Op::Constant(Number::of(0.0, x.dtype()), Shape(vec![frame.width()])), &[]);
+        Ok(raw::of_list(raw::as_list(list[0]).scan(zeros, step).1))
     })?;
-    turned(&Data::new(sums, frame, x.kind()).into())
+    turned(&Data::new(sums, frame, x.dtype()).into())
 }
 
 impl Context<'_> {
     pub fn mean(&self, x: &Value, axes: &[usize]) -> Outcome<Value> {
         let count = Size::product(&Vec::from_iter(axes.iter().map(|&axis| x.size(axis))))?;
         let sum = self.reduced(x, axes, Binary::Add)?;
-        match (x.kind(), count.fixed()) {
-            (Kind::Float, Some(count)) => self.mapped(&sum, |sum| sum * (1.0 / count as f64)),
-            (Kind::Float, None) => self.zipped(&sum, &scalar(count), |sum, count| sum / count),
-            _ => self.zipped(&sum, &scalar(count), |sum, count| sum.whole_quotient(count)),
+        match count.fixed().filter(|_| x.dtype().is_float()) {
+            Some(count) => self.mapped(&sum, |sum| sum * (1.0 / count as f64)),
+            None => self.zipped(&sum, &scalar(count), |sum, count| sum / count.computed_as(x.dtype())),
         }
     }
 
@@ -99,35 +101,31 @@ impl Context<'_> {
                 Ok(match op {
                     Binary::Add => row[0].row_sum(),
                     Binary::Max => row[0].row_max(),
-                    _ => -(-row[0]).row_max(),
+                    _ => Term::from(Term::from(row[0]).mirrored().tensor().row_max()).mirrored().tensor(),
                 })
             })?;
             let frame = row.iter().fold(data.frame.clone(), |frame, &axis| frame.without(axis, 1.into()));
-            x = Data::new(reduced, frame, data.kind).into();
+            x = Data::new(reduced, frame, data.dtype).into();
         }
         axes.iter().try_fold(x, |x, &axis| self.folded_along(&x, axis, op))
     }
 
     fn folded_along(&self, x: &Value, axis: usize, op: Binary) -> Outcome<Value> {
-        let (mut shape, neutral) = (x.shape(), neutral(op, x.kind()));
+        let (mut shape, neutral) = (x.shape(), neutral(op));
         let length = std::mem::replace(&mut shape[axis], 1.into());
         match (x, length.length()) {
             (_, Some(1)) => return Ok(x.clone()),
-            _ if x.is_empty() => return Ok(Value::filled(&shape, x.kind(), neutral)),
-            (Value::Known(known), Some(length @ ..=LONGEST_FOLDED)) => {
+            _ if x.is_empty() => return Ok(Value::filled(&shape, x.dtype(), neutral)),
+            (Value::Known(_), Some(length @ ..=LONGEST_FOLDED)) => {
                 return (1..length).try_fold(self.at(x, axis, 0)?, |total, at| {
                     let pair = [&total, &self.at(x, axis, at)?];
-                    let read = |value: &Value, at: usize| Some(value.as_known()?.as_integers()?[at].clone());
-                    let exact = |n: &[Size]| match op {
+                    let on_sizes = |n: &[Size]| match op {
                         Binary::Add => (&n[0] + &n[1]).bounded().ok(),
                         Binary::Mul => n[0].times(&n[1]).ok(),
                         Binary::Max => n[0].max(&n[1]).ok(),
                         _ => n[0].min(&n[1]).ok(),
                     };
-                    match self.folded(&pair, &shape, known.kind, read, exact)? {
-                        Some(total) => Ok(total.into()),
-                        None => self.zipped(pair[0], pair[1], |a, b| a.binary(op, b)),
-                    }
+                    self.symbolic(&pair, x.dtype(), |x| x[0].binary(op, x[1]), on_sizes)
                 });
             }
             _ => {}
@@ -139,7 +137,7 @@ impl Context<'_> {
         let lists: Frame = frame.without(axis, length).with_levels(axis, &factors);
         let mut list = self.fitted(&data.into(), &lists)?;
         let start = self.fitted(
-            &Value::filled(&shape, Kind::Float, neutral),
+            &Value::filled(&shape, x.dtype(), neutral),
             &Frame::repeating(&shape).with_row(&frame.row_axes())?,
         )?;
         for depth in (frame.lists.len()..lists.lists.len()).rev() {
@@ -148,16 +146,16 @@ impl Context<'_> {
                     .fold(start, |total, x| Term::from(total).binary(op, x.into()).tensor()))
             })?;
         }
-        Ok(Data::new(list, frame, x.kind()).into())
+        Ok(Data::new(list, frame, x.dtype()).into())
     }
 }
 
 /// The result for no elements.
-fn neutral(op: Binary, kind: Kind) -> f64 {
-    match (op, kind) {
-        (Binary::Add, _) | (Binary::Max, Kind::Bool) => 0.0,
-        (Binary::Mul, _) | (Binary::Min, Kind::Bool) => 1.0,
-        (Binary::Max, _) => f64::NEG_INFINITY,
+fn neutral(op: Binary) -> f64 {
+    match op {
+        Binary::Add => 0.0,
+        Binary::Mul => 1.0,
+        Binary::Max => f64::NEG_INFINITY,
         _ => f64::INFINITY,
     }
 }

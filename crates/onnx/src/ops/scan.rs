@@ -2,12 +2,12 @@
 
 use wavefold_dsl::Tensor;
 use wavefold_dsl::raw::{self, Outcome};
+use wavefold_ir::DType;
 
 use crate::call::{self, Call};
 use crate::context::Context;
 use crate::data::{Axis, Data, Frame};
-use crate::kind::Kind;
-use crate::value::Value;
+use crate::value::{Value, common_dtype};
 
 /// The states, and then the elements or sequences.
 type Parts = (Vec<Value>, Vec<Value>);
@@ -94,7 +94,7 @@ fn batched(
         }
         sequences.extend(
             length
-                .map(|length| call.zipped(&positions, &length, |at, length| at.less(length)))
+                .map(|length| call.elementwise(&[&positions, &length], DType::Bool, |x| x[0].less(x[1])))
                 .transpose()?,
         );
         let (ends, results) = call.looped((states, sequences), |states, mut elements| {
@@ -103,10 +103,10 @@ fn batched(
             };
             let (next, results) = step(states.clone(), elements)?;
             let choose = |yes: &Value, no: &Value| {
-                call.elementwise(&[&is_live, yes, no], yes.kind(), |x| x[0].select(x[1], x[2]))
+                call.elementwise(&[&is_live, yes, no], common_dtype([yes, no])?, |x| x[0].select(x[1], x[2]))
             };
             let next = next.iter().zip(&states).map(|(next, state)| choose(next, state));
-            let results = results.iter().map(|result| choose(result, &Value::scalar(0.0)));
+            let results = results.iter().map(|result| choose(result, &Value::scalar(result.dtype(), 0.0)));
             Ok((next.collect::<Outcome<_>>()?, results.collect::<Outcome<_>>()?))
         })?;
         Ok((Vec::new(), [ends, results].concat()))
@@ -117,8 +117,8 @@ fn batched(
 pub(super) fn branch(call: &Call) -> Outcome<Vec<Value>> {
     let condition = call.reshaped(call.input(0)?, &[], None)?;
     let taken = |name| (call.enter)(call.graph(name)?, Vec::new());
-    if let Some(condition) = condition.uniform() {
-        return taken(if condition == 0.0 { "else_branch" } else { "then_branch" });
+    if condition.uniform().is_some() {
+        return taken(if condition.is_zero() { "else_branch" } else { "then_branch" });
     }
     let (yes, no) = (taken("then_branch")?, taken("else_branch")?);
     let chosen = yes.iter().zip(&no).map(|(yes, no)| {
@@ -127,7 +127,7 @@ pub(super) fn branch(call: &Call) -> Outcome<Vec<Value>> {
             no,
             &yes.shape(),
         )?;
-        call.elementwise(&[&condition, yes, no], yes.kind(), |x| x[0].select(x[1], x[2]))
+        call.elementwise(&[&condition, yes, no], common_dtype([yes, no])?, |x| x[0].select(x[1], x[2]))
     });
     chosen.collect()
 }
@@ -147,17 +147,20 @@ impl Context<'_> {
             let mut frame = data.frame.without(0, length.clone());
             lists.push(self.fitted(&data.into(), &frame.clone().with_outer_level(0)?)?);
             frame.axes.remove(0);
-            elements.push((frame, sequence.kind()));
+            elements.push((frame, sequence.dtype()));
         }
         // A carry keeps its type, so it must have room for a state that varies along every axis.
         let carries = states.iter().map(|state| {
             let shape = state.shape();
             let row = shape.last().is_some_and(|size| size.fixed().is_some());
-            Ok((Frame::dense(&shape, shape.len() - usize::from(row))?, state.kind()))
+            Ok((Frame::dense(&shape, shape.len() - usize::from(row))?, state.dtype()))
         });
         let carries: Vec<_> = carries.collect::<Outcome<_>>()?;
         let carried = |states: &[Value]| -> Outcome<Vec<Tensor>> {
-            let fitted = states.iter().zip(&carries).map(|(state, (frame, _))| {
+            let fitted = states.iter().zip(&carries).map(|(state, (frame, dtype))| {
+                if state.dtype() != *dtype {
+                    return Err(format!("its body returns {} for a state of {dtype}", state.dtype()));
+                }
                 self.expect_shape("a state that its body returns", state, &frame.shape())?;
                 self.fitted(state, frame)
             });
@@ -173,7 +176,7 @@ impl Context<'_> {
                 tensors.push(data.term.tensor());
                 let mut frame = data.frame;
                 frame.axes.insert(0, Axis::Repeat(length.clone()));
-                results.push((frame.with_outer_level(0)?, data.kind));
+                results.push((frame.with_outer_level(0)?, data.dtype));
             }
             Ok((carried(&next)?, tensors))
         })?;
@@ -181,10 +184,10 @@ impl Context<'_> {
     }
 }
 
-fn framed(tensors: Vec<Tensor>, frames: &[(Frame, Kind)]) -> Vec<Value> {
+fn framed(tensors: Vec<Tensor>, frames: &[(Frame, DType)]) -> Vec<Value> {
     tensors
         .into_iter()
         .zip(frames)
-        .map(|(tensor, (frame, kind))| Data::new(tensor, frame.clone(), *kind).into())
+        .map(|(tensor, (frame, dtype))| Data::new(tensor, frame.clone(), *dtype).into())
         .collect()
 }

@@ -2,15 +2,14 @@
 
 use wavefold_dsl::element_count;
 use wavefold_dsl::raw::Outcome;
+use wavefold_ir::Number;
 
-use super::constants::scalar;
 use crate::call::{self, Call};
 use crate::context::Context;
-use crate::kind::Kind;
-use crate::known::{Known, Numbers};
+use crate::known::Known;
 use crate::limits::LARGEST_STEP;
 use crate::size::{Size, show};
-use crate::value::{Value, check_shape};
+use crate::value::{Value, check_shape, common_dtype};
 
 /// An index that counts from the end if it is negative. A call in which one of sizes has the other sign is refused.
 pub(super) fn from_front(index: &Size, length: &Size) -> Outcome<Size> {
@@ -122,15 +121,8 @@ pub(super) fn pad(call: &Call) -> Outcome<Value> {
         return Err(format!("it has {} pads for {} axes", pads.len(), axes.len()));
     }
     let fill = match call.optional(2).filter(|fill| !fill.is_empty()) {
-        Some(fill) => call.reshaped(fill, &[], None)?,
-        None => {
-            let numbers = Numbers::Floats(vec![call.float_or("value", 0.0)? as f32]);
-            if x.kind() == Kind::Float {
-                Known::new(Vec::new(), Kind::Float, numbers).into()
-            } else {
-                scalar(0.into())
-            }
-        }
+        Some(fill) => call.dtype_of(&[0, 2]).and_then(|_| call.reshaped(fill, &[], None))?,
+        None => Known::filled(Vec::new(), Number::of(call.float_or("value", 0.0)?, x.dtype())).into(),
     };
     let mode = call.text_or("mode", "constant")?;
     axes.iter().enumerate().try_fold(x.clone(), |x, (at, &axis)| {
@@ -149,6 +141,7 @@ impl Context<'_> {
         let full: Vec<_> =
             parts.iter().filter(|part| part.rank() <= axis || !part.size(axis).is(0)).cloned().collect();
         let Some(first) = full.first() else { return Ok(parts[0].clone()) };
+        common_dtype(&full)?;
         let mut shape = first.shape();
         for part in &full {
             let mut own = part.shape();
@@ -173,8 +166,8 @@ impl Context<'_> {
         match known {
             _ if full.len() == 1 => Ok(first.clone()),
             Some(parts)
-                if parts.iter().all(|part| part.as_integers().is_some())
-                    || !parts.iter().any(|part| part.needs_sizes()) =>
+                if !parts.iter().any(|part| part.needs_sizes())
+                    || parts.iter().all(|part| (0..part.count()).all(|at| part.size(at).is_some())) =>
             {
                 let (mut shape, mut ends) = (parts[0].shape.clone(), Vec::new());
                 shape[axis] = 0;
@@ -195,7 +188,7 @@ impl Context<'_> {
         }
     }
 
-    /// Lengthens an axis at both ends in one of ONNX's modes. `fill` is a scalar.
+    /// Lengthens an axis at both ends in one of ONNX's modes. `fill` is a scalar of the same dtype.
     pub fn padded(
         &self,
         x: &Value,
@@ -214,7 +207,7 @@ impl Context<'_> {
                 _ if count.is_at_least(LARGEST_STEP + 1) => {
                     Err(format!("a pad of {count} is beyond the limit of 2^24"))
                 }
-                "constant" => self.expanded(&fill.clone().with_kind(x.kind()), &shape),
+                "constant" => self.expanded(fill, &shape),
                 "edge" => {
                     length.require_at_least(&1.into())?;
                     self.expanded(&self.range(x, axis, &side(0.into(), &length + -1), &1.into(), 1)?, &shape)

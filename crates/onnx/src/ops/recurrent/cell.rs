@@ -124,17 +124,16 @@ impl Cell {
         let linear = |index: usize, first: usize, count: usize| -> Outcome<Linear> {
             let bias = match call.optional(3) {
                 Some(bias) => part(bias, (index - 1) * gates + first, count)?,
-                None => Value::filled(&[((count * hidden) as i64).into()], call.input(1)?.kind(), 0.0),
+                None => Value::filled(&[((count * hidden) as i64).into()], call.input(1)?.dtype(), 0.0),
             };
             let matrix = call.transposed(&part(call.input(index)?, first, count)?, &[1, 0])?;
             Ok(Linear { matrix: call.whole(&matrix)?, bias: call.whole(&bias)? })
         };
         let resets_first = family == Family::Gru && !call.flag("linear_before_reset")?;
-        let peepholes =
-            call.optional(7).filter(|peepholes| peepholes.uniform() != Some(0.0)).map(|peepholes| {
-                let [i, o, f] = [0, 1, 2].map(|gate| call.whole(&part(peepholes, gate, 1)?));
-                Ok::<_, String>([i?, o?, f?])
-            });
+        let peepholes = call.optional(7).filter(|peepholes| !peepholes.is_zero()).map(|peepholes| {
+            let [i, o, f] = [0, 1, 2].map(|gate| call.whole(&part(peepholes, gate, 1)?));
+            Ok::<_, String>([i?, o?, f?])
+        });
         let clip = call.float_or("clip", f32::INFINITY)?;
         if clip.is_nan() || clip <= 0.0 {
             return Err(format!("its `clip` must be above 0, but is {clip}"));

@@ -4,12 +4,13 @@ mod cell;
 
 use wavefold_dsl::Tensor;
 use wavefold_dsl::raw::{self, Outcome};
+use wavefold_ir::DType;
 
 use self::cell::{Cell, Family};
 use crate::call::Call;
 use crate::context::Context;
 use crate::data::{Data, Frame};
-use crate::kind::Kind;
+use crate::known::Known;
 use crate::size::{Size, show, sizes};
 use crate::value::Value;
 
@@ -21,6 +22,10 @@ pub(super) fn recurrent(call: &Call) -> Outcome<Vec<Value>> {
         other => return Err(format!("its direction `{other}` is unknown")),
     };
     let [width, hidden] = check_weights(call, is_backward.len())?;
+    let dtype = call.dtype_of(&[0, 1, 2, 3, 5, 6, 7])?;
+    if !dtype.is_float() {
+        return Err(format!("it needs floats, but has {dtype}"));
+    }
     // From here on, the input is [time, batch, width] and a state is [direction, batch, hidden].
     let is_batch_first = call.flag("layout")?;
     let swapped =
@@ -33,7 +38,7 @@ pub(super) fn recurrent(call: &Call) -> Outcome<Vec<Value>> {
         if Family::of(call) == Family::Lstm { &["`initial_h`", "`initial_c`"] } else { &["`initial_h`"] };
     let starts = names.iter().zip(5..).map(|(name, index)| match call.optional(index) {
         Some(start) => call.expect_shape(name, start, &state_shape).and_then(|()| swapped(start)),
-        None => swapped(&Value::filled(&state_shape, Kind::Float, 0.0)),
+        None => swapped(&Value::filled(&state_shape, dtype, 0.0)),
     });
     let starts: Vec<_> = starts.collect::<Outcome<_>>()?;
 
@@ -65,7 +70,7 @@ pub(super) fn recurrent(call: &Call) -> Outcome<Vec<Value>> {
         })?;
         for (place, (all, tensor)) in results.iter_mut().zip(passes).enumerate() {
             let frame = of_width(if place == 0 { &steps } else { &rows }, hidden)?;
-            all.push(Value::from(Data::new(tensor, frame, Kind::Float)));
+            all.push(Value::from(Data::new(tensor, frame, dtype)));
         }
     }
     // Both directions share a row, which is what the next layer takes.
@@ -129,10 +134,11 @@ fn pass(
 impl Context<'_> {
     /// A vector of lengths that fails the call unless each is from 0 to `bound`. None if each is known to be `bound`.
     pub fn checked_lengths(&self, lengths: &Value, bound: &Size) -> Outcome<Option<Value>> {
-        let known = lengths.as_known().and_then(|known| known.as_integers());
-        if known.is_some_and(|known| known.iter().all(|length| length == bound))
-            || lengths.uniform().is_some_and(|length| bound.is(length as i64))
-        {
+        if !lengths.dtype().is_integer() {
+            return Err(format!("its `sequence_lens` must be integers, but are {}", lengths.dtype()));
+        }
+        let count = lengths.as_known().map_or(1, Known::count);
+        if (0..count).all(|at| lengths.size_at(at).as_ref() == Some(bound)) {
             return Ok(None);
         }
         let frame = Frame::spanning(&lengths.shape(), &[], &[lengths])?;
@@ -151,7 +157,7 @@ impl Context<'_> {
         let result = raw::map_to_one(frame.lists.len(), &[given], |length| {
             Ok(raw::look_up(counts, length[0], &complaint).named("length"))
         })?;
-        let data = Data::new(result, frame, Kind::Integer);
+        let data = Data::new(result, frame, DType::I64);
         checked.push((given, bound.clone(), data.clone()));
         Ok(Some(data.into()))
     }
