@@ -107,6 +107,13 @@ impl Value {
         Some(self.as_data()?.frame.factors(axis)).filter(|factors| !factors.is_empty())
     }
 
+    /// What to lay out a loop by, when each of its points takes all of these axes. It is not for computing with.
+    pub fn apart_from(&self, axes: &[usize]) -> Self {
+        let Self::Data(data) = self else { return self.clone() };
+        let frame = axes.iter().fold(data.frame.clone(), |frame, &axis| frame.without(axis, 1.into()));
+        Data { frame, ..data.clone() }.into()
+    }
+
     /// Itself, unless it is beyond the limits.
     pub fn bounded(self) -> Outcome<Self> {
         check_shape(&self.shape()).map(|()| self)

@@ -74,6 +74,31 @@ impl Context<'_> {
         self.fitted_as(value, frame, &[frame.width()])
     }
 
+    /// Applies an operation to the tensors that these fixed axes make, at each index of the others. The operands have
+    /// one shape, and the operation gives tensors of shape `lengths`.
+    pub fn on_tensors(
+        &self,
+        operands: &[&Value],
+        axes: &[usize],
+        lengths: &[usize],
+        dtype: DType,
+        operation: impl Fn(&[Tensor]) -> Tensor,
+    ) -> Outcome<Value> {
+        let mut shape = operands[0].shape();
+        let given: Vec<_> = axes.iter().map(|&axis| operands[0].length(axis)).collect::<Outcome<_>>()?;
+        axes.iter().for_each(|&axis| shape[axis] = 1.into());
+        let points = Vec::from_iter(operands.iter().map(|operand| operand.apart_from(axes)));
+        let points = Frame::spanning(&shape, &[], &Vec::from_iter(&points))?;
+        let framed = |lengths: &[usize]| {
+            let sized = axes.iter().zip(sizes(lengths));
+            sized.fold(points.clone(), |frame, (&axis, size)| frame.without(axis, size)).with_row(axes)
+        };
+        let tensors = operands.iter().map(|operand| self.fitted_as(operand, &framed(&given)?, &given));
+        let tensors: Vec<_> = tensors.collect::<Outcome<_>>()?;
+        let results = raw::map_to_one(points.lists.len(), &tensors, |tensors| Ok(operation(tensors)))?;
+        Ok(Data::new(results, framed(lengths)?, dtype).into())
+    }
+
     /// A value in another frame of its shape.
     pub fn moved(&self, value: &Value, frame: Frame) -> Outcome<Data> {
         Ok(Data::new(self.fitted(value, &frame)?, frame, value.dtype()))

@@ -169,13 +169,8 @@ impl Context<'_> {
         row.retain(|&other| other != axis);
 
         // The frame of the other axes, from the parts with this one taken away.
-        let others = parts.iter().map(|part| match part {
-            Value::Data(data) => {
-                Ok(Data { frame: data.frame.without(axis, 1.into()), ..data.clone() }.into())
-            }
-            Value::Known(_) => Ok(part.clone()),
-        });
-        let (others, mut shape) = (others.collect::<Outcome<Vec<Value>>>()?, shape.to_vec());
+        let others = Vec::from_iter(parts.iter().map(|part| part.apart_from(&[axis])));
+        let mut shape = shape.to_vec();
         shape[axis] = 1.into();
         let common = Frame::spanning(&shape, &row, &others.iter().collect::<Vec<_>>())?;
         row.insert(0, axis);

@@ -5,6 +5,7 @@ mod activations;
 mod arithmetic;
 mod constants;
 mod convolution;
+mod einsum;
 mod elementwise;
 mod gather;
 mod normalise;
@@ -14,6 +15,7 @@ mod products;
 mod recurrent;
 mod reduce;
 mod scan;
+mod scatter;
 mod shapes;
 mod slicing;
 
@@ -46,7 +48,9 @@ pub(crate) fn find(name: &str) -> Option<Operator> {
         "If" => Several(scan::branch),
         "MatMul" => Single(products::matmul),
         "Gemm" => Single(products::gemm),
+        "Einsum" => Single(einsum::einsum),
         "Conv" => Single(convolution::conv),
+        "ConvTranspose" => Single(convolution::conv_transpose),
         "AveragePool" | "MaxPool" => Single(pooling::pool),
         "GlobalAveragePool" | "GlobalMaxPool" => Single(pooling::global_pool),
 
@@ -77,7 +81,7 @@ pub(crate) fn find(name: &str) -> Option<Operator> {
         "OneHot" => Single(order::one_hot),
         "Trilu" => Single(order::trilu),
         "TopK" => Several(order::top_k),
-        "Scatter" | "ScatterElements" => Single(order::scatter_elements),
+        "Scatter" | "ScatterElements" => Single(scatter::scatter_elements),
         "ArgMax" | "ArgMin" => Single(order::arg_extreme),
 
         "CumSum" => Single(reduce::cumulative_sum),

@@ -1,13 +1,13 @@
-//! The operators that compare positions or find them. Sorting and scattering compare every pair, which suits a batch
-//! of lengths or a few classes.
+//! The operators that compare positions or find them.
 
-use wavefold_dsl::raw::Outcome;
-use wavefold_ir::{Binary, DType};
+use wavefold_dsl::Tensor;
+use wavefold_dsl::raw::{self, Outcome};
+use wavefold_ir::{Binary, DType, Op};
 
 use super::constants::scalar;
 use super::reduce::kept;
 use crate::call::{self, Call};
-use crate::size::show;
+use crate::size::Size;
 use crate::term::Term;
 use crate::value::Value;
 
@@ -41,52 +41,29 @@ pub(super) fn top_k(call: &Call) -> Outcome<Vec<Value>> {
         let key = x.is_nan().select(f64::INFINITY, x);
         if is_largest { key.mirrored() } else { key }
     })?;
+    let indices = match x.size(axis).length() {
+        Some(length) => {
+            let sort = |keys: &[Tensor]| raw::apply(Op::ArgSort, keys);
+            let order = call.on_tensors(&[&keys], &[axis], &[length], DType::I64, sort)?;
+            call.range(&order, axis, &0.into(), &count, 1)?
+        }
+        None => least_by_pairs(call, keys, axis, &count)?,
+    };
+    Ok(vec![call.along(x, axis, &indices)?, indices])
+}
+
+/// The positions of the least keys along a run-time size, which no row can hold. Every pair is compared.
+fn least_by_pairs(call: &Call, keys: Value, axis: usize, count: &Size) -> Outcome<Value> {
     let (own, other) = (keys.clone().unsqueezed(axis + 1), keys.unsqueezed(axis));
     let places = [call.positions_in(&own, axis)?, call.positions_in(&other, axis + 1)?];
     let is_ahead = call.elementwise(&[&own, &other, &places[0], &places[1]], DType::I64, |x| {
         x[1].equals(x[0]).select(x[3].less(x[2]), x[1].less(x[0]))
     })?;
     let ranks = call.reduced(&is_ahead, &[axis + 1], Binary::Add)?;
-    let wanted = call.positions(&count, axis + 1, x.rank() + 1)?;
+    let wanted = call.positions(count, axis + 1, own.rank())?;
     let marks = call
         .elementwise(&[&ranks, &wanted, &places[0]], DType::I64, |x| x[0].equals(x[1]).select(x[2], 0.0))?;
-    let indices = call.squeezed(&call.reduced(&marks, &[axis], Binary::Add)?, axis)?;
-    Ok(vec![call.along(x, axis, &indices)?, indices])
-}
-
-pub(super) fn scatter_elements(call: &Call) -> Outcome<Value> {
-    let (x, indices, updates) = (call.input(0)?, call.input(1)?, call.input(2)?);
-    let axis = call.axis_or(0, x.rank())?;
-    if indices.rank() != x.rank() {
-        return Err(format!("{} and {} differ in rank", show(&x.shape()), show(&indices.shape())));
-    }
-    call.dtype_of(&[0, 2])?;
-    let mut shape = x.shape();
-    shape[axis] = indices.size(axis);
-    call.expect_shape("`indices`", indices, &shape)?;
-    call.expect_shape("`updates`", updates, &shape)?;
-    // Looking them up checks them, and counts them from the front.
-    let targets = call.along(&call.positions_in(x, axis)?, axis, indices)?.unsqueezed(axis);
-    let places = call.positions_in(x, axis)?.unsqueezed(axis + 1);
-    let hits = |values: &Value, op, otherwise: f64| {
-        let values = call.elementwise(&[&targets, &places, values], values.dtype(), |x| {
-            x[0].equals(x[1]).select(x[2], otherwise)
-        })?;
-        call.squeezed(&call.reduced(&values, &[axis + 1], op)?, axis + 1)
-    };
-    let (op, neutral) = match call.text_or("reduction", "none")? {
-        "add" => (Binary::Add, 0.0),
-        "mul" => (Binary::Mul, 1.0),
-        "max" => (Binary::Max, f64::NEG_INFINITY),
-        "min" => (Binary::Min, f64::INFINITY),
-        "none" => {
-            let latest = hits(&call.positions_in(&targets, axis + 1)?, Binary::Max, -1.0)?;
-            let found = call.along(updates, axis, &call.mapped(&latest, |at| at.max(0.0))?)?;
-            return call.elementwise(&[&latest, x, &found], x.dtype(), |x| x[0].less(0.0).select(x[1], x[2]));
-        }
-        other => return Err(format!("its reduction `{other}` is unknown")),
-    };
-    call.zipped(x, &hits(&updates.clone().unsqueezed(axis), op, neutral)?, |x, more| x.binary(op, more))
+    call.squeezed(&call.reduced(&marks, &[axis], Binary::Add)?, axis)
 }
 
 pub(super) fn one_hot(call: &Call) -> Outcome<Value> {

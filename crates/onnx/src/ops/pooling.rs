@@ -16,31 +16,38 @@ pub(super) struct Slide {
     /// What is added at each end. It may be more than the windows reach, so that it is fixed.
     pub margins: [i64; 2],
     /// The padding at the back, beyond which a window may only overhang.
-    back: i64,
+    pub back: i64,
 }
 
-/// The windows that a node's attributes describe, along each axis of `x` after the first two.
-pub(super) fn slides(call: &Call, x: &Value, kernel: &[i64]) -> Outcome<Vec<Slide>> {
-    let spatial = x.rank() - 2;
-    let numbers = |name: &str, given: Option<&[i64]>, count: usize, least: i64| match given
-        .filter(|it| !it.is_empty())
-    {
+/// `count` numbers of at least `least`, which they all are if none are given.
+pub(super) fn steps(name: &str, given: Option<&[i64]>, count: usize, least: i64) -> Outcome<Vec<i64>> {
+    match given.filter(|it| !it.is_empty()) {
         None => Ok(vec![least; count]),
         Some(given) if given.len() == count && given.iter().all(|it| (least..=LARGEST_STEP).contains(it)) => {
             Ok(given.into())
         }
         Some(_) => Err(format!("its `{name}` must be {count} numbers from {least} to {LARGEST_STEP}")),
-    };
-    let attribute = |name: &str, count, least| numbers(name, call.ints(name)?, count, least);
+    }
+}
+
+/// The distance that a window covers.
+pub(super) fn span(size: i64, dilation: i64) -> Outcome<i64> {
+    match (size - 1) * dilation + 1 {
+        span @ ..=LARGEST_STEP => Ok(span),
+        span => Err(format!("its windows span {span} elements, beyond the limit of {LARGEST_STEP}")),
+    }
+}
+
+/// The windows that a node's attributes describe, along each axis of `x` after the first two.
+pub(super) fn slides(call: &Call, x: &Value, kernel: &[i64]) -> Outcome<Vec<Slide>> {
+    let spatial = x.rank() - 2;
+    let attribute = |name: &str, count, least| steps(name, call.ints(name)?, count, least);
     let (strides, dilations) = (attribute("strides", spatial, 1)?, attribute("dilations", spatial, 1)?);
     let (pads, kernel) =
-        (attribute("pads", 2 * spatial, 0)?, numbers("kernel_shape", Some(kernel), spatial, 1)?);
+        (attribute("pads", 2 * spatial, 0)?, steps("kernel_shape", Some(kernel), spatial, 1)?);
     let (mode, rounds_up) = (call.text_or("auto_pad", "NOTSET")?, call.flag("ceil_mode")?);
     let slide = |at: usize| {
-        let (length, stride, span) = (x.size(at + 2), strides[at], (kernel[at] - 1) * dilations[at] + 1);
-        if span > LARGEST_STEP {
-            return Err(format!("its windows span {span} elements, beyond the limit of {LARGEST_STEP}"));
-        }
+        let (length, stride, span) = (x.size(at + 2), strides[at], span(kernel[at], dilations[at])?);
         let (start, count, margins, back) = match mode {
             "SAME_UPPER" | "SAME_LOWER" => {
                 let count = (&length + (stride - 1)).over(stride)?;

@@ -46,7 +46,7 @@ impl Context<'_> {
     }
 
     /// The products of matrices in the last two axes.
-    fn product(&self, a: &Value, b: &Value) -> Outcome<Value> {
+    pub fn product(&self, a: &Value, b: &Value) -> Outcome<Value> {
         let misfit = || format!("{} cannot be multiplied by {}", show(&a.shape()), show(&b.shape()));
         let dtype = common_dtype([a, b])?;
         if b.rank() < 2 {
@@ -68,13 +68,7 @@ impl Context<'_> {
         let mut shape = self.broadcast(&[left.shape()[..rows].into(), right.shape()[..rows].into()])?;
         shape.extend([left.size(rows), 1.into(), 1.into()]);
         let left = left.unsqueezed(rank);
-        let points = [&left, &right].map(|side| match side {
-            Value::Data(data) => {
-                let frame = data.frame.without(columns, 1.into()).without(rank, 1.into());
-                Data { frame, ..data.clone() }.into()
-            }
-            Value::Known(_) => side.clone(),
-        });
+        let points = [&left, &right].map(|side| side.apart_from(&[columns, rank]));
         let points = Frame::spanning(&shape, &[], &[&points[0], &points[1]])?;
         let framed = |points: &Frame, [inner, width]: [usize; 2]| {
             let sized = |length: usize| Size::from(length as i64);

@@ -151,7 +151,7 @@ impl Context<'_> {
 }
 
 /// The result for no elements.
-fn neutral(op: Binary) -> f64 {
+pub(super) fn neutral(op: Binary) -> f64 {
     match op {
         Binary::Add => 0.0,
         Binary::Mul => 1.0,

@@ -1,0 +1,141 @@
+//! Einsum, as matrix products of its operands from left to right.
+
+use std::collections::BTreeSet;
+
+use wavefold_dsl::raw::Outcome;
+use wavefold_ir::Binary;
+
+use crate::call::Call;
+use crate::context::Context;
+use crate::limits::MOST_RANK;
+use crate::size::show;
+use crate::value::{Value, common_dtype};
+
+/// The name of an axis. They are ordered as an implicit result lists them.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Label {
+    /// One of those that `...` stands for, counted from -1 for its last.
+    Elided(isize),
+    Letter(char),
+}
+
+pub(super) fn einsum(call: &Call) -> Outcome<Value> {
+    let (operands, equation) = (call.inputs_from(0)?, call.text_or("equation", "")?.replace(' ', ""));
+    common_dtype(&operands)?;
+    let (inputs, output) = equation.split_once("->").map_or((&*equation, None), |(a, b)| (a, Some(b)));
+    if inputs.split(',').count() != operands.len() {
+        return Err(format!("its equation does not have one term for each of its {} inputs", operands.len()));
+    }
+    let terms = inputs.split(',').zip(&operands).map(|(term, operand)| {
+        let labels = labels(term, operand.rank().saturating_sub(term.replace("...", "").len()))?;
+        match labels.len() == operand.rank() {
+            true => Ok(labels),
+            false => Err(format!("the term `{term}` does not suit the shape {}", show(&operand.shape()))),
+        }
+    });
+    let terms: Vec<_> = terms.collect::<Outcome<_>>()?;
+    let order = Order::new(&terms, output)?;
+
+    // From here on, every operand has one axis for each label.
+    let aligned =
+        operands.iter().zip(&terms).map(|(operand, term)| call.aligned(operand, term, &order.labels));
+    let aligned: Vec<_> = aligned.collect::<Outcome<_>>()?;
+    call.broadcast(&Vec::from_iter(aligned.iter().map(Value::shape)))?;
+    let summed = order.kept..order.labels.len();
+    let mut result = aligned[0].clone();
+    for (at, operand) in aligned.iter().enumerate().skip(1) {
+        let is_done = |&axis: &usize| aligned[at + 1..].iter().all(|later| later.size(axis).is(1));
+        result = call.contracted(&result, operand, &Vec::from_iter(summed.clone().filter(is_done)))?;
+    }
+    let result = call.reduced(&result, &Vec::from_iter(summed.clone()), Binary::Add)?;
+    summed.into_iter().try_rfold(result, |result, axis| call.squeezed(&result, axis))
+}
+
+/// The labels of a term whose `...`, if it has one, stands for so many axes.
+fn labels(term: &str, elided: usize) -> Outcome<Vec<Label>> {
+    let (front, back, elided) = term.split_once("...").map_or((term, "", 0), |(a, b)| (a, b, elided));
+    if !front.chars().chain(back.chars()).all(|letter| letter.is_ascii_alphabetic()) {
+        return Err(format!("the term `{term}` must be letters, with at most one `...`"));
+    }
+    let middle = (-(elided as isize)..0).map(Label::Elided);
+    Ok(front.chars().map(Label::Letter).chain(middle).chain(back.chars().map(Label::Letter)).collect())
+}
+
+/// Every label once: those of the result, and then those that are summed.
+struct Order {
+    labels: Vec<Label>,
+    kept: usize,
+}
+
+impl Order {
+    fn new(terms: &[Vec<Label>], output: Option<&str>) -> Outcome<Self> {
+        let (uses, is_elided) = (terms.concat(), |label: &Label| matches!(label, Label::Elided(_)));
+        let mut unplaced = BTreeSet::from_iter(uses.iter().copied());
+        if unplaced.len() > MOST_RANK {
+            return Err(format!("its equation is beyond the limit of {MOST_RANK} different axes"));
+        }
+        let is_single = |label: &Label| uses.iter().filter(|&other| other == label).count() == 1;
+        let mut labels = match output {
+            Some(term) => labels(term, unplaced.iter().copied().filter(is_elided).count())?,
+            None => unplaced.iter().copied().filter(|label| is_elided(label) || is_single(label)).collect(),
+        };
+        if !labels.iter().all(|label| unplaced.remove(label)) {
+            return Err("its result has a letter twice, or one that no input has".into());
+        }
+        let kept = labels.len();
+        labels.extend(unplaced);
+        Ok(Self { labels, kept })
+    }
+}
+
+impl Context<'_> {
+    /// An operand with the axes `wanted`. It has a length of 1 along those that it lacks, and its diagonal along those
+    /// that it names twice.
+    fn aligned(&self, operand: &Value, own: &[Label], wanted: &[Label]) -> Outcome<Value> {
+        let (mut value, mut own) = (operand.clone(), own.to_vec());
+        for axis in (0..own.len()).rev() {
+            if let Some(first) = own[..axis].iter().position(|&label| label == own[axis]) {
+                self.agree(&value.size(first), &value.size(axis))?;
+                value =
+                    self.squeezed(&self.along(&value, axis, &self.positions_in(&value, first)?)?, axis)?;
+                own.remove(axis);
+            }
+        }
+        for &label in wanted {
+            if !own.contains(&label) {
+                value = value.unsqueezed(own.len());
+                own.push(label);
+            }
+        }
+        let order = wanted.iter().filter_map(|label| own.iter().position(|other| other == label));
+        self.transposed(&value, &Vec::from_iter(order))
+    }
+
+    /// The product of two values of one rank, summed along some axes, which stay with a length of 1.
+    fn contracted(&self, a: &Value, b: &Value, axes: &[usize]) -> Outcome<Value> {
+        // A constant belongs on the right, as the matrix.
+        let (a, b) = if a.as_known().is_some() && b.as_known().is_none() { (b, a) } else { (a, b) };
+        let (inner, own): (Vec<_>, Vec<_>) =
+            axes.iter().partition(|&&axis| !a.size(axis).is(1) && !b.size(axis).is(1));
+        let (a, b) = (self.reduced(a, &own, Binary::Add)?, self.reduced(b, &own, Binary::Add)?);
+        if inner.is_empty() {
+            return self.zipped(&a, &b, |a, b| a * b);
+        }
+        let others = (0..a.rank()).filter(|axis| !inner.contains(axis));
+        let (columns, outer): (Vec<_>, Vec<_>) =
+            others.partition(|&axis| a.size(axis).is(1) && b.size(axis).fixed().is_some());
+        let as_matrices = |value: &Value, rows: &[usize], columns: &[usize]| {
+            let value = self.transposed(value, &[&outer, rows, columns].concat())?;
+            let border = outer.len() + rows.len();
+            self.flattened(&self.flattened(&value, border..value.rank())?, outer.len()..border)
+        };
+        let product =
+            self.product(&as_matrices(&a, &columns, &inner)?, &as_matrices(&b, &inner, &columns)?)?;
+
+        let mut shape = product.shape()[..outer.len()].to_vec();
+        shape.extend(inner.iter().map(|_| 1.into()).chain(columns.iter().map(|&axis| b.size(axis))));
+        let order = [outer, inner, columns].concat();
+        let back = (0..order.len()).filter_map(|axis| order.iter().position(|&other| other == axis));
+        self.transposed(&self.reshaped(&product, &shape, None)?, &Vec::from_iter(back))
+    }
+}
