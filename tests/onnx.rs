@@ -6,6 +6,7 @@ mod common;
 
 mod onnx {
     mod mutation;
+    mod numbers;
     mod planning;
     mod reference;
     mod refusals;

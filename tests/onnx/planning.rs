@@ -4,7 +4,7 @@ use wavefold::models::{Direction, Kind, Stack};
 use wavefold::{Array, Arrays, Model, Options, Scenario, Stage};
 use wavefold_codegen::Work;
 
-use super::writer::{Bytes, floats, input, int, integers, ints, node, open, output, text, typed_input};
+use super::writer::{Bytes, constant, input, int, integers, ints, node, open, output, text, typed_input};
 use crate::common::suites::hopper;
 
 const HIDDEN: usize = 128;
@@ -45,7 +45,7 @@ fn exported(
             };
             let mut shape = [&[directions], weights[&format!("{}_l{layer}", stems[0])].shape()].concat();
             shape[1] *= stems.len();
-            graph.push(floats(
+            graph.push(constant(
                 &format!("{name}{layer}"),
                 &Array::new(shape, Vec::from_iter(parts.flat_map(gates))).unwrap(),
             ));
@@ -132,7 +132,7 @@ fn a_new_length_gives_the_same_cuda() {
 fn a_fixed_length_is_not_unrolled_even_as_the_last_axis() {
     let graph = [
         input("x", "2 8 100000"),
-        floats("w", &Array::from_fn([8, 8, 3], |at| at as f32)),
+        constant("w", &Array::from_fn([8, 8, 3], |at| at as f32)),
         node("y = Conv x w", &[ints("pads", &[1, 1])]),
         output("y"),
     ];

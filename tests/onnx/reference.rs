@@ -2,14 +2,15 @@
 
 use std::path::PathBuf;
 
-use wavefold::{Arrays, Device, Model, Options, read_arrays};
+use wavefold::{Arrays, DType, Device, Model, Options, read_arrays};
 use wavefold_runtime::cuda::compile;
 
 use crate::common::both;
 use crate::common::suites::hopper;
 use crate::common::trial::Trial;
 
-const GRAPHS: [&str; 7] = ["recurrent", "scan", "opset-8", "shapes", "windows", "heads", "functions"];
+const GRAPHS: [&str; 9] =
+    ["recurrent", "scan", "opset-8", "shapes", "windows", "heads", "functions", "algebra", "doubles"];
 
 pub struct Fixture {
     pub path: PathBuf,
@@ -40,8 +41,13 @@ fn assert_agree(run: impl Fn(&Model, &Arrays) -> Arrays) {
         let got = run(&Model::open(&path).unwrap(), &inputs);
         assert_eq!(got.len(), outputs.len());
         for (name, want) in outputs.iter() {
+            let tolerance = match want.dtype() {
+                DType::F32 => 2e-5,
+                DType::F64 => 1e-12,
+                _ => f64::MIN_POSITIVE,
+            };
             assert!(
-                got[name].relative_error(want) < 2e-5,
+                got[name].dtype() == want.dtype() && got[name].relative_error(want) < tolerance,
                 "{path:?}: `{name}` is {:?}, not {want:?}",
                 got[name]
             );

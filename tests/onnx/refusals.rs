@@ -18,7 +18,7 @@ fn ones(shapes: &[(&str, &[usize])]) -> Arrays {
 
 #[test]
 fn unsupported_operators_are_all_listed_with_those_of_subgraphs() {
-    let body = subgraph("body", &[node("b = Det a", &[]), node("c = Tanh b", &[])]);
+    let body = subgraph("body", &[node("b = Unique a", &[]), node("c = Tanh b", &[])]);
     let foreign = node("v = Attention x", &[field(7, "com.example")]);
     let graph = [
         input("x", "2"),
@@ -27,7 +27,10 @@ fn unsupported_operators_are_all_listed_with_those_of_subgraphs() {
         foreign,
         node("w = NonZero x", &[]),
     ];
-    assert_eq!(open(&graph).unwrap_err(), "unsupported ONNX operators: Det, NonZero, com.example.Attention");
+    assert_eq!(
+        open(&graph).unwrap_err(),
+        "unsupported ONNX operators: NonZero, Unique, com.example.Attention"
+    );
 }
 
 #[test]
@@ -36,7 +39,7 @@ fn a_faulty_node_is_named() {
         let named = [attributes, &[field(3, "odd")]].concat();
         open(&[
             input("x", "batch 4"),
-            floats("w", &Array::zeros([3, 2])),
+            constant("w", &Array::zeros([3, 2])),
             integers("far", &[4]),
             node(line, &named),
             output("y"),
@@ -54,6 +57,15 @@ fn a_faulty_node_is_named() {
     assert_refused(with("y = Tanh later", &[]), "`later` is neither");
     assert_refused(with("y = LSTM x w w", &[]), "`X` has shape [batch, 4]");
     assert_refused(with("y = Cast x", &[int("to", 8)]), "string");
+    assert_refused(with("y = Add x far", &[]), "needs one element type, but has f32 and i64");
+    assert_refused(with("y = BitwiseAnd x x", &[]), "`and` cannot take f32");
+    assert_refused(with("y = BitwiseNot w", &[]), "`xor` cannot take f32");
+    assert_refused(
+        with("y = Einsum x", &[text("equation", "i->i")]),
+        "does not name each axis of [batch, 4]",
+    );
+    assert_refused(with("y = Einsum x", &[text("equation", "ij->ik")]), "letters that its inputs have");
+    assert_refused(with("y = Det w", &[]), "a dimension of 3 must be 2");
     assert_refused(with("y extra = Tanh x", &[]), "output `extra` is not supported");
 }
 
@@ -80,7 +92,7 @@ fn a_graph_that_needs_known_sizes_takes_those_of_an_example_call() {
 
 #[test]
 fn a_wild_index_or_length_fails_the_call() {
-    let weight = |name| floats(name, &Array::from_fn([1, 1, 1], |_| 0.5));
+    let weight = |name| constant(name, &Array::from_fn([1, 1, 1], |_| 0.5));
     let inputs =
         [input("x", "time batch 1"), typed_input("n", 6, "batch"), weight("w"), output("y")].concat();
     for (line, words) in [
@@ -97,7 +109,7 @@ fn a_wild_index_or_length_fails_the_call() {
 
 #[test]
 fn no_steps_keep_the_initial_state() {
-    let weight = floats("w", &Array::from_fn([1, 1, 1], |_| 0.5));
+    let weight = constant("w", &Array::from_fn([1, 1, 1], |_| 0.5));
     let graph = [
         input("x", "time 1 1"),
         input("h", "1 1 1"),
@@ -246,7 +258,7 @@ fn what_is_beyond_a_limit_is_refused_before_it_is_made() {
     assert_refused(open(&vec![node("x = Identity x", &[]); 10_001]), "limit of 10000 nodes");
     assert_refused(open(&vec![field(1, []); (1 << 21) + 1]), "fields");
     let doubling = [
-        vec![floats("w", &Array::from_fn([2], |at| at as f32))],
+        vec![constant("w", &Array::from_fn([2], |at| at as f32))],
         vec![node("w = Concat w w", &[int("axis", 0)]); 60],
     ];
     assert_refused(open(&doubling.concat()), "folding its constants is beyond");

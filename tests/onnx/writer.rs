@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use wavefold::{Array, Model};
+use wavefold::{Array, DType, Model};
 
 pub type Bytes = Vec<u8>;
 
@@ -29,9 +29,27 @@ pub fn tensor(name: &str, element: i64, shape: &[i64], rest: Bytes) -> Bytes {
     field(5, [dims, number(2, element), field(8, name), rest].concat())
 }
 
-pub fn floats(name: &str, array: &Array) -> Bytes {
-    let shape = Vec::from_iter(array.shape().iter().map(|&length| length as i64));
-    tensor(name, 1, &shape, field(9, Vec::from_iter(array.data().iter().flat_map(|x| x.to_le_bytes()))))
+/// The number of an element type.
+pub fn element(dtype: DType) -> i64 {
+    use DType::*;
+    let types = [(F32, 1), (U8, 2), (I8, 3), (U16, 4), (I16, 5), (I32, 6), (I64, 7), (Bool, 9)];
+    let later = [(F16, 10), (F64, 11), (U32, 12), (U64, 13), (Bf16, 16)];
+    types.into_iter().chain(later).find(|&(other, _)| other == dtype).unwrap().1
+}
+
+/// An initializer of the array's own element type.
+pub fn constant(name: &str, array: &Array) -> Bytes {
+    let (shape, dtype) = (Vec::from_iter(array.shape().iter().map(|&length| length as i64)), array.dtype());
+    let floats = array.data().iter();
+    let bits: Vec<u64> = match dtype {
+        DType::F16 => floats.map(|&x| half::f16::from_f32(x).to_bits().into()).collect(),
+        DType::Bf16 => floats.map(|&x| half::bf16::from_f32(x).to_bits().into()).collect(),
+        DType::F32 => floats.map(|x| x.to_bits().into()).collect(),
+        DType::F64 => array.to_vec().unwrap().into_iter().map(f64::to_bits).collect(),
+        _ => array.cast(DType::U64).to_vec().unwrap(),
+    };
+    let bytes = bits.iter().flat_map(|word| word.to_le_bytes().into_iter().take(dtype.bytes()));
+    tensor(name, element(dtype), &shape, field(9, Vec::from_iter(bytes)))
 }
 
 pub fn integers(name: &str, values: &[i64]) -> Bytes {

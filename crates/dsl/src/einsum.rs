@@ -13,9 +13,10 @@ const REMEDY: &str = "write a letter for each dimension, as in \"ij,jk->ik\", an
 
 /// The name of a dimension.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Label {
+pub enum Label {
     /// One of those that `...` stands for, counted from their end.
     Unnamed(usize),
+    /// One that the equation writes out.
     Letter(char),
 }
 
@@ -102,7 +103,7 @@ impl Factor {
 }
 
 /// The labels of one term, if it has only letters and at most one `...`, which stands for `unnamed(letters)` dimensions.
-fn parse_term(term: &str, unnamed: impl FnOnce(usize) -> usize) -> Option<Vec<Label>> {
+pub fn parse_term(term: &str, unnamed: impl FnOnce(usize) -> usize) -> Option<Vec<Label>> {
     let letters = |text: &str| -> Option<Vec<_>> {
         text.chars().map(|letter| letter.is_alphabetic().then_some(Label::Letter(letter))).collect()
     };
@@ -113,7 +114,7 @@ fn parse_term(term: &str, unnamed: impl FnOnce(usize) -> usize) -> Option<Vec<La
 }
 
 /// The labels of the result. Without `->`, they are `...` and then the letters that occur once, in alphabetical order.
-fn result_labels(term: Option<&str>, inputs: &[Vec<Label>]) -> Option<Vec<Label>> {
+pub fn result_labels(term: Option<&str>, inputs: &[Vec<Label>]) -> Option<Vec<Label>> {
     let all = inputs.concat();
     let count = |labels: &[Label], label: &Label| labels.iter().filter(|&other| other == label).count();
     let unnamed = (0..).take_while(|&back| all.contains(&Label::Unnamed(back))).count();

@@ -8,6 +8,7 @@ use wavefold_ir::program::{Condition, Relation, View};
 use wavefold_ir::{Affine, DType, Extent, Op, Type};
 
 use crate::discrete::{BoolTensor, IntTensor};
+pub use crate::einsum::{Label, parse_term, result_labels};
 pub use crate::gradient::custom_gradient;
 pub use crate::linalg::{Unchecked, cholesky, inverse, solve, solve_triangular};
 use crate::list::List;

@@ -1,8 +1,8 @@
-//! Einsum, as matrix products of its operands from left to right.
+//! Einsum, as matrix products of its operands from left to right. Unlike the language's, it takes run-time sizes.
 
 use std::collections::BTreeSet;
 
-use wavefold_dsl::raw::Outcome;
+use wavefold_dsl::raw::{self, Label, Outcome};
 use wavefold_ir::Binary;
 
 use crate::call::Call;
@@ -10,14 +10,6 @@ use crate::context::Context;
 use crate::limits::MOST_RANK;
 use crate::size::show;
 use crate::value::{Value, common_dtype};
-
-/// The name of an axis. They are ordered as an implicit result lists them.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Label {
-    /// One of those that `...` stands for, counted from -1 for its last.
-    Elided(isize),
-    Letter(char),
-}
 
 pub(super) fn einsum(call: &Call) -> Outcome<Value> {
     let (operands, equation) = (call.inputs_from(0)?, call.text_or("equation", "")?.replace(' ', ""));
@@ -27,21 +19,25 @@ pub(super) fn einsum(call: &Call) -> Outcome<Value> {
         return Err(format!("its equation does not have one term for each of its {} inputs", operands.len()));
     }
     let terms = inputs.split(',').zip(&operands).map(|(term, operand)| {
-        let labels = labels(term, operand.rank().saturating_sub(term.replace("...", "").len()))?;
-        match labels.len() == operand.rank() {
-            true => Ok(labels),
-            false => Err(format!("the term `{term}` does not suit the shape {}", show(&operand.shape()))),
-        }
+        raw::parse_term(term, |named| operand.rank().saturating_sub(named))
+            .filter(|labels| labels.len() == operand.rank())
+            .ok_or_else(|| format!("the term `{term}` does not name each axis of {}", show(&operand.shape())))
     });
     let terms: Vec<_> = terms.collect::<Outcome<_>>()?;
-    let order = Order::new(&terms, output)?;
+    let mut rest = BTreeSet::from_iter(terms.concat());
+    if rest.len() > MOST_RANK {
+        return Err(format!("its equation is beyond the limit of {MOST_RANK} different axes"));
+    }
+    let mut labels = raw::result_labels(output, &terms)
+        .ok_or("its result needs different letters that its inputs have")?;
+    rest.retain(|label| !labels.contains(label));
+    let summed = labels.len()..labels.len() + rest.len();
+    labels.extend(rest);
 
     // From here on, every operand has one axis for each label.
-    let aligned =
-        operands.iter().zip(&terms).map(|(operand, term)| call.aligned(operand, term, &order.labels));
+    let aligned = operands.iter().zip(&terms).map(|(operand, term)| call.aligned(operand, term, &labels));
     let aligned: Vec<_> = aligned.collect::<Outcome<_>>()?;
     call.broadcast(&Vec::from_iter(aligned.iter().map(Value::shape)))?;
-    let summed = order.kept..order.labels.len();
     let mut result = aligned[0].clone();
     for (at, operand) in aligned.iter().enumerate().skip(1) {
         let is_done = |&axis: &usize| aligned[at + 1..].iter().all(|later| later.size(axis).is(1));
@@ -49,43 +45,6 @@ pub(super) fn einsum(call: &Call) -> Outcome<Value> {
     }
     let result = call.reduced(&result, &Vec::from_iter(summed.clone()), Binary::Add)?;
     summed.into_iter().try_rfold(result, |result, axis| call.squeezed(&result, axis))
-}
-
-/// The labels of a term whose `...`, if it has one, stands for so many axes.
-fn labels(term: &str, elided: usize) -> Outcome<Vec<Label>> {
-    let (front, back, elided) = term.split_once("...").map_or((term, "", 0), |(a, b)| (a, b, elided));
-    if !front.chars().chain(back.chars()).all(|letter| letter.is_ascii_alphabetic()) {
-        return Err(format!("the term `{term}` must be letters, with at most one `...`"));
-    }
-    let middle = (-(elided as isize)..0).map(Label::Elided);
-    Ok(front.chars().map(Label::Letter).chain(middle).chain(back.chars().map(Label::Letter)).collect())
-}
-
-/// Every label once: those of the result, and then those that are summed.
-struct Order {
-    labels: Vec<Label>,
-    kept: usize,
-}
-
-impl Order {
-    fn new(terms: &[Vec<Label>], output: Option<&str>) -> Outcome<Self> {
-        let (uses, is_elided) = (terms.concat(), |label: &Label| matches!(label, Label::Elided(_)));
-        let mut unplaced = BTreeSet::from_iter(uses.iter().copied());
-        if unplaced.len() > MOST_RANK {
-            return Err(format!("its equation is beyond the limit of {MOST_RANK} different axes"));
-        }
-        let is_single = |label: &Label| uses.iter().filter(|&other| other == label).count() == 1;
-        let mut labels = match output {
-            Some(term) => labels(term, unplaced.iter().copied().filter(is_elided).count())?,
-            None => unplaced.iter().copied().filter(|label| is_elided(label) || is_single(label)).collect(),
-        };
-        if !labels.iter().all(|label| unplaced.remove(label)) {
-            return Err("its result has a letter twice, or one that no input has".into());
-        }
-        let kept = labels.len();
-        labels.extend(unplaced);
-        Ok(Self { labels, kept })
-    }
 }
 
 impl Context<'_> {

@@ -48,6 +48,7 @@ pub(crate) fn find(name: &str) -> Option<Operator> {
         "If" => Several(scan::branch),
         "MatMul" => Single(products::matmul),
         "Gemm" => Single(products::gemm),
+        "Det" => Single(products::determinant),
         "Einsum" => Single(einsum::einsum),
         "Conv" => Single(convolution::conv),
         "ConvTranspose" => Single(convolution::conv_transpose),

@@ -2,7 +2,7 @@
 
 use wavefold_dsl::Tensor;
 use wavefold_dsl::raw::{self, Outcome};
-use wavefold_ir::{Binary, DType, Op};
+use wavefold_ir::{Binary, DType};
 
 use super::constants::scalar;
 use super::reduce::kept;
@@ -35,29 +35,28 @@ pub(super) fn top_k(call: &Call) -> Outcome<Vec<Value>> {
     };
     let count = count.dimension()?;
     x.size(axis).require_at_least(&count)?;
-    // The wanted elements have the least keys. NaN counts as the largest, so that every element has a rank.
+    // The wanted elements have the largest keys. NaN counts as the largest, so that every element has a rank.
     let is_largest = call.int_or("largest", 1)? != 0;
     let keys = call.mapped(x, |x| {
         let key = x.is_nan().select(f64::INFINITY, x);
-        if is_largest { key.mirrored() } else { key }
+        if is_largest { key } else { key.mirrored() }
     })?;
-    let indices = match x.size(axis).length() {
-        Some(length) => {
-            let sort = |keys: &[Tensor]| raw::apply(Op::ArgSort, keys);
-            let order = call.on_tensors(&[&keys], &[axis], &[length], DType::I64, sort)?;
-            call.range(&order, axis, &0.into(), &count, 1)?
+    let indices = match (x.size(axis).length(), count.length()) {
+        (Some(_), Some(count @ 1..)) => {
+            let pick = |keys: &[Tensor]| raw::untyped(keys[0].top_k(-1, count).1);
+            call.on_tensors(&[&keys], &[axis], &[count], DType::I64, pick)?
         }
-        None => least_by_pairs(call, keys, axis, &count)?,
+        _ => largest_by_pairs(call, keys, axis, &count)?,
     };
     Ok(vec![call.along(x, axis, &indices)?, indices])
 }
 
-/// The positions of the least keys along a run-time size, which no row can hold. Every pair is compared.
-fn least_by_pairs(call: &Call, keys: Value, axis: usize, count: &Size) -> Outcome<Value> {
+/// The positions of the largest keys along a run-time size, which no row can hold. Every pair is compared.
+fn largest_by_pairs(call: &Call, keys: Value, axis: usize, count: &Size) -> Outcome<Value> {
     let (own, other) = (keys.clone().unsqueezed(axis + 1), keys.unsqueezed(axis));
     let places = [call.positions_in(&own, axis)?, call.positions_in(&other, axis + 1)?];
     let is_ahead = call.elementwise(&[&own, &other, &places[0], &places[1]], DType::I64, |x| {
-        x[1].equals(x[0]).select(x[3].less(x[2]), x[1].less(x[0]))
+        x[1].equals(x[0]).select(x[3].less(x[2]), x[1].greater(x[0]))
     })?;
     let ranks = call.reduced(&is_ahead, &[axis + 1], Binary::Add)?;
     let wanted = call.positions(count, axis + 1, own.rank())?;

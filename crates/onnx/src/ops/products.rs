@@ -1,4 +1,4 @@
-//! Matrix products.
+//! Matrix products and determinants.
 
 use wavefold_dsl::Tensor;
 use wavefold_dsl::raw::{self, Outcome};
@@ -36,6 +36,17 @@ pub(super) fn gemm(call: &Call) -> Outcome<Value> {
     let addend = call.optional(2).filter(|addend| beta != 0.0 && !addend.is_empty()).unwrap_or(&zero);
     let result = call.zipped(&product, addend, |product, addend| product * alpha + addend * beta)?;
     call.expect_shape("its result with `C`", &result, &product.shape()).map(|()| result)
+}
+
+pub(super) fn determinant(call: &Call) -> Outcome<Value> {
+    let x = call.ranked(2)?;
+    if !x.dtype().is_float() {
+        return Err(format!("it needs floats, but has {}", x.dtype()));
+    }
+    let (rows, columns) = (x.rank() - 2, x.rank() - 1);
+    call.agree(&x.size(rows), &x.size(columns))?;
+    let result = call.on_tensors(&[x], &[rows, columns], &[1, 1], x.dtype(), |matrix| matrix[0].det())?;
+    call.squeezed(&call.squeezed(&result, columns)?, rows)
 }
 
 impl Context<'_> {

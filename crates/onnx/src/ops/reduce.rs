@@ -1,8 +1,8 @@
 //! Reductions: along the row by its own operations, and along lists by folds.
 
-use wavefold_dsl::Tensor;
 use wavefold_dsl::raw::{self, Outcome};
-use wavefold_ir::{Binary, DType, Number, Op, Shape};
+use wavefold_dsl::{Keep, Tensor};
+use wavefold_ir::{Binary, DType, Op};
 
 use super::constants::scalar;
 use crate::call::{self, Call};
@@ -66,6 +66,18 @@ pub(super) fn cumulative_sum(call: &Call) -> Outcome<Value> {
     let axis = call::axis(call.constant(1, "axis")?.ok_or_else(|| call::missing("axis"))?, x.rank())?;
     let (is_exclusive, is_reverse) = (call.flag("exclusive")?, call.flag("reverse")?);
     let turned = |x: &Value| if is_reverse { call.reversed(x, axis) } else { Ok(x.clone()) };
+    if let Some(frame) = x.as_data().map(|data| &data.frame).filter(|frame| frame.row_axes() == [axis]) {
+        let width = frame.width();
+        return call.on_tensors(&[x], &[axis], &[width], x.dtype(), |row| {
+            let sums = raw::apply(Op::RunningSum { is_reversed: is_reverse }, row);
+            let zero = Tensor::full_as([1], 0.0, x.dtype());
+            match (is_exclusive, is_reverse) {
+                (false, _) => sums,
+                (true, false) => Tensor::concat([zero, sums.slice(0..width - 1)]),
+                (true, true) => Tensor::concat([sums.slice(1..width), zero]),
+            }
+        });
+    }
     let data = call.listed(x, axis)?.unpacked(axis)?;
     let frame = data.frame.without(axis, x.size(axis)).with_levels(axis, &[x.size(axis).extent()?]);
     let list = call.fitted(&turned(&data.into())?, &frame)?;
@@ -74,7 +86,7 @@ pub(super) fn cumulative_sum(call: &Call) -> Outcome<Value> {
             let next = sum + x;
             (next, if is_exclusive { sum } else { next })
         };
-        let zeros = raw::apply(Op::Constant(Number::of(0.0, x.dtype()), Shape(vec![frame.width()])), &[]);
+        let zeros = Tensor::full_as([frame.width()], 0.0, x.dtype());
         Ok(raw::of_list(raw::as_list(list[0]).scan(zeros, step).1))
     })?;
     turned(&Data::new(sums, frame, x.dtype()).into())
@@ -101,7 +113,7 @@ impl Context<'_> {
                 Ok(match op {
                     Binary::Add => row[0].row_sum(),
                     Binary::Max => row[0].row_max(),
-                    _ => Term::from(Term::from(row[0]).mirrored().tensor().row_max()).mirrored().tensor(),
+                    _ => row[0].amin(Keep(-1)),
                 })
             })?;
             let frame = row.iter().fold(data.frame.clone(), |frame, &axis| frame.without(axis, 1.into()));
