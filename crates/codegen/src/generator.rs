@@ -60,7 +60,7 @@ pub(crate) trait Candidate: Display {
         &[]
     }
 
-    /// Whether every buffer that its nests address must hold f32, in memory of its own.
+    /// Whether every buffer that its nests address must hold its dtype in full, in memory of its own.
     fn needs_plain_buffers(&self) -> bool {
         false
     }

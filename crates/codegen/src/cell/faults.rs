@@ -1,4 +1,4 @@
-//! How a kernel tells the host that an index was out of range: through the word that also reports a timeout.
+//! How a kernel tells the host that an index was out of range or a check failed: through the word that also reports a timeout.
 
 use wavefold_ir::Id;
 use wavefold_ir::nests::Lookup;
@@ -23,6 +23,12 @@ pub(crate) fn checked_index(code: &mut KernelBuilder, lookup: &Lookup, number: E
 /// A function from the indices that a cell computes to the elements that `element` points to, checked likewise.
 pub(crate) fn table(code: &mut KernelBuilder, lookup: &Lookup, element: Expr) -> Expr {
     wf("table").call([vec![element], limits(code, lookup)].concat())
+}
+
+/// Raises the error flag if a value is 0 in one of the thread's `rows`, unless its column is not `in_row`.
+pub(crate) fn check(code: &mut KernelBuilder, fault: FaultId, rows: &Expr, in_row: Expr, holds: Expr) {
+    let args = exprs![in_row, holds, code.error_flag(), FIRST_FAULT + fault.index()];
+    code.run(rows.dot("check").call(args));
 }
 
 fn limits(code: &mut KernelBuilder, lookup: &Lookup) -> Vec<Expr> {

@@ -7,10 +7,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use wavefold_ir::nests::{Nest, NodeId};
-use wavefold_ir::{Binary, Op, Precision, Reduction, Unary};
+use wavefold_ir::{Binary, DType, Op, Precision, Reduction, Unary};
 
 use crate::context::Context;
-use crate::cuda::{Expr, exprs, identifier, wf};
+use crate::cuda::{Expr, exprs, function, identifier, literal, number_type, wf};
 use crate::emit::KernelBuilder;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -134,16 +134,32 @@ pub(crate) fn reduction(how: Reduction) -> Expr {
     wf(&format!("{how:?}"))
 }
 
-/// An elementwise operation on values of the prelude's `Lanes`.
-pub(crate) fn elementwise(context: &Context, op: &Op, args: Vec<Expr>) -> Expr {
-    let is_rough = matches!(context.request.precision, Precision::F16 | Precision::Bf16);
+/// The same number in all of a thread's rows. `Value` must name the type of lanes of f32.
+pub(crate) fn filled(dtype: DType, number: Expr) -> Expr {
+    let value = Expr::from("Value");
+    let ty = if dtype == DType::F32 { value } else { value.scoped("Of").of(exprs![number_type(dtype)]) };
+    ty.call(exprs![number])
+}
+
+/// Converts lanes, unless they have the dtype already.
+pub(crate) fn converted(lanes: Expr, from: DType, to: DType) -> Expr {
+    if from == to { lanes } else { function(&Op::Cast(to)).call(exprs![lanes]) }
+}
+
+/// An elementwise operation on values of the prelude's `Lanes`, with a result of this dtype.
+///
+/// A check only passes its argument on. Its generator must test every column, whichever the cell goes on to use.
+pub(crate) fn elementwise(context: &Context, op: &Op, dtype: DType, args: Vec<Expr>) -> Expr {
+    let is_rough =
+        dtype == DType::F32 && matches!(context.request.precision, Precision::F16 | Precision::Bf16);
     match op {
         Op::Binary(Binary::Add) => &args[0] + &args[1],
         Op::Binary(Binary::Sub) => &args[0] - &args[1],
         Op::Binary(Binary::Mul) => &args[0] * &args[1],
-        Op::Binary(Binary::Div) => &args[0] / &args[1],
+        Op::Binary(Binary::Div) if !context.divides_exactly => &args[0] / &args[1],
         Op::Unary(Unary::Tanh | Unary::Sigmoid) if is_rough => wf(&format!("fast_{op}")).call(args),
-        _ => wf(&op.name()).call(args),
+        Op::Check(_) => args[0].clone(),
+        _ => function(op).call(args),
     }
 }
 
@@ -234,9 +250,9 @@ impl<'a> Values<'a> {
         let node = &self.nest.cell[lane.node];
         let args: Vec<_> = self.needs(lane).into_iter().map(|arg| self.get(arg)).collect();
         let value = match node.op() {
-            Some(Op::Constant(value, _)) => Expr::from("Value").call(exprs![Expr::Float(value.get() as f32)]),
+            Some(Op::Constant(value, _)) => filled(node.dtype, literal(value.scalar, node.dtype)),
             Some(Op::Slice { .. } | Op::Concat) => args[0].clone(),
-            Some(op) if op.is_elementwise() => elementwise(code.context, op, args.clone()),
+            Some(op) if op.is_elementwise() => elementwise(code.context, op, node.dtype, args.clone()),
             None if self.tables.contains_key(&lane) => self.tables[&lane].call(args.clone()),
             other => unreachable!("{other:?} is not elementwise, so its generator defines it"),
         };

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use wavefold_ir::nests::{Nest, NodeId};
 use wavefold_ir::schedule::Member;
-use wavefold_ir::{Binary, Extent, Op};
+use wavefold_ir::{Binary, DType, Extent, Op};
 
 use super::lanes::{self, Lane, Uses, Values};
 use crate::context::Context;
@@ -70,10 +70,10 @@ pub(crate) struct Matmul {
     pub axes: Vec<usize>,
 }
 
-/// The axes along which a matmul's matrix differs, if it is made of weights that can be packed ahead.
+/// The axes along which a matmul's matrix differs, if it is made of f32 weights that can be packed ahead.
 pub(crate) fn packable(context: &Context, nest: &Nest, matmul: NodeId) -> Option<BTreeSet<usize>> {
     let node = &nest.cell[matmul];
-    (node.op() == Some(&Op::MatMul) && context.weights_are_ready).then_some(())?;
+    (node.op() == Some(&Op::MatMul) && node.dtype == DType::F32 && context.weights_are_ready).then_some(())?;
     let matrix = nest.cell[node.args()[1]].source()?;
     let is_fixed = matrix.axes().iter().all(|&axis| matches!(nest.axes[axis].extent, Extent::Fixed(_)));
     (is_fixed && matrix.accesses().all(|access| context.constant[access.buffer])).then(|| matrix.axes())

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use wavefold_ir::nests::{Access, BufferId, NestId};
+use wavefold_ir::nests::{Access, BufferId, NestId, Nests};
 use wavefold_ir::schedule::{Aliases, Place};
 
-/// By default, every buffer has memory of its own and holds f32.
+/// By default, every buffer has memory of its own and holds its dtype in full.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct BufferAssignment {
     /// The buffers that hold numbers in the precision of operands.
@@ -18,8 +18,8 @@ impl BufferAssignment {
         self.narrow.contains(&buffer)
     }
 
-    pub fn element_bytes(&self, buffer: BufferId) -> usize {
-        if self.is_narrow(buffer) { 2 } else { size_of::<f32>() }
+    pub fn element_bytes(&self, nests: &Nests, buffer: BufferId) -> usize {
+        if self.is_narrow(buffer) { 2 } else { nests.buffers[buffer].ty.dtype.held_as().bytes() }
     }
 
     /// The buffer whose memory holds this one.

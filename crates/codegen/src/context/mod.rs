@@ -1,6 +1,8 @@
 //! All that a generator may read.
 
 mod buffers;
+mod division;
+mod intervals;
 mod ranges;
 mod sizes;
 
@@ -8,6 +10,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 pub(crate) use buffers::BufferAssignment;
+pub(crate) use intervals::reduction_beyond_f32;
 pub use ranges::Ranges;
 pub(crate) use sizes::points;
 pub use sizes::typical_sizes;
@@ -30,6 +33,8 @@ pub(crate) struct Context {
     pub buffers: BufferAssignment,
     /// False for the work that computes weights, which comes before they are packed.
     pub weights_are_ready: bool,
+    /// Whether quotients in f32 must be rounded correctly.
+    pub divides_exactly: bool,
 }
 
 impl Context {
@@ -43,6 +48,7 @@ impl Context {
             constant: schedule.nests.constant_buffers(),
             buffers: BufferAssignment::default(),
             weights_are_ready: true,
+            divides_exactly: division::must_be_exact(&schedule.nests),
         }
     }
 

@@ -8,32 +8,14 @@
 
 use wavefold_ir::nests::{BufferId, BufferKind, Nest, NestId, Nests, NodeId, NodeKind};
 use wavefold_ir::program::InputId;
-use wavefold_ir::{Arena, Binary, Op, Reduction, Unary};
+use wavefold_ir::{Arena, Binary, DType, Op};
+
+use super::intervals::{Interval, intervals};
 
 /// The fixed scale leaves room for values this large.
 const LARGEST_BOUND: f64 = 2.0;
 /// A bias counts from this fraction of the largest weight on.
 const SIGNIFICANT: f32 = 1.0 / (1 << 20) as f32;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Interval(f64, f64);
-
-const ANY: Interval = Interval(f64::NEG_INFINITY, f64::INFINITY);
-
-impl Interval {
-    fn around(values: impl IntoIterator<Item = f64>) -> Self {
-        let widen = |Self(low, high), x: f64| if x.is_nan() { ANY } else { Self(low.min(x), high.max(x)) };
-        values.into_iter().fold(Self(f64::INFINITY, f64::NEG_INFINITY), widen)
-    }
-
-    fn hull(self, other: Self) -> Self {
-        Self(self.0.min(other.0), self.1.max(other.1))
-    }
-
-    fn is_within(self, low: f64, high: f64) -> bool {
-        low <= self.0 && self.1 <= high
-    }
-}
 
 /// What is known of a model's values whatever its inputs are.
 #[derive(Clone, Debug)]
@@ -47,7 +29,9 @@ impl Ranges {
     /// Analyses nests with these weights.
     pub fn new<'w>(nests: &Nests, weights: &dyn Fn(InputId) -> &'w [f32]) -> Self {
         let held = |buffer: BufferId| match &nests.buffers[buffer].kind {
-            BufferKind::Weights(inputs) => inputs.iter().map(|&input| weights(input)).collect(),
+            BufferKind::Weights(inputs) if nests.buffers[buffer].ty.dtype == DType::F32 => {
+                inputs.iter().map(|&input| weights(input)).collect()
+            }
             _ => Vec::new(),
         };
         let all = nests.buffers.ids().flat_map(held);
@@ -129,83 +113,4 @@ fn summed(nests: &Nests, buffer: BufferId, held: &dyn Fn(BufferId) -> Vec<f32>) 
         are_aligned.then(|| held(a.buffer).iter().zip(held(b.buffer)).map(|(a, b)| a + b).collect())
     };
     sum().unwrap_or_else(|| held(buffer))
-}
-
-/// Proves by induction that buffers stay within ±1: assumes it of all, and drops those that break it.
-fn intervals(nests: &Nests) -> Arena<NestId, Arena<NodeId, Interval>> {
-    let is_computed = |kind: &BufferKind| matches!(kind, BufferKind::Temporary | BufferKind::Export);
-    let mut assumed =
-        nests.buffers.map(|buffer| if is_computed(&buffer.kind) { Interval(-1.0, 1.0) } else { ANY });
-    loop {
-        let found = nests.nests.map(|nest| cell_intervals(nest, &assumed));
-        let before = assumed.clone();
-        for (id, nest) in nests.nests.iter() {
-            for write in nest.writes.iter().filter(|write| !found[id][write.value].is_within(-1.0, 1.0)) {
-                assumed[write.target.buffer] = ANY;
-            }
-        }
-        if assumed == before {
-            return found;
-        }
-    }
-}
-
-fn cell_intervals(nest: &Nest, buffers: &Arena<BufferId, Interval>) -> Arena<NodeId, Interval> {
-    nest.analyse(|node, known: &Arena<NodeId, Interval>| {
-        let arg = |position: usize| known[node.args()[position]];
-        let NodeKind::Op(op, args) = &node.kind else {
-            let read = node.memory().into_iter().flat_map(|source| source.accesses());
-            return read.map(|access| buffers[access.buffer]).reduce(Interval::hull).unwrap_or(ANY);
-        };
-        match op {
-            Op::Constant(value, _) => Interval::around([value.get()]),
-            Op::Slice { .. } | Op::Rearrange(_) | Op::Reduce(Reduction::Max) => arg(0),
-            Op::Select => arg(1).hull(arg(2)),
-            Op::Binary(Binary::Less | Binary::Equal | Binary::Hash) => Interval(0.0, 1.0),
-            Op::Binary(Binary::Pow) | Op::Columns(_) => ANY,
-            Op::Unary(Unary::Abs) => Interval(0.0, arg(0).1.max(-arg(0).0)),
-            // Listed, so that a new function cannot pass for monotonic by default.
-            Op::Unary(
-                monotonic @ (Unary::Neg
-                | Unary::Sigmoid
-                | Unary::Tanh
-                | Unary::Exp
-                | Unary::Log
-                | Unary::Sqrt
-                | Unary::Rsqrt
-                | Unary::Expm1
-                | Unary::Log1p
-                | Unary::Erf
-                | Unary::Floor
-                | Unary::Detach),
-            ) => Interval::around([arg(0).0, arg(0).1].map(|x| monotonic.apply(x))),
-            Op::Binary(Binary::Div) if arg(1).0 <= 0.0 && arg(1).1 >= 0.0 => ANY,
-            Op::Binary(op) => {
-                let mixed =
-                    [[0, 1], [1, 0]].into_iter().find_map(|[a, b]| convex(nest, known, args[a], args[b]));
-                let corners = [arg(0).0, arg(0).1]
-                    .into_iter()
-                    .flat_map(|a| [arg(1).0, arg(1).1].map(|b| op.apply(a, b)));
-                mixed.filter(|_| *op == Binary::Add).unwrap_or_else(|| Interval::around(corners))
-            }
-            _ => ANY,
-        }
-    })
-}
-
-/// The bounds of `first + second` if that is `(1 - z)·a + z·b` or `a + z·(b - a)` for a `z` from 0 to 1.
-fn convex(nest: &Nest, known: &Arena<NodeId, Interval>, first: NodeId, second: NodeId) -> Option<Interval> {
-    let sides = |id: NodeId, op: Binary| {
-        let node = &nest.cell[id];
-        (node.op() == Some(&Op::Binary(op))).then(|| (node.args()[0], node.args()[1]))
-    };
-    let factors = |id: NodeId| sides(id, Binary::Mul).into_iter().flat_map(|(a, b)| [(a, b), (b, a)]);
-    factors(second).filter(|&(z, _)| known[z].is_within(0.0, 1.0)).find_map(|(z, rest)| {
-        let is_complement = |id| {
-            sides(id, Binary::Sub).is_some_and(|(one, other)| other == z && known[one] == Interval(1.0, 1.0))
-        };
-        let weighted = factors(first).find(|&(weight, _)| is_complement(weight)).map(|(_, a)| (a, rest));
-        let stepped = sides(rest, Binary::Sub).filter(|&(_, a)| a == first);
-        weighted.or(stepped).map(|(a, b)| known[a].hull(known[b]))
-    })
 }

@@ -1,5 +1,6 @@
 //! Kernels as small trees that call the prelude, and the one printer of CUDA.
 
+mod dtypes;
 mod expr;
 mod formats;
 mod kernel;
@@ -11,6 +12,7 @@ mod source;
 mod warpgroups;
 mod wrap;
 
+pub(crate) use dtypes::{const_pointer, function, held_type, literal, number_type, pointer};
 pub(crate) use expr::{Expr, exprs, wf};
 pub use formats::{Engine, Format};
 pub(crate) use kernel::Statement;

@@ -1,6 +1,6 @@
 //! Identifiers made from users' text, which must never become code.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 const LONGEST_NAME: usize = 40;
 
@@ -30,17 +30,22 @@ pub(crate) struct Names {
     /// Those and the parameters.
     in_scope: HashSet<String>,
     ever_used: HashSet<String>,
+    /// For each stem, how many of its numbered names are known to be in scope, and to have been used.
+    in_scope_counts: HashMap<String, usize>,
+    ever_used_counts: HashMap<String, usize>,
 }
 
 impl Names {
     pub fn variable(&mut self, hint: &str) -> String {
-        let name = self.take(first_free(hint, &self.in_scope));
+        let name = first_free(hint, &self.in_scope, &mut self.in_scope_counts);
+        let name = self.take(name);
         self.declared.push_mut(name).clone()
     }
 
     /// A parameter is in scope everywhere, also in the blocks that have ended.
     pub fn parameter(&mut self, hint: &str) -> String {
-        self.take(first_free(hint, &self.ever_used))
+        let name = first_free(hint, &self.ever_used, &mut self.ever_used_counts);
+        self.take(name)
     }
 
     fn take(&mut self, name: String) -> String {
@@ -56,14 +61,20 @@ impl Names {
 
     pub fn end_block(&mut self, outer: usize) {
         self.declared.drain(outer..).for_each(|name| _ = self.in_scope.remove(&name));
+        self.in_scope_counts.clear();
     }
 }
 
-fn first_free(hint: &str, taken: &HashSet<String>) -> String {
+fn first_free(hint: &str, taken: &HashSet<String>, counts: &mut HashMap<String, usize>) -> String {
     let stem = identifier(hint);
-    let mut candidates = std::iter::once(stem.clone()).chain((2..).map(|number| format!("{stem}_{number}")));
-    let is_reserved = |name: &str| RESERVED.split_whitespace().any(|word| word == name);
-    candidates.find(|name| !taken.contains(name) && !is_reserved(name)).expect("the numbers never end")
+    let count = counts.entry(stem.clone()).or_default();
+    loop {
+        *count += 1;
+        let name = if *count == 1 { stem.clone() } else { format!("{stem}_{count}") };
+        if !taken.contains(&name) && RESERVED.split_whitespace().all(|word| word != name) {
+            return name;
+        }
+    }
 }
 
 #[cfg(test)]

@@ -6,10 +6,33 @@ use wavefold_ir::{Extent, Precision};
 use super::plan::PlanBuilder;
 use crate::context::Context;
 use crate::cuda::{
-    Blocks, Expr, Kernel, KernelId, Names, Parameter, Role, Statement, identifier, remove_unused_constants,
-    wf,
+    Blocks, Expr, Kernel, KernelId, Names, Parameter, Role, Statement, const_pointer, identifier, pointer,
+    remove_unused_constants, wf,
 };
 use crate::storage::Storage;
+
+/// For the jobs of one kernel. 4 KB hold 512 parameters, and the rest are for sizes and loop indices.
+pub(crate) const MOST_PARAMETERS: usize = 448;
+
+/// Divides jobs, in their order, among as few kernels as have room for the parameters that each takes.
+pub(crate) fn within_limit<T>(
+    jobs: impl IntoIterator<Item = T>,
+    parameters: impl Fn(&T) -> usize,
+) -> Vec<Vec<T>> {
+    let (mut kernels, mut taken) = (Vec::<Vec<T>>::new(), 0);
+    for job in jobs {
+        let own = parameters(&job);
+        taken += own;
+        match kernels.last_mut().filter(|_| taken <= MOST_PARAMETERS) {
+            Some(kernel) => kernel.push(job),
+            None => {
+                kernels.push(vec![job]);
+                taken = own;
+            }
+        }
+    }
+    kernels
+}
 
 pub(crate) struct KernelBuilder<'d, 'a> {
     pub context: &'a Context,
@@ -93,11 +116,13 @@ impl<'d, 'a> KernelBuilder<'d, 'a> {
             Storage::Buffer(id) => {
                 let buffer = &self.context.schedule.nests.buffers[id];
                 match buffer.kind {
-                    BufferKind::Input(_) | BufferKind::Weights(_) => ("const float*", buffer.name.clone()),
-                    BufferKind::Output(_) => ("float*", buffer.name.clone()),
+                    BufferKind::Input(_) | BufferKind::Weights(_) => {
+                        (const_pointer(buffer.ty.dtype), buffer.name.clone())
+                    }
+                    BufferKind::Output(_) => (pointer(buffer.ty.dtype), buffer.name.clone()),
                     BufferKind::Temporary | BufferKind::Export => {
                         let pointer = match self.context.request.precision {
-                            _ if !self.context.buffers.is_narrow(id) => "float*",
+                            _ if !self.context.buffers.is_narrow(id) => pointer(buffer.ty.dtype),
                             Precision::Bf16 => "wf::Bf16*",
                             _ => "wf::F16*",
                         };

@@ -5,5 +5,5 @@ mod kernel;
 mod plan;
 
 pub(crate) use address::split_index;
-pub(crate) use kernel::KernelBuilder;
+pub(crate) use kernel::{KernelBuilder, MOST_PARAMETERS, within_limit};
 pub(crate) use plan::{Emitted, PlanBuilder};

@@ -1,6 +1,6 @@
 //! The plan itself, and what executors ask of it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use wavefold_ir::nests::BufferId;
@@ -54,10 +54,11 @@ impl Plan {
     /// One CUDA C++ file with every kernel, those that do most of a call's work first. It includes only itself.
     pub fn cuda(&self) -> String {
         let work = stages::work(&self.run);
-        let stage_of = |id| work.iter().find(|work| work.kernels().contains(&id));
+        let launched = work.iter().flat_map(|work| work.kernels().into_iter().map(move |id| (id, work)));
+        let stages = BTreeMap::from_iter(launched);
         let mut kernels = Vec::from_iter(self.kernels.iter());
         kernels.sort_by_cached_key(|&(id, kernel)| {
-            (stage_of(id).map_or(2, |work| u8::from(!work.is_recurrent)), kernel.role == Role::Gather)
+            (stages.get(&id).map_or(2, |work| u8::from(!work.is_recurrent)), kernel.role == Role::Gather)
         });
         cuda::source(
             &self.request,

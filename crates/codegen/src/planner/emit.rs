@@ -19,7 +19,7 @@ pub(super) fn emit(context: &Context, prepare: &[Selected], run: &[Selected]) ->
     let used = GENERATORS.iter().filter(|generator| emitter.generators.contains(generator.name()));
     prelude.files.extend(used.flat_map(|generator| generator.prelude()));
     let buffers = context.constant.iter().map(|(buffer, &holds_weights)| BufferUse {
-        element_bytes: context.buffers.element_bytes(buffer),
+        element_bytes: context.buffers.element_bytes(&context.schedule.nests, buffer),
         holds_weights,
     });
     Plan {

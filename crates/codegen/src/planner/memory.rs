@@ -24,9 +24,8 @@ pub(super) fn traffic_us(context: &Context, after: &Schedule) -> Option<f64> {
         context.constant.iter().filter(|&(id, is_constant)| !is_constant && before.rings[id].is_none());
     let limit = of_the_call.map(|(buffer, _)| stored(before, buffer)).max()?.saturating_mul(MOST_GROWTH);
     let grown = after.nests.buffers.iter().filter(|&(id, _)| stored(after, id) > stored(before, id));
-    let elements =
-        grown.map(|(id, buffer)| (stored(after, id) <= limit).then(|| buffer.ty.elements(sizes) as f64));
-    let bytes = elements.sum::<Option<f64>>()? * (2 * size_of::<f32>()) as f64;
+    let words = grown.map(|(id, buffer)| (stored(after, id) <= limit).then(|| buffer.ty.words(sizes) as f64));
+    let bytes = words.sum::<Option<f64>>()? * (2 * size_of::<f32>()) as f64;
     Some(bytes / MEMORY_BYTES_PER_US_AND_SM / context.request.target.sm_count as f64)
 }
 
@@ -41,9 +40,8 @@ pub(super) fn room_us(before: &Context, after: &Context, wavefront: &Wavefront) 
 pub(super) fn apart_us(context: &Context, wavefront: &Wavefront) -> f64 {
     let schedule = &context.schedule;
     let writes = wavefront.members.iter().flat_map(|member| &schedule.nests.nests[member.nest].writes);
-    let elements: f64 =
-        writes.map(|write| schedule.elements(write.target.buffer, &context.sizes) as f64).sum();
-    let bytes = elements * size_of::<f32>() as f64;
+    let words: f64 = writes.map(|write| schedule.words(write.target.buffer, &context.sizes) as f64).sum();
+    let bytes = words * size_of::<f32>() as f64;
     let traffic_us = 2.0 * bytes / MEMORY_BYTES_PER_US_AND_SM / context.request.target.sm_count as f64;
     LAUNCH_US + traffic_us + MEMORY_PRICE_US_PER_MB * bytes / 1e6
 }
@@ -52,8 +50,11 @@ pub(super) fn apart_us(context: &Context, wavefront: &Wavefront) -> f64 {
 fn call_bytes(context: &Context) -> f64 {
     let buffers = assign_buffers(context, &Restrictions::default());
     let own = context.constant.iter().filter(|&(id, is_constant)| !is_constant && buffers.host(id) == id);
-    own.map(|(id, _)| context.schedule.elements(id, &context.sizes) as f64 * buffers.element_bytes(id) as f64)
-        .sum()
+    own.map(|(id, _)| {
+        context.schedule.elements(id, &context.sizes) as f64
+            * buffers.element_bytes(&context.schedule.nests, id) as f64
+    })
+    .sum()
 }
 
 /// Whether it writes something that a backward pass recalls, or that a list reduction sums into a gradient.

@@ -13,9 +13,10 @@ use super::kernel::Kernel;
 use super::warpgroups::Instruction;
 
 /// What all generators share. Each file may call those before it.
-const SHARED: [&str; 9] = [
+const SHARED: [&str; 10] = [
+    include_str!("scalars.cuh"),
     include_str!("lanes.cuh"),
-    include_str!("choices.cuh"),
+    include_str!("indices.cuh"),
     include_str!("formats.cuh"),
     include_str!("matmuls.cuh"),
     include_str!("stepped.cuh"),

@@ -2,19 +2,20 @@
 // lanes. So a reduction is two shuffles, and a matmul's result is already the left side of the next.
 
 // A thread has two rows, eight apart, and of each two neighbours in every eight columns.
-template <int WIDTH> using Fragment = Lanes<WIDTH == 1 ? 2 : (WIDTH + 7) / 8 * 4>;
+template <int WIDTH> constexpr int FRAGMENT_LANES = WIDTH == 1 ? 2 : (WIDTH + 7) / 8 * 4;
+template <int WIDTH, class T = float> using Fragment = Lanes<FRAGMENT_LANES<WIDTH>, T>;
 WF int fragment_column(int j) { return j / 4 * 8 + lane() % 4 * 2 + j % 2; }
 template <int WIDTH> WF bool in_fragment(int j) { return j / 4 * 8 + 8 <= WIDTH || fragment_column(j) < WIDTH; }
 
-template <int WIDTH> WF Fragment<WIDTH> spread(Fragment<1> x) {
-  Fragment<WIDTH> all;
-  WF_UNROLLED(j, sizeof(all) / 4) all.at[j] = x.at[j / 2 % 2];
+template <int WIDTH, class T> WF Fragment<WIDTH, T> spread(Fragment<1, T> x) {
+  Fragment<WIDTH, T> all;
+  WF_UNROLLED(j, FRAGMENT_LANES<WIDTH>) all.at[j] = x.at[j / 2 % 2];
   return all;
 }
 
-template <int WIDTH> WF Fragment<WIDTH> fragment_columns(int first) {
-  Fragment<WIDTH> x;
-  WF_UNROLLED(j, sizeof(x) / 4) x.at[j] = WIDTH == 1 ? 0 : first + fragment_column(j);
+template <int WIDTH> WF Fragment<WIDTH, i64> fragment_columns(int first) {
+  Fragment<WIDTH, i64> x;
+  WF_UNROLLED(j, FRAGMENT_LANES<WIDTH>) x.at[j] = WIDTH == 1 ? 0 : first + fragment_column(j);
   return x;
 }
 
@@ -54,24 +55,27 @@ struct FragmentRows {
   Index first, count;
   WF FragmentRows(Index first_of_fragment, Index count) : first(first_of_fragment + threadIdx.x / 32 % 4 * 16 + lane() / 4), count(count) {}
 
-  template <int WIDTH, class At> WF Fragment<WIDTH> load(At at) const {
-    Fragment<WIDTH> x;
-    WF_UNROLLED(j, sizeof(x) / 4) {
+  template <int WIDTH, class At> WF auto load(At at) const {
+    Fragment<WIDTH, decltype(loaded(*at(0)))> x;
+    WF_UNROLLED(j, FRAGMENT_LANES<WIDTH>) {
       const int half = WIDTH == 1 ? j : j / 2 % 2;
       x.at[j] = at(least(first + 8 * half, count - 1))[WIDTH == 1 ? 0 : in_fragment<WIDTH>(j) ? fragment_column(j) : WIDTH - 1];
     }
     return x;
   }
 
-  template <int WIDTH, class At> WF void store(At at, Fragment<WIDTH> x) const {
+  template <int WIDTH, class At, class T> WF void store(At at, Fragment<WIDTH, T> x) const {
     WF_UNROLLED(half, 2) if (first + 8 * half < count) {
-      float* const row = at(first + 8 * half);
+      auto* const row = at(first + 8 * half);
       if constexpr (WIDTH == 1) {
         *row = x.at[half];
-      } else WF_UNROLLED(group, sizeof(x) / 16) {
+      } else WF_UNROLLED(group, FRAGMENT_LANES<WIDTH> / 4) {
         const int j = group * 4 + half * 2;
-        if (WIDTH % 2 == 0 && in_fragment<WIDTH>(j)) *(float2*)(row + fragment_column(j)) = make_float2(x.at[j], x.at[j + 1]);
-        if (WIDTH % 2 != 0) WF_UNROLLED(i, 2) if (in_fragment<WIDTH>(j + i)) row[fragment_column(j + i)] = x.at[j + i];
+        if constexpr (WIDTH % 2 == 0 && sizeof(*row) == sizeof(float)) {
+          if (in_fragment<WIDTH>(j)) *(float2*)(row + fragment_column(j)) = make_float2(x.at[j], x.at[j + 1]);
+        } else {
+          WF_UNROLLED(i, 2) if (in_fragment<WIDTH>(j + i)) row[fragment_column(j + i)] = x.at[j + i];
+        }
       }
     }
   }

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use wavefold_ir::nests::{Accumulations, Enclosure, Nest, NestId, NodeId, NodeKind, Source};
-use wavefold_ir::{Arena, Extent, Layout, Op, Sizes, ensure};
+use wavefold_ir::nests::{Accumulations, Enclosure, Nest, NestId, Node, NodeId, NodeKind, Source};
+use wavefold_ir::{Arena, DType, Extent, Layout, Op, Sizes, ensure};
 
 use crate::cell::lanes;
 use crate::cell::matmuls::packable;
-use crate::context::{Context, points};
+use crate::context::{Context, points, reduction_beyond_f32};
 
 /// A fragment has 64 rows, and with fewer than this it would be nearly all padding.
 const FEWEST_ROWS: usize = 8;
@@ -60,12 +60,21 @@ impl Fusion {
                 node.kind = NodeKind::Op(constant, Vec::new());
             }
         }
+        ensure!(!nest.cell.values().any(Node::can_fail), "it checks or looks up values");
+        if let Some(reduction) = reduction_beyond_f32(&nest) {
+            return Err(format!(
+                "`{}` is a reduction that f32 cannot hold",
+                lanes::name(context, &nest, reduction)
+            ));
+        }
         let varying = nest.varying_axes();
         let is_steady = |node: NodeId| time.is_none_or(|time| !varying[node].contains(&time));
 
         let mut shared_tiles = BTreeMap::new();
         for (matmul, left, matrix) in nest.matmuls() {
             let name = |node| lanes::name(context, &nest, node);
+            let dtype = nest.cell[matmul].dtype;
+            ensure!(dtype == DType::F32, "the matrix `{}` is {dtype}", name(matrix));
             let shared_tile = SharedTile::of_matrix(&nest, matrix, is_steady(matrix));
             let shared_tile =
                 shared_tile.ok_or_else(|| format!("the matrix `{}` is computed, not read", name(matrix)))?;

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use wavefold_ir::nests::{Carry, NodeId, Source, Write};
-use wavefold_ir::{Affine, Op, Precision, Reduction, Unary};
+use wavefold_ir::{Affine, DType, Op, Precision, Reduction, Scalar, Unary};
 
 use super::fusion::{Fusion, Lines, SharedTile, constant};
 use super::shape::{Place, Shape};
 use crate::cell::lanes;
-use crate::cuda::{Blocks, Expr, Format, Instruction, KernelId, Role, exprs, wf};
+use crate::cuda::{Blocks, Expr, Format, Instruction, KernelId, Role, exprs, literal, number_type, wf};
 use crate::emit::{KernelBuilder, PlanBuilder, split_index};
 
 /// How long before the end of a block the next one's values are asked for.
@@ -316,36 +316,46 @@ impl Writer<'_> {
 
     fn compute(&self, code: &mut KernelBuilder, id: NodeId) -> Expr {
         let (node, width) = (&self.fusion.nest.cell[id], self.width(id));
-        let filled = |value: f64| wf("Fragment").of(exprs![width]).call(exprs![Expr::Float(value as f32)]);
+        let filled = |value: Scalar| {
+            let ty = (node.dtype != DType::F32).then(|| number_type(node.dtype));
+            wf("Fragment")
+                .of(exprs![width].into_iter().chain(ty).collect())
+                .call(exprs![literal(value, node.dtype)])
+        };
         if let Some((matmul, start)) = self.fusion.accumulation(id) {
             return self.matmul(code, matmul, self.argument(start, id));
         }
         match (node.op(), node.args()) {
-            (Some(Op::Constant(value, _)), _) => filled(value.get()),
+            (Some(Op::Constant(value, _)), _) => filled(value.scalar),
             (Some(Op::Columns(_)), _) => {
                 wf("fragment_columns").of(exprs![width]).call(exprs![self.first_column(id)])
             }
-            (Some(Op::MatMul), _) => self.matmul(code, id, filled(0.0)),
+            (Some(Op::MatMul), _) => self.matmul(code, id, filled(0.0.into())),
             (Some(Op::Reduce(_)), &[row]) if self.width(row) == 1 => self.known[&row].clone(),
             (Some(&Op::Reduce(how)), &[row]) => self.reduction(id, how, row),
             // Such kernels are bound by their exponentials, whose results f16 rounds far more than this does.
-            (Some(Op::Unary(Unary::Exp)), &[x]) => match self.fusion.below_level(x) {
-                Some((wide, level)) => {
-                    let (wide, factor) = self.fusion.unscaled(wide).unwrap_or((wide, 1.0));
-                    let args = exprs![&self.known[&wide], Expr::Float(factor), &self.known[&level]];
-                    wf("exp_below").of(exprs![width]).call(args)
+            (Some(Op::Unary(Unary::Exp)), &[x]) if node.dtype == DType::F32 => {
+                match self.fusion.below_level(x) {
+                    Some((wide, level)) => {
+                        let (wide, factor) = self.fusion.unscaled(wide).unwrap_or((wide, 1.0));
+                        let args = exprs![&self.known[&wide], Expr::Float(factor), &self.known[&level]];
+                        wf("exp_below").of(exprs![width]).call(args)
+                    }
+                    None => wf("fast_exp").call(exprs![&self.known[&x]]),
                 }
-                None => wf("fast_exp").call(exprs![&self.known[&x]]),
-            },
-            (Some(op), args) => {
-                lanes::elementwise(code.context, op, args.iter().map(|&arg| self.argument(arg, id)).collect())
             }
+            (Some(op), args) => lanes::elementwise(
+                code.context,
+                op,
+                node.dtype,
+                args.iter().map(|&arg| self.argument(arg, id)).collect(),
+            ),
             (None, _) => {
                 // A carry is computed here only for the first step.
                 let initial = self.fusion.nest.carry(id).map(|carry| &carry.initial);
                 let source = initial.or(node.source()).expect("look-ups are not fused");
                 if let Some(Op::Constant(value, _)) = constant(code.context, source) {
-                    return filled(value.get());
+                    return filled(value.scalar);
                 }
                 let address = self.address(code, source, id) + self.first_column(id);
                 self.rows().dot("load").of(exprs![width]).call(exprs![address.of_row()])
@@ -355,11 +365,14 @@ impl Writer<'_> {
 
     fn reduction(&self, id: NodeId, how: Reduction, row: NodeId) -> Expr {
         let within_lane = wf("within_lane").of(exprs![lanes::reduction(how), self.width(row)]);
-        let own = |row: NodeId| within_lane.call(exprs![&self.known[&row]]);
+        let dtype = self.fusion.nest.cell[id].dtype;
+        let own = |row: NodeId| {
+            within_lane.call(exprs![lanes::converted(self.known[&row].clone(), dtype, DType::F32)])
+        };
         match self.fusion.unscaled(row).filter(|_| how == Reduction::Max) {
             Some((row, factor)) => wf("scaled").call(exprs![across_row(how, own(row)), Expr::Float(factor)]),
             None if self.partial.values().any(|&sum| sum == id) => own(row),
-            None => across_row(how, own(row)),
+            None => lanes::converted(across_row(how, own(row)), DType::F32, dtype),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use wavefold_ir::nests::{Carry, NodeId, Write};
-use wavefold_ir::{Binary, Op, Reduction};
+use wavefold_ir::{Binary, DType, Op, Reduction};
 
 use super::fusion::Fusion;
 
@@ -60,10 +60,11 @@ impl Fusion {
         self.nest.carries.iter().filter_map(gathered).collect()
     }
 
-    /// The arguments of a value that is this operation, in their order and then swapped.
+    /// The arguments of a value in f32 that is this operation, in their order and then swapped.
     fn sides(&self, id: NodeId, op: Binary) -> impl Iterator<Item = (NodeId, NodeId)> {
         let node = &self.nest.cell[id];
-        let sides = (node.op() == Some(&Op::Binary(op))).then(|| (node.args()[0], node.args()[1]));
+        let sides = (node.op() == Some(&Op::Binary(op)) && node.dtype == DType::F32)
+            .then(|| (node.args()[0], node.args()[1]));
         sides.into_iter().flat_map(|(a, b)| [(a, b), (b, a)])
     }
 }

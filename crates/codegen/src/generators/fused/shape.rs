@@ -139,7 +139,9 @@ impl Fusion {
                     .chain(users)
                     .max()
                     .unwrap_or(id);
-                (first..end, if is_level[id] { 2 } else { self.width(id, shape).div_ceil(8) * 4 })
+                // Integers are mostly columns and hashes of them, which are used up as they are made.
+                let words = if cell[id].dtype.is_float() { cell[id].dtype.words() } else { 1 };
+                (first..end, words * if is_level[id] { 2 } else { self.width(id, shape).div_ceil(8) * 4 })
             });
         let lives: Vec<_> = lives.collect();
         let live =

@@ -16,6 +16,7 @@ WF Linear operator-(Linear x, Linear y) { return {x.slope - y.slope, x.offset - 
 WF Linear operator*(Linear x, Lanes<1> y) { return {x.slope * y.at[0], x.offset * y}; }
 WF Linear operator*(Lanes<1> x, Linear y) { return y * x; }
 WF Linear operator/(Linear x, Lanes<1> y) { return {x.slope / y.at[0], x.offset / y}; }
+WF Linear div(Linear x, Lanes<1> y) { return {x.slope / y.at[0], div(x.offset, y)}; }
 WF Linear select(Lanes<1> mask, Linear yes, Linear no) {
   return {mask.at[0] != 0 ? yes.slope : no.slope, select(mask, yes.offset, no.offset)};
 }

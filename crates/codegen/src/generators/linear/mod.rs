@@ -2,7 +2,7 @@
 //!
 //! It rewrites such a recurrence into the scans themselves, and parallel work before and after them.
 //!
-//! A carry is *linear* if each element becomes `a·h + b`: between its read and its next value lie only sums,
+//! A carry in f32 is *linear* if each element becomes `a·h + b`: between its read and its next value lie only sums,
 //! differences, and products, quotients and selects by values that no carry affects. A carry that another feeds gets a
 //! later scan of its own. A thread owns one element for one chunk of time, and loads up to eight steps ahead. The number
 //! of chunks is chosen at launch to fill the GPU, so their workspace has a fixed size.
@@ -26,7 +26,8 @@ mod steps;
 use std::fmt;
 use std::rc::Rc;
 
-use wavefold_ir::nests::LinearScan;
+use wavefold_ir::DType;
+use wavefold_ir::nests::{LinearScan, Nest, Node};
 use wavefold_ir::schedule::{Member, Separated, Stage, Wavefront};
 
 use self::kernels::{THREADS, Writer};
@@ -61,6 +62,7 @@ impl Generator for Linear {
     fn rewrite(&self, context: &Context, _: &Wavefront, position: usize) -> Option<Rewrite> {
         (context.request.strategy == Strategy::Auto).then_some(())?;
         let Separated { schedule, stages, scans } = context.schedule.separate(position)?;
+        scans.iter().all(|scan| suits(&schedule.nests.nests[scan.nest], scan)).then_some(())?;
         let members = schedule.run[stages.clone()].iter().flat_map(Stage::members);
         let claims = members.filter_map(|member| {
             let scan = scans.iter().find(|scan| scan.nest == member.nest)?.clone();
@@ -75,6 +77,12 @@ impl Generator for Linear {
             judged_length: Some(cost::JUDGED_LENGTH),
         })
     }
+}
+
+/// Summaries are of f32, and a state that is not yet known cannot be checked.
+fn suits(nest: &Nest, scan: &LinearScan) -> bool {
+    scan.carries.iter().all(|carry| nest.cell[carry.read].dtype == DType::F32)
+        && !nest.cell.values().any(Node::can_fail)
 }
 
 impl Candidate for Scan {

@@ -3,7 +3,7 @@
 use wavefold_ir::nests::{LinearScan, Nest, NodeId, Write};
 
 use crate::cell::lanes::{self, Column, Lane, Values};
-use crate::cuda::{Expr, exprs, wf};
+use crate::cuda::{Expr, wf};
 use crate::emit::KernelBuilder;
 
 /// The most steps whose loads are in flight together.
@@ -105,7 +105,7 @@ impl Walker<'_> {
 
     fn load(&self, code: &mut KernelBuilder, lane: Lane, point: &[Expr]) -> Expr {
         let tensor = code.source(self.nest.cell[lane.node].source().expect("only reads are loaded"), point);
-        Expr::from("Value").call(exprs![self.element(tensor, lane)])
+        lanes::filled(self.nest.cell[lane.node].dtype, self.element(tensor, lane))
     }
 
     fn define(&self, code: &mut KernelBuilder, values: &mut Values, lanes: &[Lane], point: &[Expr]) {
@@ -116,7 +116,7 @@ impl Walker<'_> {
     }
 }
 
-/// The float in a `Value`.
+/// The number in a `Value`.
 pub(super) fn number(value: &Expr) -> Expr {
     value.dot("at").at(0)
 }

@@ -11,10 +11,11 @@ pub(super) fn estimate_us(context: &Context, wavefront: &Wavefront) -> f64 {
     let each = wavefront.members.iter().map(|member| {
         let nest = &context.schedule.nests.nests[member.nest];
         let terms = points(member.free_axes().map(|axis| &nest.axes[axis].extent), &context.sizes) as f64;
-        let mut factors = nest.cell.values().filter(|node| node.source().is_some()).map(|node| &node.shape);
-        let bytes = factors.clone().map(|shape| shape.elements() * size_of::<f32>()).sum::<usize>();
+        let mut factors = nest.cell.values().filter(|node| node.source().is_some());
+        let bytes =
+            factors.clone().map(|node| node.shape.elements() * node.dtype.held_as().bytes()).sum::<usize>();
         let multiply_adds = match (summand(nest), factors.next()) {
-            (Summand::Outer(result), Some(factor)) => result.elements() * factor.rows(),
+            (Summand::Outer(result), Some(factor)) => result.elements() * factor.shape.rows(),
             _ => 0,
         };
         terms

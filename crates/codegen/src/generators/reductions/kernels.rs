@@ -2,11 +2,11 @@
 
 use wavefold_ir::nests::{Nest, NodeId};
 use wavefold_ir::program::Summand;
-use wavefold_ir::{Precision, join};
+use wavefold_ir::{DType, Precision, join};
 
 use super::sum::{Sum, THREADS, TOGETHER, summand, tile_height};
 use crate::context::Context;
-use crate::cuda::{Blocks, Expr, Format, KernelId, Role, exprs, identifier, wf};
+use crate::cuda::{Blocks, Expr, Format, KernelId, Role, exprs, identifier, number_type, wf};
 use crate::emit::{KernelBuilder, PlanBuilder, split_index};
 
 /// Two of the prelude's largest `FactorTile`s.
@@ -84,9 +84,8 @@ impl Writer<'_> {
         let warp = if sum.tiles_per_block > 1 { Expr::from("threadIdx.x") / 32 } else { Expr::Int(0) };
         let job = code.index("job", block * sum.tiles_per_block + warp);
         let (tile, slot) = (&job % sum.tiles, code.index("slot", job / sum.tiles));
-        let position = self.place(code, &slot / &self.k_slices);
-        let points = code.points(nest, &sum.kept);
-        code.return_if(position.at_least(points));
+        let (position, results) = (self.place(code, &slot / &self.k_slices), self.results(code));
+        code.return_if(position.at_least(results));
         split_index(code, nest, &sum.summed, Expr::row() / sum.rows, &mut self.point);
 
         let terms = wf("Terms").call(exprs![
@@ -96,42 +95,73 @@ impl Writer<'_> {
         ]);
         let partial = sum.partial.map(|partial| code.storage(partial) + slot * sum.elements);
         let partial = self.k_slices.equals(1).select("nullptr".into(), partial.unwrap_or("nullptr".into()));
-        let mut scalar = |arg: NodeId| {
-            code.source(nest.cell[arg].source().expect("a list reduction sums reads"), &self.point).at(0)
-        };
         let (factors, guards) = args.split_at(reduction.summand.factors());
-        let mut counts = Expr::all(guards.iter().map(|&guard| scalar(guard).equals(0).equals(false)));
-        let (precision, place) = (code.context.request.precision, &self.point[reduction.kept..]);
-        let (function, rows) = match &reduction.summand {
+        let counts = Expr::all(guards.iter().map(|&guard| self.scalar(code, guard).equals(0).equals(false)));
+        let precision = code.context.request.precision;
+        let function = match &reduction.summand {
+            Summand::Scatter(_) => return self.scatter(code, [tile, terms], factors, counts),
+            Summand::Plain if sum.dtype == DType::F64 => wf("sum_doubles").of(exprs![sum.elements]),
             Summand::Plain => {
                 let narrow = wf(if precision == Precision::Bf16 { "Bf16" } else { "F16" });
-                (wf("sum_rows").of(exprs![narrow, sum.elements]), factors)
-            }
-            Summand::Scatter(_) => {
-                for (&index, at) in factors[1..].iter().zip(place) {
-                    let index = code
-                        .source(nest.cell[index].source().expect("a list reduction sums reads"), &self.point);
-                    counts = counts.and(index.at(0).equals(at));
-                }
-                (wf("sum_few_rows").of(exprs![sum.elements]), &factors[..1])
+                wf("sum_rows").of(exprs![narrow, sum.elements])
             }
             Summand::Outer(shape) => {
-                let [_, k, n] = shape.as_matrix().expect("verified");
-                (
-                    wf("sum_outer_products").of(exprs![
-                        Format::new(precision, false).ty(),
-                        tile_height(code.context, k),
-                        slots(code.context),
-                        k,
-                        n
-                    ]),
-                    factors,
-                )
+                let [blocks, k, n] = shape.as_matrix().expect("verified");
+                if sum.dtype == DType::F64 {
+                    wf("sum_products_of_doubles").of(exprs![blocks, k, n])
+                } else {
+                    let (format, height) = (Format::new(precision, false), tile_height(code.context, k));
+                    wf("sum_outer_products").of(exprs![format.ty(), height, slots(code.context), k, n])
+                }
             }
         };
-        let mut args = exprs![tile, terms, self.targets(code, partial), counts.of_row()];
-        args.extend(rows.iter().map(|&factor| self.row(code, factor)));
+        let targets = self.targets(code, &self.point, partial);
+        let mut args = exprs![tile, terms, code.constant("targets", targets), counts.of_row()];
+        args.extend(factors.iter().map(|&factor| self.row(code, factor)));
         code.run(function.call(args));
+    }
+
+    /// The warp owns a run of results along the last index, and one along each of the others.
+    fn scatter(
+        &self,
+        code: &mut KernelBuilder,
+        [tile, terms]: [Expr; 2],
+        factors: &[NodeId],
+        mut counts: Expr,
+    ) {
+        let (levels, indices) = (self.nest.levels(), &factors[1..]);
+        let (&last, outer) = indices.split_last().expect("a scatter has an index");
+        for (&index, at) in outer.iter().zip(&self.point[levels - indices.len()..]) {
+            counts = counts.and(self.scalar(code, index).equals(at));
+        }
+        let (first, length) = (&self.point[levels - 1], code.extent(self.nest.axes[levels - 1].extent));
+        let end = wf("least").of(exprs![wf("Index")]).call(exprs![first + self.sum.run, length]);
+        let mut result = self.point.clone();
+        result[levels - 1] = Expr::row();
+        let targets = self.targets(code, &result, "nullptr".into()).of_row();
+        let (index, term) = (self.scalar(code, last), self.address(code, factors[0]));
+        let args = exprs![tile, terms, first, end, targets, counts.of_row(), index.of_row(), term.of_row()];
+        code.run(wf("sum_scattered_rows").of(exprs![self.sum.elements]).call(args));
+    }
+
+    fn address(&self, code: &mut KernelBuilder, read: NodeId) -> Expr {
+        code.source(self.nest.cell[read].source().expect("a list reduction sums reads"), &self.point)
+    }
+
+    fn scalar(&self, code: &mut KernelBuilder, read: NodeId) -> Expr {
+        self.address(code, read).at(0)
+    }
+
+    /// As [`Sum::results`].
+    fn results(&self, code: &mut KernelBuilder) -> Expr {
+        let outer = &self.sum.kept[..self.sum.kept.len().saturating_sub(1)];
+        code.points(self.nest, outer) * self.runs(code)
+    }
+
+    /// Along the last kept axis.
+    fn runs(&self, code: &mut KernelBuilder) -> Expr {
+        let last = &self.sum.kept[self.sum.kept.len().saturating_sub(1)..];
+        (code.points(self.nest, last) + (self.sum.run - 1)) / self.sum.run
     }
 
     fn add_k_slices(mut self, code: &mut KernelBuilder, block: Expr) {
@@ -139,14 +169,22 @@ impl Writer<'_> {
         let position = self.place(code, &block / elements.div_ceil(THREADS));
         let first = code.storage(partial) + position * &self.k_slices * elements;
         let element = block % elements.div_ceil(THREADS) * THREADS + "threadIdx.x";
-        let targets = self.targets(code, "nullptr".into());
+        let targets = self.targets(code, &self.point, "nullptr".into());
+        let targets = code.constant("targets", targets);
         code.run(targets.dot("add_k_slices").call(exprs![first, element, elements, &self.k_slices]));
     }
 
-    /// Sets the kept axes to the result at this position.
+    /// Sets the kept axes to the result at this position, or to the first of that run.
     fn place(&mut self, code: &mut KernelBuilder, position: Expr) -> Expr {
         let position = code.index("position", position);
-        split_index(code, self.nest, &self.sum.kept, position.clone(), &mut self.point);
+        match self.sum.kept.split_last().filter(|_| self.sum.run > 1) {
+            Some((&last, outer)) => {
+                let runs = self.runs(code);
+                split_index(code, self.nest, outer, &position / &runs, &mut self.point);
+                self.point[last] = &position % runs * self.sum.run;
+            }
+            None => split_index(code, self.nest, &self.sum.kept, position.clone(), &mut self.point),
+        }
         self.sum
             .kept
             .iter()
@@ -154,17 +192,12 @@ impl Writer<'_> {
         position
     }
 
-    fn targets(&self, code: &mut KernelBuilder, partial: Expr) -> Expr {
+    fn targets(&self, code: &mut KernelBuilder, point: &[Expr], partial: Expr) -> Expr {
         let places = self.nest.writes.iter().map(|write| {
-            code.pins_hold(&write.only_at, &self.point)
-                .select(code.address(&write.target, &self.point), "nullptr".into())
+            code.pins_hold(&write.only_at, point).select(code.address(&write.target, point), "nullptr".into())
         });
-        let places = Expr::List(places.collect());
-        code.typed(
-            wf("Targets").of(exprs![self.nest.writes.len()]),
-            "targets",
-            Expr::List(vec![places, partial]),
-        )
+        let ty = wf("Targets").of(exprs![self.nest.writes.len(), number_type(self.sum.dtype)]);
+        ty.call(exprs![Expr::List(places.collect()), partial])
     }
 
     /// The function that gives a factor of each term.
@@ -172,7 +205,8 @@ impl Writer<'_> {
         let node = &self.nest.cell[factor];
         let within = Expr::row() % self.sum.rows * node.shape.width();
         let row = |code: &mut KernelBuilder, access: &_| {
-            wf("Row").call(exprs![code.address(access, &self.point) + &within])
+            let start = code.address(access, &self.point) + &within;
+            if node.dtype == DType::F32 { wf("Row").call(exprs![start]) } else { start }
         };
         code.choose(node.source().expect("a list reduction sums reads"), &self.point, &row).of_row()
     }

@@ -1,4 +1,5 @@
-//! The generator of list reductions, such as the gradients of weights. One launch computes all those of a stage.
+//! The generator of list reductions, such as the gradients of weights. One launch computes all those of a stage,
+//! as far as a kernel has room for their parameters.
 //!
 //! A list reduction with too few tiles to fill the GPU has its terms cut into K slices, which a second launch adds in
 //! their order.
@@ -17,7 +18,7 @@ use wavefold_ir::schedule::Wavefront;
 use self::sum::{Sum, THREADS};
 use crate::context::Context;
 use crate::cuda::{Engine, KernelId};
-use crate::emit::PlanBuilder;
+use crate::emit::{PlanBuilder, within_limit};
 use crate::generator::{Candidate, Generator, Offer};
 use crate::plan::{Formula, Layout};
 
@@ -54,15 +55,17 @@ impl Candidate for ReductionsCandidate {
     fn emit(&self, plan: &mut PlanBuilder) {
         let (nests, sums) = (&plan.context.schedule.nests, Sum::all(plan, &self.0));
         plan.note("reductions:");
-        let kernel = kernels::sum(plan, &sums);
-        launch(plan, kernel, &sums, |sum, k_slices| {
-            (sum.results(nests) * sum.tiles * k_slices).div_ceil(sum.tiles_per_block)
-        });
-        if sums.iter().any(|sum| sum.partial.is_some()) {
-            let kernel = kernels::add_k_slices(plan, &sums);
+        for sums in within_limit(sums, |sum| sum.parameters(nests)) {
+            let kernel = kernels::sum(plan, &sums);
             launch(plan, kernel, &sums, |sum, k_slices| {
-                k_slices.greater(1).select(sum.results(nests) * sum.elements.div_ceil(THREADS), 0)
+                (sum.results(nests) * sum.tiles * k_slices).div_ceil(sum.tiles_per_block)
             });
+            if sums.iter().any(|sum| sum.partial.is_some()) {
+                let kernel = kernels::add_k_slices(plan, &sums);
+                launch(plan, kernel, &sums, |sum, k_slices| {
+                    k_slices.greater(1).select(sum.results(nests) * sum.elements.div_ceil(THREADS), 0)
+                });
+            }
         }
     }
 }

@@ -21,19 +21,43 @@ struct Terms {
 };
 
 // Where a sum goes: to each of N places that is not null. If it has several K slices, each goes to `partial` first.
-template <int N> struct Targets {
-  float *places[N], *partial;
-  WF void store(Index at, float sum) const {
+template <int N, class T = float> struct Targets {
+  T *places[N], *partial;
+  WF Targets(T* const (&given)[N], T* partial) : partial(partial) { WF_UNROLLED(i, N) places[i] = given[i]; }
+  WF void store(Index at, T sum) const {
     if (partial) return void(partial[at] = sum);
     WF_UNROLLED(i, N) if (places[i]) places[i][at] = sum;
   }
-  WF void add_k_slices(const float* first, Index at, Index elements, Index k_slices) const {
+  // What this thread stored last, if there is but one K slice.
+  WF T stored_at(Index at) const {
+    WF_UNROLLED(i, N) if (places[i]) return places[i][at];
+    return 0;
+  }
+  WF void add_k_slices(const T* first, Index at, Index elements, Index k_slices) const {
     if (at >= elements) return;
-    float sum = 0;
+    T sum = 0;
     for (Index k_slice = 0; k_slice < k_slices; k_slice++) sum += first[k_slice * elements + at];
     store(at, sum);
   }
 };
+
+// Sums of doubles have a thread for each element.
+template <int WIDTH, class Counts, class At, class Targets>
+WF void sum_doubles(int tile, Terms terms, Targets targets, Counts counts, At at) {
+  const int column = tile * 256 + threadIdx.x;
+  if (column >= WIDTH) return;
+  double sum = 0;
+  for (Index term = terms.from; term < terms.to; term++) if (counts(term)) sum += at(term)[column];
+  targets.store(column, sum);
+}
+template <int BLOCKS, int K, int N, class Counts, class Left, class Right, class Targets>
+WF void sum_products_of_doubles(int tile, Terms terms, Targets targets, Counts counts, Left left, Right right) {
+  const int element = tile * 256 + threadIdx.x, down = element / N, across = down / K * N + element % N;
+  if (down >= BLOCKS * K) return;
+  double sum = 0;
+  for (Index term = terms.from; term < terms.to; term++) if (counts(term)) sum = fma(left(term)[down], right(term)[across], sum);
+  targets.store(element, sum);
+}
 
 // 64 columns of the sum of some rows.
 template <class Narrow, int WIDTH, class Counts, class At, class Targets>
@@ -55,17 +79,28 @@ WF void sum_rows(int tile, Terms terms, Targets targets, Counts counts, At at) {
   targets.store(tile * 64 + threadIdx.x, total);
 }
 
-// A warp adds 128 columns of the few rows that count, in their order.
-template <int WIDTH, class Counts, class At, class Targets>
-WF void sum_few_rows(int tile, Terms terms, Targets targets, Counts counts, At at) {
-  float sum[4] = {};
-  for (Index first = terms.from; first < terms.to; first += 32) {
-    for (u32 found = __ballot_sync(~0u, first + lane() < terms.to && counts(first + lane())); found; found &= found - 1) {
-      const float* const row = (const float*)at(first + __ffs(found) - 1).start;
-      WF_UNROLLED(i, 4) sum[i] += row[least(tile * 128 + i * 32 + lane(), WIDTH - 1)];
+// A warp owns 128 columns of the results from `first` to `end`. It goes through the terms once, and adds those whose
+// `index` is one of its own in their order. The result that it added to last stays in registers.
+template <int WIDTH, class Counts, class Indices, class At, class TargetsAt>
+WF void sum_scattered_rows(int tile, Terms terms, Index first, Index end, TargetsAt targets_at, Counts counts, Indices index, At at) {
+  const auto column = [&](int i) { return tile * 128 + i * 32 + lane(); };
+  decltype(loaded(*at(0))) sum[4] = {};
+  const auto put = [&](Index result) { WF_UNROLLED(i, 4) if (column(i) < WIDTH) targets_at(result).store(column(i), sum[i]); };
+  for (Index result = first + 1; result < end; result++) put(result);
+  Index current = first;
+  for (Index span = terms.from; span < terms.to; span += 32) {
+    const Index own = least(span + lane(), terms.to - 1), named = index(own);
+    for (u32 found = __ballot_sync(~0u, own == span + lane() && named >= first && named < end && counts(own)); found; found &= found - 1) {
+      const auto* const row = at(span + __ffs(found) - 1);
+      if (const Index result = __shfl_sync(~0u, named, __ffs(found) - 1); result != current) {
+        put(current);
+        current = result;
+        WF_UNROLLED(i, 4) if (column(i) < WIDTH) sum[i] = targets_at(current).stored_at(column(i));
+      }
+      WF_UNROLLED(i, 4) sum[i] += row[least(column(i), WIDTH - 1)];
     }
   }
-  WF_UNROLLED(i, 4) if (tile * 128 + i * 32 + lane() < WIDTH) targets.store(tile * 128 + i * 32 + lane(), sum[i]);
+  put(current);
 }
 
 // COLUMNS columns of one factor of an outer product, for a span of terms. They lie in shared memory as [term][column],

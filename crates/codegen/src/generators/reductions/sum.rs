@@ -1,11 +1,12 @@
 //! How the terms of each list reduction are spread over blocks.
 
+use wavefold_ir::DType;
 use wavefold_ir::nests::{Nest, NestId, Nests};
 use wavefold_ir::program::Summand;
 use wavefold_ir::schedule::{Member, Wavefront};
 
-use crate::context::Context;
-use crate::cuda::Format;
+use crate::context::{Context, points};
+use crate::cuda::{Format, pointer};
 use crate::emit::PlanBuilder;
 use crate::plan::{Formula, Scratch};
 use crate::storage::ScratchId;
@@ -15,6 +16,8 @@ pub(super) const THREADS: usize = 256;
 pub(super) const TOGETHER: usize = 2;
 /// K slices of far fewer terms would take more memory than their factors, and spend their time on filling it.
 const TERMS_PER_K_SLICE: usize = 768;
+/// Each warp of a scatter reads all its indices, so there are no more than run at once.
+const SCATTERING_WARPS_PER_SM: usize = TOGETHER * THREADS / 32;
 
 /// How one list reduction is spread over blocks.
 #[derive(Clone, Debug)]
@@ -27,6 +30,9 @@ pub(super) struct Sum {
     /// The terms at each point: for an outer product, the rows of its factors.
     pub rows: usize,
     pub elements: usize,
+    pub dtype: DType,
+    /// The results of a scatter that one warp owns. They are neighbours along the last of the `kept` axes.
+    pub run: usize,
     /// Of one result. Each takes a block, or a warp if the terms are scattered.
     pub tiles: usize,
     pub tiles_per_block: usize,
@@ -47,26 +53,40 @@ pub(super) fn summand(nest: &Nest) -> &Summand {
 impl Sum {
     fn new(context: &Context, member: &Member) -> Self {
         let nest = &context.schedule.nests.nests[member.nest];
-        let (kept, summed) = member.free_axes().partition(|&axis| axis < nest.levels());
+        let (kept, summed): (Vec<_>, _) = member.free_axes().partition(|&axis| axis < nest.levels());
         let (result, elements) = nest
             .cell
             .values()
             .next_back()
             .map(|it| (it, it.shape.elements()))
             .expect("it has a list reduction");
+        let is_double = result.dtype == DType::F64;
         let (rows, tiles, tiles_per_block) = match summand(nest) {
-            Summand::Plain => (1, elements.div_ceil(64), 1),
+            Summand::Plain => (1, elements.div_ceil(if is_double { THREADS } else { 64 }), 1),
             Summand::Scatter(_) => (1, elements.div_ceil(128), THREADS / 32),
             Summand::Outer(shape) => {
                 let [blocks, k, n] = shape.as_matrix().expect("verified");
                 (
                     nest.cell[result.args()[0]].shape.rows(),
-                    blocks * k.div_ceil(tile_height(context, k)) * n.div_ceil(128),
+                    if is_double {
+                        elements.div_ceil(THREADS)
+                    } else {
+                        blocks * k.div_ceil(tile_height(context, k)) * n.div_ceil(128)
+                    },
                     1,
                 )
             }
         };
         let bound = member.bound.clone();
+        let run = match (summand(nest), kept.last()) {
+            (Summand::Scatter(extents), Some(&last)) if !extents.is_empty() && last + 1 == nest.levels() => {
+                let warps = points(kept.iter().map(|&axis| &nest.axes[axis].extent), &context.sizes)
+                    .saturating_mul(tiles);
+                let run = warps.div_ceil(SCATTERING_WARPS_PER_SM * context.request.target.sm_count);
+                run.min(nest.axes[last].extent.get(&context.sizes))
+            }
+            _ => 1,
+        };
         Self {
             nest: member.nest,
             bound,
@@ -74,6 +94,8 @@ impl Sum {
             summed,
             rows,
             elements,
+            dtype: result.dtype,
+            run,
             tiles,
             tiles_per_block,
             most_k_slices: 1,
@@ -99,8 +121,8 @@ impl Sum {
         for sum in sums.iter_mut().filter(|sum| sum.tiles_per_block == 1) {
             sum.most_k_slices = k_slices[usize::from(is_matmul(sum))].max(1);
             if sum.most_k_slices > 1 {
-                let bytes = sum.results(nests) * sum.k_slices(nests) * sum.elements * size_of::<f32>();
-                sum.partial = Some(plan.scratch(Scratch::workspace("k_slices", "float*", bytes)));
+                let bytes = sum.results(nests) * sum.k_slices(nests) * sum.elements * sum.dtype.bytes();
+                sum.partial = Some(plan.scratch(Scratch::workspace("k_slices", pointer(sum.dtype), bytes)));
             }
         }
         sums
@@ -110,9 +132,19 @@ impl Sum {
         Formula::product(axes.iter().map(|&axis| nests.nests[self.nest].axes[axis].extent))
     }
 
-    /// The tensors that it yields.
+    /// The tensors that it yields, with each run counting as one.
     pub fn results(&self, nests: &Nests) -> Formula {
-        self.points(nests, &self.kept)
+        let (outer, last) = self.kept.split_at(self.kept.len().saturating_sub(1));
+        self.points(nests, outer) * self.points(nests, last).div_ceil(self.run)
+    }
+
+    /// At least as many as the parameters that it adds to a kernel.
+    pub fn parameters(&self, nests: &Nests) -> usize {
+        const INTEGERS_AND_K_SLICES: usize = 3;
+        let nest = &nests.nests[self.nest];
+        INTEGERS_AND_K_SLICES
+            + nest.sources().flat_map(|source| source.accesses()).count()
+            + nest.writes.len()
     }
 
     pub fn k_slices(&self, nests: &Nests) -> Formula {

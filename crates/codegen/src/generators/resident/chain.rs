@@ -5,11 +5,11 @@ use std::ops::Range;
 
 use wavefold_ir::nests::{BufferId, Lookup, Nest, NestId, NodeId, NodeKind, Source, Write};
 use wavefold_ir::schedule::{Member, Wavefront};
-use wavefold_ir::{Affine, Arena, Extent, Op, ensure, replacing};
+use wavefold_ir::{Affine, Arena, DType, Extent, Op, ensure, replacing};
 
 use crate::cell::lanes;
 use crate::cell::matmuls::packable;
-use crate::context::Context;
+use crate::context::{Context, reduction_beyond_f32};
 
 #[derive(Clone, Debug)]
 pub(super) struct Chain {
@@ -32,6 +32,8 @@ pub(super) struct Cell {
     pub rows: Vec<usize>,
     pub layers: Range<usize>,
     pub reads: BTreeMap<NodeId, Read>,
+    /// A ragged row's length, if it is only compared with positions, so that 32 bits of it are enough.
+    pub short_length: Option<NodeId>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -114,6 +116,13 @@ impl Chain {
                 cells[index].reads.insert(id, read);
                 for (feeds, origin) in feeds.iter_mut().zip(origins) {
                     if let Origin::Below(cell, value) = origin {
+                        let name = || lanes::name(context, nest, id);
+                        ensure!(
+                            node.dtype == DType::F32,
+                            "`{}` passes between layers as {}",
+                            name(),
+                            node.dtype
+                        );
                         feeds.insert(id, (cell, value));
                     }
                 }
@@ -179,12 +188,26 @@ impl Cell {
                     );
                 }
                 NodeKind::Op(Op::Columns(_) | Op::Concat, _) => {}
+                NodeKind::Op(
+                    op @ (Op::Gather | Op::Scatter { .. } | Op::RunningSum { .. } | Op::ArgSort),
+                    _,
+                ) => {
+                    return Err(format!("`{}` is a {} within a row", name(), op.name()));
+                }
                 _ => {
                     ensure!(node.is_rowwise(), "`{}` joins or rearranges columns", name());
                 }
             }
         }
+        if let Some(reduction) = reduction_beyond_f32(nest) {
+            return Err(format!(
+                "`{}` is a reduction that f32 cannot hold",
+                lanes::name(context, nest, reduction)
+            ));
+        }
         for (matmul, _, matrix) in nest.matmuls() {
+            let dtype = nest.cell[matmul].dtype;
+            ensure!(dtype == DType::F32, "the matrix `{}` is {dtype}", lanes::name(context, nest, matrix));
             let stays = packable(context, nest, matmul).is_some_and(|axes| axes.iter().all(is_of_layer));
             ensure!(
                 stays,
@@ -209,15 +232,17 @@ impl Cell {
             rows,
             layers: first_layer..first_layer + layers,
             reads: BTreeMap::new(),
+            short_length: None,
         })
     }
 
     /// The size in memory of each number of a stream.
     pub fn element_bytes(&self, context: &Context, stream: NodeId) -> usize {
-        let source = context.schedule.nests.nests[self.nest].cell[stream].source();
-        source
-            .and_then(Source::as_access)
-            .map_or(size_of::<f32>(), |access| context.buffers.element_bytes(access.buffer))
+        let (nests, node) = (&context.schedule.nests, &context.schedule.nests.nests[self.nest].cell[stream]);
+        let access = node.source().and_then(Source::as_access);
+        access.map_or(node.dtype.held_as().bytes(), |access| {
+            context.buffers.element_bytes(nests, access.buffer)
+        })
     }
 
     /// Whether an axis has one index throughout a layer.

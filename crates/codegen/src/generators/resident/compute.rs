@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use wavefold_ir::nests::{Nest, NodeId, NodeKind};
-use wavefold_ir::{Affine, Op};
+use wavefold_ir::{Affine, DType, Op};
 
 use super::chain::{Cell, Read};
 use super::exchanges;
@@ -14,7 +14,7 @@ use super::ragged::idle_value;
 use crate::cell::faults;
 use crate::cell::lanes::{self, Column, Lane, Store, Values};
 use crate::cell::matmuls::Matmul;
-use crate::cuda::{Engine, Expr, Format, Instruction, exprs, wf};
+use crate::cuda::{Engine, Expr, Format, Instruction, exprs, held_type, number_type, pointer, wf};
 use crate::emit::KernelBuilder;
 use crate::plan::protocol::Action;
 use crate::plan::{Formula, Scope, Scratch};
@@ -80,10 +80,11 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, index: usize) {
         writer.recall_carries(code);
         if let Some(ends) = &resident.ends {
             let (node, position) = ends[index].position(code, point);
-            let value = Expr::from("Value").call(exprs![Expr::from("int").call(exprs![position])]);
+            let value = lanes::filled(DType::I64, Expr::from("int").call(exprs![position]));
             writer.values.define(code, Lane::new(nest, node, Column::Unit(0)), value);
         }
         iteration.actions(group).into_iter().for_each(|action| writer.act(code, action, now));
+        writer.check(code, now);
         writer.finish_iteration(code, now, point, now.at_least(&first_storing_iteration));
     });
     let finished = [block.dot("idle_iterations") + block.dot("iterations"), block.dot("all_iterations")];
@@ -103,6 +104,10 @@ impl<'w> Writer<'w> {
 
     fn width(&self, node: NodeId) -> usize {
         self.nest.cell[node].shape.width()
+    }
+
+    fn dtype(&self, node: NodeId) -> DType {
+        self.nest.cell[node].dtype
     }
 
     fn load_weights(&mut self, code: &mut KernelBuilder, point: &[Expr]) {
@@ -131,7 +136,7 @@ impl<'w> Writer<'w> {
             let column = wf("least").call(exprs![lane.column.index(&self.unit), self.width(lane.node) - 1]);
             let address =
                 code.source(self.nest.cell[lane.node].source().expect("constants are reads"), point);
-            self.values.define(code, lane, Expr::from("Value").call(exprs![address.at(column)]));
+            self.values.define(code, lane, lanes::filled(self.dtype(lane.node), address.at(column)));
         }
     }
 
@@ -141,7 +146,7 @@ impl<'w> Writer<'w> {
             let column = wf("least").call(exprs![lane.column.index(&self.unit), self.width(lane.node) - 1]);
             match &self.nest.cell[lane.node].kind {
                 NodeKind::Op(Op::Columns(_), _) => {
-                    self.values.define(code, lane, Expr::from("Value").call(exprs![column]));
+                    self.values.define(code, lane, lanes::filled(DType::I64, column));
                 }
                 NodeKind::Lookup(lookup) => {
                     let element = code.source(&lookup.source, &[point, &[Expr::row()]].concat()) + column;
@@ -158,12 +163,12 @@ impl<'w> Writer<'w> {
         let mut starts = BTreeMap::new();
         for (&node, read) in &self.cell.reads {
             let Read::Carry { next, initial } = read else { continue };
-            let mut address = code.source(initial, point);
+            let (mut address, dtype) = (code.source(initial, point), self.dtype(node));
             if self.frame.is_chunked() {
-                let bytes = 2 * self.cell.layers.len() * self.width(node) * size_of::<f32>();
+                let bytes = 2 * self.cell.layers.len() * self.width(node) * dtype.held_as().bytes();
                 let scratch = Scratch::workspace(
                     self.name(code, node, "parked"),
-                    "float*",
+                    pointer(dtype),
                     Formula::product(resident.chain.batch.iter().copied()) * bytes,
                 );
                 self.parked.insert(node, code.plan.scratch(scratch));
@@ -171,11 +176,12 @@ impl<'w> Writer<'w> {
             }
             let start = code.constant(&self.name(code, *next, "at start"), address.of_row());
             for &lane in self.iteration.lanes.iter().filter(|lane| lane.node == node) {
-                let carry = wf("Carry").of(exprs!["Block", self.width(node)]).call(exprs![
-                    block,
-                    &start,
-                    lane.column.index(&self.unit)
-                ]);
+                let ty = match dtype {
+                    _ if self.cell.short_length == Some(node) => wf("RowLengths").of(exprs!["Block"]),
+                    DType::F32 => wf("Carry").of(exprs!["Block", self.width(node)]),
+                    _ => wf("Carry").of(exprs!["Block", self.width(node), number_type(dtype)]),
+                };
+                let carry = ty.call(exprs![block, &start, lane.column.index(&self.unit)]);
                 self.carries.push((
                     lane,
                     code.variable(&self.name(code, *next, "carry"), carry),
@@ -242,11 +248,9 @@ impl<'w> Writer<'w> {
             Action::Use(index) => {
                 let (exchange, name) = (self.iteration.exchanges[index], self.exchanges[index].clone());
                 if exchange.is_reduction {
-                    self.values.define(
-                        code,
-                        Lane { node: exchange.node, column: Column::Fixed(0) },
-                        name.dot("total").call(exprs![now]),
-                    );
+                    let total = name.dot("total").call(exprs![now]);
+                    let total = lanes::converted(total, DType::F32, self.dtype(exchange.node));
+                    self.values.define(code, Lane { node: exchange.node, column: Column::Fixed(0) }, total);
                 } else {
                     self.multiply(
                         code,
@@ -283,7 +287,7 @@ impl<'w> Writer<'w> {
                 Part::Own(first) => {
                     let element = match self.cell.element_bytes(code.context, delivery.stream) {
                         2 => Format::new(code.context.request.precision, false).ty().scoped("Element"),
-                        _ => "float".into(),
+                        _ => held_type(self.dtype(delivery.stream)),
                     };
                     let value = self.inbox.dot("read_own").of(exprs![element, offset]).call(exprs![now]);
                     self.values.define(
@@ -294,7 +298,11 @@ impl<'w> Writer<'w> {
                 }
                 Part::Rows => {
                     for &lane in lanes.filter(|&&lane| !self.iteration.has_own(lane)) {
-                        let read = self.inbox.dot("read").of(exprs![self.width(lane.node), offset]);
+                        let read = self.inbox.dot("read").of(exprs![
+                            held_type(self.dtype(lane.node)),
+                            self.width(lane.node),
+                            offset
+                        ]);
                         self.values.define(code, lane, read.call(exprs![now, lane.column.index(&self.unit)]));
                     }
                 }
@@ -361,10 +369,23 @@ impl<'w> Writer<'w> {
         lanes::covering(self.nest, exchange.sent, self.frame.resident.units).fold(
             nothing,
             |total, (start, lane)| {
-                let args = exprs![total, self.in_row(exchange.sent, start), self.values.compute(code, lane)];
+                let term =
+                    lanes::converted(self.values.compute(code, lane), self.dtype(lane.node), DType::F32);
+                let args = exprs![total, self.in_row(exchange.sent, start), term];
                 code.constant("part", wf("include").of(exprs![&how]).call(args))
             },
         )
+    }
+
+    fn check(&mut self, code: &mut KernelBuilder, now: &Expr) {
+        let rows = self.frame.block.dot("own_rows").call(exprs![now]);
+        for (id, node) in self.nest.cell.iter() {
+            let Some(&Op::Check(fault)) = node.op() else { continue };
+            for (start, lane) in lanes::covering(self.nest, id, self.frame.resident.units) {
+                let holds = self.values.compute(code, lane);
+                faults::check(code, fault, &rows, self.in_row(id, start), holds);
+            }
+        }
     }
 
     fn open_outlets(&mut self, code: &mut KernelBuilder) {

@@ -71,6 +71,7 @@ impl Iteration {
         let roots: Vec<_> = stored
             .chain(carried)
             .chain(chain.handed_over(index))
+            .chain(nest.cell.ids().filter(|&id| matches!(nest.cell[id].op(), Some(Op::Check(_)))))
             .flat_map(|node| lanes::covering(nest, node, units))
             .map(|(_, lane)| lane)
             .collect();
@@ -91,11 +92,11 @@ impl Iteration {
 
         // The exchanges of its own iteration that each value waits for. Streams and carries arrive whole.
         let phase = nest.phases(|Use { value, cut, .. }| match cut {
-            Some(Cut::Row) => todo!(),
+            Some(Cut::Row | Cut::Rearrange) => unreachable!("a chain has no such operation"),
             Some(Cut::Operand) => usize::from(!is_stream(value) && next_of(value).is_none()),
             Some(Cut::Reduction) => 1,
             // Matrices are weights, a thread holds its unit of every part of a concatenation, and has each index.
-            Some(Cut::Matrix | Cut::Concat | Cut::Index | Cut::Rearrange) | None => 0,
+            Some(Cut::Matrix | Cut::Concat | Cut::Index) | None => 0,
         });
         let operands = matmuls.iter().filter(|matmul| !is_stream(matmul.operand)).map(|matmul| {
             let node = matmul.operand;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use wavefold_ir::nests::NodeId;
+use wavefold_ir::nests::{Nest, NodeId};
 
 use super::chain::{Cell, Read, Run};
 use super::group::Group;
@@ -60,7 +60,8 @@ impl Placement {
     pub fn new(context: &Context, recurrence: &Recurrence, index: usize, group: Group) -> Option<Self> {
         let (cell, iteration, target) =
             (&recurrence.chain.cells[index], &recurrence.iterations[index], &context.request.target);
-        let width = |node: NodeId| context.schedule.nests.nests[cell.nest].cell[node].shape.width();
+        let nest = &context.schedule.nests.nests[cell.nest];
+        let width = |node: NodeId| nest.cell[node].shape.width();
         let format = |fits: bool| {
             if group.engine == Engine::Fma {
                 Format::Fma
@@ -78,7 +79,9 @@ impl Placement {
         let (mut links, mut link_bytes) = (Vec::new(), 0);
         for &Delivery { stream, part } in &iteration.inbox {
             let bytes = match part {
-                Part::Rows => Format::Whole.tile_bytes(group.rows, width(stream)),
+                Part::Rows => {
+                    Format::Whole.tile_bytes(group.rows, width(stream) * nest.cell[stream].dtype.words())
+                }
                 Part::Own(_) => group.rows * (group.octets * 8 * cell.element_bytes(context, stream) + 16),
                 Part::Operand => group.form(formats[&stream], width(stream)).tile_bytes(),
             };
@@ -149,8 +152,10 @@ impl Placement {
         let tiles_end = end.next_multiple_of(128);
         end = tiles_end + split_k_reduction_bytes;
 
-        let mut spare =
-            group.registers(target).checked_sub(working_registers(cell, iteration, &packings, group))? / 4;
+        let mut spare = group
+            .registers(target)
+            .checked_sub(working_registers(nest, cell, iteration, &packings, group))?
+            / 4;
         // Matmuls share the registers evenly, so that none is held up by shared memory alone.
         let mut waiting = packings.iter().map(|packing| packing.fragments() / group.k_slices).sum::<usize>();
         let mut weights = Vec::new();
@@ -199,14 +204,23 @@ impl Placement {
 }
 
 /// An estimate of the registers that a thread needs beside its weights.
-fn working_registers(cell: &Cell, iteration: &Iteration, packings: &[Packing], group: Group) -> usize {
+fn working_registers(
+    nest: &Nest,
+    cell: &Cell,
+    iteration: &Iteration,
+    packings: &[Packing],
+    group: Group,
+) -> usize {
     const ADDRESSES_AND_COUNTERS: usize = 28;
     let (mut per_row, mut per_thread, mut in_flight) = (0, 0, 0);
     for lane in &iteration.lanes {
+        let is_short = cell.short_length == Some(lane.node);
+        let registers = if is_short { 1 } else { nest.cell[lane.node].dtype.bytes().div_ceil(4) };
         match cell.reads.get(&lane.node) {
-            Some(Read::Constant | Read::Position) => per_thread += 1,
-            Some(Read::Carry { .. }) => per_row += group.subtiles,
-            Some(Read::Stream(_)) => per_row += 1,
+            Some(Read::Position) => per_thread += 1,
+            Some(Read::Constant) => per_thread += registers,
+            Some(Read::Carry { .. }) => per_row += registers * group.subtiles,
+            Some(Read::Stream(_)) => per_row += registers,
             None => {}
         }
     }

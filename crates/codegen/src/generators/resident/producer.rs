@@ -3,7 +3,7 @@
 use super::chain::{Read, Run};
 use super::frame::Frame;
 use super::iteration::{Delivery, Part};
-use crate::cuda::{Expr, exprs};
+use crate::cuda::{Expr, exprs, wf};
 use crate::emit::KernelBuilder;
 use crate::plan::protocol::ProducerAction;
 
@@ -57,7 +57,8 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, run: &Run) {
                         let (offset, linked) = (placement.deliveries[at], placement.links[at]);
                         let (Delivery { stream, part }, width) =
                             (delivery, nest.cell[delivery.stream].shape.width());
-                        let rows = exprs![placement.delivered(delivery).ty(), width, offset];
+                        let words = nest.cell[stream].dtype.words();
+                        let rows = exprs![placement.delivered(delivery).ty(), width * words, offset];
                         let pre_tiled =
                             frame.conversions.get(&(run.cell, stream)).filter(|_| part == Part::Operand);
                         let (how, form, from) = match (&cell.reads[&stream], &below, pre_tiled, part) {
@@ -74,7 +75,9 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, run: &Run) {
                                 code.source(memory, point).of_row(),
                             ),
                             (Read::Stream(Some(memory)), ..) => {
-                                ("load", rows, code.source(memory, point).of_row())
+                                let row = code.source(memory, point);
+                                let row = if words > 1 { wf("as_words").call(exprs![row]) } else { row };
+                                ("load", rows, row.of_row())
                             }
                             _ => unreachable!("a stream comes from below or from memory"),
                         };

@@ -35,6 +35,7 @@ impl Ends {
         for (Self { row, length, .. }, cell) in all.iter().zip(&mut chain.cells) {
             cell.reads.insert(row.position, Read::Position);
             cell.reads.insert(row.length, Read::Carry { next: row.length, initial: length.clone() });
+            cell.short_length = Some(row.length).filter(|&it| nests.nests[cell.nest].use_counts()[it] == 1);
         }
         Some(all)
     }
@@ -65,7 +66,8 @@ impl Ends {
         let is_ready = cell.reads.get(&row.length) == Some(&Read::Stream(Some(ends.length.clone())))
             && !ends.length.axes().contains(&cell.time);
         let are_plain = nest.matmuls().all(|(_, left, _)| left != row.position && left != row.length);
-        (is_chosen_by_layer && counts_steps && is_ready && are_plain).then_some(ends)
+        let is_checked = nest.cell.values().any(|node| matches!(node.op(), Some(Op::Check(_))));
+        (!is_checked && is_chosen_by_layer && counts_steps && is_ready && are_plain).then_some(ends)
     }
 
     /// Whether the idle steps of some layer come first, and whether those of some layer come last.

@@ -68,8 +68,10 @@ fn by_warps(context: &Context, wavefront: &Wavefront) -> f64 {
     let (mut latency, mut busy) = (0f64, 0.0);
     for member in &wavefront.members {
         let (nest, (rows, cells)) = (&nests.nests[member.nest], member.rows_and_cells(nests));
-        let reductions = nest.cell.values().filter(|node| matches!(node.op(), Some(Op::Reduce(_))));
-        let mut own = LAUNCH_US * (1 + reductions.count()) as f64;
+        let needs_row =
+            |op: &Op| matches!(op, Op::Reduce(_) | Op::RunningSum { .. } | Op::Scatter { .. } | Op::ArgSort);
+        let cuts = nest.cell.values().filter(|node| node.op().is_some_and(needs_row));
+        let mut own = LAUNCH_US * (1 + cuts.count()) as f64;
         for (matmul, left, _) in nest.matmuls() {
             let shape = &nest.cell[left].shape;
             let rows = points(context, member, &rows) * shape.rows() as f64;

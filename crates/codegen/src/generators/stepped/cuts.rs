@@ -4,15 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use wavefold_ir::nests::{Cut, Nest, NodeId, Use};
 use wavefold_ir::schedule::{Member, Wavefront};
-use wavefold_ir::{Arena, Extent, Op};
+use wavefold_ir::{Arena, Binary, Extent, Op, Reduction};
 
-use super::hyperplane;
 use super::library::{Call, Staging};
 use super::operands::Operands;
+use super::slices::sliced;
 use super::variant::Variant;
+use super::{hyperplane, limits};
 use crate::cell::lanes;
 use crate::cell::matmuls::packable;
 use crate::cell::pre_tiled::PreTiledOperands;
+use crate::cuda::pointer;
 use crate::emit::PlanBuilder;
 use crate::storage::ScratchId;
 
@@ -61,10 +63,7 @@ impl<'a> Cuts<'a> {
         });
         let by_library: BTreeSet<_> = by_library.map(|(matmul, ..)| matmul).collect();
 
-        for node in choose(nest, variant, &by_library) {
-            let scratch = hyperplane::scratch(plan, member, node, "all", ("float*", size_of::<f32>()));
-            cuts.stored.insert(node, scratch);
-        }
+        choose(nest, variant, &by_library).into_iter().for_each(|node| cuts.store(plan, node));
         for &matmul in &by_library {
             let operand = nest.cell[matmul].args()[0];
             let staging =
@@ -102,13 +101,26 @@ impl<'a> Cuts<'a> {
                 && cuts.gathered.contains_key(&value);
             usize::from(cuts.stored.contains_key(&value)) + usize::from(is_gathered)
         });
+        // Users in the same launch still compute these themselves, so no level changes.
+        for node in limits::too_long_to_redo(nest, &cuts.level, |node| cuts.stored.contains_key(&node)) {
+            cuts.store(plan, node);
+        }
         cuts
+    }
+
+    fn store(&mut self, plan: &mut PlanBuilder, node: NodeId) {
+        let dtype = self.nest.cell[node].dtype;
+        let element = (pointer(dtype), dtype.held_as().bytes());
+        self.stored.insert(node, hyperplane::scratch(plan, &self.member, node, "all", element));
     }
 
     /// Whether a value exists only in memory, because no thread computes a column of it on its own.
     pub fn is_collective(&self, node: NodeId) -> bool {
         self.stored.contains_key(&node)
-            && matches!(self.nest.cell[node].op(), Some(Op::Reduce(_) | Op::Concat))
+            && matches!(
+                self.nest.cell[node].op(),
+                Some(Op::Reduce(_) | Op::Concat | Op::RunningSum { .. } | Op::Scatter { .. } | Op::ArgSort)
+            )
             || self.calls.iter().any(|call| call.matmul == node)
     }
 
@@ -128,11 +140,11 @@ fn choose(nest: &Nest, variant: Variant, by_library: &BTreeSet<NodeId>) -> BTree
     let mut stored = by_library.clone();
     for Use { user, value, cut } in nest.uses() {
         match cut {
-            Some(Cut::Row) => todo!(),
             Some(Cut::Operand | Cut::Matrix) if by_library.contains(&user) => {}
-            Some(Cut::Operand | Cut::Matrix | Cut::Rearrange | Cut::Index) => {
+            Some(Cut::Operand | Cut::Matrix | Cut::Rearrange | Cut::Index | Cut::Row) => {
                 let (whole, _) = sliced(nest, value);
                 stored.extend(nest.cell[whole].source().is_none().then_some(whole));
+                stored.extend((cut == Some(Cut::Row)).then_some(user));
             }
             Some(Cut::Reduction) => stored.extend([user]),
             // The parts of a concatenation go straight to where it is written, unless the cell goes on to use it.
@@ -140,6 +152,7 @@ fn choose(nest: &Nest, variant: Variant, by_library: &BTreeSet<NodeId>) -> BTree
         }
         stored.extend((nest.cell[value].op() == Some(&Op::Concat)).then_some(value));
     }
+    stored.extend(tied_with_largest(nest));
     if variant == Variant::LibraryUnfused {
         let computes = |op: &Op| !matches!(op, Op::Constant(..) | Op::Slice { .. } | Op::Concat);
         stored.extend(nest.cell.ids().filter(|&id| nest.cell[id].op().is_some_and(computes)));
@@ -148,12 +161,18 @@ fn choose(nest: &Nest, variant: Variant, by_library: &BTreeSet<NodeId>) -> BTree
     if !stored.is_empty() {
         stored.extend(nest.matmuls().map(|(matmul, ..)| matmul));
     }
+    limits::cut_wide_values(nest, &mut stored);
     stored
 }
 
-/// The value that `node` is a slice of, or itself, and the column at which it starts there.
-pub(super) fn sliced(nest: &Nest, node: NodeId) -> (NodeId, usize) {
-    let Some(Op::Slice { start, .. }) = nest.cell[node].op() else { return (node, 0) };
-    let (whole, offset) = sliced(nest, nest.cell[node].args()[0]);
-    (whole, offset + start)
+/// The computed floats that are tested for being their row's largest. Two kernels may round a product and a sum
+/// differently, and then no column would be.
+fn tied_with_largest(nest: &Nest) -> impl Iterator<Item = NodeId> {
+    let tests = nest.cell.values().filter(|node| node.op() == Some(&Op::Binary(Binary::Equal)));
+    let sides = tests.flat_map(|test| [[0, 1], [1, 0]].map(|order| order.map(|side| test.args()[side])));
+    let tied = sides.filter(|&[row, largest]| {
+        nest.cell[largest].op() == Some(&Op::Reduce(Reduction::Max)) && nest.cell[largest].args() == [row]
+    });
+    let wholes = tied.map(|[row, _]| sliced(nest, row).0);
+    wholes.filter(|&whole| nest.cell[whole].dtype.is_float() && nest.cell[whole].source().is_none())
 }

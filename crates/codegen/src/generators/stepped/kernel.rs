@@ -25,9 +25,7 @@ pub(super) fn write(
     tasks: &[Task],
     clock: Option<ScratchId>,
 ) -> KernelId {
-    let cuts_of = |task: &Task| {
-        members.iter().find(|cuts| cuts.member.nest == task.member.nest).expect("tasks come from members")
-    };
+    let cuts_of = |task: &Task| task.cuts_among(members);
     let (role, about) = describe(plan.context, tasks, &cuts_of);
     let shared_bytes = tasks.iter().map(|task| match task.threads {
         Threads::Tiles(rows) => rows * SPAN_BYTES,

@@ -10,7 +10,7 @@ use super::tasks::{Task, Threads, divide};
 use super::variant::Variant;
 use crate::cell::pre_tiled;
 use crate::cuda::{Blocks, Expr, KernelId, Role};
-use crate::emit::{KernelBuilder, PlanBuilder};
+use crate::emit::{KernelBuilder, PlanBuilder, within_limit};
 use crate::generator::is_recurrent;
 use crate::plan::{Formula, Scratch};
 use crate::storage::ScratchId;
@@ -74,7 +74,8 @@ fn parts(
             last.extend(halos.iter().cloned());
         }
         launches.extend(Some(large).filter(|tasks| !tasks.is_empty()));
-        for tasks in launches {
+        let parameters = |task: &Task| task.parameters(task.cuts_among(&cuts));
+        for tasks in launches.into_iter().flat_map(|tasks| within_limit(tasks, parameters)) {
             parts.push(Part::Kernel(kernel::write(plan, &cuts, operands, &tasks, clock), tasks));
         }
     }

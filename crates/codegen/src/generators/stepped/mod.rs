@@ -15,8 +15,11 @@ mod hyperplane;
 mod kernel;
 mod launches;
 mod library;
+mod limits;
 mod multiply;
 mod operands;
+mod rows;
+mod slices;
 mod tasks;
 mod tiling;
 mod variant;
@@ -46,6 +49,10 @@ struct SteppedCandidate {
 impl Generator for Stepped {
     fn name(&self) -> &'static str {
         "stepped"
+    }
+
+    fn prelude(&self) -> &'static [&'static str] {
+        &[include_str!("rows.cuh")]
     }
 
     fn candidates(&self, context: &Context, wavefront: &Wavefront) -> Offer {

@@ -3,12 +3,14 @@
 use std::collections::BTreeSet;
 
 use wavefold_ir::nests::{Nest, Nests, NodeId};
+use wavefold_ir::program::FaultId;
 use wavefold_ir::schedule::{Member, Wavefront};
 use wavefold_ir::{Op, Reduction};
 
 use super::cuts::Cuts;
 use super::hyperplane::spanned;
 use super::library::Forward;
+use super::limits;
 use super::operands::Operands;
 use super::tiling::Tiling;
 use super::variant::{THREADS, Variant};
@@ -16,13 +18,15 @@ use crate::cell::lanes::{Column, Lane, Uses};
 use crate::cell::matmuls::{self, Matmul, packable};
 use crate::cell::pre_tiled::ROWS_PER_BLOCK;
 use crate::context::Context;
-use crate::emit::PlanBuilder;
+use crate::emit::{MOST_PARAMETERS, PlanBuilder, within_limit};
 use crate::plan::Formula;
 
 /// The units of a block whose warps each own 8.
 pub(super) const TILE_UNITS: usize = THREADS / 4;
 /// Registers per thread for the results of matmuls.
 const MOST_SUMS: usize = 96;
+/// Longer rows are sorted by a block, and shorter ones by a warp.
+const WIDEST_SORT_BY_WARP: usize = 128;
 
 #[derive(Clone, Debug)]
 pub(super) struct Task {
@@ -41,6 +45,8 @@ pub(super) struct Task {
 pub(super) enum Threads {
     PerElement,
     WarpPerRow(Reduction),
+    /// This many threads take one row from memory, and sum along it, scatter it or sort it.
+    TeamPerRow(usize),
     /// Tensor-core tiles of this many rows.
     Tiles(usize),
     Warpgroups(Tiling),
@@ -60,6 +66,7 @@ impl Threads {
         match self {
             Self::PerElement => "A thread computes one element.".into(),
             Self::WarpPerRow(_) => "A warp reduces one row.".into(),
+            Self::TeamPerRow(team) => format!("{team} threads work on one row."),
             Self::Tiles(rows) => tile(rows, TILE_UNITS),
             Self::Warpgroups(tiling) => tile(tiling.rows, tiling.units()),
             Self::BlockPerRows => format!("A block pre-tiles {ROWS_PER_BLOCK} rows of an operand."),
@@ -86,6 +93,8 @@ pub(super) enum Target {
     Forwarded(NodeId, Forward),
     /// The pre-tiled form of a gathered operand.
     PreTiled,
+    /// Nowhere, but a 0 raises this fault.
+    Check(FaultId),
 }
 
 fn of(context: &Context, cuts: &Cuts) -> Vec<Task> {
@@ -131,12 +140,23 @@ fn of(context: &Context, cuts: &Cuts) -> Vec<Task> {
                     add(level, 0, Threads::PerElement, piece, 1, Target::Cut(id), start);
                 }
             }
+            Some(Op::ArgSort) if node.shape.width() > WIDEST_SORT_BY_WARP => {
+                add(level, 0, Threads::TeamPerRow(THREADS), id, 1, Target::Cut(id), 0)
+            }
+            Some(Op::RunningSum { .. } | Op::Scatter { .. } | Op::ArgSort) => {
+                add(level, 0, Threads::TeamPerRow(32), id, 1, Target::Cut(id), 0)
+            }
             _ if cuts.is_collective(id) => {}
             // As two gates, a matmul fills both halves of the matrix instruction.
             _ if packable(context, nest, id).is_some() => {
                 add(level, 0, Threads::PerElement, id, 2 - node.shape.width() % 2, Target::Cut(id), 0)
             }
             _ => add(level, 0, Threads::PerElement, id, 1, Target::Cut(id), 0),
+        }
+    }
+    for (id, node) in nest.cell.iter() {
+        if let Some(&Op::Check(fault)) = node.op() {
+            add(cuts.level[id], 0, Threads::PerElement, id, 1, Target::Check(fault), 0);
         }
     }
     for &operand in cuts.gathered.keys() {
@@ -168,6 +188,7 @@ fn of(context: &Context, cuts: &Cuts) -> Vec<Task> {
             );
         }
     }
+    let mut tasks = Vec::from_iter(tasks.into_iter().flat_map(|task| task.split(cuts)));
     tasks.iter_mut().for_each(|task| task.choose_tiles(context, cuts));
     tasks
 }
@@ -176,11 +197,21 @@ fn of(context: &Context, cuts: &Cuts) -> Vec<Task> {
 fn parts(nest: &Nest, value: NodeId) -> Vec<(NodeId, usize)> {
     let node = &nest.cell[value];
     let parts = if node.op() == Some(&Op::Concat) { node.args() } else { &[value] };
-    let start = |at: usize| parts[..at].iter().map(|&part| nest.cell[part].shape.width()).sum();
-    (0..parts.len()).map(|at| (parts[at], start(at))).collect()
+    let mut end = 0;
+    let placed = parts.iter().map(|&part| {
+        let start = end;
+        end += nest.cell[part].shape.width();
+        (part, start)
+    });
+    placed.collect()
 }
 
 impl Task {
+    /// Those of its own member.
+    pub fn cuts_among<'c, 'a>(&self, members: &'c [Cuts<'a>]) -> &'c Cuts<'a> {
+        members.iter().find(|cuts| cuts.member.nest == self.member.nest).expect("tasks come from members")
+    }
+
     /// Whether the task loads a value that an earlier launch left in memory.
     pub fn finds_stored(&self, cuts: &Cuts, node: NodeId) -> bool {
         cuts.stored.contains_key(&node) && cuts.level[node] < self.level
@@ -196,6 +227,29 @@ impl Task {
             if self.finds_stored(cuts, lane.node) { Vec::new() } else { lane.arguments(cuts.nest) }
         };
         Uses::new(self.outputs.iter().map(|output| output.lane), needs)
+    }
+
+    /// At least as many as the parameters that it adds to a kernel.
+    pub fn parameters(&self, cuts: &Cuts) -> usize {
+        const INTEGERS: usize = 3;
+        let nodes = BTreeSet::from_iter(self.lanes(cuts).into_iter().map(|lane| lane.node));
+        let loaded = nodes.into_iter().map(|node| match self.finds_stored(cuts, node) {
+            true => 1,
+            false => limits::addresses(cuts.nest, node),
+        });
+        // A write may have a pre-tiled copy.
+        INTEGERS + loaded.sum::<usize>() + 2 * self.outputs.len()
+    }
+
+    /// Itself, or several with some of its outputs each if one kernel has no room for its parameters.
+    fn split(self, cuts: &Cuts) -> Vec<Self> {
+        if self.parameters(cuts) <= MOST_PARAMETERS {
+            return vec![self];
+        }
+        let empty = Self { outputs: Vec::new(), ..self.clone() };
+        let with = |outputs: Vec<Output>| Self { outputs, ..empty.clone() };
+        let parts = within_limit(self.outputs, |output| with(vec![output.clone()]).parameters(cuts));
+        parts.into_iter().map(with).collect()
     }
 
     pub fn matmuls(&self, context: &Context, cuts: &Cuts) -> Vec<Matmul> {
@@ -255,6 +309,7 @@ impl Task {
         match self.threads {
             Threads::PerElement => (rows * self.width).div_ceil(THREADS),
             Threads::WarpPerRow(_) => rows.div_ceil(THREADS / 32),
+            Threads::TeamPerRow(team) => rows.div_ceil(THREADS / team),
             Threads::Tiles(height) => rows.div_ceil(height) * self.width.div_ceil(TILE_UNITS),
             Threads::Warpgroups(tiling) => rows.div_ceil(tiling.rows) * self.width.div_ceil(tiling.units()),
             Threads::BlockPerRows => rows.div_ceil(ROWS_PER_BLOCK),

@@ -3,8 +3,9 @@
 use wavefold_ir::Op;
 use wavefold_ir::nests::{NodeId, NodeKind};
 
-use super::cuts::{Cuts, sliced};
+use super::cuts::Cuts;
 use super::operands::Operands;
+use super::slices::sliced;
 use super::tasks::{Output, TILE_UNITS, Target, Task, Threads};
 use super::variant::THREADS;
 use crate::cell::faults;
@@ -30,11 +31,12 @@ impl Writer<'_> {
         let (task, thread) = (self.task, Expr::from("threadIdx.x"));
         let lanes = match task.threads {
             Threads::BlockPerRows => return self.gather(code, part),
+            Threads::TeamPerRow(team) => return self.mix_row(code, team, part),
             Threads::Tiles(rows) => rows / 4,
             Threads::Warpgroups(tiling) => tiling.rows / 4,
             Threads::PerElement | Threads::WarpPerRow(_) => 1,
         };
-        let value = code.alias("Value", wf("Lanes").of(exprs![lanes]));
+        code.alias("Value", wf("Lanes").of(exprs![lanes]));
         let rows_from = |code: &mut KernelBuilder, first: Expr| {
             code.constant("rows", wf("Rows").of(exprs![lanes]).call(exprs![first, &self.count]))
         };
@@ -55,32 +57,8 @@ impl Writer<'_> {
                 self.store(code, &mut values, &rows, &unit, true.into());
             }
             Threads::WarpPerRow(how) => {
-                let (rows, how) =
-                    (rows_from(code, part * (THREADS / 32) + &thread / 32), lanes::reduction(how));
-                let total =
-                    code.variable("total", value.call(exprs![how.scoped("nothing").call(Vec::new())]));
-                code.repeat(
-                    "int".into(),
-                    "unit",
-                    [&thread % 32, task.width.into(), 32.into()],
-                    |code, unit| {
-                        let term = self
-                            .leaves(code, &rows, &unit, Values::new(self.cuts.nest))
-                            .compute(code, task.outputs[0].lane);
-                        code.assign(&total, wf("include").of(exprs![&how]).call(exprs![&total, true, term]));
-                    },
-                );
-                let value =
-                    code.constant("reduced", wf("across_warp").of(exprs![how, 1]).call(exprs![total]));
-                let address = self.target(code, &task.outputs[0].target);
-                Store {
-                    address,
-                    condition: true.into(),
-                    column: 0.into(),
-                    in_row: (thread % 32).equals(0),
-                    value,
-                }
-                .write(code, &rows);
+                let rows = rows_from(code, part * (THREADS / 32) + &thread / 32);
+                self.reduce_row(code, how, &rows);
             }
             Threads::Tiles(height) => {
                 let across = task.width.div_ceil(TILE_UNITS);
@@ -107,7 +85,7 @@ impl Writer<'_> {
                 let mut values = self.leaves(code, &rows, &unit, values);
                 self.store(code, &mut values, &rows, &unit, unit.less(task.width));
             }
-            Threads::BlockPerRows => {}
+            Threads::BlockPerRows | Threads::TeamPerRow(_) => {}
         }
     }
 
@@ -125,7 +103,7 @@ impl Writer<'_> {
     }
 
     /// Loads what comes from memory, and computes the matmuls that have no packed weights.
-    fn leaves<'n>(
+    pub fn leaves<'n>(
         &self,
         code: &mut KernelBuilder,
         rows: &Expr,
@@ -164,7 +142,12 @@ impl Writer<'_> {
             NodeKind::Position => {
                 return Some(wf("positions").call(exprs![rows, self.point[0].clone().of_row()]));
             }
-            NodeKind::Op(Op::Columns(_), _) => return Some(Expr::from("Value").call(exprs![column])),
+            NodeKind::Op(Op::Columns(_), _) => return Some(lanes::filled(node.dtype, column)),
+            NodeKind::Op(Op::Gather, args) => {
+                let (source, index) = (self.row_of(code, args[0]), self.row_of(code, args[1]) + column);
+                let gather = wf("gather").of(exprs![self.cuts.nest.cell[args[0]].shape.width()]);
+                return Some(gather.call(exprs![rows, source.of_row(), index.of_row()]));
+            }
             NodeKind::Lookup(lookup) => {
                 let number = self.row_of(code, lookup.index).at(0);
                 let point = [&self.point[..], &[faults::checked_index(code, lookup, number)]].concat();
@@ -189,6 +172,10 @@ impl Writer<'_> {
         let computed: Vec<_> =
             self.task.outputs.iter().map(|output| values.compute(code, output.lane)).collect();
         for (Output { target, start, .. }, value) in self.task.outputs.iter().zip(computed) {
+            if let Target::Check(fault) = target {
+                faults::check(code, *fault, rows, in_row.clone(), value);
+                continue;
+            }
             if let Target::Write(index) = target {
                 let access = &self.cuts.nest.writes[*index].target;
                 if let Some(pre_tiled_copy) =
@@ -236,7 +223,7 @@ impl Writer<'_> {
         self.point.iter().zip(vector).map(|(index, &distance)| index + distance).collect()
     }
 
-    fn target(&self, code: &mut KernelBuilder, target: &Target) -> Expr {
+    pub fn target(&self, code: &mut KernelBuilder, target: &Target) -> Expr {
         let Cuts { nest, staged, .. } = self.cuts;
         match target {
             Target::Write(index) => {
@@ -244,7 +231,7 @@ impl Writer<'_> {
                     + self.within(nest.writes[*index].value)
             }
             Target::Cut(node) => self.row_of(code, *node),
-            Target::PreTiled => unreachable!("pre-tiled operands are converted whole"),
+            Target::PreTiled | Target::Check(_) => unreachable!("{target:?} has no rows to store into"),
             Target::Operand(node) => {
                 self.in_scratch(code, staged[node].scratch, *node, &self.point) + self.within(*node)
             }
@@ -259,7 +246,7 @@ impl Writer<'_> {
         let Cuts { nest, staged, .. } = self.cuts;
         match target {
             Target::Write(index) => code.pins_hold(&nest.writes[*index].only_at, &self.point),
-            Target::Cut(_) | Target::PreTiled => true.into(),
+            Target::Cut(_) | Target::PreTiled | Target::Check(_) => true.into(),
             Target::Operand(node) => match nest.cell[*node].source().zip(staged[node].forwarded.as_ref()) {
                 Some((source, forwards)) => code.choose(source, &self.point, &|_, access| {
                     forwards.iter().all(|forward| forward.access != *access).into()

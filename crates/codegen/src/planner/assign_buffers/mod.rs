@@ -20,7 +20,7 @@ use crate::context::{BufferAssignment, Context};
 /// What the candidates that run some nests cannot do.
 #[derive(Default)]
 pub(super) struct Restrictions {
-    /// These can address only f32, in buffers that have memory of their own.
+    /// These can address no narrowed numbers, and only buffers that have memory of their own.
     pub plain: BTreeSet<NestId>,
     /// These may read a number again after they have stored a result, so they must not overwrite what they read.
     pub unsafe_in_place: BTreeSet<NestId>,

@@ -2,7 +2,7 @@
 
 use wavefold_ir::nests::{BufferId, Nest, Nests, NodeId, NodeKind, Reader};
 use wavefold_ir::program::Summand;
-use wavefold_ir::{Binary, Op, Reduction, Unary};
+use wavefold_ir::{Binary, DType, Op, Reduction, Unary};
 
 pub(super) fn may_be_narrow(nests: &Nests, buffer: BufferId, readers: &[Reader]) -> bool {
     let summand =
@@ -18,7 +18,8 @@ pub(super) fn may_be_narrow(nests: &Nests, buffer: BufferId, readers: &[Reader])
         && readers.iter().all(|reader| is_multiplied(reader) || summand(reader) == Some(&Summand::Plain));
     let is_smooth =
         |reader: &Reader| is_multiplied(reader) || is_used_smoothly(&nests.nests[reader.nest], reader.node);
-    is_operand || nests.buffers[buffer].may_round && readers.iter().all(is_smooth)
+    nests.buffers[buffer].ty.dtype == DType::F32
+        && (is_operand || nests.buffers[buffer].may_round && readers.iter().all(is_smooth))
 }
 
 /// Whether threads load a read's columns one by one, and nothing that follows from it decides anything or magnifies its error,
@@ -37,22 +38,25 @@ fn is_used_smoothly(nest: &Nest, read: NodeId) -> bool {
                     is_loaded[id] = loads;
                     !loads || *width > 1
                 }
-                Op::MatMul | Op::Rearrange(_) => !loads,
+                Op::MatMul
+                | Op::Rearrange(_)
+                | Op::Gather
+                | Op::RunningSum { .. }
+                | Op::Scatter { how: Reduction::Sum, .. } => !loads,
                 Op::Select => !follows[args[0]],
                 Op::Binary(Binary::Div) => !follows[args[1]],
                 Op::Unary(unary) => !follows[id] || !magnifies_errors(*unary),
-                Op::Binary(Binary::Pow | Binary::Less | Binary::Equal | Binary::Hash)
-                | Op::Reduce(Reduction::Max) => !follows[id],
-                _ => true,
+                Op::Binary(Binary::Add | Binary::Sub | Binary::Mul | Binary::Max | Binary::Min)
+                | Op::Cast(DType::F16 | DType::Bf16 | DType::F32)
+                | Op::Reduce(Reduction::Sum)
+                | Op::Concat => true,
+                _ => !follows[id],
             }
         })
 }
 
+/// Any function does, unless it is listed here.
 fn magnifies_errors(unary: Unary) -> bool {
-    match unary {
-        Unary::Neg | Unary::Abs | Unary::Sigmoid | Unary::Tanh | Unary::Sqrt | Unary::Erf | Unary::Detach => {
-            false
-        }
-        _ => true,
-    }
+    use Unary::*;
+    !matches!(unary, Neg | Abs | Sigmoid | Tanh | Sqrt | Erf | Atan | Asinh | Detach)
 }

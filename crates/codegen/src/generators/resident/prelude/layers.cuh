@@ -72,6 +72,9 @@ template <class Block, int START, class Link> struct OwnOutlet {
   }
 };
 
+// A row of wider numbers is copied bit for bit, as if it had two floats for each.
+template <class Number> WF const float* as_words(const Number* row) { return (const float*)row; }
+
 // The inputs of the next few iterations, in slots of BYTES from byte START on. Sets of producers take iterations in turn,
 // and the members of a set take jobs in turn.
 template <class Block, int START, int BYTES> struct Inbox {
@@ -88,15 +91,15 @@ template <class Block, int START, int BYTES> struct Inbox {
   }
 
   // The thread's values of a column, from whole rows or from what `load_own` brought.
-  template <int WIDTH, int OFFSET> WF Lanes<Block::LANES> read(u32 iteration, int column) const {
-    column = least(column, WIDTH - 1);
-    return rows_apart<float, 16>(slot(iteration) + OFFSET + column / 4 * Block::ROWS * 16 + column % 4 * 4);
+  template <class Number, int WIDTH, int OFFSET> WF auto read(u32 iteration, int column) const {
+    const int word = least(column, WIDTH - 1) * int(sizeof(Number) / 4);
+    return rows_apart<Number, 16>(slot(iteration) + OFFSET + word / 4 * Block::ROWS * 16 + word % 4 * 4);
   }
-  template <class Number, int OFFSET> WF Lanes<Block::LANES> read_own(u32 iteration) const {
+  template <class Number, int OFFSET> WF auto read_own(u32 iteration) const {
     return rows_apart<Number, PITCH<sizeof(Number)>>(slot(iteration) + OFFSET + (block.own_octet() * 8 + lane() / 4) * sizeof(Number));
   }
-  template <class Number, int APART> WF Lanes<Block::LANES> rows_apart(u32 first) const {
-    Lanes<Block::LANES> x;
+  template <class Number, int APART> WF auto rows_apart(u32 first) const {
+    Lanes<Block::LANES, decltype(loaded(Number()))> x;
     WF_UNROLLED(j, Block::LANES) x.at[j] = shared_at<Number>(first + (block.own_row + Rows<Block::LANES>::offset(j)) * APART);
     return x;
   }

@@ -79,10 +79,10 @@ template <int BLOCKS_, int OCTETS_, int K_SLICES_, int ROWS_, int SUBTILES_, int
 
   // A row has work while its position, which counts up or down from `first`, is below its length.
   template <class At> WF void skip_idle_steps(Index first, bool rises, At length_at) {
-    Lanes<1> longest(0);
+    Lanes<1, Index> longest(0);
 #pragma unroll 1
-    for (int i = lane(); i < ROWS * SUBTILES; i += 32) longest.at[0] = fmaxf(longest.at[0], *length_at(least(first_row + i, rows - 1)));
-    const Index length = ceilf(fminf(across_warp<Max, 1>(longest).at[0], 0x1p40f));
+    for (int i = lane(); i < ROWS * SUBTILES; i += 32) longest.at[0] = max(longest.at[0], *length_at(least(first_row + i, rows - 1)));
+    const Index length = least(across_warp<Max, 1>(longest).at[0], 1ll << 40);
     const Index until_change = rises ? length - first : first - length + 1;
     const u32 change = until_change < 0 ? 0 : least<Index>(until_change * SUBTILES, all_iterations);
     idle_iterations = rises ? 0 : change, iterations = rises ? change : all_iterations - change;
@@ -112,14 +112,28 @@ WF constexpr int rows_per_job(int rows, int width, int warps) {
 }
 
 // A value kept in registers from one step to the next, for each sub-tile in turn.
-template <class Block, int WIDTH> struct Carry {
-  Lanes<Block::LANES> queue[Block::SUBTILES];
+template <class Block, int WIDTH, class T = float> struct Carry {
+  Lanes<Block::LANES, T> queue[Block::SUBTILES];
   template <class At> WF Carry(const Block& block, At at, int column) {
     WF_UNROLLED(s, Block::SUBTILES) queue[s] = block.own_rows(s).template load<WIDTH>(at, column);
   }
-  WF Lanes<Block::LANES> previous() const { return queue[0]; }
-  WF void keep(Lanes<Block::LANES> next) {
+  WF Lanes<Block::LANES, T> previous() const { return queue[0]; }
+  WF void keep(Lanes<Block::LANES, T> next) {
     WF_UNROLLED(s, Block::SUBTILES - 1) queue[s] = queue[s + 1];
     queue[Block::SUBTILES - 1] = next;
+  }
+};
+
+// The same for the lengths of ragged rows. Clamping them to 32 bits halves their registers, and no position can tell.
+template <class Block> struct RowLengths {
+  using Wide = Lanes<Block::LANES, i64>;
+  Lanes<Block::LANES, i32> queue[Block::SUBTILES];
+  template <class At> WF RowLengths(const Block& block, At at, int) {
+    WF_UNROLLED(s, Block::SUBTILES) queue[s] = cast<i32>(max(min(block.own_rows(s).template load<1>(at, 0), Wide(0x7fffffff)), Wide(0)));
+  }
+  WF Wide previous() const { return cast<i64>(queue[0]); }
+  WF void keep(Wide next) {
+    WF_UNROLLED(s, Block::SUBTILES - 1) queue[s] = queue[s + 1];
+    queue[Block::SUBTILES - 1] = cast<i32>(next);
   }
 };
