@@ -14,6 +14,7 @@ mod gpu {
     mod harness;
     mod large;
     mod linear;
+    mod operations;
     mod other_gpus;
     mod sharing;
     mod timing;

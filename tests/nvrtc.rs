@@ -9,7 +9,7 @@ use std::fmt;
 use common::failures::check_all;
 use common::suites::{self, STEPPED, rotate};
 use common::trial::Trial;
-use common::{backward, linear};
+use common::{backward, linear, operations};
 use wavefold::models::Kind;
 use wavefold::{Precision, Strategy};
 use wavefold_codegen::Target;
@@ -129,4 +129,13 @@ fn nvrtc_compiles_gradients() {
         .chain(backward::checkpointed().take(1));
     let layouts = backward::layouts(&suites::hopper()).into_iter().step_by(8);
     assert_compile(in_turn(anywhere).chain(layouts.map(|trial| Job(trial, suites::hopper()))));
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_every_operation_in_every_dtype() {
+    let parallel = operations::elementwise().chain(operations::rows()).chain(operations::gradients());
+    assert_compile(in_turn(
+        parallel.chain(operations::recurrences().step_by(3)).chain([operations::whole_quotients()]),
+    ));
 }

@@ -10,6 +10,7 @@ pub mod fused;
 pub mod gallery;
 pub mod gradients;
 pub mod linear;
+pub mod operations;
 pub mod random;
 pub mod suites;
 pub mod training;

@@ -3,14 +3,15 @@
 use wavefold_ir::nests::{BufferId, BufferKind, Nest, NestId, Nests, Node, NodeId, NodeKind};
 use wavefold_ir::{Arena, Binary, DType, Op, Reduction, Unary};
 
-/// Every integer up to this is an f32, and up to the next an f64.
-const WHOLE_IN_F32: f64 = (1u64 << f32::MANTISSA_DIGITS) as f64;
+/// Every integer up to this is an f32.
+pub(super) const WHOLE_IN_F32: f64 = (1u64 << f32::MANTISSA_DIGITS) as f64;
+/// Integers up to this are added and compared exactly in f64.
 const WHOLE_IN_F64: f64 = (1u64 << (f64::MANTISSA_DIGITS - 1)) as f64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Interval(f64, f64);
 
-const ANY: Interval = Interval(f64::NEG_INFINITY, f64::INFINITY);
+pub(super) const ANY: Interval = Interval(f64::NEG_INFINITY, f64::INFINITY);
 const ZERO: Interval = Interval(0.0, 0.0);
 
 impl Interval {
@@ -27,7 +28,12 @@ impl Interval {
         low <= self.0 && self.1 <= high
     }
 
-    fn magnitude(self) -> f64 {
+    /// Whether an f32 holds each integer in it.
+    pub fn is_whole_in_f32(self) -> bool {
+        self.magnitude() <= WHOLE_IN_F32 || self.0 == self.1 && f64::from(self.0 as f32) == self.0
+    }
+
+    pub fn magnitude(self) -> f64 {
         self.1.max(-self.0)
     }
 
@@ -69,26 +75,7 @@ pub(super) fn intervals(nests: &Nests) -> Arena<NestId, Arena<NodeId, Interval>>
     }
 }
 
-/// The first reduction of a row that a kernel would get wrong if it reduced in f32. That of an argmax is none.
-pub(crate) fn reduction_beyond_f32(nest: &Nest) -> Option<NodeId> {
-    let known = cell_intervals(nest, &|_| ANY);
-    let mut is_f32 = nest.cell.map(|_| false);
-    nest.cell.iter().find_map(|(id, node)| {
-        let Interval(low, high) = known[id];
-        is_f32[id] = match (node.op(), node.args()) {
-            (Some(Op::Select), &[_, yes, no]) => is_f32[yes] && is_f32[no],
-            _ => known[id].magnitude() <= WHOLE_IN_F32 || low == high && f64::from(low as f32) == low,
-        };
-        let (Some(Op::Reduce(how)), &[row]) = (node.op(), node.args()) else { return None };
-        let is_exact = match how {
-            Reduction::Max => is_f32[row],
-            Reduction::Sum => known[row].magnitude() * nest.cell[row].shape.width() as f64 <= WHOLE_IN_F32,
-        };
-        (node.dtype == DType::F64 || node.dtype.is_integer() && !is_exact).then_some(id)
-    })
-}
-
-fn cell_intervals(nest: &Nest, buffers: &dyn Fn(BufferId) -> Interval) -> Arena<NodeId, Interval> {
+pub(super) fn cell_intervals(nest: &Nest, buffers: &dyn Fn(BufferId) -> Interval) -> Arena<NodeId, Interval> {
     nest.analyse(|node, known| match &node.kind {
         NodeKind::Op(op, _) => of_operation(nest, node, op, known).in_dtype(node.dtype),
         _ => {

@@ -2,6 +2,7 @@
 
 mod buffers;
 mod division;
+mod integers;
 mod intervals;
 mod ranges;
 mod sizes;
@@ -10,7 +11,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 pub(crate) use buffers::BufferAssignment;
-pub(crate) use intervals::reduction_beyond_f32;
+pub(crate) use integers::reduction_beyond_f32;
 pub use ranges::Ranges;
 pub(crate) use sizes::points;
 pub use sizes::typical_sizes;

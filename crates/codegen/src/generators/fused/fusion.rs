@@ -61,7 +61,7 @@ impl Fusion {
             }
         }
         ensure!(!nest.cell.values().any(Node::can_fail), "it checks or looks up values");
-        if let Some(reduction) = reduction_beyond_f32(&nest) {
+        if let Some(reduction) = reduction_beyond_f32(&context.schedule.nests, &nest) {
             return Err(format!(
                 "`{}` is a reduction that f32 cannot hold",
                 lanes::name(context, &nest, reduction)

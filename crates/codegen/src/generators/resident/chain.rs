@@ -199,7 +199,7 @@ impl Cell {
                 }
             }
         }
-        if let Some(reduction) = reduction_beyond_f32(nest) {
+        if let Some(reduction) = reduction_beyond_f32(&context.schedule.nests, nest) {
             return Err(format!(
                 "`{}` is a reduction that f32 cannot hold",
                 lanes::name(context, nest, reduction)
