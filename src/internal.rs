@@ -8,7 +8,9 @@ use wavefold_ir::program::{InputId, Program};
 pub use wavefold_runtime::cuda::prefer_packages;
 pub use wavefold_runtime::gpu::FOREIGN_ALIGNMENT;
 
-pub use crate::files::{Pending, read_one, stage_arrays};
+pub use crate::files::{
+    Pending, array_from_bytes, for_numpy, numpy_dtype, read_one, stage_arrays, write_numbers,
+};
 pub use crate::foreign::{Hosted, Interface, Part, Prepared};
 pub use crate::import::Imported;
 pub use crate::peer::{Candidate, Job, Peer, Rules, Turn};

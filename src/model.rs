@@ -3,8 +3,10 @@
 mod doubts;
 mod dtypes;
 mod io;
+mod padding;
 mod weights;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
@@ -53,6 +55,8 @@ pub struct Model {
     name: Arc<str>,
     program: Arc<Program>,
     sources: Arc<Arena<InputId, Source>>,
+    /// The inputs in which what is no integer becomes an index that is out of range.
+    padded_indices: Arc<BTreeSet<InputId>>,
     keys: Arc<Vec<Keys>>,
     /// What its state dict records of its stacks.
     metadata: Arc<Metadata>,
@@ -93,6 +97,7 @@ impl Model {
     pub(crate) fn recorded(Recording { program, sources }: Recording) -> Self {
         Self {
             name: "model".into(),
+            padded_indices: Arc::new(padding::padded_indices(&program)),
             program: Arc::new(program),
             sources: Arc::new(sources.map(|source| source.map(Array::from_numbers))),
             keys: Arc::default(),

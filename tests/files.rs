@@ -12,7 +12,9 @@ use rand::{Rng, SeedableRng};
 use tempfile::{NamedTempFile, tempdir};
 use wavefold::internal::read_one;
 use wavefold::models::{Direction, Kind, Stack};
-use wavefold::{Array, Arrays, Device, Dim, Import, Options, Result, read_array, read_arrays, write_arrays};
+use wavefold::{
+    Array, Arrays, DType, Device, Dim, Import, Options, Result, read_array, read_arrays, write_arrays,
+};
 use zip::write::SimpleFileOptions;
 
 /// Opens a file of these bytes, and checks that no large allocation is even tried.
@@ -126,21 +128,22 @@ fn only_the_array_that_is_named_is_decoded() {
         ("x.npy", &npy("'<f4'", "False", "", &one)),
     ]);
     let view = |dtype, bytes| safetensors::tensor::TensorView::new(dtype, vec![], bytes).unwrap();
-    let tensors =
-        [("time", view(safetensors::Dtype::I64, &time)), ("x", view(safetensors::Dtype::F32, &one))];
+    let tensors = [
+        ("time", view(safetensors::Dtype::I64, &time)),
+        ("wave", view(safetensors::Dtype::C64, &time)),
+        ("x", view(safetensors::Dtype::F32, &one)),
+    ];
     for bytes in [archive, safetensors::serialize(tensors, None).unwrap()] {
         let read = |name| open(&bytes, |file| read_one(file.path(), Some(name)));
         assert_eq!(read("x").unwrap().data(), [1.0]);
-        assert!(read("time").unwrap_err().contains("1800000000 is beyond"));
+        assert_eq!(read("time").unwrap().to_vec::<i64>().unwrap(), [1_800_000_000]);
+        assert!(open(&bytes, |file| read_arrays(file)).unwrap_err().contains("is stored as"));
         assert!(read("y").unwrap_err().contains("or one named `y`, but it holds `time`, "));
     }
 }
 
 #[test]
 fn what_cannot_be_read_without_loss_is_refused() {
-    assert_refused(&npy("'<i4'", "False", "", &16_777_217_i32.to_le_bytes()), "16777217 is beyond");
-    assert_refused(&npy("'<u8'", "False", "", &u64::MAX.to_le_bytes()), "18446744073709551615 is beyond");
-    assert_refused(&npy("'<f8'", "False", "", &1e300_f64.to_le_bytes()), "1e300 is beyond the range");
     assert_refused(&npy("'<c8'", "False", "", &[0; 8]), "stored as `<c8`");
     assert_refused(&npy("'|O'", "False", "", b"\x80"), "pickled");
     assert_refused(&npy("[('a', '<f4')]", "False", "", &[0; 4]), "structured");
@@ -178,11 +181,30 @@ fn sizes_beyond_the_limits_are_refused_before_allocating() {
 }
 
 #[test]
-fn slices_convert_as_files_do() {
-    assert_eq!(Array::from_slice([2], &[true, false]).unwrap().data(), [1.0, 0.0]);
-    assert_eq!(Array::from_slice([1, 2], &[0.1_f64, f64::INFINITY]).unwrap().data(), [0.1, f32::INFINITY]);
-    assert!(Array::from_slice([1], &[i64::MIN]).is_err() && Array::from_slice([1], &[1e39]).is_err());
-    assert!(Array::from_slice([3], &[1_usize, 2]).is_err());
+fn every_dtype_is_written_and_read_unchanged() {
+    use DType::*;
+    let integers = Array::from_slice([2, 2], &[i64::MIN, -1, 0, 0x0123_4567_89ab_cdef]).unwrap();
+    let floats = Array::from_slice([3], &[0.1, -1e300, 1e-300]).unwrap();
+    let of =
+        |dtype: DType| (dtype.to_string(), if dtype.is_float() { &floats } else { &integers }.cast(dtype));
+    let arrays = Arrays::from([Bool, U8, I8, U16, I16, U32, I32, U64, I64, F16, Bf16, F32, F64].map(of));
+    for file in ["x.npz", "x.safetensors"] {
+        let read = open(&written(file, &arrays), |file| read_arrays(file)).unwrap();
+        assert_eq!(read, arrays);
+        for (name, array) in read.iter() {
+            assert_eq!(
+                array.dtype().to_string(),
+                if (file, name) == ("x.npz", "bf16") { "f32" } else { name }
+            );
+        }
+    }
+    let (_, header) = safetensors::SafeTensors::read_metadata(&written("x", &arrays)).unwrap();
+    for (name, tensor) in header.tensors() {
+        assert_eq!(tensor.dtype.to_string(), name.to_uppercase());
+        assert!(tensor.data_offsets.0.is_multiple_of(arrays[&*name].dtype().bytes()), "{name}");
+    }
+    let largest = open(&npy("'>u8'", "False", "", &(u64::MAX - 1).to_be_bytes()), |file| read_array(file));
+    assert_eq!(largest.unwrap().to_vec::<u64>().unwrap(), [u64::MAX - 1]);
 }
 
 /// A few changes, most of them to the `header` bytes at the start, where they do more than alter a number.

@@ -276,7 +276,7 @@ fn a_fault_points_at_its_line() {
     let line = line!() + 1;
     let model =
         Model::trace(|io| io.output("y", io.input::<Seq>("xs", dims![2]).get(io.input("at", dims![1]))));
-    for wrong in [-1.0, 2.0, 0.5, f32::INFINITY, f32::NAN] {
+    for wrong in [-1.0, 2.0, 1e18] {
         let inputs = [("xs", Array::zeros([2])), ("at", Array::from_fn([1], |_| wrong))].into();
         let model = model.as_ref().unwrap();
         assert!(common::both::run(model, &inputs).is_err(), "{wrong}");

@@ -46,12 +46,14 @@ fn take_steps(trainer: &mut Trainer) -> Model {
 }
 
 #[test]
-fn a_trainer_of_version_1_goes_on_as_it_did() {
-    let mut trainer = trainer(&model(2));
-    trainer.resume(stored("trainer-1")).unwrap();
-    let dict = take_steps(&mut trainer).state_dict().unwrap();
-    assert!(dict.relative_error(&read_arrays(stored("state-dict")).unwrap()) < 1e-4);
-    assert_eq!(trainer.progress().unwrap().steps, 6);
+fn a_trainer_of_any_version_goes_on_as_it_did() {
+    for file in ["trainer-1", "trainer-2"] {
+        let mut trainer = trainer(&model(2));
+        trainer.resume(stored(file)).unwrap();
+        let dict = take_steps(&mut trainer).state_dict().unwrap();
+        assert!(dict.relative_error(&read_arrays(stored("state-dict")).unwrap()) < 1e-4, "{file}");
+        assert_eq!(trainer.progress().unwrap().steps, 6, "{file}");
+    }
 }
 
 #[test]
@@ -81,7 +83,7 @@ fn write_the_missing_files() {
     let missing = |name: &str| Some(stored(name)).filter(|path| !path.exists());
     let mut trainer = trainer(&model(1));
     take_steps(&mut trainer);
-    missing("trainer-1").inspect(|path| trainer.save(path).unwrap());
+    missing("trainer-2").inspect(|path| trainer.save(path).unwrap());
     let trained = take_steps(&mut trainer);
     let mut files = Vec::from(GRAPHS.map(|name| (format!("onnx-{name}"), graph(name).weights())));
     files.extend([

@@ -294,13 +294,13 @@ fn options_and_example_inputs_arrange_the_ports() {
     };
     assert_eq!(
         ports(Import::new().batch_first(true).ragged(true)),
-        "input [batch, length, 3]; h_0 [2, batch, 5] (optional); lengths [batch]; output [batch, length, 5]; \
+        "input [batch, length, 3]; h_0 [2, batch, 5] (optional); lengths [batch] i64; output [batch, length, 5]; \
          h_n [2, batch, 5]"
     );
     let example = Arrays::from([("input", Array::zeros([7, 3])), ("lengths", Array::zeros([]))]);
     assert_eq!(
         ports(Import::new().batch_first(true).inputs_like(&example)),
-        "input [length, 3]; h_0 [2, 5] (optional); lengths []; output [length, 5]; h_n [2, 5]"
+        "input [length, 3]; h_0 [2, 5] (optional); lengths [] i64; output [length, 5]; h_n [2, 5]"
     );
 }
 

@@ -103,13 +103,13 @@ fn a_file_that_does_not_suit_is_refused_and_changes_nothing() {
     let filled = |shape: &[usize], number| Some(Array::from_fn(shape, |_| number));
     for (name, array, cause) in [
         ("wavefold_trainer_version", None, "not written by `Trainer::save`"),
-        ("wavefold_trainer_version", filled(&[1], 2.0), "its format is version 2"),
+        ("wavefold_trainer_version", filled(&[1], 3.0), "its format is version 3"),
         ("head.exp_avg", None, "tensor `head.exp_avg` is missing"),
         ("head.value", filled(&[4], 0.0), "has shape [4], but must be [4, 1]"),
         ("head.value", filled(&[4, 1], f32::NAN), "holds NaN"),
         ("head.exp_avg_sq", filled(&[4, 1], -1.0), "holds -1"),
         ("learning_rate", filled(&[1], f32::INFINITY), "holds inf"),
-        ("steps", filled(&[2], 1e30), "the file is damaged"),
+        ("steps", filled(&[1], 1e30), "the file is damaged"),
         ("seed", filled(&[1], 0.5), "holds 0.5"),
     ] {
         let mut damaged = saved.clone();

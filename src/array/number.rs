@@ -7,16 +7,17 @@ pub(crate) fn is_held_alike(from: DType, to: DType) -> bool {
     from == to || from.computed_as() == to
 }
 
-/// Refuses a number that a cast would change by more than rounding it to a float.
+/// Whether a cast changes a number by no more than rounding it to a float.
+#[inline]
+pub(crate) fn fits(number: Number, to: DType) -> bool {
+    let cast = Number { scalar: number.scalar.cast(number.dtype, to), dtype: to };
+    if to.is_float() { cast.get().is_finite() || !number.get().is_finite() } else { are_equal(number, cast) }
+}
+
+/// Refuses a number that does not [fit](fits).
 #[inline]
 pub(crate) fn check(number: Number, to: DType) -> Result<(), String> {
-    let cast = Number { scalar: number.scalar.cast(number.dtype, to), dtype: to };
-    let is_kept = if to.is_float() {
-        cast.get().is_finite() || !number.get().is_finite()
-    } else {
-        are_equal(number, cast)
-    };
-    if is_kept { Ok(()) } else { Err(refusal(number, to)) }
+    if fits(number, to) { Ok(()) } else { Err(refusal(number, to)) }
 }
 
 #[cold]

@@ -12,6 +12,8 @@ use std::io::{self, Read};
 use std::path::Path;
 
 pub(crate) use self::content::Content;
+pub use self::npy::{for_numpy, numpy_dtype};
+pub use self::numbers::{array_from_bytes, write_numbers};
 pub use self::pending::Pending;
 pub(crate) use self::tensors::Tensors;
 use crate::error::{quoted, quoted_briefly};
@@ -20,7 +22,7 @@ use crate::{Array, Arrays, Error, Result};
 /// The tensor that marks a trainer's file, and holds the version of its format.
 pub(crate) const TRAINER_VERSION_KEY: &str = "wavefold_trainer_version";
 
-/// The most that is read of one file, and that its NumPy arrays may take as `f32`.
+/// The most that is read of one file, and that its NumPy arrays may take in memory.
 const MAX_BYTES: u64 = 16 << 30;
 const MAX_ARRAYS: usize = 16_384;
 const MAX_RANK: usize = 32;
@@ -31,8 +33,7 @@ const OTHER_FORMATS: [&str; 15] = [
 
 /// Reads every array of a safetensors or `.npz` file, or the one of a `.npy` file under the file's own name.
 ///
-/// Floats of any width are rounded to `f32`. Booleans become 0 and 1, and integers must be within ±2^24, where they
-/// stay exact.
+/// Each keeps its dtype.
 pub fn read_arrays(path: impl AsRef<Path>) -> Result<Arrays> {
     read_chosen(path.as_ref(), Choice::All)
 }
@@ -85,9 +86,11 @@ impl Choice<'_> {
     }
 }
 
-/// Writes arrays as f32: in NumPy's format if the path ends in `.npz`, or in `.npy` and there is one array, and
-/// otherwise as safetensors. A name that promises another format, such as `.csv` or `.pt`, is refused.
-/// The file appears whole or not at all.
+/// Writes arrays in NumPy's format if the path ends in `.npz`, or in `.npy` and there is one array, and otherwise as
+/// safetensors. A name that promises another format, such as `.csv` or `.pt`, is refused.
+///
+/// Each array keeps its dtype, except that NumPy has no `bf16` and gets the same numbers as `f32`. The file appears whole
+/// or not at all.
 pub fn write_arrays(path: impl AsRef<Path>, arrays: &Arrays) -> Result<()> {
     stage_arrays(path.as_ref(), arrays)?.commit()
 }

@@ -5,10 +5,11 @@
 
 use std::io::{self, Read, Write};
 
-use super::numbers::{self, Number};
-use super::{MAX_BYTES, check_rank};
-use crate::Array;
-use crate::array::{element_count, reserve};
+use wavefold_ir::Data;
+
+use super::{MAX_BYTES, check_rank, numbers};
+use crate::array::element_count;
+use crate::{Array, DType};
 
 const MAGIC: &[u8; 6] = b"\x93NUMPY";
 /// NumPy's own limit.
@@ -16,32 +17,51 @@ const MAX_HEADER_BYTES: usize = 10_000;
 const ALIGNMENT: usize = 64;
 /// Numbers are decoded in pieces of this size, so that memory grows only with what the file really holds.
 const PIECE_BYTES: usize = 1 << 20;
+const CODES: [(DType, &str); 12] = [
+    (DType::Bool, "|b1"),
+    (DType::U8, "|u1"),
+    (DType::I8, "|i1"),
+    (DType::U16, "<u2"),
+    (DType::I16, "<i2"),
+    (DType::U32, "<u4"),
+    (DType::I32, "<i4"),
+    (DType::U64, "<u8"),
+    (DType::I64, "<i8"),
+    (DType::F16, "<f2"),
+    (DType::F32, "<f4"),
+    (DType::F64, "<f8"),
+];
 
 struct Header {
-    number: Number,
+    dtype: DType,
     is_big_endian: bool,
     is_fortran_order: bool,
     shape: Vec<usize>,
 }
 
-/// Reads a whole file. `room` is how many bytes its `f32`s may still take, and is reduced by them.
+/// Reads a whole file. `room` is how many bytes its numbers may still take in memory, and is reduced by them.
 pub(super) fn decode(mut file: impl Read, room: &mut u64) -> Result<Array, String> {
-    let Header { number, is_big_endian, is_fortran_order, shape } = read_header(&mut file)?;
+    let Header { dtype, is_big_endian, is_fortran_order, shape } = read_header(&mut file)?;
     let count = element_count(&shape);
-    *room = room.checked_sub((count as u64).saturating_mul(size_of::<f32>() as u64)).ok_or_else(|| {
-        format!("an array of shape {shape:?} takes the file beyond the limit of {} GiB", MAX_BYTES >> 30)
-    })?;
-    let (mut data, mut piece) = (Vec::new(), Vec::new());
+    *room =
+        room.checked_sub((count as u64).saturating_mul(dtype.held_as().bytes() as u64)).ok_or_else(|| {
+            format!("an array of shape {shape:?} takes the file beyond the limit of {} GiB", MAX_BYTES >> 30)
+        })?;
+    let (mut data, mut piece) = (Data::from_scalars(dtype, []), Vec::new());
     while data.len() < count {
-        let numbers = (count - data.len()).min(PIECE_BYTES / number.bytes());
-        piece.resize(numbers * number.bytes(), 0);
+        let numbers = (count - data.len()).min(PIECE_BYTES / dtype.held_as().bytes());
+        piece.resize(numbers * dtype.bytes(), 0);
         file.read_exact(&mut piece).map_err(damaged)?;
         if is_big_endian {
-            piece.chunks_exact_mut(number.bytes()).for_each(<[u8]>::reverse);
+            piece.chunks_exact_mut(dtype.bytes()).for_each(<[u8]>::reverse);
         }
-        data.try_reserve(numbers)
-            .map_err(|_| format!("main memory has no room for an array of shape {shape:?}"))?;
-        data.extend(number.decode(&piece)?);
+        let grown = match &mut data {
+            Data::F32(data) => data.try_reserve(numbers),
+            Data::F64(data) => data.try_reserve(numbers),
+            Data::I64(data) => data.try_reserve(numbers),
+        };
+        grown.map_err(|_| format!("main memory has no room for an array of shape {shape:?}"))?;
+        numbers::decode(&piece, dtype, &mut data);
     }
     // Reading to the end also lets a zip archive compare its checksum.
     if file.read(&mut [0]).map_err(damaged)? != 0 {
@@ -49,8 +69,9 @@ pub(super) fn decode(mut file: impl Read, room: &mut u64) -> Result<Array, Strin
             "there is more data than shape {shape:?} holds: it is corrupt, or several arrays"
         ));
     }
-    let data = if is_fortran_order { row_major(&data, &shape)? } else { data };
-    Array::new(shape, data).map_err(|error| error.to_string())
+    let array = Array::from_data(shape, dtype, data);
+    (if is_fortran_order { array.and_then(|array| row_major(&array)) } else { array })
+        .map_err(|error| error.to_string())
 }
 
 fn damaged(error: io::Error) -> String {
@@ -101,48 +122,48 @@ fn parse_header(text: &str) -> Result<Header, String> {
         between("shape", '(', ')')?.split_terminator(',').map(|length| length.trim_end_matches('L').parse());
     let shape: Vec<usize> = lengths.collect::<Result<_, _>>().map_err(|_| corrupt("shape"))?;
     check_rank(shape.len())?;
-    Ok(Header { number: number(descr)?, is_big_endian: descr.starts_with('>'), is_fortran_order, shape })
+    Ok(Header { dtype: numpy_dtype(descr)?, is_big_endian: descr.starts_with('>'), is_fortran_order, shape })
 }
 
-fn number(descr: &str) -> Result<Number, String> {
-    Ok(match descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(descr).as_bytes() {
-        b"f2" => Number::F16,
-        b"f4" => Number::F32,
-        b"f8" => Number::F64,
-        b"b1" => Number::Bool,
-        [b'i', bytes @ (b'1' | b'2' | b'4' | b'8')] => Number::Signed((bytes - b'0').into()),
-        [b'u', bytes @ (b'1' | b'2' | b'4' | b'8')] => Number::Unsigned((bytes - b'0').into()),
-        [b'O', ..] => {
-            return Err(
-                "the array holds pickled Python objects, such as a dict or rows of different lengths; \
-                        save arrays of numbers, with `numpy.savez` if there are several"
-                    .into(),
-            );
+/// The dtype of one of NumPy's codes, such as `<f4`, in either byte order.
+pub fn numpy_dtype(descr: &str) -> Result<DType, String> {
+    let code = descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(descr);
+    match CODES.iter().find(|(_, known)| known[1..] == *code) {
+        Some(&(dtype, _)) => Ok(dtype),
+        None if code.starts_with('O') => {
+            Err("the array holds pickled Python objects, such as a dict or rows of different lengths; \
+             save arrays of numbers, with `numpy.savez` if there are several"
+                .into())
         }
-        _ => {
-            return Err(format!(
-                "the array is stored as `{descr}`; only float16, float32, float64, integers and booleans are read"
-            ));
-        }
-    })
+        None => Err(format!(
+            "the array is stored as `{descr}`; only float16, float32, float64, integers and booleans are read"
+        )),
+    }
 }
 
-/// The numbers of an array whose first index changes fastest, with the last changing fastest instead.
-fn row_major(data: &[f32], shape: &[usize]) -> Result<Vec<f32>, String> {
-    let mut rows = reserve(data.len()).map_err(|error| error.to_string())?;
-    rows.extend((0..data.len()).map(|position| {
-        let step = |(rest, offset): (usize, usize), &length| (rest / length, offset * length + rest % length);
-        data[shape.iter().rev().fold((position, 0), step).1]
-    }));
-    Ok(rows)
+/// An array as NumPy can hold it, with the code of its dtype. `bf16` becomes `f32`, which has all its numbers.
+pub fn for_numpy(array: &Array) -> (Array, &'static str) {
+    match CODES.iter().find(|(dtype, _)| *dtype == array.dtype()) {
+        Some((_, code)) => (array.clone(), code),
+        None => for_numpy(&array.cast(DType::F32)),
+    }
+}
+
+/// From numbers whose first index changes fastest, the array whose last does.
+fn row_major(stored: &Array) -> crate::Result<Array> {
+    let step = |(rest, offset): (usize, usize), &length| (rest / length, offset * length + rest % length);
+    let source = |position| stored.shape().iter().rev().fold((position, 0), step).1;
+    let scalars = (0..stored.held().len()).map(|position| stored.scalar(source(position)));
+    Array::from_scalars(stored.shape().into(), stored.dtype(), scalars)
 }
 
 pub(super) fn write(array: &Array, file: &mut impl Write) -> io::Result<()> {
+    let (array, code) = for_numpy(array);
     let lengths: String = array.shape().iter().map(|length| format!("{length}, ")).collect();
-    let header = format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({lengths}), }}");
+    let header = format!("{{'descr': '{code}', 'fortran_order': False, 'shape': ({lengths}), }}");
     let before = MAGIC.len() + 4;
     let length = (before + header.len() + 1).next_multiple_of(ALIGNMENT) - before;
     let header = format!("{header:0$}\n", length - 1);
     file.write_all(&[&MAGIC[..], &[1, 0], &(length as u16).to_le_bytes(), header.as_bytes()].concat())?;
-    numbers::write(array.data(), file)
+    numbers::write_numbers(&array, file)
 }

@@ -1,15 +1,16 @@
 //! The safetensors format.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::io::{self, Write};
 
 use safetensors::tensor::{Metadata as Header, TensorInfo};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
-use super::numbers::{self, Number};
+use super::numbers::{array_from_bytes, write_numbers};
 use super::{Choice, check_count, check_rank};
 use crate::array::Metadata;
-use crate::{Array, Arrays};
+use crate::{Array, Arrays, DType};
 
 /// The key that the format keeps for itself.
 const METADATA_KEY: &str = "__metadata__";
@@ -17,6 +18,21 @@ const METADATA_KEY: &str = "__metadata__";
 const OWN_ENTRY: &str = "wavefold";
 /// Room for about 150 000 tensors.
 const MAX_HEADER_BYTES: u64 = 16 << 20;
+const DTYPES: [(DType, Dtype); 13] = [
+    (DType::Bool, Dtype::BOOL),
+    (DType::U8, Dtype::U8),
+    (DType::I8, Dtype::I8),
+    (DType::U16, Dtype::U16),
+    (DType::I16, Dtype::I16),
+    (DType::U32, Dtype::U32),
+    (DType::I32, Dtype::I32),
+    (DType::U64, Dtype::U64),
+    (DType::I64, Dtype::I64),
+    (DType::F16, Dtype::F16),
+    (DType::Bf16, Dtype::BF16),
+    (DType::F32, Dtype::F32),
+    (DType::F64, Dtype::F64),
+];
 
 /// The tensors of a safetensors file, not yet decoded.
 pub(crate) struct Tensors<'a> {
@@ -50,9 +66,10 @@ impl<'a> Tensors<'a> {
         self.file.tensor(name).ok().map(|tensor| tensor.shape().into())
     }
 
-    /// A tensor that must not be stored as integers, which would be quantised and mean nothing without a scale.
+    /// A tensor as `f32`. It must not be stored as integers, which would be quantised and mean nothing without a scale.
     pub fn floats(&self, name: &str) -> Result<Array, String> {
-        self.decode(name, Number::is_float, "a weight must be F16, BF16, F32 or F64")
+        let stored = self.decode(name, DType::is_float, "a weight must be F16, BF16, F32 or F64")?;
+        stored.converted(DType::F32).map_err(|problem| format!("tensor `{name}`: {problem}"))
     }
 
     /// The chosen tensors, in order of name.
@@ -66,28 +83,17 @@ impl<'a> Tensors<'a> {
         Ok(arrays.collect::<Result<Arrays, String>>()?.with_metadata(self.metadata.clone()))
     }
 
-    fn decode(&self, name: &str, accepts: fn(Number) -> bool, rule: &str) -> Result<Array, String> {
+    fn decode(&self, name: &str, accepts: fn(DType) -> bool, rule: &str) -> Result<Array, String> {
         let tensor = self.file.tensor(name).map_err(|error| error.to_string())?;
-        let Some(number) = number(tensor.dtype()).filter(|&number| accepts(number)) else {
+        let known = DTYPES.iter().find(|&&(dtype, stored)| stored == tensor.dtype() && accepts(dtype));
+        let Some(&(dtype, _)) = known else {
             return Err(format!("tensor `{name}` is stored as {}; {rule}", tensor.dtype()));
         };
-        let data = check_rank(tensor.shape().len()).and_then(|()| number.decode(tensor.data()));
-        let array = data.and_then(|data| Array::new(tensor.shape(), data).map_err(|error| error.to_string()));
+        let array = check_rank(tensor.shape().len()).and_then(|()| {
+            array_from_bytes(tensor.shape().into(), dtype, tensor.data()).map_err(|error| error.to_string())
+        });
         array.map_err(|problem| format!("tensor `{name}`: {problem}"))
     }
-}
-
-fn number(dtype: Dtype) -> Option<Number> {
-    Some(match dtype {
-        Dtype::F16 => Number::F16,
-        Dtype::BF16 => Number::Bf16,
-        Dtype::F32 => Number::F32,
-        Dtype::F64 => Number::F64,
-        Dtype::BOOL => Number::Bool,
-        Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64 => Number::Signed(dtype.bitsize() / 8),
-        Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64 => Number::Unsigned(dtype.bitsize() / 8),
-        _ => return None,
-    })
 }
 
 /// Refuses what the format cannot hold.
@@ -100,14 +106,15 @@ pub(super) fn check(arrays: &Arrays) -> Result<(), String> {
 
 /// The crate's own writers want each tensor as bytes, and either a path or room for the whole file.
 pub(super) fn write(arrays: &Arrays, file: &mut impl Write) -> io::Result<()> {
+    // With the widest first, every tensor is aligned and there are no gaps, which the format forbids.
+    let mut ordered: Vec<_> = arrays.iter().collect();
+    ordered.sort_by_key(|(_, array)| Reverse(array.dtype().bytes()));
     let mut end = 0;
-    let tensors = arrays.iter().map(|(name, array)| {
+    let tensors = ordered.iter().map(|&(name, array)| {
         let start = end;
-        end += size_of_val(array.data());
-        (
-            name.into(),
-            TensorInfo { dtype: Dtype::F32, shape: array.shape().into(), data_offsets: (start, end) },
-        )
+        end += array.held().len() * array.dtype().bytes();
+        let &(_, dtype) = DTYPES.iter().find(|(dtype, _)| *dtype == array.dtype()).expect("all are listed");
+        (name.into(), TensorInfo { dtype, shape: array.shape().into(), data_offsets: (start, end) })
     });
     let own = serde_json::to_string(&arrays.metadata)?;
     let entries = (!arrays.metadata.is_empty()).then(|| HashMap::from([(OWN_ENTRY.into(), own)]));
@@ -116,5 +123,5 @@ pub(super) fn write(arrays: &Arrays, file: &mut impl Write) -> io::Result<()> {
     header.resize(header.len().next_multiple_of(8), b' ');
     file.write_all(&(header.len() as u64).to_le_bytes())?;
     file.write_all(&header)?;
-    arrays.iter().try_for_each(|(_, array)| numbers::write(array.data(), file))
+    ordered.iter().try_for_each(|(_, array)| write_numbers(array, file))
 }

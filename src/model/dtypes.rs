@@ -1,7 +1,9 @@
 //! Arrays that are given in another dtype than the model takes.
 
+use wavefold_ir::Number;
 use wavefold_ir::program::{InputId, OutputId};
 
+use crate::array::number;
 use crate::{Array, Arrays, DType, Error, Model, Result};
 
 impl Model {
@@ -24,7 +26,19 @@ impl Model {
 
     /// An array in the dtype of this input or weight. Only floats are rounded.
     pub(crate) fn convert(&self, input: InputId, array: &Array) -> Result<Array> {
-        array.converted(self.dtype(input)).map_err(|problem| self.unconvertible(input, &problem))
+        let dtype = self.dtype(input);
+        if array.dtype() != dtype && self.padded_indices.contains(&input) {
+            let indices =
+                array.numbers().map(|it| self.admit(input, it)).map(|it| it.scalar.cast(it.dtype, dtype));
+            return Array::from_scalars(array.shape().into(), dtype, indices);
+        }
+        array.converted(dtype).map_err(|problem| self.unconvertible(input, &problem))
+    }
+
+    /// The number itself, or -1 if it is no integer but may be the [padding](super::padding) of this input.
+    pub(crate) fn admit(&self, input: InputId, given: Number) -> Number {
+        let is_wild = self.padded_indices.contains(&input) && !number::fits(given, DType::I64);
+        if is_wild { Number::integer(-1, DType::I64) } else { given }
     }
 
     /// The same for a call's inputs. Unknown ones stay, for [`bind`](Self::bind) to refuse.

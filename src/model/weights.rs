@@ -6,7 +6,7 @@ use std::sync::Arc;
 use wavefold_ir::program::InputId;
 
 use super::{Model, Source};
-use crate::array::Metadata;
+use crate::array::{Metadata, element_count};
 use crate::error::quoted;
 use crate::{Array, Arrays, Error, Result};
 
@@ -38,8 +38,9 @@ impl Keys {
 
     fn split(&self, array: &Array) -> impl Iterator<Item = (&str, Array)> {
         let shape = &array.shape()[usize::from(self.is_stacked)..];
-        let layers = array.data().chunks(array.data().len() / self.keys.len());
-        let layers = layers.map(move |data| Array::from_fn(shape, |index| data[index]).transposed());
+        let count = element_count(shape);
+        let layers = (0..)
+            .map(move |layer| array.rearranged(shape.into(), |index| layer * count + index).transposed());
         self.keys.iter().map(String::as_str).zip(layers)
     }
 }
@@ -161,11 +162,9 @@ impl Model {
     /// Undoes [`to_state_dict`](Self::to_state_dict): arrays like some of the weights, from parts that have been checked.
     pub(crate) fn gather<'d>(&self, weights: &Arrays, part: impl Fn(&str) -> &'d Array) -> Result<Arrays> {
         let gathered = weights.iter().map(|(name, weight)| {
-            let data = match self.keys_of(name) {
-                Some(keys) => keys.keys.iter().flat_map(|key| part(key).transposed().into_data()).collect(),
-                None => part(name).data().to_vec(),
-            };
-            Ok((name, Array::new(weight.shape(), data)?))
+            let Some(keys) = self.keys_of(name) else { return Ok((name, part(name).clone())) };
+            let layers: Vec<_> = keys.keys.iter().map(|key| part(key).transposed()).collect();
+            Ok((name, Array::joined(weight.shape().into(), &layers)?))
         });
         gathered.collect()
     }

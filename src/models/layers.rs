@@ -200,8 +200,7 @@ impl<'io> Layers<'io> {
 }
 
 fn stacked(layers: Vec<Array>) -> Array {
-    let data: Vec<_> = layers.iter().map(Array::data).collect();
-    Array::new([&[layers.len()], layers[0].shape()].concat(), data.concat()).expect("the layers are alike")
+    Array::joined([&[layers.len()], layers[0].shape()].concat(), &layers).expect("the layers are alike")
 }
 
 /// The seed of each pass over one sequence, with the number of that pass.

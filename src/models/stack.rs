@@ -162,10 +162,12 @@ impl Stack {
         let mut inputs = random(arrays, !seed)?;
         let mut rng = SmallRng::seed_from_u64(seed.rotate_left(32) ^ 1);
         if self.is_ragged {
-            inputs.insert("lengths", Array::from_fn([batch], |_| rng.random_range(0..=length) as f32));
+            let lengths: Vec<_> = (0..batch).map(|_| rng.random_range(0..=length) as i64).collect();
+            inputs.insert("lengths", Array::from_slice([batch], &lengths)?);
         }
         if self.has_resets {
-            inputs.insert("reset", Array::from_fn([length, batch], |_| rng.random_bool(RESET_CHANCE).into()));
+            let resets: Vec<_> = (0..length * batch).map(|_| rng.random_bool(RESET_CHANCE)).collect();
+            inputs.insert("reset", Array::from_slice([length, batch], &resets)?);
         }
         Ok(inputs)
     }

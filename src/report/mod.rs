@@ -76,7 +76,7 @@ impl Subject<'_> {
             entrants.extend(cudnn::entrants(gpu, self, StateDict::open(path, self.import), &outputs));
         }
         let arrays = || inputs.iter().chain(outputs.iter());
-        let array_bytes = arrays().map(|(_, array)| size_of_val(array.data())).sum();
+        let array_bytes = arrays().map(|(_, array)| size_of_val(array.words())).sum();
         Ok(Report {
             title: path.file_name().unwrap_or_default().to_string_lossy().into(),
             is_gpu: device.is_gpu(),

@@ -123,7 +123,8 @@ impl DeviceArray {
         })
     }
 
-    /// Copies an array of the same device to this position, unless it is the [`part`](Self::part) there. Both are `f32`.
+    /// Copies an array of the same device to this position, unless it is the [`part`](Self::part) there. Both are
+    /// held as `f32`.
     pub(crate) fn write(&mut self, start: usize, source: &Self) -> Result<()> {
         self.copy.take();
         match (&mut self.place, &source.place) {
@@ -141,12 +142,16 @@ impl DeviceArray {
         Ok(())
     }
 
-    /// Sets every number of an `f32` array, without waiting for the device.
-    pub(crate) fn fill(&mut self, number: f32) -> Result<()> {
+    /// Takes the numbers of a small array of the same shape and dtype, without waiting for the device.
+    pub(crate) fn set(&mut self, numbers: Array) -> Result<()> {
         self.copy.take();
         match &mut self.place {
-            Place::Host(array) => array.data_mut().fill(number),
-            Place::Gpu { cuda, memory, .. } => cuda.gpu.fill_with(memory, number)?,
+            Place::Host(array) => *array = numbers,
+            Place::Gpu { cuda, memory, .. } => {
+                for (index, &word) in numbers.words().iter().enumerate() {
+                    cuda.gpu.fill_with(&memory.part(index * size_of::<f32>(), size_of::<f32>())?, word)?;
+                }
+            }
         }
         Ok(())
     }

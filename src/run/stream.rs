@@ -52,10 +52,10 @@ impl Input {
         &mut self.as_f32
     }
 
-    fn take_back(&mut self) -> Result<(), String> {
+    fn take_back(&mut self, model: &Model, id: InputId) -> Result<()> {
         if self.is_lent {
-            let numbers = load(&self.as_f32, DType::F32);
-            check(numbers.clone(), self.dtype)?;
+            let numbers = load(&self.as_f32, DType::F32).map(|it| model.admit(id, it));
+            check(numbers.clone(), self.dtype).map_err(|problem| model.unconvertible(id, &problem))?;
             store(&mut self.words, self.dtype, numbers);
             self.is_lent = false;
         }
@@ -102,7 +102,7 @@ impl Stream {
         let id = input_named(&self.model, name)?;
         let input = &mut self.inputs[id];
         check_count("input", name, input.words.len() / input.dtype.words(), numbers.len())?;
-        let numbers = numbers.iter().map(|number| number.to_number());
+        let numbers = numbers.iter().map(|number| self.model.admit(id, number.to_number()));
         check(numbers.clone(), input.dtype).map_err(|problem| self.model.unconvertible(id, &problem))?;
         store(&mut input.words, input.dtype, numbers);
         input.is_lent = false;
@@ -113,7 +113,7 @@ impl Stream {
     /// fails, nothing is carried.
     pub fn step(&mut self) -> Result<()> {
         for id in self.inputs.ids() {
-            self.inputs[id].take_back().map_err(|problem| self.model.unconvertible(id, &problem))?;
+            self.inputs[id].take_back(&self.model, id)?;
         }
         self.call.run(&|input| &self.inputs[input].words, &mut self.outputs)?;
         for (id, words) in self.outputs.iter().filter(|&(id, _)| self.model.output_dtype(id).words() > 1) {

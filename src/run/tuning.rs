@@ -4,7 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use wavefold_ir::Sizes;
+use wavefold_dsl::Numbers;
+use wavefold_ir::{Data, Sizes};
 use wavefold_runtime::gpu::Candidate;
 
 use super::gpu::GpuEngine;
@@ -144,13 +145,12 @@ impl Contest<'_> {
 
 /// The relative error, apart from the infinities and NaNs that both have. A mask gives those.
 fn difference(outputs: &Arrays, reference: &Arrays) -> f64 {
-    let is_shared = |a: f32, b: f32| (a.is_infinite() && a == b) || (a.is_nan() && b.is_nan());
+    let is_shared = |a: f64, b: f64| (a.is_infinite() && a == b) || (a.is_nan() && b.is_nan());
     let masked = |own: &Array, other: &Array| {
-        let pairs = |index| (own.data()[index], other.data()[index]);
-        Array::from_fn(own.shape(), |index| match pairs(index) {
-            (a, b) if is_shared(a, b) => 0.0,
-            (a, _) => a,
-        })
+        let pairs = own.numbers().zip(other.numbers());
+        let scalars = pairs.map(|(a, b)| if is_shared(a.get(), b.get()) { 0.0.into() } else { a.scalar });
+        let data = Arc::new(Data::from_scalars(own.dtype(), scalars));
+        Array::from_numbers(&Numbers { data, ..own.to_numbers() })
     };
     let error = |(name, want): (&str, &Array)| match outputs[name].relative_error(want) {
         error if error.is_finite() => error,

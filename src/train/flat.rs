@@ -41,7 +41,7 @@ impl Flat {
             let Some(weight) = model.parameter(id).filter(|_| is_wanted) else { continue };
             let gradient_name = format!("{name}{GRADIENT_SUFFIX}");
             slots.push(Slot { name: name.clone(), gradient_name, shape: weight.shape().into(), start: end });
-            end += weight.data().len().next_multiple_of(ALIGNMENT);
+            end += element_count(weight.shape()).next_multiple_of(ALIGNMENT);
         }
         if end > MAX_ELEMENTS {
             let limit = MAX_ELEMENTS.ilog2();

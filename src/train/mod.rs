@@ -14,13 +14,13 @@ use wavefold_dsl::SEED_INPUT;
 use self::flat::Flat;
 pub use self::optimizer::Optimizer;
 use self::update::{
-    ALL_GRADIENTS, ERROR_FLAG, FIRST_SCALE, GRADIENTS, LAST_SEED, LEARNING_RATE, LOSS, LOSS_SCALE, NORM,
-    SEED, SKIPPED, STREAK, UPDATES, WEIGHTS,
+    ALL_GRADIENTS, ERROR_FLAG, FIRST_SCALE, GRADIENTS, LEARNING_RATE, LOSS, LOSS_SCALE, NORM, SEED, SKIPPED,
+    STREAK, UPDATES, WEIGHTS,
 };
 use crate::model::GRADIENT_SUFFIX;
 use crate::{
-    Array, Arrays, Device, DeviceArray, DeviceArrays, Dim, Error, Gradient, Model, Options, Port, Precision,
-    Result, Runner,
+    Array, Arrays, DType, Device, DeviceArray, DeviceArrays, Dim, Error, Gradient, Model, Options, Port,
+    Precision, Result, Runner,
 };
 
 /// A model being trained on a device, where its weights and the optimiser's state stay, in f32.
@@ -29,7 +29,7 @@ use crate::{
 /// [`Precision::F16`] the loss is scaled, by a factor that such a step halves, so a few of them are to be expected.
 ///
 /// ```
-/// use wavefold::{Array, Arrays, Device, Gradient, Model, Optimizer, Options, Tensor, Trainer, dims};
+/// use wavefold::{Array, Arrays, DType, Device, Gradient, Model, Optimizer, Options, Tensor, Trainer, dims};
 ///
 /// let model = Model::trace(|io| {
 ///     let miss = io.weight::<Tensor>("w", &Array::zeros([2])) - io.input::<Tensor>("target", dims![2]);
@@ -83,7 +83,7 @@ pub struct TrainingProgress {
 
 impl Trainer {
     /// Starts from the model's weights. `gradient` is [`of_loss`](Gradient::of_loss), and only the
-    /// [`weights`](Gradient::weights) that it names are trained.
+    /// [`weights`](Gradient::weights) that it names are trained. Integers and booleans never are, and `f64` is refused.
     pub fn new(
         model: &Model,
         gradient: &Gradient,
@@ -98,30 +98,32 @@ impl Trainer {
         }
         // What could not be saved is refused now, rather than after the training.
         model.state_dict_shapes(&model.weights())?;
-        let derived = model.gradient(&Gradient { is_seeded: true, ..gradient.clone() })?;
+        let trained = trained_weights(model, gradient)?;
+        let derived = model.gradient(&Gradient { is_seeded: true, ..gradient.clone() }.weights(&trained))?;
         let loss = model.outputs().into_iter().find(|port| port.name == gradient.outputs[0]);
         let loss = loss.expect("the gradient has found it");
         if loss.dims.iter().any(|dim| *dim != Dim::Fixed(1)) {
             return Err(Error::argument(format!("a loss must be one number, but it is `{loss}`; sum it")));
         }
-        let (flat, is_scaled) =
-            (Flat::new(&derived, gradient.weights.as_deref())?, options.precision == Precision::F16);
+        let (flat, is_scaled) = (Flat::new(&derived, Some(&trained))?, options.precision == Precision::F16);
         let update = update::model(optimizer, flat.shape, is_scaled)?;
 
         let mut state = Arrays::from([
             (WEIGHTS, flat.join(&model.weights())?),
             (LEARNING_RATE, number(optimizer.learning_rate)),
             (LOSS_SCALE, number(if is_scaled { FIRST_SCALE } else { 1.0 })),
-            (SEED, number(first_seed(0))),
+            (SEED, count(first_seed(0))),
         ]);
         for name in [UPDATES, SKIPPED, STREAK] {
-            state.insert(name, number(0.0));
+            state.insert(name, count(0));
         }
         for name in [&[GRADIENTS], optimizer.moments()].concat() {
             state.insert(name, Array::try_zeros(flat.shape.into())?);
         }
         let returned = update.outputs().into_iter().map(|port| port.name);
-        let is_seed = |port: &Port| port.name == SEED_INPUT && port.is_optional && port.dims.is_empty();
+        let is_seed = |port: &Port| {
+            port.name == SEED_INPUT && port.is_optional && port.dims.is_empty() && port.dtype == DType::I64
+        };
         let mut trainer = Self {
             model: model.clone(),
             device: device.clone(),
@@ -146,7 +148,7 @@ impl Trainer {
 
     /// Trains on one batch: uploads it, takes a step, and waits for the result.
     pub fn step(&mut self, inputs: &Arrays) -> Result<TrainingProgress> {
-        let (inputs, mut outputs) = (self.device.upload(inputs)?, std::mem::take(&mut self.outputs));
+        let (inputs, mut outputs) = (self.runner.upload(inputs)?, std::mem::take(&mut self.outputs));
         self.step_on_device(&inputs, &mut outputs)?;
         self.outputs = outputs;
         self.progress()
@@ -187,7 +189,7 @@ impl Trainer {
             loss: reported(LOSS)?,
             gradient_norm: reported(NORM)?,
             steps: self.steps,
-            skipped_steps: read(self.array(SKIPPED))? as u64,
+            skipped_steps: self.array(SKIPPED).download()?.to_vec()?[0],
             loss_scale: read(self.array(LOSS_SCALE))?,
         })
     }
@@ -195,12 +197,12 @@ impl Trainer {
     /// Sets the learning rate of the steps that follow. It neither compiles nor waits.
     pub fn set_learning_rate(&mut self, learning_rate: f32) -> Result<()> {
         optimizer::check_learning_rate(learning_rate)?;
-        self.array_mut(LEARNING_RATE).fill(learning_rate)
+        self.array_mut(LEARNING_RATE).set(number(learning_rate))
     }
 
     /// Starts another sequence of dropout masks. A new trainer has that of seed 0.
     pub fn set_seed(&mut self, seed: u64) -> Result<()> {
-        self.array_mut(SEED).fill(first_seed(seed))
+        self.array_mut(SEED).set(count(first_seed(seed)))
     }
 
     /// Waits for the steps that have been started, and gives the model with the weights that they have left.
@@ -215,7 +217,13 @@ impl Trainer {
         if self.takes_seed {
             all.insert(SEED_INPUT, self.array(SEED).part(0, &[])?);
         }
-        inputs.iter().for_each(|(name, array)| _ = all.insert(name, array.alias()));
+        // An alias would not keep its converted copy for the next step.
+        let converted = inputs.converted_for(&self.model)?;
+        converted
+            .as_ref()
+            .unwrap_or(inputs)
+            .iter()
+            .for_each(|(name, array)| _ = all.insert(name, array.alias()));
         let scale_name = format!("{}{GRADIENT_SUFFIX}", self.loss.name);
         if all.insert(&scale_name, self.array(LOSS_SCALE).part(0, &vec![1; self.loss.dims.len()])?).is_some()
         {
@@ -253,9 +261,30 @@ fn number(value: f32) -> Array {
     Array::from_fn([1], |_| value)
 }
 
-/// Far apart for neighbouring seeds, since each step adds 1.
-fn first_seed(seed: u64) -> f32 {
-    SmallRng::seed_from_u64(seed).random_range(1..=LAST_SEED) as f32
+fn count(value: i64) -> Array {
+    Array::from_slice([1], &[value]).expect("it is one number")
+}
+
+/// Far apart for neighbouring seeds, since each step adds 1. No run is long enough to come round to 0.
+fn first_seed(seed: u64) -> i64 {
+    SmallRng::seed_from_u64(seed).random_range(1..=i64::MAX / 2)
+}
+
+/// The weights that the gradient names, or else all, without those that have no gradient.
+fn trained_weights(model: &Model, gradient: &Gradient) -> Result<Vec<String>> {
+    let weights = model.weights();
+    let all = || weights.iter().map(|(name, _)| name.to_owned()).collect();
+    let mut names = gradient.weights.clone().unwrap_or_else(all);
+    // An unknown name stays, for the gradient to refuse.
+    let dtype = |name: &str| weights.get(name).map(Array::dtype).unwrap_or_default();
+    names.retain(|name| dtype(name).is_float());
+    match names.iter().find(|name| dtype(name) == DType::F64) {
+        Some(name) => Err(Error::argument(format!(
+            "weight `{name}` is f64, but a trainer keeps its weights in f32; declare it as f32, leave it out of \
+             `Gradient::weights`, or train it with `Model::gradient`"
+        ))),
+        None => Ok(names),
+    }
 }
 
 impl fmt::Debug for Trainer {

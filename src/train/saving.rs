@@ -5,16 +5,13 @@
 
 use std::path::Path;
 
-use super::update::{LEARNING_RATE, LOSS_SCALE, SEED, SKIPPED, STREAK, UPDATES, WEIGHTS};
-use super::{Trainer, number};
+use super::update::{COUNTS, LEARNING_RATE, LOSS_SCALE, SEED, WEIGHTS};
+use super::{Trainer, count, number};
 use crate::files::{TRAINER_VERSION_KEY as VERSION_KEY, write_safetensors};
-use crate::{Array, Arrays, Error, Result, read_arrays};
+use crate::{Array, Arrays, DType, Error, Result, read_arrays};
 
-const VERSION: f32 = 1.0;
-/// Two digits of `DIGIT_BITS` each, the higher first, since `f32` could not count far enough.
+const VERSION: f32 = 2.0;
 const STEPS: &str = "steps";
-const DIGIT_BITS: u32 = 24;
-const COUNTERS: [&str; 5] = [LEARNING_RATE, UPDATES, SKIPPED, SEED, STREAK];
 
 type KeysAndShapes = [(String, Vec<usize>)];
 
@@ -22,20 +19,21 @@ impl Trainer {
     /// Saves all that [`resume`](Self::resume) needs as safetensors, whole or not at all.
     /// For the weights alone, save the [`state_dict`](crate::Model::state_dict) of [`model`](Self::model).
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let steps = [self.steps >> DIGIT_BITS, self.steps % (1 << DIGIT_BITS)].map(|digit| digit as f32);
-        let mut saved = Arrays::from([(VERSION_KEY, number(VERSION)), (STEPS, Array::new([2], steps)?)]);
+        let mut saved = Arrays::from([(VERSION_KEY, number(VERSION)), (STEPS, count(self.steps as i64))]);
         let mut add = |arrays: Arrays, kind: &str| {
             arrays.iter().for_each(|(name, array)| _ = saved.insert(format!("{name}.{kind}"), array.clone()));
         };
-        add(self.model()?.state_dict()?, WEIGHTS);
-        for moment in self.moments {
-            add(self.model.to_state_dict(&self.flat.split(self.array(moment))?.download()?)?, moment);
+        self.runner.finish()?;
+        add(self.model.state_dict()?, WEIGHTS);
+        // Trained weights are saved as the trainer has them, which is more exact than a weight of 16 bits.
+        for kind in [&[WEIGHTS], self.moments].concat() {
+            add(self.model.to_state_dict(&self.flat.split(self.array(kind))?.download()?)?, kind);
         }
-        for name in COUNTERS.into_iter().chain(self.is_scaled.then_some(LOSS_SCALE)) {
+        for name in COUNTS.into_iter().chain([LEARNING_RATE]).chain(self.is_scaled.then_some(LOSS_SCALE)) {
             saved.insert(name, self.array(name).download()?);
         }
         if let Some((name, _)) =
-            saved.iter().find(|(_, array)| array.data().iter().any(|number| number.is_nan()))
+            saved.iter().find(|(_, array)| array.numbers().any(|number| number.get().is_nan()))
         {
             return Err(Error::weights(format!(
                 "training has diverged: `{name}` holds NaN, so nothing was saved"
@@ -48,7 +46,7 @@ impl Trainer {
     /// precision. That restores the weights, the optimiser's state, the learning rate, the seed and the counts of steps.
     /// If the file is refused, nothing changes.
     pub fn resume(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let saved = read_arrays(&path)?;
+        let saved = self.upgraded(read_arrays(&path)?);
         let all = self.model.weights();
         let trained =
             Arrays::from_iter(self.flat.slots.iter().map(|slot| (&slot.name, all[&slot.name].clone())));
@@ -60,17 +58,37 @@ impl Trainer {
             state.insert(kind, self.flat.join(&of_kind(&trained, kind)?)?);
         }
         let has_scale = self.is_scaled && saved.get(LOSS_SCALE).is_some();
-        for name in COUNTERS.into_iter().chain(has_scale.then_some(LOSS_SCALE)) {
-            state.insert(name, saved[name].clone());
+        for name in COUNTS.into_iter().chain([LEARNING_RATE]).chain(has_scale.then_some(LOSS_SCALE)) {
+            state.insert(name, saved[name].cast(self.array(name).dtype()));
         }
+        let steps = saved[STEPS].to_vec()?[0];
         let (mut uploaded, model) = (self.device.upload(&state)?, self.model.with_weights(&weights)?);
         self.runner.set_weights(&self.device.upload(&weights)?)?;
         for (name, _) in state.iter() {
             self.state.feed(name, &mut uploaded, name)?;
         }
-        self.steps = saved[STEPS].data().iter().fold(0, |high, &digit| high << DIGIT_BITS | digit as u64);
+        self.steps = steps;
         (self.model, self.has_stepped) = (model, false);
         Ok(())
+    }
+
+    /// A file of version 1 as one of version 2. Any other stays as it is.
+    fn upgraded(&self, mut saved: Arrays) -> Arrays {
+        if saved.get(VERSION_KEY).map(Array::data) != Some(&[1.0]) {
+            return saved;
+        }
+        saved.insert(VERSION_KEY, number(VERSION));
+        // Its steps are two digits of 24 bits, the higher first.
+        if let Some(Ok(&[high, low])) =
+            saved.get(STEPS).map(Array::to_vec::<u32>).as_ref().map(Result::as_deref)
+        {
+            saved.insert(STEPS, count((i64::from(high) << 24) + i64::from(low)));
+        }
+        // It has moments even of weights that are not trained, because they hold integers or booleans.
+        for (name, _) in self.model.weights().iter().filter(|(_, weight)| !weight.dtype().is_float()) {
+            self.moments.iter().for_each(|moment| _ = saved.remove(&format!("{name}.{moment}")));
+        }
+        saved
     }
 
     /// `all` describes the model's state dict, and `trained` a part of it.
@@ -78,7 +96,9 @@ impl Trainer {
         match saved.get(VERSION_KEY).map(Array::data) {
             Some([VERSION]) => {}
             Some([version]) => {
-                return Err(format!("its format is version {version}, but this wavefold reads {VERSION}"));
+                return Err(format!(
+                    "its format is version {version}, but this wavefold reads up to {VERSION}"
+                ));
             }
             _ => return Err("it was not written by `Trainer::save`".into()),
         }
@@ -90,8 +110,9 @@ impl Trainer {
             }
         }
         // Each array's name and shape, and the least of its numbers.
-        let mut wanted = vec![(VERSION_KEY.to_owned(), vec![1], 0.0), (STEPS.into(), vec![2], 0.0)];
-        wanted.extend(COUNTERS.map(|name| (name.into(), vec![1], 0.0)));
+        let mut wanted =
+            Vec::from([VERSION_KEY, STEPS, LEARNING_RATE].map(|name| (name.to_owned(), vec![1], 0.0)));
+        wanted.extend(COUNTS.map(|name| (name.into(), vec![1], if name == SEED { 1.0 } else { 0.0 })));
         wanted.extend(saved.get(LOSS_SCALE).map(|_| (LOSS_SCALE.into(), vec![1], f32::MIN_POSITIVE)));
         for (name, shape) in all {
             wanted.push((format!("{name}.{WEIGHTS}"), shape.clone(), f32::NEG_INFINITY));
@@ -114,12 +135,9 @@ impl Trainer {
                 return Err(format!("tensor `{name}` holds {number}: the file is damaged"));
             }
         }
-        let counts = [(STEPS, 0.0), (UPDATES, 0.0), (SKIPPED, 0.0), (STREAK, 0.0), (SEED, 1.0)];
-        for (name, least) in counts {
-            let is_count =
-                |number: &&f32| number.fract() == 0.0 && (least..=(1 << DIGIT_BITS) as f32).contains(*number);
-            if let Some(number) = saved[name].data().iter().find(|number| !is_count(number)) {
-                return Err(format!("tensor `{name}` holds {number}: the file is damaged"));
+        for name in COUNTS.into_iter().chain([STEPS]) {
+            if saved[name].converted(DType::I64).is_err() {
+                return Err(format!("tensor `{name}` holds {}: the file is damaged", saved[name].data()[0]));
             }
         }
         let mut names = saved.iter().map(|(name, _)| name);

@@ -39,7 +39,7 @@ fn nvrtc_compiles_the_updates() {
 }
 
 #[test]
-fn the_scale_grows_after_a_streak_the_seed_wraps_and_an_error_flag_skips() {
+fn the_scale_grows_after_a_streak_counts_are_exact_and_an_error_flag_skips() {
     let update = update::model(&Optimizer::sgd(1.0), [1, 64], true).unwrap();
     let after = |changes: &[(&str, f32)], names: [&str; 2]| {
         let mut inputs = zeros_for(&update);
@@ -56,6 +56,11 @@ fn the_scale_grows_after_a_streak_the_seed_wraps_and_an_error_flag_skips() {
     assert_eq!(after(&[(STREAK, 1999.0), (ALL_GRADIENTS, f32::NAN)], [LOSS_SCALE, STREAK]), [4.0, 0.0]);
     assert_eq!(after(&[(LOSS, f32::NAN)], [SKIPPED, WEIGHTS]), [1.0, 0.0]);
     assert_eq!(after(&[(LOSS, f32::NAN), (ALL_GRADIENTS, f32::NAN)], [LOSS_SCALE, SKIPPED]), [8.0, 1.0]);
-    assert_eq!(after(&[(SEED, LAST_SEED as f32)], [SEED, WEIGHTS]), [1.0, -2.0]);
+    assert_eq!(after(&[(SEED, 7.0)], [SEED, WEIGHTS]), [8.0, -2.0]);
     assert_eq!(after(&[(ERROR_FLAG, f32::from_bits(1))], [SKIPPED, WEIGHTS]), [1.0, 0.0]);
+
+    let mut inputs = zeros_for(&update);
+    inputs.insert(LOSS_SCALE, number(1.0));
+    inputs.insert(UPDATES, count(1 << 60));
+    assert_eq!(update.interpret(&inputs).unwrap()[UPDATES], count((1 << 60) + 1));
 }

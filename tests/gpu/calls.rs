@@ -82,7 +82,10 @@ fn gpu_smoke_an_index_or_length_out_of_range_is_an_error() {
         } else {
             ("lengths", "a length is out")
         };
-        for wrong in [-1.0, 11.0, 0.5, 1e30, f32::NAN] {
+        let misfit = &*format!("input `{name}` takes i64");
+        for (wrong, cause) in
+            [(-1.0, cause), (11.0, cause), (1e18, cause), (0.5, misfit), (1e30, misfit), (f32::NAN, misfit)]
+        {
             let mut inputs = trial.inputs.clone();
             inputs.insert(
                 name,

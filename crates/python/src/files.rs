@@ -1,4 +1,4 @@
-//! Models from files, run on buffers of f32.
+//! Models from files, run on the bytes of NumPy arrays.
 
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
@@ -6,13 +6,15 @@ use std::sync::{Mutex, PoisonError};
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
-use wavefold::internal::{DeviceChoice, bad_argument};
-use wavefold::{Array, Arrays, Import, Model, Options, Port};
+use wavefold::internal::{
+    DeviceChoice, array_from_bytes, bad_argument, for_numpy, numpy_dtype, write_numbers,
+};
+use wavefold::{Arrays, Import, Model, Options, Port};
 
 use crate::{Length, detached, exception, lengths};
 
-/// The name, shape and numbers of each array.
-type Named<Numbers> = Vec<(String, Vec<usize>, Numbers)>;
+/// The name, the shape, NumPy's code of the dtype, and the little-endian bytes of each array.
+type Named<Bytes> = Vec<(String, Vec<usize>, String, Bytes)>;
 
 #[pyclass(frozen)]
 pub struct Runner {
@@ -30,7 +32,7 @@ impl Runner {
         path: PathBuf,
         options: (String, String, usize),
         import: (Option<String>, Option<bool>, Option<String>),
-        example: Named<PyBuffer<f32>>,
+        example: Named<PyBuffer<u8>>,
     ) -> PyResult<Self> {
         let ((device, precision, threads), (module, batch_first, nonlinearity)) = (options, import);
         let example = arrays(py, example)?;
@@ -59,30 +61,25 @@ impl Runner {
     fn run<'py>(
         &self,
         py: Python<'py>,
-        inputs: Named<PyBuffer<f32>>,
+        inputs: Named<PyBuffer<u8>>,
     ) -> PyResult<Named<Bound<'py, PyByteArray>>> {
         let inputs = arrays(py, inputs)?;
         let outputs =
             detached(py, || self.runner.lock().unwrap_or_else(PoisonError::into_inner).run(&inputs))?;
         let copies = outputs.iter().map(|(name, array)| {
-            let bytes = PyByteArray::new_with(py, size_of_val(array.data()), |bytes| {
-                bytes
-                    .as_chunks_mut()
-                    .0
-                    .iter_mut()
-                    .zip(array.data())
-                    .for_each(|(to, from)| *to = from.to_ne_bytes());
-                Ok(())
-            });
-            Ok((name.into(), array.shape().into(), bytes?))
+            let (array, code) = for_numpy(array);
+            let size = array.shape().iter().product::<usize>() * array.dtype().bytes();
+            let bytes = PyByteArray::new_with(py, size, |mut bytes| Ok(write_numbers(&array, &mut bytes)?))?;
+            Ok((name.into(), array.shape().into(), code.into(), bytes))
         });
         copies.collect()
     }
 }
 
-fn arrays(py: Python, given: Named<PyBuffer<f32>>) -> PyResult<Arrays> {
-    let array = |(name, shape, buffer): (_, _, PyBuffer<f32>)| {
-        Ok((name, Array::new(shape, buffer.to_vec(py)?).map_err(exception)?))
+fn arrays(py: Python, given: Named<PyBuffer<u8>>) -> PyResult<Arrays> {
+    let array = |(name, shape, code, buffer): (_, _, String, PyBuffer<u8>)| {
+        let dtype = numpy_dtype(&code).map_err(bad_argument).map_err(exception)?;
+        Ok((name, array_from_bytes(shape, dtype, &buffer.to_vec(py)?).map_err(exception)?))
     };
     given.into_iter().map(array).collect()
 }

@@ -31,6 +31,13 @@ def test_a_state_dict_runs_on_arrays_of_any_type_and_order(saved, device):
     assert_close([torch.from_numpy(it) for it in outputs.values()], module(torch.tensor(x).float()))
 
 
+@pytest.mark.parametrize("dtype", ["?", "u1", "i1", ">i2", "u4", "i8", "u8", "f2", ">f4", "f8", "g"])
+def test_every_dtype_of_an_input_gives_the_same_outputs(saved, dtype):
+    model = wavefold.load(saved[1], device="cpu", batch_first=True, nonlinearity="relu")
+    x = np.arange(-6, 6).reshape(2, 2, 3).astype(dtype)
+    np.testing.assert_array_equal(model(input=x)["output"], model(input=x.astype("f4"))["output"], strict=True)
+
+
 def load(module, folder, /, **options):
     save_file(module.state_dict(), folder / "model.safetensors")
     return wavefold.load(folder / "model.safetensors", device="cpu", **options)
@@ -94,7 +101,7 @@ def test_mistakes_are_named(saved, tmp_path):
         (lambda: model(input=np.zeros((2, 3))), ValueError, "`inputs_like`"),
         (lambda: model(input=np.zeros((2, 2, 3)), lengths=[2, 1]), ValueError, "`inputs_like`"),
         (lambda: model(input=["text"]), TypeError, "real numbers"),
-        (lambda: model(input=[[[1, 2, 2**40]]]), ValueError, "an integer beyond"),
+        (lambda: model(input=[[[1, 2, 1e39]]]), ValueError, "`input` takes f32, but 1e39 is beyond"),
     ]:
         with pytest.raises(kind, match=message):
             mistake()

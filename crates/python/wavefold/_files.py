@@ -2,15 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import _native
-
-# A model holds integers as float32.
-_LARGEST_INTEGER = 1 << 24
 
 
 class Model:
@@ -31,10 +28,14 @@ class Model:
         """The same for each output."""
         return {name: tuple(dims) for name, dims in self._runner.ports()[1]}
 
-    def __call__(self, /, **inputs: ArrayLike) -> dict[str, NDArray[np.float32]]:
-        """Computes every output. Give a name that is no identifier as `**{name: array}`."""
+    def __call__(self, /, **inputs: ArrayLike) -> dict[str, NDArray[Any]]:
+        """Computes every output, in its own dtype. NumPy has no bfloat16, so that comes as float32.
+
+        An input is converted to the dtype that the model takes. Give a name that is no identifier as
+        `**{name: array}`.
+        """
         outputs = self._runner.run(_flattened(inputs))
-        return {name: np.frombuffer(data, np.float32).reshape(shape) for name, shape, data in outputs}
+        return {name: np.frombuffer(data, dtype).reshape(shape) for name, shape, dtype, data in outputs}
 
     def __repr__(self) -> str:
         return f"<wavefold.Model from {self.inputs} to {self.outputs} on {self._runner.device}>"
@@ -69,13 +70,14 @@ def load(
     return Model(_native.Runner(path, *options, _flattened(inputs_like or {})))
 
 
-def _flattened(arrays: Mapping[str, ArrayLike]) -> list[tuple[str, tuple[int, ...], NDArray[np.float32]]]:
+def _flattened(arrays: Mapping[str, ArrayLike]) -> list[tuple[str, tuple[int, ...], str, NDArray[np.uint8]]]:
     flattened = []
     for name, given in arrays.items():
         array = np.asarray(given)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"input `{name}` must hold real numbers, but its dtype is {array.dtype}")
-        if array.dtype.kind in "iu" and np.any(np.abs(array.astype(np.float64)) > _LARGEST_INTEGER):
-            raise ValueError(f"input `{name}` has an integer beyond ±{_LARGEST_INTEGER}")
-        flattened.append((name, array.shape, np.require(array, np.float32, ["C", "A"]).reshape(-1)))
+        # Rust has no long double.
+        dtype = np.dtype("<f8") if array.dtype.itemsize > 8 else array.dtype.newbyteorder("<")
+        data = np.require(array, dtype, ["C", "A"]).reshape(-1).view(np.uint8)
+        flattened.append((name, array.shape, dtype.str, data))
     return flattened

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _Dims: TypeAlias = list[int | str]
-_Arrays: TypeAlias = Sequence[tuple[str, Sequence[int], NDArray[np.float32]]]
+_Arrays: TypeAlias = Sequence[tuple[str, Sequence[int], str, NDArray[np.uint8]]]
 
 VERSION: str
 ALIGNMENT: int
@@ -24,7 +24,7 @@ class Runner:
         /,
     ) -> None: ...
     def ports(self) -> list[list[tuple[str, _Dims]]]: ...
-    def run(self, inputs: _Arrays) -> list[tuple[str, list[int], bytearray]]: ...
+    def run(self, inputs: _Arrays) -> list[tuple[str, list[int], str, bytearray]]: ...
 
 class Program:
     def __init__(self, description: str) -> None: ...
