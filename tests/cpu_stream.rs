@@ -7,7 +7,7 @@ use std::cell::Cell;
 
 use common::random::{random_nests, random_tangle};
 use wavefold::models::{Kind, Stack};
-use wavefold::{Array, Arrays, Device, Model, Options, Runner, Tensor, dims};
+use wavefold::{Array, Arrays, Device, IntTensor, Model, Options, Runner, Tensor, dims};
 
 thread_local! {
     static ALLOCATOR_CALLS: Cell<usize> = const { Cell::new(0) };
@@ -66,6 +66,23 @@ fn no_step_of_a_library_cell_allocates() {
             assert_eq!(allocator_calls(steps), 0, "{stack:?}");
         }
     }
+}
+
+#[test]
+fn converting_allocates_nothing() {
+    let model = Model::trace(|io| io.output("next", io.input::<IntTensor>("count", dims![1]) + 1));
+    let inputs = Arrays::from([("count", Array::zeros([1]))]);
+    let mut stream = load(&model.unwrap()).stream(&inputs, &[("count", "next")]).unwrap();
+    let mut next = [0_u8];
+    let steps = || {
+        stream.input_mut("count").unwrap()[0] = 3.0;
+        stream.step().unwrap();
+        assert_eq!(stream.output("next").unwrap(), [4.0]);
+        stream.set_input("count", &[7_i32]).unwrap();
+        (0..2).for_each(|_| stream.step().unwrap());
+        stream.read_output("next", &mut next).unwrap();
+    };
+    assert_eq!((allocator_calls(steps), next), (0, [9]));
 }
 
 #[test]
