@@ -251,13 +251,13 @@ fn run_replaces_only_a_file_that_it_may_write() {
 #[test]
 fn run_refuses_a_length_that_is_not_one() {
     let project = Project::new();
-    for length in [-1.0, 7.0, 2.5, f32::NAN, f32::INFINITY] {
+    let (wild, misfit) = ("a length is out of range", "input `lengths` takes i64");
+    for (length, cause) in
+        [(-1.0, wild), (7.0, wild), (2.5, misfit), (f32::NAN, misfit), (f32::INFINITY, misfit)]
+    {
         let lengths = Arrays::from([("lengths", Array::new([2], [3.0, length]).unwrap())]);
         write_arrays(project.folder.path().join("lengths"), &lengths).unwrap();
-        project.refuse(
-            "run model --inputs inputs --input lengths=lengths --output out",
-            "a length is out of range",
-        );
+        project.refuse("run model --inputs inputs --input lengths=lengths --output out", cause);
     }
 }
 
