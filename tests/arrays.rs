@@ -3,7 +3,7 @@
 use wavefold::models::{Kind, Stack};
 use wavefold::{
     Array, Arrays, BoolTensor, DType, Device, DeviceArrays, Element, Gradient, IntTensor, List, Model,
-    Optimizer, Options, Result, Tensor, Trainer, dims, read_arrays, write_arrays,
+    Optimizer, Options, Precision, Result, Tensor, Trainer, dims, read_arrays, write_arrays,
 };
 
 /// No float has it.
@@ -267,7 +267,7 @@ fn trainer(model: &Model, device: &Device) -> Result<Trainer> {
 
 fn floats_train_and_resume(device: &Device) {
     let batch = Arrays::from([("key", row(&[LARGE + 1])), ("target", row(&[1.0]))]);
-    for dtype in [DType::F32, DType::Bf16] {
+    for dtype in [DType::F32, DType::Bf16, DType::F64] {
         let file = tempfile::NamedTempFile::new().unwrap();
         let [mut first, mut second] = [(); 2].map(|()| trainer(&learner(dtype), device).unwrap());
         first.set_seed(5).unwrap();
@@ -288,7 +288,6 @@ fn floats_train_and_resume(device: &Device) {
             "{weights:?}"
         );
     }
-    assert_refused(trainer(&learner(DType::F64), device), "weight `table` is f64");
 }
 
 #[test]
@@ -300,6 +299,18 @@ fn a_trainer_changes_only_floats() {
 #[ignore = "needs a GPU"]
 fn gpu_smoke_a_trainer_changes_only_floats() {
     floats_train_and_resume(&Device::cuda().unwrap());
+}
+
+#[test]
+fn a_loss_in_f16_takes_a_scale_beyond_its_range() {
+    let model =
+        Model::trace(|io| io.output("loss", io.weight_as::<Tensor>("w", &row(&[1.0]), DType::F16) * 0.25));
+    let (loss, options) = (Gradient::of_loss("loss"), Options::new().precision(Precision::F16));
+    let model = model.unwrap();
+    assert_eq!(model.outputs()[0].dtype, DType::F16);
+    let mut trainer = Trainer::new(&model, &loss, &Optimizer::sgd(1.0), &Device::cpu(), &options).unwrap();
+    assert_eq!(trainer.step(&Arrays::new()).unwrap().loss_scale, 65536.0);
+    assert_eq!(trainer.model().unwrap().weights()["w"], row(&[0.75]));
 }
 
 #[test]

@@ -97,10 +97,11 @@ fn a_ragged_row_gives_what_it_gives_alone() {
 fn a_length_beyond_the_data_is_an_error() {
     let stack = Stack::new(Kind::Gru, HIDDEN, 2).ragged();
     let model = stack.model(&stack.random_weights(1).unwrap()).unwrap();
-    for wrong in [-1.0, 6.0, 2.5] {
+    let wild = "a length is out of range";
+    for (wrong, cause) in [(-1.0, wild), (6.0, wild), (2.5, "input `lengths` takes i64")] {
         let mut inputs = stack.random_inputs(2, 5, 2).unwrap();
         inputs.insert("lengths", Array::new([2], [5.0, wrong]).unwrap());
-        assert!(run(&model, &inputs).unwrap_err().starts_with("a length is out of range"));
+        assert!(run(&model, &inputs).unwrap_err().starts_with(cause));
     }
 }
 

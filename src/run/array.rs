@@ -89,6 +89,20 @@ impl DeviceArray {
         Self::at(self.place.clone())
     }
 
+    /// An `f32` array as one of `dtype`, if that has 16 bits, without rounding it. A model may compute with such numbers.
+    pub(crate) fn unrounded_as(&self, dtype: DType) -> Result<Self> {
+        let mut place = self.place.clone();
+        if matches!(dtype, DType::F16 | DType::Bf16) {
+            match &mut place {
+                Place::Host(array) => {
+                    *array = Array::from_words(array.shape().into(), dtype, array.words().into())?
+                }
+                Place::Gpu { dtype: own, .. } => *own = dtype,
+            }
+        }
+        Ok(Self::at(place))
+    }
+
     /// An array whose memory has these numbers in the dtype of a model's input or weight.
     pub(super) fn converted_for(&self, model: &Model, input: InputId) -> Result<&Self> {
         let dtype = model.dtype(input);

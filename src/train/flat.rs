@@ -4,7 +4,7 @@ use wavefold_ir::nests::BufferKind;
 
 use crate::array::element_count;
 use crate::model::GRADIENT_SUFFIX;
-use crate::{Array, Arrays, DeviceArray, DeviceArrays, Error, Model, Result};
+use crate::{Array, Arrays, DType, DeviceArray, DeviceArrays, Error, Model, Result};
 
 /// Each weight starts at a multiple of this, as aligned as an allocation of its own.
 const ALIGNMENT: usize = 64;
@@ -22,6 +22,7 @@ pub(super) struct Slot {
     pub name: String,
     pub gradient_name: String,
     pub shape: Vec<usize>,
+    pub dtype: DType,
     pub start: usize,
 }
 
@@ -40,7 +41,13 @@ impl Flat {
                 && slots.iter().all(|slot| slot.name != *name);
             let Some(weight) = model.parameter(id).filter(|_| is_wanted) else { continue };
             let gradient_name = format!("{name}{GRADIENT_SUFFIX}");
-            slots.push(Slot { name: name.clone(), gradient_name, shape: weight.shape().into(), start: end });
+            slots.push(Slot {
+                name: name.clone(),
+                gradient_name,
+                shape: weight.shape().into(),
+                dtype: weight.dtype(),
+                start: end,
+            });
             end += element_count(weight.shape()).next_multiple_of(ALIGNMENT);
         }
         if end > MAX_ELEMENTS {

@@ -83,7 +83,7 @@ pub struct TrainingProgress {
 
 impl Trainer {
     /// Starts from the model's weights. `gradient` is [`of_loss`](Gradient::of_loss), and only the
-    /// [`weights`](Gradient::weights) that it names are trained. Integers and booleans never are, and `f64` is refused.
+    /// [`weights`](Gradient::weights) that it names are trained. Integers and booleans never are.
     pub fn new(
         model: &Model,
         gradient: &Gradient,
@@ -98,7 +98,7 @@ impl Trainer {
         }
         // What could not be saved is refused now, rather than after the training.
         model.state_dict_shapes(&model.weights())?;
-        let trained = trained_weights(model, gradient)?;
+        let trained = trained_weights(model, gradient);
         let derived = model.gradient(&Gradient { is_seeded: true, ..gradient.clone() }.weights(&trained))?;
         let loss = model.outputs().into_iter().find(|port| port.name == gradient.outputs[0]);
         let loss = loss.expect("the gradient has found it");
@@ -225,8 +225,8 @@ impl Trainer {
             .iter()
             .for_each(|(name, array)| _ = all.insert(name, array.alias()));
         let scale_name = format!("{}{GRADIENT_SUFFIX}", self.loss.name);
-        if all.insert(&scale_name, self.array(LOSS_SCALE).part(0, &vec![1; self.loss.dims.len()])?).is_some()
-        {
+        let scale = self.array(LOSS_SCALE).part(0, &vec![1; self.loss.dims.len()])?;
+        if all.insert(&scale_name, scale.unrounded_as(self.loss.dtype)?).is_some() {
             return Err(Error::input(format!("unknown input `{scale_name}`; the trainer sets that itself")));
         }
         // A GPU then writes the gradients in their places, and nothing is left to copy.
@@ -241,11 +241,24 @@ impl Trainer {
             .filter_map(|slot| Some((slot.start, outputs.remove(&slot.gradient_name)?)));
         let found: Vec<_> = found.collect();
         outcome?;
-        found.iter().try_for_each(|(start, gradient)| self.array_mut(GRADIENTS).write(*start, gradient))
+        for (start, mut gradient) in found {
+            if gradient.dtype() == DType::F64 {
+                gradient = DeviceArray::upload(&self.device, &gradient.download()?.cast(DType::F32))?;
+            }
+            self.array_mut(GRADIENTS).write(start, &gradient)?;
+        }
+        Ok(())
     }
 
     fn publish_weights(&mut self) -> Result<()> {
-        self.runner.set_weights(&self.flat.split(self.array(WEIGHTS))?)
+        let mut weights = DeviceArrays::new();
+        for slot in &self.flat.slots {
+            weights.insert(
+                &slot.name,
+                self.array(WEIGHTS).part(slot.start, &slot.shape)?.unrounded_as(slot.dtype)?,
+            );
+        }
+        self.runner.set_weights(&weights)
     }
 
     fn array(&self, name: &str) -> &DeviceArray {
@@ -271,20 +284,13 @@ fn first_seed(seed: u64) -> i64 {
 }
 
 /// The weights that the gradient names, or else all, without those that have no gradient.
-fn trained_weights(model: &Model, gradient: &Gradient) -> Result<Vec<String>> {
+fn trained_weights(model: &Model, gradient: &Gradient) -> Vec<String> {
     let weights = model.weights();
     let all = || weights.iter().map(|(name, _)| name.to_owned()).collect();
     let mut names = gradient.weights.clone().unwrap_or_else(all);
     // An unknown name stays, for the gradient to refuse.
-    let dtype = |name: &str| weights.get(name).map(Array::dtype).unwrap_or_default();
-    names.retain(|name| dtype(name).is_float());
-    match names.iter().find(|name| dtype(name) == DType::F64) {
-        Some(name) => Err(Error::argument(format!(
-            "weight `{name}` is f64, but a trainer keeps its weights in f32; declare it as f32, leave it out of \
-             `Gradient::weights`, or train it with `Model::gradient`"
-        ))),
-        None => Ok(names),
-    }
+    names.retain(|name| weights.get(name).is_none_or(|weight| weight.dtype().is_float()));
+    names
 }
 
 impl fmt::Debug for Trainer {

@@ -69,7 +69,7 @@ impl Trainer {
         }
         self.steps = steps;
         (self.model, self.has_stepped) = (model, false);
-        Ok(())
+        self.publish_weights()
     }
 
     /// A file of version 1 as one of version 2. Any other stays as it is.
