@@ -35,7 +35,9 @@ def test_a_state_dict_runs_on_arrays_of_any_type_and_order(saved, device):
 def test_every_dtype_of_an_input_gives_the_same_outputs(saved, dtype):
     model = wavefold.load(saved[1], device="cpu", batch_first=True, nonlinearity="relu")
     x = np.arange(-6, 6).reshape(2, 2, 3).astype(dtype)
-    np.testing.assert_array_equal(model(input=x)["output"], model(input=x.astype("f4"))["output"], strict=True)
+    np.testing.assert_array_equal(
+        model(input=x)["output"], model(input=x.astype("f4"))["output"], strict=True
+    )
 
 
 def load(module, folder, /, **options):
