@@ -225,12 +225,12 @@ fn elementwise_operations_match_their_definitions_on_every_pair_of_awkward_numbe
 }
 
 #[test]
-fn periodic_functions_of_f32_are_within_one_rounding_at_any_size() {
+fn functions_of_f32_are_within_one_rounding_at_any_size() {
     const COUNT: usize = 20_011;
     let program = traced(|trace| {
         let [a, b] = ["any", "turns"].map(|name| input(trace, name, &[COUNT], 0, DType::F32));
         for (name, x) in [("any", a), ("turns", b)] {
-            for op in [Unary::Sin, Unary::Cos, Unary::Round] {
+            for op in [Unary::Sin, Unary::Cos, Unary::Round, Unary::Log, Unary::Log1p] {
                 trace.output(&format!("{op:?} of {name}"), raw::apply(Op::Unary(op), &[x]));
             }
         }
@@ -247,6 +247,23 @@ fn periodic_functions_of_f32_are_within_one_rounding_at_any_size() {
     let divisor = |at: usize| any(at) / 1.003_f64.powi(at as i32 / 2);
     Probe::new(program, |name, _, at| if name == "any" { any(at) } else { divisor(at) }.into())
         .check(0.0, 0.0);
+}
+
+#[test]
+fn casts_to_halves_round_every_tie_to_the_even_neighbour() {
+    let program = traced(|trace| {
+        let x = input(trace, "x", &[1 << 16], 0, DType::F32);
+        for half in [DType::F16, DType::Bf16] {
+            trace.output(&half.to_string(), raw::cast(x, half));
+        }
+    });
+    // Each sign, exponent and last kept bit, with what is cut off at a half, or just beside one.
+    let fractions = [0x1000, 0x3000, 0x7f_f000, 0x8000, 0x1_8000, 0x7f_8000, 0x20_0000, 0x40_0000];
+    let number = |at: u32| {
+        let fraction: u32 = fractions[at as usize >> 9 & 7] + (at >> 12 & 3) - 1;
+        f32::from_bits(at << 23 | fraction >> (at >> 14))
+    };
+    Probe::new(program, |_, _, at| f64::from(number(at as u32)).into()).check(0.0, 0.0);
 }
 
 #[test]

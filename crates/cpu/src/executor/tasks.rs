@@ -170,12 +170,8 @@ impl<'a> Points<'a> {
         let &Kernel { ref args, steps, width, dtype, .. } = kernel;
         let args = [self.rows(args[0], run), self.rows(args[1], run), self.rows(args[2], run)];
         let mut work = RowWork { args, steps, out: self.rows(out, run), count, width, dtype };
-        if kernel.joins_rows && count > 1 && work.out.stride == out.width as isize {
-            let continues =
-                |at: usize| args[at].stride == kernel.args[at].width as isize * isize::from(steps[at]);
-            if (0..args.len()).all(continues) {
-                (work.count, work.width) = (1, count * width);
-            }
+        if count > 1 && kernel.joins_rows {
+            join_rows(&mut work, kernel, out);
         }
         // SAFETY: the caller's promise.
         unsafe { (kernel.run)(&work) }
@@ -191,16 +187,22 @@ impl<'a> Points<'a> {
         is_reversed: bool,
         matmul_threads: &mut MatMulThreads,
     ) {
-        let together = if sum.has_own_matrices { 1 } else { count };
-        let mut first = 0;
-        while first < count {
-            // SAFETY: the caller's promise.
-            unsafe { self.skip(first).shared_sum(sum, together, is_reversed, matmul_threads) };
-            first += together;
+        // SAFETY: the caller's promise.
+        unsafe {
+            match sum.has_own_matrices {
+                true => self.sum_each(sum, count, matmul_threads),
+                false => self.shared_sum(sum, count, is_reversed, matmul_threads),
+            }
         }
     }
 
-    /// The same for points that have the same matrices.
+    #[inline(never)]
+    unsafe fn sum_each(self, sum: &MatMuls, count: usize, matmul_threads: &mut MatMulThreads) {
+        // SAFETY: the caller's promise.
+        (0..count).for_each(|point| unsafe { self.skip(point).shared_sum(sum, 1, false, matmul_threads) });
+    }
+
+    /// For points that have the same matrices.
     #[inline(always)]
     unsafe fn shared_sum(
         self,
@@ -286,5 +288,15 @@ impl<'a> Points<'a> {
             between_panels,
             k: LONGEST_SUM.min(k - first),
         }
+    }
+}
+
+/// Makes all rows one, if those of the result lie end to end, and each argument's do too or are one number.
+#[inline(never)]
+fn join_rows(work: &mut RowWork, kernel: &Kernel, out: Operand) {
+    let continues =
+        |at: usize| work.args[at].stride == kernel.args[at].width as isize * isize::from(work.steps[at]);
+    if work.out.stride == out.width as isize && (0..work.args.len()).all(continues) {
+        (work.count, work.width) = (1, work.count * work.width);
     }
 }

@@ -2,12 +2,13 @@
 
 pub(crate) mod element;
 mod elementwise;
+mod functions;
 mod lanes;
+mod loops;
 mod math;
 mod matmul;
 #[cfg(target_arch = "aarch64")]
 mod neon;
-mod periodic;
 mod portable;
 mod rearrange;
 pub(crate) mod scalar;

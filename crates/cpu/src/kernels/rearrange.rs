@@ -48,6 +48,7 @@ impl StridedCopy {
 
     /// # Safety
     /// The views must be valid for `count` points, be those that it was made for, and not overlap.
+    #[inline(never)]
     pub unsafe fn run(&self, from: View, to: View, count: usize) {
         for point in 0..count {
             let (from, to) = (from.at(point, 0).wrapping_add(self.start), to.at(point, 0));

@@ -10,6 +10,9 @@ use crate::memory::View;
 /// The columns of a matmul whose sums are in registers at once.
 const SUMS: usize = 8;
 
+/// The floats that are converted to f64 together.
+const BATCH: usize = 16;
+
 /// An operation, with what its views do not say.
 pub(crate) struct Operation {
     pub op: Op,
@@ -32,6 +35,7 @@ macro_rules! held_as {
 ///
 /// # Safety
 /// The views must be valid for that many points, and have the types of a verified cell. Nothing else may overlap `out`.
+#[inline(never)]
 pub(crate) unsafe fn apply(
     operation: &Operation,
     args: &mut dyn Iterator<Item = View>,
@@ -57,6 +61,7 @@ pub(crate) unsafe fn apply(
 ///
 /// # Safety
 /// The view must be valid for that many points.
+#[inline(never)]
 pub(crate) unsafe fn all_hold(view: View, count: usize) -> bool {
     // SAFETY: the caller's promise.
     (0..count).all(|point| (0..view.rows).all(|row| !unsafe { view.words(point, row) }.contains(&0.0)))
@@ -76,6 +81,14 @@ unsafe fn each_row<T: Element>(operation: &Operation, [a, b]: [View; 2], out: Vi
             match *op {
                 Op::Constant(number, _) => numbers_mut(out).fill(Held(T::from_scalar(number.scalar))),
                 Op::Columns(_) => fill::<i64>(out, |column| (column as i64).into()),
+                Op::Unary(op) if !dtype.is_integer() => {
+                    in_f64([x, x], numbers_mut(out), |a, _| a.iter_mut().for_each(|a| *a = op.apply(*a)))
+                }
+                Op::Binary(op) if !dtype.is_integer() && !op.is_comparison() => {
+                    in_f64([x, numbers(other)], numbers_mut(out), |a, b| {
+                        a.iter_mut().zip(b).for_each(|(a, &b)| *a = op.apply(*a, b))
+                    })
+                }
                 Op::Unary(op) => fill::<T>(out, |column| op.on(get(x, column), dtype)),
                 Op::Binary(op) => {
                     let y = numbers::<T>(other);
@@ -115,11 +128,27 @@ fn fill<T: Element>(row: &mut [f32], element: impl Fn(usize) -> Scalar) {
     }
 }
 
-/// Names each function, so that only its own arithmetic is left once it is inlined.
+/// Has `apply` replace the first argument by the results. Converting apart from the calls lets those overlap.
+fn in_f64<T: Element>(args: [&[Held<T>]; 2], out: &mut [Held<T>], apply: impl Fn(&mut [f64], &[f64])) {
+    let mut floats = [[0.0; BATCH]; 2];
+    for (out, first) in out.chunks_mut(BATCH).zip((0..).step_by(BATCH)) {
+        for (floats, arg) in floats.iter_mut().zip(args) {
+            match arg {
+                [_] => floats.fill(get(arg, 0).float()),
+                _ => floats.iter_mut().zip(&arg[first..]).for_each(|(to, &Held(x))| *to = x.scalar().float()),
+            }
+        }
+        let [a, b] = &mut floats;
+        apply(&mut a[..out.len()], b);
+        out.iter_mut().zip(a).for_each(|(out, result)| *out = Held(T::from_scalar((*result).into())));
+    }
+}
+
 #[inline(always)]
 fn combine(how: Reduction, a: Scalar, b: Scalar, dtype: DType) -> Scalar {
     match how {
-        Reduction::Sum => Binary::Add.on(a, b, dtype),
+        Reduction::Sum if dtype.is_integer() => dtype.wrap(a.integer().wrapping_add(b.integer())).into(),
+        Reduction::Sum => (a.float() + b.float()).into(),
         Reduction::Max => Binary::Max.on(a, b, dtype),
     }
 }
@@ -129,7 +158,7 @@ fn running_sum<T: Element>(x: &[Held<T>], out: &mut [Held<T>], is_reversed: bool
     let mut sum = Scalar::default();
     for step in 0..x.len() {
         let column = if is_reversed { x.len() - 1 - step } else { step };
-        sum = if step == 0 { get(x, column) } else { Binary::Add.on(sum, get(x, column), dtype) };
+        sum = if step == 0 { get(x, column) } else { combine(Reduction::Sum, sum, get(x, column), dtype) };
         out[column] = Held(T::from_scalar(sum));
     }
 }

@@ -1,70 +1,10 @@
-//! Kernels that are written for one number and that the compiler vectorises: those with integers or f64, and the
-//! functions of f32 that are computed in f64. They touch nothing past the end of a row.
-
-use std::array::from_fn;
-use std::marker::PhantomData;
+//! Kernels that are written for one number: those with integers or f64, and the functions of f32 that need its bits.
 
 use wavefold_ir::{Binary, DType, Op, Reduction, Unary};
 
-use super::element::{Element, Held};
-use super::lanes::{Kernel, Level};
-use super::{RowKernel, RowWork, periodic};
-
-/// The numbers that are computed together: 64-bit ones fill the widest register.
-const GROUP: usize = 8;
-
-/// What sets an integer dtype apart from `i64`, as operands, so that all of them share their kernels.
-#[derive(Clone, Copy)]
-struct Bits {
-    mask: i64,
-    sign: i64,
-    /// Flipping this bit puts the numbers in the order of signed ones.
-    order: i64,
-}
-
-impl Bits {
-    #[inline(always)]
-    fn of(dtype: DType) -> Self {
-        let bits = 8 * dtype.bytes();
-        Self {
-            mask: (u64::MAX >> (64 - bits)) as i64,
-            sign: i64::from(dtype.is_signed()) << (bits - 1),
-            order: if dtype == DType::U64 { i64::MIN } else { 0 },
-        }
-    }
-
-    #[inline(always)]
-    fn wrap(self, integer: i64) -> i64 {
-        (integer & self.mask ^ self.sign).wrapping_sub(self.sign)
-    }
-
-    #[inline(always)]
-    fn less(self, a: i64, b: i64) -> bool {
-        a ^ self.order < b ^ self.order
-    }
-}
-
-/// A function of each element. Arguments that it does not take repeat the first.
-trait Function {
-    type First: Element;
-    type Rest: Element;
-    type Out: Element;
-    const ARITY: usize;
-
-    fn apply(args: (Self::First, Self::Rest, Self::Rest), bits: Bits) -> Self::Out;
-
-    /// The result for arguments that `apply` cannot take. They are rare, so this may be slow.
-    #[inline(always)]
-    fn exception(_: Self::First, _: Self::Rest) -> Option<Self::Out> {
-        None
-    }
-
-    /// Whether there is an exception, found without a branch.
-    #[inline(always)]
-    fn is_exception(_: Self::First, _: Self::Rest) -> bool {
-        false
-    }
-}
+use super::lanes::Level;
+use super::loops::{Bits, Function, Map, Reduce};
+use super::{RowKernel, functions};
 
 /// The kernel of an operation whose last argument has this dtype, if it has one.
 pub(super) fn kernel<L: Level>(op: &Op, dtype: DType) -> Option<RowKernel> {
@@ -101,9 +41,9 @@ pub(super) fn kernel<L: Level>(op: &Op, dtype: DType) -> Option<RowKernel> {
     }
     macro_rules! wave {
         ($name:ident) => {
-            map!(f32 => f32, |a; _| periodic::$name(a),
-                fn is_exception(a: f32, _: f32) -> bool { periodic::is_far(a) },
-                fn exception(a: f32, _: f32) -> Option<f32> { periodic::is_far(a).then(|| f64::from(a).$name() as f32) }
+            map!(f32 => f32, |a; _| functions::$name(a),
+                fn is_exception(a: f32, _: f32) -> bool { functions::is_far(a) },
+                fn exception(a: f32, _: f32) -> f32 { f64::from(a).$name() as f32 }
             )
         };
     }
@@ -138,7 +78,7 @@ pub(super) fn kernel<L: Level>(op: &Op, dtype: DType) -> Option<RowKernel> {
             }
             Binary::Fmod if is_signed_order => map!(i64 => i64, |a, b; _| a.checked_rem(b).unwrap_or(0)),
             Binary::Hash => {
-                map!(i64 => i64, |a, b; _| Binary::Hash.on(a.into(), b.into(), DType::I64).integer())
+                map!(i64 => i64, |a, b; _| functions::hash(a, b))
             }
             _ => return None,
         },
@@ -171,17 +111,21 @@ pub(super) fn kernel<L: Level>(op: &Op, dtype: DType) -> Option<RowKernel> {
         }
         (DType::F64, Op::Cast(DType::F32)) => map!(f64 => f32, |a; _| a as f32),
 
+        (DType::F32, Op::Unary(Unary::Log)) => map!(f32 => f32, |a; _| functions::log(a)),
+        (DType::F32, Op::Unary(Unary::Log1p)) => map!(f32 => f32, |a; _| functions::log1p(a)),
         (DType::F32, Op::Unary(Unary::Sin)) => wave!(sin),
         (DType::F32, Op::Unary(Unary::Cos)) => wave!(cos),
-        (DType::F32, Op::Binary(Binary::Fmod)) => map!(f32 => f32, |a, b; _| periodic::fmod(a, b),
-            fn is_exception(a: f32, b: f32) -> bool { !periodic::has_short_quotient(a, b) },
-            fn exception(a: f32, b: f32) -> Option<f32> { Self::is_exception(a, b).then(|| a % b) }
+        (DType::F32, Op::Binary(Binary::Fmod)) => map!(f32 => f32, |a, b; _| functions::fmod(a, b),
+            fn is_exception(a: f32, b: f32) -> bool { !functions::has_short_quotient(a, b) },
+            fn exception(a: f32, b: f32) -> f32 { a % b }
         ),
         (DType::F32, Op::Cast(to)) => match to {
             DType::Bool => map!(f32 => f32, |a; _| truth(a != 0.0)),
             DType::F32 => map!(f32 => f32, |a; _| a),
             DType::F64 => map!(f32 => f64, |a; _| a.into()),
-            DType::F16 | DType::Bf16 | DType::U64 => return None,
+            DType::F16 => map!(f32 => f32, |a; _| functions::round_to_f16(a)),
+            DType::Bf16 => map!(f32 => f32, |a; _| functions::round_to_bf16(a)),
+            DType::U64 => return None,
             _ => map!(f32 => i64, |a; bits| bits.wrap(a as i64)),
         },
         _ => return None,
@@ -191,125 +135,4 @@ pub(super) fn kernel<L: Level>(op: &Op, dtype: DType) -> Option<RowKernel> {
 #[inline(always)]
 fn truth(holds: bool) -> f32 {
     if holds { 1.0 } else { 0.0 }
-}
-
-/// One row of an argument.
-#[derive(Clone, Copy)]
-struct Row<T: Copy> {
-    data: *const Held<T>,
-    repeats: bool,
-}
-
-impl<T: Element> Row<T> {
-    #[inline(always)]
-    fn new(work: &RowWork, arg: usize, row: usize) -> Self {
-        Self { data: work.args[arg].at(row, 0).cast(), repeats: work.steps[arg] == 0 }
-    }
-
-    /// # Safety
-    /// The row must have these columns, unless its one number repeats.
-    #[inline(always)]
-    unsafe fn get<const N: usize>(self, column: usize) -> [T; N] {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self.repeats {
-                true => [(*self.data).0; N],
-                false => self.data.add(column).cast::<[T; N]>().read_unaligned(),
-            }
-        }
-    }
-}
-
-struct Map<F>(PhantomData<F>);
-
-impl<F: Function> Map<F> {
-    /// Computes `N` columns of a row.
-    #[inline(always)]
-    unsafe fn columns<const N: usize>(
-        (a, [b, c]): (Row<F::First>, [Row<F::Rest>; 2]),
-        out: *mut Held<F::Out>,
-        column: usize,
-        bits: Bits,
-    ) {
-        let unused = [F::Rest::default(); N];
-        // SAFETY: the caller's rows have these columns.
-        unsafe {
-            let a = a.get::<N>(column);
-            let b = if F::ARITY > 1 { b.get(column) } else { unused };
-            let c = if F::ARITY > 2 { c.get(column) } else { unused };
-            let (mut results, mut has_exception) = ([F::Out::default(); N], false);
-            for at in 0..N {
-                results[at] = F::apply((a[at], b[at], c[at]), bits);
-                has_exception |= F::is_exception(a[at], b[at]);
-            }
-            out.add(column).cast::<[F::Out; N]>().write_unaligned(results);
-            if has_exception {
-                Self::exceptions(&a, &b, std::slice::from_raw_parts_mut(out.add(column), N));
-            }
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn exceptions(a: &[F::First], b: &[F::Rest], out: &mut [Held<F::Out>]) {
-        for ((&a, &b), out) in a.iter().zip(b).zip(out) {
-            *out = F::exception(a, b).map_or(*out, Held);
-        }
-    }
-}
-
-impl<F: Function> Kernel for Map<F> {
-    type Work = RowWork;
-
-    #[inline(always)]
-    unsafe fn run<V: Level>(work: &RowWork) {
-        let (bits, width) = (Bits::of(work.dtype), work.width);
-        for row in 0..work.count {
-            let args = (Row::new(work, 0, row), [Row::new(work, 1, row), Row::new(work, 2, row)]);
-            let (out, whole) = (work.out.at(row, 0).cast(), width - width % GROUP);
-            // SAFETY: it keeps to the caller's rows.
-            unsafe {
-                for group in 0..width / GROUP {
-                    Self::columns::<GROUP>(args, out, group * GROUP, bits);
-                }
-                for rest in 0..width % GROUP {
-                    Self::columns::<1>(args, out, whole + rest, bits);
-                }
-            }
-        }
-    }
-}
-
-/// Combines the numbers of each row, of which there is at least one.
-struct Reduce<F>(PhantomData<F>);
-
-impl<T: Element, F: Function<First = T, Rest = T, Out = T>> Kernel for Reduce<F> {
-    type Work = RowWork;
-
-    #[inline(always)]
-    unsafe fn run<V: Level>(work: &RowWork) {
-        let bits = Bits::of(work.dtype);
-        for row in 0..work.count {
-            // SAFETY: one of the caller's rows.
-            let numbers =
-                unsafe { std::slice::from_raw_parts(work.args[0].at(row, 0).cast::<Held<T>>(), work.width) };
-            let (mut total, rest) = match numbers.as_chunks::<GROUP>() {
-                ([first, groups @ ..], rest) => {
-                    let mut totals: [T; GROUP] = from_fn(|at| first[at].0);
-                    for group in groups {
-                        for at in 0..GROUP {
-                            totals[at] = F::apply((totals[at], group[at].0, T::default()), bits);
-                        }
-                    }
-                    (totals[1..].iter().fold(totals[0], |a, &b| F::apply((a, b, b), bits)), rest)
-                }
-                ([], rest) => (rest[0].0, &rest[1..]),
-            };
-            for &Held(number) in rest {
-                total = F::apply((total, number, number), bits);
-            }
-            // SAFETY: the row's result.
-            unsafe { *work.out.at(row, 0).cast() = Held(total) };
-        }
-    }
 }

@@ -127,6 +127,8 @@ pub(crate) struct Instruction {
     pub out: Operand,
 }
 
+/// A plain tag is quicker to test than one that is hidden in a field.
+#[repr(u8)]
 pub(crate) enum Action {
     Kernel(Kernel),
     Copy(Operand),
