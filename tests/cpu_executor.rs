@@ -3,12 +3,12 @@
 mod common;
 mod levels;
 
-use levels::Case;
+use levels::{Case, held};
 use wavefold::models::{Direction, Kind, Stack};
 use wavefold::{Array, Arrays, Device, DeviceArrays, IntTensor, List, Model, Options, Tensor, dims};
 use wavefold_cpu::Error;
 use wavefold_cpu::{Executor, Tuning, Vectors};
-use wavefold_ir::Sizes;
+use wavefold_ir::{DType, Sizes};
 
 fn wave(shape: &[usize]) -> Array {
     Array::from_fn(shape, |index| (index as f32 * 0.37).sin())
@@ -103,7 +103,10 @@ fn a_fault_in_one_thread_stops_those_that_wait_for_it() {
     let tokens = |bad| Array::from_fn([2000], |at| if at == bad { 3.0 } else { 1.0 });
     let case = Case::new((model.unwrap(), Arrays::from([("tokens", tokens(2000))])));
     let mut call = case.executor(Vectors::best()).call(&case.sizes, Tuning::new(2)).unwrap();
-    let mut threads = |tokens: Array| Ok(call.profile(&|_| tokens.data(), &mut call.outputs()?)?.threads);
+    let mut threads = |tokens: Array| {
+        let tokens = held(&tokens, DType::I64);
+        Ok(call.profile(&|_| tokens.words(), &mut call.outputs()?)?.threads)
+    };
     for bad in [0, 30, 60, 1999] {
         assert!(matches!(threads(tokens(bad)), Err(Error::InvalidInput(_))));
     }

@@ -9,8 +9,9 @@ use wavefold::models::Stack;
 use wavefold::{Array, Arrays, Model, internal};
 use wavefold_cpu::{Executor, Profile, Tuning, Vectors};
 use wavefold_ir::nests::lower;
+use wavefold_ir::program::InputId;
 use wavefold_ir::schedule::{Schedule, schedule};
-use wavefold_ir::{Sizes, ensure};
+use wavefold_ir::{Arena, DType, Data, Sizes, ensure};
 
 use crate::common::trial::Trial;
 
@@ -35,6 +36,26 @@ const FINE_PARTITIONS: [Tuning; 4] = [
     },
     Tuning { threads: 3, thread_work: 1, handover_work: 1, tile_rows: 48, thin_rows: 48, block_points: 999 },
 ];
+
+/// The numbers of an array in this dtype, as the executor takes them.
+pub fn held(array: &Array, dtype: DType) -> Data {
+    let array = array.cast(dtype).cast(dtype.held_as());
+    match dtype.held_as() {
+        DType::I64 => Data::I64(array.to_vec().unwrap()),
+        DType::F64 => Data::F64(array.to_vec().unwrap()),
+        _ => Data::F32(array.into_data()),
+    }
+}
+
+/// The array that the executor has filled.
+fn array(shape: Vec<usize>, dtype: DType, words: &[f32]) -> Array {
+    let held = match Data::from_words(dtype, words.into()) {
+        Data::I64(numbers) => Array::from_slice(shape, &numbers),
+        Data::F64(numbers) => Array::from_slice(shape, &numbers),
+        Data::F32(numbers) => Array::new(shape, numbers),
+    };
+    held.unwrap().cast(dtype)
+}
 
 pub struct Case {
     model: Model,
@@ -61,8 +82,11 @@ impl Case {
     }
 
     pub fn executor(&self, vectors: Vectors) -> Executor {
-        let weights = |id| internal::weight(&self.model, id).unwrap().data();
-        Executor::new(self.schedule.clone(), vectors, &weights).unwrap()
+        let program = internal::program(&self.model);
+        let weights = Arena::<InputId, _>::from_iter(program.inputs.iter().map(|(id, input)| {
+            internal::weight(&self.model, id).map(|weight| held(weight, program.ty(input.value).dtype))
+        }));
+        Executor::new(self.schedule.clone(), vectors, &|id| weights[id].as_ref().unwrap().words()).unwrap()
     }
 
     pub fn execute(&self) -> (Arrays, Profile) {
@@ -73,14 +97,19 @@ impl Case {
         let program = internal::program(&self.model);
         let dimensions = |value| program.ty(value).dimensions(&self.sizes);
         let inputs = program.inputs.map(|input| {
-            self.inputs.get(&input.name).cloned().unwrap_or_else(|| Array::zeros(dimensions(input.value)))
+            let given = self.inputs.get(&input.name).cloned();
+            held(
+                &given.unwrap_or_else(|| Array::zeros(dimensions(input.value))),
+                program.ty(input.value).dtype,
+            )
         });
         let mut call = executor.call(&self.sizes, tuning).unwrap();
         let mut results = call.outputs().unwrap();
-        let profile = call.profile(&|id| inputs[id].data(), &mut results).unwrap();
+        let profile = call.profile(&|id| inputs[id].words(), &mut results).unwrap();
         let outputs = program.outputs.values().zip(results.values());
-        let outputs = outputs
-            .map(|(output, data)| (&*output.name, Array::new(dimensions(output.value), &data[..]).unwrap()));
+        let outputs = outputs.map(|(output, words)| {
+            (&*output.name, array(dimensions(output.value), program.ty(output.value).dtype, words))
+        });
         (outputs.collect(), profile)
     }
 
