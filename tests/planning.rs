@@ -5,13 +5,15 @@ mod common;
 use common::failures::{Outcome, check_all};
 use common::suites::{self, STEPPED, hopper};
 use common::trial::{ANY, Exchange, Trial};
-use common::wide;
+use common::{operations, wide};
 use rayon::prelude::*;
 use wavefold::models::{Direction, Kind, Stack};
 use wavefold::{
     Array, Arrays, IntTensor, List, Model, Precision, Scenario, Stage, Strategy, Tensor, dims, internal,
 };
 use wavefold_codegen::{CellLayout, Command, Engine, Format, Layout, Plan, Role, Target};
+use wavefold_dsl::raw;
+use wavefold_ir::{DType, Op, Reduction};
 
 fn is_resident(trial: &Trial) -> Outcome {
     if trial.plan(&hopper())?.is_resident() { Ok(()) } else { Err("it is not resident".into()) }
@@ -425,4 +427,46 @@ fn a_later_stage_reads_an_output_rather_than_a_copy_of_it() {
     let grows = |&storage: &_| plan.bytes(storage, &plan.sizes) > plan.bytes(storage, &sizes);
     let names = Vec::from_iter(plan.storage().into_iter().filter(grows).map(|storage| plan.name(storage)));
     assert_eq!(names, ["xs", "ys", "z"], "{plan}");
+}
+
+#[test]
+fn other_dtypes_and_checks_leave_a_cell_resident() {
+    check_all(operations::recurrences().filter(|trial| trial.strategy == Strategy::Resident), is_resident);
+}
+
+/// A recurrence whose cell ends in `last`.
+fn ending_in(last: fn(Tensor) -> Tensor) -> Trial {
+    let model = Model::trace(|io| {
+        let batch: List<List<Tensor>> = io.input("x", dims!["batch", "length", 16]);
+        let u: Tensor = io.weight("u", &Array::from_fn([16, 16], |at| (at as f32).sin()));
+        io.output("h", batch.map(|xs| xs.fold(Tensor::zeros([16]), |h, x| last((x + h.matmul(u)).tanh()))));
+    });
+    Trial::new("a cell", (model.unwrap(), Arrays::from([("x", Array::zeros([4, 3, 16]))])))
+}
+
+#[test]
+fn a_resident_cell_reduces_only_what_f32_holds() {
+    fn summed(x: Tensor, dtype: DType) -> Tensor {
+        raw::cast(raw::apply(Op::Reduce(Reduction::Sum), &[raw::cast(x, dtype)]), DType::F32)
+    }
+    is_resident(&ending_in(|h| h * summed(h * 100.0, DType::I64))).unwrap();
+    let refused: [fn(Tensor) -> Tensor; 2] =
+        [|h| h * summed(h * 1e7, DType::I64), |h| h * summed(h, DType::F64)];
+    for trial in refused.map(ending_in) {
+        let reason = trial.plan(&hopper()).unwrap_err().to_string();
+        assert!(reason.contains("a reduction that f32 cannot hold"), "{reason}");
+        assert_eq!(trial.strategy(Strategy::Auto).recurrences(&hopper()).unwrap(), ["stepped"]);
+    }
+}
+
+#[test]
+fn an_unrolled_loop_has_code_in_proportion_and_kernels_within_the_limit_on_parameters() {
+    let plans = [(40, true), (120, true), (600, false)]
+        .map(|(steps, reduces)| operations::unrolled(steps, reduces).plan(&hopper()).unwrap());
+    let [short, long] = [0, 1].map(|at| plans[at].cuda().len());
+    assert!(long < 4 * short, "{short} and {long} bytes");
+    let gradient = operations::unrolled(200, false).gradient().plan(&hopper()).unwrap();
+    for kernel in plans.iter().chain([&gradient]).flat_map(|plan| plan.kernels.values()) {
+        assert!(kernel.parameters().count() * 8 <= 4096, "{}", kernel.name);
+    }
 }
