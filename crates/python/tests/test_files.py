@@ -74,13 +74,14 @@ def test_what_a_state_dict_does_not_record_is_not_guessed(tmp_path):
     assert_close(torch.from_numpy(gru(**rows)["output"]), whole[1](torch.zeros(3, 8))[0])
 
 
-def test_an_onnx_graph_gives_what_was_recorded():
-    arrays = load_file(FIXTURES / "recurrent.safetensors")
-    model = wavefold.load(FIXTURES / "recurrent.onnx", device="cpu")
+@pytest.mark.parametrize("graph", ["recurrent", "heads", "algebra", "doubles"])
+def test_an_onnx_graph_gives_what_was_recorded_in_the_same_dtypes(graph):
+    arrays = load_file(FIXTURES / f"{graph}.safetensors")
+    model = wavefold.load(FIXTURES / f"{graph}.onnx", device="cpu")
     outputs = model(**{name: arrays[f"0/in/{name}"] for name in model.inputs})
     assert outputs
     for name, output in outputs.items():
-        np.testing.assert_allclose(output, arrays[f"0/out/{name}"], atol=1e-5)
+        np.testing.assert_allclose(output, arrays[f"0/out/{name}"], atol=1e-5, strict=True)
 
 
 def test_pytorch_is_not_needed(saved):
