@@ -64,6 +64,10 @@ const _: () = {
 struct LanguageManual;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/operations.md")]
+struct OperationsManual;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/running.md")]
 struct RunningManual;
 
