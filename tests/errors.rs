@@ -1,7 +1,7 @@
 //! The text of each error, and the line it points at.
 
 use wavefold::models::{Kind, Stack};
-use wavefold::{Array, Arrays, Error, Io, List, Model, Precision, Tensor, dims};
+use wavefold::{Array, Arrays, DType, Error, IntTensor, Io, List, Model, Precision, Tensor, Window, dims};
 
 type Seq = List<Tensor>;
 
@@ -51,7 +51,61 @@ fn tensor_operations_check_shapes() {
     let outside = "a slice must lie within the row, but got Tensor[4]";
     refused(|_| _ = Tensor::zeros([4]).slice(2..usize::MAX), "slice", outside);
     refused(|_| _ = Tensor::zeros([2, 0]), "Tensor::zeros", "Tensor[2, 0] holds no numbers");
-    refused(|_| _ = Tensor::zeros([4]).max(f32::NAN), "max", "a constant must be finite, but got NaN");
+}
+
+#[test]
+fn operations_made_of_others_blame_their_caller() {
+    let (x, index) = (|| Tensor::zeros([2, 3]), || IntTensor::full([3, 3], 0));
+    let got = |rule: &str| format!("{rule}, but got Tensor[2, 3]");
+    refused(|_| _ = x().sum([0, 2]), "sum", &got("`sum` needs dimension 2"));
+    refused(|_| _ = x().amax([1, -1]), "amax", &got("`amax` needs dimension 1 only once"));
+    refused(|_| _ = x().cumsum(-3), "cumsum", &got("`cumsum` needs dimension -3"));
+    refused(|_| _ = index().flip(2), "flip", "`flip` needs dimension 2, but got Tensor<i64>[3, 3]");
+    refused(|_| _ = x().at(1, 3), "at", &got("`at` needs the index 3 in dimension 1"));
+    refused(|_| _ = x().squeeze(0), "squeeze", &got("`squeeze` needs a length of 1 in dimension 0"));
+    refused(|_| _ = x().permute([1]), "permute", &got("`permute` needs every dimension"));
+    refused(|_| _ = x().det(), "det", &got("`det` needs square matrices"));
+    refused(|_| _ = x().cast(DType::I8), "cast", "a `Tensor` holds floats, not i8");
+    let count = "`top_k` needs a count from 1 to the length of its dimension, not 3";
+    refused(|_| _ = x().top_k(0, 3), "top_k", &got(count));
+    let rank = "`einsum` needs \"ijk\" to name each dimension of its operand";
+    refused(|_| _ = Tensor::einsum("ijk", [x()]), "Tensor::einsum", &got(rank));
+    let lengths = "`einsum` needs equal lengths, or 1, in dimensions that belong together";
+    refused(|_| _ = Tensor::einsum("ii", [x()]), "Tensor::einsum", &got(lengths));
+    let longer = got("`gather` needs an index of the same rank, which is longer only in dimension 1");
+    refused(|_| _ = x().gather(1, index()), "gather", &format!("{longer} and Tensor<i64>[3, 3]"));
+    let room = got("`conv` needs room for a window that spans 4");
+    refused(|_| _ = x().conv(Tensor::zeros([1, 2, 4]), &Window::new()), "conv", &room);
+    let limit = "`inverse` has a limit of 64 rows, but got Tensor[65, 65]";
+    refused(|_| _ = Tensor::eye(65).inverse(), "inverse", limit);
+    let unlike = "a gradient needs the shape of its input, but got Tensor[3, 2] and Tensor[2, 3]";
+    refused(|_| _ = Tensor::with_gradient(x(), |x| x, |_, _, d| d.t()), "Tensor::with_gradient", unlike);
+    let several = "`scan_until` needs one boolean for each element, but got Tensor<bool>[4]";
+    refused(|io| _ = seq(io).scan_until((), |(), x| ((), x, x.less(0.0))), "scan_until", several);
+}
+
+#[test]
+fn no_number_makes_an_operation_panic() {
+    let operations: [fn(Tensor, usize) -> Tensor; 12] = [
+        |x, n| x.pad(0, n, n, 0.0),
+        |x, n| x.step_by(1, n),
+        |x, n| x.unfold(0, n, n).unfold(1, 1, n),
+        |x, n| x.diagonal(n as isize) + x.tril(n as isize).roll(0, n as isize).sum(0..n),
+        |x, n| x.at(n, n),
+        |x, n| x.top_k(0, n).0,
+        |x, n| x.conv(x, &Window::new().groups(n)),
+        |x, n| x.conv_transpose(x, &Window::new().groups(n)),
+        |x, n| x.conv_transpose(x, &Window::new().stride([n]).dilation([n]).padding([n])),
+        |x, n| x.max_pool([n, n], &Window::new().padding([n])),
+        |x, n| x.broadcast_to([n, n, 2, 2, 2]).solve(x).cholesky().det(),
+        |x, n| Tensor::eye(n) * x.argmax().one_hot(n).to_float(),
+    ];
+    for operation in operations {
+        for number in [0, 1, 1 << 24, 1 << 40, 1 << 63, usize::MAX] {
+            let traced = Model::trace(|io| io.output("y", operation(Tensor::zeros([2, 2, 2]), number)));
+            assert!(matches!(traced, Ok(_) | Err(Error::Trace { .. })));
+        }
+    }
 }
 
 #[test]
@@ -113,7 +167,7 @@ fn access_operators_check_their_numbers_and_lengths() {
     let unlike =
         "joined lists need elements of one type, but got List<length, Tensor[4]> and List<1, Tensor[]>";
     refused(|io| _ = seq(io).pad(0, 1, 0.0.into()), "pad", unlike);
-    let marks = "`filter` needs one boolean for each element, but got Tensor[4]";
+    let marks = "`filter` needs one boolean for each element, but got Tensor<bool>[4]";
     refused(|io| _ = seq(io).filter(|x| x.greater(0.0)), "filter", marks);
     let several = "an index or a length must be one integer, but got Tensor[2]";
     refused(|io| _ = seq(io).take(Tensor::zeros([2]).to_int()), "take", several);

@@ -3,8 +3,9 @@
 mod common;
 mod levels;
 
+use common::failures::check_all;
 use common::random::{random_linear, random_nests, random_stack, random_tangle};
-use common::suites::stack_options;
+use common::suites::{self, stack_options};
 use common::trial::Trial;
 use common::{both, fused, gallery};
 use levels::{Case, order};
@@ -49,6 +50,15 @@ fn random_tangles_have_the_right_slopes() {
 fn random_cells_have_the_right_slopes() {
     check(seeded("random_stack", random_stack, 30));
     check(seeded("random_linear", |seed| random_linear(seed, [3, 5, 6]), 30));
+}
+
+#[test]
+fn random_operations_have_the_right_slopes() {
+    // The input, the first state, and the weight of each operation.
+    check_all(suites::operations(), |trial| match trial.check_slopes()? {
+        7 => Ok(()),
+        compared => Err(format!("only {compared} gradients could be compared").into()),
+    });
 }
 
 #[test]
@@ -157,7 +167,8 @@ fn the_examples_have_the_right_slopes_on_the_cpu() {
     let examples = gallery::ALL.map(|(name, example)| Trial::new(name, example().unwrap()));
     let trials = Vec::from_iter(examples.into_iter().chain(fused::small_programs()));
     trials.par_iter().for_each(check_on_cpu);
-    check(trials);
+    // A surrogate gradient is no slope. The gallery's own tests check it.
+    check(trials.into_iter().filter(|trial| trial.name != "spiking"));
 }
 
 #[test]

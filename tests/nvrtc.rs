@@ -139,3 +139,9 @@ fn nvrtc_compiles_every_operation_in_every_dtype() {
         parallel.chain(operations::recurrences().step_by(3)).chain([operations::whole_quotients()]),
     ));
 }
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_random_operations() {
+    assert_compile(in_turn(suites::operations().step_by(5)));
+}

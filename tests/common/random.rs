@@ -2,6 +2,7 @@
 
 mod linear;
 mod nests;
+mod operations;
 mod stack;
 mod tangle;
 
@@ -37,6 +38,13 @@ pub fn random_tangle(seed: u64) -> (Model, Arrays) {
 pub fn random_linear(seed: u64, shape: [usize; 3]) -> (Model, Arrays) {
     linear::generate(seed, shape)
 }
+
+/// A recurrence with a few of the operations. [`ALL_OPERATIONS`] consecutive seeds have them all, and every dtype.
+pub fn random_operations(seed: u64) -> (Model, Arrays) {
+    operations::generate(seed)
+}
+
+pub const ALL_OPERATIONS: usize = operations::PERIOD;
 
 /// Numbers uniform within `±bound`.
 fn noise(rng: &mut SmallRng, shape: &[usize], bound: f32) -> Array {

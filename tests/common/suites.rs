@@ -5,7 +5,7 @@ use wavefold::{Array, Arrays, List, Model, Precision, Strategy, Tensor, dims};
 use wavefold_codegen::Target;
 
 use super::gallery;
-use super::random::{random_nests, random_stack, random_tangle};
+use super::random::{ALL_OPERATIONS, random_nests, random_operations, random_stack, random_tangle};
 use super::trial::{Exchange, Trial};
 
 pub const STEPPED: [Strategy; 3] = [Strategy::Stepped, Strategy::CublasFused, Strategy::CublasUnfused];
@@ -35,6 +35,12 @@ pub fn tangles() -> impl Iterator<Item = Trial> {
 
 pub fn stacks() -> impl Iterator<Item = Trial> {
     (0..).map(|seed| seeded("random_stack", random_stack, seed))
+}
+
+/// Every operation, in f32 and in f64.
+pub fn operations() -> impl Iterator<Item = Trial> {
+    let trial = |seed| seeded("random_operations", random_operations, seed).strategy(Strategy::Auto);
+    (0..2 * ALL_OPERATIONS).map(trial)
 }
 
 /// The trial under each strategy that runs any model.

@@ -33,6 +33,12 @@ fn gpu_random_nests_agree_with_the_interpreter() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn gpu_random_operations_agree_with_the_interpreter() {
+    check_on_gpu(suites::operations(), agrees);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn gpu_random_tangles_agree_with_the_interpreter() {
     check_on_gpu(suites::tangles().take(12).flat_map(stepped_and_auto), agrees);
 }

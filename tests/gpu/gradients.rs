@@ -4,7 +4,7 @@ use wavefold::Precision;
 use wavefold::models::{Kind, Stack};
 
 use super::harness::{agrees, agrees_repeatedly, check_on_gpu, target};
-use crate::common::backward;
+use crate::common::{backward, suites};
 
 use crate::common::trial::Trial;
 
@@ -54,4 +54,10 @@ fn gpu_gradients_sum_many_terms_in_a_fixed_order() {
 #[ignore = "needs a GPU"]
 fn gpu_gradients_agree_with_checkpoints() {
     check_on_gpu(backward::checkpointed(), |trial| agrees_repeatedly(trial, 3));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_gradients_of_random_operations_agree_with_the_interpreter() {
+    check_on_gpu(suites::operations().map(|trial| trial.gradient()), agrees);
 }

@@ -3,10 +3,15 @@
 pub mod attention;
 pub mod convolution;
 pub mod decoder;
+pub mod delta_rule;
 pub mod dilated;
 pub mod grid;
+pub mod kalman;
 pub mod min_gru;
 mod noise;
+pub mod sampler;
+pub mod spiking;
+pub mod viterbi;
 
 pub use noise::noise;
 use wavefold::models::{Direction, Kind, Stack};
@@ -17,7 +22,7 @@ pub const HIDDEN: usize = 16;
 pub type Example = fn() -> Result<(Model, Arrays)>;
 type Seq = List<Tensor>;
 
-pub const ALL: [(&str, Example); 7] = [
+pub const ALL: [(&str, Example); 12] = [
     ("bidirectional", bidirectional),
     ("dilated", dilated::example),
     ("grid", grid::example),
@@ -25,6 +30,11 @@ pub const ALL: [(&str, Example); 7] = [
     ("greedy decoder", decoder::example),
     ("attention", attention::example),
     ("convolution", convolution::example),
+    ("delta rule", delta_rule::example),
+    ("spiking", spiking::example),
+    ("Kalman filter", kalman::example),
+    ("Viterbi", viterbi::example),
+    ("sampler", sampler::example),
 ];
 
 /// A bidirectional LSTM over sequences of different lengths, from the library.

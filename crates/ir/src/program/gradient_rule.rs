@@ -52,16 +52,24 @@ impl GradientRule {
         self.gradients.iter().all(|gradient| linear.contains(gradient) || zeros.contains(gradient))
     }
 
-    /// The statements that some values of its body need, and all the values that those name.
+    /// Its checks and the statements that some values of its body need, and all the values that those name.
     pub(super) fn needed_for(&self, wanted: &[ValueId]) -> (Vec<Statement>, BTreeSet<ValueId>) {
         let (mut statements, mut needed) = (Vec::new(), BTreeSet::from_iter(wanted.iter().copied()));
         for statement in self.body.iter().rev() {
-            if statement.results().iter().any(|result| needed.contains(result)) {
+            if has_check(statement) || statement.results().iter().any(|result| needed.contains(result)) {
                 needed.extend(statement.uses());
                 statements.push(statement.clone());
             }
         }
         statements.reverse();
         (statements, needed)
+    }
+}
+
+fn has_check(statement: &Statement) -> bool {
+    match statement {
+        Statement::Tensor { op, .. } => matches!(op, Op::Check(_)),
+        Statement::Loop(looped) => looped.body.iter().any(has_check),
+        _ => false,
     }
 }

@@ -27,7 +27,7 @@ pub use self::checkpoint::{Cause, Obstacle};
 use self::terms::{Cotangent, Term};
 use self::writer::Writer;
 use super::{Input, InputId, Output, OutputId, Program, Statement, Summand, ValueId};
-use crate::{Extent, SizeId, Verify};
+use crate::{DType, Extent, SizeId, Verify};
 
 /// Which gradients a program should return.
 #[derive(Clone, Debug)]
@@ -97,7 +97,11 @@ impl Backward {
 
     fn seed(&mut self, output: OutputId, name: Option<&str>) {
         let value = self.out.program.outputs[output].value;
-        let ty = self.out.ty(value).computed_as();
+        let mut ty = self.out.ty(value).computed_as();
+        // Gradients are floats, even that of integers, which goes nowhere.
+        if ty.dtype.is_integer() {
+            ty.dtype = DType::F32;
+        }
         let seed = match name {
             None => self.out.filled(1.0, &ty),
             Some(name) => {

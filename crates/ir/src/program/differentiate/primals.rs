@@ -168,6 +168,10 @@ fn cheapest_cut(
             | Statement::Lookup { .. } => {
                 network.add_edge(source, from, UNCUT);
             }
+            // Computed again from a rounded float, an index could be another one.
+            Statement::Tensor { op: Op::Cast(dtype), .. } if dtype.is_integer() => {
+                network.add_edge(source, from, UNCUT);
+            }
             Statement::Tensor { .. } if exact.contains(&result) => _ = network.add_edge(source, from, UNCUT),
             _ => statement
                 .args()
