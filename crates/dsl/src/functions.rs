@@ -76,7 +76,7 @@ impl Tensor {
         let mean_square = (self * self).row_mean() + epsilon.into();
         // Dividing by infinity would give zeros, which look like a result.
         let nan_if_infinite = mean_square.detach() * 0.0;
-        self * (mean_square.rsqrt() + nan_if_infinite)
+        self * (mean_square + nan_if_infinite).rsqrt()
     }
 
     /// Each row less its mean, divided by `sqrt(variance + epsilon)`, or NaN if the variance overflows.
