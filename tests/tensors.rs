@@ -61,7 +61,10 @@ fn nan_compares_false_and_is_not_selected() {
 fn integers_and_booleans_convert() {
     check_row(&[-2.7, -0.2, 2.7], Tensor::to_int, &[-2.0, 0.0, 2.0]);
     check((&[2], &[3.0, -4.0]), |n: IntTensor| (n * n - n + 1).to_float() / 2.0, (&[2], &[3.5, 10.5]));
-    check((&[3], &[0.0, 1.0, 255.0]), BoolTensor::to_int, (&[3], &[0.0, 1.0, 1.0]));
+    check((&[2], &[0.0, 1.0]), BoolTensor::to_int, (&[2], &[0.0, 1.0]));
+    let inputs = [("x", Array::new([], [255.0]).unwrap())];
+    let refusal = trace_and_run(inputs, |io| io.output("y", io.input::<BoolTensor>("x", [])));
+    assert_eq!(refusal.unwrap_err(), "input `x` takes bool, but 255.0 is neither 0 nor 1");
 }
 
 #[test]
