@@ -82,7 +82,8 @@ impl Size {
         }
     }
 
-    fn products(&self) -> impl Iterator<Item = (&[SizeId], i64)> {
+    /// The sizes and the factor of each of its terms.
+    pub fn products(&self) -> impl Iterator<Item = (&[SizeId], i64)> {
         self.terms.iter().map(|(sizes, &factor)| (&sizes[..], factor)).chain([(&[][..], self.constant)])
     }
 

@@ -181,16 +181,15 @@ fn relaid(data: &Data, frame: &Frame, leaf: &[usize]) -> Outcome<Tensor> {
 
 /// The value of a size in each call, as a scalar `I64`.
 fn size_as_tensor(size: &Size) -> Outcome<Tensor> {
-    if let Some(fixed) = size.fixed() {
-        return Ok(Term::from(Number::integer(fixed, DType::I64)).tensor());
-    }
-    // A list is never shorter than 0.
-    let [above, below] = [size, &size.scaled(-1)].map(|part| match part.over(1)? {
-        zero if zero.is(0) => Ok(Term::from(0.0)),
-        part => {
-            let extent = part.extent()?;
-            raw::reindex(raw::counts(extent)?, Vec::new(), vec![extent.into()]).map(Term::from)
+    // Counting takes room, so only the run-time sizes are counted, and the model does the rest.
+    let counted = |extent: Extent| raw::reindex(raw::counts(extent)?, Vec::new(), vec![extent.into()]);
+    let mut sum = Term::from(0.0);
+    for (sizes, factor) in size.products() {
+        let mut product = Term::from(Number::integer(factor, DType::I64));
+        for &size in sizes {
+            product = product * counted(Extent::Named(size))?;
         }
-    });
-    Ok((above? - below?).tensor())
+        sum = sum + product;
+    }
+    Ok(sum.tensor())
 }
