@@ -19,8 +19,12 @@ impl Trial {
         let (program, mut inputs) = (internal::program(&self.model), self.inputs.clone());
         let (sizes, mut rng) = (internal::bind(&self.model, &inputs).unwrap(), SmallRng::seed_from_u64(7));
         for output in program.outputs.values() {
-            let noise =
-                Array::from_fn(program.ty(output.value).dimensions(&sizes), |_| rng.random_range(-1.0..1.0));
+            // The seed of an integer or a boolean has its dtype, and no effect.
+            let ty = program.ty(output.value);
+            let noise = match ty.dtype.is_float() {
+                true => Array::from_fn(ty.dimensions(&sizes), |_| rng.random_range(-1.0..1.0)),
+                false => Array::zeros(ty.dimensions(&sizes)),
+            };
             inputs.insert(format!("{}.grad", output.name), noise);
         }
         let [taken, returned] =

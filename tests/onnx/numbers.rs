@@ -67,6 +67,8 @@ fn integers_are_exact_to_64_bits() {
     assert_operator("Less", &[vector(&[u64::MAX, 0]), vector(&[1_u64])], vector(&[false, true]));
     assert_operator("Mod", &[vector(&[-7_i32, 7, -6]), vector(&[3_i32, -3, -3])], vector(&[2_i32, -2, 0]));
     assert_operator("Clip", &[vector(&[odd, -odd]), vector(&[1 - odd])], vector(&[odd, 1 - odd]));
+    let sums = [integers("axis", &[0]), node("y = CumSum a axis", &[int("exclusive", 1)])];
+    assert_gives(&sums, &[vector(&[odd, 2, 5])], vector(&[0, odd, odd + 2]));
     let (row, column) = (Array::from_slice([1, 2], &[odd, 1]).unwrap(), vector(&[3_i64, 1]));
     assert_operator("MatMul", &[row, column], vector(&[3 * odd + 1]));
 }
@@ -109,6 +111,18 @@ fn hyperbolic_functions_overflow_only_where_their_results_do() {
     let large = f64::from(89.2_f32).cosh() as f32;
     assert_operator("Sinh", &[vector(&[89.2_f32, -89.2])], vector(&[large, -large]));
     assert_operator("Cosh", &[vector(&[89.2_f32, -89.2])], vector(&[large, large]));
+}
+
+#[test]
+fn the_logarithm_of_a_chance_near_1_is_not_0() {
+    let (graph, x) = ([input("x", "3"), node("y = LogSoftmax x", &[])], vector(&[-18.0_f32, 0.0, -18.0]));
+    let got = run(&graph, &Arrays::from_iter([("x", x)])).data()[1];
+    assert!((got / (-2.0 * (-18.0_f32).exp()) - 1.0).abs() < 1e-6, "{got}");
+}
+
+#[test]
+fn a_missing_bound_clips_to_the_finite_numbers() {
+    assert_operator("Clip", &[vector(&[f64::INFINITY, -1.0]), vector(&[0.0_f64])], vector(&[f64::MAX, 0.0]));
 }
 
 #[test]

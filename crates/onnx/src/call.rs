@@ -111,8 +111,12 @@ impl<'a> Call<'a> {
         Ok(self.int_or(name, 0)? != 0)
     }
 
+    pub fn float(&self, name: &str) -> Outcome<Option<f64>> {
+        Ok(self.typed(name, Field::Float)?.map(|attribute| attribute.f.into()))
+    }
+
     pub fn float_or(&self, name: &str, default: f32) -> Outcome<f64> {
-        Ok(self.typed(name, Field::Float)?.map_or(default, |attribute| attribute.f).into())
+        Ok(self.float(name)?.unwrap_or(default.into()))
     }
 
     pub fn ints(&self, name: &str) -> Outcome<Option<&'a [i64]>> {

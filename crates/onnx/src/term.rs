@@ -156,7 +156,9 @@ impl Term {
     /// What is left by a division that rounds down.
     pub fn modulo(self, divisor: Self) -> Self {
         let left = self.fmod(divisor);
-        divisor.less(0.0).select(left.greater(0.0), left.less(0.0)).select(left + divisor, left)
+        let left = divisor.less(0.0).select(left.greater(0.0), left.less(0.0)).select(left + divisor, left);
+        // Even a 0 has the divisor's sign.
+        if left.dtype().is_float() { left.binary(Binary::CopySign, divisor) } else { left }
     }
 }
 

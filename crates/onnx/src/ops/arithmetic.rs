@@ -160,11 +160,19 @@ pub(super) fn is_infinite(call: &Call) -> Outcome<Value> {
 
 pub(super) fn clip(call: &Call) -> Outcome<Value> {
     let x = call.input(0)?;
-    let bound = |index: usize, name, default| match call.optional(index) {
-        Some(bound) if !bound.is_empty() => call.dtype_of(&[0, index]).map(|_| bound.clone()),
-        _ => call.float_or(name, default).map(|bound| Value::scalar(x.dtype(), bound)),
+    // A missing bound is the end of the finite numbers.
+    let largest = match x.dtype() {
+        DType::F16 => half::f16::MAX.to_f64(),
+        DType::Bf16 => half::bf16::MAX.to_f64(),
+        DType::F32 => f32::MAX.into(),
+        DType::F64 => f64::MAX,
+        _ => f64::INFINITY,
     };
-    let (low, high) = (bound(1, "min", f32::NEG_INFINITY)?, bound(2, "max", f32::INFINITY)?);
+    let bound = |index: usize, name, default: f64| match call.optional(index) {
+        Some(bound) if !bound.is_empty() => call.dtype_of(&[0, index]).map(|_| bound.clone()),
+        _ => Ok(Value::scalar(x.dtype(), call.float(name)?.unwrap_or(default))),
+    };
+    let (low, high) = (bound(1, "min", -largest)?, bound(2, "max", largest)?);
     call.elementwise(&[x, &low, &high], x.dtype(), |x| x[0].max(x[1]).min(x[2]))
 }
 

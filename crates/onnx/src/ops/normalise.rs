@@ -17,11 +17,15 @@ pub(super) fn softmax(call: &Call) -> Outcome<Value> {
     };
     let shifted = call.zipped(x, &call.reduced(x, &axes, Binary::Max)?, |x, top| x - top)?;
     let powers = call.mapped(&shifted, Term::exp)?;
-    let sum = call.reduced(&powers, &axes, Binary::Add)?;
-    match &*call.node.op_type {
-        "Softmax" => call.zipped(&powers, &sum, |power, sum| power / sum),
-        _ => call.zipped(&shifted, &call.mapped(&sum, Term::log)?, |x, log| x - log),
+    let sum = |terms: &Value| call.reduced(terms, &axes, Binary::Add);
+    if call.node.op_type == "Softmax" {
+        return call.zipped(&powers, &sum(&powers)?, |power, sum| power / sum);
     }
+    // The largest powers are 1, and would swallow tiny ones. So they are counted apart.
+    let tops = call.mapped(&shifted, |x| x.equals(0.0))?;
+    let rest = sum(&call.zipped(&powers, &tops, |power, top| power - top)?)?;
+    let log = call.zipped(&rest, &sum(&tops)?, |rest, tops| (rest + (tops - 1.0)).log1p())?;
+    call.zipped(&shifted, &log, |x, log| x - log)
 }
 
 /// `x` over the root of its mean square, and the inverse of that root.

@@ -2,7 +2,7 @@
 
 use wavefold_dsl::raw::{self, Outcome};
 use wavefold_dsl::{Keep, Tensor};
-use wavefold_ir::{Binary, DType, Op};
+use wavefold_ir::{Binary, DType, Number, Op, Shape};
 
 use super::constants::scalar;
 use crate::call::{self, Call};
@@ -65,16 +65,16 @@ pub(super) fn cumulative_sum(call: &Call) -> Outcome<Value> {
     let x = call.input(0)?;
     let axis = call::axis(call.constant(1, "axis")?.ok_or_else(|| call::missing("axis"))?, x.rank())?;
     let (is_exclusive, is_reverse) = (call.flag("exclusive")?, call.flag("reverse")?);
+    let zeros = |width| raw::apply(Op::Constant(Number::of(0.0, x.dtype()), Shape(vec![width])), &[]);
     let turned = |x: &Value| if is_reverse { call.reversed(x, axis) } else { Ok(x.clone()) };
     if let Some(frame) = x.as_data().map(|data| &data.frame).filter(|frame| frame.row_axes() == [axis]) {
         let width = frame.width();
         return call.on_tensors(&[x], &[axis], &[width], x.dtype(), |row| {
             let sums = raw::apply(Op::RunningSum { is_reversed: is_reverse }, row);
-            let zero = Tensor::full_as([1], 0.0, x.dtype());
             match (is_exclusive, is_reverse) {
                 (false, _) => sums,
-                (true, false) => Tensor::concat([zero, sums.slice(0..width - 1)]),
-                (true, true) => Tensor::concat([sums.slice(1..width), zero]),
+                (true, false) => Tensor::concat([zeros(1), sums.slice(0..width - 1)]),
+                (true, true) => Tensor::concat([sums.slice(1..width), zeros(1)]),
             }
         });
     }
@@ -86,8 +86,7 @@ pub(super) fn cumulative_sum(call: &Call) -> Outcome<Value> {
             let next = sum + x;
             (next, if is_exclusive { sum } else { next })
         };
-        let zeros = Tensor::full_as([frame.width()], 0.0, x.dtype());
-        Ok(raw::of_list(raw::as_list(list[0]).scan(zeros, step).1))
+        Ok(raw::of_list(raw::as_list(list[0]).scan(zeros(frame.width()), step).1))
     })?;
     turned(&Data::new(sums, frame, x.dtype()).into())
 }
