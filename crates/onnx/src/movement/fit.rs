@@ -149,7 +149,8 @@ impl Context<'_> {
         }
         if let Some(sizes) = known.needs_sizes().then(|| known.sizes()).flatten() {
             let integers: Vec<_> = sizes.iter().map(size_as_tensor).collect::<Outcome<_>>()?;
-            let numbers = Term::from(Tensor::concat(integers)).computed_as(known.dtype);
+            let row = if let [single] = integers[..] { single } else { Tensor::concat(integers) };
+            let numbers = Term::from(row).computed_as(known.dtype);
             return Ok(Data::new(numbers, Frame::dense(&shape, 0)?, known.dtype));
         }
         let (lists, row) = (frame.list_axes(), frame.row_axes());

@@ -7,11 +7,13 @@ use wavefold_dsl::raw::{self, Outcome};
 use wavefold_ir::DType;
 
 use self::cell::{Cell, Family};
+use super::constants::scalar;
 use crate::call::Call;
 use crate::context::Context;
 use crate::data::{Data, Frame};
 use crate::known::Known;
 use crate::size::{Size, show, sizes};
+use crate::term::Term;
 use crate::value::Value;
 
 pub(super) fn recurrent(call: &Call) -> Outcome<Vec<Value>> {
@@ -151,11 +153,14 @@ impl Context<'_> {
         if let Some((.., data)) = checked.iter().find(is_same) {
             return Ok(Some(data.clone().into()));
         }
-        let counts = raw::counts(bound.extent()?)?;
+        let longest = self.operand(&scalar(bound.clone()), &Frame::default())?;
         let complaint =
             format!("a sequence length is out of range: it must be a whole number from 0 to {bound}");
         let result = raw::map_to_one(frame.lists.len(), &[given], |length| {
-            Ok(raw::look_up(counts, length[0], &complaint).named("length"))
+            let length = Term::from(length[0]).computed_as(DType::I64);
+            let fits = length.less(0.0).select(0.0, length.at_most(longest));
+            raw::as_mask(fits.tensor()).assert(&complaint);
+            Ok(length.tensor().named("length"))
         })?;
         let data = Data::new(result, frame, DType::I64);
         checked.push((given, bound.clone(), data.clone()));
