@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use wavefold_codegen::{Plan, Ranges, Ranked, Target};
+pub use wavefold_dsl::raw;
 use wavefold_ir::Sizes;
 use wavefold_ir::program::{InputId, Program};
 pub use wavefold_runtime::cuda::prefer_packages;

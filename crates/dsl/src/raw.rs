@@ -5,7 +5,8 @@
 use std::collections::HashMap;
 
 use wavefold_ir::program::{Condition, Relation, View};
-use wavefold_ir::{Affine, DType, Extent, Op, Type};
+use wavefold_ir::{Affine, DType, Extent, Type};
+pub use wavefold_ir::{Layout, Op, Reduction};
 
 use crate::discrete::{BoolTensor, IntTensor};
 pub use crate::einsum::{Label, parse_term, result_labels};
@@ -158,6 +159,11 @@ pub fn as_mask(tensor: Tensor) -> BoolTensor {
 /// Lists of any depth as a list of their elements.
 pub fn as_list(list: Tensor) -> List<Tensor> {
     List(list)
+}
+
+/// The same for two levels.
+pub fn as_lists(lists: Tensor) -> List<List<Tensor>> {
+    List(List(lists))
 }
 
 /// Undoes [`as_list`].

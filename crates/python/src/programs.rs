@@ -36,7 +36,8 @@ impl Program {
             let (kind, details): (String, Value) = from_str(description).map_err(unreadable)?;
             let interface = match &*kind {
                 "stack" => stack(from_value(details).map_err(unreadable)?),
-                "cells" => cells::interface(&from_value::<Vec<_>>(details).map_err(unreadable)?),
+                "graphs" => cells::interface(&from_value(details).map_err(unreadable)?),
+                "cells" => cells::first_interface(from_value(details).map_err(unreadable)?),
                 _ => Err(bad_argument(format!("a program of the kind `{kind}` needs a later wavefold"))),
             };
             Ok(Self(Arc::new(interface?)))

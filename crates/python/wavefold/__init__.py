@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from . import _native
 from ._files import Model, load
 
-__all__ = ["Model", "convert", "load", "nn", "scan", "scan_layers"]
+__all__ = ["Model", "convert", "load", "nn", "scan", "scan_layers", "scan_until"]
 __version__: str = _native.VERSION
 
 # PyTorch's wheel brings NVRTC with it, into one of these folders.
@@ -16,7 +16,7 @@ _native.prefer_packages([folder for folder in sys.path if isinstance(folder, str
 if TYPE_CHECKING:
     from . import nn
     from ._convert import convert
-    from ._scan import scan, scan_layers
+    from ._scan import scan, scan_layers, scan_until
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,17 +1,26 @@
 """Every use of PyTorch's private interfaces. Each is here because no public one does its job."""
 
+import contextlib
 import functools
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+from torch.utils import _python_dispatch
 
 from ._imports import when_imported
+
+_Tensor = TypeVar("_Tensor", bound=Tensor)
 
 
 def is_transformed() -> bool:
     """Whether this runs inside a transform of `torch.func`, or where tensors may have forward tangents."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def is_batched_gradient(gradient: Tensor) -> bool:
@@ -57,7 +66,10 @@ class UncachedRNN(torch.nn.RNNBase):
     def _weights(self) -> list[Any]:
         # A weight that is pruned or parametrised is an attribute, which is slower to find.
         own = self._parameters
-        return [own[name] if name in own else getattr(self, name) for name in self._flat_weights_names]
+        return [
+            own[name] if name in own else getattr(self, name)
+            for name in self._flat_weights_names
+        ]
 
 
 def let_dynamo_trace(kind: type[torch.nn.Module]) -> None:
@@ -77,3 +89,186 @@ def let_dynamo_trace(kind: type[torch.nn.Module]) -> None:
 
     # Importing Dynamo takes seconds, which those who never compile should not pay.
     when_imported("torch._dynamo.variables.builder", exempt)
+
+
+# What tracing a cell needs.
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+without_torch_functions: Any = torch._C.DisableTorchFunction
+without_dispatch_modes: Any = _python_dispatch._disable_current_modes
+
+
+# `as_one_graph(wrap, f, x)` is `wrap(f)(x)`. Under Dynamo, `wrap` gets the graph of `f`, and is not traced itself.
+as_one_graph: Any = dynamo_bypassing_wrapper
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """Sees each operator after autograd has."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def overload_name(op: Any) -> str:
+    name: str = op._overloadname
+    return name
+
+
+def takes_argument(op: Any, name: str) -> bool:
+    return any(it.name == name and it.kwarg_only for it in op._schema.arguments)
+
+
+@functools.cache
+def is_composite(op: Any) -> bool:
+    """Whether PyTorch defines it, and its gradient, only by other operators."""
+    if not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    has_kernel = functools.partial(
+        torch._C._dispatch_has_kernel_for_dispatch_key, op.name()
+    )
+    return has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+
+
+def decomposition_of(op: Any) -> Any | None:
+    """PyTorch's definition of an operator by simpler ones. The simplest, in `prims`, are defined by ATen's."""
+    return torch._decomp.decomposition_table.get(op) or getattr(op, "impl_aten", None)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def records_gradients() -> bool:
+    """Inside an autograd.Function's forward half, not even `enable_grad` makes a gradient that leaves it."""
+    return torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled()
+
+
+def output_count(node: Any) -> int:
+    """That of the autograd.Function behind a `grad_fn`."""
+    return len(node._input_metadata)
+
+
+def hollow_tensor(
+    kind: type[_Tensor],
+    shape: Any,
+    dtype: torch.dtype,
+    device: Any,
+    strides: Any = None,
+    offset: Any = None,
+) -> _Tensor:
+    """A tensor without memory. Code that asks for its address gets an error."""
+    tensor: _Tensor = Tensor._make_wrapper_subclass(
+        kind, shape, strides, offset, dtype=dtype, device=device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def relay_out(tensor: Tensor, shape: Any, strides: Any, offset: Any) -> None:
+    """Changes the layout of a tensor whose numbers no longer matter, unseen by any mode."""
+    with torch._C._DisableTorchDispatch(), torch._C._PreserveDispatchKeyGuard():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        memory = torch.empty_strided(
+            shape, strides, dtype=tensor.dtype, device="meta"
+        ).untyped_storage()
+        tensor.set_(
+            torch.UntypedStorage(
+                memory.nbytes() + offset * tensor.itemsize, device="meta"
+            ),
+            offset,
+            shape,
+            strides,
+        )
+
+
+@contextlib.contextmanager
+def only_function_mode(mode: Any) -> Iterator[None]:
+    """Makes this the one `TorchFunctionMode`, even inside another's handler. None leaves none."""
+    stack = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    kept = [it for it in stack if type(it).__name__ == "DeviceContext"] + (
+        [] if mode is None else [mode]
+    )
+    _replace_function_modes(kept)
+    try:
+        with torch._C._EnableTorchFunction():
+            yield
+    finally:
+        _replace_function_modes(stack)
+
+
+def _replace_function_modes(modes: list[Any]) -> None:
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
+def on_its_own(is_traced: bool) -> Iterator[None]:
+    """Hides some work from whatever watches the caller: a tracer, inference mode, checkpointing, autocast's cache."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(only_function_mode(None))
+        stack.enter_context(without_dispatch_modes())
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.autograd.forward_ad._set_fwd_grad_enabled(True))
+        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(lambda it: it, lambda it: it)
+            )
+        stack.callback(
+            torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled()
+        )
+        torch.set_autocast_cache_enabled(False)
+        if is_traced:
+            stack.enter_context(
+                torch._C._ExcludeDispatchKeyGuard(
+                    torch.DispatchKeySet(torch.DispatchKey.PreDispatch)
+                )
+            )
+        yield
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    guard: contextlib.AbstractContextManager[Any] = torch._C._DisableAutocast()
+    return guard
+
+
+def fake_mode_of(tensors: Sequence[Tensor]) -> Any:
+    """The mode in which PyTorch is tracing these tensors, or a new one if they only lack numbers."""
+    return torch._guards.detect_fake_mode(list(tensors)) or contextlib.nullcontext()
+
+
+def memory_of(tensor: Tensor) -> int:
+    """Equal for tensors that share their storage, also where that has no address."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def without_dynamo(function: Any) -> Any:
+    """Unlike `torch.compiler.disable`, it imports Dynamo only when the function is called."""
+    return torch._compile._disable_dynamo(function)
+
+
+def is_symbol(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and bool(size.node.expr.is_Symbol)
+
+
+def fixed(number: Any) -> Any:
+    """The present value of a symbolic number. What is being traced then serves only that value."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(number)
+
+
+def evaluated(number: Any, symbol: Any, value: int) -> Any:
+    """A symbolic number, if `symbol` had this value. All other symbols in it are `fixed`."""
+    node = number.node
+    for other in node.expr.free_symbols - {symbol.node.expr}:
+        node.shape_env.evaluate_expr(other)
+    result = node.expr.xreplace({symbol.node.expr: value})
+    return node.pytype(result)

@@ -30,20 +30,23 @@ def rebuilt(tree: Any, others: Iterator[Any]) -> Any:
 
 
 def outline(tree: Any) -> Any:
-    """What a carry must keep: its containers, and each tensor's shape and whether it is boolean."""
+    """What a carry must keep: its containers, and each tensor's shape."""
     if isinstance(tree, dict):
         return {key: outline(part) for key, part in tree.items()}
     if isinstance(tree, _SEQUENCES):
         return tuple([outline(part) for part in tree])
-    if not hasattr(tree, "shape"):
-        return tree
-    return [*tree.shape, "bool"] if tree.dtype == torch.bool else [*tree.shape]
+    return [*tree.shape] if hasattr(tree, "shape") else tree
 
 
-def signature(tree: Any, skipped: int) -> Hashable:
-    """All that a cell can learn of its argument, whose tensors lose their first `skipped` dimensions."""
+def signature(tree: Any, dim: int | None) -> Hashable:
+    """All that a cell can learn of its argument, whose tensors lose the dimension `dim`."""
     if isinstance(tree, torch.Tensor):
-        return tuple(tree.shape)[skipped:], tree.dtype
+        shape = list(tree.shape)
+        if dim is not None:
+            del shape[dim]
+        return *shape, tree.dtype
     if isinstance(tree, dict):
-        return dict, *[(key, signature(part, skipped)) for key, part in tree.items()]
-    return None if tree is None else (type(tree), *[signature(part, skipped) for part in tree])
+        return dict, *[(key, signature(part, dim)) for key, part in tree.items()]
+    return (
+        None if tree is None else (type(tree), *[signature(part, dim) for part in tree])
+    )

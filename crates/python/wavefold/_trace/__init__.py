@@ -1,6 +1,10 @@
-"""Records what a cell of torch operations does to one row of the batch."""
+"""Records what cells do, as a tape of PyTorch's own operations.
 
-from . import elementwise, layers, products, shapes  # noqa: F401 (they register their operations)
-from .core import Trace, Traced, promoted, unsupported
+The cells run on `stand_in` tensors, with autograd on. `recorder` sees each operator that reaches PyTorch's
+dispatcher, and `functions` the few calls that must be caught before that. `gradients` finds the backward
+passes that the user has written.
+"""
 
-__all__ = ["Trace", "Traced", "promoted", "unsupported"]
+from .session import Recording, is_stand_in, recording_now
+
+__all__ = ["Recording", "is_stand_in", "recording_now"]

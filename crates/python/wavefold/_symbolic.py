@@ -1,0 +1,62 @@
+"""Compiles a tape whose sizes are symbols, as under `torch.compile` and `torch.export`.
+
+Only the batch can stay a symbol. The tape is compiled at two sizes of it that nothing else has. If both give
+one program, that serves any batch. Every other symbol is fixed at its present value.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import _torch_internals as internals
+from ._compile import Compiled, Options, compile_tape
+from ._tape import Call, Enter, Tape, mapped
+
+_TRIAL_SIZES = (1009, 1013)
+
+
+def compiled(tape: Tape, options: Options) -> tuple[Compiled, Any]:
+    """With the batch size, if that stays a symbol."""
+    bottom = next(step for step in tape.steps if isinstance(step, Enter))
+    sizes = [
+        size
+        for value in (*bottom.xs, *bottom.carries)
+        for size in tape.metas[value].shape
+    ]
+    rows = next(filter(internals.is_symbol, sizes), None)
+    if rows is not None:
+        first, second = (
+            _at(
+                tape, options, lambda it, size=size: internals.evaluated(it, rows, size)
+            )
+            for size in _TRIAL_SIZES
+        )
+        if (first.rows, second.rows) == _TRIAL_SIZES and first == second:
+            return first.with_prologue_of(tape), rows
+    return _at(tape, options, internals.fixed).with_prologue_of(tape), None
+
+
+def _at(tape: Tape, options: Options, evaluate: Callable[[Any], Any]) -> Compiled:
+    def concrete(item: Any) -> Any:
+        return (
+            evaluate(item)
+            if isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool)
+            else item
+        )
+
+    metas = [
+        meta._replace(shape=tuple(map(concrete, meta.shape))) for meta in tape.metas
+    ]
+    steps = [
+        it._replace(
+            args=tuple(mapped(concrete, it.args)), kwargs=mapped(concrete, it.kwargs)
+        )
+        if isinstance(it, Call)
+        else it
+        for it in tape.steps
+    ]
+    return compile_tape(
+        Tape(metas, steps, tape.captured),
+        options._replace(ragged_rows=concrete(options.ragged_rows)),
+    )

@@ -1,0 +1,193 @@
+"""The calls that must be caught before they reach the dispatcher, which would not see them or see too little."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
+
+from .. import _torch_internals as internals
+from .._tape import flat
+from . import indexing, recurrent
+from .gradients import NODE_HOOK
+from .indexing import Masked
+from .recorder import READS_NUMBERS, SHAPE_FROM_NUMBERS, Recorder
+
+# These give out a tensor's numbers, or its memory.
+_EXPORTS = set(
+    "tolist numpy __array__ data_ptr const_data_ptr __dlpack__ untyped_storage storage apply_ map_".split()
+)
+_LEAVES_PYTORCH = "only torch's own operations can be compiled, and this takes a tensor's numbers elsewhere"
+# In these a cast is the user's.
+_CASTS = set("to half bfloat16 type type_as copy_ __setitem__ as_tensor".split())
+_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_HOOKS = ("register_post_accumulate_grad_hook", "_backward_hooks", "grad_fn")
+_BACKWARD = "it would add to `.grad` at each step; use `torch.autograd.grad`, and carry what you update"
+
+
+class Functions(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder, self._values = recorder, recorder.values
+        recorder.functions = self
+        # By the ids of a position `t` and of `t + n`: that `n`.
+        self._distances: dict[tuple[int, int], int] = {}
+
+    def _varies(self, argument: Any) -> bool:
+        with internals.without_torch_functions():
+            return not self._values.has_numbers(argument)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, function.__name__
+        if name in ("__get__", "__set__"):
+            return self._attribute(function.__self__.__name__, function, args)
+        if Masked in types and name != "__setitem__":
+            return Masked.__torch_function__(function, types, args, kwargs)
+        recorder, outer = self._recorder, self._recorder.is_autocast
+        recorder.is_autocast = name not in _CASTS and any(
+            map(torch.is_autocast_enabled, ("cpu", "cuda"))
+        )
+        try:
+            return self._call(name, function, args, kwargs)
+        finally:
+            recorder.is_autocast = outer
+
+    def _call(
+        self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        if function in recurrent.CELLS:
+            return recurrent.CELLS[function](*args, **kwargs)
+        # With a packed sequence, the parameters come later.
+        if function in recurrent.LAYERS and isinstance(args[3], bool):
+            return recurrent.LAYERS[function](*args, **kwargs)
+        if name in _EXPORTS:
+            if self._varies(args[0]):
+                raise self._values.stop(
+                    name, READS_NUMBERS if name == "tolist" else _LEAVES_PYTORCH
+                )
+            self._values.is_repeatable = False
+            with internals.without_dispatch_modes():
+                return function(*args, **kwargs)
+        if name in ("__repr__", "__format__") and isinstance(args[0], Tensor):
+            return self._shown(function, args, kwargs)
+        if name == "backward":
+            raise self._values.stop(name, _BACKWARD)
+        if name in _HOOKS:
+            raise self._values.stop(name, NODE_HOOK)
+        if name == "register_hook" and args[0].requires_grad:
+            return self._register_hook(*args, **kwargs)
+        if name in ("__getitem__", "__setitem__"):
+            return self._indexed(function, *args)
+        if name == "narrow" and len(args) == 4 and self._varies(args[2]):
+            return indexing.narrow(*args)
+        if function in _CONSTRUCTORS and args and isinstance(args[-1], tuple | list):
+            if any(map(self._varies, flat(args[-1]))):
+                return _stacked(
+                    args[-1],
+                    next(filter(self._varies, flat(args[-1]))),
+                    kwargs.get("dtype"),
+                )
+        result = function(*args, **kwargs)
+        if (
+            name in ("add", "sub")
+            and len(args) == 2
+            and type(args[1]) is int
+            and indexing.is_position(result)
+        ):
+            ends = (args[0], result) if name == "add" else (result, args[0])
+            self._distances[id(ends[0]), id(ends[1])] = args[1]
+        return result
+
+    def _attribute(self, name: str, accessor: Callable[..., Any], args: Any) -> Any:
+        if name in _HOOKS and internals.records_gradients() and args[0].requires_grad:
+            raise self._values.stop(name, NODE_HOOK)
+        if name == "data" and len(args) == 2:
+            tensor, new = args
+            if (tensor.shape, tensor.dtype) != (new.shape, new.dtype):
+                raise self._values.stop(
+                    "data", "it changes a tensor's shape or dtype; make a new tensor"
+                )
+            with torch.no_grad():
+                tensor.detach().copy_(new)
+            return None
+        return accessor(*args)
+
+    def _shown(
+        self, function: Callable[..., str], args: Any, kwargs: dict[str, Any]
+    ) -> str:
+        """Printing must neither fail nor end up on the tape."""
+        if self._varies(args[0]):
+            return f"<traced tensor of shape {list(args[0].shape)}>"
+        with internals.without_dispatch_modes():
+            return function(*args, **kwargs)
+
+    def _register_hook(
+        self, tensor: Tensor, hook: Callable[[Tensor], Tensor | None]
+    ) -> RemovableHandle:
+        self._recorder.trace_functions()
+        self._recorder.gradients.trace_hook(tensor, hook)
+        return RemovableHandle(OrderedDict())
+
+    def _indexed(
+        self, function: Callable[..., Any], tensor: Tensor, index: Any, *value: Any
+    ) -> Any:
+        items = index if isinstance(index, tuple) else (index,)
+        if (
+            len(items) == 1
+            and isinstance(items[0], Tensor)
+            and items[0].dtype == torch.bool
+        ):
+            if (
+                self._varies(items[0])
+                and items[0].shape == tensor.shape[: items[0].dim()]
+            ):
+                return self._masked(tensor, items[0], *value)
+        if value and isinstance(value[0], Masked):
+            raise self._unknown_length("index")
+        items = tuple([self._as_indices(it) for it in items])
+        return (
+            indexing.put(tensor, items, value[0], self._varies)
+            if value
+            else indexing.get(tensor, items, self._varies)
+        )
+
+    def _as_indices(self, item: Any) -> Any:
+        """`t:t + n` as the vector of its positions."""
+        if not isinstance(item, slice) or not self._varies(item.start):
+            return item
+        length = indexing.range_length(item, self._distances)
+        return (
+            item
+            if length is None
+            else item.start + torch.arange(length, device=item.start.device)
+        )
+
+    def _masked(self, tensor: Tensor, mask: Tensor, *value: Any) -> Masked | None:
+        masked = Masked(tensor, mask, self._unknown_length)
+        if not value:
+            return Masked(masked.guarded(tensor).clone(), mask, self._unknown_length)
+        new = masked.spread(value[0])
+        new = (
+            new.to(tensor.dtype)
+            if isinstance(new, Tensor)
+            else tensor.new_full((), new)
+        )
+        tensor.copy_(torch.where(masked.aligned_mask(), new, tensor))
+        return None
+
+    def _unknown_length(self, name: str) -> Exception:
+        return self._values.stop(name, SHAPE_FROM_NUMBERS)
+
+
+def _stacked(data: Any, like: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """`torch.tensor` of lists that hold tensors of one number. It passes no gradient."""
+    if isinstance(data, tuple | list):
+        return torch.stack([_stacked(part, like, dtype) for part in data])
+    if isinstance(data, Tensor):
+        return data.detach().reshape(()).to(dtype or data.dtype)
+    return torch.full((), data, dtype=dtype, device=like.device)
