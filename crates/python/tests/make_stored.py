@@ -23,10 +23,7 @@ class ManyOperations(torch.nn.Module):
     def __init__(self, dropout):
         super().__init__()
         self.dropout = dropout
-        self.linear, self.norm = (
-            torch.nn.Linear(2 * WIDTH, 2 * WIDTH),
-            torch.nn.LayerNorm(2 * WIDTH),
-        )
+        self.linear, self.norm = torch.nn.Linear(2 * WIDTH, 2 * WIDTH), torch.nn.LayerNorm(2 * WIDTH)
         self.mixer = torch.nn.Parameter(torch.randn(3, 3))
         self.of_row = torch.nn.Parameter(torch.randn(BATCH, WIDTH))
 
@@ -35,9 +32,7 @@ class ManyOperations(torch.nn.Module):
         h = torch.where(is_reset[:, None], self.of_row, h)
         gate, value = self.norm(self.linear(torch.cat([x, h], -1))).chunk(2, -1)
         value = F.dropout(value.tanh(), self.dropout)
-        grid = torch.einsum("bij,jk->bik", value.view(-1, 2, 3), self.mixer).transpose(
-            1, 2
-        )
+        grid = torch.einsum("bij,jk->bik", value.view(-1, 2, 3), self.mixer).transpose(1, 2)
         outer = grid[:, 1:].sum(1)[:, :, None].expand(-1, 2, 3) * grid.mT.softmax(-1)
         size = h.abs() + 1
         terms = [
@@ -46,8 +41,7 @@ class ManyOperations(torch.nn.Module):
             size.log() + size.log1p() + size.sqrt() - size.rsqrt() + size**value,
             value.exp() + value.expm1() + value.erf() + (3 * x).floor() + h.detach(),
             torch.maximum(h, x) - torch.minimum(h, x) / size,
-            value.amax(-1, keepdim=True)
-            + value.mean(-1, keepdim=True) * (x.floor() == 0),
+            value.amax(-1, keepdim=True) + value.mean(-1, keepdim=True) * (x.floor() == 0),
         ]
         h = torch.lerp(h, (0.1 * sum(terms)).tanh(), gate.sigmoid())
         is_positive = h > 0
@@ -80,21 +74,14 @@ class Calls(torch.fx.Interpreter):
         results = super().call_function(target, args, kwargs)
         if target is torch.ops.wavefold.run.default:
             text, inputs, *dtypes = args
-            inputs = [
-                it.detach().clone().requires_grad_(it.requires_grad) for it in inputs
-            ]
-            expected = outcome(
-                target(text, inputs, *dtypes), [it for it in inputs if it.requires_grad]
-            )
+            inputs = [it.detach().clone().requires_grad_(it.requires_grad) for it in inputs]
+            expected = outcome(target(text, inputs, *dtypes), [it for it in inputs if it.requires_grad])
             self.noted = {"arguments": (text, inputs, *dtypes), **expected}
         return results
 
 
 def outcome(results, sources):
-    return {
-        "results": [it.detach() for it in leaves(results)],
-        "gradients": gradients(results, sources),
-    }
+    return {"results": [it.detach() for it in leaves(results)], "gradients": gradients(results, sources)}
 
 
 def write_modules(folder, xs):
@@ -104,16 +91,11 @@ def write_modules(folder, xs):
             "gru": wavefold.nn.GRU(WIDTH, 3, 2, batch_first=True, dropout=0.5).eval(),
             "rnn": wavefold.nn.RNN(WIDTH, 3, 2, "relu", bias=False),
             "layer_norm": wavefold.nn.LayerNormLSTM(WIDTH, 3, bidirectional=True),
-            "pruned": prune.l1_unstructured(
-                wavefold.nn.RNN(WIDTH, 3), "weight_hh_l0", 0.5
-            ),
+            "pruned": prune.l1_unstructured(wavefold.nn.RNN(WIDTH, 3), "weight_hh_l0", 0.5),
         }
     )
     torch.save(model, folder / "modules.pt")
-    return {
-        name: outcome(module(xs), [xs, *module.parameters()])
-        for name, module in model.items()
-    }
+    return {name: outcome(module(xs), [xs, *module.parameters()]) for name, module in model.items()}
 
 
 def write_program(path, model, xs):
@@ -127,10 +109,7 @@ def write_program(path, model, xs):
     torch.manual_seed(1)
     results = calls.run(xs)
     names = sorted(name for name, _ in module.named_parameters())
-    return {
-        **outcome(results, [xs, *map(module.get_parameter, names)]),
-        "operator": calls.noted,
-    }
+    return {**outcome(results, [xs, *map(module.get_parameter, names)]), "operator": calls.noted}
 
 
 def main(folder):
@@ -151,10 +130,7 @@ def main(folder):
         "torch": str(torch.__version__),
         "xs": xs,
         "modules": write_modules(folder, xs),
-        "programs": {
-            name: write_program(folder / f"{name}.pt2", it, xs)
-            for name, it in models.items()
-        },
+        "programs": {name: write_program(folder / f"{name}.pt2", it, xs) for name, it in models.items()},
     }
     torch.save(expected, folder / "expected.pt")
 

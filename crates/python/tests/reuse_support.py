@@ -41,15 +41,9 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         inputs = tree_leaves((args, kwargs))
-        self.is_repeatable &= function.__name__ not in (
-            "item",
-            "__bool__",
-            "__float__",
-            "tolist",
-        )
+        self.is_repeatable &= function.__name__ not in ("item", "__bool__", "__float__", "tolist")
         if not all(
-            any(isinstance(it, torch.Tensor) for it in tree_leaves(part))
-            for part in (inputs, result)
+            any(isinstance(it, torch.Tensor) for it in tree_leaves(part)) for part in (inputs, result)
         ):
             return result
         self.operations.append((function.__name__, *map(self.name, inputs)))
@@ -62,13 +56,7 @@ def record(cell):
     with recorder:
         outputs = cell(h, x)
     operations = (*recorder.operations, *map(recorder.name, tree_leaves(outputs)))
-    return Attempt(
-        operations,
-        recorder.captured,
-        operations,
-        recorder.captured,
-        recorder.is_repeatable,
-    )
+    return Attempt(operations, recorder.captured, operations, recorder.captured, recorder.is_repeatable)
 
 
 class Scans:
@@ -89,9 +77,7 @@ class Scans:
 
     def assert_right(self, cell):
         operations, captured = self(cell)
-        wanted, wanted_captured = traced(
-            [cell], None, lambda: record(cell), is_stand_in
-        )
+        wanted, wanted_captured = traced([cell], None, lambda: record(cell), is_stand_in)
         assert operations == wanted
         assert [*map(id, captured)] == [*map(id, wanted_captured)]
         return operations

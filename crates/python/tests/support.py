@@ -30,26 +30,14 @@ def assert_close(got, wanted, tolerance=TOLERANCE[torch.float32]):
 def gradients(results, sources):
     """Those of a fixed loss that weighs every number of the results differently."""
     results = [result.float() for result in leaves(results) if result.requires_grad]
-    weights = [
-        torch.arange(it.numel(), device=it.device).add(at).sin()
-        for at, it in enumerate(results)
-    ]
-    loss = sum(
-        (result.flatten() * weight).sum()
-        for result, weight in zip(results, weights, strict=True)
-    )
+    weights = [torch.arange(it.numel(), device=it.device).add(at).sin() for at, it in enumerate(results)]
+    loss = sum((result.flatten() * weight).sum() for result, weight in zip(results, weights, strict=True))
     return torch.autograd.grad(loss, leaves(list(sources)), materialize_grads=True)
 
 
-def assert_same_function(
-    got, sources, wanted, their_sources=None, tolerance=TOLERANCE[torch.float32]
-):
+def assert_same_function(got, sources, wanted, their_sources=None, tolerance=TOLERANCE[torch.float32]):
     assert_close(got, wanted, tolerance)
-    assert_close(
-        gradients(got, sources),
-        gradients(wanted, their_sources or sources),
-        3 * tolerance,
-    )
+    assert_close(gradients(got, sources), gradients(wanted, their_sources or sources), 3 * tolerance)
 
 
 def random(*shape, device="cpu", scale=1.0):
@@ -58,9 +46,7 @@ def random(*shape, device="cpu", scale=1.0):
 
 def mapped(function, *trees):
     if isinstance(trees[0], dict):
-        return {
-            key: mapped(function, *(tree[key] for tree in trees)) for key in trees[0]
-        }
+        return {key: mapped(function, *(tree[key] for tree in trees)) for key in trees[0]}
     if isinstance(trees[0], tuple | list):
         return tuple(mapped(function, *parts) for parts in zip(*trees, strict=True))
     return None if trees[0] is None else function(*trees)
@@ -86,19 +72,12 @@ def loop_layers(cells, inits, xs):
 class LayerNormCell(torch.nn.Module):
     def __init__(self, inputs, hidden):
         super().__init__()
-        self.from_x, self.from_h = (
-            torch.nn.Linear(inputs, 4 * hidden),
-            torch.nn.Linear(hidden, 4 * hidden),
-        )
-        self.norms = torch.nn.ModuleList(
-            torch.nn.LayerNorm(size * hidden) for size in (4, 4, 1)
-        )
+        self.from_x, self.from_h = torch.nn.Linear(inputs, 4 * hidden), torch.nn.Linear(hidden, 4 * hidden)
+        self.norms = torch.nn.ModuleList(torch.nn.LayerNorm(size * hidden) for size in (4, 4, 1))
 
     def forward(self, carry, x):
         h, c = carry
-        i, f, g, o = (
-            self.norms[0](self.from_x(x)) + self.norms[1](self.from_h(h))
-        ).chunk(4, dim=-1)
+        i, f, g, o = (self.norms[0](self.from_x(x)) + self.norms[1](self.from_h(h))).chunk(4, dim=-1)
         c = torch.sigmoid(f) * c + torch.sigmoid(i) * torch.tanh(g)
         h = F.sigmoid(o) * self.norms[2](c).tanh()
         return (h, c), h

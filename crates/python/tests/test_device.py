@@ -15,10 +15,7 @@ pytestmark = pytest.mark.gpu
 def ragged_call(dtype):
     """A call that fails on the device, as a timeout does, whenever a length exceeds the 5 steps."""
     lstm = wavefold.nn.LSTM(8, 16, 2, device="cuda", dtype=dtype)
-    xs, lengths = (
-        torch.randn(5, 3, 8, device="cuda", dtype=dtype),
-        torch.tensor([5.0, 2, 4], device="cuda"),
-    )
+    xs, lengths = torch.randn(5, 3, 8, device="cuda", dtype=dtype), torch.tensor([5.0, 2, 4], device="cuda")
 
     def call():
         # A PackedSequence cannot hold a bad length.
@@ -38,9 +35,7 @@ def test_a_failed_call_returns_only_nan_and_the_next_says_why(dtype):
     lengths[1] = 2
     with pytest.raises(RuntimeError, match="an earlier call failed.*length"):
         call()
-    assert all(
-        torch.equal(again, first) for again, first in zip(call(), good, strict=True)
-    )
+    assert all(torch.equal(again, first) for again, first in zip(call(), good, strict=True))
 
 
 def test_a_failed_backward_pass_gives_only_nan_gradients():
@@ -65,32 +60,21 @@ def test_only_the_replay_that_failed_returns_nan():
     assert all(result.isnan().all() for result in results)
     lengths[1] = 2
     graph.replay()
-    assert all(
-        torch.equal(again, first) for again, first in zip(results, good, strict=True)
-    )
+    assert all(torch.equal(again, first) for again, first in zip(results, good, strict=True))
     with pytest.raises(RuntimeError, match="an earlier call failed"):
         call()
 
 
 def test_a_loaded_model_leaves_the_threads_context_as_it_was(tmp_path):
     """A second context on the one GPU stands in for another rank's GPU."""
-    driver, own, current = (
-        ctypes.CDLL("libcuda.so.1"),
-        ctypes.c_void_p(),
-        ctypes.c_void_p(),
-    )
+    driver, own, current = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
     save_file(torch.nn.GRU(4, 8).state_dict(), tmp_path / "gru.safetensors")
     assert driver.cuInit(0) == 0 and driver.cuCtxCreate_v2(ctypes.byref(own), 0, 0) == 0
     try:
         xs = np.ones((3, 4))
-        model = wavefold.load(
-            tmp_path / "gru.safetensors", device="cuda", inputs_like={"input": xs}
-        )
+        model = wavefold.load(tmp_path / "gru.safetensors", device="cuda", inputs_like={"input": xs})
         assert np.isfinite(model(input=xs)["output"]).all()
         del model
-        assert (
-            driver.cuCtxGetCurrent(ctypes.byref(current)) == 0
-            and current.value == own.value
-        )
+        assert driver.cuCtxGetCurrent(ctypes.byref(current)) == 0 and current.value == own.value
     finally:
         driver.cuCtxDestroy_v2(own)

@@ -20,9 +20,7 @@ COUNT = 0
 def refused(cell, *words):
     scans = Scans()
     for _ in range(2):
-        with pytest.raises(
-            NotImplementedError, match="^wavefold.scan cannot compile"
-        ) as error:
+        with pytest.raises(NotImplementedError, match="^wavefold.scan cannot compile") as error:
             scans(cell)
         for word in words:
             assert word in str(error.value)
@@ -33,11 +31,7 @@ def line(function, offset):
 
 
 def draws():
-    own, legacy, modern = (
-        random.Random(0),
-        np.random.RandomState(0),
-        np.random.default_rng(0),
-    )
+    own, legacy, modern = random.Random(0), np.random.RandomState(0), np.random.default_rng(0)
     return {
         "random": (lambda: random.random(), random.random),
         "gauss": (lambda: random.gauss(0, 1), random.random),
@@ -58,12 +52,7 @@ def test_a_draw_is_refused_and_undone(name):
 
     wanted = seeded()[1]()
     draw, sample = seeded()
-    refused(
-        lambda h, x: (h * draw(), x),
-        "random generator",
-        __file__,
-        "pass the numbers in xs",
-    )
+    refused(lambda h, x: (h * draw(), x), "random generator", __file__, "pass the numbers in xs")
     assert sample() == wanted
 
 
@@ -71,9 +60,7 @@ def test_a_generator_that_is_named_but_not_drawn_from_is_harmless():
     scans, is_noisy = Scans(), False
     for _ in range(2):
         random.random()
-        scans(
-            lambda h, x: (h * random.random() * np.random.rand() if is_noisy else h, x)
-        )
+        scans(lambda h, x: (h * random.random() * np.random.rand() if is_noisy else h, x))
     assert scans.runs == 0
 
 
@@ -127,13 +114,7 @@ class Stateful(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.t, self.first, self.v, self.table, self.lazy = (
-            0,
-            True,
-            torch.zeros(2, 3),
-            {},
-            None,
-        )
+        self.t, self.first, self.v, self.table, self.lazy = 0, True, torch.zeros(2, 3), {}, None
         self.a, self.b = torch.ones(3), torch.ones(3)
         self.register_buffer("mem", torch.zeros(0))
 
@@ -213,12 +194,7 @@ def cached_ones(size):
 
 
 def state(module):
-    entries = {
-        **vars(module),
-        **module._buffers,
-        **module.table,
-        "calls": Stateful.calls,
-    }
+    entries = {**vars(module), **module._buffers, **module.table, "calls": Stateful.calls}
     return {name: id(value) for name, value in entries.items()}
 
 
@@ -238,23 +214,12 @@ def state(module):
 def test_a_change_of_an_attribute_is_refused_and_undone(method, name, offset):
     module = Stateful()
     before = state(module)
-    refused(
-        method.__get__(module),
-        f"`{name}`",
-        "carry",
-        line(method, offset) if offset else "",
-    )
+    refused(method.__get__(module), f"`{name}`", "carry", line(method, offset) if offset else "")
     assert state(module) == before
 
 
 def test_all_problems_are_in_one_message():
-    n, outputs, recent, array, counts = (
-        0,
-        [],
-        collections.deque(maxlen=4),
-        np.zeros(1),
-        collections.Counter(),
-    )
+    n, outputs, recent, array, counts = 0, [], collections.deque(maxlen=4), np.zeros(1), collections.Counter()
 
     def cell(h, x):
         global COUNT
@@ -267,24 +232,9 @@ def test_all_problems_are_in_one_message():
         counts["steps"] += 1
         return h * random.random(), x
 
-    names = [
-        "`n`",
-        "`COUNT`",
-        "`outputs`",
-        "`recent`",
-        "`array`",
-        "`counts['steps']`",
-        "random generator",
-    ]
+    names = ["`n`", "`COUNT`", "`outputs`", "`recent`", "`array`", "`counts['steps']`", "random generator"]
     refused(cell, *names, line(cell, 3), line(cell, 5))
-    assert (n, COUNT, outputs, [*recent], array[0], dict(counts)) == (
-        0,
-        0,
-        [],
-        [],
-        0,
-        {},
-    )
+    assert (n, COUNT, outputs, [*recent], array[0], dict(counts)) == (0, 0, [], [], 0, {})
 
 
 def test_a_hook_that_collects_is_refused():
@@ -361,6 +311,4 @@ def test_weight_norm_may_assign_its_weight():
 def test_an_lstm_may_renew_its_flat_weights():
     lstm = nn.LSTM(3, 3)
     lstm._parameters["weight_hh_l0"] = nn.Parameter(torch.zeros(12, 3))
-    Scans().assert_kept(
-        lambda: lambda h, x: (h, lstm(x[None], (h[None], h[None]))[0]), calls=2
-    )
+    Scans().assert_kept(lambda: lambda h, x: (h, lstm(x[None], (h[None], h[None]))[0]), calls=2)

@@ -12,9 +12,7 @@ ROOT = Path(__file__).parents[3]
 
 
 def test_the_manuals_code_runs(tmp_path, monkeypatch):
-    blocks = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL
-    )
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
     assert blocks
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks), {})
@@ -22,12 +20,7 @@ def test_the_manuals_code_runs(tmp_path, monkeypatch):
 
 def test_two_processes_reach_the_weights_of_one_on_the_joined_batch(tmp_path):
     script, saved = ROOT / "examples/torch/distributed.py", tmp_path / "weights.pt"
-    environment = {
-        **os.environ,
-        "GLOO_SOCKET_IFNAME": "lo",
-        "CUDA_VISIBLE_DEVICES": "",
-        "WORLD_SIZE": "2",
-    }
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "WORLD_SIZE": "2"}
     command = [
         sys.executable,
         script,
@@ -38,10 +31,7 @@ def test_two_processes_reach_the_weights_of_one_on_the_joined_batch(tmp_path):
         "--rendezvous",
         (tmp_path / "store").as_uri(),
     ]
-    processes = [
-        subprocess.Popen(command, env={**environment, "RANK": str(rank)})
-        for rank in range(2)
-    ]
+    processes = [subprocess.Popen(command, env={**environment, "RANK": str(rank)}) for rank in range(2)]
     try:
         assert [process.wait(timeout=300) for process in processes] == [0, 0]
     finally:

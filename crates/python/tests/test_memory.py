@@ -40,9 +40,7 @@ def module():
 def exported_operator():
     w, u = (torch.nn.Parameter(torch.randn(22, width)) for width in (3, 22))
     text = '["stack",["rnn-tanh",[3,22,1,0],[false,false,false,false],0.0,["weight_ih_l0","weight_hh_l0"]]]'
-    return lambda xs: torch.ops.wavefold.run(
-        text, [xs, torch.zeros(1, 2, 22), w, u], xs.dtype, xs.dtype
-    )[0]
+    return lambda xs: torch.ops.wavefold.run(text, [xs, torch.zeros(1, 2, 22), w, u], xs.dtype, xs.dtype)[0]
 
 
 def scan_of_a_module():
@@ -55,9 +53,7 @@ def scan_of_a_new_function():
     return lambda xs: wavefold.scan(lambda _, x: (None, x @ w.t()), None, xs)[1]
 
 
-@pytest.mark.parametrize(
-    "make", [module, exported_operator, scan_of_a_module, scan_of_a_new_function]
-)
+@pytest.mark.parametrize("make", [module, exported_operator, scan_of_a_module, scan_of_a_new_function])
 def test_programs_live_as_long_as_any_of_their_weights(make, programs):
     calls = [make(), make()]
     for index in (0, 1, 0, 1):
@@ -81,9 +77,7 @@ def test_weights_that_are_computed_for_each_call_do_not_build_each_time(programs
 def test_a_dead_modules_kernels_are_unloaded_unless_a_graph_has_captured_them(programs):
     x, graph = torch.randn(4, 2, 3, device="cuda"), torch.cuda.CUDAGraph()
     with torch.no_grad():
-        captured, plain = (
-            wavefold.nn.GRU(3, hidden, device="cuda") for hidden in (26, 27)
-        )
+        captured, plain = (wavefold.nn.GRU(3, hidden, device="cuda") for hidden in (26, 27))
         wanted, _ = captured(x)[0], plain(x)
         with torch.cuda.graph(graph):
             got = captured(x)[0]

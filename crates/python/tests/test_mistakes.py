@@ -13,37 +13,9 @@ KINDS = ["LSTM", "GRU", "RNN"]
 ARGUMENTS = (
     "input_size hidden_size num_layers bias batch_first dropout bidirectional proj_size nonlinearity dtype"
 ).split()
-VALUES = [
-    None,
-    True,
-    False,
-    -1,
-    0,
-    1,
-    2,
-    7,
-    0.0,
-    0.5,
-    2.0,
-    float("nan"),
-    "False",
-    "2",
-    "relu",
-    [2],
-]
-VALUES += [
-    np.int64(2),
-    np.float32(0.5),
-    np.True_,
-    torch.tensor(2),
-    torch.tensor(0.5),
-    torch.int32,
-]
-UNCHECKED = [
-    "packed half input",
-    "unbatched input, stacked state",
-    "packed input, half c state",
-]
+VALUES = [None, True, False, -1, 0, 1, 2, 7, 0.0, 0.5, 2.0, float("nan"), "False", "2", "relu", [2]]
+VALUES += [np.int64(2), np.float32(0.5), np.True_, torch.tensor(2), torch.tensor(0.5), torch.int32]
+UNCHECKED = ["packed half input", "unbatched input, stacked state", "packed input, half c state"]
 
 
 def outcome(attempt, *arguments):
@@ -59,17 +31,12 @@ def outcome(attempt, *arguments):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_constructor_argument(kind, argument):
     def attempt(nn, value):
-        module = getattr(nn, kind)(
-            **{"input_size": 3, "hidden_size": 5, argument: value}
-        )
+        module = getattr(nn, kind)(**{"input_size": 3, "hidden_size": 5, argument: value})
         return module(torch.zeros(4, 2, module.weight_ih_l0.shape[1]))
 
     # Whether PyTorch takes True for a hidden size depends on the number of gates.
     values = [it for it in VALUES if not (it is True and argument == "hidden_size")]
-    got, wanted = (
-        {repr(it): outcome(attempt, nn, it) for it in values}
-        for nn in (wavefold.nn, torch.nn)
-    )
+    got, wanted = ({repr(it): outcome(attempt, nn, it) for it in values} for nn in (wavefold.nn, torch.nn))
     assert got == wanted
 
 
@@ -123,19 +90,13 @@ def calls(kind):
         states["pair"] = h, h
     yield from ((f"{name} input", it, None) for name, it in inputs.items())
     for form in ("right", "unbatched", "packed"):
-        yield from (
-            (f"{form} input, {name} state", inputs[form], it)
-            for name, it in states.items()
-        )
+        yield from ((f"{form} input, {name} state", inputs[form], it) for name, it in states.items())
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_call(kind):
     modules = [getattr(nn, kind)(3, 5) for nn in (wavefold.nn, torch.nn)]
-    got, wanted = (
-        {name: outcome(module, *call) for name, *call in calls(kind)}
-        for module in modules
-    )
+    got, wanted = ({name: outcome(module, *call) for name, *call in calls(kind)} for module in modules)
     for name, expected in wanted.items():
         # There PyTorch checks nothing, and at most stumbles, as on a missing attribute. Any error will do.
         if expected in (AttributeError, IndexError) or name in UNCHECKED:

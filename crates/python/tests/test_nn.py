@@ -4,15 +4,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from support import (
-    TOLERANCE,
-    assert_close,
-    assert_same_function,
-    error,
-    gradients,
-    loop_layers,
-    random,
-)
+from support import TOLERANCE, assert_close, assert_same_function, error, gradients, loop_layers, random
 from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_padded_sequence
 
@@ -43,29 +35,19 @@ def pair(kind, device="cpu", input_size=7, **options):
 def states(module, device, *batch):
     passes = module.num_layers * (1 + module.bidirectional)
     h = random(passes, *batch, module.proj_size or HIDDEN, device=device)
-    return (
-        (h, random(passes, *batch, HIDDEN, device=device))
-        if "LSTM" in type(module).__name__
-        else h
-    )
+    return (h, random(passes, *batch, HIDDEN, device=device)) if "LSTM" in type(module).__name__ else h
 
 
 def compare(ours, theirs, arguments, sources=()):
     got, wanted = ours(*arguments()), theirs(*arguments())
-    assert_same_function(
-        got, [*sources, *ours.parameters()], wanted, [*sources, *theirs.parameters()]
-    )
+    assert_same_function(got, [*sources, *ours.parameters()], wanted, [*sources, *theirs.parameters()])
     return got, wanted
 
 
 @pytest.mark.parametrize(("kind", "options"), OPTIONS)
 def test_results_and_gradients_are_pytorchs(kind, options, device):
     ours, theirs = pair(kind, device, **options)
-    x = random(
-        *((BATCH, LENGTH) if ours.batch_first else (LENGTH, BATCH)),
-        ours.input_size,
-        device=device,
-    )
+    x = random(*((BATCH, LENGTH) if ours.batch_first else (LENGTH, BATCH)), ours.input_size, device=device)
     hx = states(ours, device, BATCH)
     compare(ours, theirs, lambda: (x, hx), [x, hx])
     with torch.no_grad():
@@ -77,16 +59,12 @@ def test_modules_start_print_and_save_as_pytorchs(kind, options):
     options = {"input_size": 7, "hidden_size": HIDDEN, **options}
     theirs = getattr(torch.nn, kind)(**options)
     torch.manual_seed(0)
-    ours = pickle.loads(
-        pickle.dumps(copy.deepcopy(getattr(wavefold.nn, kind)(**options)))
-    )
+    ours = pickle.loads(pickle.dumps(copy.deepcopy(getattr(wavefold.nn, kind)(**options))))
     assert repr(ours) == repr(theirs)
     assert list(ours.state_dict()) == list(theirs.state_dict())
     assert_close(ours.state_dict(), theirs.state_dict(), 0)
     assert ours.mode == theirs.mode
-    assert [len(it) for it in ours.all_weights] == [
-        len(it) for it in theirs.all_weights
-    ]
+    assert [len(it) for it in ours.all_weights] == [len(it) for it in theirs.all_weights]
     assert_close(ours.all_weights, theirs.all_weights, 0)
     theirs.load_state_dict(ours.state_dict())
 
@@ -94,14 +72,8 @@ def test_modules_start_print_and_save_as_pytorchs(kind, options):
 @pytest.mark.parametrize(("kind", "options"), [OPTIONS[1], OPTIONS[5]])
 def test_packed_sequences(kind, options, device):
     ours, theirs = pair(kind, device, **options)
-    x, hx = (
-        random(LENGTH, BATCH, ours.input_size, device=device),
-        states(ours, device, BATCH),
-    )
-    arguments = lambda: (
-        pack_padded_sequence(x, [2, 6, 1, 4, 4], enforce_sorted=False),
-        hx,
-    )  # noqa: E731
+    x, hx = random(LENGTH, BATCH, ours.input_size, device=device), states(ours, device, BATCH)
+    arguments = lambda: (pack_padded_sequence(x, [2, 6, 1, 4, 4], enforce_sorted=False), hx)  # noqa: E731
     (got, _), (wanted, _) = compare(ours, theirs, arguments, [x, hx])
     assert all(torch.equal(a, b) for a, b in zip(got[1:], wanted[1:], strict=True))
 
@@ -124,11 +96,7 @@ def test_strided_inputs_unused_outputs_and_frozen_weights(device):
     for module in (ours, theirs):
         module(x, (h, h))[1][1].sum().backward()
     assert ours.weight_hh_l1.grad is None
-    assert_close(
-        [it.grad for it in ours.parameters()],
-        [it.grad for it in theirs.parameters()],
-        6e-5,
-    )
+    assert_close([it.grad for it in ours.parameters()], [it.grad for it in theirs.parameters()], 6e-5)
 
 
 def test_every_change_of_a_weight_is_seen(device):
@@ -148,16 +116,12 @@ def test_every_change_of_a_weight_is_seen(device):
 
 
 def test_a_parametrised_weight_gets_its_gradients():
-    ours, theirs = (
-        parametrizations.weight_norm(module, "weight_hh_l0") for module in pair("LSTM")
-    )
+    ours, theirs = (parametrizations.weight_norm(module, "weight_hh_l0") for module in pair("LSTM"))
     x = torch.randn(LENGTH, BATCH, 7)
     compare(ours, theirs, lambda: (x,))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "is_autocast"), [(torch.float16, False), (torch.bfloat16, True)]
-)
+@pytest.mark.parametrize(("dtype", "is_autocast"), [(torch.float16, False), (torch.bfloat16, True)])
 def test_half_precision(dtype, is_autocast, device):
     ours, theirs = pair("LSTM", device, num_layers=2, input_size=70)
     x = random(LENGTH, BATCH, 70, device=device)
@@ -180,9 +144,7 @@ def test_dropout_follows_the_mode_and_the_seed_and_its_gradient_the_mask(device)
     output = module(x)[0]
     assert_close(output, (output > 0) / 0.75)
     assert abs((output == 0).float().mean() - 0.25) < 0.02
-    assert_close(
-        torch.autograd.grad(output.sum(), module.bias_ih_l0), output.sum((0, 1))
-    )
+    assert_close(torch.autograd.grad(output.sum(), module.bias_ih_l0), output.sum((0, 1)))
     assert not torch.equal(module(x)[0], output)
     torch.manual_seed(1)
     assert torch.equal(module(x)[0], output)
@@ -196,19 +158,11 @@ def test_the_layer_norm_lstm_is_its_loop(device):
             weight += 0.1 * torch.randn_like(weight)
 
     def layer(number):
-        w = {
-            name[:-3]: it
-            for name, it in module.named_parameters()
-            if name.endswith(f"_l{number}")
-        }
+        w = {name[:-3]: it for name, it in module.named_parameters() if name.endswith(f"_l{number}")}
 
         def cell(carry, x):
-            from_x = F.layer_norm(
-                x @ w["weight_ih"].T, [4 * HIDDEN], w["gain_ih"], w["bias_ih"]
-            )
-            from_h = F.layer_norm(
-                carry[0] @ w["weight_hh"].T, [4 * HIDDEN], w["gain_hh"], w["bias_hh"]
-            )
+            from_x = F.layer_norm(x @ w["weight_ih"].T, [4 * HIDDEN], w["gain_ih"], w["bias_ih"])
+            from_h = F.layer_norm(carry[0] @ w["weight_hh"].T, [4 * HIDDEN], w["gain_hh"], w["bias_hh"])
             i, f, g, o = (from_x + from_h).chunk(4, 1)
             c = f.sigmoid() * carry[1] + i.sigmoid() * g.tanh()
             h = o.sigmoid() * F.layer_norm(c, [HIDDEN], w["gain_c"], w["bias_c"]).tanh()
@@ -225,29 +179,13 @@ def test_the_layer_norm_lstm_is_its_loop(device):
 @pytest.mark.parametrize(
     ("mistake", "kind", "message"),
     [
-        (
-            lambda _: wavefold.nn.GRU(3, 0),
-            ValueError,
-            "hidden_size must be greater than zero",
-        ),
-        (
-            lambda _: wavefold.nn.GRU(3, 4.0),
-            TypeError,
-            "hidden_size should be of type int",
-        ),
+        (lambda _: wavefold.nn.GRU(3, 0), ValueError, "hidden_size must be greater than zero"),
+        (lambda _: wavefold.nn.GRU(3, 4.0), TypeError, "hidden_size should be of type int"),
         (lambda _: wavefold.nn.LSTM(3, 4, proj_size=4), ValueError, "proj_size"),
         (lambda _: wavefold.nn.LSTM(3, 4, 2, dropout=1.5), ValueError, "probability"),
-        (
-            lambda _: wavefold.nn.RNN(3, 4, nonlinearity="gelu"),
-            ValueError,
-            "'tanh' or 'relu'",
-        ),
+        (lambda _: wavefold.nn.RNN(3, 4, nonlinearity="gelu"), ValueError, "'tanh' or 'relu'"),
         (lambda gru: gru(torch.zeros(2, 1, 5)), RuntimeError, "must have 3 numbers"),
-        (
-            lambda gru: gru(torch.zeros(2, 3), (torch.zeros(1, 4),)),
-            TypeError,
-            "but is a tuple",
-        ),
+        (lambda gru: gru(torch.zeros(2, 3), (torch.zeros(1, 4),)), TypeError, "but is a tuple"),
         (lambda gru: gru(torch.zeros(3)), ValueError, "2 or 3 dimensions"),
         (lambda gru: gru(torch.zeros(0, 1, 3)), RuntimeError, "at least one step"),
         (
@@ -255,21 +193,9 @@ def test_the_layer_norm_lstm_is_its_loop(device):
             RuntimeError,
             r"h_0 must .* \[1, 1, 4\]",
         ),
-        (
-            lambda gru: gru(torch.zeros(2, 1, 3).half()),
-            ValueError,
-            "the weights are torch.float32",
-        ),
-        (
-            lambda gru: gru(torch.zeros(2, 1, 3).double()),
-            ValueError,
-            "the weights are torch.float32",
-        ),
-        (
-            lambda gru: gru.double()(torch.zeros(2, 1, 3)),
-            ValueError,
-            "the weights are torch.float64",
-        ),
+        (lambda gru: gru(torch.zeros(2, 1, 3).half()), ValueError, "the weights are torch.float32"),
+        (lambda gru: gru(torch.zeros(2, 1, 3).double()), ValueError, "the weights are torch.float32"),
+        (lambda gru: gru.double()(torch.zeros(2, 1, 3)), ValueError, "the weights are torch.float64"),
         (lambda gru: gru.to("meta")(torch.zeros(2, 1, 3)), RuntimeError, "is on meta"),
     ],
 )
@@ -281,19 +207,14 @@ def test_mistakes_are_named(mistake, kind, message):
 def test_a_misshapen_weight_is_refused():
     gru, x = wavefold.nn.GRU(3, 4), random(2, 1, 3)
     gru.weight_hh_l0.data = torch.zeros(4, 12)
-    with pytest.raises(
-        ValueError, match=r"`weight_hh_l0` has shape \[4, 12\], but must be \[12, 4\]"
-    ):
+    with pytest.raises(ValueError, match=r"`weight_hh_l0` has shape \[4, 12\], but must be \[12, 4\]"):
         gru(x)
 
 
 @pytest.mark.gpu
 def test_tf32_follows_cudnns_flag(monkeypatch):
     # A small call may not use the tensor cores, and is then exact in any precision.
-    module, x = (
-        wavefold.nn.LSTM(256, 256, device="cuda"),
-        torch.randn(LENGTH, 256, 256, device="cuda"),
-    )
+    module, x = wavefold.nn.LSTM(256, 256, device="cuda"), torch.randn(LENGTH, 256, 256, device="cuda")
     exact = module(x)[0]
     torch.backends.cudnn.allow_tf32 = True
     assert 2e-5 < error(module(x)[0], exact) < 3e-3
@@ -312,21 +233,14 @@ def test_tf32_follows_cudnns_flag(monkeypatch):
         (None, "absent", "ieee", "f32", "f32"),
     ],
 )
-def test_tf32_is_used_only_where_pytorch_would(
-    override, cudnn, matmul, of_module, of_scan, monkeypatch
-):
+def test_tf32_is_used_only_where_pytorch_would(override, cudnn, matmul, of_module, of_scan, monkeypatch):
     backends = torch.backends
     monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
     if override:
         monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
     monkeypatch.setattr(backends.cudnn, "is_available", lambda: cudnn != "absent")
     monkeypatch.setattr(backends.cudnn, "enabled", cudnn != "disabled")
-    monkeypatch.setattr(
-        backends.cudnn.rnn, "fp32_precision", "ieee" if cudnn == "ieee" else "tf32"
-    )
+    monkeypatch.setattr(backends.cudnn.rnn, "fp32_precision", "ieee" if cudnn == "ieee" else "tf32")
     monkeypatch.setattr(backends.cuda.matmul, "fp32_precision", matmul)
-    assert [gpu_precision(torch.float32, is_stack) for is_stack in (True, False)] == [
-        of_module,
-        of_scan,
-    ]
+    assert [gpu_precision(torch.float32, is_stack) for is_stack in (True, False)] == [of_module, of_scan]
     assert gpu_precision(torch.bfloat16, True) == "bf16"

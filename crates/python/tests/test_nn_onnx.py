@@ -42,19 +42,11 @@ def exported(model, arguments, path, **options):
         ("RNN", dict(nonlinearity="relu", bidirectional=True)),
     ],
 )
-def test_each_layer_is_one_operator_for_any_length_and_batch(
-    kind, options, dynamo, tmp_path
-):
+def test_each_layer_is_one_operator_for_any_length_and_batch(kind, options, dynamo, tmp_path):
     module = getattr(wavefold.nn, kind)(WIDTH, HIDDEN, 2, **options)
     sizes = {0: "first", 1: "second"}
-    free = (
-        dict(dynamic_shapes=[sizes])
-        if dynamo
-        else dict(input_names=["x"], dynamic_axes={"x": sizes})
-    )
-    operators, run = exported(
-        module, (torch.randn(4, 3, WIDTH),), tmp_path / "m.onnx", dynamo=dynamo, **free
-    )
+    free = dict(dynamic_shapes=[sizes]) if dynamo else dict(input_names=["x"], dynamic_axes={"x": sizes})
+    operators, run = exported(module, (torch.randn(4, 3, WIDTH),), tmp_path / "m.onnx", dynamo=dynamo, **free)
     assert operators.count(kind) == 2
     x = torch.randn(7, 2, WIDTH)
     assert_close(run(x), module(x))
@@ -62,12 +54,9 @@ def test_each_layer_is_one_operator_for_any_length_and_batch(
 
 @both_exporters
 @pytest.mark.parametrize(
-    ("kind", "options"),
-    [("LSTM", {}), ("LSTM", dict(proj_size=2)), ("LayerNormLSTM", {})],
+    ("kind", "options"), [("LSTM", {}), ("LSTM", dict(proj_size=2)), ("LayerNormLSTM", {})]
 )
-def test_states_and_cells_that_onnx_has_no_operator_for(
-    kind, options, dynamo, tmp_path
-):
+def test_states_and_cells_that_onnx_has_no_operator_for(kind, options, dynamo, tmp_path):
     module = getattr(wavefold.nn, kind)(WIDTH, HIDDEN, bidirectional=True, **options)
 
     def arguments():
@@ -82,14 +71,9 @@ def test_states_and_cells_that_onnx_has_no_operator_for(
 
 
 def test_an_unrolled_graph_refuses_another_length(tmp_path):
-    module, free = (
-        wavefold.nn.LayerNormLSTM(WIDTH, HIDDEN),
-        dict(x={0: "length", 1: "batch"}),
-    )
+    module, free = wavefold.nn.LayerNormLSTM(WIDTH, HIDDEN), dict(x={0: "length", 1: "batch"})
     options = dict(dynamo=False, input_names=["x"], dynamic_axes=free)
-    _, run = exported(
-        module, (torch.randn(2, 3, WIDTH),), tmp_path / "m.onnx", **options
-    )
+    _, run = exported(module, (torch.randn(2, 3, WIDTH),), tmp_path / "m.onnx", **options)
     x = torch.randn(2, 5, WIDTH)
     assert_close(run(x), module(x))
     with pytest.raises(Exception, match="Split"):
@@ -107,12 +91,7 @@ class Packing(torch.nn.Module):
 
 
 def test_packed_sequences_keep_their_lengths_as_an_input(tmp_path):
-    model, x = (
-        Packing(wavefold.nn.GRU(WIDTH, HIDDEN, bidirectional=True)),
-        torch.randn(4, 3, WIDTH),
-    )
-    operators, run = exported(
-        model, (x, torch.tensor([4, 2, 1])), tmp_path / "m.onnx", dynamo=False
-    )
+    model, x = Packing(wavefold.nn.GRU(WIDTH, HIDDEN, bidirectional=True)), torch.randn(4, 3, WIDTH)
+    operators, run = exported(model, (x, torch.tensor([4, 2, 1])), tmp_path / "m.onnx", dynamo=False)
     assert operators.count("GRU") == 1
     assert_close(run(x, torch.tensor([4, 4, 3])), model(x, torch.tensor([4, 4, 3])))

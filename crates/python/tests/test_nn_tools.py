@@ -20,8 +20,7 @@ every_kind = pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
 
 def pair(kind, device="cpu", **options):
     ours, theirs = (
-        getattr(it, kind)(WIDTH, WIDTH, 2, device=device, **options)
-        for it in (wavefold.nn, torch.nn)
+        getattr(it, kind)(WIDTH, WIDTH, 2, device=device, **options) for it in (wavefold.nn, torch.nn)
     )
     ours.load_state_dict(theirs.state_dict())
     return ours, theirs
@@ -29,24 +28,18 @@ def pair(kind, device="cpu", **options):
 
 def compare(ours, theirs, device="cpu"):
     x = random(LENGTH, BATCH, WIDTH, device=device)
-    assert_same_function(
-        ours(x), [x, *ours.parameters()], theirs(x), [x, *theirs.parameters()]
-    )
+    assert_same_function(ours(x), [x, *ours.parameters()], theirs(x), [x, *theirs.parameters()])
 
 
 def runs_kernels(module):
-    return (
-        "_Eager" in type(module(torch.zeros(LENGTH, BATCH, WIDTH))[0].grad_fn).__name__
-    )
+    return "_Eager" in type(module(torch.zeros(LENGTH, BATCH, WIDTH))[0].grad_fn).__name__
 
 
 def weight_dropped(module):
     """As AWD-LSTM does it, with a fixed mask."""
     module.raw = module._parameters.pop("weight_hh_l0")
     mask = torch.arange(WIDTH, device=module.raw.device) % 2
-    module.register_forward_pre_hook(
-        lambda it, _: setattr(it, "weight_hh_l0", it.raw * mask)
-    )
+    module.register_forward_pre_hook(lambda it, _: setattr(it, "weight_hh_l0", it.raw * mask))
     return module
 
 
@@ -56,9 +49,7 @@ REWEIGHTINGS = {
     "pruned": lambda it: prune.l1_unstructured(it, "weight_ih_l0", 0.5),
     "dropped": weight_dropped,
 }
-every_reweighting = pytest.mark.parametrize(
-    "reweighted", REWEIGHTINGS.values(), ids=REWEIGHTINGS
-)
+every_reweighting = pytest.mark.parametrize("reweighted", REWEIGHTINGS.values(), ids=REWEIGHTINGS)
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm` is deprecated")
 
 
@@ -76,11 +67,7 @@ def test_code_that_goes_by_type_finds_them(kind):
 @pytest.mark.parametrize("is_converted", [False, True])
 def test_computed_weights_follow_training(reweighted, is_converted, device):
     ours, theirs = pair("LSTM", device)
-    ours = (
-        wavefold.convert(reweighted(copy.deepcopy(theirs)))
-        if is_converted
-        else reweighted(ours)
-    )
+    ours = wavefold.convert(reweighted(copy.deepcopy(theirs))) if is_converted else reweighted(ours)
     theirs = reweighted(theirs)
     for _ in range(2):
         compare(ours, theirs, device)
@@ -92,11 +79,7 @@ def test_computed_weights_follow_training(reweighted, is_converted, device):
 def test_a_parametrized_module_can_be_copied_and_moved(device):
     ours, theirs = map(REWEIGHTINGS["parametrized"], pair("GRU"))
     compare(ours, theirs)
-    compare(
-        copy.deepcopy(ours.double()).to(device, torch.float32),
-        theirs.to(device),
-        device,
-    )
+    compare(copy.deepcopy(ours.double()).to(device, torch.float32), theirs.to(device), device)
 
 
 def test_weights_stay_where_they_are(device):
@@ -107,13 +90,8 @@ def test_weights_stay_where_they_are(device):
 
 def test_a_functional_call_leaves_nothing_behind(device):
     (ours, theirs), other = pair("GRU", device), pair("GRU", device)[1]
-    x, weights = (
-        torch.randn(LENGTH, BATCH, WIDTH, device=device),
-        dict(other.named_parameters()),
-    )
-    assert_same_function(
-        torch.func.functional_call(ours, weights, (x,)), [weights], other(x)
-    )
+    x, weights = torch.randn(LENGTH, BATCH, WIDTH, device=device), dict(other.named_parameters())
+    assert_same_function(torch.func.functional_call(ours, weights, (x,)), [weights], other(x))
     compare(ours, theirs, device)
 
 
@@ -130,19 +108,13 @@ def test_changed_settings_are_seen():
 def test_compiling_makes_one_graph(kind, device):
     torch.compiler.reset()
     ours, theirs = pair(kind, device, bidirectional=True)
-    compare(
-        torch.compile(torch.nn.Sequential(ours), fullgraph=True, backend="aot_eager"),
-        theirs,
-        device,
-    )
+    compare(torch.compile(torch.nn.Sequential(ours), fullgraph=True, backend="aot_eager"), theirs, device)
 
 
 def test_compiling_a_transform_or_float64():
     torch.compiler.reset()
     (ours, theirs), x = pair("GRU"), random(2, BATCH, WIDTH)
-    slope = torch.compile(
-        torch.func.grad(lambda x: ours(x)[0].sum()), fullgraph=True, backend="eager"
-    )
+    slope = torch.compile(torch.func.grad(lambda x: ours(x)[0].sum()), fullgraph=True, backend="eager")
     assert_close(slope(x), torch.autograd.grad(theirs(x)[0].sum(), x), 6e-5)
     exact = torch.compile(ours.double(), fullgraph=True, backend="eager")
     assert_close(exact(x.double()), theirs.double()(x.double()), 1e-13)
@@ -152,10 +124,7 @@ def test_compiling_a_transform_or_float64():
 def test_compiling_with_computed_weights(reweighted):
     torch.compiler.reset()
     ours, theirs = map(reweighted, pair("GRU"))
-    compare(
-        torch.compile(torch.nn.Sequential(ours), fullgraph=True, backend="aot_eager"),
-        theirs,
-    )
+    compare(torch.compile(torch.nn.Sequential(ours), fullgraph=True, backend="aot_eager"), theirs)
 
 
 @pytest.mark.parametrize("first", ["torch._dynamo", "wavefold.nn"])
@@ -179,19 +148,13 @@ with pytest.raises(Exception, match="RNN, GRU, or LSTM"):
 def test_exporting_keeps_the_operator(strict):
     ours, theirs = pair("LSTM")
     sizes = [{0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}]
-    program = torch.export.export(
-        ours, (torch.zeros(7, 5, WIDTH),), dynamic_shapes=sizes, strict=strict
-    )
-    assert torch.ops.wavefold.run.default in [
-        node.target for node in program.graph.nodes
-    ]
+    program = torch.export.export(ours, (torch.zeros(7, 5, WIDTH),), dynamic_shapes=sizes, strict=strict)
+    assert torch.ops.wavefold.run.default in [node.target for node in program.graph.nodes]
     compare(program.module(), theirs)
 
 
 @every_kind
-@pytest.mark.filterwarnings(
-    "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"
-)
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_a_torchscript_trace_takes_any_length(kind):
     ours, theirs = pair(kind)
     x = torch.randn(LENGTH, BATCH, WIDTH)
@@ -228,18 +191,13 @@ def test_convert_changes_only_the_class(kind):
     optimizer, calls = torch.optim.SGD(model.parameters(), lr=0.1), []
     hook = module.register_forward_hook(lambda it, *_: calls.append(it))
     assert wavefold.convert(model) is model and wavefold.convert(module) is module
-    assert model["a"] is model["b"][0] is module and type(module) is getattr(
-        wavefold.nn, kind
-    )
+    assert model["a"] is model["b"][0] is module and type(module) is getattr(wavefold.nn, kind)
     assert runs_kernels(module) and calls == [module] and not module.training
     hook.remove()
     compare(pickle.loads(pickle.dumps(module)), theirs)
 
     x = torch.randn(LENGTH, BATCH, WIDTH)
-    for it, its_optimizer in (
-        (module, optimizer),
-        (theirs, torch.optim.SGD(theirs.parameters(), lr=0.1)),
-    ):
+    for it, its_optimizer in ((module, optimizer), (theirs, torch.optim.SGD(theirs.parameters(), lr=0.1))):
         leaves(it(x))[0].sum().backward()
         its_optimizer.step()
     compare(module, theirs)
@@ -266,12 +224,8 @@ def test_convert_leaves_subclasses_and_says_so():
         torch.manual_seed(0)
         return Rectified(WIDTH, WIDTH)
 
-    model = torch.nn.ModuleDict(
-        {"theirs": subclass_of(torch.nn.GRU), "ours": subclass_of(wavefold.nn.GRU)}
-    )
-    with pytest.warns(
-        UserWarning, match="leaves theirs as it is, since Rectified"
-    ) as caught:
+    model = torch.nn.ModuleDict({"theirs": subclass_of(torch.nn.GRU), "ours": subclass_of(wavefold.nn.GRU)})
+    with pytest.warns(UserWarning, match="leaves theirs as it is, since Rectified") as caught:
         wavefold.convert(model)
     assert len(caught) == 1 and not isinstance(model["theirs"], wavefold.nn.GRU)
     compare(model["ours"], model["theirs"])

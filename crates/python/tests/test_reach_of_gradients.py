@@ -11,9 +11,7 @@ def compiled(function):
     return torch.compile(function, fullgraph=True, backend="aot_eager")
 
 
-@pytest.mark.parametrize(
-    "wrap", [lambda function: function, compiled], ids=["eager", "compiled"]
-)
+@pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
 def test_only_what_depends_on_a_weight_needs_a_gradient(device, wrap):
     used, gate = random(4, 4, device=device), random(4, device=device)
     xs, start = torch.randn(5, 3, 4, device=device), torch.zeros(3, 4, device=device)
@@ -36,8 +34,6 @@ def test_a_weight_of_an_unused_result_gets_no_gradient(device):
         h = torch.tanh(h @ used + x)
         return h, h @ head
 
-    last, _ = wavefold.scan(
-        cell, torch.zeros(3, 4, device=device), torch.randn(5, 3, 4, device=device)
-    )
+    last, _ = wavefold.scan(cell, torch.zeros(3, 4, device=device), torch.randn(5, 3, 4, device=device))
     last.sum().backward()
     assert used.grad is not None and head.grad is None

@@ -75,11 +75,7 @@ class Cell(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.input, self.norm, self.drop = (
-            nn.Linear(3, 3),
-            nn.LayerNorm(3),
-            nn.Dropout(0.5),
-        )
+        self.input, self.norm, self.drop = (nn.Linear(3, 3), nn.LayerNorm(3), nn.Dropout(0.5))
         self.layers = nn.Sequential(nn.Linear(3, 3), nn.SiLU(), nn.Tanh())
         self.register_buffer("mask", torch.ones(3))
         self.config = Config()
@@ -113,16 +109,11 @@ def fresh():
 
 def with_distributions():
     scale = torch.ones(3)
-    return lambda h, x: (
-        h,
-        torch.distributions.Normal(h, scale, validate_args=False).log_prob(x),
-    )
+    return lambda h, x: (h, torch.distributions.Normal(h, scale, validate_args=False).log_prob(x))
 
 
 def with_a_distribution_from_outside():
-    prior = torch.distributions.Normal(
-        torch.zeros(3), torch.ones(3), validate_args=False
-    )
+    prior = torch.distributions.Normal(torch.zeros(3), torch.ones(3), validate_args=False)
     return lambda h, x: (h, prior.log_prob(x))
 
 
@@ -155,25 +146,14 @@ def with_constants():
     config, pair, table = Config(), Pair(1.0, torch.ones(3)), np.arange(3.0)
     return lambda h, x: (
         h * config.gain * config.kind.value * pair.gain + pair.bias,
-        x
-        * float(np.sqrt(table.sum()))
-        * math.log(2)
-        * np.float32(2).item()
-        * torch.finfo(x.dtype).eps,
+        x * float(np.sqrt(table.sum())) * math.log(2) * np.float32(2).item() * torch.finfo(x.dtype).eps,
     )
 
 
 def with_torch_cells():
-    gru, lstm, layers = (
-        nn.GRUCell(3, 3),
-        nn.LSTM(3, 3),
-        nn.ModuleList([nn.Linear(3, 3), nn.GELU()]),
-    )
+    gru, lstm, layers = (nn.GRUCell(3, 3), nn.LSTM(3, 3), nn.ModuleList([nn.Linear(3, 3), nn.GELU()]))
     weights = nn.ParameterList([fresh(), fresh()])
-    return lambda h, x: (
-        gru(layers[1](layers[0](x)), h) @ weights[1],
-        lstm(x[None], (h[None], h[None]))[0],
-    )
+    return lambda h, x: (gru(layers[1](layers[0](x)), h) @ weights[1], lstm(x[None], (h[None], h[None]))[0])
 
 
 def with_a_parametrization():
@@ -209,9 +189,7 @@ NEW_EACH_TIME = {
     "parametrization": with_a_parametrization(),
     "hooks": with_hooks(),
     "generator": with_a_generator,
-    "operators": lambda: (
-        lambda h, x: (functools.reduce(operator.add, [h, x]), torch.ops.aten.tanh(x))
-    ),
+    "operators": lambda: lambda h, x: (functools.reduce(operator.add, [h, x]), torch.ops.aten.tanh(x)),
 }
 
 
@@ -246,15 +224,9 @@ MODULE_CHANGES = {
     "bias": lambda cell, _: setattr(cell.input, "bias", None),
     "tied": lambda cell, _: setattr(cell.input, "weight", cell.layers[0].weight),
     "layer": lambda cell, _: cell.layers.append(nn.ReLU()),
-    "order": lambda cell, _: cell.layers._modules.update(
-        {"1": cell.layers._modules.pop("1")}
-    ),
-    "hook": lambda cell, _: cell.input.register_forward_hook(
-        lambda module, inputs, output: -output
-    ),
-    "pre-hook": lambda cell, _: cell.register_forward_pre_hook(
-        lambda module, inputs: inputs[::-1]
-    ),
+    "order": lambda cell, _: cell.layers._modules.update({"1": cell.layers._modules.pop("1")}),
+    "hook": lambda cell, _: cell.input.register_forward_hook(lambda module, inputs, output: -output),
+    "pre-hook": lambda cell, _: cell.register_forward_pre_hook(lambda module, inputs: inputs[::-1]),
     "global hook": lambda cell, patch: patch.setitem(
         nn.modules.module._global_forward_hooks,
         -1,
@@ -293,12 +265,7 @@ class Forwarding:
 def reads():
     """For each name, a way to read a number and a way to change it."""
     config, slotted, array, table = Config(), Slotted(), np.zeros(20_000), {"a": [1.0]}
-    wrapper, reference, name, weight = (
-        Forwarding(config),
-        weakref.ref(config),
-        "ga",
-        torch.ones(3),
-    )
+    wrapper, reference, name, weight = (Forwarding(config), weakref.ref(config), "ga", torch.ones(3))
     weight.gain, local, configs, index = 2.0, threading.local(), [config], -1
 
     def same(value):
@@ -312,14 +279,8 @@ def reads():
 
     return {
         "global": (lambda: SCALE, lambda patch: patch.setitem(globals(), "SCALE", 3.0)),
-        "builtin": (
-            lambda: abs(-2),
-            lambda patch: patch.setitem(globals(), "abs", float),
-        ),
-        "module": (
-            lambda: helpers.gain,
-            lambda patch: patch.setattr(helpers, "gain", 3.0),
-        ),
+        "builtin": (lambda: abs(-2), lambda patch: patch.setitem(globals(), "abs", float)),
+        "module": (lambda: helpers.gain, lambda patch: patch.setattr(helpers, "gain", 3.0)),
         "math": (lambda: math.pi, lambda patch: patch.setattr(math, "pi", 3.0)),
         "default": (
             lambda: step(np.ones(1), np.ones(1), 0)[0].item(),
@@ -332,57 +293,25 @@ def reads():
         "matmul": (
             lambda: torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
             lambda patch: patch.setattr(
-                torch.backends.cuda.matmul,
-                "allow_fp16_reduced_precision_reduction",
-                False,
+                torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction", False
             ),
         ),
         "dtype": (lambda: torch.get_default_dtype().itemsize, default_dtype),
-        "threads": (
-            lambda: torch.get_num_threads(),
-            lambda _: torch.set_num_threads(1),
-        ),
-        "environ": (
-            lambda: int(os.environ.get("GAIN", 2)),
-            lambda patch: patch.setenv("GAIN", "3"),
-        ),
-        "getenv": (
-            lambda: int(os.getenv("GAIN", 2)),
-            lambda patch: patch.setenv("GAIN", "3"),
-        ),
+        "threads": (lambda: torch.get_num_threads(), lambda _: torch.set_num_threads(1)),
+        "environ": (lambda: int(os.environ.get("GAIN", 2)), lambda patch: patch.setenv("GAIN", "3")),
+        "getenv": (lambda: int(os.getenv("GAIN", 2)), lambda patch: patch.setenv("GAIN", "3")),
         "array": (lambda: float(array.sum()), lambda _: array.put(12_345, 1.0)),
         "nested": (lambda: table["a"][-1], lambda _: table["a"].append(2.0)),
         "key": (lambda: table.get("b", 0), lambda _: table.update(b=1)),
         "slot": (lambda: slotted.gain, lambda _: setattr(slotted, "gain", 3.0)),
-        "unset slot": (
-            lambda: hasattr(slotted, "unset"),
-            lambda _: setattr(slotted, "unset", 1),
-        ),
-        "absent": (
-            lambda: getattr(config, "bias", 0),
-            lambda _: setattr(config, "bias", 1),
-        ),
-        "enum": (
-            lambda: config.kind is Kind.SLOW,
-            lambda _: setattr(config, "kind", Kind.FAST),
-        ),
+        "unset slot": (lambda: hasattr(slotted, "unset"), lambda _: setattr(slotted, "unset", 1)),
+        "absent": (lambda: getattr(config, "bias", 0), lambda _: setattr(config, "bias", 1)),
+        "enum": (lambda: config.kind is Kind.SLOW, lambda _: setattr(config, "kind", Kind.FAST)),
         "of a tensor": (lambda: weight.gain, lambda _: setattr(weight, "gain", 3.0)),
-        "gradient": (
-            lambda: weight.grad is None,
-            lambda _: setattr(weight, "grad", torch.ones(3)),
-        ),
-        "thread-local": (
-            lambda: getattr(local, "gain", 2),
-            lambda _: setattr(local, "gain", 3),
-        ),
-        "cached": (
-            lambda: settings()["gain"],
-            lambda patch: patch.setitem(settings(), "gain", 3.0),
-        ),
-        "function": (
-            lambda: Spike.width,
-            lambda patch: patch.setattr(Spike, "width", 3.0),
-        ),
+        "gradient": (lambda: weight.grad is None, lambda _: setattr(weight, "grad", torch.ones(3))),
+        "thread-local": (lambda: getattr(local, "gain", 2), lambda _: setattr(local, "gain", 3)),
+        "cached": (lambda: settings()["gain"], lambda patch: patch.setitem(settings(), "gain", 3.0)),
+        "function": (lambda: Spike.width, lambda patch: patch.setattr(Spike, "width", 3.0)),
         "computed name": (lambda: getattr(config, name + "in"), gain),
         "computed object": (lambda: getattr([config][0], name + "in"), gain),
         "returned object": (lambda: getattr(same(config), name + "in"), gain),
@@ -405,9 +334,7 @@ def test_a_change_to_what_a_cell_reads_is_noticed(name, monkeypatch):
     try:
         before = scans.assert_kept(lambda: lambda h, x: (h * read(), x), calls=2)
         change(monkeypatch)
-        assert (
-            scans.assert_kept(lambda: lambda h, x: (h * read(), x), calls=2) != before
-        )
+        assert scans.assert_kept(lambda: lambda h, x: (h * read(), x), calls=2) != before
     finally:
         torch.set_default_dtype(torch.float32)
 
@@ -422,19 +349,9 @@ def test_constants_differ_by_type_and_by_sign():
 
 def test_tensors_differ_by_all_but_their_numbers():
     scans, u = Scans(), torch.ones(3)
-    tensors = [
-        torch.ones(3),
-        u,
-        torch.ones(1),
-        torch.ones(6)[::2],
-        torch.ones(3).double(),
-    ]
+    tensors = [torch.ones(3), u, torch.ones(1), torch.ones(6)[::2], torch.ones(3).double()]
     for runs in (1, 0):
-        for w in [
-            *tensors,
-            torch.ones(3, requires_grad=True),
-            nn.Parameter(torch.ones(3)),
-        ]:
+        for w in [*tensors, torch.ones(3, requires_grad=True), nn.Parameter(torch.ones(3))]:
             scans.assert_right(closure(w, u))
             assert scans.runs == runs
 
@@ -456,10 +373,7 @@ def test_what_a_cell_does_not_name_is_not_looked_at():
             return self.backbone, self.log, self.step, self.config.step
 
     scans, model = Scans(), Model()
-    model.backbone, model.log = (
-        nn.Sequential(*[nn.Linear(3, 3) for _ in range(5)]),
-        sys.stderr,
-    )
+    model.backbone, model.log = (nn.Sequential(*[nn.Linear(3, 3) for _ in range(5)]), sys.stderr)
     scans(model.cell())
     model.step = model.config.step = 1
     model.backbone.append(nn.ReLU())
@@ -482,12 +396,9 @@ def unseen(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name",
-    ["clock", "path", "native", "numbers", "globals", "sys.modules", "new tensor"],
+    "name", ["clock", "path", "native", "numbers", "globals", "sys.modules", "new tensor"]
 )
-def test_a_cell_that_reads_what_may_change_unseen_is_run_once_in_each_call(
-    name, tmp_path
-):
+def test_a_cell_that_reads_what_may_change_unseen_is_run_once_in_each_call(name, tmp_path):
     scans, cell = Scans(), unseen(tmp_path)[name]
     for _ in range(3):
         scans(cell)
@@ -501,12 +412,7 @@ def test_a_change_to_what_an_inner_cell_reads_is_noticed():
         return h * config.gain, x
 
     def recorded(h, x):
-        gains = traced(
-            [inner],
-            "inner",
-            lambda: Attempt(inner(1, 1)[0], [], (), [], True),
-            is_stand_in,
-        )
+        gains = traced([inner], "inner", lambda: Attempt(inner(1, 1)[0], [], (), [], True), is_stand_in)
         return h * gains[0], x
 
     recorded(1, 1)
@@ -546,11 +452,7 @@ def test_the_cache_is_bounded(monkeypatch):
     monkeypatch.setattr(cache, "MOST_TRACES_PER_KEY", 4)
     monkeypatch.setattr(_reuse, "_cache", cache.Cache())
     first, second = Scans(), Scans()
-    for scans, number, runs in [
-        *[(first, it, 1) for it in range(5)],
-        (first, 1, 0),
-        (first, 0, 1),
-    ]:
+    for scans, number, runs in [*[(first, it, 1) for it in range(5)], (first, 1, 0), (first, 0, 1)]:
         scans(closure(number))
         assert scans.runs == runs
     for number in range(3):
@@ -570,9 +472,7 @@ def test_threads_get_their_own_tensors():
     def scan(index):
         w, number = torch.ones(3), index % 5
         cell = closure(w, number)
-        operations, captured = traced(
-            [cell], "threads", lambda: record(cell), is_stand_in
-        )
+        operations, captured = traced([cell], "threads", lambda: record(cell), is_stand_in)
         return operations == record(cell).operations and captured[0] is w
 
     with ThreadPoolExecutor(4) as pool:

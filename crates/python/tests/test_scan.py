@@ -5,15 +5,7 @@ from collections import namedtuple
 import pytest
 import torch
 import torch.nn.functional as F
-from support import (
-    LayerNormCell,
-    assert_close,
-    assert_same_function,
-    leaves,
-    loop,
-    loop_layers,
-    random,
-)
+from support import LayerNormCell, assert_close, assert_same_function, leaves, loop, loop_layers, random
 
 import wavefold
 
@@ -24,12 +16,7 @@ LENGTH, BATCH, WIDTH, HIDDEN = 6, 5, 8, 16
 
 def layer_norm_lstm(new, device):
     cell = LayerNormCell(WIDTH, HIDDEN).to(device)
-    return (
-        cell,
-        (new(BATCH, HIDDEN), new(BATCH, HIDDEN)),
-        new(LENGTH, BATCH, WIDTH),
-        [*cell.parameters()],
-    )
+    return (cell, (new(BATCH, HIDDEN), new(BATCH, HIDDEN)), new(LENGTH, BATCH, WIDTH), [*cell.parameters()])
 
 
 def minimal_gru(new, device):
@@ -57,24 +44,16 @@ def exponential_gates(new, device):
         h = o.sigmoid() * c / n
         return {"m": m, "n": n, "c": c, "h": h}, h
 
-    init = {name: new(BATCH, HIDDEN) for name in "hcm"} | {
-        "n": torch.ones(BATCH, HIDDEN, device=device)
-    }
+    init = {name: new(BATCH, HIDDEN) for name in "hcm"} | {"n": torch.ones(BATCH, HIDDEN, device=device)}
     return cell, init, new(LENGTH, BATCH, WIDTH), [w, u]
 
 
 def masked_with_context(new, device):
-    gru, context, rate = (
-        torch.nn.GRUCell(WIDTH + 8, HIDDEN, device=device),
-        new(BATCH, 8),
-        new(HIDDEN),
-    )
+    gru, context, rate = (torch.nn.GRUCell(WIDTH + 8, HIDDEN, device=device), new(BATCH, 8), new(HIDDEN))
 
     def cell(h, step):
         x, is_valid = step
-        h = torch.where(
-            is_valid[:, None], gru(torch.cat([x, context], 1), h * rate.sigmoid()), h
-        )
+        h = torch.where(is_valid[:, None], gru(torch.cat([x, context], 1), h * rate.sigmoid()), h)
         return h, (h, h.mean(-1))
 
     xs = new(LENGTH, BATCH, WIDTH), torch.rand(LENGTH, BATCH, device=device) < 0.7
@@ -82,10 +61,7 @@ def masked_with_context(new, device):
 
 
 def attending_decoder(new, device):
-    lstm, memory = (
-        torch.nn.LSTMCell(WIDTH + HIDDEN, HIDDEN, device=device),
-        new(BATCH, 4, HIDDEN),
-    )
+    lstm, memory = (torch.nn.LSTMCell(WIDTH + HIDDEN, HIDDEN, device=device), new(BATCH, 4, HIDDEN))
 
     def cell(state, x):
         weights = (memory * state[0].unsqueeze(1)).sum(-1).softmax(-1)
@@ -96,25 +72,12 @@ def attending_decoder(new, device):
     return cell, init, new(LENGTH, BATCH, WIDTH), [memory, *lstm.parameters()]
 
 
-CELLS = [
-    layer_norm_lstm,
-    minimal_gru,
-    exponential_gates,
-    masked_with_context,
-    attending_decoder,
-]
+CELLS = [layer_norm_lstm, minimal_gru, exponential_gates, masked_with_context, attending_decoder]
 
 
 def example(make, device):
-    cell, init, xs, others = make(
-        lambda *shape, **scale: random(*shape, device=device, **scale), device
-    )
-    return (
-        cell,
-        init,
-        xs,
-        [tensor for tensor in leaves([init, xs, others]) if tensor.requires_grad],
-    )
+    cell, init, xs, others = make(lambda *shape, **scale: random(*shape, device=device, **scale), device)
+    return (cell, init, xs, [tensor for tensor in leaves([init, xs, others]) if tensor.requires_grad])
 
 
 @pytest.mark.parametrize("make", CELLS)
@@ -125,13 +88,10 @@ def test_a_cell_is_its_loop(make, device):
 
 @pytest.mark.parametrize("width", [HIDDEN, WIDTH])
 def test_layers_are_their_loops(width, device):
-    cells = torch.nn.ModuleList(
-        LayerNormCell(inputs, HIDDEN) for inputs in (width, HIDDEN, HIDDEN)
-    ).to(device)
-    inits = [
-        (random(BATCH, HIDDEN, device=device), random(BATCH, HIDDEN, device=device))
-        for _ in cells
-    ]
+    cells = torch.nn.ModuleList(LayerNormCell(inputs, HIDDEN) for inputs in (width, HIDDEN, HIDDEN)).to(
+        device
+    )
+    inits = [(random(BATCH, HIDDEN, device=device), random(BATCH, HIDDEN, device=device)) for _ in cells]
     xs = random(LENGTH, BATCH, width, device=device)
     got, wanted = wavefold.scan_layers(cells, inits, xs), loop_layers(cells, inits, xs)
     assert_same_function(got, [xs, inits, *cells.parameters()], wanted)
@@ -156,9 +116,7 @@ def test_a_trace_follows_its_tensors_numbers_and_sizes():
         got = wavefold.scan(cell, init, xs)
         assert isinstance(got[0], State)
         assert_close(got, loop(cell, init, xs))
-    last, ys = wavefold.scan(
-        cell, init := State(torch.randn(2, 4)), torch.zeros(0, 2, 4)
-    )
+    last, ys = wavefold.scan(cell, init := State(torch.randn(2, 4)), torch.zeros(0, 2, 4))
     assert torch.equal(last.h, init.h) and ys.shape == (0, 2, 4)
 
 
@@ -183,19 +141,13 @@ class Changeable(torch.nn.Module):
         lambda cell, patch: patch.setitem(globals(), "RATE", 0.25),
         lambda cell, patch: patch.setattr(Changeable, "offset", 1.0),
         lambda cell, patch: setattr(cell, "offset", 1.0),
-        lambda cell, patch: patch.setattr(
-            Changeable.forward, "__code__", (lambda _, h, x: (h, x)).__code__
-        ),
+        lambda cell, patch: patch.setattr(Changeable.forward, "__code__", (lambda _, h, x: (h, x)).__code__),
         lambda cell, patch: cell.gains.append(2.0),
-        lambda cell, patch: setattr(
-            cell.linear, "weight", torch.nn.Parameter(torch.eye(4))
-        ),
+        lambda cell, patch: setattr(cell.linear, "weight", torch.nn.Parameter(torch.eye(4))),
         lambda cell, patch: setattr(cell.linear.weight, "data", torch.eye(4)),
         lambda cell, patch: setattr(cell.linear, "bias", None),
         lambda cell, patch: setattr(cell, "linear", torch.nn.Tanh()),
-        lambda cell, patch: cell.linear.register_forward_hook(
-            lambda module, inputs, output: -output
-        ),
+        lambda cell, patch: cell.linear.register_forward_hook(lambda module, inputs, output: -output),
     ],
 )
 def test_a_kept_trace_sees_each_change(change, monkeypatch):
@@ -206,9 +158,7 @@ def test_a_kept_trace_sees_each_change(change, monkeypatch):
         # By now the cell is not traced any more.
         patch.delattr("wavefold._eager.Recording")
         before = wavefold.scan(cell, *arguments)
-    assert_same_function(
-        before, cell.parameters(), loop(cell, *arguments), [*cell.parameters()]
-    )
+    assert_same_function(before, cell.parameters(), loop(cell, *arguments), [*cell.parameters()])
     change(cell, monkeypatch)
     after = wavefold.scan(cell, *arguments)
     assert_close(after, loop(cell, *arguments))
@@ -226,12 +176,7 @@ def test_a_kept_trace_follows_a_transposed_weight(monkeypatch):
 
 
 def test_no_trace_is_kept_of_a_cell_that_reads_a_value_or_an_unknown_object():
-    module, rates, init, xs = (
-        Changeable(),
-        iter(range(9)),
-        torch.randn(2, 4),
-        torch.randn(1, 2, 4),
-    )
+    module, rates, init, xs = (Changeable(), iter(range(9)), torch.randn(2, 4), torch.randn(1, 2, 4))
     module.switch = torch.tensor(False)
     counting = lambda h, x: (h, x * rates.__next__())  # noqa: E731
     for call in range(4):
@@ -272,13 +217,8 @@ def test_autocast_keeps_the_carrys_dtype(device):
 
 
 def test_an_unused_output_spoils_no_gradient(device):
-    cell, xs = (
-        lambda h, x: (h + x, x.sqrt()),
-        torch.zeros(3, 2, 4, device=device, requires_grad=True),
-    )
-    (gradient,) = torch.autograd.grad(
-        wavefold.scan(cell, xs[0].detach(), xs)[0].sum(), xs
-    )
+    cell, xs = (lambda h, x: (h + x, x.sqrt()), torch.zeros(3, 2, 4, device=device, requires_grad=True))
+    (gradient,) = torch.autograd.grad(wavefold.scan(cell, xs[0].detach(), xs)[0].sum(), xs)
     assert torch.equal(gradient, torch.ones_like(xs))
 
 
@@ -287,18 +227,8 @@ def mixed_dtypes(device):
     gain, w = torch.full((4,), 1000.0, device=device), torch.eye(4, device=device)
 
     def cell(h, x):
-        narrow = (
-            x.float().square().sqrt().type_as(x),
-            x.sign(),
-            x * gain[0] ** -1,
-            x > 0,
-        )
-        return h + x * gain, (
-            x * gain,
-            x.float().square() @ w,
-            x.softmax(1, torch.float32),
-            *narrow,
-        )
+        narrow = (x.float().square().sqrt().type_as(x), x.sign(), x * gain[0] ** -1, x > 0)
+        return h + x * gain, (x * gain, x.float().square() @ w, x.softmax(1, torch.float32), *narrow)
 
     xs = torch.full((3, 2, 4), 300.0, device=device).half()
     return cell, xs[0], xs
@@ -311,20 +241,13 @@ def test_results_have_the_dtypes_of_the_loop(device):
 
 
 def test_a_weight_may_pass_through_dropout_that_is_off():
-    w, dropout, arguments = (
-        torch.randn(4, 4),
-        torch.nn.Dropout().eval(),
-        (None, torch.randn(3, 2, 4)),
-    )
+    w, dropout, arguments = (torch.randn(4, 4), torch.nn.Dropout().eval(), (None, torch.randn(3, 2, 4)))
     cell = lambda _, x: (None, x @ dropout(w))  # noqa: E731
     with torch.inference_mode():
         assert_close(wavefold.scan(cell, *arguments), loop(cell, *arguments))
 
 
 def test_a_cell_may_change_what_it_has_just_made():
-    cell = lambda h, x: (
-        h + x * torch.tensor([1.0, 2.0]).mul_(2) * torch.ones(2).add_(1),
-        h,
-    )  # noqa: E731
+    cell = lambda h, x: (h + x * torch.tensor([1.0, 2.0]).mul_(2) * torch.ones(2).add_(1), h)  # noqa: E731
     arguments = torch.zeros(3, 2), torch.randn(4, 3, 2)
     assert_close(wavefold.scan(cell, *arguments), loop(cell, *arguments))

@@ -14,9 +14,7 @@ EXPECTED = torch.load(FOLDER / "expected.pt")
 
 
 def check(results, sources, expected):
-    assert [it.dtype for it in leaves(results)] == [
-        it.dtype for it in expected["results"]
-    ]
+    assert [it.dtype for it in leaves(results)] == [it.dtype for it in expected["results"]]
     assert_close(results, expected["results"])
     assert_close(gradients(results, sources), expected["gradients"], 6e-5)
 
@@ -26,9 +24,7 @@ def check_masks(run, expected):
     draws = []
     for seed in [1, *range(1, 30)]:
         torch.manual_seed(seed)
-        draws.append(
-            torch.cat([it.detach().float().flatten().cpu() for it in leaves(run(seed))])
-        )
+        draws.append(torch.cat([it.detach().float().flatten().cpu() for it in leaves(run(seed))]))
     assert torch.equal(draws[0], draws[1])
     mean, stored = (
         torch.stack(draws).mean(0),
@@ -50,9 +46,7 @@ def test_pickled_modules(name, device):
 
 
 def test_pickled_modules_become_like_new_ones():
-    model = pickle.loads(
-        pickle.dumps(torch.load(FOLDER / "modules.pt", weights_only=False))
-    )
+    model = pickle.loads(pickle.dumps(torch.load(FOLDER / "modules.pt", weights_only=False)))
     new = {
         "lstm": wavefold.nn.LSTM(6, 4, 2, bidirectional=True, proj_size=2),
         "gru": wavefold.nn.GRU(6, 3, 2, batch_first=True, dropout=0.5).eval(),
@@ -62,15 +56,11 @@ def test_pickled_modules_become_like_new_ones():
     for name, module in new.items():
         assert list(model[name].state_dict()) == list(module.state_dict())
         # Each version of PyTorch has its own tables of hooks.
-        settings = {
-            key: it for key, it in vars(module).items() if not isinstance(it, dict)
-        }
+        settings = {key: it for key, it in vars(module).items() if not isinstance(it, dict)}
         assert {key: getattr(model[name], key) for key in settings} == settings
 
 
-@pytest.mark.skipif(
-    torch.__version__ < EXPECTED["torch"], reason="a later PyTorch wrote the archives"
-)
+@pytest.mark.skipif(torch.__version__ < EXPECTED["torch"], reason="a later PyTorch wrote the archives")
 @pytest.mark.parametrize("name", EXPECTED["programs"])
 def test_exported_programs(name):
     module, xs = torch.export.load(FOLDER / f"{name}.pt2").module(), EXPECTED["xs"]
@@ -87,13 +77,7 @@ def test_the_operator_calls_of_exported_programs(name, device):
     inputs = [moved(tensor, device) for tensor in inputs]
     run = torch.ops.wavefold.run
     if name.endswith("dropout"):
-        return check_masks(
-            lambda seed: run(text, [*inputs[:-1], inputs[-1] * 0 + seed], *dtypes),
-            expected,
-        )
+        return check_masks(lambda seed: run(text, [*inputs[:-1], inputs[-1] * 0 + seed], *dtypes), expected)
     # When they were stored, even the results that no input reaches were part of the loss.
-    results = [
-        it if it.requires_grad else it.requires_grad_()
-        for it in run(text, inputs, *dtypes)
-    ]
+    results = [it if it.requires_grad else it.requires_grad_() for it in run(text, inputs, *dtypes)]
     check(results, [it for it in inputs if it.requires_grad], expected)

@@ -28,14 +28,10 @@ def compiled(function, backend="aot_eager", **options):
 def test_a_module_compiles_whole_for_any_size(device):
     ours, theirs = pair("LSTM", device, num_layers=3, input_size=HIDDEN)
     # Inductor needs a C++ compiler for the CPU, and takes long with it.
-    module = compiled(
-        ours, "inductor" if device == "cuda" else "aot_eager", dynamic=True
-    )
+    module = compiled(ours, "inductor" if device == "cuda" else "aot_eager", dynamic=True)
     for length in (LENGTH, 9):
         x = random(length, BATCH, HIDDEN, device=device)
-        assert_same_function(
-            module(x), [x, *ours.parameters()], theirs(x), [x, *theirs.parameters()]
-        )
+        assert_same_function(module(x), [x, *ours.parameters()], theirs(x), [x, *theirs.parameters()])
 
 
 def test_a_module_exports():
@@ -46,12 +42,7 @@ def test_a_module_exports():
 
 def test_the_descriptions_in_exported_files_keep_their_meaning():
     """Each is as a release wrote it."""
-    x, h, w, u = (
-        torch.randn(3, 2, 4),
-        torch.randn(1, 2, 4),
-        torch.randn(4, 4),
-        torch.randn(4, 4),
-    )
+    x, h, w, u = torch.randn(3, 2, 4), torch.randn(1, 2, 4), torch.randn(4, 4), torch.randn(4, 4)
     wanted = loop(lambda h, x: ((x @ w.T + h @ u.T).tanh(),) * 2, h[0], x)[1]
     stack = '["stack",["rnn-tanh",[4,4,1,0],[false,false,false,false],0.0,["weight_ih_l0","weight_hh_l0"]]]'
     cells = (
@@ -62,13 +53,8 @@ def test_the_descriptions_in_exported_files_keep_their_meaning():
     def run(text, *inputs):
         return torch.ops.wavefold.run(text, inputs, torch.float32, torch.float32)
 
-    assert_close(
-        [run(stack, x, h, w, u)[0], run(cells, x, h[0], w, u.T)[1]], [wanted, wanted]
-    )
-    for text, message in [
-        ('["loops",[]]', "a later wavefold"),
-        (cells.replace("[6]", "[7]"), "damaged"),
-    ]:
+    assert_close([run(stack, x, h, w, u)[0], run(cells, x, h[0], w, u.T)[1]], [wanted, wanted])
+    for text, message in [('["loops",[]]', "a later wavefold"), (cells.replace("[6]", "[7]"), "damaged")]:
         with pytest.raises(ValueError, match=message):
             run(text, x)
 
@@ -94,25 +80,18 @@ def test_a_compiled_scan_sees_new_numbers_and_refuses_randomness():
     xs, function = torch.randn(3, 2, 4), compiled(scan)
     for rate in (0.5, 0.25, 0.125):
         assert_close(function(rate, torch.ones), scan(rate, torch.ones))
-    with pytest.raises(
-        Exception, match="`rand`: every step would get the same numbers"
-    ):
+    with pytest.raises(Exception, match="`rand`: every step would get the same numbers"):
         function(0.5, torch.rand)
 
 
 def test_a_compiled_scan_has_the_same_dtypes_and_ignores_unused_outputs():
     arguments = mixed_dtypes("cpu")
-    got, wanted = (
-        leaves(compiled(lambda: wavefold.scan(*arguments))()),
-        leaves(wavefold.scan(*arguments)),
-    )
+    got, wanted = leaves(compiled(lambda: wavefold.scan(*arguments))()), leaves(wavefold.scan(*arguments))
     assert [it.dtype for it in got] == [it.dtype for it in wanted]
     assert_close(got, wanted, 0)
     xs = torch.zeros(3, 2, 4, requires_grad=True)
     compiled(
-        lambda: wavefold.scan(lambda h, x: (h + x, x.sqrt()), torch.zeros(2, 4), xs)[
-            0
-        ].sum()
+        lambda: wavefold.scan(lambda h, x: (h + x, x.sqrt()), torch.zeros(2, 4), xs)[0].sum()
     )().backward()
     assert torch.equal(xs.grad, torch.ones_like(xs))
 
@@ -120,9 +99,7 @@ def test_a_compiled_scan_has_the_same_dtypes_and_ignores_unused_outputs():
 def test_a_compiled_scan_refuses_a_gradient_of_the_cells_own():
     w, xs = random(4), torch.randn(3, 2, 4)
     with pytest.raises(Exception, match="wavefold.scan cannot compile"):
-        compiled(
-            lambda: wavefold.scan(lambda h, x: (Spike.apply(h) * w + x, h), xs[0], xs)
-        )()
+        compiled(lambda: wavefold.scan(lambda h, x: (Spike.apply(h) * w + x, h), xs[0], xs))()
 
 
 def test_a_cell_that_breaks_the_graph_still_runs():
@@ -136,9 +113,7 @@ def test_a_cell_that_breaks_the_graph_still_runs():
 
 
 def test_layers_compile_whole_for_any_size(device):
-    cells = torch.nn.ModuleList(LayerNormCell(HIDDEN, HIDDEN) for _ in range(2)).to(
-        device
-    )
+    cells = torch.nn.ModuleList(LayerNormCell(HIDDEN, HIDDEN) for _ in range(2)).to(device)
 
     def run(scan_layers, xs):
         zeros = xs.new_zeros(xs.shape[1:])
@@ -147,9 +122,7 @@ def test_layers_compile_whole_for_any_size(device):
     function = compiled(lambda xs: run(wavefold.scan_layers, xs), dynamic=True)
     for length, batch in ((LENGTH, BATCH), (4, 3)):
         xs = random(length, batch, HIDDEN, device=device)
-        assert_same_function(
-            function(xs), [xs, *cells.parameters()], run(loop_layers, xs)
-        )
+        assert_same_function(function(xs), [xs, *cells.parameters()], run(loop_layers, xs))
 
 
 @pytest.mark.gpu
@@ -160,9 +133,7 @@ def test_a_captured_step_follows_its_inputs_and_weights():
 
     def step(module):
         output = module(x)[0], wavefold.scan(cell, init, xs)[1]
-        return [it.detach() for it in output], gradients(
-            output, [x, *module.parameters(), *sources]
-        )
+        return [it.detach() for it in output], gradients(output, [x, *module.parameters(), *sources])
 
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())

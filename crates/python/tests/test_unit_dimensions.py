@@ -21,9 +21,7 @@ OPERATIONS = [
     lambda a, b, dim: torch.where(b > 0.1, a, 0.5),
     lambda a, b, dim: torch.where(a > 0.1, b, a),
     lambda a, b, dim: torch.where(a.sum(dim, keepdim=True) > 0.1, b, a),
-    lambda a, b, dim: a.masked_fill(
-        a.flatten(1)[:, 0].view(-1, *[1] * (a.dim() - 1)) > 0.1, 2.0
-    ),
+    lambda a, b, dim: a.masked_fill(a.flatten(1)[:, 0].view(-1, *[1] * (a.dim() - 1)) > 0.1, 2.0),
     lambda a, b, dim: F.leaky_relu(a) + F.softplus(b),
     lambda a, b, dim: F.elu(a).clamp(max=1.0),
     lambda a, b, dim: F.normalize(a + 3, dim=dim) * b,
@@ -62,9 +60,7 @@ def random_cell(seed, device):
     init, xs, steps = new(batch, *row), new(pick([1, 3]), batch, *row), []
     value = init
     for _ in range(3):
-        shape = [
-            pick([1, size]) if size > 1 else pick([1, 1, 3]) for size in value.shape[1:]
-        ]
+        shape = [pick([1, size]) if size > 1 else pick([1, 1, 3]) for size in value.shape[1:]]
         # A weight may lack leading dimensions, which a tensor with a row for each of the batch cannot.
         other = pick([[batch, *shape], shape[pick(range(len(shape) + 1)) :]])
         steps.append((pick(OPERATIONS), new(*other), pick(range(1, value.dim()))))

@@ -51,9 +51,7 @@ def gradient_of_weight(run, cell, w):
 
 
 # In a cell, the others are refused.
-@pytest.mark.parametrize(
-    ("view", "is_made_in_cell"), [*[(it, False) for it in VIEWS], (VIEWS[-1], True)]
-)
+@pytest.mark.parametrize(("view", "is_made_in_cell"), [*[(it, False) for it in VIEWS], (VIEWS[-1], True)])
 def test_a_view_keeps_its_backward_pass(view, is_made_in_cell):
     w = random(4, 4)
     wt = view(w)
@@ -62,10 +60,7 @@ def test_a_view_keeps_its_backward_pass(view, is_made_in_cell):
     outside = lambda h, x, w=w: ((h @ wt + x).tanh(), None)  # noqa: E731
     cell = inside if is_made_in_cell else outside
     for _ in range(4):
-        assert_close(
-            gradient_of_weight(wavefold.scan, cell, w),
-            gradient_of_weight(loop, cell, w),
-        )
+        assert_close(gradient_of_weight(wavefold.scan, cell, w), gradient_of_weight(loop, cell, w))
 
 
 def test_a_view_may_get_a_hook_later_and_has_a_gradient_of_its_own():
@@ -107,11 +102,7 @@ def hooked_module(register):
 
 FULL, BEFORE, PLAIN = map(
     hooked_module,
-    [
-        "register_full_backward_hook",
-        "register_full_backward_pre_hook",
-        "register_backward_hook",
-    ],
+    ["register_full_backward_hook", "register_full_backward_pre_hook", "register_backward_hook"],
 )
 OWN_GRADIENTS = [
     lambda w: Clip.apply(w),
@@ -130,9 +121,7 @@ OWN_GRADIENTS = [
 def test_a_cell_cannot_give_a_weight_a_gradient_of_its_own(change):
     w = random(4, 4)
     cell = lambda h, x: ((h @ change(w) + x).tanh(), None)  # noqa: E731
-    with pytest.raises(
-        NotImplementedError, match="would run once.*outside the cell"
-    ) as refusal:
+    with pytest.raises(NotImplementedError, match="would run once.*outside the cell") as refusal:
         gradient_of_weight(wavefold.scan, cell, w)
     assert f"{__file__}:{inspect.getsourcelines(change)[1]}:" in str(refusal.value)
 
@@ -150,9 +139,7 @@ def test_nor_can_a_compiled_cell(change, backend):
 def test_a_function_is_fine_in_a_cell_where_no_gradient_passes_it():
     w, xs = random(4, 4), torch.randn(3, 2, 4)
     cell = lambda h, x: ((h @ w + x @ Clip.apply(w.detach())).tanh(), None)  # noqa: E731
-    assert_close(
-        gradient_of_weight(wavefold.scan, cell, w), gradient_of_weight(loop, cell, w)
-    )
+    assert_close(gradient_of_weight(wavefold.scan, cell, w), gradient_of_weight(loop, cell, w))
     with torch.no_grad():
         cell = lambda h, x: ((h @ Clip.apply(w) + x).tanh(), None)  # noqa: E731
         assert_close(wavefold.scan(cell, xs[0], xs), loop(cell, xs[0], xs))
@@ -173,12 +160,7 @@ def test_a_scan_may_run_within_a_function():
 @pytest.mark.parametrize("name", ["weight_norm", "orthogonal"])
 def test_a_parametrization_of_plain_operations_trains(name):
     linear = getattr(torch.nn.utils.parametrizations, name)(torch.nn.Linear(4, 4))
-    cell, weights = (
-        lambda h, x: ((linear(h) + x).tanh(), None),
-        list(linear.parameters()),
-    )
+    cell, weights = lambda h, x: ((linear(h) + x).tanh(), None), list(linear.parameters())
     for _ in range(3):
-        got, wanted = (
-            gradient_of_weight(run, cell, weights) for run in (wavefold.scan, loop)
-        )
+        got, wanted = (gradient_of_weight(run, cell, weights) for run in (wavefold.scan, loop))
         assert_close(got, wanted, 6e-5)

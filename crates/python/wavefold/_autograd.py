@@ -31,13 +31,9 @@ def call(
     """
     assert inputs[0] is not None
     if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError(
-            "wavefold does not support the transforms of torch.func, such as vmap"
-        )
+        raise NotImplementedError("wavefold does not support the transforms of torch.func, such as vmap")
     if is_traced(inputs[0]):
-        outputs: list[Tensor] = torch.ops.wavefold.run(
-            text, list(inputs), dtype, operands
-        )
+        outputs: list[Tensor] = torch.ops.wavefold.run(text, list(inputs), dtype, operands)
         return outputs
     program = program_of(text, inputs)
     dtypes = program.output_dtypes(dtype)
@@ -49,10 +45,7 @@ def call(
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether the call must be one that PyTorch's dispatcher sees."""
-    is_plain = torch.compiler.is_compiling() is False and type(tensor) in (
-        Tensor,
-        torch.nn.Parameter,
-    )
+    is_plain = torch.compiler.is_compiling() is False and type(tensor) in (Tensor, torch.nn.Parameter)
     return not is_plain or tensor.is_meta or torch._C._is_tracing()
 
 
@@ -87,12 +80,8 @@ def _text(item: Any) -> str:
     if isinstance(item, bool):
         return "true" if item else "false"
     if isinstance(item, Tensor):
-        raise NotImplementedError(
-            "wavefold.scan does not support torch.jit.trace; use torch.export"
-        )
-    if torch.compiler.is_dynamo_compiling() or isinstance(
-        item, torch.SymInt | torch.SymFloat
-    ):
+        raise NotImplementedError("wavefold.scan does not support torch.jit.trace; use torch.export")
+    if torch.compiler.is_dynamo_compiling() or isinstance(item, torch.SymInt | torch.SymFloat):
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
         item = guard_scalar(item)
@@ -107,13 +96,9 @@ def _spread(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor 
     return [next(remaining) if wants else None for wants in wanted]
 
 
-def _mark_constants(
-    ctx: Any, program: Program, wanted: Sequence[bool], outputs: Sequence[Tensor]
-) -> None:
+def _mark_constants(ctx: Any, program: Program, wanted: Sequence[bool], outputs: Sequence[Tensor]) -> None:
     pairs = zip(outputs, program.are_differentiable(wanted), strict=True)
-    ctx.mark_non_differentiable(
-        *[output for output, is_differentiable in pairs if not is_differentiable]
-    )
+    ctx.mark_non_differentiable(*[output for output, is_differentiable in pairs if not is_differentiable])
 
 
 class _Eager(torch.autograd.Function):
@@ -137,26 +122,13 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        wanted, inputs = (
-            ctx.program.reached(ctx.needs_input_grad[4:], gradients),
-            ctx.saved_tensors,
-        )
+        wanted, inputs = ctx.program.reached(ctx.needs_input_grad[4:], gradients), ctx.saved_tensors
         if not any(wanted):
             return (None,) * len(ctx.needs_input_grad)
         if ctx.plain is not None and _needs_plain(gradients):
-            return (
-                None,
-                None,
-                None,
-                None,
-                *_plain_gradients(ctx.plain, inputs, gradients, wanted),
-            )
-        run = functools.partial(
-            ctx.program.run_gradient, inputs, gradients, wanted, ctx.operands
-        )
-        results = (
-            _Final.apply(run, *inputs, *gradients) if torch.is_grad_enabled() else run()
-        )  # type: ignore[no-untyped-call]
+            return None, None, None, None, *_plain_gradients(ctx.plain, inputs, gradients, wanted)
+        run = functools.partial(ctx.program.run_gradient, inputs, gradients, wanted, ctx.operands)
+        results = _Final.apply(run, *inputs, *gradients) if torch.is_grad_enabled() else run()  # type: ignore[no-untyped-call]
         return None, None, None, None, *_spread(results, wanted)
 
 
@@ -164,36 +136,21 @@ def _needs_plain(gradients: Sequence[Tensor | None]) -> bool:
     """Whether this backward pass runs with `create_graph`, or under a transform."""
     if torch.is_grad_enabled() or is_transformed():
         return True
-    return any(
-        gradient is not None and is_batched_gradient(gradient) for gradient in gradients
-    )
+    return any(gradient is not None and is_batched_gradient(gradient) for gradient in gradients)
 
 
 def _plain_gradients(
-    plain: Plain,
-    inputs: Sequence[Tensor | None],
-    gradients: Sequence[Tensor | None],
-    wanted: Sequence[bool],
+    plain: Plain, inputs: Sequence[Tensor | None], gradients: Sequence[Tensor | None], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     """One for each input, which PyTorch can differentiate again."""
     with torch.enable_grad():
         # An input that is given twice, or computed from another, would otherwise be counted twice.
-        aliases = [
-            tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs
-        ]
+        aliases = [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
         outputs = plain(*aliases)
-    used = [
-        at
-        for at, it in enumerate(gradients)
-        if it is not None and outputs[at].requires_grad
-    ]
+    used = [at for at, it in enumerate(gradients) if it is not None and outputs[at].requires_grad]
     results = torch.autograd.grad(
         [outputs[at] for at in used],
-        [
-            alias
-            for alias, wants in zip(aliases, wanted, strict=True)
-            if wants and alias is not None
-        ],
+        [alias for alias, wants in zip(aliases, wanted, strict=True) if wants and alias is not None],
         [cast(Tensor, gradients[at]) for at in used],
         create_graph=torch.is_grad_enabled(),
         allow_unused=True,
@@ -205,9 +162,7 @@ class _Final(torch.autograd.Function):
     """Ties gradients to what they were made from, so that a second derivative fails rather than being 0."""
 
     @staticmethod
-    def forward(
-        ctx: Any, run: Callable[[], list[Tensor]], *sources: Tensor | None
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, run: Callable[[], list[Tensor]], *sources: Tensor | None) -> tuple[Tensor, ...]:
         return tuple(run())
 
     @staticmethod
@@ -216,55 +171,33 @@ class _Final(torch.autograd.Function):
 
 
 @torch.library.custom_op("wavefold::run", mutates_args=())
-def _run(
-    text: str, inputs: list[Tensor], dtype: torch.dtype, operands: torch.dtype
-) -> list[Tensor]:
+def _run(text: str, inputs: list[Tensor], dtype: torch.dtype, operands: torch.dtype) -> list[Tensor]:
     program = program_of(text, inputs)
     return program.run(inputs, program.output_dtypes(dtype), operands)
 
 
 @torch.library.custom_op("wavefold::run_gradient", mutates_args=())
 def _run_gradient(
-    text: str,
-    inputs: list[Tensor],
-    gradients: list[Tensor | None],
-    wanted: list[bool],
-    operands: torch.dtype,
+    text: str, inputs: list[Tensor], gradients: list[Tensor | None], wanted: list[bool], operands: torch.dtype
 ) -> list[Tensor]:
     return program_of(text).run_gradient(inputs, gradients, tuple(wanted), operands)
 
 
 @_run.register_fake
-def _(
-    text: str, inputs: list[Tensor], dtype: torch.dtype, operands: torch.dtype
-) -> list[Tensor]:
+def _(text: str, inputs: list[Tensor], dtype: torch.dtype, operands: torch.dtype) -> list[Tensor]:
     program = program_of(text)
-    shaped = zip(
-        program.output_shapes(inputs[0]), program.output_dtypes(dtype), strict=True
-    )
+    shaped = zip(program.output_shapes(inputs[0]), program.output_dtypes(dtype), strict=True)
     return [inputs[0].new_empty(shape, dtype=its_dtype) for shape, its_dtype in shaped]
 
 
 @_run_gradient.register_fake
 def _(
-    text: str,
-    inputs: list[Tensor],
-    gradients: list[Tensor | None],
-    wanted: list[bool],
-    operands: torch.dtype,
+    text: str, inputs: list[Tensor], gradients: list[Tensor | None], wanted: list[bool], operands: torch.dtype
 ) -> list[Tensor]:
-    return [
-        tensor.new_empty(tensor.shape)
-        for tensor, wants in zip(inputs, wanted, strict=True)
-        if wants
-    ]
+    return [tensor.new_empty(tensor.shape) for tensor, wants in zip(inputs, wanted, strict=True) if wants]
 
 
-def _save(
-    ctx: Any,
-    inputs: tuple[str, list[Tensor], torch.dtype, torch.dtype],
-    output: list[Tensor],
-) -> None:
+def _save(ctx: Any, inputs: tuple[str, list[Tensor], torch.dtype, torch.dtype], output: list[Tensor]) -> None:
     ctx.text, tensors, _, ctx.operands = inputs
     ctx.wanted = [tensor.requires_grad for tensor in tensors]
     _mark_constants(ctx, program_of(ctx.text), ctx.wanted, output)
@@ -272,15 +205,11 @@ def _save(
     ctx.set_materialize_grads(False)
 
 
-def _backward(
-    ctx: Any, gradients: list[Tensor | None]
-) -> tuple[None, list[Tensor | None], None, None]:
+def _backward(ctx: Any, gradients: list[Tensor | None]) -> tuple[None, list[Tensor | None], None, None]:
     wanted = list(program_of(ctx.text).reached(ctx.wanted, gradients))
     if not any(wanted):
         return None, [None] * len(wanted), None, None
-    results = _run_gradient(
-        ctx.text, list(ctx.saved_tensors), gradients, wanted, ctx.operands
-    )
+    results = _run_gradient(ctx.text, list(ctx.saved_tensors), gradients, wanted, ctx.operands)
     return None, _spread(results, wanted), None, None
 
 

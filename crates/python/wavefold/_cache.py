@@ -47,16 +47,12 @@ def program_of(text: str, inputs: Sequence[Tensor | None] = ()) -> Program:
             _entries[text] = entry
     owner = _owner(text, entry.program, inputs) if inputs else None
     if owner is not None and id(owner) not in entry.owners:
-        release = functools.partial(
-            _release, text, id(owner), isinstance(owner, Parameter)
-        )
+        release = functools.partial(_release, text, id(owner), isinstance(owner, Parameter))
         entry.owners[id(owner)] = weakref.ref(owner, release)
     return entry.program
 
 
-def _owner(
-    text: str, program: Program, inputs: Sequence[Tensor | None]
-) -> Tensor | None:
+def _owner(text: str, program: Program, inputs: Sequence[Tensor | None]) -> Tensor | None:
     """A parameter, or else a weight, that lives as long as calls like this one are likely."""
     first = None
     for tensor in (inputs[at] for at in program.weights if at < len(inputs)):
@@ -67,11 +63,7 @@ def _owner(
             first = base if first is None else first
     # Plain weights may be computed anew for each call, which shows when their program is wanted again. On a
     # GPU that would be too late, since the second call may be captured.
-    return (
-        first
-        if first is not None and first.is_cpu and hash(text) not in _dropped
-        else None
-    )
+    return first if first is not None and first.is_cpu and hash(text) not in _dropped else None
 
 
 def _release(text: str, owner: int, is_parameter: bool, _: object) -> None:

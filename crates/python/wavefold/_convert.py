@@ -23,16 +23,12 @@ def convert(model: _Model) -> _Model:
     of a subclass is left alone, with a warning.
     """
     if not isinstance(model, torch.nn.Module):
-        raise TypeError(
-            f"convert takes a torch.nn.Module, but got a {type(model).__name__}"
-        )
+        raise TypeError(f"convert takes a torch.nn.Module, but got a {type(model).__name__}")
     for name, module in model.named_modules():
         kind = parametrize.type_before_parametrizations(module)
         if kind in _OURS:
             _change_class(module, _OURS[kind])
-        elif issubclass(kind, tuple(_OURS)) and not issubclass(
-            kind, tuple(_OURS.values())
-        ):
+        elif issubclass(kind, tuple(_OURS)) and not issubclass(kind, tuple(_OURS.values())):
             warnings.warn(
                 f"wavefold.convert leaves {name or 'the model'} as it is, since {kind.__name__} is a "
                 "subclass of PyTorch's module; derive it from wavefold.nn's instead",
@@ -41,14 +37,10 @@ def convert(model: _Model) -> _Model:
     return model
 
 
-def _change_class(
-    module: torch.nn.Module, ours: type[nn.LSTM | nn.GRU | nn.RNN]
-) -> None:
+def _change_class(module: torch.nn.Module, ours: type[nn.LSTM | nn.GRU | nn.RNN]) -> None:
     if parametrize.is_parametrized(module):
         # Its parametrizations are properties of a class made for it, which its copies share.
-        module.__class__ = type(
-            type(module).__name__, (ours,), dict(vars(type(module)))
-        )
+        module.__class__ = type(type(module).__name__, (ours,), dict(vars(type(module))))
     else:
         module.__class__ = ours
     assert isinstance(module, ours)

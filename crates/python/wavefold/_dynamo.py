@@ -26,20 +26,14 @@ _PYTHON_RANDOM = "every step would get the same number from Python's generator; 
 
 @torch.library.custom_op("wavefold::enter", mutates_args=())
 def _enter(
-    xs: list[Tensor],
-    dim: int | None,
-    carries: list[Tensor],
-    dtypes: str,
-    earlier: Tensor,
+    xs: list[Tensor], dim: int | None, carries: list[Tensor], dtypes: str, earlier: Tensor
 ) -> list[Tensor]:
     """One step of `xs`, unless there is no `dim`, and the carries in these dtypes."""
     raise RuntimeError(_ONLY_A_MARK)
 
 
 @torch.library.custom_op("wavefold::leave", mutates_args=())
-def _leave(
-    carries: list[Tensor], ys: list[Tensor], done: Tensor | None, earlier: Tensor
-) -> Tensor:
+def _leave(carries: list[Tensor], ys: list[Tensor], done: Tensor | None, earlier: Tensor) -> Tensor:
     """Each mark takes the one before, so that none is dropped as unused."""
     raise RuntimeError(_ONLY_A_MARK)
 
@@ -61,32 +55,18 @@ def _finish(
 
 
 @_enter.register_fake
-def _(
-    xs: list[Tensor],
-    dim: int | None,
-    carries: list[Tensor],
-    dtypes: str,
-    earlier: Tensor,
-) -> list[Tensor]:
-    values = [
-        x.new_empty(x.shape if dim is None else x.movedim(dim, 0).shape[1:]) for x in xs
-    ]
+def _(xs: list[Tensor], dim: int | None, carries: list[Tensor], dtypes: str, earlier: Tensor) -> list[Tensor]:
+    values = [x.new_empty(x.shape if dim is None else x.movedim(dim, 0).shape[1:]) for x in xs]
     names = [name.removeprefix("torch.") for name in dtypes.split()]
     values += [
-        it.new_empty(it.shape, dtype=getattr(torch, name))
-        for it, name in zip(carries, names, strict=True)
+        it.new_empty(it.shape, dtype=getattr(torch, name)) for it, name in zip(carries, names, strict=True)
     ]
     # Otherwise Dynamo would drop the backward half of an autograd.Function, unseen.
-    return [
-        value.requires_grad_(value.is_floating_point() or value.is_complex())
-        for value in values
-    ]
+    return [value.requires_grad_(value.is_floating_point() or value.is_complex()) for value in values]
 
 
 @_leave.register_fake
-def _(
-    carries: list[Tensor], ys: list[Tensor], done: Tensor | None, earlier: Tensor
-) -> Tensor:
+def _(carries: list[Tensor], ys: list[Tensor], done: Tensor | None, earlier: Tensor) -> Tensor:
     return earlier.new_empty(0)
 
 
@@ -107,18 +87,10 @@ def _(
     shapes += [y.new_empty(steps, *y.shape).movedim(0, dim).shape for y in ys]
     is_autocast = autocast_dtype(first) is not None
     dtypes = result_dtypes(
-        *[[it.dtype for it in tensors] for tensors in (xs, inits, carries, ys)],
-        is_autocast,
+        *[[it.dtype for it in tensors] for tensors in (xs, inits, carries, ys)], is_autocast
     )
-    results = [
-        first.new_empty(shape, dtype=dtype)
-        for shape, dtype in zip(shapes, dtypes, strict=True)
-    ]
-    return (
-        results
-        if done is None
-        else [*results, first.new_empty(done.shape, dtype=torch.int64)]
-    )
+    results = [first.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    return results if done is None else [*results, first.new_empty(done.shape, dtype=torch.int64)]
 
 
 def run(request: Request) -> Results:
@@ -130,53 +102,31 @@ class _Marks:
     def __init__(self, request: Request, earlier: Tensor) -> None:
         self.earlier, self._request, self._layer = earlier, request, 0
 
-    def enter(
-        self, xs: Sequence[Any], carries: Sequence[Any]
-    ) -> tuple[list[Tensor], list[Tensor]]:
+    def enter(self, xs: Sequence[Any], carries: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
         dim = self._request.dim if self._layer == 0 else None
         dtypes = " ".join([str(it.dtype) for it in carries])
         values = torch.ops.wavefold.enter(
-            list(xs),
-            dim,
-            leaves(self._request.inits[self._layer]),
-            dtypes,
-            self.earlier,
+            list(xs), dim, leaves(self._request.inits[self._layer]), dtypes, self.earlier
         )
         self._layer += 1
         return values[: len(xs)], values[len(xs) :]
 
-    def leave(
-        self, carries: Sequence[Tensor], ys: Sequence[Tensor], done: Tensor | None
-    ) -> None:
-        self.earlier = torch.ops.wavefold.leave(
-            list(carries), list(ys), done, self.earlier
-        )
+    def leave(self, carries: Sequence[Tensor], ys: Sequence[Tensor], done: Tensor | None) -> None:
+        self.earlier = torch.ops.wavefold.leave(list(carries), list(ys), done, self.earlier)
 
 
 def _marked(request: Request) -> Results:
-    earlier, dtypes, is_settled = (
-        request.first_tensor(),
-        [it.dtype for it in request.states],
-        False,
-    )
+    earlier, dtypes, is_settled = (request.first_tensor(), [it.dtype for it in request.states], False)
     while not is_settled:
         marks = _Marks(request, earlier)
         stepped = step(
-            marks,
-            request.cells,
-            request.inits,
-            request.xs,
-            request.sequences,
-            dtypes,
-            request.done,
+            marks, request.cells, request.inits, request.xs, request.sequences, dtypes, request.done
         )
         settled = settled_dtypes(dtypes, leaves(stepped.carries))
         earlier, dtypes, is_settled = marks.earlier, settled, settled == dtypes
     ends = leaves(stepped.carries), leaves(stepped.y), stepped.done
     settings = request.lengths, request.steps, request.dim, request.reverse
-    results = torch.ops.wavefold.finish(
-        request.sequences, request.states, *ends, *settings, earlier
-    )
+    results = torch.ops.wavefold.finish(request.sequences, request.states, *ends, *settings, earlier)
     carries, ys = rebuilt((stepped.carries, stepped.y), iter(results))
     return carries, ys, None if stepped.done is None else results[-1]
 
@@ -204,39 +154,21 @@ class _Replay(fx.Interpreter):
         if any(node.name.startswith("random_value") for node in inputs):
             raise refusal([Problem("random", _PYTHON_RANDOM, None)])
         self.env = dict(zip(inputs, arguments, strict=True))
-        enters, ends = (
-            [at for at, node in enumerate(nodes) if _is(node, it)]
-            for it in ("enter", "leave")
-        )
+        enters, ends = ([at for at, node in enumerate(nodes) if _is(node, it)] for it in ("enter", "leave"))
         finish = next(at for at, node in enumerate(nodes) if _is(node, "finish"))
         self._run_all(nodes[: enters[0]])
         # Dynamo passes a float that may change as a tensor, which the step reads again.
-        self._numbers = {
-            it: self.run_node(it)
-            for it in nodes
-            if _is_item(it) and it.args[0] in inputs
-        }
+        self._numbers = {it: self.run_node(it) for it in nodes if _is_item(it) and it.args[0] in inputs}
         # Where a carry's dtype widens, the step is there again. The last one counts.
-        bottom = max(
-            layer for layer, at in enumerate(enters) if nodes[at].args[1] is not None
-        )
+        bottom = max(layer for layer, at in enumerate(enters) if nodes[at].args[1] is not None)
         starts = [enters[0], *[at + 1 for at in ends]]
-        parts = [
-            nodes[start : end + 1] for start, end in zip(starts, ends, strict=False)
-        ][bottom:]
+        parts = [nodes[start : end + 1] for start, end in zip(starts, ends, strict=False)][bottom:]
         inits = [self._values(nodes[at].args[2]) for at in enters[bottom:]]
         xs, _, _, _, done, lengths, steps, dim, reverse, _ = nodes[finish].args
         cells = [functools.partial(self._cell, part) for part in parts]
         is_done = None if done is None else lambda _: self._values(done)
         request = checked(
-            cells,
-            inits,
-            self._values(xs),
-            dim,
-            reverse,
-            self._values(steps),
-            self._values(lengths),
-            is_done,
+            cells, inits, self._values(xs), dim, reverse, self._values(steps), self._values(lengths), is_done
         )
         carries, ys, taken = run_eagerly(request, is_reusable=False)
         self.env[nodes[finish]] = leaves([carries, ys, taken])
@@ -246,8 +178,7 @@ class _Replay(fx.Interpreter):
     def _values(self, nodes: Any) -> Any:
         """One that an earlier copy of the step has made is made now."""
         return fx.node.map_arg(
-            nodes,
-            lambda node: self.env[node] if node in self.env else self.run_node(node),
+            nodes, lambda node: self.env[node] if node in self.env else self.run_node(node)
         )
 
     def map_nodes_to_values(self, args: Any, n: fx.Node) -> Any:
@@ -258,18 +189,10 @@ class _Replay(fx.Interpreter):
             if node.op != "placeholder":
                 self.env[node] = self.run_node(node)
 
-    def _cell(
-        self, nodes: Sequence[fx.Node], carry: list[Tensor], x: list[Tensor]
-    ) -> tuple[Any, Any]:
+    def _cell(self, nodes: Sequence[fx.Node], carry: list[Tensor], x: list[Tensor]) -> tuple[Any, Any]:
         for node in nodes[:-1]:
             if _is(node, "enter"):
                 self.env[node] = [*x, *carry]
             else:
-                self.env[node] = (
-                    self._numbers[node]
-                    if node in self._numbers
-                    else self.run_node(node)
-                )
-        return list(self._values(nodes[-1].args[0])), list(
-            self._values(nodes[-1].args[1])
-        )
+                self.env[node] = self._numbers[node] if node in self._numbers else self.run_node(node)
+        return list(self._values(nodes[-1].args[0])), list(self._values(nodes[-1].args[1]))

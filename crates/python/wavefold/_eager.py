@@ -23,45 +23,20 @@ def run_eagerly(request: Request, is_reusable: bool = True) -> Results:
         return _as_loops(request)
     first = request.first_tensor()
     is_plain = not is_traced(first)
-    modes = (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        autocast_dtype(first),
-    )
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_dtype(first)
     options = request.options(is_autocast=modes[2] is not None)
     key = (
-        (
-            signature(request.xs, request.dim),
-            signature(request.inits, None),
-            first.device,
-            options,
-            modes,
-        )
+        (signature(request.xs, request.dim), signature(request.inits, None), first.device, options, modes)
         if is_plain and is_reusable
         else None
     )
-    callables = (
-        request.cells if request.done is None else [*request.cells, request.done]
-    )
+    callables = request.cells if request.done is None else [*request.cells, request.done]
     recorded, captured = traced(
-        callables,
-        key,
-        functools.partial(_record, request, options, is_plain),
-        is_stand_in,
+        callables, key, functools.partial(_record, request, options, is_plain), is_stand_in
     )
-    compiled, rows = (
-        (recorded.compiled, None)
-        if is_plain
-        else _symbolic.compiled(recorded.tape, options)
-    )
+    compiled, rows = (recorded.compiled, None) if is_plain else _symbolic.compiled(recorded.tape, options)
     results = compiled.run(
-        request.sequences,
-        request.states,
-        captured,
-        request.lengths,
-        request.steps,
-        first.device,
-        rows,
+        request.sequences, request.states, captured, request.lengths, request.steps, first.device, rows
     )
     carries, ys = rebuilt(recorded.form, iter([*results.carries, *results.ys]))
     return carries, ys, results.steps_taken
@@ -70,37 +45,20 @@ def run_eagerly(request: Request, is_reusable: bool = True) -> Results:
 @internals.without_dynamo
 def _record(request: Request, options: Options, is_plain: bool) -> Any:
     if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-        raise NotImplementedError(
-            "wavefold.scan does not support torch.jit.trace; use torch.export"
-        )
+        raise NotImplementedError("wavefold.scan does not support torch.jit.trace; use torch.export")
     first = request.first_tensor()
     new_recording = functools.partial(
         Recording, first.device, None if is_plain else internals.fake_mode_of([first])
     )
     arguments = arguments_of(request.sequences, request.dim)
-    return record(
-        request.cells,
-        request.inits,
-        request.xs,
-        arguments,
-        request.done,
-        options,
-        new_recording,
-    )
+    return record(request.cells, request.inits, request.xs, arguments, request.done, options, new_recording)
 
 
 def _as_loops(request: Request) -> Results:
     carries, xs, taken = [], request.xs, None
     for cell, init in zip(request.cells, request.inits, strict=True):
         carry, xs, taken = loop(
-            cell,
-            init,
-            xs,
-            request.steps,
-            request.dim,
-            request.reverse,
-            request.lengths,
-            request.done,
+            cell, init, xs, request.steps, request.dim, request.reverse, request.lengths, request.done
         )
         carries.append(carry)
     return carries, xs, taken

@@ -35,10 +35,7 @@ class Model:
         `**{name: array}`.
         """
         outputs = self._runner.run(_flattened(inputs))
-        return {
-            name: np.frombuffer(data, dtype).reshape(shape)
-            for name, shape, dtype, data in outputs
-        }
+        return {name: np.frombuffer(data, dtype).reshape(shape) for name, shape, dtype, data in outputs}
 
     def __repr__(self) -> str:
         return f"<wavefold.Model from {self.inputs} to {self.outputs} on {self._runner.device}>"
@@ -69,29 +66,18 @@ def load(
     os.stat(path)
     if threads is not None and threads < 0:
         raise ValueError(f"threads must be at least 0, but is {threads}")
-    options = (
-        (str(device), precision, threads or 0),
-        (module, batch_first, nonlinearity),
-    )
+    options = (str(device), precision, threads or 0), (module, batch_first, nonlinearity)
     return Model(_native.Runner(path, *options, _flattened(inputs_like or {})))
 
 
-def _flattened(
-    arrays: Mapping[str, ArrayLike],
-) -> list[tuple[str, tuple[int, ...], str, NDArray[np.uint8]]]:
+def _flattened(arrays: Mapping[str, ArrayLike]) -> list[tuple[str, tuple[int, ...], str, NDArray[np.uint8]]]:
     flattened = []
     for name, given in arrays.items():
         array = np.asarray(given)
         if array.dtype.kind not in "biuf":
-            raise TypeError(
-                f"input `{name}` must hold real numbers, but its dtype is {array.dtype}"
-            )
+            raise TypeError(f"input `{name}` must hold real numbers, but its dtype is {array.dtype}")
         # Rust has no long double.
-        dtype = (
-            np.dtype("<f8")
-            if array.dtype.itemsize > 8
-            else array.dtype.newbyteorder("<")
-        )
+        dtype = np.dtype("<f8") if array.dtype.itemsize > 8 else array.dtype.newbyteorder("<")
         data = np.require(array, dtype, ["C", "A"]).reshape(-1).view(np.uint8)
         flattened.append((name, array.shape, dtype.str, data))
     return flattened

@@ -41,9 +41,7 @@ ON_MATRICES = frozenset(
     "solve solve_lower solve_upper cholesky det logabsdet detsign solve_info cholesky_info".split()
 )
 
-_VARYING = frozenset(
-    "x shared_x row_input carry cotangent random step length row".split()
-)
+_VARYING = frozenset("x shared_x row_input carry cotangent random step length row".split())
 _STOPS_GRADIENTS = frozenset("detach floor round detsign".split())
 
 DTYPES = {
@@ -120,9 +118,7 @@ class Custom:
     def of(node: Node) -> "Custom":
         outputs, inputs = node.attributes
         cuts = [0, outputs, 2 * outputs, 2 * outputs + inputs, len(node.args)]
-        return Custom(
-            *[node.args[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
-        )
+        return Custom(*[node.args[start:end] for start, end in zip(cuts, cuts[1:], strict=False)])
 
 
 @dataclass
@@ -174,62 +170,29 @@ class Graph:
         if self._has_batch and op in ("constant", "iota") and math.prod(shape) > 1:
             key = (len(self._known),)
         if key not in self._known:
-            passes = (
-                dtype[0] == "f"
-                and op not in _STOPS_GRADIENTS
-                and any(it.is_active for it in args)
-            )
-            is_backward = (
-                op == "cotangent"
-                or op != "custom"
-                and any(it.is_backward for it in args)
-            )
+            passes = dtype[0] == "f" and op not in _STOPS_GRADIENTS and any(it.is_active for it in args)
+            is_backward = op == "cotangent" or op != "custom" and any(it.is_backward for it in args)
             varies = op in _VARYING or any(it.varies for it in args)
             flags = is_active or passes, varies, is_backward
             self._known[key] = Node(
-                len(self._known),
-                op,
-                tuple(args),
-                tuple(shape),
-                dtype,
-                attributes,
-                *flags,
+                len(self._known), op, tuple(args), tuple(shape), dtype, attributes, *flags
             )
         return self._known[key]
 
-    def like(
-        self, node: Node, args: Sequence[Node], shape: Shape | None = None
-    ) -> Node:
+    def like(self, node: Node, args: Sequence[Node], shape: Shape | None = None) -> Node:
         """The same operation on other arguments."""
         shape = node.shape if shape is None else shape
-        return self.add(
-            node.op, args, shape, node.dtype, *node.attributes, is_active=node.is_active
-        )
+        return self.add(node.op, args, shape, node.dtype, *node.attributes, is_active=node.is_active)
 
     def constant(self, number: Any, dtype: str, shape: Sequence[int] = ()) -> Node:
-        return self.add(
-            "constant",
-            [],
-            shape,
-            dtype,
-            float(number) if dtype[0] == "f" else int(number),
-        )
+        return self.add("constant", [], shape, dtype, float(number) if dtype[0] == "f" else int(number))
 
-    def elementwise(
-        self, op: str, args: Sequence[Node], dtype: str, *attributes: Any
-    ) -> Node:
+    def elementwise(self, op: str, args: Sequence[Node], dtype: str, *attributes: Any) -> Node:
         shape = _broadcast([it.shape for it in args])
         # A constant that the other operands broadcast is a plain number.
-        plain = [
-            it if it.number is None else self.constant(it.number, it.dtype)
-            for it in args
-        ]
+        plain = [it if it.number is None else self.constant(it.number, it.dtype) for it in args]
         return self.add(
-            op,
-            plain if _broadcast([it.shape for it in plain]) == shape else args,
-            shape,
-            dtype,
-            *attributes,
+            op, plain if _broadcast([it.shape for it in plain]) == shape else args, shape, dtype, *attributes
         )
 
     def select(self, mask: Node, yes: Node, no: Node) -> Node:
@@ -245,54 +208,33 @@ class Graph:
             dtype in ("f64", "bool") or node.dtype == "bool" or node.number in (0, 1)
         ):
             return self.constant(
-                bool(node.number) if dtype == "bool" else node.number,
-                computed_as(dtype),
-                node.shape,
+                bool(node.number) if dtype == "bool" else node.number, computed_as(dtype), node.shape
             )
         return self.add("cast", [node], node.shape, computed_as(dtype), dtype)
 
     def detach(self, node: Node) -> Node:
-        return (
-            self.add("detach", [node], node.shape, node.dtype)
-            if node.is_active
-            else node
-        )
+        return self.add("detach", [node], node.shape, node.dtype) if node.is_active else node
 
     def straight(self, source: Node, value: Node) -> Node:
         """`value`, with its gradient going to `source` instead."""
         if source is value or not source.is_active:
             return value if source is value else self.detach(value)
-        return self.add(
-            "straight", [source, self.detach(value)], value.shape, value.dtype
-        )
+        return self.add("straight", [source, self.detach(value)], value.shape, value.dtype)
 
     def layout(self, source: Node, layout: Layout) -> Node:
         if source.number is not None or 0 in layout.shape:
             return self.constant(source.number or 0, source.dtype, layout.shape)
-        if layout.shape == source.shape and layout.takes_same(
-            Layout.dense(source.shape)
-        ):
+        if layout.shape == source.shape and layout.takes_same(Layout.dense(source.shape)):
             return source
-        if (
-            source.op == "layout"
-            and (both := layout.after(source.attributes[0])) is not None
-        ):
+        if source.op == "layout" and (both := layout.after(source.attributes[0])) is not None:
             return self.layout(source.args[0], both)
-        if (
-            source.op == "concat"
-            and (part := self._within_part(source, layout)) is not None
-        ):
+        if source.op == "concat" and (part := self._within_part(source, layout)) is not None:
             return part
         strides = [
-            0 if length == 1 else stride
-            for length, stride in zip(layout.shape, layout.strides, strict=True)
+            0 if length == 1 else stride for length, stride in zip(layout.shape, layout.strides, strict=True)
         ]
         return self.add(
-            "layout",
-            [source],
-            layout.shape,
-            source.dtype,
-            layout._replace(strides=tuple(strides)),
+            "layout", [source], layout.shape, source.dtype, layout._replace(strides=tuple(strides))
         )
 
     def _within_part(self, joined: Node, layout: Layout) -> Node | None:
@@ -300,9 +242,7 @@ class Graph:
         (axis,), whole, start = joined.attributes[0], Layout.dense(joined.shape), 0
         for part in joined.args:
             shape = padded(part.shape, len(joined.shape))
-            if layout.takes_same(
-                Layout(shape, whole.strides, start * whole.strides[axis])
-            ):
+            if layout.takes_same(Layout(shape, whole.strides, start * whole.strides[axis])):
                 return self.reshape(part, layout.shape)
             start += shape[axis]
         return None
@@ -313,10 +253,7 @@ class Graph:
     def transpose(self, source: Node) -> Node:
         rank = max(len(source.shape), 2)
         return self.layout(
-            source,
-            Layout.dense(padded(source.shape, rank)).permuted(
-                [*range(rank - 2), rank - 1, rank - 2]
-            ),
+            source, Layout.dense(padded(source.shape, rank)).permuted([*range(rank - 2), rank - 1, rank - 2])
         )
 
     def concat(self, parts: Sequence[Node], axis: int) -> Node:
@@ -324,22 +261,13 @@ class Graph:
         shape = list(parts[0].shape)
         shape[axis] = sum([part.shape[axis] for part in parts])
         parts = [part for part in parts if part.size > 0] or parts[:1]
-        return (
-            parts[0]
-            if len(parts) == 1
-            else self.add("concat", parts, shape, parts[0].dtype, (axis,))
-        )
+        return parts[0] if len(parts) == 1 else self.add("concat", parts, shape, parts[0].dtype, (axis,))
 
     def custom(self, custom: Custom) -> list[Node]:
         """Its values, with their gradients going through its backward pass."""
         args = [*custom.values, *custom.cotangents, *custom.inputs, *custom.gradients]
-        whole = self.add(
-            "custom", args, (), "f32", len(custom.values), len(custom.inputs)
-        )
-        return [
-            self.add("result", [whole], it.shape, it.dtype, at)
-            for at, it in enumerate(custom.values)
-        ]
+        whole = self.add("custom", args, (), "f32", len(custom.values), len(custom.inputs))
+        return [self.add("result", [whole], it.shape, it.dtype, at) for at, it in enumerate(custom.values)]
 
 
 def computed_as(dtype: str) -> str:

@@ -24,9 +24,7 @@ class _Watcher:
         self._is_finding = False
         self._loader: Any = None
 
-    def find_spec(
-        self, name: str, path: object, target: object = None
-    ) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if name != self._name or self._is_finding:
             return None
         self._is_finding = True

@@ -29,9 +29,7 @@ class Layout(NamedTuple):
 
     def permuted(self, order: Sequence[int]) -> "Layout":
         return Layout(
-            tuple([self.shape[at] for at in order]),
-            tuple([self.strides[at] for at in order]),
-            self.start,
+            tuple([self.shape[at] for at in order]), tuple([self.strides[at] for at in order]), self.start
         )
 
     def runs(self) -> list[tuple[int, int]]:
@@ -53,13 +51,8 @@ class Layout(NamedTuple):
         runs = inner.runs()
         units = dense_strides([length for length, _ in runs])
         # Each run is a digit of a position. A dimension may move within one digit, so long as none overflows.
-        digits = [
-            self.start // unit % length
-            for unit, (length, _) in zip(units, runs, strict=True)
-        ]
-        start = inner.start + sum(
-            [digit * stride for digit, (_, stride) in zip(digits, runs, strict=True)]
-        )
+        digits = [self.start // unit % length for unit, (length, _) in zip(units, runs, strict=True)]
+        start = inner.start + sum([digit * stride for digit, (_, stride) in zip(digits, runs, strict=True)])
         strides = []
         for length, stride in zip(self.shape, self.strides, strict=True):
             if length == 1 or stride == 0:

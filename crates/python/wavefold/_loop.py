@@ -21,9 +21,7 @@ def loop(
 ) -> tuple[Any, Any, Tensor | None]:
     """The last carry, the `ys`, and with `done` the number of steps that each row took."""
     if steps == 0:
-        raise NotImplementedError(
-            "a scan of no steps cannot be inside a cell, or under torch.func"
-        )
+        raise NotImplementedError("a scan of no steps cannot be inside a cell, or under torch.func")
     columns, ys = [it.unbind(dim) for it in leaves(xs)], []
     ended: Tensor | None = None
     taken: Tensor | None = None
@@ -31,45 +29,23 @@ def loop(
         new, y = cell(carry, rebuilt(xs, iter([it[step] for it in columns])))
         is_last = None if done is None else done(new)
         if is_last is not None and ended is None:
-            ended, taken = (
-                torch.zeros_like(is_last),
-                torch.zeros_like(is_last, dtype=torch.int64),
-            )
+            ended, taken = torch.zeros_like(is_last), torch.zeros_like(is_last, dtype=torch.int64)
         new_counts = (is_last, None if taken is None else taken + 1)
-        for is_live in ([] if lengths is None else [step < lengths]) + (
-            [] if ended is None else [~ended]
-        ):
-            new, y, new_counts = _chosen(
-                is_live, (new, y, new_counts), (carry, None, (ended, taken))
-            )
+        for is_live in ([] if lengths is None else [step < lengths]) + ([] if ended is None else [~ended]):
+            new, y, new_counts = _chosen(is_live, (new, y, new_counts), (carry, None, (ended, taken)))
         carry, (ended, taken) = new, new_counts
         ys.append(y)
-    stacked = [
-        torch.stack(it[::-1] if reverse else it, dim)
-        for it in zip(*map(leaves, ys), strict=True)
-    ]
+    stacked = [torch.stack(it[::-1] if reverse else it, dim) for it in zip(*map(leaves, ys), strict=True)]
     return carry, rebuilt(ys[0], iter(stacked)), taken
 
 
-def _chosen(
-    is_live: Tensor, new: tuple[Any, ...], old: tuple[Any, ...]
-) -> tuple[Any, ...]:
+def _chosen(is_live: Tensor, new: tuple[Any, ...], old: tuple[Any, ...]) -> tuple[Any, ...]:
     """Where `old` has None, rows that are not live get zeros."""
     results = []
     for yes, no in zip(new, old, strict=True):
-        others = (
-            [torch.zeros_like(it) for it in leaves(yes)] if no is None else leaves(no)
-        )
+        others = [torch.zeros_like(it) for it in leaves(yes)] if no is None else leaves(no)
         results.append(
-            rebuilt(
-                yes,
-                iter(
-                    [
-                        _by_rows(is_live, *pair)
-                        for pair in zip(leaves(yes), others, strict=True)
-                    ]
-                ),
-            )
+            rebuilt(yes, iter([_by_rows(is_live, *pair) for pair in zip(leaves(yes), others, strict=True)]))
         )
     return tuple(results)
 
@@ -79,11 +55,5 @@ def _by_rows(is_live: Tensor, yes: Tensor, no: Tensor) -> Tensor:
         return torch.where(is_live, yes, no)
     axes = [axis for axis, length in enumerate(yes.shape) if length == is_live.numel()]
     if len(axes) > 1 and axes[0] != 0 and is_live.numel() > 1:
-        raise ValueError(
-            f"a tensor of shape {list(yes.shape)} has several dimensions that could be its rows"
-        )
-    return (
-        torch.where(is_live.reshape(-1, *[1] * (yes.dim() - 1 - axes[0])), yes, no)
-        if axes
-        else yes
-    )
+        raise ValueError(f"a tensor of shape {list(yes.shape)} has several dimensions that could be its rows")
+    return torch.where(is_live.reshape(-1, *[1] * (yes.dim() - 1 - axes[0])), yes, no) if axes else yes

@@ -37,14 +37,9 @@ class Program:
 
 class Hosted:
     def prepare(
-        self,
-        inputs: Sequence[tuple[Sequence[int], str] | None],
-        outputs: Sequence[str],
-        threads: int,
+        self, inputs: Sequence[tuple[Sequence[int], str] | None], outputs: Sequence[str], threads: int
     ) -> Prepared: ...
 
 class Prepared:
     def workspace_bytes(self) -> int: ...
-    def run(
-        self, inputs: Sequence[int], outputs: Sequence[int], workspace: int, stream: int
-    ) -> None: ...
+    def run(self, inputs: Sequence[int], outputs: Sequence[int], workspace: int, stream: int) -> None: ...

@@ -47,11 +47,7 @@ def run_layer(
         attributes["linear_before_reset"] = 1
     if stack.cell == "rnn-relu":
         attributes["activations"] = ["Relu"] * directions
-    biases = (
-        torch.cat([reordered("bias_ih"), reordered("bias_hh")], 1)
-        if stack.bias
-        else None
-    )
+    biases = torch.cat([reordered("bias_ih"), reordered("bias_hh")], 1) if stack.bias else None
     states = [torch.stack(parts) for parts in zip(*starts, strict=True)]
     hs, *ends = torch.onnx.ops.symbolic_multi_out(
         operator.name,
@@ -60,6 +56,4 @@ def run_layer(
         dtypes=[xs.dtype] * (1 + len(states)),
         shapes=[(xs.shape[0], *states[0].shape), *[state.shape for state in states]],
     )
-    return [hs[:, at] for at in range(directions)], [
-        [end[at] for end in ends] for at in range(directions)
-    ]
+    return [hs[:, at] for at in range(directions)], [[end[at] for end in ends] for at in range(directions)]

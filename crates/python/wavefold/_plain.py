@@ -23,14 +23,10 @@ Weights = dict[str, Tensor]
 State = list[Tensor]
 # From a layer's weights and first states, one for each direction, and its input: each direction's outputs
 # `[length, batch, width]` and last state.
-RunLayer = Callable[
-    [Stack, list[Weights], list[State], Tensor], tuple[list[Tensor], list[State]]
-]
+RunLayer = Callable[[Stack, list[Weights], list[State], Tensor], tuple[list[Tensor], list[State]]]
 
 
-def run_as_program(
-    stack: Stack, dtype: torch.dtype, input: Tensor, *others: Any
-) -> list[Tensor]:
+def run_as_program(stack: Stack, dtype: torch.dtype, input: Tensor, *others: Any) -> list[Tensor]:
     """Takes and returns what the stack's compiled program does."""
     remaining = iter(others)
     states = [next(remaining) for _ in stack.state_widths()]
@@ -53,19 +49,10 @@ def run(
     # As in the kernels, sums and carried state are at least float32.
     exact = torch.float64 if dtype == torch.float64 else torch.float32
     is_autocast = autocast_dtype(input) is not None
-    with (
-        torch.autocast(input.device.type, enabled=False)
-        if is_autocast
-        else contextlib.nullcontext()
-    ):
+    with torch.autocast(input.device.type, enabled=False) if is_autocast else contextlib.nullcontext():
         states = [state if state is None else state.to(exact) for state in states]
         results = run_layers(
-            stack,
-            run_layer,
-            input.to(exact),
-            states,
-            [it.to(exact) for it in weights],
-            seed,
+            stack, run_layer, input.to(exact), states, [it.to(exact) for it in weights], seed
         )
     return [result.to(dtype) for result in results]
 
@@ -81,26 +68,17 @@ def run_layers(
     """The output and the last states of a stack whose layers `run_layer` runs."""
     xs = input.transpose(0, 1) if stack.batch_first else input
     shapes = stack.state_shapes(xs.shape[1])
-    starts = [
-        xs.new_zeros(shapes[at]) if state is None else state
-        for at, state in enumerate(states)
-    ]
+    starts = [xs.new_zeros(shapes[at]) if state is None else state for at, state in enumerate(states)]
     remaining = iter(weights)
     ends: list[State] = []
     for layer in range(stack.num_layers):
         passes = range(layer * stack.directions(), (layer + 1) * stack.directions())
-        its_weights = [
-            {stem: next(remaining) for stem in stack.stems()} for _ in passes
-        ]
-        outputs, its_ends = run_layer(
-            stack, its_weights, [[it[at] for it in starts] for at in passes], xs
-        )
+        its_weights = [{stem: next(remaining) for stem in stack.stems()} for _ in passes]
+        outputs, its_ends = run_layer(stack, its_weights, [[it[at] for it in starts] for at in passes], xs)
         ends += its_ends
         if stack.dropout > 0 and layer + 1 < stack.num_layers:
             outputs = [
-                F.dropout(hs, stack.dropout)
-                if seed is None
-                else dropped(hs, stack.dropout, seed, at)
+                F.dropout(hs, stack.dropout) if seed is None else dropped(hs, stack.dropout, seed, at)
                 for at, hs in zip(passes, outputs, strict=True)
             ]
         xs = torch.cat(outputs, -1) if stack.bidirectional else outputs[0]
@@ -109,26 +87,14 @@ def run_layers(
 
 
 def _run_layer(
-    lengths: Tensor | None,
-    stack: Stack,
-    weights: list[Weights],
-    starts: list[State],
-    xs: Tensor,
+    lengths: Tensor | None, stack: Stack, weights: list[Weights], starts: list[State], xs: Tensor
 ) -> tuple[list[Tensor], list[State]]:
-    passes = [
-        _run_pass(stack, weights[at], starts[at], xs, lengths, at == 1)
-        for at in range(len(starts))
-    ]
+    passes = [_run_pass(stack, weights[at], starts[at], xs, lengths, at == 1) for at in range(len(starts))]
     return [hs for hs, _ in passes], [end for _, end in passes]
 
 
 def _run_pass(
-    stack: Stack,
-    weights: Weights,
-    state: State,
-    xs: Tensor,
-    lengths: Tensor | None,
-    is_reverse: bool,
+    stack: Stack, weights: Weights, state: State, xs: Tensor, lengths: Tensor | None, is_reverse: bool
 ) -> tuple[Tensor, State]:
     from_inputs = _product(xs, weights, "ih").unbind(0)
     steps = range(len(from_inputs))
@@ -140,10 +106,7 @@ def _run_pass(
             outputs.append(new[0])
         else:
             is_held = (lengths > step)[:, None]
-            state = [
-                torch.where(is_held, after, before)
-                for after, before in zip(new, state, strict=True)
-            ]
+            state = [torch.where(is_held, after, before) for after, before in zip(new, state, strict=True)]
             outputs.append(torch.where(is_held, new[0], 0))
     return torch.stack(outputs[::-1] if is_reverse else outputs), state
 
@@ -163,32 +126,18 @@ def _step(cell: str, weights: Weights, state: State, from_input: Tensor) -> Stat
         return [candidate + (x_update + h_update).sigmoid() * (state[0] - candidate)]
     i, f, g, o = (from_input + from_state).chunk(4, 1)
     c = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
-    shown = (
-        _normalised(c, weights["gain_c"], weights.get("bias_c"))
-        if "gain_c" in weights
-        else c
-    )
+    shown = _normalised(c, weights["gain_c"], weights.get("bias_c")) if "gain_c" in weights else c
     h = o.sigmoid() * shown.tanh()
     return [F.linear(h, weights["weight_hr"]) if "weight_hr" in weights else h, c]
 
 
 def _product(x: Tensor, weights: Weights, side: str) -> Tensor:
-    matrix, bias, gain = (
-        weights["weight_" + side],
-        weights.get("bias_" + side),
-        weights.get("gain_" + side),
-    )
-    return (
-        F.linear(x, matrix, bias)
-        if gain is None
-        else _normalised(F.linear(x, matrix), gain, bias)
-    )
+    matrix, bias, gain = weights["weight_" + side], weights.get("bias_" + side), weights.get("gain_" + side)
+    return F.linear(x, matrix, bias) if gain is None else _normalised(F.linear(x, matrix), gain, bias)
 
 
 def _normalised(x: Tensor, gain: Tensor, bias: Tensor | None) -> Tensor:
     # Written out, it has derivatives of every order in every mode.
     centred = x - x.mean(-1, keepdim=True)
-    scaled = (
-        centred * ((centred * centred).mean(-1, keepdim=True) + 1e-5).rsqrt() * gain
-    )
+    scaled = centred * ((centred * centred).mean(-1, keepdim=True) + 1e-5).rsqrt() * gain
     return scaled if bias is None else scaled + bias

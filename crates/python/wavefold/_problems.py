@@ -10,11 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-_OURS = (
-    os.path.dirname(__file__) + os.sep,
-    os.path.dirname(torch.__file__) + os.sep,
-    "<",
-)
+_OURS = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep, "<")
 _INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
 
@@ -34,11 +30,7 @@ class Problem(NamedTuple):
     line: Line | None
 
     def __str__(self) -> str:
-        place = (
-            f"\n  at {self.line}: {linecache.getline(*self.line).strip()}"
-            if self.line
-            else ""
-        )
+        place = f"\n  at {self.line}: {linecache.getline(*self.line).strip()}" if self.line else ""
         return f"`{self.name}`: {self.reason}{place}"
 
 
@@ -61,9 +53,7 @@ def users_line() -> Line | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        is_standard = file.startswith(_INSTALLED[0]) and not file.startswith(
-            _INSTALLED[1]
-        )
+        is_standard = file.startswith(_INSTALLED[0]) and not file.startswith(_INSTALLED[1])
         if not file.startswith(_OURS) and not is_standard:
             return Line(file, frame.f_lineno)
         frame = frame.f_back

@@ -54,12 +54,8 @@ class Program:
         self._is_stack = is_stack
         self._input_dims, self._output_dims = native.dims()
         self._are_weights = native.are_weights()
-        self.weights = [
-            at for at, is_weight in enumerate(self._are_weights) if is_weight
-        ]
-        self._own_dtypes = [
-            name if name is None else _DTYPES[name] for name in native.output_dtypes()
-        ]
+        self.weights = [at for at, is_weight in enumerate(self._are_weights) if is_weight]
+        self._own_dtypes = [name if name is None else _DTYPES[name] for name in native.output_dtypes()]
         self._dependencies = native.dependencies()
         self._gradients: dict[tuple[tuple[bool, ...], ...], Program] = {}
         self._hosts: dict[tuple[int, torch.device, str], _native.Hosted] = {}
@@ -73,23 +69,16 @@ class Program:
         """Whether each output changes smoothly with one of the inputs `wanted`."""
         return [any(wanted[at] for at in sources) for sources in self._dependencies]
 
-    def reached(
-        self, wanted: Sequence[bool], gradients: Sequence[Tensor | None]
-    ) -> tuple[bool, ...]:
+    def reached(self, wanted: Sequence[bool], gradients: Sequence[Tensor | None]) -> tuple[bool, ...]:
         """Those of the inputs `wanted` that some output with a gradient changes smoothly with."""
         pairs = zip(self._dependencies, gradients, strict=True)
-        found = {
-            at for sources, gradient in pairs if gradient is not None for at in sources
-        }
+        found = {at for sources, gradient in pairs if gradient is not None for at in sources}
         return tuple([wants and at in found for at, wants in enumerate(wanted)])
 
     def output_shapes(self, first: Tensor) -> list[list[int]]:
         """The first input has every size that may change."""
         sizes = dict(zip(self._input_dims[0], first.shape, strict=True))
-        return [
-            [sizes[dim] if isinstance(dim, str) else dim for dim in dims]
-            for dims in self._output_dims
-        ]
+        return [[sizes[dim] if isinstance(dim, str) else dim for dim in dims] for dims in self._output_dims]
 
     def run_gradient(
         self,
@@ -104,18 +93,13 @@ class Program:
         if key not in self._gradients:
             self._gradients[key] = Program(self._native.gradient(*key), self._is_stack)
         dtypes = [
-            tensor.dtype
-            for tensor, wants in zip(inputs, wanted, strict=True)
-            if wants and tensor is not None
+            tensor.dtype for tensor, wants in zip(inputs, wanted, strict=True) if wants and tensor is not None
         ]
         given = [gradient for gradient in gradients if gradient is not None]
         return self._gradients[key].run([*inputs, *given], tuple(dtypes), operands)
 
     def run(
-        self,
-        inputs: Sequence[Tensor | None],
-        dtypes: tuple[torch.dtype, ...],
-        operands: torch.dtype,
+        self, inputs: Sequence[Tensor | None], dtypes: tuple[torch.dtype, ...], operands: torch.dtype
     ) -> list[Tensor]:
         """The outputs, in these dtypes. Any input but the first may be None for zeros."""
         assert inputs[0] is not None
@@ -126,9 +110,7 @@ class Program:
             with torch.cuda.device(device):
                 return self.run(inputs, dtypes, operands)
         precision, threads = (
-            (gpu_precision(operands, self._is_stack), 0)
-            if is_cuda
-            else ("f32", torch.get_num_threads())
+            (gpu_precision(operands, self._is_stack), 0) if is_cuda else ("f32", torch.get_num_threads())
         )
         key = (
             os.getpid(),
@@ -144,26 +126,19 @@ class Program:
             call = self._calls[key] = self._prepare(inputs, dtypes, precision, threads)
 
         shaped = zip(call.shapes, dtypes, strict=True)
-        outputs = [
-            torch.empty(shape, dtype=dtype, device=device) for shape, dtype in shaped
-        ]
+        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in shaped]
         if call.prepared is None or call.hosted is None:
             return [output.zero_() for output in outputs]
         dense = [t if t is None else t.resolve_neg().contiguous() for t in inputs]
         addresses = [_ABSENT if t is None else t.data_ptr() for t in dense]
         if 0 in addresses:
-            raise ValueError(
-                "a tensor has no memory of its own; give wavefold plain tensors"
-            )
+            raise ValueError("a tensor has no memory of its own; give wavefold plain tensors")
         results = [output.data_ptr() for output in outputs]
         if not is_cuda:
             call.prepared.run(addresses, results, 0, 0)
             return outputs
         for index in call.aligned:
-            if (
-                addresses[index] % _native.ALIGNMENT
-                and (tensor := dense[index]) is not None
-            ):
+            if addresses[index] % _native.ALIGNMENT and (tensor := dense[index]) is not None:
                 dense[index] = tensor = tensor.clone()
                 addresses[index] = tensor.data_ptr()
         if torch.cuda.is_current_stream_capturing():
@@ -176,23 +151,15 @@ class Program:
         return outputs
 
     def _prepare(
-        self,
-        inputs: Sequence[Tensor | None],
-        dtypes: Sequence[torch.dtype],
-        precision: str,
-        threads: int,
+        self, inputs: Sequence[Tensor | None], dtypes: Sequence[torch.dtype], precision: str, threads: int
     ) -> _Call:
         given = [tensor for tensor in inputs if tensor is not None]
         device = given[0].device
         if device.type not in ("cpu", "cuda"):
-            raise RuntimeError(
-                f"wavefold runs on the CPU and on CUDA, but the input is on {device}"
-            )
+            raise RuntimeError(f"wavefold runs on the CPU and on CUDA, but the input is on {device}")
         for tensor in given:
             if tensor.device != device:
-                raise RuntimeError(
-                    f"the input is on {device}, but a state or weight is on {tensor.device}"
-                )
+                raise RuntimeError(f"the input is on {device}, but a state or weight is on {tensor.device}")
             if tensor.dtype not in DTYPE_NAMES:
                 raise TypeError(f"wavefold cannot take a tensor of {tensor.dtype}")
         shapes = self.output_shapes(given[0])
@@ -201,16 +168,10 @@ class Program:
             for dim, size in zip(self._input_dims[0], given[0].shape, strict=True)
         ):
             return _Call(None, shapes, 0, [], None)
-        described = [
-            t if t is None else (t.shape, DTYPE_NAMES[t.dtype]) for t in inputs
-        ]
+        described = [t if t is None else (t.shape, DTYPE_NAMES[t.dtype]) for t in inputs]
         hosted = self._host(device, precision)
-        prepared = hosted.prepare(
-            described, [DTYPE_NAMES[it] for it in dtypes], threads
-        )
-        aligned = [
-            index for index, is_weight in enumerate(self._are_weights) if not is_weight
-        ]
+        prepared = hosted.prepare(described, [DTYPE_NAMES[it] for it in dtypes], threads)
+        aligned = [index for index, is_weight in enumerate(self._are_weights) if not is_weight]
         return _Call(prepared, shapes, prepared.workspace_bytes(), aligned, hosted)
 
     def _host(self, device: torch.device, precision: str) -> _native.Hosted:
@@ -240,9 +201,7 @@ def gpu_precision(operands: torch.dtype, is_stack: bool) -> str:
         return "f32"
     backends: Any = torch.backends
     # Without cuDNN, PyTorch's recurrent modules are loops of plain products.
-    replaces_cudnn = (
-        is_stack and backends.cudnn.enabled and backends.cudnn.is_available()
-    )
+    replaces_cudnn = is_stack and backends.cudnn.enabled and backends.cudnn.is_available()
     flags = backends.cudnn.rnn if replaces_cudnn else backends.cuda.matmul
     return "tf32" if flags.fp32_precision == "tf32" else "f32"
 

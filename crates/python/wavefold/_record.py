@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ._compile import Compiled, Options, compile_tape, problems_of
@@ -79,12 +78,6 @@ def record(
         if dtypes == (dtypes := settled_dtypes(dtypes, leaves(stepped.carries))):
             break
     values = recording.values
-    recorded = Recorded(
-        values.tape,
-        options,
-        rebuilt((stepped.carries, stepped.y), iter(lambda: 0, None)),
-    )
+    recorded = Recorded(values.tape, options, rebuilt((stepped.carries, stepped.y), iter(lambda: 0, None)))
     operations, operands = recording.essence()
-    return Attempt(
-        recorded, values.captured, operations, operands, values.is_repeatable
-    )
+    return Attempt(recorded, values.captured, operations, operands, values.is_repeatable)

@@ -35,9 +35,7 @@ def _checked(
 ) -> _Checked:
     stack, text = _described(settings)
     dtype = stack.check_call(autocast, of_weights, input, states)
-    return _Checked(
-        stack, text, dtype, functools.partial(_plain.run_as_program, stack, dtype)
-    )
+    return _Checked(stack, text, dtype, functools.partial(_plain.run_as_program, stack, dtype))
 
 
 @functools.lru_cache(256)
@@ -54,12 +52,7 @@ def _is_stand_in(value: object) -> bool:
 
 class Recurrent(UncachedRNN):
     # By `mode`.
-    _cells = {
-        "LSTM": "lstm",
-        "GRU": "gru",
-        "RNN_TANH": "rnn-tanh",
-        "RNN_RELU": "rnn-relu",
-    }
+    _cells = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "rnn-tanh", "RNN_RELU": "rnn-relu"}
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -67,9 +60,7 @@ class Recurrent(UncachedRNN):
         if isinstance(self.num_layers, bool):
             raise TypeError("num_layers must be an int, but is a bool")
         if not isinstance(self.bidirectional, bool):
-            raise TypeError(
-                f"bidirectional must be a bool, but is a {type(self.bidirectional).__name__}"
-            )
+            raise TypeError(f"bidirectional must be a bool, but is a {type(self.bidirectional).__name__}")
 
     def flatten_parameters(self) -> None:
         """Does nothing, since the weights may lie anywhere."""
@@ -95,31 +86,21 @@ class Recurrent(UncachedRNN):
     def _is_pytorchs_call(self, input: object, state: object) -> bool:
         """Whether what traces this call knows PyTorch's recurrent operators, as whole layers."""
         if _is_torchscript_tracing():
-            return not torch.onnx.is_in_onnx_export() or _onnx.has_operator(
-                self._stack()
-            )
+            return not torch.onnx.is_in_onnx_export() or _onnx.has_operator(self._stack())
         return _is_stand_in(input) or _is_stand_in(state)
 
-    def _forward(
-        self, input: Any, states: Sequence[Tensor | None]
-    ) -> tuple[Any, Sequence[Tensor]]:
+    def _forward(self, input: Any, states: Sequence[Tensor | None]) -> tuple[Any, Sequence[Tensor]]:
         for state in states:
             if state is not None and not isinstance(state, Tensor):
-                raise TypeError(
-                    f"a state must be a tensor, but is a {type(state).__name__}"
-                )
+                raise TypeError(f"a state must be a tensor, but is a {type(state).__name__}")
         if isinstance(input, PackedSequence):
             return self._run_packed(input, states)
         if input.dim() == 3:
             return self._run(input, states, self.batch_first, None)
         if input.dim() != 2:
-            raise ValueError(
-                f"the input must have 2 or 3 dimensions, but has {input.dim()}"
-            )
+            raise ValueError(f"the input must have 2 or 3 dimensions, but has {input.dim()}")
         if any(state is not None and state.dim() != 2 for state in states):
-            raise RuntimeError(
-                "the states of an input without a batch must have 2 dimensions"
-            )
+            raise RuntimeError("the states of an input without a batch must have 2 dimensions")
         states = [state if state is None else state.unsqueeze(1) for state in states]
         output, last = self._run(input.unsqueeze(1), states, False, None)
         return output.squeeze(1), [state.squeeze(1) for state in last]
@@ -131,101 +112,52 @@ class Recurrent(UncachedRNN):
         length, batch = len(batch_sizes), int(batch_sizes[0])
         # PyTorch keeps the batch sizes on the CPU, so none of this waits for a GPU.
         is_held = torch.arange(batch, device="cpu") < batch_sizes[:, None]
-        places = (
-            is_held.flatten().nonzero().squeeze(1).to(data.device, non_blocking=True)
-        )
+        places = is_held.flatten().nonzero().squeeze(1).to(data.device, non_blocking=True)
         lengths = is_held.sum(0, dtype=torch.float32).to(data.device, non_blocking=True)
-        padded = data.new_zeros(length * batch, *data.shape[1:]).index_put_(
-            (places,), data
-        )
+        padded = data.new_zeros(length * batch, *data.shape[1:]).index_put_((places,), data)
         if sorting is not None:
-            self._stack().check_states(
-                [state if state is None else state.shape for state in states], batch
-            )
-            states = [
-                state if state is None else state.index_select(1, sorting)
-                for state in states
-            ]
-        output, last = self._run(
-            padded.view(length, batch, *data.shape[1:]), states, False, lengths
-        )
+            self._stack().check_states([state if state is None else state.shape for state in states], batch)
+            states = [state if state is None else state.index_select(1, sorting) for state in states]
+        output, last = self._run(padded.view(length, batch, *data.shape[1:]), states, False, lengths)
         if unsorting is not None:
             last = [state.index_select(1, unsorting) for state in last]
         output = output.flatten(0, 1).index_select(0, places)
         return PackedSequence(output, batch_sizes, sorting, unsorting), last
 
     def _run(
-        self,
-        input: Tensor,
-        states: Sequence[Tensor | None],
-        batch_first: bool,
-        lengths: Tensor | None,
+        self, input: Tensor, states: Sequence[Tensor | None], batch_first: bool, lengths: Tensor | None
     ) -> tuple[Tensor, Sequence[Tensor]]:
         settings = self._settings(batch_first, lengths is not None)
-        if (
-            is_traced(input)
-            or is_transformed()
-            or input.dtype == torch.float64
-            or _is_stand_in(states[0])
-        ):
+        if is_traced(input) or is_transformed() or input.dtype == torch.float64 or _is_stand_in(states[0]):
             outputs = self._run_uncached(Stack(*settings), input, states, lengths)
             return outputs[0], outputs[1:]
-        signatures = [
-            state if state is None else (state.shape, state.dtype) for state in states
-        ]
+        signatures = [state if state is None else (state.shape, state.dtype) for state in states]
         weights = self._weights()
         stack, text, dtype, plain = _checked(
-            settings,
-            autocast_dtype(input),
-            weights[0].dtype,
-            (input.shape, input.dtype),
-            *signatures,
+            settings, autocast_dtype(input), weights[0].dtype, (input.shape, input.dtype), *signatures
         )
-        outputs = call(
-            text,
-            _program_inputs(stack, input, states, lengths, weights),
-            dtype,
-            dtype,
-            plain,
-        )
+        outputs = call(text, _program_inputs(stack, input, states, lengths, weights), dtype, dtype, plain)
         return outputs[0], outputs[1:]
 
     def _run_uncached(
-        self,
-        stack: Stack,
-        input: Tensor,
-        states: Sequence[Tensor | None],
-        lengths: Tensor | None,
+        self, stack: Stack, input: Tensor, states: Sequence[Tensor | None], lengths: Tensor | None
     ) -> Sequence[Tensor]:
         """A call that is traced, whose sizes may be symbols, or that the kernels cannot run."""
-        signatures = [
-            state if state is None else (state.shape, state.dtype) for state in states
-        ]
+        signatures = [state if state is None else (state.shape, state.dtype) for state in states]
         weights = self._weights()
         dtype = stack.check_call(
-            autocast_dtype(input),
-            weights[0].dtype,
-            (input.shape, input.dtype),
-            signatures,
+            autocast_dtype(input), weights[0].dtype, (input.shape, input.dtype), signatures
         )
 
         is_onnx = torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
         if is_onnx and _onnx.has_operator(stack) and lengths is None:
             return _plain.run_layers(stack, _onnx.run_layer, input, states, weights)
-        is_followed = (
-            is_onnx
-            or _is_torchscript_tracing()
-            or _is_stand_in(input)
-            or _is_stand_in(states[0])
-        )
+        is_followed = is_onnx or _is_torchscript_tracing() or _is_stand_in(input) or _is_stand_in(states[0])
         if is_followed or is_transformed() or dtype == torch.float64:
             return _plain.run(stack, dtype, input, states, weights, lengths)
 
         shapes = stack.state_shapes(input.shape[0 if stack.batch_first else 1])
-        states = [
-            input.new_zeros(shapes[at]) if state is None else state
-            for at, state in enumerate(states)
-        ]
+        states = [input.new_zeros(shapes[at]) if state is None else state for at, state in enumerate(states)]
         inputs = _program_inputs(stack, input, states, lengths, weights)
         return call(describe(stack.description()), inputs, dtype, dtype)
 

@@ -36,10 +36,7 @@ class Request(NamedTuple):
 
     def options(self, is_autocast: bool) -> Options:
         return Options(
-            self.dim,
-            self.reverse,
-            None if self.lengths is None else self.lengths.shape[0],
-            is_autocast,
+            self.dim, self.reverse, None if self.lengths is None else self.lengths.shape[0], is_autocast
         )
 
 
@@ -65,9 +62,7 @@ def checked(
                 f"init and xs must hold tensors, but one holds a {kind}; a counter can be `torch.tensor(0)`"
             )
         if tensor.dtype not in _DTYPES or tensor.layout != torch.strided:
-            raise TypeError(
-                f"init and xs cannot hold a {tensor.layout} tensor of {tensor.dtype}"
-            )
+            raise TypeError(f"init and xs cannot hold a {tensor.layout} tensor of {tensor.dtype}")
     if not sequences + states:
         raise ValueError("a scan needs a tensor in init or in xs")
     if lengths is not None:
@@ -82,25 +77,14 @@ def checked(
                 f"`lengths` must be one integer for each row, but is {lengths.dtype} {list(lengths.shape)}"
             )
     return Request(
-        cells,
-        inits,
-        xs,
-        sequences,
-        states,
-        _steps(sequences, dim, length),
-        dim,
-        bool(reverse),
-        lengths,
-        done,
+        cells, inits, xs, sequences, states, _steps(sequences, dim, length), dim, bool(reverse), lengths, done
     )
 
 
 def _steps(sequences: Sequence[Tensor], dim: int, length: Any) -> int:
     if not sequences:
         if length is None or length < 0:
-            raise ValueError(
-                f"without xs, `length` must say how many steps there are, but is {length}"
-            )
+            raise ValueError(f"without xs, `length` must say how many steps there are, but is {length}")
         return length if isinstance(length, torch.SymInt) else operator.index(length)  # type: ignore[return-value]
     for sequence in sequences:
         if not -sequence.dim() <= dim < sequence.dim():

@@ -38,9 +38,7 @@ def scan(
     length: the number of steps, for `xs` that is None.
     lengths: how many steps each row of the batch has. After them it keeps its carry, and its `y` is zeros.
     """
-    carries, ys, _ = _run(
-        checked([cell], [init], xs, dim, reverse, length, lengths, None)
-    )
+    carries, ys, _ = _run(checked([cell], [init], xs, dim, reverse, length, lengths, None))
     return carries[0], ys
 
 
@@ -60,9 +58,7 @@ def scan_until(
     `done` returns one boolean, or one for each row, and then each row ends by itself. Returns the last carry,
     the `ys` with zeros after the end, and the number of steps that were taken, in the shape that `done` gives.
     """
-    carries, ys, taken = _run(
-        checked([cell], [init], xs, dim, reverse, length, lengths, done)
-    )
+    carries, ys, taken = _run(checked([cell], [init], xs, dim, reverse, length, lengths, done))
     assert taken is not None
     return carries[0], ys, taken
 
@@ -81,15 +77,9 @@ def scan_layers(
 
     Returns the last carry of each cell, and the `ys` of the top one.
     """
-    carries, ys, _ = _run(
-        checked(list(cells), list(inits), xs, dim, reverse, length, lengths, None)
-    )
+    carries, ys, _ = _run(checked(list(cells), list(inits), xs, dim, reverse, length, lengths, None))
     return carries, ys
 
 
 def _run(request: Request) -> Results:
-    return (
-        _dynamo.run(request)
-        if torch.compiler.is_dynamo_compiling()
-        else run_eagerly(request)
-    )
+    return _dynamo.run(request) if torch.compiler.is_dynamo_compiling() else run_eagerly(request)

@@ -24,16 +24,12 @@ def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any
 
 
 def _is_idle(given: dict[str, Any]) -> bool:
-    return any(
-        isinstance(it, int | float) and it == 0 for it in map(given.get, _SWITCHES)
-    )
+    return any(isinstance(it, int | float) and it == 0 for it in map(given.get, _SWITCHES))
 
 
 def draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a call draws random numbers."""
-    return torch.Tag.nondeterministic_seeded in op.tags and not _is_idle(
-        named_arguments(op, args, kwargs)
-    )
+    return torch.Tag.nondeterministic_seeded in op.tags and not _is_idle(named_arguments(op, args, kwargs))
 
 
 def written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
@@ -41,11 +37,7 @@ def written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     if not schema_of(op).is_mutable and "batch_norm" not in name_of(op):
         return []
     given = named_arguments(op, args, kwargs)
-    updates = (
-        "backward" not in name_of(op)
-        and "no_training" not in name_of(op)
-        and not _is_idle(given)
-    )
+    updates = "backward" not in name_of(op) and "no_training" not in name_of(op) and not _is_idle(given)
     return [
         given[it.name]
         for it in schema_of(op).arguments
@@ -61,19 +53,12 @@ def out_names(op: Any) -> list[str]:
 @functools.cache
 def without_out(op: Any) -> Any | None:
     """The overload that returns what this one writes to its `out` arguments."""
-    wanted = [
-        (it.name, str(it.type)) for it in schema_of(op).arguments if not it.is_out
-    ]
-    overloads = [
-        getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()
-    ]
+    wanted = [(it.name, str(it.type)) for it in schema_of(op).arguments if not it.is_out]
+    overloads = [getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()]
     # A factory's overload has further options, which `out` would have settled.
     for other in sorted(overloads, key=lambda it: len(schema_of(it).arguments)):
         arguments = schema_of(other).arguments
-        if (
-            not out_names(other)
-            and [(it.name, str(it.type)) for it in arguments[: len(wanted)]] == wanted
-        ):
+        if not out_names(other) and [(it.name, str(it.type)) for it in arguments[: len(wanted)]] == wanted:
             return other
     return None
 

@@ -32,10 +32,7 @@ class Stack(NamedTuple):
         return widths if self.cell.endswith("lstm") else widths[:1]
 
     def state_shapes(self, batch: int) -> list[tuple[int, int, int]]:
-        return [
-            (self.num_layers * self.directions(), batch, width)
-            for width in self.state_widths()
-        ]
+        return [(self.num_layers * self.directions(), batch, width) for width in self.state_widths()]
 
     def stems(self) -> list[str]:
         """The names of the weights of one pass, which is one direction of one layer."""
@@ -48,11 +45,7 @@ class Stack(NamedTuple):
 
     def names_by_pass(self) -> list[list[str]]:
         suffixes = ["", "_reverse"][: self.directions()]
-        passes = [
-            f"_l{layer}{suffix}"
-            for layer in range(self.num_layers)
-            for suffix in suffixes
-        ]
+        passes = [f"_l{layer}{suffix}" for layer in range(self.num_layers) for suffix in suffixes]
         return [[stem + ending for stem in self.stems()] for ending in passes]
 
     def names(self) -> tuple[str, ...]:
@@ -60,18 +53,8 @@ class Stack(NamedTuple):
 
     def description(self) -> tuple[Any, ...]:
         """That of a program which takes the input, the states, any lengths, any seed, and the weights."""
-        sizes = (
-            int(self.input_size),
-            int(self.hidden_size),
-            int(self.num_layers),
-            int(self.proj_size),
-        )
-        flags = (
-            bool(self.bidirectional),
-            self.is_ragged,
-            bool(self.bias),
-            bool(self.batch_first),
-        )
+        sizes = (int(self.input_size), int(self.hidden_size), int(self.num_layers), int(self.proj_size))
+        flags = (bool(self.bidirectional), self.is_ragged, bool(self.bias), bool(self.batch_first))
         return "stack", (self.cell, sizes, flags, self.dropout, self.names())
 
     def check_call(
@@ -88,31 +71,20 @@ class Stack(NamedTuple):
             dtype = autocast
         else:
             if of_weights != dtype:
-                raise ValueError(
-                    f"the input is {dtype}, but the weights are {of_weights}"
-                )
+                raise ValueError(f"the input is {dtype}, but the weights are {of_weights}")
             for state in states:
                 if state is not None and state[1] != dtype:
-                    raise RuntimeError(
-                        f"the input is {dtype}, but a state is {state[1]}"
-                    )
+                    raise RuntimeError(f"the input is {dtype}, but a state is {state[1]}")
         if len(shape) != 3 or shape[2] != self.input_size:
             raise RuntimeError(
                 f"each step must have {self.input_size} numbers, but has shape {list(shape[2:])}"
             )
         if shape[1 if self.batch_first else 0] == 0:
             raise RuntimeError("the sequence must have at least one step")
-        self.check_states(
-            [it if it is None else it[0] for it in states],
-            shape[0 if self.batch_first else 1],
-        )
+        self.check_states([it if it is None else it[0] for it in states], shape[0 if self.batch_first else 1])
         return dtype
 
     def check_states(self, shapes: Sequence[torch.Size | None], batch: int) -> None:
-        for name, shape, wanted in zip(
-            ("h_0", "c_0"), shapes, self.state_shapes(batch), strict=False
-        ):
+        for name, shape, wanted in zip(("h_0", "c_0"), shapes, self.state_shapes(batch), strict=False):
             if shape is not None and shape != wanted:
-                raise RuntimeError(
-                    f"{name} must have shape {list(wanted)}, but has {list(shape)}"
-                )
+                raise RuntimeError(f"{name} must have shape {list(wanted)}, but has {list(shape)}")

@@ -21,12 +21,8 @@ class Argument(NamedTuple):
 class Marks(Protocol):
     """What is told where each cell begins and ends."""
 
-    def enter(
-        self, xs: Sequence[Any], carries: Sequence[Any]
-    ) -> tuple[list[Tensor], list[Tensor]]: ...
-    def leave(
-        self, carries: Sequence[Tensor], ys: Sequence[Tensor], done: Tensor | None
-    ) -> None: ...
+    def enter(self, xs: Sequence[Any], carries: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]: ...
+    def leave(self, carries: Sequence[Tensor], ys: Sequence[Tensor], done: Tensor | None) -> None: ...
 
 
 class Stepped(NamedTuple):
@@ -57,8 +53,7 @@ def step(
         if carries and not arguments:
             raise ValueError("each cell but the top one must return a y")
         steps, starts = marks.enter(
-            arguments,
-            [Argument(tuple(it.shape), remaining.pop(0)) for it in leaves(init)],
+            arguments, [Argument(tuple(it.shape), remaining.pop(0)) for it in leaves(init)]
         )
         result = cell(rebuilt(init, iter(starts)), rebuilt(xs, iter(steps)))
         if not isinstance(result, tuple | list) or len(result) != 2:
@@ -66,13 +61,9 @@ def step(
         carry, xs = result
         for leaf in leaves(result):
             if not isinstance(leaf, Tensor):
-                raise TypeError(
-                    f"a cell must return tensors, but returned a {type(leaf).__name__}"
-                )
+                raise TypeError(f"a cell must return tensors, but returned a {type(leaf).__name__}")
         if outline(carry) != outline(init):
-            raise ValueError(
-                f"a carry must keep its form, but {outline(init)} becomes {outline(carry)}"
-            )
+            raise ValueError(f"a carry must keep its form, but {outline(init)} becomes {outline(carry)}")
         is_last = None if done is None else _checked(done(carry))
         arguments = leaves(xs)
         marks.leave(leaves(carry), arguments, is_last)
@@ -92,21 +83,15 @@ def _checked(done: Any) -> Tensor:
     return done
 
 
-def settled_dtypes(
-    starts: Sequence[torch.dtype], ends: Sequence[Tensor]
-) -> list[torch.dtype]:
+def settled_dtypes(starts: Sequence[torch.dtype], ends: Sequence[Tensor]) -> list[torch.dtype]:
     """The dtypes that carries have from the second step on, as far as that changes what a step computes.
 
     Halves are carried as float32 anyway, so a change among those three needs no other trace.
     """
     dtypes = []
     for start, end in zip(starts, [it.dtype for it in ends], strict=True):
-        is_alike = all(
-            it in (torch.float16, torch.bfloat16, torch.float32) for it in (start, end)
-        )
+        is_alike = all(it in (torch.float16, torch.bfloat16, torch.float32) for it in (start, end))
         if not is_alike and torch.promote_types(start, end) != end:
-            raise ValueError(
-                f"a carry must keep its dtype or widen it, but {start} becomes {end}"
-            )
+            raise ValueError(f"a carry must keep its dtype or widen it, but {start} becomes {end}")
         dtypes.append(start if is_alike else end)
     return dtypes

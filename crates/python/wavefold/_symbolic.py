@@ -19,17 +19,11 @@ _TRIAL_SIZES = (1009, 1013)
 def compiled(tape: Tape, options: Options) -> tuple[Compiled, Any]:
     """With the batch size, if that stays a symbol."""
     bottom = next(step for step in tape.steps if isinstance(step, Enter))
-    sizes = [
-        size
-        for value in (*bottom.xs, *bottom.carries)
-        for size in tape.metas[value].shape
-    ]
+    sizes = [size for value in (*bottom.xs, *bottom.carries) for size in tape.metas[value].shape]
     rows = next(filter(internals.is_symbol, sizes), None)
     if rows is not None:
         first, second = (
-            _at(
-                tape, options, lambda it, size=size: internals.evaluated(it, rows, size)
-            )
+            _at(tape, options, lambda it, size=size: internals.evaluated(it, rows, size))
             for size in _TRIAL_SIZES
         )
         if (first.rows, second.rows) == _TRIAL_SIZES and first == second:
@@ -39,24 +33,15 @@ def compiled(tape: Tape, options: Options) -> tuple[Compiled, Any]:
 
 def _at(tape: Tape, options: Options, evaluate: Callable[[Any], Any]) -> Compiled:
     def concrete(item: Any) -> Any:
-        return (
-            evaluate(item)
-            if isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool)
-            else item
-        )
+        return evaluate(item) if isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool) else item
 
-    metas = [
-        meta._replace(shape=tuple(map(concrete, meta.shape))) for meta in tape.metas
-    ]
+    metas = [meta._replace(shape=tuple(map(concrete, meta.shape))) for meta in tape.metas]
     steps = [
-        it._replace(
-            args=tuple(mapped(concrete, it.args)), kwargs=mapped(concrete, it.kwargs)
-        )
+        it._replace(args=tuple(mapped(concrete, it.args)), kwargs=mapped(concrete, it.kwargs))
         if isinstance(it, Call)
         else it
         for it in tape.steps
     ]
     return compile_tape(
-        Tape(metas, steps, tape.captured),
-        options._replace(ragged_rows=concrete(options.ragged_rows)),
+        Tape(metas, steps, tape.captured), options._replace(ragged_rows=concrete(options.ragged_rows))
     )

@@ -99,23 +99,16 @@ class Tape:
         return (step for step in self.steps if isinstance(step, Call))
 
     def written_memories(self) -> set[int]:
-        return {
-            self.metas[value].memory for call in self.calls() for value in call.writes
-        }
+        return {self.metas[value].memory for call in self.calls() for value in call.writes}
 
     def changed_captures(self) -> list[int]:
         """The values from outside that a cell changes in place. They are carried from step to step."""
         written = self.written_memories()
-        return [
-            value for value in self.captured if value in written and value is not None
-        ]
+        return [value for value in self.captured if value in written and value is not None]
 
     def key(self) -> str:
         """Equal exactly when two tapes are. Text tells 1 from 1.0 and True, and takes NaN for itself."""
-        steps = [
-            (it.output, it.tensor.tolist()) if isinstance(it, Literal) else it
-            for it in self.steps
-        ]
+        steps = [(it.output, it.tensor.tolist()) if isinstance(it, Literal) else it for it in self.steps]
         return repr((self.metas, steps, self.captured))
 
     def renumbered_key(self, steps: list[Step]) -> str:
@@ -125,9 +118,7 @@ class Tape:
         def renumbered(value: Any) -> Any:
             if not isinstance(value, Ref):
                 return value
-            return numbers.setdefault(value.value, len(numbers)), self.metas[
-                value.value
-            ][:2]
+            return numbers.setdefault(value.value, len(numbers)), self.metas[value.value][:2]
 
         def described(step: Step) -> Any:
             if isinstance(step, Call):
@@ -166,17 +157,11 @@ def reads(step: Step) -> list[int]:
     """The values that a step takes."""
     match step:
         case Call():
-            return [
-                it.value for it in flat([step.args, step.kwargs]) if isinstance(it, Ref)
-            ]
+            return [it.value for it in flat([step.args, step.kwargs]) if isinstance(it, Ref)]
         case CustomGradient():
             return [*step.values, *step.inputs, *step.gradients]
         case Leave():
-            return [
-                *step.carries,
-                *step.ys,
-                *([] if step.done is None else [step.done]),
-            ]
+            return [*step.carries, *step.ys, *([] if step.done is None else [step.done])]
     return []
 
 
@@ -200,12 +185,8 @@ class Variation:
         self._pinned.update(self._metas[value].memory for value in values)
 
     def is_invariant(self, call: Call) -> bool:
-        changes_pinned = any(
-            self._metas[value].memory in self._pinned for value in call.writes
-        )
-        return not (
-            call.is_forced or changes_pinned or any(map(self.varies, reads(call)))
-        )
+        changes_pinned = any(self._metas[value].memory in self._pinned for value in call.writes)
+        return not (call.is_forced or changes_pinned or any(map(self.varies, reads(call))))
 
     def follow(self, step: Step) -> None:
         """For a step that is not invariant."""
@@ -223,20 +204,9 @@ def invariant_steps(tape: Tape) -> set[int]:
     """The positions of the calls and literals that need to run only once."""
     variation, found = Variation(tape.metas), set()
     variation.vary(*tape.changed_captures())
-    variation.vary(
-        *[
-            it
-            for step in tape.steps
-            if isinstance(step, CustomGradient)
-            for it in step.cotangents
-        ]
-    )
+    variation.vary(*[it for step in tape.steps if isinstance(step, CustomGradient) for it in step.cotangents])
     for position, step in enumerate(tape.steps):
-        if (
-            isinstance(step, Literal)
-            or isinstance(step, Call)
-            and variation.is_invariant(step)
-        ):
+        if isinstance(step, Literal) or isinstance(step, Call) and variation.is_invariant(step):
             found.add(position)
         else:
             variation.follow(step)

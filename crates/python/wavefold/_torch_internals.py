@@ -17,10 +17,7 @@ _Tensor = TypeVar("_Tensor", bound=Tensor)
 
 def is_transformed() -> bool:
     """Whether this runs inside a transform of `torch.func`, or where tensors may have forward tangents."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def is_batched_gradient(gradient: Tensor) -> bool:
@@ -66,10 +63,7 @@ class UncachedRNN(torch.nn.RNNBase):
     def _weights(self) -> list[Any]:
         # A weight that is pruned or parametrised is an attribute, which is slower to find.
         own = self._parameters
-        return [
-            own[name] if name in own else getattr(self, name)
-            for name in self._flat_weights_names
-        ]
+        return [own[name] if name in own else getattr(self, name) for name in self._flat_weights_names]
 
 
 def let_dynamo_trace(kind: type[torch.nn.Module]) -> None:
@@ -127,9 +121,7 @@ def is_composite(op: Any) -> bool:
     """Whether PyTorch defines it, and its gradient, only by other operators."""
     if not torch._C._dispatch_has_kernel(op.name()):
         return False
-    has_kernel = functools.partial(
-        torch._C._dispatch_has_kernel_for_dispatch_key, op.name()
-    )
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     return has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
 
 
@@ -154,17 +146,10 @@ def output_count(node: Any) -> int:
 
 
 def hollow_tensor(
-    kind: type[_Tensor],
-    shape: Any,
-    dtype: torch.dtype,
-    device: Any,
-    strides: Any = None,
-    offset: Any = None,
+    kind: type[_Tensor], shape: Any, dtype: torch.dtype, device: Any, strides: Any = None, offset: Any = None
 ) -> _Tensor:
     """A tensor without memory. Code that asks for its address gets an error."""
-    tensor: _Tensor = Tensor._make_wrapper_subclass(
-        kind, shape, strides, offset, dtype=dtype, device=device
-    )
+    tensor: _Tensor = Tensor._make_wrapper_subclass(kind, shape, strides, offset, dtype=dtype, device=device)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
@@ -173,13 +158,9 @@ def relay_out(tensor: Tensor, shape: Any, strides: Any, offset: Any) -> None:
     """Changes the layout of a tensor whose numbers no longer matter, unseen by any mode."""
     with torch._C._DisableTorchDispatch(), torch._C._PreserveDispatchKeyGuard():
         torch._C._set_meta_in_tls_dispatch_include(True)
-        memory = torch.empty_strided(
-            shape, strides, dtype=tensor.dtype, device="meta"
-        ).untyped_storage()
+        memory = torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta").untyped_storage()
         tensor.set_(
-            torch.UntypedStorage(
-                memory.nbytes() + offset * tensor.itemsize, device="meta"
-            ),
+            torch.UntypedStorage(memory.nbytes() + offset * tensor.itemsize, device="meta"),
             offset,
             shape,
             strides,
@@ -190,9 +171,7 @@ def relay_out(tensor: Tensor, shape: Any, strides: Any, offset: Any) -> None:
 def only_function_mode(mode: Any) -> Iterator[None]:
     """Makes this the one `TorchFunctionMode`, even inside another's handler. None leaves none."""
     stack = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
-    kept = [it for it in stack if type(it).__name__ == "DeviceContext"] + (
-        [] if mode is None else [mode]
-    )
+    kept = [it for it in stack if type(it).__name__ == "DeviceContext"] + ([] if mode is None else [mode])
     _replace_function_modes(kept)
     try:
         with torch._C._EnableTorchFunction():
@@ -218,18 +197,12 @@ def on_its_own(is_traced: bool) -> Iterator[None]:
             stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autograd.forward_ad._set_fwd_grad_enabled(True))
         if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
-            stack.enter_context(
-                torch.autograd.graph.saved_tensors_hooks(lambda it: it, lambda it: it)
-            )
-        stack.callback(
-            torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled()
-        )
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda it: it, lambda it: it))
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
         if is_traced:
             stack.enter_context(
-                torch._C._ExcludeDispatchKeyGuard(
-                    torch.DispatchKeySet(torch.DispatchKey.PreDispatch)
-                )
+                torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(torch.DispatchKey.PreDispatch))
             )
         yield
 

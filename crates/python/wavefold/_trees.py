@@ -47,6 +47,4 @@ def signature(tree: Any, dim: int | None) -> Hashable:
         return *shape, tree.dtype
     if isinstance(tree, dict):
         return dict, *[(key, signature(part, dim)) for key, part in tree.items()]
-    return (
-        None if tree is None else (type(tree), *[signature(part, dim) for part in tree])
-    )
+    return None if tree is None else (type(tree), *[signature(part, dim) for part in tree])

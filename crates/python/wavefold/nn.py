@@ -37,11 +37,7 @@ class _Picklable(Recurrent):
         if "_all_weights" in state:
             super().__setstate__(state)
             return
-        kept = {
-            name: value
-            for name, value in state.items()
-            if name not in ("_names", "_cell")
-        }
+        kept = {name: value for name, value in state.items() if name not in ("_names", "_cell")}
         super().__setstate__({"mode": self._default_mode, "proj_size": 0, **kept})
         self._name_weights(self._stack().names_by_pass())
         self._drop_cached_weights()
@@ -66,13 +62,9 @@ class LSTM(_Picklable, torch.nn.LSTM):
         dtype: torch.dtype | None = None,
     ) -> None:
         options = (bias, batch_first, dropout, bidirectional, proj_size)
-        super().__init__(
-            input_size, hidden_size, num_layers, *options, device=device, dtype=dtype
-        )
+        super().__init__(input_size, hidden_size, num_layers, *options, device=device, dtype=dtype)
 
-    def forward(
-        self, input: _Sequences, hx: _Pair | None = None
-    ) -> tuple[_Sequences, _Pair]:
+    def forward(self, input: _Sequences, hx: _Pair | None = None) -> tuple[_Sequences, _Pair]:
         """Returns `output, (h_n, c_n)`."""
         states = _two_states(hx)
         if self._is_pytorchs_call(input, states[0]):
@@ -100,19 +92,9 @@ class GRU(_Picklable, torch.nn.GRU):
         **others: Never,
     ) -> None:
         options = (bias, batch_first, dropout, bidirectional)
-        super().__init__(
-            input_size,
-            hidden_size,
-            num_layers,
-            *options,
-            device=device,
-            dtype=dtype,
-            **others,
-        )
+        super().__init__(input_size, hidden_size, num_layers, *options, device=device, dtype=dtype, **others)
 
-    def forward(
-        self, input: _Sequences, hx: Tensor | None = None
-    ) -> tuple[_Sequences, Tensor]:
+    def forward(self, input: _Sequences, hx: Tensor | None = None) -> tuple[_Sequences, Tensor]:
         """Returns `output, h_n`."""
         if self._is_pytorchs_call(input, hx):
             return super().forward(input, hx)
@@ -140,19 +122,9 @@ class RNN(_Picklable, torch.nn.RNN):
         **others: Never,
     ) -> None:
         options = (nonlinearity, bias, batch_first, dropout, bidirectional)
-        super().__init__(
-            input_size,
-            hidden_size,
-            num_layers,
-            *options,
-            device=device,
-            dtype=dtype,
-            **others,
-        )
+        super().__init__(input_size, hidden_size, num_layers, *options, device=device, dtype=dtype, **others)
 
-    def forward(
-        self, input: _Sequences, hx: Tensor | None = None
-    ) -> tuple[_Sequences, Tensor]:
+    def forward(self, input: _Sequences, hx: Tensor | None = None) -> tuple[_Sequences, Tensor]:
         """Returns `output, h_n`."""
         if self._is_pytorchs_call(input, hx):
             return super().forward(input, hx)
@@ -183,29 +155,15 @@ class LayerNormLSTM(_Picklable):
         dtype: torch.dtype | None = None,
     ) -> None:
         options = (bias, batch_first, dropout, bidirectional)
-        super().__init__(
-            "LSTM",
-            input_size,
-            hidden_size,
-            num_layers,
-            *options,
-            device=device,
-            dtype=dtype,
-        )
+        super().__init__("LSTM", input_size, hidden_size, num_layers, *options, device=device, dtype=dtype)
         # Optimisers' states know parameters by their order, in which each pass's norms follow its matrices.
         for name in self._stack().names():
             if hasattr(self, name):
                 weight = self.get_parameter(name)
                 delattr(self, name)
             else:
-                size = (
-                    4 * hidden_size
-                    if name.startswith(("gain_ih", "gain_hh"))
-                    else hidden_size
-                )
-                weight = torch.nn.Parameter(
-                    torch.empty(size, device=device, dtype=dtype)
-                )
+                size = 4 * hidden_size if name.startswith(("gain_ih", "gain_hh")) else hidden_size
+                weight = torch.nn.Parameter(torch.empty(size, device=device, dtype=dtype))
                 self._reset(name, weight)
             self.register_parameter(name, weight)
         self._name_weights(self._stack().names_by_pass())
@@ -219,13 +177,9 @@ class LayerNormLSTM(_Picklable):
         if name.startswith(("gain", "bias_c")):
             torch.nn.init.constant_(weight, 1.0 if name.startswith("gain") else 0.0)
         else:
-            torch.nn.init.uniform_(
-                weight, -(self.hidden_size**-0.5), self.hidden_size**-0.5
-            )
+            torch.nn.init.uniform_(weight, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
 
-    def forward(
-        self, input: _Sequences, hx: _Pair | None = None
-    ) -> tuple[_Sequences, _Pair]:
+    def forward(self, input: _Sequences, hx: _Pair | None = None) -> tuple[_Sequences, _Pair]:
         """Returns `output, (h_n, c_n)`."""
         output, last = self._forward(input, _two_states(hx))
         return output, (last[0], last[1])

@@ -10,16 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._graph import (
-    ALONG,
-    ELEMENTWISE,
-    ON_MATRICES,
-    REDUCTIONS,
-    Custom,
-    Layer,
-    Node,
-    needed,
-)
+from .._graph import ALONG, ELEMENTWISE, ON_MATRICES, REDUCTIONS, Custom, Layer, Node, needed
 from .._layout import Layout, dense_strides
 
 # One for each dimension. Those with equal labels go together, and None is one that the operation mixes.
@@ -70,18 +61,10 @@ def _groups(node: Node) -> list[Group]:
     if node.op in ("scatter_add", "scatter_max"):
         return [[(it, _labels(it, [-1])) for it in tensors]]
     if node.op == "matmul":
-        return [
-            [
-                (it, _labels(it, mixed))
-                for it, mixed in zip(tensors, ([-1], [-2], []), strict=True)
-            ]
-        ]
+        return [[(it, _labels(it, mixed)) for it, mixed in zip(tensors, ([-1], [-2], []), strict=True)]]
     if node.op == "conv":
         return [
-            [
-                (it, [None if at == 1 else 0, *[None] * (len(it.shape) - 1)])
-                for at, it in enumerate(tensors)
-            ]
+            [(it, [None if at == 1 else 0, *[None] * (len(it.shape) - 1)]) for at, it in enumerate(tensors)]
         ]
     if node.op in ON_MATRICES:
         matrix = node.args[0], _labels(node.args[0], [-2, -1])
@@ -90,11 +73,7 @@ def _groups(node: Node) -> list[Group]:
         return [[matrix, (node, matrix[1][: len(node.shape)])]]
     if node.op == "custom":
         custom = Custom.of(node)
-        pairs = zip(
-            [*custom.values, *custom.inputs],
-            [*custom.cotangents, *custom.gradients],
-            strict=True,
-        )
+        pairs = zip([*custom.values, *custom.inputs], [*custom.cotangents, *custom.gradients], strict=True)
         return [_alike(*pair) for pair in pairs]
     if node.op == "result":
         return [_alike(node, node.args[0].args[node.attributes[0]])]
@@ -103,15 +82,8 @@ def _groups(node: Node) -> list[Group]:
 
 def _holding(layout: Layout, stride: int, size: int) -> Place | None:
     """The dimension of a layout that runs through a whole batch, whose rows lie this far apart."""
-    for axis, (length, step) in enumerate(
-        zip(layout.shape, layout.strides, strict=True), -len(layout.shape)
-    ):
-        if (
-            length > 1
-            and step > 0
-            and stride % step == 0
-            and length * step % (stride * size) == 0
-        ):
+    for axis, (length, step) in enumerate(zip(layout.shape, layout.strides, strict=True), -len(layout.shape)):
+        if length > 1 and step > 0 and stride % step == 0 and length * step % (stride * size) == 0:
             return Place(axis, stride // step)
     return None
 
@@ -146,11 +118,7 @@ def _is_linear(custom: Custom) -> bool:
                 node.op == "select" and follows[0]
             )
         if node.op in ("mul", "matmul", "div", "gather", "scatter_add"):
-            return (
-                follows == [True, False]
-                or follows == [False, True]
-                and node.op in ("mul", "matmul")
-            )
+            return follows == [True, False] or follows == [False, True] and node.op in ("mul", "matmul")
         return node.op in ("cotangent", "neg", "detach", "layout", "sum", "cumsum")
 
     backward = [it for it in needed(custom.gradients) if it.is_backward]
@@ -164,18 +132,9 @@ class Ties:
 
     def __init__(self, layers: Sequence[Layer], others: Sequence[Node] = ()) -> None:
         self._nodes = needed(
-            [
-                *others,
-                *[
-                    node
-                    for layer in layers
-                    for node in (*layer.leaves(), *layer.roots())
-                ],
-            ]
+            [*others, *[node for layer in layers for node in (*layer.leaves(), *layer.roots())]]
         )
-        self._edges = [
-            node for layer in layers for node in (*layer.leaves(), *layer.ys)
-        ]
+        self._edges = [node for layer in layers for node in (*layer.leaves(), *layer.ys)]
         groups = [group for node in self._nodes for group in _groups(node)]
         for below, layer in zip([None, *layers], layers, strict=False):
             groups += map(_alike, layer.carries, layer.next_carries)
@@ -201,15 +160,9 @@ class Ties:
                 if size > 1 and (node, Place(axis)) not in tried:
                     batch = Batch(size, {})
                     is_usual = not tried
-                    if self._grows(batch, node, axis) and (
-                        is_usual or self._is_useful(batch)
-                    ):
+                    if self._grows(batch, node, axis) and (is_usual or self._is_useful(batch)):
                         return self._extended(batch, is_strict=True)
-                    tried.update(
-                        it
-                        for it in batch.places.items()
-                        if it[0].shape[it[1].axis] == size
-                    )
+                    tried.update(it for it in batch.places.items() if it[0].shape[it[1].axis] == size)
         return None
 
     def rows_like(self, node: Node, axis: int) -> Batch:
@@ -227,11 +180,7 @@ class Ties:
             for axis, size in enumerate(node.shape, -len(node.shape)):
                 if size == batch.size and node not in batch.places:
                     larger = Batch(size, dict(batch.places))
-                    if (
-                        self._grows(larger, node, axis)
-                        if is_strict
-                        else self._adds_only(larger, node, axis)
-                    ):
+                    if self._grows(larger, node, axis) if is_strict else self._adds_only(larger, node, axis):
                         batch = larger
         return batch
 
@@ -239,9 +188,7 @@ class Ties:
         """Whether a dimension could be the batch without giving any node a second one."""
         alone = Batch(batch.size, {})
         self._spread(alone, node, Place(axis), is_strict=False)
-        is_apart = all(
-            batch.places.get(it, place) == place for it, place in alone.places.items()
-        )
+        is_apart = all(batch.places.get(it, place) == place for it, place in alone.places.items())
         batch.places.update(alone.places)
         return is_apart
 
@@ -250,11 +197,7 @@ class Ties:
             self._spread(batch, node, Place(axis), is_strict=True)
         except _Mixes:
             return False
-        return all(
-            self._is_per_row(Custom.of(it), batch)
-            for it in self._nodes
-            if it.op == "custom"
-        )
+        return all(self._is_per_row(Custom.of(it), batch) for it in self._nodes if it.op == "custom")
 
     def _is_per_row(self, custom: Custom, batch: Batch) -> bool:
         """Each row runs a shared backward pass on its own part of the cotangent, and the results add up."""
@@ -263,16 +206,8 @@ class Ties:
 
     def _is_useful(self, batch: Batch) -> bool:
         """It must divide some state or result, and no matrix of weights."""
-        weights = [
-            arg
-            for it in self._nodes
-            if it.op == "matmul"
-            for arg in it.args
-            if not arg.varies
-        ]
-        cuts_weights = any(
-            it in batch.places and batch.places[it].axis >= -2 for it in weights
-        )
+        weights = [arg for it in self._nodes if it.op == "matmul" for arg in it.args if not arg.varies]
+        cuts_weights = any(it in batch.places and batch.places[it].axis >= -2 for it in weights)
         return not cuts_weights and any(it in batch.places for it in self._edges)
 
     def _spread(self, batch: Batch, start: Node, at: Place, is_strict: bool) -> None:
@@ -290,9 +225,7 @@ class Ties:
                 elif is_strict:
                     raise _Mixes
 
-    def _neighbours(
-        self, node: Node, place: Place, size: int
-    ) -> Iterator[tuple[Node, Place] | None]:
+    def _neighbours(self, node: Node, place: Place, size: int) -> Iterator[tuple[Node, Place] | None]:
         """None for each use that mixes the rows."""
         if node.op == "iota" and node.size != size:
             yield None

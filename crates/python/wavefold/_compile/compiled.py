@@ -92,11 +92,7 @@ class Compiled:
         """`rows` is the batch size, where that is symbolic."""
         rows = self.rows if rows is None else rows
         tensors: dict[Any, Any] = dict(
-            zip(
-                [*self.sequences, *self.inits, *self.captured],
-                [*xs, *inits, *captured],
-                strict=True,
-            )
+            zip([*self.sequences, *self.inits, *self.captured], [*xs, *inits, *captured], strict=True)
         )
         if self.written:
             self._check_memories(tensors)
@@ -109,48 +105,32 @@ class Compiled:
             self.prologue.run(tensors, captured)
         tensors[LENGTHS.value] = lengths
         inputs = [
-            tensors[feed.source.value]
-            if feed.is_plain
-            else self._fed(feed, tensors, steps, device, rows)
+            tensors[feed.source.value] if feed.is_plain else self._fed(feed, tensors, steps, device, rows)
             for feed in self.feeds
         ]
         if self.generators:
             inputs.append(self._seed(captured, inputs[0]))
         outputs = call(self.text, inputs, torch.float32, self.operands)
-        lasts = {
-            value: self._taken(it, outputs, None, rows)
-            for value, it in self.carries.items()
-        }
+        lasts = {value: self._taken(it, outputs, None, rows) for value, it in self.carries.items()}
         for value, tensor in originals.items():
             (tensor.detach() if tensor.requires_grad else tensor).copy_(
                 lasts[value].detach() if tensor.requires_grad else lasts[value]
             )
         ys = [self._taken(it, outputs, steps, rows) for it in self.ys]
-        return Results(
-            [lasts[value] for value in self.inits], ys, lasts.get(STEPS_TAKEN.value)
-        )
+        return Results([lasts[value] for value in self.inits], ys, lasts.get(STEPS_TAKEN.value))
 
     def with_prologue_of(self, tape: Tape) -> "Compiled":
         """For the same tape at other sizes."""
-        return dataclasses.replace(
-            self, prologue=Prologue(tape, [feed.source.value for feed in self.feeds])
-        )
+        return dataclasses.replace(self, prologue=Prologue(tape, [feed.source.value for feed in self.feeds]))
 
     def _fed(
-        self,
-        feed: Feed,
-        tensors: dict[int, Tensor],
-        steps: Any,
-        device: torch.device,
-        rows: Any,
+        self, feed: Feed, tensors: dict[int, Tensor], steps: Any, device: torch.device, rows: Any
     ) -> Tensor:
         kind, (value, part), placement, _ = feed
         if kind == "steps":
             return torch.empty((steps, rows, 1), dtype=torch.bool, device=device)
         if feed.source in (HAS_ENDED, STEPS_TAKEN):
-            return torch.zeros(
-                (rows, *placement.row), dtype=self.carries[value].dtype, device=device
-            )
+            return torch.zeros((rows, *placement.row), dtype=self.carries[value].dtype, device=device)
         tensor = tensors[value]
         if tensor.is_complex():
             tensor = tensor.imag if part else tensor.real
@@ -162,18 +142,14 @@ class Compiled:
         if kind == "x":
             if self.is_batch_first:
                 return tensor.reshape(rows, steps, *placement.row)
-            return placement.to_rows(
-                tensor.movedim(self.options.dim, 0), (steps,), rows
-            )
+            return placement.to_rows(tensor.movedim(self.options.dim, 0), (steps,), rows)
         return (
             placement.to_rows(tensor, (), rows)
             if kind in ("carry", "row_input")
             else tensor.reshape(placement.row)
         )
 
-    def _taken(
-        self, result: Result, outputs: Sequence[Tensor], steps: Any, rows: Any
-    ) -> Tensor:
+    def _taken(self, result: Result, outputs: Sequence[Tensor], steps: Any, rows: Any) -> Tensor:
         """`steps` is None for a carry."""
         if result.is_plain:
             return outputs[result.outputs[0]]
@@ -184,29 +160,18 @@ class Compiled:
         if steps is None:
             return result.placement.from_rows(tensor, (), rows).contiguous()
         tensor = tensor.transpose(0, 1) if self.is_batch_first else tensor
-        return (
-            result.placement.from_rows(tensor, (steps,), rows)
-            .movedim(0, self.options.dim)
-            .contiguous()
-        )
+        return result.placement.from_rows(tensor, (steps,), rows).movedim(0, self.options.dim).contiguous()
 
-    def _empty(
-        self, result: Result, steps: Any, device: torch.device, rows: Any
-    ) -> Tensor:
+    def _empty(self, result: Result, steps: Any, device: torch.device, rows: Any) -> Tensor:
         shape = result.placement.full_shape(rows)
         if steps is None:
             return torch.zeros(shape, dtype=result.dtype, device=device)
-        return torch.zeros((steps, *shape), dtype=result.dtype, device=device).movedim(
-            0, self.options.dim
-        )
+        return torch.zeros((steps, *shape), dtype=result.dtype, device=device).movedim(0, self.options.dim)
 
     def _without_work(
         self, tensors: dict[int, Tensor], steps: Any, device: torch.device, rows: Any
     ) -> Results:
-        carries = [
-            tensors[value].to(self.carries[value].dtype, copy=True)
-            for value in self.inits
-        ]
+        carries = [tensors[value].to(self.carries[value].dtype, copy=True) for value in self.inits]
         taken = self.carries.get(STEPS_TAKEN.value)
         return Results(
             carries,
@@ -223,24 +188,15 @@ class Compiled:
             else:
                 generator = captured[position]
                 seeds.append(
-                    torch.randint(
-                        1 << 62, (), generator=generator, device=generator.device
-                    ).to(like.device)
+                    torch.randint(1 << 62, (), generator=generator, device=generator.device).to(like.device)
                 )
         return sum(seeds[1:], seeds[0])
 
     def _check_memories(self, tensors: dict[Any, Any]) -> None:
         """In the loop, a change would also show in any other tensor with that memory."""
-        memories = [
-            memory_of(it)
-            for value, it in tensors.items()
-            if value is not None and it.numel() > 0
-        ]
+        memories = [memory_of(it) for value, it in tensors.items() if value is not None and it.numel() > 0]
         for value in self.written:
-            if (
-                tensors[value].numel() > 0
-                and memories.count(memory_of(tensors[value])) > 1
-            ):
+            if tensors[value].numel() > 0 and memories.count(memory_of(tensors[value])) > 1:
                 raise NotImplementedError(
                     "wavefold.scan cannot compile a cell that changes a tensor in place which shares its memory "
                     "with another of the scan's tensors; `clone()` it first"

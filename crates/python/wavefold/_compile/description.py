@@ -39,49 +39,29 @@ def describe(layer: Layer, dtypes: list[str]) -> dict[str, Any]:
         for node, dtype in zip([*layer.next_carries, *layer.ys], dtypes, strict=True)
     ]
     count = len(layer.carries)
-    return {
-        "operations": list(map(operation, nodes)),
-        "carries": results[:count],
-        "ys": results[count:],
-    }
+    return {"operations": list(map(operation, nodes)), "carries": results[:count], "ys": results[count:]}
 
 
-def _settings(
-    node: Node, positions: dict[Node, int], streams: list[int]
-) -> dict[str, Any]:
+def _settings(node: Node, positions: dict[Node, int], streams: list[int]) -> dict[str, Any]:
     match node.op, node.attributes:
         case "constant", (number,):
             return {"numbers": [_bits(number)]}
         case "random", (distribution, dtype, stream, is_per_row):
-            return {
-                "text": distribution,
-                "dtype": dtype,
-                "numbers": [streams.index(stream), int(is_per_row)],
-            }
+            return {"text": distribution, "dtype": dtype, "numbers": [streams.index(stream), int(is_per_row)]}
         case "cast", (dtype,):
             return {"dtype": dtype}
         case "check" | "lookup", (message,):
             return {"text": message}
         case "gather", (bounds,):
-            return (
-                {"text": bounds.complaint} if bounds and not bounds.are_certain else {}
-            )
+            return {"text": bounds.complaint} if bounds and not bounds.are_certain else {}
         case "layout", (layout,):
             return {"numbers": [layout.start, *layout.strides]}
         case "conv", (*sweeps, groups, is_transposed):
             return {
-                "numbers": [
-                    groups,
-                    int(is_transposed),
-                    *[number for sweep in sweeps for number in sweep],
-                ]
+                "numbers": [groups, int(is_transposed), *[number for sweep in sweeps for number in sweep]]
             }
         case "custom", (outputs, inputs):
-            body = [
-                positions[it]
-                for it in needed(Custom.of(node).gradients)
-                if it.is_backward
-            ]
+            body = [positions[it] for it in needed(Custom.of(node).gradients) if it.is_backward]
             return {"numbers": [outputs, inputs, *sorted(body)]}
         case "result", (output,):
             return {"numbers": [output]}

@@ -19,17 +19,12 @@ def written_arguments(tape: Tape) -> list[int]:
     written = tape.written_memories()
     for enter, leave in _cells(tape):
         handed_on = [
-            (start, tape.metas[end].memory)
-            for start, end in zip(enter.carries, leave.carries, strict=True)
+            (start, tape.metas[end].memory) for start, end in zip(enter.carries, leave.carries, strict=True)
         ]
         for _ in handed_on:
             written |= {end for start, end in handed_on if start in written}
     enters = [enter for enter, _ in _cells(tape)]
-    given = [
-        *tape.captured,
-        *enters[0].xs,
-        *[value for enter in enters for value in enter.carries],
-    ]
+    given = [*tape.captured, *enters[0].xs, *[value for enter in enters for value in enter.carries]]
     return [value for value in given if value is not None and value in written]
 
 
@@ -38,37 +33,20 @@ def shared_changes(tape: Tape) -> list[Problem]:
     for enter, leave in _cells(tape):
         returned = [tape.metas[value].memory for value in (*leave.carries, *leave.ys)]
         for start, memory in zip(enter.carries, returned, strict=False):
-            if start in written and (
-                returned.count(memory) > 1 or memory in tape.captured
-            ):
+            if start in written and (returned.count(memory) > 1 or memory in tape.captured):
                 problems.append(_change_of(tape, start))
-        problems += [
-            _change_of(tape, memory)
-            for memory in returned
-            if memory in tape.changed_captures()
-        ]
+        problems += [_change_of(tape, memory) for memory in returned if memory in tape.changed_captures()]
     return problems
 
 
 def _cells(tape: Tape) -> list[tuple[Enter, Leave]]:
     enters = [step for step in tape.steps if isinstance(step, Enter)]
-    return list(
-        zip(
-            enters,
-            [step for step in tape.steps if isinstance(step, Leave)],
-            strict=True,
-        )
-    )
+    return list(zip(enters, [step for step in tape.steps if isinstance(step, Leave)], strict=True))
 
 
 def _change_of(tape: Tape, memory: int) -> Problem:
     writers = [call for call in tape.calls() if call.writes]
     call = next(
-        (
-            it
-            for it in writers
-            if memory in [tape.metas[value].memory for value in it.writes]
-        ),
-        writers[0],
+        (it for it in writers if memory in [tape.metas[value].memory for value in it.writes]), writers[0]
     )
     return Problem(name_of(call.op), _RETURNED_TWICE, call.line)

@@ -23,57 +23,30 @@ class _Mask:
         graph, rows = self._graph, self._rows
         if rows is None or rows.size == 1:
             has_rows = rows is None or 1 in like.shape
-            return (
-                graph.select(graph.reshape(self._is_live, ()), yes, no)
-                if has_rows
-                else yes
-            )
+            return graph.select(graph.reshape(self._is_live, ()), yes, no) if has_rows else yes
         if (place := rows.places.get(like)) is None:
             return yes
         if like.shape[place.axis] == rows.size:
-            return graph.select(
-                graph.reshape(self._is_live, (rows.size, *[1] * (-1 - place.axis))),
-                yes,
-                no,
-            )
-        apart = (
-            like.size // rows.size // place.stride(like),
-            rows.size,
-            place.stride(like),
-        )
+            return graph.select(graph.reshape(self._is_live, (rows.size, *[1] * (-1 - place.axis))), yes, no)
+        apart = (like.size // rows.size // place.stride(like), rows.size, place.stride(like))
         sides = [it if it.size == 1 else graph.reshape(it, apart) for it in (yes, no)]
-        return graph.reshape(
-            graph.select(graph.reshape(self._is_live, (rows.size, 1)), *sides),
-            like.shape,
-        )
+        return graph.reshape(graph.select(graph.reshape(self._is_live, (rows.size, 1)), *sides), like.shape)
 
 
-def masked(
-    graph: Graph, layers: Sequence[Layer], rows: int | None, done: Node | None
-) -> list[Layer]:
+def masked(graph: Graph, layers: Sequence[Layer], rows: int | None, done: Node | None) -> list[Layer]:
     """`rows` is the number of lengths, if there are any. With `done` there is one layer, which gains two carries."""
     ties = Ties(layers, [] if done is None else [done])
     masks, checks, clears_padding = [], [], False
     if rows is not None:
         lengths = graph.add("input", [], (rows,), "i64", LENGTHS)
         node, axis = _first_with_rows(layers[0], rows)
-        is_within = graph.elementwise(
-            "less", [graph.add("step", [], (), "i64"), lengths], "bool"
-        )
-        masks.append(
-            _Mask(
-                graph,
-                is_within,
-                ties.rows_like(node, axis) if rows > 1 else Batch(1, {}),
-            )
-        )
+        is_within = graph.elementwise("less", [graph.add("step", [], (), "i64"), lengths], "bool")
+        masks.append(_Mask(graph, is_within, ties.rows_like(node, axis) if rows > 1 else Batch(1, {})))
         checks.append(_check_lengths(graph, lengths))
         # Otherwise NaN in the padding would reach the rows that are live.
         clears_padding = rows > 1 and not ties.are_independent(node, axis)
     if done is None:
-        layers = [
-            _masked_layer(graph, layer, masks, clears_padding) for layer in layers
-        ]
+        layers = [_masked_layer(graph, layer, masks, clears_padding) for layer in layers]
     else:
         layers = [_until(graph, layers[0], done, ties, masks, clears_padding)]
     layers[0].checks += checks
@@ -84,42 +57,24 @@ def _first_with_rows(layer: Layer, rows: int) -> tuple[Node, int]:
     for node in layer.leaves():
         if rows in node.shape:
             return node, node.shape.index(rows) - len(node.shape)
-    raise ValueError(
-        f"`lengths` has {rows} rows, but neither x nor the carry has a dimension of that size"
-    )
+    raise ValueError(f"`lengths` has {rows} rows, but neither x nor the carry has a dimension of that size")
 
 
 def _check_lengths(graph: Graph, lengths: Node) -> Node:
     below = graph.elementwise("less", [lengths, graph.constant(0, "i64")], "bool")
-    above = graph.elementwise(
-        "less", [graph.add("length", [], (), "i64"), lengths], "bool"
-    )
+    above = graph.elementwise("less", [graph.add("length", [], (), "i64"), lengths], "bool")
     is_valid = graph.negation(graph.elementwise("max", [below, above], "bool"))
-    return graph.elementwise(
-        "check", [is_valid], "bool", "`lengths` must be from 0 to the number of steps"
-    )
+    return graph.elementwise("check", [is_valid], "bool", "`lengths` must be from 0 to the number of steps")
 
 
 def _until(
-    graph: Graph,
-    layer: Layer,
-    done: Node,
-    ties: Ties,
-    masks: list[_Mask],
-    clears_padding: bool,
+    graph: Graph, layer: Layer, done: Node, ties: Ties, masks: list[_Mask], clears_padding: bool
 ) -> Layer:
-    rows = (
-        None
-        if done.size == 1
-        else ties.rows_like(done, done.shape.index(done.size) - len(done.shape))
-    )
+    rows = None if done.size == 1 else ties.rows_like(done, done.shape.index(done.size) - len(done.shape))
     ended = graph.add("carry", [], done.shape, "bool", HAS_ENDED)
     taken = graph.add("carry", [], done.shape, "i64", STEPS_TAKEN)
     one_more = graph.elementwise("add", [taken, graph.constant(1, "i64")], "i64")
-    masks = [
-        *masks,
-        _Mask(graph, graph.reshape(graph.negation(ended), (done.size,)), rows),
-    ]
+    masks = [*masks, _Mask(graph, graph.reshape(graph.negation(ended), (done.size,)), rows)]
     longer = Layer(
         layer.xs,
         [*layer.carries, ended, taken],
@@ -127,9 +82,7 @@ def _until(
         layer.ys,
         layer.checks,
     )
-    return _masked_layer(
-        graph, longer, masks, clears_padding, {ended: done, taken: done}
-    )
+    return _masked_layer(graph, longer, masks, clears_padding, {ended: done, taken: done})
 
 
 def _masked_layer(
@@ -159,17 +112,10 @@ def _masked_layer(
             and not node.attributes[0].are_certain
         ):
             # A check is of its only argument, and a gather of its last.
-            args[-1] = (
-                live(node.args[-1], args[-1], node.op == "check")
-                if node.args[-1].varies
-                else args[-1]
-            )
+            args[-1] = live(node.args[-1], args[-1], node.op == "check") if node.args[-1].varies else args[-1]
         return graph.like(node, args)
 
     new = layer.rewritten(guarded)
-    next_carries = [
-        live(old, end, old)
-        for old, end in zip(layer.carries, new.next_carries, strict=True)
-    ]
+    next_carries = [live(old, end, old) for old, end in zip(layer.carries, new.next_carries, strict=True)]
     ys = [live(old, y, 0) for old, y in zip(layer.ys, new.ys, strict=True)]
     return Layer(layer.xs, layer.carries, next_carries, ys, new.checks)

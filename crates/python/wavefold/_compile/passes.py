@@ -18,9 +18,7 @@ from .placement import Placement
 from .prologue import Prologue
 from .rows import for_one_row
 
-_FROM_ANOTHER_CELL = (
-    "a cell uses a value that another cell made or changes; pass it on in `y`"
-)
+_FROM_ANOTHER_CELL = "a cell uses a value that another cell made or changes; pass it on in `y`"
 _HALVES = (torch.float16, torch.bfloat16)
 
 Dtypes = Sequence[torch.dtype]
@@ -37,9 +35,7 @@ def compile_tape(tape: Tape, options: Options) -> Compiled:
         raise refusal(problems)
     layers = [_without_empty_tensors(layer) for layer in lowered.layers]
     if any(
-        node.op in ("x", "carry") and node not in layer.leaves()
-        for layer in layers
-        for node in layer.nodes()
+        node.op in ("x", "carry") and node not in layer.leaves() for layer in layers for node in layer.nodes()
     ):
         raise refusal([Problem("scan_layers", _FROM_ANOTHER_CELL, None)])
     has_work = any(layer.next_carries for layer in layers) or bool(layers[-1].ys)
@@ -58,31 +54,19 @@ def result_dtypes(
     alike = {*_HALVES, torch.float32}
     given = {*xs, *inits} & alike
     usual = given.pop() if len(given) == 1 else torch.float32
-    kept = [
-        start if {start, end} <= alike else end
-        for start, end in zip(inits, carries, strict=True)
-    ]
+    kept = [start if {start, end} <= alike else end for start, end in zip(inits, carries, strict=True)]
     return [*kept, *[usual if it in alike else it for it in ys]]
 
 
 def _without_empty_tensors(layer: Layer) -> Layer:
-    return Layer(
-        *[[node for node in nodes if node.size > 0] for nodes in vars(layer).values()]
-    )
+    return Layer(*[[node for node in nodes if node.size > 0] for nodes in vars(layer).values()])
 
 
 class _Assembler:
     """Says where each input of the program comes from, and what becomes of each output."""
 
-    def __init__(
-        self, tape: Tape, options: Options, lowered: Lowered, batch: Batch
-    ) -> None:
-        self._tape, self._options, self._lowered, self._batch = (
-            tape,
-            options,
-            lowered,
-            batch,
-        )
+    def __init__(self, tape: Tape, options: Options, lowered: Lowered, batch: Batch) -> None:
+        self._tape, self._options, self._lowered, self._batch = tape, options, lowered, batch
         self._enters = [step for step in tape.steps if isinstance(step, Enter)]
         self._leaves = [step for step in tape.steps if isinstance(step, Leave)]
         self._is_batch_first = False
@@ -92,15 +76,10 @@ class _Assembler:
         # The program reads its sizes from its first input.
         bottom.xs.sort(key=lambda node: not self._has_rows(node))
         sequences = [
-            Placement.of(node, self._batch)
-            for node in (*filter(self._has_rows, bottom.xs), *layers[-1].ys)
+            Placement.of(node, self._batch) for node in (*filter(self._has_rows, bottom.xs), *layers[-1].ys)
         ]
-        self._is_batch_first = (
-            self._options.dim == 1 and bool(bottom.xs) and self._has_rows(bottom.xs[0])
-        )
-        self._is_batch_first &= all(
-            it.axis == -len(it.shape) and it.shape[0] == 1 for it in sequences
-        )
+        self._is_batch_first = self._options.dim == 1 and bool(bottom.xs) and self._has_rows(bottom.xs[0])
+        self._is_batch_first &= all(it.axis == -len(it.shape) and it.shape[0] == 1 for it in sequences)
         carries, ys = self._results(layers)
         descriptions, feeds = self._descriptions(layers, carries, ys)
         settings = {
@@ -123,11 +102,7 @@ class _Assembler:
             changed=tape.changed_captures(),
             written=written_arguments(tape),
             generators=list(self._lowered.generators)
-            if any(
-                it["op"] == "random"
-                for layer in descriptions
-                for it in layer["operations"]
-            )
+            if any(it["op"] == "random" for layer in descriptions for it in layer["operations"])
             else [],
             operands=self._operands([*carries.values(), *ys]),
         )
@@ -140,66 +115,41 @@ class _Assembler:
         dtypes = {HAS_ENDED.value: torch.bool, STEPS_TAKEN.value: torch.int64}
         dtypes |= {value: tape.metas[value].dtype for value in tape.changed_captures()}
         starts, ends = (
-            [value for step in steps for value in step.carries]
-            for steps in (self._enters, self._leaves)
+            [value for step in steps for value in step.carries] for steps in (self._enters, self._leaves)
         )
         tensors = self._enters[0].xs, starts, ends, self._leaves[-1].ys
         returned = result_dtypes(
-            *[[tape.metas[it].dtype for it in values] for values in tensors],
-            self._options.is_autocast,
+            *[[tape.metas[it].dtype for it in values] for values in tensors], self._options.is_autocast
         )
         dtypes |= dict(zip(starts, returned, strict=False))
         outputs = [node for layer in layers for node in layer.carries]
         carries = {}
         for value, dtype in dtypes.items():
-            positions = [
-                at
-                for at, node in enumerate(outputs)
-                if node.attributes[0].value == value
-            ]
+            positions = [at for at, node in enumerate(outputs) if node.attributes[0].value == value]
             if positions or value >= 0:
-                carries[value] = self._result(
-                    positions, outputs, value, dtype, is_carry=True
-                )
+                carries[value] = self._result(positions, outputs, value, dtype, is_carry=True)
         remaining, ys = iter(range(len(outputs), len(outputs) + len(layers[-1].ys))), []
         outputs += layers[-1].ys
-        for value, dtype in zip(
-            self._leaves[-1].ys, returned[len(starts) :], strict=True
-        ):
+        for value, dtype in zip(self._leaves[-1].ys, returned[len(starts) :], strict=True):
             positions = (
-                []
-                if 0 in tape.metas[value].shape
-                else [next(remaining) for _ in range(1 + dtype.is_complex)]
+                [] if 0 in tape.metas[value].shape else [next(remaining) for _ in range(1 + dtype.is_complex)]
             )
             ys.append(self._result(positions, outputs, value, dtype, is_carry=False))
         return carries, ys
 
     def _result(
-        self,
-        positions: list[int],
-        outputs: list[Node],
-        value: int,
-        dtype: torch.dtype,
-        is_carry: bool,
+        self, positions: list[int], outputs: list[Node], value: int, dtype: torch.dtype, is_carry: bool
     ) -> Result:
         if not positions:
-            return Result(
-                (), Placement(self._tape.metas[value].shape, None, 0, ()), dtype, False
-            )
+            return Result((), Placement(self._tape.metas[value].shape, None, 0, ()), dtype, False)
         placement = Placement.of(outputs[positions[0]], self._batch)
-        is_plain = not dtype.is_complex and self._lies_plain(
-            placement, is_sequence=not is_carry
-        )
+        is_plain = not dtype.is_complex and self._lies_plain(placement, is_sequence=not is_carry)
         return Result(tuple(positions), placement, dtype, is_plain)
 
     def _lies_plain(self, placement: Placement, is_sequence: bool) -> bool:
         if is_sequence and self._options.dim != int(self._is_batch_first):
             return False
-        return (
-            placement.is_plain
-            or self._batch.size == 1
-            and placement.shape == (1, *placement.row)
-        )
+        return placement.is_plain or self._batch.size == 1 and placement.shape == (1, *placement.row)
 
     def _descriptions(
         self, layers: list[Layer], carries: dict[int, Result], ys: list[Result]
@@ -208,39 +158,22 @@ class _Assembler:
         for layer in layers:
             rows = for_one_row(layer, self._batch, is_bottom=layer is layers[0])
             if layer is layers[0] and not (rows.xs and rows.xs[0].op == "x"):
-                rows.xs.insert(
-                    0, Node(-1, "x", (), (1,), "bool", (None,), False, True, False)
-                )
+                rows.xs.insert(0, Node(-1, "x", (), (1,), "bool", (None,), False, True, False))
             dtypes = [carries[node.attributes[0].value].dtype for node in layer.carries]
-            dtypes += (
-                [it.dtype for it in ys for _ in it.outputs]
-                if layer is layers[-1]
-                else []
-            )
+            dtypes += [it.dtype for it in ys for _ in it.outputs] if layer is layers[-1] else []
             names = [DTYPES[it.to_real()] for it in dtypes]
             descriptions.append(
-                describe(
-                    rows,
-                    names
-                    + [
-                        node.dtype
-                        for node in layer.ys[len(names) - len(layer.carries) :]
-                    ],
-                )
+                describe(rows, names + [node.dtype for node in layer.ys[len(names) - len(layer.carries) :]])
             )
             originals = {
-                node.attributes[0]: node
-                for node in layer.nodes()
-                if node.op in ("x", "carry", "input")
+                node.attributes[0]: node for node in layer.nodes() if node.op in ("x", "carry", "input")
             }
             fed = [
                 node
                 for node in in_order(rows)
                 if node.op in LEAVES and (layer is layers[0] or node.op != "x")
             ]
-            feeds += [
-                self._feed(node, originals.get(node.attributes[0])) for node in fed
-            ]
+            feeds += [self._feed(node, originals.get(node.attributes[0])) for node in fed]
         return descriptions, feeds
 
     def _feed(self, leaf: Node, original: Node | None) -> Feed:
@@ -250,26 +183,16 @@ class _Assembler:
         if leaf.op in ("x", "carry", "row_input"):
             is_plain = self._lies_plain(placement, is_sequence=leaf.op == "x")
         else:
-            placement = placement._replace(
-                row=leaf.shape[:: -1 if leaf.op == "transposed" else 1]
-            )
+            placement = placement._replace(row=leaf.shape[:: -1 if leaf.op == "transposed" else 1])
             is_plain = leaf.op != "shared_x" and placement.shape == placement.row
         return Feed(
             leaf.op,
             source,
             placement,
-            is_plain
-            and source.value >= 0
-            and not self._tape.metas[source.value].dtype.is_complex,
+            is_plain and source.value >= 0 and not self._tape.metas[source.value].dtype.is_complex,
         )
 
     def _operands(self, results: Sequence[Result]) -> torch.dtype:
         """The dtype of all products, if they share a half one."""
-        dtypes = self._lowered.product_dtypes or {
-            it.dtype for it in results if it.dtype.is_floating_point
-        }
-        return (
-            next(iter(dtypes))
-            if len(dtypes) == 1 and dtypes <= {*_HALVES}
-            else torch.float32
-        )
+        dtypes = self._lowered.product_dtypes or {it.dtype for it in results if it.dtype.is_floating_point}
+        return next(iter(dtypes)) if len(dtypes) == 1 and dtypes <= {*_HALVES} else torch.float32

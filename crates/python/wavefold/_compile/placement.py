@@ -28,9 +28,7 @@ class Placement(NamedTuple):
         if place is None:
             return Placement(node.shape, None, node.size, row_shape(node, batch))
         shape[place.axis] //= batch.size
-        return Placement(
-            tuple(shape), place.axis, place.stride(node), row_shape(node, batch)
-        )
+        return Placement(tuple(shape), place.axis, place.stride(node), row_shape(node, batch))
 
     @property
     def is_plain(self) -> bool:
@@ -46,13 +44,9 @@ class Placement(NamedTuple):
     def to_rows(self, tensor: Tensor, leading: tuple[Any, ...], rows: Any) -> Tensor:
         """`[*leading, rows, *row]`."""
         if self.axis is None:
-            return tensor.reshape(*leading, 1, *self.row).expand(
-                *leading, rows, *self.row
-            )
+            return tensor.reshape(*leading, 1, *self.row).expand(*leading, rows, *self.row)
         if self._outer() > 1:
-            tensor = tensor.reshape(
-                *leading, self._outer(), rows, self.stride
-            ).transpose(-3, -2)
+            tensor = tensor.reshape(*leading, self._outer(), rows, self.stride).transpose(-3, -2)
         return tensor.reshape(*leading, rows, *self.row)
 
     def from_rows(self, tensor: Tensor, leading: tuple[Any, ...], rows: Any) -> Tensor:
@@ -60,13 +54,9 @@ class Placement(NamedTuple):
         if self.axis is None:
             return tensor.select(len(leading), 0).reshape((*leading, *self.shape))
         if self._outer() > 1:
-            tensor = tensor.reshape(
-                *leading, rows, self._outer(), self.stride
-            ).transpose(-3, -2)
+            tensor = tensor.reshape(*leading, rows, self._outer(), self.stride).transpose(-3, -2)
         return tensor.reshape(*leading, *self.full_shape(rows))
 
     def full_shape(self, rows: Any) -> tuple[Any, ...]:
         lengths = enumerate(self.shape, -len(self.shape))
-        return tuple(
-            [length * rows if axis == self.axis else length for axis, length in lengths]
-        )
+        return tuple([length * rows if axis == self.axis else length for axis, length in lengths])

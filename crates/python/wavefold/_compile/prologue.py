@@ -7,17 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch_internals as internals
-from .._tape import (
-    Call,
-    GeneratorRef,
-    Literal,
-    Ref,
-    Tape,
-    flat,
-    invariant_steps,
-    mapped,
-    reads,
-)
+from .._tape import Call, GeneratorRef, Literal, Ref, Tape, flat, invariant_steps, mapped, reads
 
 aten = torch.ops.aten
 
@@ -45,11 +35,7 @@ class Prologue:
         def given(argument: Any) -> Any:
             if isinstance(argument, Ref):
                 return tensors[argument.value]
-            return (
-                captured[argument.position]
-                if isinstance(argument, GeneratorRef)
-                else argument
-            )
+            return captured[argument.position] if isinstance(argument, GeneratorRef) else argument
 
         has_gradient = torch.is_grad_enabled()
         # The casts that autocast wanted are on the tape.
@@ -78,6 +64,4 @@ def _is_needed(call: Call, needed: set[int], tape: Tape) -> bool:
         return not {tape.metas[it].memory for it in call.writes}.isdisjoint(
             tape.metas[it].memory for it in needed
         )
-    return call.op is aten._linalg_check_errors.default or not needed.isdisjoint(
-        call.outputs
-    )
+    return call.op is aten._linalg_check_errors.default or not needed.isdisjoint(call.outputs)

@@ -40,11 +40,7 @@ def for_one_row(layer: Layer, batch: Batch, is_bottom: bool) -> Layer:
 
 class _Rewriter:
     def __init__(self, batch: Batch, is_bottom: bool) -> None:
-        self.graph, self._batch, self._is_bottom = (
-            Graph(has_batch=False),
-            batch,
-            is_bottom,
-        )
+        self.graph, self._batch, self._is_bottom = Graph(has_batch=False), batch, is_bottom
 
     def node(self, node: Node, args: list[Node]) -> Node:
         graph, shape = self.graph, row_shape(node, self._batch)
@@ -59,9 +55,7 @@ class _Rewriter:
             case "iota" if is_per_row:
                 return graph.add("row", [], shape, "i64")
             case "random":
-                return graph.add(
-                    "random", [], shape, node.dtype, *node.attributes, is_per_row
-                )
+                return graph.add("random", [], shape, node.dtype, *node.attributes, is_per_row)
             case "layout":
                 return graph.layout(args[0], self._layout(node))
             case "matmul" if args[1].varies and not args[0].varies:
@@ -80,20 +74,14 @@ class _Rewriter:
         return graph.like(node, args, shape)
 
     def _leaf(self, kind: str, node: Node, shape: Shape) -> Node:
-        return self.graph.add(
-            kind, [], shape, node.dtype, *node.attributes, is_active=node.is_active
-        )
+        return self.graph.add(kind, [], shape, node.dtype, *node.attributes, is_active=node.is_active)
 
     def _lean(self, node: Node) -> Node:
         return self.graph.reshape(node, _stripped(node.shape))
 
     def _layout(self, view: Node) -> Layout:
         layout: Layout = view.attributes[0]
-        strides, start, shape = (
-            layout.strides,
-            layout.start,
-            _divided(view, self._batch),
-        )
+        strides, start, shape = layout.strides, layout.start, _divided(view, self._batch)
         if (place := self._batch.places.get(view.args[0])) is not None:
             row, size = place.stride(view.args[0]), self._batch.size
             strides = tuple([it if it % (row * size) else it // size for it in strides])
@@ -123,11 +111,7 @@ class _Rewriter:
             return None
         args = [self._leaf("table", table, (length, width)), index]
         rows = self.graph.add(
-            "lookup",
-            args,
-            _stripped((index.size, width)),
-            gather.dtype,
-            gather.attributes[0].complaint,
+            "lookup", args, _stripped((index.size, width)), gather.dtype, gather.attributes[0].complaint
         )
         return self.graph.transpose(rows)
 
@@ -141,7 +125,5 @@ class _Rewriter:
         ):
             transposed = Layout.dense(args[0].shape).permuted([1, 0])
             if node.attributes[0].takes_same(transposed):
-                return self.graph.reshape(
-                    self._leaf("transposed", args[0], transposed.shape), node.shape
-                )
+                return self.graph.reshape(self._leaf("transposed", args[0], transposed.shape), node.shape)
         return self.graph.like(node, args)

@@ -14,16 +14,7 @@ from .._problems import Unsupported
 from .._tape import flat, mapped
 from . import rules as rules
 from .slots import View
-from .symbolic import (
-    Symbolic,
-    any_rule,
-    complex_rule,
-    graph,
-    held_as,
-    nodes_of,
-    rule,
-    wrap,
-)
+from .symbolic import Symbolic, any_rule, complex_rule, graph, held_as, nodes_of, rule, wrap
 
 aten = torch.ops.aten
 
@@ -37,9 +28,7 @@ class Dispatch(internals.DispatchMode):
         super().__init__()
         self._decomposing: Counter[Any] = Counter()
 
-    def __torch_dispatch__(
-        self, op: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is aten.lift_fresh.default:
             return literal(args[0])
         args, kwargs = mapped(_symbolic, [args, kwargs or {}])
@@ -51,44 +40,28 @@ class Dispatch(internals.DispatchMode):
             with self:
                 result = found(*args, **kwargs)
             if result is not NotImplemented:
-                return (
-                    self._stored(args[0], result)
-                    if schemas.is_in_place(op)
-                    else _unshared(op, result)
-                )
+                return self._stored(args[0], result) if schemas.is_in_place(op) else _unshared(op, result)
         if op.is_view and not internals.is_composite(op):
             return _view(op, args, kwargs)
-        if (
-            schemas.is_in_place(op)
-            and (functional := schemas.out_of_place(op)) is not None
-        ):
+        if schemas.is_in_place(op) and (functional := schemas.out_of_place(op)) is not None:
             with self:
                 result = functional(*args, **kwargs)
             return self._stored(args[0], result)
         return _unshared(op, self._decomposed(op, args, kwargs, is_complex))
 
-    def _decomposed(
-        self, op: Any, args: Any, kwargs: dict[str, Any], is_complex: bool
-    ) -> Any:
-        definitions = [
-            internals.decomposition_of(op),
-            op.decompose if internals.is_composite(op) else None,
-        ]
+    def _decomposed(self, op: Any, args: Any, kwargs: dict[str, Any], is_complex: bool) -> Any:
+        definitions = [internals.decomposition_of(op), op.decompose if internals.is_composite(op) else None]
         if self._decomposing[op] < _MOST_REENTRIES:
             self._decomposing[op] += 1
             try:
                 with self:
                     for definition in filter(None, definitions):
-                        if (
-                            result := definition(*args, **kwargs)
-                        ) is not NotImplemented:
+                        if (result := definition(*args, **kwargs)) is not NotImplemented:
                             return result
             finally:
                 self._decomposing[op] -= 1
         raise Unsupported(
-            _UNKNOWN.format(
-                schemas.name_of(op) + (" of complex numbers" if is_complex else "")
-            )
+            _UNKNOWN.format(schemas.name_of(op) + (" of complex numbers" if is_complex else ""))
         )
 
     def _stored(self, target: Symbolic, result: Tensor) -> Symbolic:
@@ -103,30 +76,19 @@ class Dispatch(internals.DispatchMode):
         if functional is None:
             raise Unsupported(_UNKNOWN.format(schemas.name_of(op)))
         with self:
-            results = functional(
-                *args, **{name: it for name, it in kwargs.items() if name not in names}
-            )
-        targets = [
-            self._stored(kwargs[name], it)
-            for name, it in zip(names, flat(results), strict=True)
-        ]
+            results = functional(*args, **{name: it for name, it in kwargs.items() if name not in names})
+        targets = [self._stored(kwargs[name], it) for name, it in zip(names, flat(results), strict=True)]
         return targets[0] if len(targets) == 1 else tuple(targets)
 
 
 def _is_complex(argument: Any) -> bool:
     dtype = argument.dtype if isinstance(argument, Tensor) else argument
-    return (
-        isinstance(argument, complex)
-        or isinstance(dtype, torch.dtype)
-        and dtype.is_complex
-    )
+    return isinstance(argument, complex) or isinstance(dtype, torch.dtype) and dtype.is_complex
 
 
 def _symbolic(argument: Any) -> Any:
     return (
-        literal(argument)
-        if isinstance(argument, Tensor) and not isinstance(argument, Symbolic)
-        else argument
+        literal(argument) if isinstance(argument, Tensor) and not isinstance(argument, Symbolic) else argument
     )
 
 
@@ -135,20 +97,12 @@ def literal(tensor: Tensor) -> Symbolic:
     if isinstance(tensor, Symbolic):
         return tensor
     numbers, dtype = list(flat(tensor.tolist())), held_as(tensor.dtype)
-    parts = (
-        [[it.real for it in numbers], [it.imag for it in numbers]]
-        if tensor.is_complex()
-        else [numbers]
-    )
+    parts = [[it.real for it in numbers], [it.imag for it in numbers]] if tensor.is_complex() else [numbers]
     rows = [
-        [graph().constant(it, dtype, (1,)) for it in part]
-        or [graph().constant(0, dtype, (0,))]
+        [graph().constant(it, dtype, (1,)) for it in part] or [graph().constant(0, dtype, (0,))]
         for part in parts
     ]
-    return wrap(
-        tensor.dtype,
-        *[graph().reshape(graph().concat(row, -1), tensor.shape) for row in rows],
-    )
+    return wrap(tensor.dtype, *[graph().reshape(graph().concat(row, -1), tensor.shape) for row in rows])
 
 
 def _unshared(op: Any, result: Any) -> Any:
@@ -157,11 +111,7 @@ def _unshared(op: Any, result: Any) -> Any:
         return result
     if isinstance(result, Symbolic):
         return wrap(result.dtype, *nodes_of(result))
-    return (
-        [_unshared(op, it) for it in result]
-        if isinstance(result, list | tuple)
-        else result
-    )
+    return [_unshared(op, it) for it in result] if isinstance(result, list | tuple) else result
 
 
 def _view(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -169,22 +119,14 @@ def _view(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     source = args[0]
     if any(isinstance(it, Tensor) for it in flat([args[1:], kwargs])):
         raise Unsupported(_UNKNOWN.format(schemas.name_of(op)))
-    views = op(
-        torch.empty(source.shape, dtype=source.dtype, device="meta"),
-        *args[1:],
-        **kwargs,
-    )
+    views = op(torch.empty(source.shape, dtype=source.dtype, device="meta"), *args[1:], **kwargs)
 
     def symbolic(view: Tensor) -> Symbolic:
         if view.dtype != source.dtype:
-            raise Unsupported(
-                "it reads the bits of one dtype as another; convert with `.to(dtype)`"
-            )
+            raise Unsupported("it reads the bits of one dtype as another; convert with `.to(dtype)`")
         layout = Layout(tuple(view.shape), view.stride(), int(view.storage_offset()))
         return Symbolic(
-            list(map(functools.partial(View, graph(), layout=layout), source.slots)),
-            view.shape,
-            view.dtype,
+            list(map(functools.partial(View, graph(), layout=layout), source.slots)), view.shape, view.dtype
         )
 
     return mapped(symbolic, views)

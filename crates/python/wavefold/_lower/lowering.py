@@ -86,12 +86,8 @@ class _Lowering:
         for position, step in enumerate(self._tape.steps):
             match step:
                 case Call() if position in self._invariant:
-                    self._makers.update(
-                        {it: step for it in step.outputs if it is not None}
-                    )
-                    self._changed_ahead.update(
-                        self._tape.metas[it].memory for it in step.writes
-                    )
+                    self._makers.update({it: step for it in step.outputs if it is not None})
+                    self._changed_ahead.update(self._tape.metas[it].memory for it in step.writes)
                 case Literal():
                     self._makers[step.output] = step
                 case Call():
@@ -109,20 +105,12 @@ class _Lowering:
         parts = range(2 if meta.dtype.is_complex else 1)
         self._leaves[value] = [
             graph.add(
-                kind,
-                [],
-                meta.shape,
-                held_as(meta.dtype),
-                Input(value, part),
-                is_active=meta.requires_grad,
+                kind, [], meta.shape, held_as(meta.dtype), Input(value, part), is_active=meta.requires_grad
             )
             for part in parts
         ]
         # An empty tensor needs no memory, and the program could not hold one.
-        nodes = [
-            it if it.size else graph.constant(0, it.dtype, it.shape)
-            for it in self._leaves[value]
-        ]
+        nodes = [it if it.size else graph.constant(0, it.dtype, it.shape) for it in self._leaves[value]]
         self._values[value] = wrap(meta.dtype, *nodes)
         return self._leaves[value]
 
@@ -136,9 +124,7 @@ class _Lowering:
                 self._carried.append(value)
                 self._leaf("carry", value)
             elif maker is None or not self._is_free(maker, value):
-                is_cotangent = (
-                    value not in self._makers and value not in self._tape.captured
-                )
+                is_cotangent = value not in self._makers and value not in self._tape.captured
                 self._leaf("cotangent" if is_cotangent else "input", value)
             elif isinstance(maker, Literal):
                 with internals.without_dispatch_modes():
@@ -156,45 +142,31 @@ class _Lowering:
         if isinstance(maker, Literal):
             return maker.tensor.numel() == 1
         is_free = maker.is_autocast or maker.op.overloadpacket in _FREE
-        return is_free and not any(
-            metas[it].memory in self._written for it in reads(maker)
-        )
+        return is_free and not any(metas[it].memory in self._written for it in reads(maker))
 
     def _call_or_complain(self, call: Call) -> None:
         line, self._context.line = self._context.line, call.line
         try:
             self._call(call)
         except Unsupported as reason:
-            self._result.problems.append(
-                Problem(schemas.name_of(call.op), str(reason), call.line)
-            )
+            self._result.problems.append(Problem(schemas.name_of(call.op), str(reason), call.line))
             self._bind_zeros(call)
         self._context.line = line
 
     def _bind_zeros(self, call: Call) -> None:
         for value in _present(call.outputs):
             shape, dtype = self._tape.metas[value][:2]
-            is_known = (
-                dtype.to_real() in (torch.float32, torch.float64)
-                or not dtype.is_floating_point
-            )
+            is_known = dtype.to_real() in (torch.float32, torch.float64) or not dtype.is_floating_point
             self._values[value] = torch.zeros(
                 shape, dtype=dtype if is_known or dtype in _HALVES else torch.float32
             )  # type: ignore[assignment]
 
     def _call(self, call: Call) -> None:
         metas, outputs = self._tape.metas, list(_present(call.outputs))
-        if (outputs or call.writes) and all(
-            0 in metas[it].shape for it in (*outputs, *call.writes)
-        ):
+        if (outputs or call.writes) and all(0 in metas[it].shape for it in (*outputs, *call.writes)):
             return self._bind_zeros(call)
-        args, kwargs = mapped(
-            lambda it: self._argument(it, call), [call.args, call.kwargs]
-        )
-        if not call.is_autocast and call.op in (
-            aten._to_copy.default,
-            aten.copy_.default,
-        ):
+        args, kwargs = mapped(lambda it: self._argument(it, call), [call.args, call.kwargs])
+        if not call.is_autocast and call.op in (aten._to_copy.default, aten.copy_.default):
             dtype = metas[(*outputs, *call.writes)[0]].dtype
             args[len(call.writes)] = self._rounded(args[len(call.writes)], dtype)
         products, draws = self._context.products, self._context.draws
@@ -203,11 +175,7 @@ class _Lowering:
             if value is not None:
                 self._values[value] = self._as_recorded(result, value)
         if self._context.draws > draws:
-            given = [
-                it.position
-                for it in flat([call.args, call.kwargs])
-                if isinstance(it, GeneratorRef)
-            ]
+            given = [it.position for it in flat([call.args, call.kwargs]) if isinstance(it, GeneratorRef)]
             self._result.generators.update(dict.fromkeys(given or [None]))
         if self._context.products > products:
             self._result.product_dtypes.add(metas[(*outputs, *call.writes)[0]].dtype)
@@ -224,15 +192,9 @@ class _Lowering:
 
     def _rounded(self, source: Any, dtype: torch.dtype) -> Any:
         """A cast that the user wrote rounds. Those inside PyTorch's definitions do not."""
-        if (
-            dtype not in _HALVES
-            or not isinstance(source, Symbolic)
-            or source.dtype == dtype
-        ):
+        if dtype not in _HALVES or not isinstance(source, Symbolic) or source.dtype == dtype:
             return source
-        return wrap(
-            dtype, self._context.graph.cast(nodes_of(source)[0], name_of(dtype))
-        )
+        return wrap(dtype, self._context.graph.cast(nodes_of(source)[0], name_of(dtype)))
 
     def _as_recorded(self, result: Any, value: int) -> Symbolic:
         """What an operator returns only for its own backward pass may be missing, or differ between devices."""
@@ -246,47 +208,29 @@ class _Lowering:
     def _custom_gradient(self, step: CustomGradient) -> None:
         graph = self._context.graph
         pairs = zip(self._nodes(step.inputs), self._nodes(step.gradients), strict=True)
-        wanted = [
-            (input, gradient)
-            for input, gradient in pairs
-            if input.is_active and input.size > 0
-        ]
+        wanted = [(input, gradient) for input, gradient in pairs if input.is_active and input.size > 0]
         values = [graph.detach(it) for it in self._nodes(step.values)]
         custom = Custom(
-            values,
-            self._nodes(step.cotangents),
-            [it for it, _ in wanted],
-            [it for _, it in wanted],
+            values, self._nodes(step.cotangents), [it for it, _ in wanted], [it for _, it in wanted]
         )
         results = iter(graph.custom(custom) if wanted else values)
         for before, value in zip(step.values, step.results, strict=True):
             self._values[value] = wrap(
-                self._tape.metas[value].dtype,
-                *[next(results) for _ in self._values[before].slots],
+                self._tape.metas[value].dtype, *[next(results) for _ in self._values[before].slots]
             )
 
     def _enter(self, step: Enter) -> None:
         xs = [node for value in step.xs for node in self._leaf("x", value)]
-        carries = [
-            node for value in step.carries for node in self._leaf("carry", value)
-        ]
+        carries = [node for value in step.carries for node in self._leaf("carry", value)]
         self._result.layers.append(Layer(xs, carries, [], [], []))
 
     def _leave(self, step: Leave) -> None:
         layer, graph = self._result.layers[-1], self._context.graph
         layer.ys, returned = self._nodes(step.ys), self._nodes(step.carries)
-        layer.carries += [
-            node for value in self._carried for node in self._leaves[value]
-        ]
+        layer.carries += [node for value in self._carried for node in self._leaves[value]]
         ends = zip([*returned, *self._nodes(self._carried)], layer.carries, strict=True)
-        layer.next_carries, self._carried = (
-            [graph.cast(end, start.dtype) for end, start in ends],
-            [],
-        )
-        layer.checks, self._context.checks = (
-            list(dict.fromkeys(self._context.checks)),
-            [],
-        )
+        layer.next_carries, self._carried = [graph.cast(end, start.dtype) for end, start in ends], []
+        layer.checks, self._context.checks = list(dict.fromkeys(self._context.checks)), []
         if step.done is not None:
             (self._result.done,) = self._nodes([step.done])
 

@@ -38,9 +38,7 @@ class View:
 
     def write(self, value: Node) -> None:
         if value.size > 0:
-            self._source.write(
-                _updated(self._graph, self._source.read(), self._layout, value)
-            )
+            self._source.write(_updated(self._graph, self._source.read(), self._layout, value))
 
 
 class Detached:
@@ -68,9 +66,7 @@ class Interleaved:
 
     def read(self) -> Node:
         nodes = [part.read() for part in self._parts]
-        return self._graph.concat(
-            [self._graph.reshape(it, (*it.shape, 1)) for it in nodes], -1
-        )
+        return self._graph.concat([self._graph.reshape(it, (*it.shape, 1)) for it in nodes], -1)
 
     def write(self, value: Node) -> None:
         for at, part in enumerate(self._parts):
@@ -90,11 +86,7 @@ class Negated:
         self._source.write(self._negated(value))
 
     def _negated(self, node: Node) -> Node:
-        return (
-            node
-            if node.number == 0
-            else self._graph.elementwise("neg", [node], node.dtype)
-        )
+        return node if node.number == 0 else self._graph.elementwise("neg", [node], node.dtype)
 
 
 def every_second(shape: tuple[int, ...], start: int) -> Layout:
@@ -105,51 +97,29 @@ def every_second(shape: tuple[int, ...], start: int) -> Layout:
 def _updated(graph: Graph, whole: Node, layout: Layout, value: Node) -> Node:
     """`whole`, with `value` in place of the elements that the layout takes."""
     order = sorted(range(len(layout.shape)), key=lambda at: -layout.strides[at])
-    value, layout = (
-        graph.layout(value, Layout.dense(value.shape).permuted(order)),
-        layout.permuted(order),
-    )
+    value, layout = graph.layout(value, Layout.dense(value.shape).permuted(order)), layout.permuted(order)
     runs = layout.runs()
-    if any(
-        outer[1] < length * stride
-        for outer, (length, stride) in zip(runs, runs[1:], strict=False)
-    ) or (runs and runs[-1][1] == 0):
-        raise Unsupported(
-            "it writes to a view whose elements share memory; `clone()` that first"
-        )
+    if any(outer[1] < length * stride for outer, (length, stride) in zip(runs, runs[1:], strict=False)) or (
+        runs and runs[-1][1] == 0
+    ):
+        raise Unsupported("it writes to a view whose elements share memory; `clone()` that first")
     if value.size == whole.size:
         return graph.reshape(value, whole.shape)
     # As rows of the widest stride, the view is some rows, each with the same columns.
-    rows, width = (
-        runs[0] if runs and runs[0][0] * runs[0][1] == whole.size else (1, whole.size)
-    )
+    rows, width = runs[0] if runs and runs[0][0] * runs[0][1] == whole.size else (1, whole.size)
     rest = runs[1:] if rows > 1 else runs
-    grid, part = (
-        graph.reshape(whole, (rows, width)),
-        graph.reshape(value, (rows, value.size // rows)),
-    )
+    grid, part = graph.reshape(whole, (rows, width)), graph.reshape(value, (rows, value.size // rows))
     if not rest or len(rest) == 1 and rest[0][1] == 1:
-        return graph.reshape(
-            _spliced(graph, whole, grid, layout.start, part), whole.shape
-        )
+        return graph.reshape(_spliced(graph, whole, grid, layout.start, part), whole.shape)
     if rows > 1:
-        inner = Layout(
-            tuple([it for it, _ in rest]), tuple([it for _, it in rest]), layout.start
-        )
+        inner = Layout(tuple([it for it, _ in rest]), tuple([it for _, it in rest]), layout.start)
     else:
         inner = layout
-    columns = graph.reshape(
-        graph.layout(graph.add("iota", [], (width,), "i64"), inner), part.shape[1:]
-    )
+    columns = graph.reshape(graph.layout(graph.add("iota", [], (width,), "i64"), inner), part.shape[1:])
     ones = graph.constant(1, "f32", part.shape[1:])
-    is_written = graph.cast(
-        graph.add("scatter_add", [ones, columns], (width,), "f32"), "bool"
-    )
+    is_written = graph.cast(graph.add("scatter_add", [ones, columns], (width,), "f32"), "bool")
     sources = graph.add(
-        "scatter_add",
-        [graph.add("iota", [], part.shape[1:], "i64"), columns],
-        (width,),
-        "i64",
+        "scatter_add", [graph.add("iota", [], part.shape[1:], "i64"), columns], (width,), "i64"
     )
     placed = graph.add("gather", [part, sources], grid.shape, grid.dtype, None)
     return graph.reshape(graph.select(is_written, placed, grid), whole.shape)
@@ -159,14 +129,10 @@ def _spliced(graph: Graph, whole: Node, grid: Node, start: int, part: Node) -> N
     """Each row of `grid`, with `part` from a column on. Trailing dimensions of `whole` that are not cut stay apart."""
     (rows, width), count = grid.shape, part.shape[1]
     trailing = [math.prod(whole.shape[at:]) for at in range(len(whole.shape) + 1)]
-    unit = next(
-        it for it in trailing if not any(each % it for each in (width, start, count))
-    )
+    unit = next(it for it in trailing if not any(each % it for each in (width, start, count)))
 
     def columns(first: int, end: int) -> Node:
-        return graph.layout(
-            grid, Layout((rows, (end - first) // unit, unit), (width, unit, 1), first)
-        )
+        return graph.layout(grid, Layout((rows, (end - first) // unit, unit), (width, unit, 1), first))
 
     parts = [
         columns(0, start),

@@ -43,14 +43,10 @@ class Symbolic(Tensor):
     # One, or the real and the imaginary part.
     slots: tuple[Slot, ...]
 
-    def __new__(
-        cls, slots: Sequence[Slot], shape: Sequence[int], dtype: torch.dtype
-    ) -> "Symbolic":
+    def __new__(cls, slots: Sequence[Slot], shape: Sequence[int], dtype: torch.dtype) -> "Symbolic":
         return internals.hollow_tensor(cls, shape, dtype, "cpu")
 
-    def __init__(
-        self, slots: Sequence[Slot], shape: Sequence[int], dtype: torch.dtype
-    ) -> None:
+    def __init__(self, slots: Sequence[Slot], shape: Sequence[int], dtype: torch.dtype) -> None:
         self.slots = tuple(slots)
 
     @classmethod
@@ -86,9 +82,7 @@ def node(operand: Any, dtype: torch.dtype | None = None) -> Node:
         assert dtype is not None
         return graph().constant(_as_dtype(operand, dtype), held_as(dtype))
     if operand.is_complex():
-        raise Unsupported(
-            "it has no rule for complex numbers; work on `.real` and `.imag`"
-        )
+        raise Unsupported("it has no rule for complex numbers; work on `.real` and `.imag`")
     (found,) = nodes_of(operand)
     return found if dtype is None else graph().cast(found, held_as(dtype))
 
@@ -108,11 +102,7 @@ def common_dtype(*operands: Any) -> torch.dtype:
         for other in dtypes[1:]:
             dtypes[0] = torch.promote_types(dtypes[0], other)
         if dtypes and (dtype is None or _kind(dtypes[0]) > _kind(dtype)):
-            dtype = (
-                dtype.to_complex()
-                if dtype is not None and dtype.is_floating_point
-                else dtypes[0]
-            )
+            dtype = dtype.to_complex() if dtype is not None and dtype.is_floating_point else dtypes[0]
     assert dtype is not None
     return dtype
 
@@ -127,20 +117,12 @@ def _dtype_of(operand: Any) -> torch.dtype:
     if isinstance(operand, int):
         return torch.bool if isinstance(operand, bool) else torch.int64
     return (
-        torch.get_default_dtype().to_complex()
-        if isinstance(operand, complex)
-        else torch.get_default_dtype()
+        torch.get_default_dtype().to_complex() if isinstance(operand, complex) else torch.get_default_dtype()
     )
 
 
 def _kind(dtype: torch.dtype) -> int:
-    return (
-        3
-        if dtype.is_complex
-        else 2
-        if dtype.is_floating_point
-        else int(dtype != torch.bool)
-    )
+    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
 
 def floating(dtype: torch.dtype) -> torch.dtype:
@@ -151,10 +133,7 @@ def elementwise(op: str, *operands: Any, dtype: torch.dtype | None = None) -> Sy
     """An operation of the graph, on operands that are brought to `dtype` or else to their common one."""
     dtype = dtype or common_dtype(*operands)
     result = torch.bool if op in ("less", "equal") else dtype
-    return wrap(
-        result,
-        graph().elementwise(op, [node(it, dtype) for it in operands], held_as(result)),
-    )
+    return wrap(result, graph().elementwise(op, [node(it, dtype) for it in operands], held_as(result)))
 
 
 def along(
@@ -167,20 +146,12 @@ def along(
 ) -> Tensor:
     """An operation of the graph along some dimensions, which then have this length."""
     if tensor.dim() == 0:
-        return along(
-            op, tensor.view(1), [0], *settings, length=length, dtype=dtype
-        ).view(())
-    axes, dtype = (
-        tuple(sorted({dim % tensor.dim() - tensor.dim() for dim in dims})),
-        dtype or tensor.dtype,
-    )
+        return along(op, tensor.view(1), [0], *settings, length=length, dtype=dtype).view(())
+    axes, dtype = tuple(sorted({dim % tensor.dim() - tensor.dim() for dim in dims})), dtype or tensor.dtype
     shape = [
-        length if length is not None and at in axes else tensor.shape[at]
-        for at in range(-tensor.dim(), 0)
+        length if length is not None and at in axes else tensor.shape[at] for at in range(-tensor.dim(), 0)
     ]
-    return wrap(
-        dtype, graph().add(op, [node(tensor)], shape, held_as(dtype), axes, *settings)
-    )
+    return wrap(dtype, graph().add(op, [node(tensor)], shape, held_as(dtype), axes, *settings))
 
 
 def straight(source: Tensor, value: Tensor) -> Tensor:
@@ -197,9 +168,7 @@ def check(condition: Tensor, message: str) -> None:
     """Makes the call fail unless each element is true."""
     holds = node(condition, torch.bool)
     if holds.size > 0 and holds.number != 1 and not holds.is_backward:
-        current.get().checks.append(
-            graph().elementwise("check", [holds], "bool", placed(message))
-        )
+        current.get().checks.append(graph().elementwise("check", [holds], "bool", placed(message)))
 
 
 class Rules(dict[Any, Callable[..., Any]]):

@@ -68,9 +68,7 @@ def traced(
             watch.close()
 
 
-def _keep(
-    cells: Sequence[Any], arguments: Hashable, watches: list[Watch], attempt: Attempt[T]
-) -> None:
+def _keep(cells: Sequence[Any], arguments: Hashable, watches: list[Watch], attempt: Attempt[T]) -> None:
     first, last = watches[0], watches[-1]
     # The guard is the first run's, so the second may have read nothing more.
     if not last.is_complete or not set(last.code()) <= set(first.code()):
@@ -103,25 +101,17 @@ def _steady_attempt(
         if not changes:
             raise
         # Most likely it read a stand-in that the first run left.
-        suspects = [
-            it for it in changes if effects.holds_stand_in(it.after, watch, is_stand_in)
-        ]
+        suspects = [it for it in changes if effects.holds_stand_in(it.after, watch, is_stand_in)]
         suspects += effects.lasting_changes(watches[1], is_stand_in)
-        raise effects.refusal(
-            effects.explain(it, watch) for it in suspects or changes
-        ) from error
+        raise effects.refusal(effects.explain(it, watch) for it in suspects or changes) from error
     suspects = effects.lasting_changes(watches[1], is_stand_in)
     is_same = first.operations == second.operations
-    is_same = is_same and effects.capture_the_same(
-        first.operands, second.operands, watch
-    )
+    is_same = is_same and effects.capture_the_same(first.operands, second.operands, watch)
     if suspects:
         raise effects.refusal(effects.explain(it, watches[1]) for it in suspects)
     if not is_same:
         problems = [effects.explain(it, watch) for it in changes]
-        raise effects.refusal(
-            problems if problems and watch.is_complete else [*problems, effects.DIFFERS]
-        )
+        raise effects.refusal(problems if problems and watch.is_complete else [*problems, effects.DIFFERS])
     if not changes:
         _cache.note_steady(run)
     return second

@@ -10,23 +10,10 @@ from typing import Any, NamedTuple
 ANY = "*"
 _ACCESSORS = ("getattr", "hasattr", "setattr", "delattr", "vars")
 # These may be taken from a class, and given any object.
-_REFLECTIVE = (
-    "__getattr__",
-    "__getattribute__",
-    "__setattr__",
-    "__delattr__",
-    "__getstate__",
-)
+_REFLECTIVE = ("__getattr__", "__getattribute__", "__setattr__", "__delattr__", "__getstate__")
 _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOADS_LOCAL = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", "LOAD_DEREF")
-_ATTRIBUTES = (
-    "LOAD_ATTR",
-    "LOAD_METHOD",
-    "LOAD_SUPER_ATTR",
-    "STORE_ATTR",
-    "DELETE_ATTR",
-    "IMPORT_FROM",
-)
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM")
 _CALLS = ("PRECALL", "CALL")
 
 
@@ -56,10 +43,7 @@ class Mentions(NamedTuple):
 @functools.lru_cache(maxsize=2048)
 def mentions(code: CodeType) -> Mentions:
     instructions = [*_instructions(code)]
-    fixed = {
-        *code.co_varnames[: code.co_argcount + code.co_kwonlyargcount],
-        *code.co_freevars,
-    }
+    fixed = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars}
     fixed -= set(_assigned(code))
     found = Mentions([], [], [], [])
     if any(name in _REFLECTIVE for name in code.co_names):
@@ -74,10 +58,7 @@ def mentions(code: CodeType) -> Mentions:
                 at += 1
         is_global = load.opname in (*_LOADS_GLOBAL, "STORE_GLOBAL", "DELETE_GLOBAL")
         if is_global or (load.opname in _LOADS_LOCAL and load.argval in fixed):
-            while (
-                instructions[at].opname in _ATTRIBUTES
-                and not instructions[at].is_jump_target
-            ):
+            while instructions[at].opname in _ATTRIBUTES and not instructions[at].is_jump_target:
                 attributes.append(_attribute(instructions[at]))
                 at += 1
             # Asking whether a module is imported reads none of them.
@@ -99,9 +80,7 @@ def mentions(code: CodeType) -> Mentions:
         elif load.opname == "IMPORT_NAME":
             # Two instructions earlier stands the number of leading dots.
             level = instructions[at - 3].argval
-            found.imports.append(
-                "." * (level if isinstance(level, int) else 0) + load.argval
-            )
+            found.imports.append("." * (level if isinstance(level, int) else 0) + load.argval)
     return found
 
 
@@ -112,11 +91,7 @@ def nested(code: CodeType) -> list[CodeType]:
 def line_of(code: CodeType, name: str, *, is_store: bool) -> int | None:
     for instruction in dis.get_instructions(code):
         if instruction.argval == name and instruction.positions:
-            if not is_store or instruction.opname in (
-                "STORE_ATTR",
-                "STORE_DEREF",
-                "STORE_GLOBAL",
-            ):
+            if not is_store or instruction.opname in ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL"):
                 return instruction.positions.lineno
     return None
 
@@ -127,12 +102,7 @@ def _instructions(code: CodeType) -> Iterator[_Instruction]:
             yield _Instruction("LOAD_FAST", it.argval[0], 1, it.is_jump_target)
             yield _Instruction("LOAD_FAST", it.argval[1], 1, False)
         else:
-            yield _Instruction(
-                it.opname,
-                it.argval,
-                dis.stack_effect(it.opcode, it.arg),
-                it.is_jump_target,
-            )
+            yield _Instruction(it.opname, it.argval, dis.stack_effect(it.opcode, it.arg), it.is_jump_target)
 
 
 def _attribute(instruction: _Instruction) -> str:
@@ -147,11 +117,7 @@ def _accessed_name(instructions: Sequence[_Instruction], start: int) -> str | No
     if variable.opname not in (*_LOADS_GLOBAL, *_LOADS_LOCAL):
         return None
     name = instructions[start + 2]
-    found = (
-        name.argval
-        if name.opname == "LOAD_CONST" and isinstance(name.argval, str)
-        else ANY
-    )
+    found = name.argval if name.opname == "LOAD_CONST" and isinstance(name.argval, str) else ANY
     # How many values lie on the stack above the variable.
     depth = 0
     for instruction in instructions[start + 2 :]:

@@ -27,23 +27,17 @@ class Cache:
         self._traces: dict[Hashable, tuple[_Kept, ...]] = {}
         self._steady: deque[int] = deque(maxlen=_MOST_STEADY)
 
-    def find(
-        self, cells: Sequence[Any], arguments: Hashable
-    ) -> tuple[Any, list[Any]] | None:
+    def find(self, cells: Sequence[Any], arguments: Hashable) -> tuple[Any, list[Any]] | None:
         for guard, result in self._traces.get(_key(cells, arguments), ()):
             captured = check(guard, cells)
             if captured is not None:
                 return result, captured
         return None
 
-    def keep(
-        self, cells: Sequence[Any], arguments: Hashable, guard: Guard, result: Any
-    ) -> None:
+    def keep(self, cells: Sequence[Any], arguments: Hashable, guard: Guard, result: Any) -> None:
         key = _key(cells, arguments)
         with self._lock:
-            self._traces[key] = (_Kept(guard, result), *self._traces.pop(key, ()))[
-                :MOST_TRACES_PER_KEY
-            ]
+            self._traces[key] = (_Kept(guard, result), *self._traces.pop(key, ()))[:MOST_TRACES_PER_KEY]
             while sum(map(len, self._traces.values())) > MOST_TRACES:
                 del self._traces[next(iter(self._traces))]
 
@@ -62,7 +56,5 @@ def _key(cells: Sequence[Any], arguments: Hashable) -> Hashable:
     key = [arguments]
     for cell in cells:
         function = cell.__func__ if type(cell) is MethodType else cell
-        key.append(
-            id(function.__code__ if type(function) is FunctionType else type(function))
-        )
+        key.append(id(function.__code__ if type(function) is FunctionType else type(function)))
     return tuple(key)

@@ -19,10 +19,7 @@ from .values import MISSING, is_constant
 def describe_function(graph: Graph, node: Node, expression: str) -> None:
     function, guard = node.value, graph.guard
     code, module = function.__code__, function.__globals__.get("__name__")
-    is_read = (
-        libraries.origin(module) is Origin.READ
-        and code not in libraries.MODULE_PLUMBING
-    )
+    is_read = libraries.origin(module) is Origin.READ and code not in libraries.MODULE_PLUMBING
     is_permanent = libraries.is_permanent(function)
     if is_permanent:
         node.variable = guard.require_identical(expression, function)
@@ -39,11 +36,7 @@ def describe_function(graph: Graph, node: Node, expression: str) -> None:
         check_environment(graph)
     elif libraries.is_setting(module, function.__name__) and not is_read:
         graph.when_run(code, lambda: check_setting(graph, function))
-    elif (
-        not is_read
-        and module != "random"
-        and not libraries.is_pure(module, function.__name__)
-    ):
+    elif not is_read and module != "random" and not libraries.is_pure(module, function.__name__):
         graph.when_run(code, lambda: setattr(graph, "is_complete", False))
 
 
@@ -68,11 +61,7 @@ def _enter(graph: Graph, node: Node, is_read: bool) -> None:
         contents = graph.first_seen(variable, snapshots.variable_contents(variable))
         graph.snapshots.append(snapshots.of_variable(variable, contents, place))
         if contents is MISSING:
-            graph.reach(
-                graph.guard.call(snapshots.variable_contents, expression),
-                contents,
-                place,
-            )
+            graph.reach(graph.guard.call(snapshots.variable_contents, expression), contents, place)
         else:
             graph.reach(f"{expression}.cell_contents", contents, place)
     if is_read:
@@ -90,9 +79,7 @@ def _globals(graph: Graph, node: Node) -> Table:
 
 def globals_table(graph: Graph, expression: str, names: dict[str, Any]) -> Table:
     if id(names) not in graph.globals:
-        graph.globals[id(names)] = Table(
-            graph, expression, lambda: names, snapshots.dict_writer(names), None
-        )
+        graph.globals[id(names)] = Table(graph, expression, lambda: names, snapshots.dict_writer(names), None)
     return graph.globals[id(names)]
 
 
@@ -102,13 +89,9 @@ def _add_scope(graph: Graph, code: CodeType, table: Table) -> None:
         _add_scope(graph, inner, table)
 
 
-def add_dict(
-    graph: Graph, node: Node, entries: dict[str, Any], expression: str | None = None
-) -> Table:
+def add_dict(graph: Graph, node: Node, entries: dict[str, Any], expression: str | None = None) -> Table:
     expression = expression or f"{node.variable}.__dict__"
-    node.tables.append(
-        Table(graph, expression, lambda: entries, snapshots.dict_writer(entries), node)
-    )
+    node.tables.append(Table(graph, expression, lambda: entries, snapshots.dict_writer(entries), node))
     return node.tables[-1]
 
 
@@ -116,14 +99,10 @@ def describe_class(graph: Graph, node: Node, expression: str) -> None:
     cls, guard = node.value, graph.guard
     module, is_permanent = getattr(cls, "__module__", None), libraries.is_permanent(cls)
     node.place = snapshots.Place(cls.__name__, cls.__name__)
-    require = (
-        guard.require_identical if is_permanent else guard.require_identical_weakly
-    )
+    require = guard.require_identical if is_permanent else guard.require_identical_weakly
     node.variable = require(expression, cls)
     if libraries.is_native(cls) or libraries.origin(module) is not Origin.READ:
-        graph.is_complete &= (
-            libraries.is_pure(module, cls.__name__) or module == "pybind11_builtins"
-        )
+        graph.is_complete &= libraries.is_pure(module, cls.__name__) or module == "pybind11_builtins"
     if libraries.is_reflective(module, cls.__name__):
         graph.ask_all([ANY])
     if libraries.is_immutable(cls):
@@ -140,19 +119,12 @@ def describe_class(graph: Graph, node: Node, expression: str) -> None:
     for name, member in table.entries.items():
         # Python and libraries call methods that the cell does not name.
         function = member.fget if isinstance(member, property) else member
-        function = (
-            function.__func__
-            if isinstance(function, staticmethod | classmethod)
-            else function
-        )
+        function = function.__func__ if isinstance(function, staticmethod | classmethod) else function
         if type(function) is FunctionType:
             graph.when_run(function.__code__, functools.partial(table.follow, name))
         elif name.startswith("__") and callable(member):
             graph.later(functools.partial(table.follow, name))
-    related = {
-        f"{node.variable}.__bases__[{at}]": base
-        for at, base in enumerate(cls.__bases__)
-    }
+    related = {f"{node.variable}.__bases__[{at}]": base for at, base in enumerate(cls.__bases__)}
     if not libraries.is_immutable(type(cls)):
         related[f"type({node.variable})"] = type(cls)
     for path, other in related.items():
@@ -174,25 +146,19 @@ def describe_module(graph: Graph, node: Node, expression: str) -> None:
     if type(module) is not ModuleType and libraries.is_torch(type(module).__module__):
         describe_flags(graph, node)
         return
-    entries = (
-        guard.constant(vars(module)) if is_imported else f"{node.variable}.__dict__"
-    )
+    entries = guard.constant(vars(module)) if is_imported else f"{node.variable}.__dict__"
     table = node.members = add_dict(graph, node, vars(module), entries)
     if not libraries.is_library(name):
         add_class(graph, node, f"type({node.variable})", type(module))
         graph.ask(node, ["__getattr__"])
     elif name in ("torch", "torch.nn", "torch.nn.functional", "numpy", "math"):
         node.tables.clear()
-        node.on_name = lambda it: (
-            _check_whole(graph, table) if it == ANY else table.follow(it)
-        )
+        node.on_name = lambda it: _check_whole(graph, table) if it == ANY else table.follow(it)
 
 
 def _check_whole(graph: Graph, table: Table) -> None:
     """One quick comparison, in place of a check for each of a large library's members."""
-    graph.guard.require_equal(
-        f"[*{table.variable}.values()]", [*table.entries.values()]
-    )
+    graph.guard.require_equal(f"[*{table.variable}.values()]", [*table.entries.values()])
 
 
 def describe_flags(graph: Graph, node: Node) -> None:
@@ -210,22 +176,15 @@ def _check_flag(graph: Graph, node: Node, name: str) -> None:
     except (AssertionError, RuntimeError):
         return
     if value is not MISSING:
-        graph.reach(
-            f"getattr({node.variable}, {name!r})", value, node.place.attribute(name)
-        )
+        graph.reach(f"getattr({node.variable}, {name!r})", value, node.place.attribute(name))
 
 
 def check_setting(graph: Graph, function: Callable[..., Any]) -> None:
     def check() -> None:
         for arguments in libraries.setting_arguments(function):
-            if arguments == () and function.__name__.startswith(
-                ("get_autocast_", "is_autocast_")
-            ):
+            if arguments == () and function.__name__.startswith(("get_autocast_", "is_autocast_")):
                 # These forms may warn, and those with a device say the same.
-                if function not in (
-                    torch.is_autocast_enabled,
-                    torch.is_autocast_cache_enabled,
-                ):
+                if function not in (torch.is_autocast_enabled, torch.is_autocast_cache_enabled):
                     graph.is_complete &= function is torch.get_autocast_dtype
                     continue
             try:
@@ -234,9 +193,7 @@ def check_setting(graph: Graph, function: Callable[..., Any]) -> None:
                 # It is about its argument, as `torch.is_tensor` is.
                 continue
             graph.is_complete &= is_constant(value)
-            graph.guard.require_constant(
-                graph.guard.call(function, *map(repr, arguments)), value
-            )
+            graph.guard.require_constant(graph.guard.call(function, *map(repr, arguments)), value)
 
     graph.last_checks.append(check)
 

@@ -47,16 +47,14 @@ def lasting_changes(second: Watch, is_stand_in: _IsStandIn) -> list[Change]:
     return [
         change
         for change in second.changes()
-        if change.source
-        or not _are_alike(change.before, change.after, second, is_stand_in)
+        if change.source or not _are_alike(change.before, change.after, second, is_stand_in)
     ]
 
 
 def capture_the_same(first: Sequence[Any], second: Sequence[Any], watch: Watch) -> bool:
     """Tensors from before the first run get gradients of their own, so equal values will not do."""
     return len(first) == len(second) and all(
-        old is new
-        or (not watch.knows(old) and not watch.knows(new) and _are_equal(old, new))
+        old is new or (not watch.knows(old) and not watch.knows(new) and _are_equal(old, new))
         for old, new in zip(first, second, strict=True)
     )
 
@@ -100,12 +98,7 @@ def _are_alike(before: Any, after: Any, watch: Watch, is_stand_in: _IsStandIn) -
         seen[id(old), id(new)] = old, new
         if is_stand_in(old) and is_stand_in(new):
             continue
-        if (
-            type(old) is not type(new)
-            or is_stand_in(old)
-            or is_stand_in(new)
-            or watch.knows(new)
-        ):
+        if type(old) is not type(new) or is_stand_in(old) or is_stand_in(new) or watch.knows(new):
             return False
         if isinstance(new, Tensor | np.ndarray):
             if not _are_equal(old, new):
@@ -124,18 +117,10 @@ def _parts(value: Any) -> list[Any] | None:
     if values.is_constant(value) or issubclass(kind, type | type(weakref)):
         return None
     if kind is FunctionType:
-        return [
-            value.__code__,
-            value.__defaults__,
-            *map(variable_contents, value.__closure__ or ()),
-        ]
+        return [value.__code__, value.__defaults__, *map(variable_contents, value.__closure__ or ())]
     if issubclass(kind, weakref.ref):
         return [value()]
-    parts = [
-        getattr(value, name)
-        for base in kind.__mro__
-        for name in values.FIELDS.get(base, ())
-    ]
+    parts = [getattr(value, name) for base in kind.__mro__ for name in values.FIELDS.get(base, ())]
     entries = values.dict_of(value) if kind is not MethodType else None
     if values.container_base(value) is not None:
         parts += values.items_of(value)
@@ -149,11 +134,7 @@ def _are_equal(first: Any, second: Any) -> bool:
         return values.array_contents(first) == values.array_contents(second)
     if not isinstance(first, Tensor) or not isinstance(second, Tensor):
         return False
-    if (first.shape, first.dtype, first.device) != (
-        second.shape,
-        second.dtype,
-        second.device,
-    ):
+    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
         return False
     # Under torch.export they have no numbers.
     if first.is_meta or isinstance(first, torch._subclasses.FakeTensor):

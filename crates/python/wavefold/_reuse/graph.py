@@ -92,9 +92,7 @@ class Graph:
             self._work.extend(self._waiting.pop(id(code)))
             self.settle()
 
-    def reach(
-        self, expression: str, value: Any, place: Place, parent: Node | None = None
-    ) -> Node | None:
+    def reach(self, expression: str, value: Any, place: Place, parent: Node | None = None) -> Node | None:
         """Has the guard check the value of an expression. A constant has no node."""
         node = self.reach_quietly(expression, value, place)
         if node is not None:
@@ -179,9 +177,7 @@ class Table:
         self.place = owner.place if owner else Place("", "")
         self._graph, self._expression, self._owner = graph, expression, owner
         self._found: dict[str, Node | None] = {}
-        snapshot = snapshots.of_entries(
-            self.entries, read, write, self.place.attribute, self._is_watched
-        )
+        snapshot = snapshots.of_entries(self.entries, read, write, self.place.attribute, self._is_watched)
         graph.snapshots.append(snapshot)
         graph.last_checks.append(self._check_keys)
 
@@ -224,10 +220,6 @@ class Table:
         elif absent and len(self._found) == len(self.entries):
             guard.miss_if(f"len({self._expression}) != {len(self.entries)}")
         elif absent and len(absent) <= 4:
-            guard.miss_if(
-                " or ".join(f"{name!r} in {self.variable}" for name in sorted(absent))
-            )
+            guard.miss_if(" or ".join(f"{name!r} in {self.variable}" for name in sorted(absent)))
         elif absent:
-            guard.miss_if(
-                f"not {self._expression}.keys().isdisjoint({guard.constant(absent)})"
-            )
+            guard.miss_if(f"not {self._expression}.keys().isdisjoint({guard.constant(absent)})")

@@ -68,9 +68,7 @@ class GuardWriter:
 
     def require_distinct(self, variables: Sequence[str]) -> None:
         if len(variables) > 1:
-            self.miss_if(
-                f"len({{{', '.join(f'id({it})' for it in variables)}}}) != {len(variables)}"
-            )
+            self.miss_if(f"len({{{', '.join(f'id({it})' for it in variables)}}}) != {len(variables)}")
 
     def finish(self, results: Sequence[str]) -> Guard:
         lines = ["def guard(cells):", *self._lines, f"return [{', '.join(results)}]"]

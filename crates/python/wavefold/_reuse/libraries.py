@@ -26,23 +26,13 @@ _PURE_STANDARD = set(
     "dataclasses enum fractions functools heapq inspect itertools json keyword logging math numbers operator "
     "re statistics string struct textwrap thread types typing warnings weakref weakrefset".split()
 )
-_IMPURE_PACKAGES = (
-    "numpy.random",
-    "torch.distributed",
-    "torch.hub",
-    "torch.random",
-    "torch.cuda.memory",
-)
+_IMPURE_PACKAGES = ("numpy.random", "torch.distributed", "torch.hub", "torch.random", "torch.cuda.memory")
 _IMPURE_FUNCTIONS = set(
     "__import__ breakpoint currentframe eval exec from_file fromfile genfromtxt get_ident globals id input "
     "load loadtxt locals memmap open".split()
 )
-_REFLECTIVE = set(
-    "attrgetter delattr dir getattr hasattr methodcaller setattr vars".split()
-)
-_SETTING = re.compile(
-    r"_?(get|is|are|current)_.*|.*_(enabled|available|allowed|count|library)"
-)
+_REFLECTIVE = set("attrgetter delattr dir getattr hasattr methodcaller setattr vars".split())
+_SETTING = re.compile(r"_?(get|is|are|current)_.*|.*_(enabled|available|allowed|count|library)")
 _STANDARD_DIRECTORY = os.path.dirname(os.__file__)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -58,13 +48,7 @@ MODULE_SETATTR = Module.__setattr__.__code__
 MODULE_CALL = Module._call_impl.__code__
 MODULE_PLUMBING = {
     vars(Module)[name].__code__
-    for name in (
-        "_wrapped_call_impl",
-        "_call_impl",
-        "__getattr__",
-        "__setattr__",
-        "__delattr__",
-    )
+    for name in ("_wrapped_call_impl", "_call_impl", "__getattr__", "__setattr__", "__delattr__")
 }
 
 
@@ -88,21 +72,13 @@ def origin(module: str | None) -> Origin:
         return Origin.READ
     top = module.partition(".")[0]
     if top in sys.stdlib_module_names:
-        return (
-            Origin.PURE
-            if top.strip("_") in _PURE_STANDARD or top == "__future__"
-            else Origin.IMPURE
-        )
+        return Origin.PURE if top.strip("_") in _PURE_STANDARD or top == "__future__" else Origin.IMPURE
     return Origin.IMPURE if module.startswith(_IMPURE_PACKAGES) else Origin.PURE
 
 
 def is_pure(module: str | None, name: str) -> bool:
     """Of a function or a class whose code is not read."""
-    return (
-        is_library(module)
-        and origin(module) is not Origin.IMPURE
-        and name not in _IMPURE_FUNCTIONS
-    )
+    return is_library(module) and origin(module) is not Origin.IMPURE and name not in _IMPURE_FUNCTIONS
 
 
 def is_reflective(module: str | None, name: str) -> bool:
@@ -124,9 +100,7 @@ def is_immutable(cls: type) -> bool:
 
 def is_native(cls: type) -> bool:
     """Whether its instances may have state that is in no attribute."""
-    return is_immutable(cls) or isinstance(
-        vars(cls).get("__new__"), BuiltinFunctionType
-    )
+    return is_immutable(cls) or isinstance(vars(cls).get("__new__"), BuiltinFunctionType)
 
 
 def is_permanent(value: Any) -> bool:
@@ -135,10 +109,5 @@ def is_permanent(value: Any) -> bool:
     if not isinstance(module, str) or not is_library(module):
         return False
     if isinstance(value, type):
-        return (
-            is_immutable(value)
-            or vars(sys.modules.get(module, sys)).get(value.__name__) is value
-        )
-    return "<locals>" not in value.__qualname__ and is_library(
-        value.__globals__.get("__name__")
-    )
+        return is_immutable(value) or vars(sys.modules.get(module, sys)).get(value.__name__) is value
+    return "<locals>" not in value.__qualname__ and is_library(value.__globals__.get("__name__"))

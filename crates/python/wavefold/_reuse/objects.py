@@ -21,58 +21,19 @@ from . import code, libraries, snapshots, values
 from .bytecode import ANY
 from .graph import Graph, Node, Table
 
-_TRANSPARENT = {
-    object,
-    types.SimpleNamespace,
-    threading.local,
-    torch._C.TensorBase,
-    np.ndarray,
-}
+_TRANSPARENT = {object, types.SimpleNamespace, threading.local, torch._C.TensorBase, np.ndarray}
 _TRANSPARENT |= {*values.FIELDS, *values.MAPPINGS, *values.SEQUENCES}
 # What these do depends on the class that they are in.
-_ACCESSORS = (
-    types.GetSetDescriptorType,
-    types.MemberDescriptorType,
-    type(vars(snapshots.Place)["text"]),
-)
-_METHODS = (
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
-    types.ClassMethodDescriptorType,
-)
+_ACCESSORS = (types.GetSetDescriptorType, types.MemberDescriptorType, type(vars(snapshots.Place)["text"]))
+_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_KNOWN_BY_TYPE = (
-    *snapshots.GENERATORS,
-    torch.Generator,
-    logging.Logger,
-    *_ACCESSORS,
-    *_LOCKS,
-)
+_KNOWN_BY_TYPE = (*snapshots.GENERATORS, torch.Generator, logging.Logger, *_ACCESSORS, *_LOCKS)
 _CACHED_FUNCTION = type(functools.cache(len))
-_HOOKS = (
-    "_forward_hooks",
-    "_forward_pre_hooks",
-    "_backward_hooks",
-    "_backward_pre_hooks",
-)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # Attributes that tell more about an object than its guard checks.
-_UNCHECKED_OF_TENSORS = {
-    "_base",
-    "_version",
-    "data_ptr",
-    "grad_fn",
-    "is_leaf",
-    "storage_offset",
-}
+_UNCHECKED_OF_TENSORS = {"_base", "_version", "data_ptr", "grad_fn", "is_leaf", "storage_offset"}
 _UNCHECKED_OF_LOGGERS = {"getEffectiveLevel", "isEnabledFor", "level"}
-_UNCHECKED_OF_GENERATORS = {
-    "bit_generator",
-    "get_state",
-    "getstate",
-    "initial_seed",
-    "spawn",
-    "state",
-}
+_UNCHECKED_OF_GENERATORS = {"bit_generator", "get_state", "getstate", "initial_seed", "spawn", "state"}
 _MOST_ARRAY_BYTES = 1 << 26
 
 
@@ -82,11 +43,7 @@ def describe(graph: Graph, node: Node, expression: str) -> None:
         code.describe_function(graph, node, expression)
     elif issubclass(kind, type):
         code.describe_class(graph, node, expression)
-    elif kind.__module__ in ("torch._ops", "typing") or kind in (
-        np.ufunc,
-        types.UnionType,
-        *_METHODS,
-    ):
+    elif kind.__module__ in ("torch._ops", "typing") or kind in (np.ufunc, types.UnionType, *_METHODS):
         node.variable = guard.require_identical(expression, value)
     elif issubclass(kind, types.ModuleType):
         code.describe_module(graph, node, expression)
@@ -108,13 +65,8 @@ def describe(graph: Graph, node: Node, expression: str) -> None:
 
 def _is_native_function(value: Any) -> bool:
     if type(value) is types.BuiltinFunctionType:
-        return value.__module__ is not None and not isinstance(
-            value.__self__, snapshots.GENERATORS
-        )
-    return type(value).__name__ in (
-        "_ArrayFunctionDispatcher",
-        "cython_function_or_method",
-    )
+        return value.__module__ is not None and not isinstance(value.__self__, snapshots.GENERATORS)
+    return type(value).__name__ in ("_ArrayFunctionDispatcher", "cython_function_or_method")
 
 
 def _describe_native_function(graph: Graph, function: Any) -> None:
@@ -135,31 +87,20 @@ def _describe_instance(graph: Graph, node: Node) -> None:
         _describe_by_type(graph, node)
         return
     code.add_class(graph, node, f"type({node.variable})", kind)
-    if kind not in (
-        tuple,
-        types.MethodType,
-        types.BuiltinMethodType,
-        staticmethod,
-        classmethod,
-        property,
-    ):
+    if kind not in (tuple, types.MethodType, types.BuiltinMethodType, staticmethod, classmethod, property):
         graph.distinct.append(node.variable)
     if not libraries.is_immutable(kind):
         graph.snapshots.append(snapshots.of_class_of(value, node.place))
     if kind is _CACHED_FUNCTION:
         _describe_cached_function(graph, node)
     elif issubclass(kind, weakref.ref):
-        graph.later(
-            lambda: graph.reach(f"{node.variable}()", value(), node.place, node)
-        )
+        graph.later(lambda: graph.reach(f"{node.variable}()", value(), node.place, node))
     elif issubclass(kind, enum.Enum):
         graph.ask(node, ["_name_", "_value_"])
     elif value is sys.modules:
         graph.is_complete = False
         return
-    elif any(
-        libraries.is_native(base) and base not in _TRANSPARENT for base in kind.__mro__
-    ):
+    elif any(libraries.is_native(base) and base not in _TRANSPARENT for base in kind.__mro__):
         graph.is_complete = False
         if issubclass(kind, Iterator):
             _describe_iterator(graph, node)
@@ -176,14 +117,8 @@ def _describe_instance(graph: Graph, node: Node) -> None:
 
 def _describe_by_type(graph: Graph, node: Node) -> None:
     """A cell that draws from a generator is refused or given the generator, so its state does not matter."""
-    unchecked = (
-        _UNCHECKED_OF_LOGGERS
-        if isinstance(node.value, logging.Logger)
-        else _UNCHECKED_OF_GENERATORS
-    )
-    node.on_name = lambda name: setattr(
-        graph, "is_complete", graph.is_complete and name not in unchecked
-    )
+    unchecked = _UNCHECKED_OF_LOGGERS if isinstance(node.value, logging.Logger) else _UNCHECKED_OF_GENERATORS
+    node.on_name = lambda name: setattr(graph, "is_complete", graph.is_complete and name not in unchecked)
     if isinstance(node.value, torch.Generator):
         graph.distinct.append(node.variable)
         graph.guard.require_equal(f"{node.variable}.device", node.value.device)
@@ -199,36 +134,16 @@ def _describe_attributes(graph: Graph, node: Node) -> None:
     if entries is not None and kind is not types.MethodType:
         code.add_dict(graph, node, entries)
     if values.slot_descriptors(kind):
-        read, write = (
-            functools.partial(values.slots_of, value),
-            snapshots.slot_writer(value),
-        )
-        node.tables.append(
-            Table(
-                graph,
-                graph.guard.call(values.slots_of, node.variable),
-                read,
-                write,
-                node,
-            )
-        )
+        read, write = functools.partial(values.slots_of, value), snapshots.slot_writer(value)
+        node.tables.append(Table(graph, graph.guard.call(values.slots_of, node.variable), read, write, node))
     for base in kind.__mro__:
         for name in values.FIELDS.get(base, ()):
             # A method's object is known to the user by the name of its first argument.
-            is_method = (
-                name == "__self__"
-                and type(getattr(value, "__func__", None)) is types.FunctionType
-            )
+            is_method = name == "__self__" and type(getattr(value, "__func__", None)) is types.FunctionType
             is_generator = isinstance(getattr(value, name), snapshots.GENERATORS)
-            place = (
-                snapshots.Place("self", "self")
-                if is_method and not is_generator
-                else node.place
-            )
+            place = snapshots.Place("self", "self") if is_method and not is_generator else node.place
             graph.later(
-                functools.partial(
-                    graph.reach, f"{node.variable}.{name}", getattr(value, name), place
-                )
+                functools.partial(graph.reach, f"{node.variable}.{name}", getattr(value, name), place)
             )
 
 
@@ -241,9 +156,7 @@ def _describe_container(graph: Graph, node: Node) -> None:
         graph.snapshots.append(snapshots.of_dict(value, before, node.place))
     elif base not in (tuple, frozenset, types.MappingProxyType):
         graph.snapshots.append(snapshots.of_sequence(value, node.place))
-    keys: Any = (
-        items[: len(items) // 2] * 2 if base in values.MAPPINGS else range(len(items))
-    )
+    keys: Any = items[: len(items) // 2] * 2 if base in values.MAPPINGS else range(len(items))
     if type(value) is not base:
         expression = guard.call(values.items_of, node.variable)
     elif base in values.MAPPINGS:
@@ -253,9 +166,7 @@ def _describe_container(graph: Graph, node: Node) -> None:
     _reach_items(graph, node, expression, items, keys)
 
 
-def _reach_items(
-    graph: Graph, node: Node, expression: str, items: list[Any], keys: Any
-) -> None:
+def _reach_items(graph: Graph, node: Node, expression: str, items: list[Any], keys: Any) -> None:
     variable = graph.guard.variable(expression)
     graph.guard.miss_if(f"len({variable}) != {len(items)}")
 
@@ -271,11 +182,7 @@ def _describe_tensor(graph: Graph, node: Node) -> None:
     tensor, variable, guard = node.value, node.variable, graph.guard
 
     def check() -> None:
-        if (
-            tensor.layout is not torch.strided
-            or tensor.is_nested
-            or not values.is_constant(tensor.shape)
-        ):
+        if tensor.layout is not torch.strided or tensor.is_nested or not values.is_constant(tensor.shape):
             graph.is_complete = False
             return
         guard.require_equal(f"{variable}.shape", tensor.shape)
@@ -292,9 +199,7 @@ def _describe_tensor(graph: Graph, node: Node) -> None:
         if name == "grad":
             with torch._C.DisableTorchFunction():
                 gradient = _gradient(tensor)
-            graph.reach(
-                guard.call(_gradient, variable), gradient, node.place.attribute(name)
-            )
+            graph.reach(guard.call(_gradient, variable), gradient, node.place.attribute(name))
 
     # While the cell runs, the tracer would take these questions for the cell's.
     graph.last_checks.append(check)
@@ -312,8 +217,7 @@ def _describe_array(graph: Graph, node: Node) -> None:
         return
     graph.snapshots.append(snapshots.of_array(array, node.place))
     graph.guard.require_equal(
-        graph.guard.call(values.array_contents, node.variable),
-        values.array_contents(array),
+        graph.guard.call(values.array_contents, node.variable), values.array_contents(array)
     )
 
 
@@ -336,10 +240,7 @@ def _check_global_hooks(graph: Graph) -> None:
     names = vars(torch.nn.modules.module)
     if id(names["_global_forward_hooks"]) not in graph.nodes:
         for name in _HOOKS:
-            hooks, place = (
-                names[f"_global{name}"],
-                snapshots.Place(f"_global{name}", name),
-            )
+            hooks, place = names[f"_global{name}"], snapshots.Place(f"_global{name}", name)
             if hooks:
                 graph.reach(graph.guard.constant(hooks), hooks, place)
             else:
@@ -358,11 +259,7 @@ def _describe_cached_function(graph: Graph, node: Node) -> None:
     graph.snapshots.append(snapshots.of_cached_function(function, node.place))
     items = snapshots.cached_objects(function)
     _reach_items(
-        graph,
-        node,
-        graph.guard.call(snapshots.cached_objects, node.variable),
-        items,
-        [None] * len(items),
+        graph, node, graph.guard.call(snapshots.cached_objects, node.variable), items, [None] * len(items)
     )
 
 
@@ -372,6 +269,4 @@ def _describe_iterator(graph: Graph, node: Node) -> None:
     # `map` and `zip` hold theirs in a tuple.
     for inner in held + gc.get_referents(*[it for it in held if type(it) is tuple]):
         if issubclass(type(inner), (Iterator, *snapshots.GENERATORS)):
-            graph.later(
-                functools.partial(graph.reach, node.variable, inner, node.place)
-            )
+            graph.later(functools.partial(graph.reach, node.variable, inner, node.place))

@@ -11,21 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .values import (
-    MISSING,
-    array_contents,
-    container_base,
-    is_same,
-    items_of,
-    slot_descriptors,
-)
+from .values import MISSING, array_contents, container_base, is_same, items_of, slot_descriptors
 
-GENERATORS = (
-    random.Random,
-    np.random.RandomState,
-    np.random.Generator,
-    np.random.BitGenerator,
-)
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 
 
 class Place(NamedTuple):
@@ -38,9 +26,7 @@ class Place(NamedTuple):
         return Place(f"{self.text}.{name}" if self.text else name, name)
 
     def item(self, key: object) -> "Place":
-        return Place(
-            f"{self.text}[{repr(key) if type(key) in (int, str) else '...'}]", self.name
-        )
+        return Place(f"{self.text}[{repr(key) if type(key) in (int, str) else '...'}]", self.name)
 
 
 class Change(NamedTuple):
@@ -81,27 +67,17 @@ def of_entries(
 def dict_writer(entries: Any) -> Callable[[Any, Any], object]:
     base = container_base(entries)
     return lambda key, it: (
-        base.pop(entries, key, None)
-        if it is MISSING
-        else base.__setitem__(entries, key, it)
+        base.pop(entries, key, None) if it is MISSING else base.__setitem__(entries, key, it)
     )
 
 
 def class_writer(cls: type) -> Callable[[str, Any], object]:
-    return lambda name, it: (
-        type.__delattr__(cls, name)
-        if it is MISSING
-        else type.__setattr__(cls, name, it)
-    )
+    return lambda name, it: type.__delattr__(cls, name) if it is MISSING else type.__setattr__(cls, name, it)
 
 
 def slot_writer(owner: object) -> Callable[[str, Any], object]:
     slots = slot_descriptors(type(owner))
-    return lambda name, it: (
-        slots[name].__delete__(owner)
-        if it is MISSING
-        else slots[name].__set__(owner, it)
-    )
+    return lambda name, it: slots[name].__delete__(owner) if it is MISSING else slots[name].__set__(owner, it)
 
 
 def variable_contents(variable: CellType) -> Any:
@@ -118,28 +94,19 @@ def of_variable(variable: CellType, before: object, place: Place) -> Snapshot:
         else:
             variable.cell_contents = value
 
-    return of_entries(
-        {0: before}, lambda: {0: variable_contents(variable)}, write, lambda _: place
-    )
+    return of_entries({0: before}, lambda: {0: variable_contents(variable)}, write, lambda _: place)
 
 
 def of_class_of(owner: object, place: Place) -> Snapshot:
     def write(name: str, cls: type) -> None:
         object.__setattr__(owner, name, cls)
 
-    return of_entries(
-        {"__class__": type(owner)},
-        lambda: {"__class__": type(owner)},
-        write,
-        place.attribute,
-    )
+    return of_entries({"__class__": type(owner)}, lambda: {"__class__": type(owner)}, write, place.attribute)
 
 
 def of_dict(entries: Any, before: dict[Any, Any], place: Place) -> Snapshot:
     items = container_base(entries).items
-    return of_entries(
-        before, lambda: dict(items(entries)), dict_writer(entries), place.item
-    )
+    return of_entries(before, lambda: dict(items(entries)), dict_writer(entries), place.item)
 
 
 def of_sequence(container: Any, place: Place) -> Snapshot:
@@ -156,18 +123,11 @@ def of_array(array: Any, place: Place) -> Snapshot:
     def are_same(first: Any, second: Any) -> bool:
         return array_contents(first) == array_contents(second)
 
-    return _of_whole(
-        array.copy, lambda before: np.copyto(array, before), place, are_same
-    )
+    return _of_whole(array.copy, lambda before: np.copyto(array, before), place, are_same)
 
 
 def of_cached_function(function: Any, place: Place) -> Snapshot:
-    return _of_whole(
-        lambda: cached_objects(function),
-        lambda _: function.cache_clear(),
-        place,
-        _are_same,
-    )
+    return _of_whole(lambda: cached_objects(function), lambda _: function.cache_clear(), place, _are_same)
 
 
 def cached_objects(function: object) -> list[Any]:
@@ -177,13 +137,7 @@ def cached_objects(function: object) -> list[Any]:
 
 def of_generator(generator: Any, place: Place) -> Snapshot:
     if isinstance(generator, random.Random):
-        return _of_whole(
-            generator.getstate,
-            generator.setstate,
-            place,
-            _are_equal,
-            "random generator",
-        )
+        return _of_whole(generator.getstate, generator.setstate, place, _are_equal, "random generator")
     if isinstance(generator, np.random.RandomState):
         return _of_whole(
             lambda: generator.get_state(legacy=False),
@@ -194,11 +148,7 @@ def of_generator(generator: Any, place: Place) -> Snapshot:
         )
     bits = getattr(generator, "bit_generator", generator)
     return _of_whole(
-        lambda: bits.state,
-        lambda it: setattr(bits, "state", it),
-        place,
-        _are_equal,
-        "random generator",
+        lambda: bits.state, lambda it: setattr(bits, "state", it), place, _are_equal, "random generator"
     )
 
 
@@ -246,8 +196,4 @@ def _are_same(first: list[Any], second: list[Any]) -> bool:
 def _are_equal(first: Any, second: Any) -> bool:
     if isinstance(first, dict):
         return all(_are_equal(value, second[key]) for key, value in first.items())
-    return bool(
-        np.array_equal(first, second)
-        if isinstance(first, np.ndarray)
-        else first == second
-    )
+    return bool(np.array_equal(first, second) if isinstance(first, np.ndarray) else first == second)

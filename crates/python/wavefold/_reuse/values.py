@@ -56,11 +56,7 @@ def is_same_constant(value: Any, constant: Any) -> bool:
         return True
     if isinstance(constant, np.generic):
         return bool(value.tobytes() == constant.tobytes())
-    return (
-        repr(value) == repr(constant)
-        if type(constant) in _BY_TEXT
-        else bool(value == constant)
-    )
+    return repr(value) == repr(constant) if type(constant) in _BY_TEXT else bool(value == constant)
 
 
 def is_same(first: object, second: object) -> bool:
@@ -69,20 +65,13 @@ def is_same(first: object, second: object) -> bool:
 
 def container_base(value: object) -> Any:
     """The built-in container that this is one of, whose methods run no code of the user's. Or None."""
-    return next(
-        (base for base in (*MAPPINGS, *SEQUENCES) if issubclass(type(value), base)),
-        None,
-    )
+    return next((base for base in (*MAPPINGS, *SEQUENCES) if issubclass(type(value), base)), None)
 
 
 def items_of(value: Any) -> list[Any]:
     """A container's items; for a mapping, its keys and then its values."""
     base = container_base(value)
-    return (
-        [*base.keys(value), *base.values(value)]
-        if base in MAPPINGS
-        else [*base.__iter__(value)]
-    )
+    return [*base.keys(value), *base.values(value)] if base in MAPPINGS else [*base.__iter__(value)]
 
 
 def dict_of(value: object) -> dict[str, Any] | None:
@@ -113,7 +102,5 @@ def slots_of(value: object) -> dict[str, Any]:
 
 def array_contents(array: Any) -> object:
     data = array.tobytes()
-    contents = (
-        data if len(data) <= _MOST_BYTES_UNHASHED else hashlib.sha256(data).digest()
-    )
+    contents = data if len(data) <= _MOST_BYTES_UNHASHED else hashlib.sha256(data).digest()
     return array.shape, array.strides, array.dtype, contents

@@ -40,23 +40,15 @@ running = _Running()
 
 
 class Watch:
-    def __init__(
-        self, cells: Sequence[Any], is_stand_in: Callable[[object], bool]
-    ) -> None:
+    def __init__(self, cells: Sequence[Any], is_stand_in: Callable[[object], bool]) -> None:
         self._graph = graph = Graph(describe)
         self._is_stand_in = is_stand_in
         # The code that has been read, each with the globals that it had.
         self._read: dict[int, tuple[CodeType, set[int]]] = {}
         graph.guard.miss_if(f"len(cells) != {len(cells)}")
-        graph.reach(
-            graph.guard.constant(torch.Tensor), torch.Tensor, Place("Tensor", "Tensor")
-        )
+        graph.reach(graph.guard.constant(torch.Tensor), torch.Tensor, Place("Tensor", "Tensor"))
         for at, cell in enumerate(cells):
-            graph.later(
-                functools.partial(
-                    graph.reach, f"cells[{at}]", cell, Place("self", "self")
-                )
-            )
+            graph.later(functools.partial(graph.reach, f"cells[{at}]", cell, Place("self", "self")))
         graph.settle()
 
     @property
@@ -80,10 +72,7 @@ class Watch:
         for is_store in (True, False):
             for code in self.code():
                 scopes = self._graph.scopes[code].values()
-                if not any(
-                    libraries.is_library(scope.entries.get("__name__"))
-                    for scope in scopes
-                ):
+                if not any(libraries.is_library(scope.entries.get("__name__")) for scope in scopes):
                     if line := line_of(code, name, is_store=is_store):
                         return f"{code.co_filename}:{line}"
         return None
@@ -129,15 +118,9 @@ class Watch:
         except (AssertionError, RuntimeError, ValueError):
             return None
         graph.guard.require_distinct(graph.distinct)
-        graph.guard.require_identical(
-            graph.guard.call(torch.get_default_dtype), torch.get_default_dtype()
-        )
+        graph.guard.require_identical(graph.guard.call(torch.get_default_dtype), torch.get_default_dtype())
         graph.guard.require_equal(graph.guard.call(_default_device), _default_device())
-        return (
-            graph.guard.finish([node.variable for node in nodes if node])
-            if graph.is_complete
-            else None
-        )
+        return graph.guard.finish([node.variable for node in nodes if node]) if graph.is_complete else None
 
     def close(self) -> None:
         """The graph is full of cycles, which would hold the user's tensors until the next collection."""
@@ -168,9 +151,7 @@ class Watch:
             for path in found.from_globals:
                 self._follow_global(scope, path)
             for name in found.imports:
-                self._follow_import(
-                    importlib.util.resolve_name(name, scope.entries.get("__package__"))
-                )
+                self._follow_import(importlib.util.resolve_name(name, scope.entries.get("__package__")))
         graph.settle()
         variables = frame.f_locals if found.from_locals else {}
         for variable, attributes in found.from_locals:
@@ -189,16 +170,11 @@ class Watch:
         graph, attributes = self._graph, path.attributes
         node = scope.find(path.variable)
         if path.variable not in scope.entries:
-            node = globals_table(
-                graph, graph.guard.constant(vars(builtins)), vars(builtins)
-            ).find(path.variable)
+            node = globals_table(graph, graph.guard.constant(vars(builtins)), vars(builtins)).find(
+                path.variable
+            )
         # In `torch.nn.functional.silu` no other attribute of these modules is read.
-        while (
-            node
-            and type(node.value) is ModuleType
-            and attributes
-            and attributes[0] in vars(node.value)
-        ):
+        while node and type(node.value) is ModuleType and attributes and attributes[0] in vars(node.value):
             assert node.members is not None
             node, attributes = node.members.find(attributes[0]), attributes[1:]
         if node is None:
@@ -222,26 +198,15 @@ class Watch:
 
     def _note_unread_code(self, frame: FrameType, module: str | None) -> None:
         code = frame.f_code
-        if (
-            code in libraries.MODULE_PLUMBING
-            or code in _CALLS_FORWARD
-            or code.co_name in _UNRELATED
-        ):
+        if code in libraries.MODULE_PLUMBING or code in _CALLS_FORWARD or code.co_name in _UNRELATED:
             return
         count = code.co_argcount + code.co_kwonlyargcount
-        count += bool(code.co_flags & inspect.CO_VARARGS) + bool(
-            code.co_flags & inspect.CO_VARKEYWORDS
-        )
+        count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
         arguments = [frame.f_locals.get(name) for name in code.co_varnames[:count]]
         if not libraries.is_library(module):
             # The walk did not find this function, and so knows nothing of its variables.
-            self._graph.is_complete &= bool(arguments) and self._is_stand_in(
-                arguments[0]
-            )
-        elif (
-            module not in ("logging", "warnings")
-            and (module, code.co_name) not in libraries.PASSING_ON
-        ):
+            self._graph.is_complete &= bool(arguments) and self._is_stand_in(arguments[0])
+        elif module not in ("logging", "warnings") and (module, code.co_name) not in libraries.PASSING_ON:
             for node in self._known_among(arguments):
                 self._graph.expose(node)
 
@@ -249,11 +214,7 @@ class Watch:
         seen = {}
         while arguments:
             value = arguments.pop()
-            if (
-                id(value) in seen
-                or values.is_constant(value)
-                or issubclass(type(value), torch.Tensor)
-            ):
+            if id(value) in seen or values.is_constant(value) or issubclass(type(value), torch.Tensor):
                 continue
             seen[id(value)] = value
             if id(value) in self._graph.nodes:
@@ -261,10 +222,7 @@ class Watch:
             elif values.container_base(value) is not None:
                 arguments += values.items_of(value)
             elif not libraries.is_library(type(value).__module__):
-                arguments += [
-                    *(values.dict_of(value) or {}).values(),
-                    *values.slots_of(value).values(),
-                ]
+                arguments += [*(values.dict_of(value) or {}).values(), *values.slots_of(value).values()]
 
 
 def _default_device() -> torch.device | None:

@@ -40,26 +40,20 @@ class Functions(TorchFunctionMode):
         with internals.without_torch_functions():
             return not self._values.has_numbers(argument)
 
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, function.__name__
         if name in ("__get__", "__set__"):
             return self._attribute(function.__self__.__name__, function, args)
         if Masked in types and name != "__setitem__":
             return Masked.__torch_function__(function, types, args, kwargs)
         recorder, outer = self._recorder, self._recorder.is_autocast
-        recorder.is_autocast = name not in _CASTS and any(
-            map(torch.is_autocast_enabled, ("cpu", "cuda"))
-        )
+        recorder.is_autocast = name not in _CASTS and any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
         try:
             return self._call(name, function, args, kwargs)
         finally:
             recorder.is_autocast = outer
 
-    def _call(
-        self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-    ) -> Any:
+    def _call(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if function in recurrent.CELLS:
             return recurrent.CELLS[function](*args, **kwargs)
         # With a packed sequence, the parameters come later.
@@ -67,9 +61,7 @@ class Functions(TorchFunctionMode):
             return recurrent.LAYERS[function](*args, **kwargs)
         if name in _EXPORTS:
             if self._varies(args[0]):
-                raise self._values.stop(
-                    name, READS_NUMBERS if name == "tolist" else _LEAVES_PYTORCH
-                )
+                raise self._values.stop(name, READS_NUMBERS if name == "tolist" else _LEAVES_PYTORCH)
             self._values.is_repeatable = False
             with internals.without_dispatch_modes():
                 return function(*args, **kwargs)
@@ -87,11 +79,7 @@ class Functions(TorchFunctionMode):
             return indexing.narrow(*args)
         if function in _CONSTRUCTORS and args and isinstance(args[-1], tuple | list):
             if any(map(self._varies, flat(args[-1]))):
-                return _stacked(
-                    args[-1],
-                    next(filter(self._varies, flat(args[-1]))),
-                    kwargs.get("dtype"),
-                )
+                return _stacked(args[-1], next(filter(self._varies, flat(args[-1]))), kwargs.get("dtype"))
         result = function(*args, **kwargs)
         if (
             name in ("add", "sub")
@@ -109,43 +97,28 @@ class Functions(TorchFunctionMode):
         if name == "data" and len(args) == 2:
             tensor, new = args
             if (tensor.shape, tensor.dtype) != (new.shape, new.dtype):
-                raise self._values.stop(
-                    "data", "it changes a tensor's shape or dtype; make a new tensor"
-                )
+                raise self._values.stop("data", "it changes a tensor's shape or dtype; make a new tensor")
             with torch.no_grad():
                 tensor.detach().copy_(new)
             return None
         return accessor(*args)
 
-    def _shown(
-        self, function: Callable[..., str], args: Any, kwargs: dict[str, Any]
-    ) -> str:
+    def _shown(self, function: Callable[..., str], args: Any, kwargs: dict[str, Any]) -> str:
         """Printing must neither fail nor end up on the tape."""
         if self._varies(args[0]):
             return f"<traced tensor of shape {list(args[0].shape)}>"
         with internals.without_dispatch_modes():
             return function(*args, **kwargs)
 
-    def _register_hook(
-        self, tensor: Tensor, hook: Callable[[Tensor], Tensor | None]
-    ) -> RemovableHandle:
+    def _register_hook(self, tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
         self._recorder.trace_functions()
         self._recorder.gradients.trace_hook(tensor, hook)
         return RemovableHandle(OrderedDict())
 
-    def _indexed(
-        self, function: Callable[..., Any], tensor: Tensor, index: Any, *value: Any
-    ) -> Any:
+    def _indexed(self, function: Callable[..., Any], tensor: Tensor, index: Any, *value: Any) -> Any:
         items = index if isinstance(index, tuple) else (index,)
-        if (
-            len(items) == 1
-            and isinstance(items[0], Tensor)
-            and items[0].dtype == torch.bool
-        ):
-            if (
-                self._varies(items[0])
-                and items[0].shape == tensor.shape[: items[0].dim()]
-            ):
+        if len(items) == 1 and isinstance(items[0], Tensor) and items[0].dtype == torch.bool:
+            if self._varies(items[0]) and items[0].shape == tensor.shape[: items[0].dim()]:
                 return self._masked(tensor, items[0], *value)
         if value and isinstance(value[0], Masked):
             raise self._unknown_length("index")
@@ -161,22 +134,14 @@ class Functions(TorchFunctionMode):
         if not isinstance(item, slice) or not self._varies(item.start):
             return item
         length = indexing.range_length(item, self._distances)
-        return (
-            item
-            if length is None
-            else item.start + torch.arange(length, device=item.start.device)
-        )
+        return item if length is None else item.start + torch.arange(length, device=item.start.device)
 
     def _masked(self, tensor: Tensor, mask: Tensor, *value: Any) -> Masked | None:
         masked = Masked(tensor, mask, self._unknown_length)
         if not value:
             return Masked(masked.guarded(tensor).clone(), mask, self._unknown_length)
         new = masked.spread(value[0])
-        new = (
-            new.to(tensor.dtype)
-            if isinstance(new, Tensor)
-            else tensor.new_full((), new)
-        )
+        new = new.to(tensor.dtype) if isinstance(new, Tensor) else tensor.new_full((), new)
         tensor.copy_(torch.where(masked.aligned_mask(), new, tensor))
         return None
 

@@ -29,9 +29,7 @@ _SHARED_HOOK = (
 
 class Gradients:
     def __init__(
-        self,
-        values: Values,
-        for_users_code: Callable[[], contextlib.AbstractContextManager[Any]],
+        self, values: Values, for_users_code: Callable[[], contextlib.AbstractContextManager[Any]]
     ) -> None:
         self._values, self._for_users_code = values, for_users_code
         # Made without gradients since the last look.
@@ -42,9 +40,7 @@ class Gradients:
         # While a backward half runs, the first of its own values.
         self.first_of_backward: int | None = None
 
-    def note_result(
-        self, op: Any, args: Any, result: Tensor, has_gradient: bool
-    ) -> None:
+    def note_result(self, op: Any, args: Any, result: Tensor, has_gradient: bool) -> None:
         if op is torch.ops.aten.detach.default:
             self._origins[id(result)] = self._origins.get(id(args[0]), args[0])
         if not has_gradient:
@@ -53,28 +49,18 @@ class Gradients:
     def original(self, tensor: Tensor) -> Tensor:
         """Autograd detaches what it saves, and gives it back its `grad_fn` when `autograd.grad` needs it."""
         origin = self._origins.get(id(tensor))
-        if (
-            origin is None
-            or not tensor.requires_grad
-            or (node := tensor.grad_fn) is None
-        ):
+        if origin is None or not tensor.requires_grad or (node := tensor.grad_fn) is None:
             return tensor
         return origin if _node_of(origin) is node else tensor
 
-    def trace_new_functions(
-        self, tracing: Callable[[], contextlib.AbstractContextManager[Any]]
-    ) -> None:
+    def trace_new_functions(self, tracing: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
         """Call it before any use of a gradient. Inside `tracing`, operators are recorded."""
         suspects, self._suspects = self._suspects, []
         for tensor in suspects:
             node = _node_of(tensor)
             if isinstance(node, BackwardCFunction) and node not in self._traced:
                 self._traced.add(node)
-                outputs = {
-                    it.output_nr: it
-                    for it in reversed(suspects)
-                    if _node_of(it) is node
-                }
+                outputs = {it.output_nr: it for it in reversed(suspects) if _node_of(it) is node}
                 with tracing():
                     self._trace_function(node, outputs)
 
@@ -94,23 +80,12 @@ class Gradients:
                 return self._values.complain(name, f"its backward pass fails: {error}")
             returned = returned if isinstance(returned, tuple | list) else (returned,)
             # It returns a gradient for each argument, but has an edge only for each tensor.
-            wanted = [
-                it
-                for it, needs in zip(returned, node.needs_input_grad, strict=False)
-                if needs
-            ]
+            wanted = [it for it, needs in zip(returned, node.needs_input_grad, strict=False) if needs]
             sources = [it for it in inputs if it is not None]
             if len(wanted) != len(sources):
-                raise RuntimeError(
-                    f"{name}.backward must return a gradient for each argument of forward"
-                )
-            pairs = [
-                (it, _fitted(gradient, it))
-                for it, gradient in zip(sources, wanted, strict=True)
-            ]
-        self._values.add(
-            self._step(list(outputs.values()), values, list(cotangents.values()), pairs)
-        )
+                raise RuntimeError(f"{name}.backward must return a gradient for each argument of forward")
+            pairs = [(it, _fitted(gradient, it)) for it, gradient in zip(sources, wanted, strict=True)]
+        self._values.add(self._step(list(outputs.values()), values, list(cotangents.values()), pairs))
 
     def _input_at(self, name: str, node: Any, position: int) -> Tensor | None:
         if node is None:
@@ -121,21 +96,16 @@ class Gradients:
         for tensor in reversed(self._values.tensors):
             if _node_of(tensor) is node and tensor.output_nr == position:
                 return self.original(tensor)
-        reason = "its forward half ignores a tensor from outside the cell; pass that as `tensor.view_as(tensor)`"
+        reason = (
+            "its forward half ignores a tensor from outside the cell; pass that as `tensor.view_as(tensor)`"
+        )
         raise self._values.stop(name, reason)
 
-    def trace_hook(
-        self, tensor: Tensor, hook: Callable[[Tensor], Tensor | None]
-    ) -> None:
+    def trace_hook(self, tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> None:
         """A hook sees the gradient from all uses of its tensor, so those before it are recorded after it."""
         values, steps = self._values, self._values.tape.steps
         value = values.of(tensor)
-        arguments = [
-            it
-            for step in steps
-            if isinstance(step, Enter)
-            for it in (*step.xs, *step.carries)
-        ]
+        arguments = [it for step in steps if isinstance(step, Enter) for it in (*step.xs, *step.carries)]
         if value in values.tape.captured or value in arguments:
             return values.complain("register_hook", _SHARED_HOOK)
         made = [at for at, it in enumerate(steps) if _makes(it, value, values)]
@@ -153,18 +123,14 @@ class Gradients:
             for it in reads(at)
         ):
             values.complain(
-                "register_hook",
-                "the hook uses a tensor made after its own; use an autograd.Function",
+                "register_hook", "the hook uses a tensor made after its own; use an autograd.Function"
             )
         values.add(step._replace(results=(value,)))
         steps += later
 
     @contextlib.contextmanager
     def _backward_half(self) -> Iterator[None]:
-        outer, self.first_of_backward = (
-            self.first_of_backward,
-            len(self._values.tensors),
-        )
+        outer, self.first_of_backward = self.first_of_backward, len(self._values.tensors)
         try:
             with torch.no_grad():
                 yield
@@ -172,9 +138,7 @@ class Gradients:
             self.first_of_backward = outer
 
     def _cotangent(self, output: Tensor) -> Tensor:
-        cotangent = StandIn(
-            Layout.dense(tuple(output.shape), output.dtype), output.device
-        )
+        cotangent = StandIn(Layout.dense(tuple(output.shape), output.dtype), output.device)
         self._values.variation.vary(self._values.define(cotangent))
         return cotangent
 
@@ -186,11 +150,7 @@ class Gradients:
         gradients: Sequence[tuple[Tensor, Tensor | None]],
     ) -> CustomGradient:
         of = self._values.of
-        given = [
-            (of(input), of(gradient))
-            for input, gradient in gradients
-            if gradient is not None
-        ]
+        given = [(of(input), of(gradient)) for input, gradient in gradients if gradient is not None]
         return CustomGradient(
             values=tuple(values),
             results=tuple([self._values.define(it) for it in outputs]),
@@ -203,13 +163,9 @@ class Gradients:
 def _makes(step: Any, value: int, values: Values) -> bool:
     """Whether a step defines a value, or changes it."""
     if isinstance(step, Call):
-        return value in step.outputs or values.memory(value) in map(
-            values.memory, step.writes
-        )
+        return value in step.outputs or values.memory(value) in map(values.memory, step.writes)
     return (
-        value in step.results
-        if isinstance(step, CustomGradient)
-        else getattr(step, "output", None) == value
+        value in step.results if isinstance(step, CustomGradient) else getattr(step, "output", None) == value
     )
 
 

@@ -23,31 +23,19 @@ def _dimensions_taken(item: Any) -> int:
 
 
 def is_position(item: Any) -> bool:
-    return (
-        isinstance(item, Tensor)
-        and item.dim() == 0
-        and item.dtype not in (torch.bool, torch.uint8)
-    )
+    return isinstance(item, Tensor) and item.dim() == 0 and item.dtype not in (torch.bool, torch.uint8)
 
 
-def _selected(
-    tensor: Tensor, items: tuple[Any, ...], at: int
-) -> tuple[int, Tensor, tuple[Any, ...]]:
+def _selected(tensor: Tensor, items: tuple[Any, ...], at: int) -> tuple[int, Tensor, tuple[Any, ...]]:
     """The dimension that an item indexes, that index as a vector, and the items that suit a tensor cut to it."""
     is_after_ellipsis = any(it is Ellipsis for it in items[:at])
     taken = sum(map(_dimensions_taken, items[at:] if is_after_ellipsis else items[:at]))
     dim = tensor.dim() - taken if is_after_ellipsis else taken
     index = items[at].long().reshape(1)
-    return (
-        dim,
-        torch.where(index < 0, index + tensor.shape[dim], index),
-        (*items[:at], 0, *items[at + 1 :]),
-    )
+    return dim, torch.where(index < 0, index + tensor.shape[dim], index), (*items[:at], 0, *items[at + 1 :])
 
 
-def get(
-    tensor: Tensor, items: tuple[Any, ...], varies: Callable[[Any], bool]
-) -> Tensor:
+def get(tensor: Tensor, items: tuple[Any, ...], varies: Callable[[Any], bool]) -> Tensor:
     """`tensor[items]`, where some are positions that vary."""
     for at, item in enumerate(items):
         if is_position(item) and varies(item):
@@ -56,9 +44,7 @@ def get(
     return tensor[items]
 
 
-def put(
-    tensor: Tensor, items: tuple[Any, ...], value: Any, varies: Callable[[Any], bool]
-) -> None:
+def put(tensor: Tensor, items: tuple[Any, ...], value: Any, varies: Callable[[Any], bool]) -> None:
     """`tensor[items] = value`, likewise."""
     for at, item in enumerate(items):
         if is_position(item) and varies(item):
@@ -83,9 +69,7 @@ def range_length(item: slice, lengths: dict[tuple[int, int], int]) -> int | None
 class Masked:
     """`tensor[mask]`, whose length is not known. It keeps all elements, and can only go back under that mask."""
 
-    def __init__(
-        self, whole: Tensor, mask: Tensor, refuse: Callable[[str], Exception]
-    ) -> None:
+    def __init__(self, whole: Tensor, mask: Tensor, refuse: Callable[[str], Exception]) -> None:
         self.whole, self.mask, self._refuse = whole, mask, refuse
 
     def spread(self, argument: Any) -> Any:
@@ -93,45 +77,26 @@ class Masked:
         if isinstance(argument, Masked) and argument.mask is self.mask:
             return argument.whole
         trailing = self.whole.dim() - self.mask.dim()
-        if (
-            isinstance(argument, Masked)
-            or isinstance(argument, Tensor)
-            and argument.dim() > trailing
-        ):
+        if isinstance(argument, Masked) or isinstance(argument, Tensor) and argument.dim() > trailing:
             raise self._refuse("index")
         return self.guarded(argument) if isinstance(argument, Tensor) else argument
 
     def guarded(self, tensor: Tensor) -> Tensor:
-        return (
-            torch.where(self.aligned_mask(), tensor, tensor.detach())
-            if tensor.requires_grad
-            else tensor
-        )
+        return torch.where(self.aligned_mask(), tensor, tensor.detach()) if tensor.requires_grad else tensor
 
     def aligned_mask(self) -> Tensor:
-        return self.mask.reshape(
-            *self.mask.shape, *[1] * (self.whole.dim() - self.mask.dim())
-        )
+        return self.mask.reshape(*self.mask.shape, *[1] * (self.whole.dim() - self.mask.dim()))
 
-    def apply(
-        self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-    ) -> "Masked":
+    def apply(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> "Masked":
         stem = name.strip("_")
-        if not any(
-            it in _ELEMENTWISE
-            for it in (stem, stem.removeprefix("r"), stem.removeprefix("i"))
-        ):
+        if not any(it in _ELEMENTWISE for it in (stem, stem.removeprefix("r"), stem.removeprefix("i"))):
             raise self._refuse(name)
         whole = function(*mapped(self.spread, args), **mapped(self.spread, kwargs))
         return Masked(whole, self.mask, self._refuse)
 
     @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> "Masked":
-        first: Masked = next(
-            it for it in flat([args, kwargs]) if isinstance(it, Masked)
-        )
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> "Masked":
+        first: Masked = next(it for it in flat([args, kwargs]) if isinstance(it, Masked))
         return first.apply(function.__name__, function, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
@@ -139,15 +104,11 @@ class Masked:
             return getattr(self.whole, name)
         if name not in _ELEMENTWISE:
             raise self._refuse("index")
-        return lambda *args, **kwargs: self.apply(
-            name, getattr(Tensor, name), (self, *args), kwargs
-        )
+        return lambda *args, **kwargs: self.apply(name, getattr(Tensor, name), (self, *args), kwargs)
 
 
 def _operator(name: str) -> Callable[..., Masked]:
-    return lambda self, *others: self.apply(
-        name, getattr(Tensor, name), (self, *others), {}
-    )  # type: ignore[no-any-return]
+    return lambda self, *others: self.apply(name, getattr(Tensor, name), (self, *others), {})  # type: ignore[no-any-return]
 
 
 for _stem in "add radd sub rsub mul rmul truediv rtruediv pow rpow neg abs".split():

@@ -29,7 +29,9 @@ SHAPE_FROM_NUMBERS = (
     "keep the whole shape, and mask with `torch.where`"
 )
 _HAS_HISTORY = "it changes a tensor from outside the cell that autograd has computed; `clone()` it into the carry instead"
-_CHANGES_FORWARD = "a backward pass changes a tensor that the forward pass made; use a form that is not in place"
+_CHANGES_FORWARD = (
+    "a backward pass changes a tensor that the forward pass made; use a form that is not in place"
+)
 # They ask for no numbers.
 _QUERIES = (
     "device",
@@ -49,9 +51,7 @@ class Recorder(internals.DispatchMode):
         """With a `fake_mode`, no tensor has numbers."""
         super().__init__()
         self.values = values
-        self.gradients = Gradients(
-            values, lambda: internals.only_function_mode(self.functions)
-        )
+        self.gradients = Gradients(values, lambda: internals.only_function_mode(self.functions))
         # The mode that catches calls before they reach this one.
         self.functions: Any = None
         # Whether a cast now would be autocast's, and not the user's.
@@ -70,15 +70,10 @@ class Recorder(internals.DispatchMode):
 
     def value_of(self, tensor: Tensor, user: str = "return") -> int:
         return self.values.of(
-            self.gradients.original(tensor)
-            if internals.records_gradients()
-            else tensor,
-            user,
+            self.gradients.original(tensor) if internals.records_gradients() else tensor, user
         )
 
-    def __torch_dispatch__(
-        self, op: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, schemas.name_of(op)
         with internals.without_torch_functions():
             if name in _QUERIES or name.startswith("sym_"):
@@ -101,9 +96,7 @@ class Recorder(internals.DispatchMode):
             return self._literal(args[0])
         if op is aten._is_all_true.default:
             return self._promise(args[0])
-        if op is aten._local_scalar_dense.default and any(
-            args[0] is it for it in self._promises
-        ):
+        if op is aten._local_scalar_dense.default and any(args[0] is it for it in self._promises):
             return True
         if torch.Tag.inplace_view in op.tags:
             return self._reshape_in_place(op, args, kwargs)
@@ -112,24 +105,14 @@ class Recorder(internals.DispatchMode):
         return self._call(op, args, kwargs)
 
     def _call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        values, name, has_gradient = (
-            self.values,
-            schemas.name_of(op),
-            internals.records_gradients(),
-        )
+        values, name, has_gradient = self.values, schemas.name_of(op), internals.records_gradients()
 
         def reference(argument: Any) -> Any:
             if isinstance(argument, Tensor):
                 return Ref(self.value_of(argument, name))
-            return (
-                values.of_generator(argument)
-                if isinstance(argument, torch.Generator)
-                else argument
-            )
+            return values.of_generator(argument) if isinstance(argument, torch.Generator) else argument
 
-        changed = [
-            it for it in flat(schemas.written(op, args, kwargs)) if it is not None
-        ]
+        changed = [it for it in flat(schemas.written(op, args, kwargs)) if it is not None]
         call = Call(
             op=op,
             args=tuple(mapped(reference, args)),
@@ -137,8 +120,7 @@ class Recorder(internals.DispatchMode):
             outputs=(),
             writes=tuple([reference(it).value for it in changed]),
             has_gradient=has_gradient,
-            is_forced=schemas.draws(op, args, kwargs)
-            or op.overloadpacket is aten._assert_async,
+            is_forced=schemas.draws(op, args, kwargs) or op.overloadpacket is aten._assert_async,
             is_autocast=self.is_autocast and op is aten._to_copy.default,
             line=users_line(),
         )
@@ -153,18 +135,8 @@ class Recorder(internals.DispatchMode):
                 self._check_write(name, tensor, value)
             result = self._without_numbers(op, args, kwargs)
             if op is aten.as_strided.default and not is_invariant:
-                call = call._replace(
-                    args=(
-                        call.args[0],
-                        *args[1:3],
-                        self._relative_offset(args[0], result),
-                    )
-                )
-        call = call._replace(
-            outputs=tuple(
-                [self._define(op, args, it, has_gradient) for it in flat(result)]
-            )
-        )
+                call = call._replace(args=(call.args[0], *args[1:3], self._relative_offset(args[0], result)))
+        call = call._replace(outputs=tuple([self._define(op, args, it, has_gradient) for it in flat(result)]))
         if is_invariant:
             values.tape.steps.append(call)
         else:
@@ -175,15 +147,8 @@ class Recorder(internals.DispatchMode):
         if op.overloadpacket in _CHECKS:
             return None
         if op is aten.as_strided.default:
-            offset = (
-                args[3]
-                if args[3:] and args[3] is not None
-                else args[0].storage_offset()
-            )
-            return StandIn(
-                Layout(tuple(args[1]), tuple(args[2]), offset, args[0].dtype),
-                args[0].device,
-            )
+            offset = args[3] if args[3:] and args[3] is not None else args[0].storage_offset()
+            return StandIn(Layout(tuple(args[1]), tuple(args[2]), offset, args[0].dtype), args[0].device)
         try:
             result = results_of(op, args, kwargs, self._fake_mode)
         except NotImplementedError:
@@ -192,32 +157,22 @@ class Recorder(internals.DispatchMode):
             ) from None
         return args[0] if schemas.is_in_place(op) else result
 
-    def _define(
-        self, op: Any, args: Any, result: Any, has_gradient: bool
-    ) -> int | None:
+    def _define(self, op: Any, args: Any, result: Any, has_gradient: bool) -> int | None:
         if not isinstance(result, Tensor):
             return None
         self.gradients.note_result(op, args, result, has_gradient)
         if self.values.find(result) is not None:
             return None
-        return self.values.define(
-            result, self.values.memory(self.values.of(args[0])) if op.is_view else None
-        )
+        return self.values.define(result, self.values.memory(self.values.of(args[0])) if op.is_view else None)
 
     def _literal(self, tensor: Tensor) -> Tensor:
         # The cell may go on to change the tensor.
-        self.values.tape.steps.append(
-            Literal(self.values.define(tensor), tensor.clone())
-        )
+        self.values.tape.steps.append(Literal(self.values.define(tensor), tensor.clone()))
         return tensor
 
     def _promise(self, condition: Tensor) -> Tensor:
         """torch.distributions checks its arguments this way. The program does so at each step."""
-        self._call(
-            aten._assert_async.msg,
-            (condition, "an argument of a distribution is out of range"),
-            {},
-        )
+        self._call(aten._assert_async.msg, (condition, "an argument of a distribution is out of range"), {})
         self._promises.append(torch.ones((), dtype=torch.bool))
         return self._promises[-1]
 
@@ -249,18 +204,12 @@ class Recorder(internals.DispatchMode):
     def _relative_offset(self, source: Tensor, view: Tensor) -> Any:
         """The tape knows only the order of a tensor's own elements."""
         offset = view.storage_offset() - source.storage_offset()
-        reach = sum(
-            [
-                (length - 1) * stride
-                for length, stride in zip(view.shape, view.stride(), strict=True)
-            ]
-        )
+        reach = sum([(length - 1) * stride for length, stride in zip(view.shape, view.stride(), strict=True)])
         if view.numel() > 0 and not (
             source.is_contiguous() and 0 <= offset <= offset + reach < source.numel()
         ):
             self.values.complain(
-                "as_strided",
-                "it must stay within a contiguous tensor; `clone()` that first",
+                "as_strided", "it must stay within a contiguous tensor; `clone()` that first"
             )
         return offset
 
@@ -274,20 +223,10 @@ class Recorder(internals.DispatchMode):
             view = self._call(aten.new_empty.default, (tensor, args[1]), {})
         else:
             viewing = aten.view if is_resize else schemas.out_of_place(op)
-            if (
-                viewing is None
-                or name in ("set_", "resize_as_")
-                or value in self.values.tape.captured
-            ):
-                raise self.values.stop(
-                    name, "it cannot be followed here; use a form that is not in place"
-                )
+            if viewing is None or name in ("set_", "resize_as_") or value in self.values.tape.captured:
+                raise self.values.stop(name, "it cannot be followed here; use a form that is not in place")
             view = self._call(
-                getattr(
-                    viewing, "default" if is_resize else internals.overload_name(op)
-                ),
-                args,
-                kwargs,
+                getattr(viewing, "default" if is_resize else internals.overload_name(op)), args, kwargs
             )
         return self._becomes(tensor, view)
 
@@ -304,17 +243,14 @@ class Recorder(internals.DispatchMode):
         functional, names = schemas.without_out(op), schemas.out_names(op)
         if functional is None:
             raise self.values.stop(
-                schemas.name_of(op),
-                "its `out` argument cannot be followed; use the result",
+                schemas.name_of(op), "its `out` argument cannot be followed; use the result"
             )
         options = {name: it for name, it in kwargs.items() if name not in names}
         targets = list(flat([kwargs[name] for name in names]))
         if internals.takes_argument(functional, "device"):
             options |= {"dtype": targets[0].dtype, "device": targets[0].device}
         with self:
-            for target, result in zip(
-                targets, flat(functional(*args, **options)), strict=True
-            ):
+            for target, result in zip(targets, flat(functional(*args, **options)), strict=True):
                 target.resize_(result.shape).copy_(result)
         return targets[0] if len(targets) == 1 else tuple(targets)
 
@@ -322,10 +258,5 @@ class Recorder(internals.DispatchMode):
 def _needs_numbers(op: Any, args: Any) -> bool:
     """Whether Python, or the shape of the result, learns something of its arguments' numbers."""
     if op.overloadpacket is aten.index:
-        return any(
-            it is not None and it.dtype in (torch.bool, torch.uint8) for it in args[1]
-        )
-    return (
-        torch.Tag.data_dependent_output in op.tags
-        or torch.Tag.dynamic_output_shape in op.tags
-    )
+        return any(it is not None and it.dtype in (torch.bool, torch.uint8) for it in args[1])
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags

@@ -20,10 +20,7 @@ def _lstm(from_x: Tensor, from_h: Tensor, state: State) -> State:
 
 
 def _gru(from_x: Tensor, from_h: Tensor, state: State) -> State:
-    (x_reset, x_update, x_new), (h_reset, h_update, h_new) = (
-        from_x.chunk(3, -1),
-        from_h.chunk(3, -1),
-    )
+    (x_reset, x_update, x_new), (h_reset, h_update, h_new) = from_x.chunk(3, -1), from_h.chunk(3, -1)
     candidate = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
     return (candidate + (x_update + h_update).sigmoid() * (state[0] - candidate),)
 
@@ -37,13 +34,7 @@ def _relu(from_x: Tensor, from_h: Tensor, _: State) -> State:
 
 
 def _step(
-    update: Update,
-    x: Tensor,
-    state: State,
-    w_ih: Any,
-    w_hh: Any,
-    b_ih: Any = None,
-    b_hh: Any = None,
+    update: Update, x: Tensor, state: State, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None
 ) -> State:
     return update(F.linear(x, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
 
@@ -71,11 +62,7 @@ def _layers(
     for layer in range(num_layers):
         outputs = []
         for at in range(layer * directions, (layer + 1) * directions):
-            weights, state, hs = (
-                params[at * count : (at + 1) * count],
-                [it[at] for it in starts],
-                [],
-            )
+            weights, state, hs = params[at * count : (at + 1) * count], [it[at] for it in starts], []
             order = -1 if at % directions else 1
             for x in xs[::order]:
                 h, *rest = _step(update, x, state, *weights[:usual])
@@ -85,17 +72,9 @@ def _layers(
             ends.append(state)
         xs = [torch.cat(parts, -1) for parts in zip(*outputs, strict=True)]
         xs = [F.dropout(x, dropout, train and layer + 1 < num_layers) for x in xs]
-    return torch.stack(xs, 1 if batch_first else 0), *[
-        torch.stack(it) for it in zip(*ends, strict=True)
-    ]
+    return torch.stack(xs, 1 if batch_first else 0), *[torch.stack(it) for it in zip(*ends, strict=True)]
 
 
 _UPDATES = {"lstm": _lstm, "gru": _gru, "rnn_tanh": _tanh, "rnn_relu": _relu}
-CELLS = {
-    getattr(torch, name + "_cell"): functools.partial(_cell, it)
-    for name, it in _UPDATES.items()
-}
-LAYERS = {
-    getattr(torch, name): functools.partial(_layers, it)
-    for name, it in _UPDATES.items()
-}
+CELLS = {getattr(torch, name + "_cell"): functools.partial(_cell, it) for name, it in _UPDATES.items()}
+LAYERS = {getattr(torch, name): functools.partial(_layers, it) for name, it in _UPDATES.items()}

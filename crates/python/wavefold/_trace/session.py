@@ -46,9 +46,7 @@ class Recording:
     def tracing(self) -> Iterator[None]:
         has_gradient = torch.is_grad_enabled()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(
-                internals.on_its_own(is_traced=self._fake_mode is not None)
-            )
+            stack.enter_context(internals.on_its_own(is_traced=self._fake_mode is not None))
             stack.enter_context(torch.set_grad_enabled(has_gradient))
             state = torch.get_rng_state()
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
@@ -66,24 +64,13 @@ class Recording:
         for tensor in self._recorder.entangled:
             tensor.detach_()
 
-    def enter(
-        self, xs: Sequence[Any], carries: Sequence[Any]
-    ) -> tuple[list[Tensor], list[Tensor]]:
+    def enter(self, xs: Sequence[Any], carries: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
         """Stand-ins for these arguments of a cell, each of which has a shape and a dtype."""
-        leaves = [
-            StandIn(Layout.dense(tuple(it.shape), it.dtype), self._device)
-            for it in (*xs, *carries)
-        ]
+        leaves = [StandIn(Layout.dense(tuple(it.shape), it.dtype), self._device) for it in (*xs, *carries)]
         for leaf in leaves:
-            leaf.requires_grad_(
-                torch.is_grad_enabled()
-                and (leaf.is_floating_point() or leaf.is_complex())
-            )
+            leaf.requires_grad_(torch.is_grad_enabled() and (leaf.is_floating_point() or leaf.is_complex()))
         values = tuple([self.values.define(leaf) for leaf in leaves])
-        step, position = (
-            Enter(values[: len(xs)], values[len(xs) :]),
-            len(self.values.tape.steps),
-        )
+        step, position = Enter(values[: len(xs)], values[len(xs) :]), len(self.values.tape.steps)
         self.values.add(step)
         # Autograd lets no leaf be changed in place. The copies take their values.
         copies = [leaf.clone() for leaf in leaves]
@@ -92,16 +79,12 @@ class Recording:
             self.values.rebind(copy, value)
         return copies[: len(xs)], copies[len(xs) :]
 
-    def leave(
-        self, carries: Sequence[Tensor], ys: Sequence[Tensor], done: Tensor | None
-    ) -> None:
+    def leave(self, carries: Sequence[Tensor], ys: Sequence[Tensor], done: Tensor | None) -> None:
         with internals.without_torch_functions():
             self._recorder.trace_functions()
             value_of = self._recorder.value_of
             last = None if done is None else value_of(done)
-            self.values.add(
-                Leave(tuple(map(value_of, carries)), tuple(map(value_of, ys)), last)
-            )
+            self.values.add(Leave(tuple(map(value_of, carries)), tuple(map(value_of, ys)), last))
 
     def essence(self) -> tuple[str, list[Tensor]]:
         """What each step does, and the invariant tensors that it does it to, however those came about."""
@@ -109,11 +92,7 @@ class Recording:
         invariant = invariant_steps(tape)
         steps = [step for at, step in enumerate(tape.steps) if at not in invariant]
         used = list(dict.fromkeys(value for step in steps for value in reads(step)))
-        return tape.renumbered_key(steps), [
-            self.values.tensors[it] for it in used if self._is_real(it)
-        ]
+        return tape.renumbered_key(steps), [self.values.tensors[it] for it in used if self._is_real(it)]
 
     def _is_real(self, value: int) -> bool:
-        return not self.values.variation.varies(value) and not is_stand_in(
-            self.values.tensors[value]
-        )
+        return not self.values.variation.varies(value) and not is_stand_in(self.values.tensors[value])

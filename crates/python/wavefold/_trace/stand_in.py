@@ -45,9 +45,7 @@ class StandIn(Tensor):
     __torch_function__ = internals.NO_TORCH_FUNCTION
 
     def __new__(cls, layout: Layout, device: torch.device) -> "StandIn":
-        return internals.hollow_tensor(
-            cls, layout.shape, layout.dtype, device, layout.strides, layout.offset
-        )
+        return internals.hollow_tensor(cls, layout.shape, layout.dtype, device, layout.strides, layout.offset)
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
         pass
@@ -87,14 +85,8 @@ def results_of(op: Any, args: Any, kwargs: dict[str, Any], fake_mode: Any) -> An
     def stand_in(result: Any) -> Any:
         if isinstance(result, _Inferred):
             offset = tensors[0].storage_offset() if op.is_view else 0
-            return StandIn(
-                result.layout._replace(offset=result.layout.offset + offset), device
-            )
-        return (
-            type(result)(map(stand_in, result))
-            if type(result) in (tuple, list)
-            else result
-        )
+            return StandIn(result.layout._replace(offset=result.layout.offset + offset), device)
+        return type(result)(map(stand_in, result)) if type(result) in (tuple, list) else result
 
     return stand_in(results)
 
@@ -147,15 +139,7 @@ def _inferred(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def described(result: Any) -> Any:
         if isinstance(result, Tensor):
             return _Inferred(Layout.of(result))
-        return (
-            type(result)(map(described, result))
-            if type(result) in (tuple, list)
-            else result
-        )
+        return type(result)(map(described, result)) if type(result) in (tuple, list) else result
 
-    options = (
-        {"device": torch.device("meta")}
-        if internals.takes_argument(op, "device")
-        else {}
-    )
+    options = {"device": torch.device("meta")} if internals.takes_argument(op, "device") else {}
     return described(op(*mapped(on_meta, args), **mapped(on_meta, kwargs) | options))

@@ -16,11 +16,7 @@ _MOST_PROBLEMS = 100
 
 
 def is_stand_in(value: object) -> bool:
-    return (
-        isinstance(value, StandIn)
-        or isinstance(value, Tensor)
-        and _OVERWRITTEN in vars(value)
-    )
+    return isinstance(value, StandIn) or isinstance(value, Tensor) and _OVERWRITTEN in vars(value)
 
 
 class Values:
@@ -55,9 +51,7 @@ class Values:
         """Makes a tensor stand for a new value, which has a memory of its own unless one is given."""
         value = len(self.tensors)
         memory = value if memory is None else memory
-        self.tape.metas.append(
-            Meta(tuple(tensor.shape), tensor.dtype, memory, tensor.requires_grad)
-        )
+        self.tape.metas.append(Meta(tuple(tensor.shape), tensor.dtype, memory, tensor.requires_grad))
         self.tensors.append(tensor)
         self.rebind(tensor, value)
         return value
@@ -91,9 +85,7 @@ class Values:
         if not isinstance(argument, Tensor):
             return True
         value = self.find(argument)
-        return not is_stand_in(argument) and (
-            value is None or not self.variation.varies(value)
-        )
+        return not is_stand_in(argument) and (value is None or not self.variation.varies(value))
 
     def memory(self, value: int) -> int:
         return self.tape.metas[value].memory
@@ -104,9 +96,5 @@ class Values:
     def mark_overwritten(self) -> None:
         """After the trace, in case the cell has kept such a tensor."""
         for value, tensor in enumerate(self.tensors):
-            if (
-                self.variation.varies(value)
-                and not self.is_from_outside(value)
-                and not is_stand_in(tensor)
-            ):
+            if self.variation.varies(value) and not self.is_from_outside(value) and not is_stand_in(tensor):
                 vars(tensor)[_OVERWRITTEN] = True

@@ -8,18 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._graph import UNARY
-from ..symbolic import (
-    check,
-    common_dtype,
-    elementwise,
-    floating,
-    graph,
-    node,
-    nodes_of,
-    rule,
-    straight,
-    wrap,
-)
+from ..symbolic import check, common_dtype, elementwise, floating, graph, node, nodes_of, rule, straight, wrap
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -32,9 +21,7 @@ def _flat(x: Tensor, value: Tensor) -> Tensor:
 def _function(name: str, x: Tensor) -> Tensor:
     if name in ("floor", "round"):
         return _flat(x, elementwise(name, x)) if x.is_floating_point() else x
-    return elementwise(
-        name, x, dtype=None if name in ("neg", "abs") else floating(x.dtype)
-    )
+    return elementwise(name, x, dtype=None if name in ("neg", "abs") else floating(x.dtype))
 
 
 for _name in UNARY - {"detach"}:
@@ -42,10 +29,7 @@ for _name in UNARY - {"detach"}:
 
 
 def is_number(operand: Any, number: float) -> bool:
-    return bool(
-        (nodes_of(operand)[0].number if isinstance(operand, Tensor) else operand)
-        == number
-    )
+    return bool((nodes_of(operand)[0].number if isinstance(operand, Tensor) else operand) == number)
 
 
 @rule(aten.add)
@@ -53,23 +37,13 @@ def _add(a: Any, b: Any, alpha: Any = 1) -> Tensor:
     dtype = common_dtype(a, b)
     if dtype == torch.bool:
         return _or(a, _and(b, bool(alpha)))
-    return elementwise(
-        "add",
-        a,
-        b if alpha == 1 else elementwise("mul", b, alpha, dtype=dtype),
-        dtype=dtype,
-    )
+    return elementwise("add", a, b if alpha == 1 else elementwise("mul", b, alpha, dtype=dtype), dtype=dtype)
 
 
 @rule(aten.sub)
 def _sub(a: Any, b: Any, alpha: Any = 1) -> Tensor:
     dtype = common_dtype(a, b)
-    return elementwise(
-        "sub",
-        a,
-        b if alpha == 1 else elementwise("mul", b, alpha, dtype=dtype),
-        dtype=dtype,
-    )
+    return elementwise("sub", a, b if alpha == 1 else elementwise("mul", b, alpha, dtype=dtype), dtype=dtype)
 
 
 rule(aten.rsub)(lambda a, b, alpha=1: _sub(b, a, alpha))
@@ -82,10 +56,7 @@ def _mul(a: Any, b: Any) -> Tensor:
 
 def _truncated_division(op: str, a: Any, b: Any) -> Tensor:
     if not common_dtype(a, b).is_floating_point and (isinstance(b, Tensor) or b == 0):
-        check(
-            ~elementwise("equal", b, 0, dtype=common_dtype(a, b)),
-            "an integer is divided by zero",
-        )
+        check(~elementwise("equal", b, 0, dtype=common_dtype(a, b)), "an integer is divided by zero")
     return elementwise(op, a, b)
 
 
@@ -94,9 +65,7 @@ rule(aten.fmod)(functools.partial(_truncated_division, "fmod"))
 
 def _rounds_wrong_way(left: Tensor, divisor: Any) -> Tensor:
     """Whether a division that left this much rounded up."""
-    return (left != 0) & (
-        (left < 0) != elementwise("less", divisor, 0, dtype=left.dtype)
-    )
+    return (left != 0) & ((left < 0) != elementwise("less", divisor, 0, dtype=left.dtype))
 
 
 @rule(aten.remainder)
@@ -111,22 +80,14 @@ def _floor_divide(a: Any, b: Any) -> Tensor:
     # This quotient is whole, but for rounding.
     quotient = elementwise("div", _sub(a, left), b, dtype=left.dtype).round()
     exact = quotient - _rounds_wrong_way(left, b).to(left.dtype)
-    return (
-        _where(_equal(b, 0), _div(a, b).detach(), exact)
-        if left.is_floating_point()
-        else exact
-    )
+    return _where(_equal(b, 0), _div(a, b).detach(), exact) if left.is_floating_point() else exact
 
 
 @rule(aten.div)
 def _div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         return elementwise("div", a, b, dtype=floating(common_dtype(a, b)))
-    return (
-        _floor_divide(a, b)
-        if rounding_mode == "floor"
-        else _truncated_division("div", a, b).trunc()
-    )
+    return _floor_divide(a, b) if rounding_mode == "floor" else _truncated_division("div", a, b).trunc()
 
 
 @rule(prims.div)
@@ -146,12 +107,7 @@ def _pow(base: Any, exponent: Any) -> Tensor:
         base = base.to(dtype)
         cheaper = {1: torch.clone, 2: lambda x: x * x, 3: lambda x: x * x * x}
         if dtype.is_floating_point:
-            cheaper |= {
-                0.5: torch.sqrt,
-                -0.5: torch.rsqrt,
-                -1: torch.reciprocal,
-                -2: lambda x: 1 / (x * x),
-            }
+            cheaper |= {0.5: torch.sqrt, -0.5: torch.rsqrt, -1: torch.reciprocal, -2: lambda x: 1 / (x * x)}
         if exponent in cheaper:
             return cheaper[exponent](base)  # type: ignore[no-any-return,operator]
     return elementwise("pow", base, exponent, dtype=dtype)
@@ -164,29 +120,15 @@ rule(aten.ceil)(lambda x: -(-x).floor() if x.is_floating_point() else x)
 rule(aten.trunc)(lambda x: x.abs().floor().copysign(x) if x.is_floating_point() else x)
 rule(aten.frac)(lambda x: x - x.trunc())
 rule(aten.sign, aten.sgn)(
-    lambda x: (
-        x
-        if x.dtype == torch.bool
-        else _flat(x, (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
-    )
+    lambda x: x if x.dtype == torch.bool else _flat(x, (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
 )
-rule(aten.signbit)(
-    lambda x: (elementwise("copysign", 1, x) if x.is_floating_point() else x) < 0
-)
+rule(aten.signbit)(lambda x: (elementwise("copysign", 1, x) if x.is_floating_point() else x) < 0)
 rule(aten.isnan)(lambda x: x != x)
 rule(aten.isinf)(
-    lambda x: (
-        x.abs() == math.inf
-        if x.is_floating_point()
-        else torch.zeros_like(x, dtype=torch.bool)
-    )
+    lambda x: x.abs() == math.inf if x.is_floating_point() else torch.zeros_like(x, dtype=torch.bool)
 )
-rule(aten.atan2)(
-    lambda a, b: elementwise("atan2", a, b, dtype=floating(common_dtype(a, b)))
-)
-rule(aten.copysign)(
-    lambda a, b: elementwise("copysign", a, b, dtype=floating(common_dtype(a, b)))
-)
+rule(aten.atan2)(lambda a, b: elementwise("atan2", a, b, dtype=floating(common_dtype(a, b))))
+rule(aten.copysign)(lambda a, b: elementwise("copysign", a, b, dtype=floating(common_dtype(a, b))))
 rule(aten.lerp)(lambda start, end, weight: start + weight * (end - start))
 
 
@@ -195,13 +137,8 @@ def _hypot(a: Tensor, b: Tensor) -> Tensor:
     """Also where the squares would leave the range. At 0 it has no slope."""
     scale = torch.maximum(a.abs(), b.abs()).detach()
     is_plain = (scale > 0) & (scale < math.inf)
-    x, y = (
-        torch.where(is_plain, it, 1.0) / torch.where(is_plain, scale, 1.0)
-        for it in (a, b)
-    )
-    return torch.where(
-        is_plain, (x * x + y * y).sqrt() * torch.where(is_plain, scale, 1.0), scale
-    )
+    x, y = (torch.where(is_plain, it, 1.0) / torch.where(is_plain, scale, 1.0) for it in (a, b))
+    return torch.where(is_plain, (x * x + y * y).sqrt() * torch.where(is_plain, scale, 1.0), scale)
 
 
 @rule(aten.logaddexp)
@@ -214,11 +151,7 @@ def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
 def _extreme(op: str, a: Tensor, b: Tensor) -> Tensor:
     """At a tie, each side gets half of the gradient."""
     value = elementwise(op, a, b)
-    return (
-        straight(torch.where(a == b, 0.5 * a + 0.5 * b, value), value)
-        if node(value).is_active
-        else value
-    )
+    return straight(torch.where(a == b, 0.5 * a + 0.5 * b, value), value) if node(value).is_active else value
 
 
 rule(aten.maximum)(functools.partial(_extreme, "max"))
@@ -241,9 +174,7 @@ def _compared(op: str, a: Any, b: Any) -> Tensor:
     # A number need not fit the integers that it is compared with, and against halves it is rounded as they are.
     if not isinstance(a, Tensor) or not isinstance(b, Tensor):
         if dtype in (torch.float16, torch.bfloat16, torch.float32):
-            a, b = (
-                it if isinstance(it, Tensor) else _rounded(it, dtype) for it in (a, b)
-            )
+            a, b = (it if isinstance(it, Tensor) else _rounded(it, dtype) for it in (a, b))
     return elementwise(op, a, b, dtype=dtype)
 
 
@@ -270,9 +201,7 @@ rule(aten.ge)(lambda a, b: _or(_compared("less", b, a), _equal(a, b)))
 @rule(aten.where.self)
 def _where(mask: Any, yes: Any, no: Any) -> Tensor:
     dtype = common_dtype(yes, no)
-    return wrap(
-        dtype, graph().select(node(mask, torch.bool), node(yes, dtype), node(no, dtype))
-    )
+    return wrap(dtype, graph().select(node(mask, torch.bool), node(yes, dtype), node(no, dtype)))
 
 
 @rule(aten.masked_fill)
@@ -297,29 +226,17 @@ def _xor(a: Any, b: Any) -> Tensor:
 
 rule(aten.logical_not)(lambda x: elementwise("equal", x, 0))
 rule(aten.bitwise_not)(
-    lambda x: (
-        elementwise("equal", x, 0)
-        if x.dtype == torch.bool
-        else elementwise("xor", x, -1)
-    )
+    lambda x: elementwise("equal", x, 0) if x.dtype == torch.bool else elementwise("xor", x, -1)
 )
 
 
 def _bitwise(op: str, on_booleans: Any, a: Any, b: Any) -> Tensor:
-    result: Tensor = (
-        on_booleans(a, b) if common_dtype(a, b) == torch.bool else elementwise(op, a, b)
-    )
+    result: Tensor = on_booleans(a, b) if common_dtype(a, b) == torch.bool else elementwise(op, a, b)
     return result
 
 
 for _name, _logic in (("and", _and), ("or", _or), ("xor", _xor)):
     rule(getattr(aten, "bitwise_" + _name))(functools.partial(_bitwise, _name, _logic))
-rule(aten.bitwise_left_shift, aten.__lshift__)(
-    functools.partial(elementwise, "shiftleft")
-)
-rule(aten.bitwise_right_shift, aten.__rshift__)(
-    functools.partial(elementwise, "shiftright")
-)
-rule(aten._assert_async)(
-    lambda condition, message="an assertion failed": check(condition, message)
-)
+rule(aten.bitwise_left_shift, aten.__lshift__)(functools.partial(elementwise, "shiftleft"))
+rule(aten.bitwise_right_shift, aten.__rshift__)(functools.partial(elementwise, "shiftright"))
+rule(aten._assert_async)(lambda condition, message="an assertion failed": check(condition, message))

@@ -8,16 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..symbolic import (
-    Symbolic,
-    any_rule,
-    common_dtype,
-    complex_rule,
-    floating,
-    node,
-    nodes_of,
-    wrap,
-)
+from ..symbolic import Symbolic, any_rule, common_dtype, complex_rule, floating, node, nodes_of, wrap
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -25,19 +16,12 @@ aten, prims = torch.ops.aten, torch.ops.prims
 @any_rule(aten.complex)
 def joined(real: Tensor, imag: Tensor) -> Tensor:
     dtype = torch.promote_types(real.dtype, imag.dtype)
-    return wrap(
-        dtype.to_complex(),
-        *[node(it, dtype) for it in torch.broadcast_tensors(real, imag)],
-    )
+    return wrap(dtype.to_complex(), *[node(it, dtype) for it in torch.broadcast_tensors(real, imag)])
 
 
 def parts(z: Any, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
     """Those of a tensor or a number, once it is converted to a complex dtype."""
-    z = (
-        z.to(dtype or z.dtype)
-        if isinstance(z, Tensor)
-        else torch.full((), z, dtype=dtype)
-    )
+    z = z.to(dtype or z.dtype) if isinstance(z, Tensor) else torch.full((), z, dtype=dtype)
     real, imag = [wrap(z.dtype.to_real(), it) for it in nodes_of(z)]
     return real, imag
 
@@ -52,37 +36,23 @@ def _is_zero(x: Tensor) -> bool:
 
 
 any_rule(aten.polar)(lambda size, angle: joined(size * angle.cos(), size * angle.sin()))
-complex_rule(aten.real, prims.real)(
-    lambda z: Symbolic(z.slots[:1], z.shape, z.dtype.to_real())
-)
-complex_rule(aten.imag, prims.imag)(
-    lambda z: Symbolic(z.slots[1:], z.shape, z.dtype.to_real())
-)
+complex_rule(aten.real, prims.real)(lambda z: Symbolic(z.slots[:1], z.shape, z.dtype.to_real()))
+complex_rule(aten.imag, prims.imag)(lambda z: Symbolic(z.slots[1:], z.shape, z.dtype.to_real()))
 complex_rule(aten._conj_physical, aten.conj_physical)(lambda z: joined(z.real, -z.imag))
 complex_rule(aten.abs)(lambda z: torch.hypot(z.real, z.imag))
 any_rule(aten.angle)(
-    lambda z: (
-        torch.atan2(z.imag, z.real)
-        if z.is_complex()
-        else torch.where(z != z, z, (z < 0) * math.pi)
-    )
+    lambda z: torch.atan2(z.imag, z.real) if z.is_complex() else torch.where(z != z, z, (z < 0) * math.pi)
 )
-complex_rule(aten.sgn)(
-    lambda z: torch.where(z == 0, 0, z / torch.where(z == 0, 1, z.abs()))
-)
+complex_rule(aten.sgn)(lambda z: torch.where(z == 0, 0, z / torch.where(z == 0, 1, z.abs())))
 complex_rule(aten.isnan)(lambda z: z.real.isnan() | z.imag.isnan())
 complex_rule(aten.isinf)(lambda z: z.real.isinf() | z.imag.isinf())
 complex_rule(aten.ne)(lambda a, b: ~aten.eq(a, b))
 complex_rule(aten.reciprocal)(lambda z: _div(1, z))
 complex_rule(aten.lerp)(lambda start, end, weight: start + weight * (end - start))
-complex_rule(aten.masked_fill)(
-    lambda z, mask, value: _where(mask, value, z).to(z.dtype)
-)
+complex_rule(aten.masked_fill)(lambda z, mask, value: _where(mask, value, z).to(z.dtype))
 
 
-def _on_each_part(
-    op: Any, z: Tensor, *args: Any, dtype: torch.dtype | None = None, **options: Any
-) -> Tensor:
+def _on_each_part(op: Any, z: Tensor, *args: Any, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
     if dtype is not None and not dtype.is_complex:
         return op(z.to(dtype), *args, **options, dtype=dtype)  # type: ignore[no-any-return]
     return joined(*[op(part, *args, **options) for part in parts(z, dtype)])
@@ -111,8 +81,7 @@ def _product(times: Callable[[Tensor, Tensor], Tensor], a: Any, b: Any) -> Tenso
     if _is_zero(b_imag):
         return joined(times(a_real, b_real), times(a_imag, b_real))
     return joined(
-        times(a_real, b_real) - times(a_imag, b_imag),
-        times(a_real, b_imag) + times(a_imag, b_real),
+        times(a_real, b_real) - times(a_imag, b_imag), times(a_real, b_imag) + times(a_imag, b_real)
     )
 
 
@@ -121,9 +90,7 @@ for _op in (aten.mul, aten.mm, aten.bmm):
 
 
 @complex_rule(aten.convolution)
-def _convolution(
-    x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
-) -> Tensor:
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     result = _product(lambda a, b: aten.convolution(a, b, None, *settings), x, weight)
     return result if bias is None else result + bias.view(-1, *[1] * (x.dim() - 2))
 
@@ -149,25 +116,19 @@ def _equal(a: Any, b: Any) -> Tensor:
 @complex_rule(aten.where.self)
 def _where(mask: Tensor, yes: Any, no: Any) -> Tensor:
     yes_real, yes_imag, no_real, no_imag = _both(yes, no)
-    return joined(
-        torch.where(mask, yes_real, no_real), torch.where(mask, yes_imag, no_imag)
-    )
+    return joined(torch.where(mask, yes_real, no_real), torch.where(mask, yes_imag, no_imag))
 
 
 @complex_rule(aten.pow)
 def _pow(base: Any, exponent: Any) -> Tensor:
     if isinstance(exponent, int | float) and exponent in range(-4, 5):
-        power = functools.reduce(
-            torch.mul, [base] * abs(int(exponent)), torch.ones_like(base)
-        )
+        power = functools.reduce(torch.mul, [base] * abs(int(exponent)), torch.ones_like(base))
         return power if exponent >= 0 else 1 / power
     base_real, base_imag, *power = _both(base, exponent)
     base, exponent = joined(base_real, base_imag), joined(*power)
     is_zero = base == 0
     return torch.where(
-        is_zero,
-        (exponent == 0).to(base.dtype),
-        (exponent * torch.where(is_zero, 1, base).log()).exp(),
+        is_zero, (exponent == 0).to(base.dtype), (exponent * torch.where(is_zero, 1, base).log()).exp()
     )
 
 
@@ -179,8 +140,7 @@ def _tanh(z: Tensor) -> Tensor:
 _FUNCTIONS: dict[Any, Callable[[Tensor], Tensor]] = {
     aten.exp: lambda z: torch.polar(z.real.exp(), z.imag),
     aten.expm1: lambda z: joined(
-        z.real.expm1() * z.imag.cos() - 2 * (z.imag / 2).sin() ** 2,
-        z.real.exp() * z.imag.sin(),
+        z.real.expm1() * z.imag.cos() - 2 * (z.imag / 2).sin() ** 2, z.real.exp() * z.imag.sin()
     ),
     aten.log: lambda z: joined(z.abs().log(), z.angle()),
     aten.log1p: lambda z: joined(
@@ -188,18 +148,10 @@ _FUNCTIONS: dict[Any, Callable[[Tensor], Tensor]] = {
     ),
     aten.sqrt: lambda z: torch.polar(z.abs().sqrt(), z.angle() / 2),
     aten.rsqrt: lambda z: torch.polar(z.abs().rsqrt(), z.angle() / -2),
-    aten.sin: lambda z: joined(
-        z.real.sin() * z.imag.cosh(), z.real.cos() * z.imag.sinh()
-    ),
-    aten.cos: lambda z: joined(
-        z.real.cos() * z.imag.cosh(), -z.real.sin() * z.imag.sinh()
-    ),
-    aten.sinh: lambda z: joined(
-        z.real.sinh() * z.imag.cos(), z.real.cosh() * z.imag.sin()
-    ),
-    aten.cosh: lambda z: joined(
-        z.real.cosh() * z.imag.cos(), z.real.sinh() * z.imag.sin()
-    ),
+    aten.sin: lambda z: joined(z.real.sin() * z.imag.cosh(), z.real.cos() * z.imag.sinh()),
+    aten.cos: lambda z: joined(z.real.cos() * z.imag.cosh(), -z.real.sin() * z.imag.sinh()),
+    aten.sinh: lambda z: joined(z.real.sinh() * z.imag.cos(), z.real.cosh() * z.imag.sin()),
+    aten.cosh: lambda z: joined(z.real.cosh() * z.imag.cos(), z.real.sinh() * z.imag.sin()),
     aten.tanh: _tanh,
     aten.tan: lambda z: _tanh(z * 1j) * -1j,
     aten.sigmoid: lambda z: _tanh(z / 2) / 2 + 0.5,

@@ -8,78 +8,45 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..symbolic import (
-    any_rule,
-    common_dtype,
-    floating,
-    graph,
-    held_as,
-    node,
-    nodes_of,
-    wrap,
-)
+from ..symbolic import any_rule, common_dtype, floating, graph, held_as, node, nodes_of, wrap
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
 @any_rule(aten.full)
-def full(
-    size: Sequence[int], number: Any, dtype: torch.dtype | None = None, **_: Any
-) -> Tensor:
+def full(size: Sequence[int], number: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     dtype = dtype or common_dtype(number)
     parts = [number.real, number.imag] if dtype.is_complex else [number]
     return wrap(
-        dtype,
-        *[
-            graph().constant(node(it, dtype.to_real()).number, held_as(dtype), size)
-            for it in parts
-        ],
+        dtype, *[graph().constant(node(it, dtype.to_real()).number, held_as(dtype), size) for it in parts]
     )
 
 
 @any_rule(aten.full_like)
-def _full_like(
-    like: Tensor, number: Any, dtype: torch.dtype | None = None, **_: Any
-) -> Tensor:
+def _full_like(like: Tensor, number: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     return full(like.shape, number, dtype or like.dtype)
 
 
 @any_rule(aten.new_full)
 def _new_full(
-    like: Tensor,
-    size: Sequence[int],
-    number: Any,
-    dtype: torch.dtype | None = None,
-    **_: Any,
+    like: Tensor, size: Sequence[int], number: Any, dtype: torch.dtype | None = None, **_: Any
 ) -> Tensor:
     return full(size, number, dtype or like.dtype)
 
 
-def _filled(
-    number: int,
-    size: Sequence[int],
-    *_: Any,
-    dtype: torch.dtype | None = None,
-    **__: Any,
-) -> Tensor:
+def _filled(number: int, size: Sequence[int], *_: Any, dtype: torch.dtype | None = None, **__: Any) -> Tensor:
     return full(size, number, dtype or torch.get_default_dtype())
 
 
-def _new_filled(
-    number: int, like: Tensor, size: Sequence[int], *_: Any, **options: Any
-) -> Tensor:
+def _new_filled(number: int, like: Tensor, size: Sequence[int], *_: Any, **options: Any) -> Tensor:
     return _new_full(like, size, number, **options)
 
 
 for _stem, _number in (("zeros", 0), ("ones", 1), ("empty", 0)):
     any_rule(getattr(aten, _stem))(functools.partial(_filled, _number))
     any_rule(getattr(aten, "new_" + _stem))(functools.partial(_new_filled, _number))
-    any_rule(getattr(aten, _stem + "_like"))(
-        functools.partial(_full_like, number=_number)
-    )
-any_rule(aten.empty_strided, aten.empty_permuted, aten._efficientzerotensor)(
-    functools.partial(_filled, 0)
-)
+    any_rule(getattr(aten, _stem + "_like"))(functools.partial(_full_like, number=_number))
+any_rule(aten.empty_strided, aten.empty_permuted, aten._efficientzerotensor)(functools.partial(_filled, 0))
 any_rule(aten.new_empty_strided)(functools.partial(_new_filled, 0))
 any_rule(aten.zero)(functools.partial(_full_like, number=0))
 any_rule(aten.scalar_tensor)(lambda number, **options: _filled(number, (), **options))
@@ -99,18 +66,14 @@ def _to_copy(x: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     dtype, parts = dtype or x.dtype, nodes_of(x)
     if x.is_complex() and dtype == torch.bool:
         return (x.real != 0) | (x.imag != 0)
-    parts = [*parts, graph().constant(0, parts[0].dtype, x.shape)][
-        : 2 if dtype.is_complex else 1
-    ]
+    parts = [*parts, graph().constant(0, parts[0].dtype, x.shape)][: 2 if dtype.is_complex else 1]
     return wrap(dtype, *[graph().cast(part, held_as(dtype)) for part in parts])
 
 
 def iota(length: int) -> Tensor:
     return wrap(
         torch.int64,
-        graph().add("iota", [], (length,), "i64")
-        if length > 1
-        else graph().constant(0, "i64", (length,)),
+        graph().add("iota", [], (length,), "i64") if length > 1 else graph().constant(0, "i64", (length,)),
     )
 
 
@@ -127,7 +90,5 @@ def _arange(*bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
 
 
 @any_rule(prims.iota)
-def _prims_iota(
-    length: int, start: int, step: int, dtype: torch.dtype, **_: Any
-) -> Tensor:
+def _prims_iota(length: int, start: int, step: int, dtype: torch.dtype, **_: Any) -> Tensor:
     return _arange(start, start + length * step, step, dtype=dtype)

@@ -15,20 +15,14 @@ aten = torch.ops.aten
 LONGEST = 2048
 
 
-def _waves(
-    inputs: int, outputs: int, length: int, normalization: int, is_forward: bool
-) -> Tensor:
+def _waves(inputs: int, outputs: int, length: int, normalization: int, is_forward: bool) -> Tensor:
     """The first rows and columns of the matrix of a transform, in complex128."""
     if length > LONGEST:
-        raise Unsupported(
-            f"a transform may have at most {LONGEST} points in each dimension"
-        )
+        raise Unsupported(f"a transform may have at most {LONGEST} points in each dimension")
     turns = torch.fmod(iota(inputs)[:, None] * iota(outputs), length).double()
     angles = turns * (2 * math.pi / length * (-1 if is_forward else 1))
     # It is 0 for none, 1 for the root of the length, and 2 for the length.
-    return torch.polar(
-        torch.full((), length ** (-normalization / 2), dtype=torch.float64), angles
-    )
+    return torch.polar(torch.full((), length ** (-normalization / 2), dtype=torch.float64), angles)
 
 
 def _times(x: Tensor, dim: int, matrix: Tensor) -> Tensor:
@@ -36,9 +30,7 @@ def _times(x: Tensor, dim: int, matrix: Tensor) -> Tensor:
 
 
 @any_rule(aten._fft_c2c)
-def _complex_to_complex(
-    z: Tensor, dims: Sequence[int], normalization: int, is_forward: bool
-) -> Tensor:
+def _complex_to_complex(z: Tensor, dims: Sequence[int], normalization: int, is_forward: bool) -> Tensor:
     for dim in dims:
         length = z.shape[dim]
         z = _times(z, dim, _waves(length, length, length, normalization, is_forward))
@@ -46,25 +38,16 @@ def _complex_to_complex(
 
 
 @any_rule(aten._fft_r2c)
-def _real_to_complex(
-    x: Tensor, dims: Sequence[int], normalization: int, onesided: bool
-) -> Tensor:
+def _real_to_complex(x: Tensor, dims: Sequence[int], normalization: int, onesided: bool) -> Tensor:
     length = x.shape[dims[-1]]
-    waves = _waves(
-        length, length // 2 + 1 if onesided else length, length, normalization, True
-    )
+    waves = _waves(length, length // 2 + 1 if onesided else length, length, normalization, True)
     return _complex_to_complex(
-        _times(x.to(x.dtype.to_complex()), dims[-1], waves),
-        dims[:-1],
-        normalization,
-        True,
+        _times(x.to(x.dtype.to_complex()), dims[-1], waves), dims[:-1], normalization, True
     )
 
 
 @any_rule(aten._fft_c2r)
-def _complex_to_real(
-    z: Tensor, dims: Sequence[int], normalization: int, length: int
-) -> Tensor:
+def _complex_to_real(z: Tensor, dims: Sequence[int], normalization: int, length: int) -> Tensor:
     z, count = _complex_to_complex(z, dims[:-1], normalization, False), length // 2 + 1
     # Each frequency but the lowest and the highest also stands for its mirror image.
     frequencies = iota(count)[:, None]

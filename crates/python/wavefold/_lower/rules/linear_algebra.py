@@ -16,10 +16,7 @@ _SQUARINGS = 16
 
 
 def _on_matrices(
-    op: str,
-    trailing: tuple[int, ...],
-    *matrices: Tensor,
-    dtype: torch.dtype | None = None,
+    op: str, trailing: tuple[int, ...], *matrices: Tensor, dtype: torch.dtype | None = None
 ) -> Tensor:
     if matrices[0].shape[-1] > MOST_ROWS:
         raise Unsupported(
@@ -31,9 +28,7 @@ def _on_matrices(
     )
     if matrices[0].numel() == 0:
         return torch.full(shape, int(op in ("det", "detsign")), dtype=dtype)
-    return wrap(
-        dtype, graph().add(op, [node(it) for it in matrices], shape, held_as(dtype))
-    )
+    return wrap(dtype, graph().add(op, [node(it) for it in matrices], shape, held_as(dtype)))
 
 
 def _solved(op: str, matrix: Tensor, right: Tensor, is_left: bool = True) -> Tensor:
@@ -50,10 +45,7 @@ def _identity(like: Tensor) -> Tensor:
 
 @rule(aten._linalg_check_errors)
 def _check_errors(info: Tensor, name: str, is_matrix: bool = True) -> None:
-    check(
-        info == 0,
-        f"{name}: a matrix is {'not positive definite' if 'cholesky' in name else 'singular'}",
-    )
+    check(info == 0, f"{name}: a matrix is {'not positive definite' if 'cholesky' in name else 'singular'}")
 
 
 def _info(op: str, matrix: Tensor, name: str, check_errors: bool) -> Tensor:
@@ -64,9 +56,7 @@ def _info(op: str, matrix: Tensor, name: str, check_errors: bool) -> Tensor:
 
 
 @rule(aten._linalg_solve_ex)
-def _solve(
-    matrix: Tensor, right: Tensor, left: bool = True, check_errors: bool = False
-) -> tuple[Any, ...]:
+def _solve(matrix: Tensor, right: Tensor, left: bool = True, check_errors: bool = False) -> tuple[Any, ...]:
     is_vector = right.dim() == 1 or right.shape == matrix.shape[:-1]
     solution = (
         _solved("solve", matrix, right[..., None])[..., 0]
@@ -77,9 +67,7 @@ def _solve(
         solution,
         None,
         None,
-        _info(
-            "solve_info", matrix if left else matrix.mT, "linalg.solve", check_errors
-        ),
+        _info("solve_info", matrix if left else matrix.mT, "linalg.solve", check_errors),
     )
 
 
@@ -92,45 +80,27 @@ def _inverse(matrix: Tensor, check_errors: bool = False) -> tuple[Tensor, Tensor
 
 @rule(aten.linalg_solve_triangular)
 def _solve_triangular(
-    matrix: Tensor,
-    right: Tensor,
-    upper: bool,
-    left: bool = True,
-    unitriangular: bool = False,
+    matrix: Tensor, right: Tensor, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:
-    matrix = (
-        torch.where(_identity(matrix).bool(), 1, matrix) if unitriangular else matrix
-    )
+    matrix = torch.where(_identity(matrix).bool(), 1, matrix) if unitriangular else matrix
     return _solved("solve_upper" if upper else "solve_lower", matrix, right, left)
 
 
 @rule(aten.triangular_solve)
 def _triangular_solve(
-    right: Tensor,
-    matrix: Tensor,
-    upper: bool = True,
-    transpose: bool = False,
-    unitriangular: bool = False,
+    right: Tensor, matrix: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
 ) -> tuple[Tensor, Tensor]:
     solution = _solve_triangular(
-        matrix.mT if transpose else matrix,
-        right,
-        upper != transpose,
-        True,
-        unitriangular,
+        matrix.mT if transpose else matrix, right, upper != transpose, True, unitriangular
     )
     return solution, matrix.expand(*solution.shape[:-2], -1, -1)
 
 
 @rule(aten.linalg_cholesky_ex)
-def _cholesky(
-    matrix: Tensor, upper: bool = False, check_errors: bool = False
-) -> tuple[Tensor, Tensor]:
+def _cholesky(matrix: Tensor, upper: bool = False, check_errors: bool = False) -> tuple[Tensor, Tensor]:
     matrix = matrix.mT if upper else matrix
     lower = _on_matrices("cholesky", tuple(matrix.shape[-2:]), matrix)
-    return lower.mT if upper else lower, _info(
-        "cholesky_info", matrix, "linalg.cholesky", check_errors
-    )
+    return lower.mT if upper else lower, _info("cholesky_info", matrix, "linalg.cholesky", check_errors)
 
 
 rule(aten.cholesky)(lambda matrix, upper=False: _cholesky(matrix, upper, True)[0])
@@ -142,17 +112,10 @@ def _cholesky_solve(right: Tensor, factor: Tensor, upper: bool = False) -> Tenso
     return _solved("solve_upper", lower.mT, _solved("solve_lower", lower, right))
 
 
-rule(aten.cholesky_inverse)(
-    lambda factor, upper=False: _cholesky_solve(_identity(factor), factor, upper)
-)
+rule(aten.cholesky_inverse)(lambda factor, upper=False: _cholesky_solve(_identity(factor), factor, upper))
 rule(aten._linalg_det)(lambda matrix: (_on_matrices("det", (), matrix), None, None))
 rule(aten._linalg_slogdet)(
-    lambda matrix: (
-        _on_matrices("detsign", (), matrix),
-        _on_matrices("logabsdet", (), matrix),
-        None,
-        None,
-    )
+    lambda matrix: (_on_matrices("detsign", (), matrix), _on_matrices("logabsdet", (), matrix), None, None)
 )
 
 
@@ -162,10 +125,7 @@ def _matrix_exp(matrix: Tensor) -> Tensor:
     exact = matrix.double()
     norm = exact.detach().abs().sum(-2, keepdim=True).amax(-1, keepdim=True)
     squarings = (norm * 4).log2().ceil().clamp(min=0)
-    check(
-        ~(squarings > _SQUARINGS),
-        f"matrix_exp: a matrix has a norm above 2^{_SQUARINGS - 2}",
-    )
+    check(~(squarings > _SQUARINGS), f"matrix_exp: a matrix has a norm above 2^{_SQUARINGS - 2}")
     scaled, result = exact / squarings.exp2(), _identity(exact)
     for order in range(12 if matrix.dtype == torch.float64 else 8, 0, -1):
         result = _identity(exact) + scaled @ result / order
@@ -191,15 +151,9 @@ def _qr(matrix: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
     for at in range(min(rows - 1, columns)):
         pivot, below = r[..., at, at, None], torch.where(position > at, r[..., at], 0)
         is_done = (below == 0).all(-1, keepdim=True)
-        squares = torch.where(
-            is_done, 1, pivot * pivot + (below * below).sum(-1, keepdim=True)
-        )
-        normal = torch.where(
-            position == at, pivot + squares.sqrt().copysign(pivot.detach()), below
-        )
-        scaled = torch.where(
-            is_done, 0, normal * (2 / (normal * normal).sum(-1, keepdim=True))
-        )
+        squares = torch.where(is_done, 1, pivot * pivot + (below * below).sum(-1, keepdim=True))
+        normal = torch.where(position == at, pivot + squares.sqrt().copysign(pivot.detach()), below)
+        scaled = torch.where(is_done, 0, normal * (2 / (normal * normal).sum(-1, keepdim=True)))
         r = r - scaled[..., None] * (normal[..., None] * r).sum(-2, keepdim=True)
         q = q - (q * normal[..., None, :]).sum(-1, keepdim=True) * scaled[..., None, :]
     kept = rows if mode == "complete" else min(rows, columns)

@@ -21,9 +21,7 @@ def _root_of_squares(x: Tensor, dim: Dims, divisor: float = 1) -> Tensor:
     square = aten.sum((x / scale).square(), dim, True)
     square = square if divisor == 1 else square / divisor
     is_zero = square == 0
-    root: Tensor = (
-        square.masked_fill(is_zero, 1.0).sqrt().masked_fill(is_zero, 0.0) * scale
-    )
+    root: Tensor = square.masked_fill(is_zero, 1.0).sqrt().masked_fill(is_zero, 0.0) * scale
     return root
 
 
@@ -40,9 +38,9 @@ def _vector_norm(
     if abs(ord) == math.inf:
         return x.amax(dims, keepdim) if ord > 0 else x.amin(dims, keepdim)
     # Neither a zero element nor a zero norm has a slope.
-    total = torch.where(
-        x == 0, 0.0 if ord > 0 else math.inf, torch.where(x == 0, 1.0, x) ** ord
-    ).sum(dims, keepdim)
+    total = torch.where(x == 0, 0.0 if ord > 0 else math.inf, torch.where(x == 0, 1.0, x) ** ord).sum(
+        dims, keepdim
+    )
     is_zero = total == (0 if ord > 0 else math.inf)
     return torch.where(is_zero, 0.0, torch.where(is_zero, 1.0, total) ** (1 / ord))
 
@@ -66,29 +64,18 @@ def _spread(
 
 def _register_spread(name: str, is_root: bool) -> None:
     @any_rule(getattr(aten, name + "_mean").correction)
-    def with_mean(
-        x: Tensor,
-        dim: Any = None,
-        correction: float | None = None,
-        keepdim: bool = False,
-    ) -> Any:
+    def with_mean(x: Tensor, dim: Any = None, correction: float | None = None, keepdim: bool = False) -> Any:
         return _spread(x, dim, correction, keepdim, is_root)
 
-    any_rule(getattr(aten, name).correction)(
-        lambda *args, **options: with_mean(*args, **options)[0]
-    )
+    any_rule(getattr(aten, name).correction)(lambda *args, **options: with_mean(*args, **options)[0])
 
 
 _register_spread("var", False)
 _register_spread("std", True)
-rule(prims.var)(
-    lambda x, dims, correction=1, **_: _spread(x, dims, correction, False, False)[0]
-)
+rule(prims.var)(lambda x, dims, correction=1, **_: _spread(x, dims, correction, False, False)[0])
 
 
-def _affine(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0
-) -> Tensor:
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
     """The gain and the bias have this many dimensions after their own."""
     widened = (..., *[None] * trailing)
     x = x if weight is None else x * weight[widened]
@@ -96,9 +83,7 @@ def _affine(
 
 
 @rule(aten.native_layer_norm)
-def _layer_norm(
-    x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float
-) -> tuple[Tensor, ...]:
+def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
     rows = x.flatten(-len(shape))
     variance, mean = _spread(rows, [-1], 0, True, False)
     normalised = along("layer_norm", rows, [-1], eps).view(x.shape)
@@ -106,37 +91,22 @@ def _layer_norm(
 
 
 @rule(aten._fused_rms_norm)
-def _rms_norm(
-    x: Tensor, shape: Sequence[int], weight: Any, eps: float | None
-) -> tuple[Tensor, Tensor]:
-    eps = (
-        torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
-        if eps is None
-        else eps
-    )
+def _rms_norm(x: Tensor, shape: Sequence[int], weight: Any, eps: float | None) -> tuple[Tensor, Tensor]:
+    eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
     scale = ((x * x).mean(list(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
     return _affine(x * scale, weight, None), scale
 
 
 @rule(aten.native_group_norm)
 def _group_norm(
-    x: Tensor,
-    weight: Any,
-    bias: Any,
-    rows: int,
-    channels: int,
-    places: int,
-    groups: int,
-    eps: float,
+    x: Tensor, weight: Any, bias: Any, rows: int, channels: int, places: int, groups: int, eps: float
 ) -> tuple[Tensor, ...]:
     grouped = x.view(rows, groups, -1)
     normalised, mean, scale = _layer_norm(grouped, grouped.shape[-1:], None, None, eps)
     return _affine(normalised.view(x.shape), weight, bias, x.dim() - 2), mean, scale
 
 
-@rule(
-    aten.native_batch_norm, aten._native_batch_norm_legit.default, aten.cudnn_batch_norm
-)
+@rule(aten.native_batch_norm, aten._native_batch_norm_legit.default, aten.cudnn_batch_norm)
 def _batch_norm(
     x: Tensor,
     weight: Any,

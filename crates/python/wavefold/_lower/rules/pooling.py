@@ -24,17 +24,11 @@ class _Sweep(NamedTuple):
     dilation: int
 
     @staticmethod
-    def each(
-        rank: int, size: Any, stride: Any, padding: Any, dilation: Any
-    ) -> list["_Sweep"]:
+    def each(rank: int, size: Any, stride: Any, padding: Any, dilation: Any) -> list["_Sweep"]:
         settings = [
-            [it] if isinstance(it, int) else list(it)
-            for it in (size, stride or size, padding, dilation)
+            [it] if isinstance(it, int) else list(it) for it in (size, stride or size, padding, dilation)
         ]
-        return [
-            _Sweep(*it)
-            for it in zip(*[it * (rank // len(it)) for it in settings], strict=True)
-        ]
+        return [_Sweep(*it) for it in zip(*[it * (rank // len(it)) for it in settings], strict=True)]
 
     @property
     def span(self) -> int:
@@ -42,19 +36,11 @@ class _Sweep(NamedTuple):
 
     def overhang(self, length: int, ceil_mode: bool) -> int:
         """How far the last window reaches beyond the padding. It must start before that."""
-        extra = (
-            -(length + 2 * self.padding - self.span) % self.stride if ceil_mode else 0
-        )
+        extra = -(length + 2 * self.padding - self.span) % self.stride if ceil_mode else 0
         return extra if self.padding + extra < self.span else 0
 
 
-def _windows(
-    x: Tensor,
-    sweeps: Sequence[_Sweep],
-    ceil_mode: bool,
-    padding: float,
-    overhang: float,
-) -> Tensor:
+def _windows(x: Tensor, sweeps: Sequence[_Sweep], ceil_mode: bool, padding: float, overhang: float) -> Tensor:
     """`[..., places..., elements of a window]`, with these numbers beyond the tensor."""
     for sweep in sweeps:
         dim = x.dim() - len(sweeps)
@@ -78,18 +64,11 @@ def _max_pool(
     dilation: Any = 1,
     ceil_mode: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    sweeps, lengths = (
-        _Sweep.each(rank, size, stride, padding, dilation),
-        x.shape[-rank:],
-    )
+    sweeps, lengths = _Sweep.each(rank, size, stride, padding, dilation), x.shape[-rank:]
     least = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
     values, best = _windows(x, sweeps, ceil_mode, least, least).max(-1, keepdim=True)
-    positions = _windows(
-        iota(math.prod(lengths)).view(lengths), sweeps, ceil_mode, 0, 0
-    )
-    return values.squeeze(-1), positions.expand(*best.shape[:-1], -1).gather(
-        -1, best
-    ).squeeze(-1)
+    positions = _windows(iota(math.prod(lengths)).view(lengths), sweeps, ceil_mode, 0, 0)
+    return values.squeeze(-1), positions.expand(*best.shape[:-1], -1).gather(-1, best).squeeze(-1)
 
 
 def _avg_pool(
@@ -103,27 +82,17 @@ def _avg_pool(
     divisor_override: int | None = None,
 ) -> Tensor:
     sweeps = _Sweep.each(rank, size, stride, padding, 1)
-    counts = _windows(
-        x.new_ones(x.shape[-rank:]), sweeps, ceil_mode, int(count_include_pad), 0
-    ).sum(-1)
-    is_even = not ceil_mode and (
-        count_include_pad or not any(it.padding for it in sweeps)
-    )
-    divisor = divisor_override or (
-        math.prod([it.size for it in sweeps]) if is_even else counts
-    )
+    counts = _windows(x.new_ones(x.shape[-rank:]), sweeps, ceil_mode, int(count_include_pad), 0).sum(-1)
+    is_even = not ceil_mode and (count_include_pad or not any(it.padding for it in sweeps))
+    divisor = divisor_override or (math.prod([it.size for it in sweeps]) if is_even else counts)
     sums = _windows(x, sweeps, ceil_mode, 0, 0).sum(-1)
-    return torch.div(
-        sums, divisor, rounding_mode=None if x.is_floating_point() else "trunc"
-    )
+    return torch.div(sums, divisor, rounding_mode=None if x.is_floating_point() else "trunc")
 
 
 def _adaptive_parts(x: Tensor, dim: int, count: int) -> list[tuple[int, Tensor]]:
     """Each with the index at which it starts."""
     length = x.shape[dim]
-    bounds = [
-        (at * length // count, -(-(at + 1) * length // count)) for at in range(count)
-    ]
+    bounds = [(at * length // count, -(-(at + 1) * length // count)) for at in range(count)]
     return [(start, x.narrow(dim, start, end - start)) for start, end in bounds]
 
 
@@ -133,9 +102,7 @@ def _adaptive_avg_pool(x: Tensor, counts: Sequence[int]) -> Tensor:
         if x.shape[dim] % count == 0:
             x = x.unflatten(dim, (count, -1)).mean(dim + 1)
         else:
-            x = torch.stack(
-                [part.mean(dim) for _, part in _adaptive_parts(x, dim, count)], dim
-            )
+            x = torch.stack([part.mean(dim) for _, part in _adaptive_parts(x, dim, count)], dim)
     return x
 
 
@@ -143,22 +110,14 @@ def _adaptive_avg_pool(x: Tensor, counts: Sequence[int]) -> Tensor:
 def _adaptive_max_pool(x: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
     lengths = x.shape[-len(counts) :]
     positions = iota(math.prod(lengths)).view(lengths).expand(x.shape)
-    for dim, count in zip(
-        range(-1, -len(counts) - 1, -1), reversed(counts), strict=True
-    ):
+    for dim, count in zip(range(-1, -len(counts) - 1, -1), reversed(counts), strict=True):
         best = torch.cat(
-            [
-                start + it.argmax(dim, keepdim=True)
-                for start, it in _adaptive_parts(x, dim, count)
-            ],
-            dim,
+            [start + it.argmax(dim, keepdim=True) for start, it in _adaptive_parts(x, dim, count)], dim
         )
         x, positions = x.gather(dim, best), positions.gather(dim, best)
     return x, positions
 
 
 for _rank in (2, 3):
-    rule(getattr(aten, f"max_pool{_rank}d_with_indices"))(
-        functools.partial(_max_pool, _rank)
-    )
+    rule(getattr(aten, f"max_pool{_rank}d_with_indices"))(functools.partial(_max_pool, _rank))
     rule(getattr(aten, f"avg_pool{_rank}d"))(functools.partial(_avg_pool, _rank))

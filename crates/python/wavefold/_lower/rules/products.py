@@ -17,15 +17,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if a.shape[-1] <= 1:
         return a * b if a.shape[-1] else a.new_zeros(*a.shape[:-1], b.shape[-1])
     current.get().products += 1
-    shape = (
-        *torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]),
-        a.shape[-2],
-        b.shape[-1],
-    )
-    return wrap(
-        a.dtype,
-        graph().add("matmul", [node(a), node(b, a.dtype)], shape, held_as(a.dtype)),
-    )
+    shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    return wrap(a.dtype, graph().add("matmul", [node(a), node(b, a.dtype)], shape, held_as(a.dtype)))
 
 
 rule(aten.mm.default, aten.bmm.default)(matmul)
@@ -41,18 +34,10 @@ def _added(addend: Tensor, product: Tensor, beta: Any = 1, alpha: Any = 1) -> Te
     return product if beta == 0 else product + (addend if beta == 1 else addend * beta)
 
 
-any_rule(aten.addmm)(
-    lambda addend, a, b, **factors: _added(addend, torch.mm(a, b), **factors)
-)
-any_rule(aten.addmv)(
-    lambda addend, a, b, **factors: _added(addend, torch.mv(a, b), **factors)
-)
-any_rule(aten.baddbmm)(
-    lambda addend, a, b, **factors: _added(addend, torch.bmm(a, b), **factors)
-)
-any_rule(aten.addbmm)(
-    lambda addend, a, b, **factors: _added(addend, torch.bmm(a, b).sum(0), **factors)
-)
+any_rule(aten.addmm)(lambda addend, a, b, **factors: _added(addend, torch.mm(a, b), **factors))
+any_rule(aten.addmv)(lambda addend, a, b, **factors: _added(addend, torch.mv(a, b), **factors))
+any_rule(aten.baddbmm)(lambda addend, a, b, **factors: _added(addend, torch.bmm(a, b), **factors))
+any_rule(aten.addbmm)(lambda addend, a, b, **factors: _added(addend, torch.bmm(a, b).sum(0), **factors))
 
 
 @rule(aten._trilinear)
@@ -77,40 +62,18 @@ def _convolution(
     groups: int,
 ) -> Tensor:
     rank = weight.dim() - 2
-    settings = [
-        tuple(it) * (rank // len(it))
-        for it in (stride, padding, dilation, output_padding)
-    ]
+    settings = [tuple(it) * (rank // len(it)) for it in (stride, padding, dilation, output_padding)]
     lengths = []
-    for length, size, step, pad, gap, extra in zip(
-        x.shape[2:], weight.shape[2:], *settings, strict=True
-    ):
+    for length, size, step, pad, gap, extra in zip(x.shape[2:], weight.shape[2:], *settings, strict=True):
         span = gap * (size - 1) + 1 - 2 * pad
-        lengths.append(
-            (length - 1) * step + span + extra
-            if is_transposed
-            else (length - span) // step + 1
-        )
-    shape = (
-        len(x),
-        weight.shape[1] * groups if is_transposed else len(weight),
-        *lengths,
-    )
+        lengths.append((length - 1) * step + span + extra if is_transposed else (length - span) // step + 1)
+    shape = (len(x), weight.shape[1] * groups if is_transposed else len(weight), *lengths)
     if 0 in weight.shape or math.prod(x.shape) == 0:
         result = x.new_zeros(shape)
     else:
         current.get().products += 1
         operands = [node(x), node(weight, x.dtype)]
         result = wrap(
-            x.dtype,
-            graph().add(
-                "conv",
-                operands,
-                shape,
-                held_as(x.dtype),
-                *settings,
-                groups,
-                is_transposed,
-            ),
+            x.dtype, graph().add("conv", operands, shape, held_as(x.dtype), *settings, groups, is_transposed)
         )
     return result if bias is None else result + bias.view(-1, *[1] * rank)

@@ -32,17 +32,11 @@ def dropped(kept: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     return kept.view([length for at, length in enumerate(kept.shape) if at not in dims])
 
 
-def _reduced(
-    op: str, x: Tensor, dim: Dims, keepdim: bool, identity: float = 0
-) -> Tensor:
+def _reduced(op: str, x: Tensor, dim: Dims, keepdim: bool, identity: float = 0) -> Tensor:
     dims = dims_of(x, dim)
     if count_of(x, dim) == 0:
-        x = x.new_full(
-            [1 if at in dims else length for at, length in enumerate(x.shape)], identity
-        )
-    return dropped(
-        x if count_of(x, dim) == 1 else along(op, x, dims, length=1), dim, keepdim
-    )
+        x = x.new_full([1 if at in dims else length for at, length in enumerate(x.shape)], identity)
+    return dropped(x if count_of(x, dim) == 1 else along(op, x, dims, length=1), dim, keepdim)
 
 
 def _accumulated(x: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -52,11 +46,7 @@ def _accumulated(x: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 def _total(
-    op: str,
-    x: Tensor,
-    dim: Dims = None,
-    keepdim: bool = False,
-    dtype: torch.dtype | None = None,
+    op: str, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
 ) -> Tensor:
     total = _reduced(op, _accumulated(x, dtype), dim, keepdim, identity=op == "prod")
     return total.to(dtype or total.dtype)
@@ -77,16 +67,12 @@ rule(aten.logcumsumexp, aten._logcumsumexp)(
 
 
 @rule(prims.prod)
-def _prims_prod(
-    x: Tensor, dims: Sequence[int], output_dtype: torch.dtype | None = None
-) -> Tensor:
+def _prims_prod(x: Tensor, dims: Sequence[int], output_dtype: torch.dtype | None = None) -> Tensor:
     return _total("prod", x, dims, dtype=output_dtype or x.dtype) if dims else x
 
 
 @rule(aten.mean)
-def _mean(
-    x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
-) -> Tensor:
+def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
     count = count_of(x, dim)
     return _total("sum", x, dim, keepdim, dtype) * (1 / count if count else math.nan)
 
@@ -111,9 +97,7 @@ def _any(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return x.bool() if dim == [] else _amax(x.bool(), dim, keepdim)
 
 
-rule(aten.all, aten._is_all_true)(
-    lambda x, *args, **options: ~_any(~x.bool(), *args, **options)
-)
+rule(aten.all, aten._is_all_true)(lambda x, *args, **options: ~_any(~x.bool(), *args, **options))
 
 
 @rule(aten.argmax)
@@ -123,18 +107,12 @@ def _argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     return dropped(along("argmax", x, [dim], length=1, dtype=torch.int64), dim, keepdim)
 
 
-rule(aten.argmin)(
-    lambda x, *args, **options: _argmax(reversed_order(x), *args, **options)
-)
+rule(aten.argmin)(lambda x, *args, **options: _argmax(reversed_order(x), *args, **options))
 
 
 def positions_along(x: Tensor, dim: int) -> Tensor:
     """Each element's index along a dimension, in a shape that broadcasts against the tensor."""
-    return (
-        iota(x.shape[dim]).view([-1] + [1] * (x.dim() - 1 - dim % x.dim()))
-        if x.dim()
-        else iota(1)[0]
-    )
+    return iota(x.shape[dim]).view([-1] + [1] * (x.dim() - 1 - dim % x.dim())) if x.dim() else iota(1)[0]
 
 
 @rule(aten.max.dim)
@@ -143,15 +121,12 @@ def _max(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     largest, index = _amax(x, dim, True), _argmax(x, dim, True)
     if node(x).is_active:
         largest = straight(
-            torch.where(positions_along(x, dim) == index, x, 0).sum(dim, keepdim=True),
-            largest,
+            torch.where(positions_along(x, dim) == index, x, 0).sum(dim, keepdim=True), largest
         )
     return dropped(largest, dim, keepdim), dropped(index, dim, keepdim)
 
 
-def _least(
-    largest: Any, x: Tensor, *args: Any, **options: Any
-) -> tuple[Tensor, Tensor]:
+def _least(largest: Any, x: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
     values, indices = largest(reversed_order(x), *args, **options)
     return reversed_order(values), indices
 
@@ -173,16 +148,12 @@ def _logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     largest = torch.finfo(torch.promote_types(x.dtype, torch.float32)).max
     # An infinite level would turn its row into NaN.
     level = _amax(x.detach(), dim, True).clamp(-largest, largest)
-    return dropped(
-        _total("sum", (x - level).exp(), dim, True).log() + level, dim, keepdim
-    )
+    return dropped(_total("sum", (x - level).exp(), dim, True).log() + level, dim, keepdim)
 
 
 for _name in ("softmax", "log_softmax"):
     rule(getattr(aten, "_" + _name))(
-        lambda x, dim, half_to_float, op=_name: along(
-            op, x.float() if half_to_float else x, [dim]
-        )
+        lambda x, dim, half_to_float, op=_name: along(op, x.float() if half_to_float else x, [dim])
     )
 
 
@@ -190,6 +161,4 @@ for _name in ("softmax", "log_softmax"):
 def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """A row that is masked throughout gives zeros."""
     is_masked = x.amax(dim, keepdim=True) == -math.inf
-    return torch.where(
-        is_masked, 0, torch.where(is_masked, 0, x).softmax(dim, dtype=dtype)
-    )
+    return torch.where(is_masked, 0, torch.where(is_masked, 0, x).softmax(dim, dtype=dtype))

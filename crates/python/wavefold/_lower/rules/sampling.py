@@ -9,17 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._problems import Unsupported
-from ..symbolic import (
-    any_rule,
-    check,
-    current,
-    graph,
-    held_as,
-    name_of,
-    node,
-    rule,
-    wrap,
-)
+from ..symbolic import any_rule, check, current, graph, held_as, name_of, node, rule, wrap
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -33,22 +23,11 @@ def _draw(distribution: str, size: Sequence[int], dtype: torch.dtype | None) -> 
     """`uniform` is from 0 to below 1, `open` never 0, `normal` standard, and `bits` any integer."""
     context, dtype = current.get(), dtype or torch.get_default_dtype()
     if dtype.is_complex:
-        parts = torch.complex(
-            *[_draw(distribution, size, dtype.to_real()) for _ in range(2)]
-        )
+        parts = torch.complex(*[_draw(distribution, size, dtype.to_real()) for _ in range(2)])
         return parts * math.sqrt(0.5) if distribution == "normal" else parts
     context.draws += 1
     return wrap(
-        dtype,
-        graph().add(
-            "random",
-            [],
-            size,
-            held_as(dtype),
-            distribution,
-            name_of(dtype),
-            context.draws,
-        ),
+        dtype, graph().add("random", [], size, held_as(dtype), distribution, name_of(dtype), context.draws)
     )
 
 
@@ -56,15 +35,11 @@ def _exact(like: Tensor) -> torch.dtype:
     return torch.float64 if like.dtype == torch.float64 else torch.float32
 
 
-def _of_size(
-    distribution: str, size: Sequence[int], dtype: torch.dtype | None = None, **_: Any
-) -> Tensor:
+def _of_size(distribution: str, size: Sequence[int], dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     return _draw(distribution, size, dtype)
 
 
-def _like(
-    distribution: str, like: Tensor, dtype: torch.dtype | None = None, **_: Any
-) -> Tensor:
+def _like(distribution: str, like: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     return _draw(distribution, like.shape, dtype or like.dtype)
 
 
@@ -85,20 +60,12 @@ def _normal_like(like: Tensor, mean: Any = 0, std: Any = 1, **_: Any) -> Tensor:
 
 
 @any_rule(aten.normal)
-def _normal(
-    mean: Any,
-    std: Any = 1,
-    size: Any = None,
-    dtype: torch.dtype | None = None,
-    **_: Any,
-) -> Tensor:
+def _normal(mean: Any, std: Any = 1, size: Any = None, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     tensors = [it for it in (mean, std) if isinstance(it, Tensor)]
     if isinstance(std, Tensor):
         check(std >= 0, "`normal` needs a standard deviation of at least 0")
     shape = torch.broadcast_shapes(*[it.shape for it in tensors]) if tensors else size
-    return (
-        _draw("normal", shape, tensors[0].dtype if tensors else dtype) * std + mean
-    ).detach()
+    return (_draw("normal", shape, tensors[0].dtype if tensors else dtype) * std + mean).detach()
 
 
 def _noise(like: Tensor) -> Tensor:
@@ -107,18 +74,13 @@ def _noise(like: Tensor) -> Tensor:
 
 
 rule(aten.exponential_, aten.exponential)(lambda like, rate=1, **_: _noise(like) / rate)
-rule(aten.log_normal_, aten.log_normal)(
-    lambda like, mean=1, std=2, **_: _normal_like(like, mean, std).exp()
-)
+rule(aten.log_normal_, aten.log_normal)(lambda like, mean=1, std=2, **_: _normal_like(like, mean, std).exp())
 rule(aten.geometric_, aten.geometric)(
-    lambda like, p, **_: (
-        (_noise(like) / -math.log1p(-p) if p < 1 else _noise(like) * 0).floor() + 1
-    )
+    lambda like, p, **_: (_noise(like) / -math.log1p(-p) if p < 1 else _noise(like) * 0).floor() + 1
 )
 rule(aten.cauchy_, aten.cauchy)(
     lambda like, median=0, sigma=1, **_: (
-        median
-        + sigma * (math.pi * (_draw("open", like.shape, _exact(like)) - 0.5)).tan()
+        median + sigma * (math.pi * (_draw("open", like.shape, _exact(like)) - 0.5)).tan()
     )
 )
 
@@ -145,15 +107,11 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
 def _randint(*args: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     low, high, size = (0, *args)[-3:]
     bits = _draw("bits", size, torch.int64) & (1 << 63) - 1
-    return (bits if high - low >= 1 << 63 else torch.fmod(bits, high - low) + low).to(
-        dtype or torch.int64
-    )
+    return (bits if high - low >= 1 << 63 else torch.fmod(bits, high - low) + low).to(dtype or torch.int64)
 
 
 @rule(aten.randint_like)
-def _randint_like(
-    like: Tensor, *bounds: Any, dtype: torch.dtype | None = None, **_: Any
-) -> Any:
+def _randint_like(like: Tensor, *bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> Any:
     if isinstance(bounds[-1], Tensor):
         return NotImplemented
     return _randint(*bounds, like.shape, dtype=dtype or like.dtype)
@@ -165,9 +123,7 @@ def _random(like: Tensor, *bounds: int | None, **_: Any) -> Tensor:
         exact = 2 / torch.finfo(like.dtype).eps if like.is_floating_point() else None
         bounds = (
             *bounds[:-1],
-            2
-            if like.dtype == torch.bool
-            else int(exact or torch.iinfo(like.dtype).max) + 1,
+            2 if like.dtype == torch.bool else int(exact or torch.iinfo(like.dtype).max) + 1,
         )
     return _randint(*bounds, like.shape, dtype=like.dtype)
 
@@ -178,15 +134,10 @@ def _randperm(count: int, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
 
 
 @rule(aten.multinomial)
-def _multinomial(
-    weights: Tensor, count: int, replacement: bool = False, **_: Any
-) -> Tensor:
+def _multinomial(weights: Tensor, count: int, replacement: bool = False, **_: Any) -> Tensor:
     weights = weights.detach()
     is_valid = ((weights >= 0) & (weights < math.inf)).all(-1) & (weights > 0).any(-1)
-    check(
-        is_valid,
-        "`multinomial` needs weights that are finite, not negative and not all 0",
-    )
+    check(is_valid, "`multinomial` needs weights that are finite, not negative and not all 0")
     if count == 1:
         return (weights / _noise(weights)).argmax(-1, keepdim=True)
     if not replacement:
@@ -212,13 +163,9 @@ def _gamma(shape: Tensor, *_: Any, **__: Any) -> Tensor:
     normal = _draw("normal", size, torch.float64)
     cube = (1 + normal / (9 * level).sqrt()) ** 3
     bound = normal * normal / 2 + level * (1 - cube + cube.log())
-    drawn = _first_accepted(
-        level * cube, (cube > 0) & (_draw("open", size, torch.float64).log() < bound)
-    )
+    drawn = _first_accepted(level * cube, (cube > 0) & (_draw("open", size, torch.float64).log() < bound))
     drawn = torch.where(
-        shape < 1,
-        drawn * _draw("open", shape.shape, torch.float64) ** (1 / alpha[..., 0]),
-        drawn,
+        shape < 1, drawn * _draw("open", shape.shape, torch.float64) ** (1 / alpha[..., 0]), drawn
     )
     return drawn.clamp(min=torch.finfo(shape.dtype).tiny).to(shape.dtype)
 
@@ -227,35 +174,22 @@ def _gamma(shape: Tensor, *_: Any, **__: Any) -> Tensor:
 def _dirichlet(concentration: Tensor, *_: Any, **__: Any) -> Tensor:
     parts, limits = _gamma(concentration.double()), torch.finfo(concentration.dtype)
     return (
-        (parts / parts.sum(-1, keepdim=True))
-        .clamp(limits.tiny, 1 - limits.eps / 2)
-        .to(concentration.dtype)
+        (parts / parts.sum(-1, keepdim=True)).clamp(limits.tiny, 1 - limits.eps / 2).to(concentration.dtype)
     )
 
 
 def _by_inversion(log_probabilities: Tensor) -> Tensor:
     totals = log_probabilities.exp().cumsum(-1)
     return (
-        (
-            totals
-            < _draw("open", [*totals.shape[:-1], 1], torch.float64) * totals[..., -1:]
-        )
-        .sum(-1)
-        .double()
+        (totals < _draw("open", [*totals.shape[:-1], 1], torch.float64) * totals[..., -1:]).sum(-1).double()
     )
 
 
-def _by_transformed_rejection(
-    centre: Tensor, a: Tensor, b: Tensor
-) -> tuple[Tensor, Tensor]:
+def _by_transformed_rejection(centre: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Hörmann's tries for a count, each with the logarithm of a uniform number over the density of its hat."""
-    u, v = (
-        _draw("open", [*centre.shape[:-1], _TRIES], torch.float64) for _ in range(2)
-    )
+    u, v = (_draw("open", [*centre.shape[:-1], _TRIES], torch.float64) for _ in range(2))
     edge = 0.5 - (u - 0.5).abs()
-    return ((2 * a / edge + b) * (u - 0.5) + centre).floor(), (
-        v / (a / (edge * edge) + b)
-    ).log()
+    return ((2 * a / edge + b) * (u - 0.5) + centre).floor(), (v / (a / (edge * edge) + b)).log()
 
 
 @rule(aten.poisson)
@@ -268,38 +202,27 @@ def _poisson(rate: Tensor, *_: Any, **__: Any) -> Tensor:
 
     b = 0.931 + 2.53 * mean.sqrt()
     tries, level = _by_transformed_rejection(mean + 0.43, -0.059 + 0.02483 * b, b)
-    is_accepted = (tries >= 0) & (
-        level + (1.1239 + 1.1328 / (b - 3.4)).log() <= log_probability(tries)
-    )
+    is_accepted = (tries >= 0) & (level + (1.1239 + 1.1328 / (b - 3.4)).log() <= log_probability(tries))
     small = _by_inversion(log_probability(torch.arange(_TERMS, dtype=torch.float64)))
-    return torch.where(
-        rate < _SMALL_MEAN, small, _first_accepted(tries, is_accepted)
-    ).to(rate.dtype)
+    return torch.where(rate < _SMALL_MEAN, small, _first_accepted(tries, is_accepted)).to(rate.dtype)
 
 
 @rule(aten.binomial)
 def _binomial(count: Tensor, probability: Tensor, *_: Any, **__: Any) -> Tensor:
     n, given = (
-        it.detach().double()[..., None].clamp(min=0)
-        for it in torch.broadcast_tensors(count, probability)
+        it.detach().double()[..., None].clamp(min=0) for it in torch.broadcast_tensors(count, probability)
     )
     p = torch.minimum(given, 1 - given).clamp(min=0)
 
     def log_probability(hits: Tensor) -> Tensor:
         ways = (n + 1).lgamma() - (hits + 1).lgamma() - (n - hits + 1).lgamma()
-        return torch.where(
-            hits > n, -math.inf, ways + torch.xlogy(hits, p) + (n - hits) * (-p).log1p()
-        )
+        return torch.where(hits > n, -math.inf, ways + torch.xlogy(hits, p) + (n - hits) * (-p).log1p())
 
     deviation = (n * p * (1 - p)).sqrt()
     b = 1.15 + 2.53 * deviation
-    tries, level = _by_transformed_rejection(
-        n * p + 0.5, -0.0873 + 0.0248 * b + 0.01 * p, b
-    )
+    tries, level = _by_transformed_rejection(n * p + 0.5, -0.0873 + 0.0248 * b + 0.01 * p, b)
     peak = log_probability(((n + 1) * p).floor()) + ((2.83 + 5.1 / b) * deviation).log()
-    large = _first_accepted(
-        tries, (tries >= 0) & (level + peak <= log_probability(tries))
-    )
+    large = _first_accepted(tries, (tries >= 0) & (level + peak <= log_probability(tries)))
     small = _by_inversion(log_probability(torch.arange(_TERMS, dtype=torch.float64)))
     hits = torch.where((n * p)[..., 0] < _SMALL_MEAN, small, large)
     return torch.where(given[..., 0] > 0.5, n[..., 0] - hits, hits).to(count.dtype)

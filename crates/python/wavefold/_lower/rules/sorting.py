@@ -31,27 +31,19 @@ def _topk(
 
 
 @rule(aten.kthvalue)
-def _kthvalue(
-    x: Tensor, k: int, dim: int = -1, keepdim: bool = False
-) -> tuple[Tensor, Tensor]:
+def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     order = _sort(x, dim)[1]
     values, indices = _at(x, dim, order.narrow(dim, k - 1, 1) if x.dim() else order)
     return dropped(values, dim, keepdim), dropped(indices, dim, keepdim)
 
 
-def _middle(
-    x: Tensor, dim: int, keepdim: bool, skips_nan: bool
-) -> tuple[Tensor, Tensor]:
+def _middle(x: Tensor, dim: int, keepdim: bool, skips_nan: bool) -> tuple[Tensor, Tensor]:
     """The lower of two middles. NaN sorts last."""
     rows = torch.atleast_1d(x)
     numbers = (rows == rows).sum(dim, keepdim=True)
     middle = (numbers - 1).clamp(min=0) // 2
-    rank = (
-        middle if skips_nan else torch.where(numbers < rows.shape[dim], numbers, middle)
-    )
-    values, indices = _at(
-        rows, dim, take(_sort(rows, dim)[1], dim, rank, is_checked=False)
-    )
+    rank = middle if skips_nan else torch.where(numbers < rows.shape[dim], numbers, middle)
+    values, indices = _at(rows, dim, take(_sort(rows, dim)[1], dim, rank, is_checked=False))
     return dropped(values, dim, keepdim), dropped(indices, dim, keepdim)
 
 
@@ -63,9 +55,9 @@ def _middle_of_all(x: Tensor, skips_nan: bool) -> Tensor:
     if not x.is_floating_point():
         return middle
     is_middle = x == middle
-    return middle + torch.where(
-        is_middle & x.isfinite(), x - x.detach(), 0
-    ).sum() / is_middle.sum().clamp(min=1)
+    return middle + torch.where(is_middle & x.isfinite(), x - x.detach(), 0).sum() / is_middle.sum().clamp(
+        min=1
+    )
 
 
 rule(aten.median.dim)(lambda x, dim, keepdim=False: _middle(x, dim, keepdim, False))
