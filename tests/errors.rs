@@ -169,7 +169,7 @@ fn access_operators_check_their_numbers_and_lengths() {
     refused(|io| _ = seq(io).pad(0, 1, 0.0.into()), "pad", unlike);
     let marks = "`filter` needs one boolean for each element, but got Tensor<bool>[4]";
     refused(|io| _ = seq(io).filter(|x| x.greater(0.0)), "filter", marks);
-    let several = "an index or a length must be one integer, but got Tensor[2]";
+    let several = "an index or a length must be one integer, but got Tensor<i64>[2]";
     refused(|io| _ = seq(io).take(Tensor::zeros([2]).to_int()), "take", several);
     refused(
         |io| _ = seq(io).take(1.into()).fold(Tensor::zeros([4]), |_, x| x.row_sum()),
