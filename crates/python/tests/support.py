@@ -16,8 +16,12 @@ def leaves(tree):
     return [] if tree is None else [tree]
 
 
+def as_real(tensor):
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def error(got, wanted):
-    got, wanted = got.detach().double().cpu(), wanted.detach().double().cpu()
+    got, wanted = (as_real(it.detach()).double().cpu() for it in (got, wanted))
     return float((got - wanted).norm() / wanted.norm().clamp_min(1e-30))
 
 
@@ -29,10 +33,10 @@ def assert_close(got, wanted, tolerance=TOLERANCE[torch.float32]):
 
 def gradients(results, sources):
     """Those of a fixed loss that weighs every number of the results differently."""
-    results = [result.float() for result in leaves(results) if result.requires_grad]
+    results = [as_real(result).float() for result in leaves(results) if result.requires_grad]
     weights = [torch.arange(it.numel(), device=it.device).add(at).sin() for at, it in enumerate(results)]
     loss = sum((result.flatten() * weight).sum() for result, weight in zip(results, weights, strict=True))
-    return torch.autograd.grad(loss, leaves(list(sources)), materialize_grads=True)
+    return torch.autograd.grad(loss, leaves(list(sources)), retain_graph=True, materialize_grads=True)
 
 
 def assert_same_function(got, sources, wanted, their_sources=None, tolerance=TOLERANCE[torch.float32]):

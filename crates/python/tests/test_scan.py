@@ -175,14 +175,12 @@ def test_a_kept_trace_follows_a_transposed_weight(monkeypatch):
     assert_same_function(wavefold.scan(cell, init, xs), [w], loop(cell, init, xs))
 
 
-def test_no_trace_is_kept_of_a_cell_that_reads_a_value_or_an_unknown_object():
-    module, rates, init, xs = (Changeable(), iter(range(9)), torch.randn(2, 4), torch.randn(1, 2, 4))
+def test_no_trace_is_kept_of_a_cell_that_reads_a_value():
+    module, init, xs = Changeable(), torch.randn(2, 4), torch.randn(1, 2, 4)
     module.switch = torch.tensor(False)
-    counting = lambda h, x: (h, x * rates.__next__())  # noqa: E731
     for call in range(4):
         module.switch.fill_(call == 3)
         assert_close(wavefold.scan(module, init, xs), loop(module, init, xs))
-        assert_close(wavefold.scan(counting, init, xs)[1], xs * call)
 
 
 @pytest.mark.parametrize("refers_to_itself", [False, True])

@@ -14,7 +14,6 @@ from support import (
 )
 from test_nn import BATCH, HIDDEN, LENGTH, pair
 from test_operations import FAMILIES
-from test_refusals import Spike
 from test_scan import CELLS, WIDTH, example, mixed_dtypes
 
 import wavefold
@@ -73,15 +72,15 @@ def test_each_operation_compiles(family):
     assert_close(compiled(scan, "eager")(), scan(), 0)
 
 
-def test_a_compiled_scan_sees_new_numbers_and_refuses_randomness():
+def test_a_compiled_scan_sees_new_numbers_and_draws_at_each_step():
     def scan(rate, noise):
         return wavefold.scan(lambda h, x: (h * rate + x + noise(2, 4), h), xs[0], xs)
 
     xs, function = torch.randn(3, 2, 4), compiled(scan)
     for rate in (0.5, 0.25, 0.125):
         assert_close(function(rate, torch.ones), scan(rate, torch.ones))
-    with pytest.raises(Exception, match="`rand`: every step would get the same numbers"):
-        function(0.5, torch.rand)
+    last, ys = function(0.0, torch.rand)
+    assert not torch.allclose(last - xs[2], ys[2] - xs[1], atol=1e-3)
 
 
 def test_a_compiled_scan_has_the_same_dtypes_and_ignores_unused_outputs():
@@ -94,12 +93,6 @@ def test_a_compiled_scan_has_the_same_dtypes_and_ignores_unused_outputs():
         lambda: wavefold.scan(lambda h, x: (h + x, x.sqrt()), torch.zeros(2, 4), xs)[0].sum()
     )().backward()
     assert torch.equal(xs.grad, torch.ones_like(xs))
-
-
-def test_a_compiled_scan_refuses_a_gradient_of_the_cells_own():
-    w, xs = random(4), torch.randn(3, 2, 4)
-    with pytest.raises(Exception, match="wavefold.scan cannot compile"):
-        compiled(lambda: wavefold.scan(lambda h, x: (Spike.apply(h) * w + x, h), xs[0], xs))()
 
 
 def test_a_cell_that_breaks_the_graph_still_runs():

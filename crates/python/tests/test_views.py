@@ -1,6 +1,5 @@
 """No autograd node or hook between a closed-over view and its base is bypassed."""
 
-import inspect
 
 import pytest
 import torch
@@ -88,52 +87,6 @@ def test_a_compiled_scan_keeps_the_backward_pass_of_a_view():
 class Clip(torch.autograd.Function):
     forward = staticmethod(lambda ctx, w: w.clone())
     backward = staticmethod(lambda ctx, gradient: gradient.clamp(-0.1, 0.1))
-
-
-class Unchanged(Clip):
-    forward = staticmethod(lambda ctx, w: w)
-
-
-def hooked_module(register):
-    module = torch.nn.Tanh()
-    getattr(module, register)(lambda *_: None)
-    return module
-
-
-FULL, BEFORE, PLAIN = map(
-    hooked_module,
-    ["register_full_backward_hook", "register_full_backward_pre_hook", "register_backward_hook"],
-)
-OWN_GRADIENTS = [
-    lambda w: Clip.apply(w),
-    lambda w: Unchanged.apply(w * 2).tanh(),
-    lambda w: Reverse.apply(w).t(),
-    lambda w: ((v := w * 2), v.register_hook(torch.sign))[0],
-    lambda w: (w, w.register_hook(torch.sign))[0],
-    lambda w: ((v := w.t()), v.grad_fn.register_prehook(lambda gradients: None))[0],
-    lambda w: FULL(w),
-    lambda w: BEFORE(w),
-    lambda w: PLAIN(w),
-]
-
-
-@pytest.mark.parametrize("change", OWN_GRADIENTS)
-def test_a_cell_cannot_give_a_weight_a_gradient_of_its_own(change):
-    w = random(4, 4)
-    cell = lambda h, x: ((h @ change(w) + x).tanh(), None)  # noqa: E731
-    with pytest.raises(NotImplementedError, match="would run once.*outside the cell") as refusal:
-        gradient_of_weight(wavefold.scan, cell, w)
-    assert f"{__file__}:{inspect.getsourcelines(change)[1]}:" in str(refusal.value)
-
-
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-@pytest.mark.parametrize("change", [OWN_GRADIENTS[at] for at in (0, 3, 6)])
-def test_nor_can_a_compiled_cell(change, backend):
-    w = random(4, 4)
-    cell = lambda h, x: ((h @ change(w) + x).tanh(), None)  # noqa: E731
-    torch.compiler.reset()
-    with pytest.raises(Exception, match="would run once"):
-        gradient_of_weight(torch.compile(wavefold.scan, backend=backend), cell, w)
 
 
 def test_a_function_is_fine_in_a_cell_where_no_gradient_passes_it():

@@ -106,6 +106,19 @@ class Tape:
         written = self.written_memories()
         return [value for value in self.captured if value in written and value is not None]
 
+    def differentiable(self) -> set[int]:
+        """The values that may need a gradient. Autograd marks a result only after its operator was recorded."""
+        found = {value for value, meta in enumerate(self.metas) if meta.requires_grad}
+        written: set[int] = set()
+        for call in self.calls():
+            is_reached = any(it in found or self.metas[it].memory in written for it in reads(call))
+            if is_reached and call.has_gradient and call.op is not torch.ops.aten.detach.default:
+                found.update(it for it in call.outputs if it is not None)
+                written.update(self.metas[it].memory for it in call.writes)
+        found.update(value for value, meta in enumerate(self.metas) if meta.memory in written)
+        dtypes = {value: self.metas[value].dtype for value in found}
+        return {value for value, dtype in dtypes.items() if dtype.is_floating_point or dtype.is_complex}
+
     def key(self) -> str:
         """Equal exactly when two tapes are. Text tells 1 from 1.0 and True, and takes NaN for itself."""
         steps = [(it.output, it.tensor.tolist()) if isinstance(it, Literal) else it for it in self.steps]

@@ -16,6 +16,8 @@ from .._layout import Layout, dense_strides
 # One for each dimension. Those with equal labels go together, and None is one that the operation mixes.
 Labels = Sequence[int | str | None]
 Group = list[tuple[Node, Labels]]
+# The dimension along which tensors are joined. It can hold the batch if each of them has whole batches.
+_JOINED = "joined"
 
 
 class Place(NamedTuple):
@@ -54,6 +56,9 @@ def _groups(node: Node) -> list[Group]:
     tensors = (*node.args, node)
     if node.op in ELEMENTWISE:
         return [_alike(*tensors)]
+    if node.op == "concat":
+        labels = [_JOINED if label is None else label for label in _labels(node, node.attributes[0])]
+        return [[(it, labels) for it in tensors]]
     if node.op in REDUCTIONS or node.op in ALONG:
         return [[(it, _labels(it, node.attributes[0])) for it in tensors]]
     if node.op == "gather":
@@ -231,6 +236,9 @@ class Ties:
             yield None
         for labels, group in self._groups[node]:
             if labels[place.axis] is None:
+                yield None
+                continue
+            if labels[place.axis] == _JOINED and any(it.shape[place.axis] % (size * place.inner) for it, _ in group):
                 yield None
                 continue
             for other, its_labels in group:

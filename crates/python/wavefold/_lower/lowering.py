@@ -73,6 +73,7 @@ class _Lowering:
         self._tape, self._context = tape, context
         self._result = Lowered(context.graph)
         self._invariant, self._written = invariant_steps(tape), tape.written_memories()
+        self._active = tape.differentiable()
         self._values: dict[int, Symbolic] = {}
         # The invariant step that makes each value. It is lowered only if the loop needs it.
         self._makers: dict[int, Call | Literal] = {}
@@ -105,7 +106,7 @@ class _Lowering:
         parts = range(2 if meta.dtype.is_complex else 1)
         self._leaves[value] = [
             graph.add(
-                kind, [], meta.shape, held_as(meta.dtype), Input(value, part), is_active=meta.requires_grad
+                kind, [], meta.shape, held_as(meta.dtype), Input(value, part), is_active=value in self._active
             )
             for part in parts
         ]
