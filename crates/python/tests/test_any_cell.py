@@ -344,7 +344,9 @@ def test_float64_keeps_its_digits(device):
     w, xs = (random(*it, device=device).double() for it in [(WIDTH, WIDTH), (STEPS, BATCH, WIDTH)])
     cell = lambda h, x: (torch.sin(h @ w * math.pi / 10 + x), h)  # noqa: E731
     got, wanted = (run(cell, xs[0], xs)[0] for run in (wavefold.scan, loop))
-    assert_close([got, torch.autograd.grad(got.sum(), w)], [wanted, torch.autograd.grad(wanted.sum(), w)], 1e-13)
+    assert_close(
+        [got, torch.autograd.grad(got.sum(), w)], [wanted, torch.autograd.grad(wanted.sum(), w)], 1e-13
+    )
 
 
 def test_a_bad_index_is_an_error_with_its_line():

@@ -88,7 +88,8 @@ def hooked_module(register):
 
 
 FULL, BEFORE, PLAIN = map(
-    hooked_module, ["register_full_backward_hook", "register_full_backward_pre_hook", "register_backward_hook"]
+    hooked_module,
+    ["register_full_backward_hook", "register_full_backward_pre_hook", "register_backward_hook"],
 )
 
 

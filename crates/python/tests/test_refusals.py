@@ -83,7 +83,13 @@ def test_so_is_a_counter_in_python():
         (lambda h, x: (h, h), 0.0, torch.zeros(3, 2, 4), TypeError, "holds a float"),
         (lambda h, x: (h, h), torch.zeros(2), None, ValueError, "`length` must say"),
         (lambda h, x: (h, x), None, (torch.zeros(3), torch.zeros(4)), ValueError, "must have 3 steps"),
-        (lambda h, x: (h, x + torch.ones(5)), None, torch.zeros(3, 2, 4), RuntimeError, "broadcast|must match"),
+        (
+            lambda h, x: (h, x + torch.ones(5)),
+            None,
+            torch.zeros(3, 2, 4),
+            RuntimeError,
+            "broadcast|must match",
+        ),
         (lambda h, x: (h, x.narrow(1, 1, 4)), None, torch.zeros(3, 2, 4), RuntimeError, "exceeds dimension"),
     ],
 )

@@ -10,7 +10,9 @@ STEPS, BATCH, WIDTH = 5, 3, 4
 
 
 def example(device):
-    w, init, xs = (random(*it, device=device) for it in [(WIDTH, WIDTH), (BATCH, WIDTH), (STEPS, BATCH, WIDTH)])
+    w, init, xs = (
+        random(*it, device=device) for it in [(WIDTH, WIDTH), (BATCH, WIDTH), (STEPS, BATCH, WIDTH)]
+    )
     return lambda h, x: ((h @ w + x).tanh(), h * x), init, xs, [w, init, xs]
 
 
@@ -20,7 +22,9 @@ def test_steps_lie_along_any_dimension_and_run_either_way(dim, reverse, device):
     cell, init, xs, sources = example(device)
     last, ys = loop(cell, init, xs.flip(0) if reverse else xs)
     wanted = last, (ys.flip(0) if reverse else ys).movedim(0, dim)
-    assert_same_function(wavefold.scan(cell, init, xs.movedim(0, dim), dim=dim, reverse=reverse), sources, wanted)
+    assert_same_function(
+        wavefold.scan(cell, init, xs.movedim(0, dim), dim=dim, reverse=reverse), sources, wanted
+    )
 
 
 def test_a_length_stands_for_xs(device):
@@ -60,7 +64,9 @@ def test_padding_may_hold_any_index(device):
     assert_close(ys, torch.stack([table[[1, 2]], torch.stack([table[3], table[0] * 0])]))
 
 
-@pytest.mark.parametrize(("lengths", "message"), [([1, 9, 1], "from 0 to"), ([1] * 7, "7 rows"), ([0.5], "integer")])
+@pytest.mark.parametrize(
+    ("lengths", "message"), [([1, 9, 1], "from 0 to"), ([1] * 7, "7 rows"), ([0.5], "integer")]
+)
 def test_wrong_lengths_are_named(lengths, message):
     with pytest.raises(ValueError, match=message):
         wavefold.scan(*example("cpu")[:3], lengths=lengths)
@@ -90,7 +96,9 @@ def test_one_boolean_ends_the_whole_loop(device):
 
 def test_layers_take_the_same_options(device):
     (cell, init, xs, sources), lengths = example(device), [2, 4, STEPS]
-    got = wavefold.scan_layers([cell] * 2, [init] * 2, xs.transpose(0, 1), dim=1, reverse=True, lengths=lengths)
+    got = wavefold.scan_layers(
+        [cell] * 2, [init] * 2, xs.transpose(0, 1), dim=1, reverse=True, lengths=lengths
+    )
     first, between = row_by_row(cell, init, xs, lengths, True)
     second, ys = row_by_row(cell, init, between, lengths, True)
     assert_same_function(got, sources, ([first, second], ys.transpose(0, 1)))

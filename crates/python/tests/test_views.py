@@ -1,6 +1,5 @@
 """No autograd node or hook between a closed-over view and its base is bypassed."""
 
-
 import pytest
 import torch
 from support import assert_close, loop, random

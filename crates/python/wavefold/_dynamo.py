@@ -86,9 +86,7 @@ def _(
     shapes = [it.shape for it in inits]
     shapes += [y.new_empty(steps, *y.shape).movedim(0, dim).shape for y in ys]
     is_autocast = autocast_dtype(first) is not None
-    dtypes = result_dtypes(
-        *[[it.dtype for it in tensors] for tensors in (xs, inits, carries, ys)], is_autocast
-    )
+    dtypes = result_dtypes((xs, inits, carries, ys), is_autocast)
     results = [first.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
     return results if done is None else [*results, first.new_empty(done.shape, dtype=torch.int64)]
 

@@ -49,7 +49,8 @@ def refusal(problems: Iterable[Problem]) -> NotImplementedError:
 
 
 def users_line() -> Line | None:
-    """The latest line on the stack that is neither PyTorch's nor ours. Python's own library is passed over."""
+    """The latest line on the stack that is neither PyTorch's nor ours. Python's own library is passed
+    over."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename

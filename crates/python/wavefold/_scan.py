@@ -1,7 +1,7 @@
 """Loops over cells of torch operations, compiled.
 
-A cell is called once, on stand-ins, and what it does names the compiled program. It is called again in a later
-call only if something that it reads has changed.
+A cell is called once, on stand-ins, and what it does names the compiled program. It is called again in a
+later call only if something that it reads has changed.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -56,7 +56,8 @@ def scan_until(
     """A `scan` that ends after the first step whose new carry is `done`, or else after all steps.
 
     `done` returns one boolean, or one for each row, and then each row ends by itself. Returns the last carry,
-    the `ys` with zeros after the end, and the number of steps that were taken, in the shape that `done` gives.
+    the `ys` with zeros after the end, and the number of steps that were taken, in the shape that `done`
+    gives.
     """
     carries, ys, taken = _run(checked([cell], [init], xs, dim, reverse, length, lengths, done))
     assert taken is not None

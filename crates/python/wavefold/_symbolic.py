@@ -4,6 +4,7 @@ Only the batch can stay a symbol. The tape is compiled at two sizes of it that n
 one program, that serves any batch. Every other symbol is fixed at its present value.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,7 @@ def compiled(tape: Tape, options: Options) -> tuple[Compiled, Any]:
     rows = next(filter(internals.is_symbol, sizes), None)
     if rows is not None:
         first, second = (
-            _at(tape, options, lambda it, size=size: internals.evaluated(it, rows, size))
+            _at(tape, options, functools.partial(internals.evaluated, symbol=rows, value=size))
             for size in _TRIAL_SIZES
         )
         if (first.rows, second.rows) == _TRIAL_SIZES and first == second:

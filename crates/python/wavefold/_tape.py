@@ -107,7 +107,8 @@ class Tape:
         return [value for value in self.captured if value in written and value is not None]
 
     def differentiable(self) -> set[int]:
-        """The values that may need a gradient. Autograd marks a result only after its operator was recorded."""
+        """The values that may need a gradient. Autograd marks a result only after its operator was
+        recorded."""
         found = {value for value, meta in enumerate(self.metas) if meta.requires_grad}
         written: set[int] = set()
         for call in self.calls():

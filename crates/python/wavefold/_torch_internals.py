@@ -92,7 +92,8 @@ without_torch_functions: Any = torch._C.DisableTorchFunction
 without_dispatch_modes: Any = _python_dispatch._disable_current_modes
 
 
-# `as_one_graph(wrap, f, x)` is `wrap(f)(x)`. Under Dynamo, `wrap` gets the graph of `f`, and is not traced itself.
+# `as_one_graph(wrap, f, x)` is `wrap(f)(x)`. Under Dynamo, `wrap` gets the graph of `f`, and is not traced
+# itself.
 as_one_graph: Any = dynamo_bypassing_wrapper
 
 
@@ -126,7 +127,8 @@ def is_composite(op: Any) -> bool:
 
 
 def decomposition_of(op: Any) -> Any | None:
-    """PyTorch's definition of an operator by simpler ones. The simplest, in `prims`, are defined by ATen's."""
+    """PyTorch's definition of an operator by simpler ones. The simplest, in `prims`, are defined by
+    ATen's."""
     return torch._decomp.decomposition_table.get(op) or getattr(op, "impl_aten", None)
 
 
@@ -160,7 +162,7 @@ def relay_out(tensor: Tensor, shape: Any, strides: Any, offset: Any) -> None:
         torch._C._set_meta_in_tls_dispatch_include(True)
         memory = torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta").untyped_storage()
         tensor.set_(
-            torch.UntypedStorage(memory.nbytes() + offset * tensor.itemsize, device="meta"),
+            torch.UntypedStorage(memory.nbytes() + offset * tensor.itemsize, device="meta"),  # type: ignore[no-untyped-call]
             offset,
             shape,
             strides,
@@ -189,7 +191,8 @@ def _replace_function_modes(modes: list[Any]) -> None:
 
 @contextlib.contextmanager
 def on_its_own(is_traced: bool) -> Iterator[None]:
-    """Hides some work from whatever watches the caller: a tracer, inference mode, checkpointing, autocast's cache."""
+    """Hides some work from whatever watches the caller: a tracer, inference mode, checkpointing,
+    autocast's cache."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(only_function_mode(None))
         stack.enter_context(without_dispatch_modes())

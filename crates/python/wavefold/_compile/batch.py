@@ -238,7 +238,9 @@ class Ties:
             if labels[place.axis] is None:
                 yield None
                 continue
-            if labels[place.axis] == _JOINED and any(it.shape[place.axis] % (size * place.inner) for it, _ in group):
+            if labels[place.axis] == _JOINED and any(
+                it.shape[place.axis] % (size * place.inner) for it, _ in group
+            ):
                 yield None
                 continue
             for other, its_labels in group:

@@ -41,7 +41,8 @@ class Feed(NamedTuple):
 class Result(NamedTuple):
     """A last carry, or some `ys`."""
 
-    # The position among the program's outputs of its one part, or of two if it is complex. Empty ones have none.
+    # The position among the program's outputs of its one part, or of two if it is complex. Empty ones have
+    # none.
     outputs: tuple[int, ...]
     placement: Placement
     dtype: torch.dtype
@@ -198,6 +199,6 @@ class Compiled:
         for value in self.written:
             if tensors[value].numel() > 0 and memories.count(memory_of(tensors[value])) > 1:
                 raise NotImplementedError(
-                    "wavefold.scan cannot compile a cell that changes a tensor in place which shares its memory "
-                    "with another of the scan's tensors; `clone()` it first"
+                    "wavefold.scan cannot compile a cell that changes a tensor in place which shares its "
+                    "memory with another of the scan's tensors; `clone()` it first"
                 )

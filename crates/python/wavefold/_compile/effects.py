@@ -15,7 +15,8 @@ _RETURNED_TWICE = (
 
 
 def written_arguments(tape: Tape) -> list[int]:
-    """The values of the cells' arguments and of the captured tensors that are changed, in this step or a later one."""
+    """The values of the cells' arguments and of the captured tensors that are changed, in this step or a
+    later one."""
     written = tape.written_memories()
     for enter, leave in _cells(tape):
         handed_on = [

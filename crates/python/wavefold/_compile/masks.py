@@ -1,6 +1,7 @@
 """Makes rows end early: at their lengths, or when the cell says that they are done.
 
-A row that has ended keeps its carry, gives zeros, and fails no check. What has no rows, such as a counter, goes on.
+A row that has ended keeps its carry, gives zeros, and fails no check. What has no rows, such as a counter,
+goes on.
 """
 
 from collections.abc import Sequence
@@ -34,7 +35,8 @@ class _Mask:
 
 
 def masked(graph: Graph, layers: Sequence[Layer], rows: int | None, done: Node | None) -> list[Layer]:
-    """`rows` is the number of lengths, if there are any. With `done` there is one layer, which gains two carries."""
+    """`rows` is the number of lengths, if there are any. With `done` there is one layer, which gains two
+    carries."""
     ties = Ties(layers, [] if done is None else [done])
     masks, checks, clears_padding = [], [], False
     if rows is not None:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -20,8 +21,6 @@ from .rows import for_one_row
 
 _FROM_ANOTHER_CELL = "a cell uses a value that another cell made or changes; pass it on in `y`"
 _HALVES = (torch.float16, torch.bfloat16)
-
-Dtypes = Sequence[torch.dtype]
 
 
 def problems_of(tape: Tape) -> list[Problem]:
@@ -45,10 +44,12 @@ def compile_tape(tape: Tape, options: Options) -> Compiled:
     return _Assembler(tape, options, lowered, batch).compiled(layers, has_work)
 
 
-def result_dtypes(
-    xs: Dtypes, inits: Dtypes, carries: Dtypes, ys: Dtypes, is_autocast: bool
-) -> list[torch.dtype]:
-    """Of the last carries and the `ys`. Autocast changes only the precision of products, not what a scan returns."""
+def result_dtypes(step: Sequence[Sequence[Any]], is_autocast: bool) -> list[torch.dtype]:
+    """Of the last carries and the `ys`, from one step's xs, carries, next carries and ys.
+
+    Autocast changes only the precision of products, not what a scan returns.
+    """
+    xs, inits, carries, ys = ([it.dtype for it in tensors] for tensors in step)
     if not is_autocast:
         return [*carries, *ys]
     alike = {*_HALVES, torch.float32}
@@ -119,7 +120,7 @@ class _Assembler:
         )
         tensors = self._enters[0].xs, starts, ends, self._leaves[-1].ys
         returned = result_dtypes(
-            *[[tape.metas[it].dtype for it in values] for values in tensors], self._options.is_autocast
+            [[tape.metas[it] for it in values] for values in tensors], self._options.is_autocast
         )
         dtypes |= dict(zip(starts, returned, strict=False))
         outputs = [node for layer in layers for node in layer.carries]
@@ -153,7 +154,7 @@ class _Assembler:
 
     def _descriptions(
         self, layers: list[Layer], carries: dict[int, Result], ys: list[Result]
-    ) -> tuple[list[dict], list[Feed]]:
+    ) -> tuple[list[dict[str, Any]], list[Feed]]:
         descriptions, feeds = [], []
         for layer in layers:
             rows = for_one_row(layer, self._batch, is_bottom=layer is layers[0])

@@ -1,4 +1,5 @@
-"""The calls that must be caught before they reach the dispatcher, which would not see them or see too little."""
+"""The calls that must be caught before they reach the dispatcher, which would not see them or see too
+little."""
 
 from collections import OrderedDict
 from collections.abc import Callable

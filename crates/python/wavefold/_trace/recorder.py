@@ -28,7 +28,7 @@ SHAPE_FROM_NUMBERS = (
     "the shape of its result depends on numbers that differ from step to step; "
     "keep the whole shape, and mask with `torch.where`"
 )
-_HAS_HISTORY = "it changes a tensor from outside the cell that autograd has computed; `clone()` it into the carry instead"
+_HAS_HISTORY = "it changes a tensor from outside the cell that autograd has computed; put that in the carry"
 _CHANGES_FORWARD = (
     "a backward pass changes a tensor that the forward pass made; use a form that is not in place"
 )

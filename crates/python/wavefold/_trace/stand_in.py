@@ -33,7 +33,7 @@ class Layout(NamedTuple):
     def dense(shape: tuple[int, ...], dtype: torch.dtype) -> "Layout":
         strides = [1] * len(shape)
         for at in reversed(range(1, len(shape))):
-            strides[at - 1] = strides[at] * torch.sym_max(shape[at], 1)
+            strides[at - 1] = strides[at] * torch.sym_max(shape[at], 1)  # type: ignore[no-untyped-call]
         return Layout(shape, tuple(strides), 0, dtype)
 
 
@@ -68,7 +68,8 @@ class _Inferred(NamedTuple):
 
 
 def results_of(op: Any, args: Any, kwargs: dict[str, Any], fake_mode: Any) -> Any:
-    """What an operator returns, with a stand-in for each tensor. `fake_mode` is that of any symbolic sizes."""
+    """What an operator returns, with a stand-in for each tensor. `fake_mode` is that of any symbolic
+    sizes."""
     tensors = [it for it in flat([args, kwargs]) if isinstance(it, Tensor)]
     # A scalar on the CPU may meet tensors that are elsewhere.
     devices = [it.device for it in tensors if it.dim() > 0 or it.device.type != "cpu"]
@@ -84,7 +85,7 @@ def results_of(op: Any, args: Any, kwargs: dict[str, Any], fake_mode: Any) -> An
 
     def stand_in(result: Any) -> Any:
         if isinstance(result, _Inferred):
-            offset = tensors[0].storage_offset() if op.is_view else 0
+            offset: Any = tensors[0].storage_offset() if op.is_view else 0
             return StandIn(result.layout._replace(offset=result.layout.offset + offset), device)
         return type(result)(map(stand_in, result)) if type(result) in (tuple, list) else result
 

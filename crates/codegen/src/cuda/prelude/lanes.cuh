@@ -13,20 +13,25 @@ template <int PER_THREAD, class T = float> struct Lanes {
   WF explicit Lanes(T x) { WF_UNROLLED(j, PER_THREAD) at[j] = x; }
 };
 
+// Lanes that come from a matmul. Without overloads of its own, a template for single numbers would match it best.
+template <int N> struct Gate;
+
 // Each function of single numbers, for all lanes.
 #define WF_UNARY(name) \
   template <int N, class T> WF auto name(Lanes<N, T> x) { \
     Lanes<N, decltype(name(T()))> result; \
     WF_UNROLLED(j, N) result.at[j] = name(x.at[j]); \
     return result; \
-  }
+  } \
+  template <int N> WF auto name(Gate<N> x) { return name(Lanes<N>(x)); }
 #define WF_BINARY_AS(name, formula) \
   template <int N, class T> WF auto name(Lanes<N, T> as, Lanes<N, T> bs) { \
     const auto of = [](T a, T b) { return formula; }; \
     Lanes<N, decltype(of(T(), T()))> result; \
     WF_UNROLLED(j, N) result.at[j] = of(as.at[j], bs.at[j]); \
     return result; \
-  }
+  } \
+  template <int N> WF auto name(Gate<N> a, Gate<N> b) { return name(Lanes<N>(a), Lanes<N>(b)); }
 #define WF_BINARY(name) WF_BINARY_AS(name, name(a, b))
 WF_UNARY(neg)
 WF_UNARY(abs)
@@ -88,6 +93,7 @@ template <class To, int N, class From> WF Lanes<N, To> cast(Lanes<N, From> x) {
   WF_UNROLLED(j, N) result.at[j] = cast<To>(x.at[j]);
   return result;
 }
+template <class To, int N> WF Lanes<N, To> cast(Gate<N> x) { return cast<To>(Lanes<N>(x)); }
 
 template <int N, class T> WF Lanes<N, T> select(Lanes<N> mask, Lanes<N, T> yes, Lanes<N, T> no) {
   WF_UNROLLED(j, N) yes.at[j] = select(mask.at[j], yes.at[j], no.at[j]);
