@@ -10,9 +10,9 @@ from .._tape import flat, mapped
 
 # Those of masked elements that need no other element.
 _ELEMENTWISE = set(
-    "add sub rsub mul div truediv rdiv pow neg abs exp log sqrt tanh sigmoid relu sin cos square "
-    "clamp clip clamp_min clamp_max maximum minimum reciprocal float double long to clone detach "
-    "zeros_like ones_like full_like rand_like randn_like".split()
+    "add sub rsub mul div truediv rdiv pow neg abs exp log sqrt tanh sigmoid relu sin cos square clamp clip "
+    "clamp_min clamp_max maximum minimum reciprocal float double long to clone detach zeros_like ones_like "
+    "full_like rand_like randn_like".split()
 )
 
 
@@ -27,8 +27,7 @@ def is_position(item: Any) -> bool:
 
 
 def _selected(tensor: Tensor, items: tuple[Any, ...], at: int) -> tuple[int, Tensor, tuple[Any, ...]]:
-    """The dimension that an item indexes, that index as a vector, and the items that suit a tensor cut to
-    it."""
+    """The dimension that an item indexes, that index as a vector, and the items for a tensor cut to it."""
     is_after_ellipsis = any(it is Ellipsis for it in items[:at])
     taken = sum(map(_dimensions_taken, items[at:] if is_after_ellipsis else items[:at]))
     dim = tensor.dim() - taken if is_after_ellipsis else taken
@@ -68,8 +67,7 @@ def range_length(item: slice, lengths: dict[tuple[int, int], int]) -> int | None
 
 
 class Masked:
-    """`tensor[mask]`, whose length is not known. It keeps all elements, and can only go back under that
-    mask."""
+    """`tensor[mask]`, whose length is not known. It keeps all elements, and must go back under that mask."""
 
     def __init__(self, whole: Tensor, mask: Tensor, refuse: Callable[[str], Exception]) -> None:
         self.whole, self.mask, self._refuse = whole, mask, refuse
@@ -110,8 +108,7 @@ class Masked:
 
 
 def _operator(name: str) -> Callable[..., Masked]:
-    return lambda self, *others: self.apply(name, getattr(Tensor, name), (self, *others), {})  # type:
-    ignore[no-any-return]
+    return lambda self, *others: self.apply(name, getattr(Tensor, name), (self, *others), {})
 
 
 for _stem in "add radd sub rsub mul rmul truediv rtruediv pow rpow neg abs".split():
