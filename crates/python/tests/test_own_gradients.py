@@ -52,6 +52,7 @@ CHANGES = [
     Recomputing.apply,
     lambda x: torch.mul(*Pair.apply(x, x.cos())),
     hooked,
+    lambda x: Spike.apply(x - Spike.apply(x, 1.0), 2.0),
 ]
 
 

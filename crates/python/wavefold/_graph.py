@@ -114,6 +114,10 @@ class Custom:
     inputs: Sequence[Node]
     gradients: Sequence[Node]
 
+    def backward(self) -> list[Node]:
+        """The nodes of its own backward pass, and not those of the rules that its values come from."""
+        return needed(self.gradients, lambda node: node.is_backward)
+
     @staticmethod
     def of(node: Node) -> "Custom":
         outputs, inputs = node.attributes
@@ -280,12 +284,12 @@ def _broadcast(shapes: Sequence[Shape]) -> Shape:
     return tuple([0 if 0 in lengths else max(lengths) for lengths in columns])
 
 
-def needed(roots: Iterable[Node]) -> list[Node]:
+def needed(roots: Iterable[Node], counts: Callable[[Node], bool] = lambda _: True) -> list[Node]:
     """The roots and all that they follow from, each after its arguments."""
     found, waiting = {}, list(roots)
     while waiting:
         node = waiting.pop()
-        if node.index not in found:
+        if node.index not in found and counts(node):
             found[node.index] = node
             waiting += node.args
     return [found[index] for index in sorted(found)]

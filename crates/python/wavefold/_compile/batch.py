@@ -126,7 +126,7 @@ def _is_linear(custom: Custom) -> bool:
             return follows == [True, False] or follows == [False, True] and node.op in ("mul", "matmul")
         return node.op in ("cotangent", "neg", "detach", "layout", "sum", "cumsum")
 
-    backward = [it for it in needed(custom.gradients) if it.is_backward]
+    backward = custom.backward()
     return all(it.is_backward or it.number == 0 for it in custom.gradients) and all(
         map(keeps_linear, backward)
     )

@@ -6,7 +6,7 @@
 import struct
 from typing import Any
 
-from .._graph import Custom, Layer, Node, needed
+from .._graph import Custom, Layer, Node
 
 LEAVES = ("x", "shared_x", "carry", "row_input", "weight", "transposed", "table")
 
@@ -61,7 +61,7 @@ def _settings(node: Node, positions: dict[Node, int], streams: list[int]) -> dic
                 "numbers": [groups, int(is_transposed), *[number for sweep in sweeps for number in sweep]]
             }
         case "custom", (outputs, inputs):
-            body = [positions[it] for it in needed(Custom.of(node).gradients) if it.is_backward]
+            body = [positions[it] for it in Custom.of(node).backward()]
             return {"numbers": [outputs, inputs, *sorted(body)]}
         case "result", (output,):
             return {"numbers": [output]}
