@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close, assert_same_function, leaves, loop, random
+from support import as_real, assert_close, assert_same_function, gradients, leaves, loop, random
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import wavefold
 from wavefold import _eager
@@ -291,6 +292,20 @@ def test_it_also_compiles_whole(make):
     torch.compiler.reset()
     got = torch.compile(lambda: wavefold.scan(cell, init, xs), fullgraph=True, backend="aot_eager")()
     assert_same_function(got, sources, loop(cell, init, xs))
+
+
+def second_derivatives(results, sources):
+    loss = sum(as_real(it).sin().sum() for it in leaves(results) if it.requires_grad)
+    slopes = torch.autograd.grad(loss, sources, create_graph=True, materialize_grads=True)
+    return gradients(list(slopes), sources)
+
+
+@pytest.mark.parametrize("make", CELLS)
+def test_it_has_second_derivatives(make):
+    cell, init, xs, sources = built(make, "cpu")
+    with sdpa_kernel(SDPBackend.MATH):
+        got, wanted = (second_derivatives(run(cell, init, xs), sources) for run in (wavefold.scan, loop))
+    assert_close(got, wanted, 2e-4)
 
 
 @pytest.mark.parametrize("make", [it for it in CELLS if it not in (no_batch, rows_that_mix)])

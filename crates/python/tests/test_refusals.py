@@ -44,6 +44,12 @@ def test_all_problems_are_named_at_once():
         assert f"{__file__}:{body.__code__.co_firstlineno + offset}:" in str(refusal.value)
 
 
+def test_a_step_has_a_longest_length(monkeypatch):
+    monkeypatch.setattr("wavefold._trace.values._MOST_STEPS", 100)
+    with pytest.raises(NotImplementedError, match="unrolled"):
+        scan(lambda x: wavefold.scan(lambda h, _: (h.sin(), None), x, None, length=10**9)[0])
+
+
 def test_a_stand_in_lends_no_memory():
     with pytest.raises((BufferError, RuntimeError), match="data pointer"):
         scan(torch.utils.dlpack.to_dlpack)

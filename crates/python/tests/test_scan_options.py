@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import assert_close, assert_same_function, loop, random
+from test_any_cell import second_derivatives
 
 import wavefold
 
@@ -102,6 +103,15 @@ def test_layers_take_the_same_options(device):
     first, between = row_by_row(cell, init, xs, lengths, True)
     second, ys = row_by_row(cell, init, between, lengths, True)
     assert_same_function(got, sources, ([first, second], ys.transpose(0, 1)))
+
+
+def test_the_options_have_second_derivatives():
+    (cell, init, xs, sources), lengths = example("cpu"), [2, 0, STEPS]
+    last, ys = wavefold.scan(cell, init, xs.transpose(0, 1), dim=1, reverse=True, lengths=lengths)
+    results = (last, ys.transpose(0, 1)), row_by_row(cell, init, xs, lengths, True)
+    assert_close(*[second_derivatives(it, sources) for it in results], 2e-4)
+    never = wavefold.scan_until(cell, init, xs, done=lambda h: h[:, 0] > 2)[:2]
+    assert_close(*[second_derivatives(it, sources) for it in (never, loop(cell, init, xs))], 2e-4)
 
 
 @pytest.mark.parametrize("is_dynamic", [False, True])

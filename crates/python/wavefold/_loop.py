@@ -22,11 +22,14 @@ def loop(
     """The last carry, the `ys`, and with `done` the number of steps that each row took."""
     if steps == 0:
         raise NotImplementedError("a scan of no steps cannot be inside a cell, or under torch.func")
+    lengths = lengths if lengths is None else lengths.to(leaves((xs, carry))[0].device)
     columns, ys = [it.unbind(dim) for it in leaves(xs)], []
     ended: Tensor | None = None
     taken: Tensor | None = None
     for step in reversed(range(steps)) if reverse else range(steps):
-        new, y = cell(carry, rebuilt(xs, iter([it[step] for it in columns])))
+        x = rebuilt(xs, iter([it[step] for it in columns]))
+        # Padding may hold NaN, or any index.
+        new, y = cell(carry, x if lengths is None else _chosen(step < lengths, (x,), (None,))[0])
         is_last = None if done is None else done(new)
         if is_last is not None and ended is None:
             ended, taken = torch.zeros_like(is_last), torch.zeros_like(is_last, dtype=torch.int64)

@@ -1,6 +1,7 @@
 """A compiled scan, and its calls on tensors."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from .._torch_internals import memory_of
 from .masks import HAS_ENDED, LENGTHS, STEPS_TAKEN
 from .placement import Placement
 from .prologue import Prologue
+from .replay import Replay
 
 
 class Options(NamedTuple):
@@ -79,6 +81,8 @@ class Compiled:
     written: Sequence[int]
     generators: Sequence[int | None]
     operands: torch.dtype
+    # For second derivatives, if it can be run again.
+    tape: Tape | None = dataclasses.field(compare=False)
 
     def run(
         self,
@@ -111,7 +115,8 @@ class Compiled:
         ]
         if self.generators:
             inputs.append(self._seed(captured, inputs[0]))
-        outputs = call(self.text, inputs, torch.float32, self.operands)
+        plain = None if self.tape is None else functools.partial(self._replayed, self.tape, steps, rows)
+        outputs = call(self.text, inputs, torch.float32, self.operands, plain)
         lasts = {value: self._taken(it, outputs, None, rows) for value, it in self.carries.items()}
         for value, tensor in originals.items():
             (tensor.detach() if tensor.requires_grad else tensor).copy_(
@@ -162,6 +167,38 @@ class Compiled:
             return result.placement.from_rows(tensor, (), rows).contiguous()
         tensor = tensor.transpose(0, 1) if self.is_batch_first else tensor
         return result.placement.from_rows(tensor, (steps,), rows).movedim(0, self.options.dim).contiguous()
+
+    def _replayed(self, tape: Tape, steps: int, rows: int, *inputs: Tensor) -> list[Tensor]:
+        """What the program makes of these inputs, in PyTorch's own operators."""
+        fed: dict[Input, Tensor] = {}
+        for (kind, source, placement, _), tensor in zip(self.feeds, inputs, strict=True):
+            leading: tuple[int, ...] = (steps,) if kind in ("x", "shared_x") else ()
+            if kind in ("x", "carry", "row_input"):
+                tensor = tensor.transpose(0, 1) if leading and self.is_batch_first else tensor
+                fed[source] = placement.from_rows(tensor, leading, rows)
+            elif kind != "steps":
+                fed[source] = tensor.reshape((*leading, *placement.shape))
+        given: dict[int, Any] = {}
+        for (value, part), tensor in fed.items():
+            tensor = tensor * 1j if part else tensor
+            given[value] = given[value] + tensor if value in given else tensor
+        carries, ys = Replay(tape, given, inputs[0].device).run(
+            steps, self.options.reverse, given.get(LENGTHS.value)
+        )
+        # The carries that an early exit adds have no gradient, so their inits will do.
+        lasts = given | dict(zip(self.inits, carries, strict=True))
+        results = [(result, lasts[value], ()) for value, result in self.carries.items()]
+        outputs = {}
+        for result, tensor, leading in [
+            *results,
+            *[(*pair, (steps,)) for pair in zip(self.ys, ys, strict=True)],
+        ]:
+            tensor = tensor.to(result.dtype)
+            parts = (tensor.real, tensor.imag) if tensor.is_complex() else (tensor,)
+            for position, real in zip(result.outputs, parts, strict=False):
+                real = result.placement.to_rows(real, leading, rows)
+                outputs[position] = real.transpose(0, 1) if leading and self.is_batch_first else real
+        return [outputs[position] for position in sorted(outputs)]
 
     def _empty(self, result: Result, steps: Any, device: torch.device, rows: Any) -> Tensor:
         shape = result.placement.full_shape(rows)

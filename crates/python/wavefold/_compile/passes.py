@@ -17,6 +17,7 @@ from .effects import shared_changes, written_arguments
 from .masks import HAS_ENDED, STEPS_TAKEN, masked
 from .placement import Placement
 from .prologue import Prologue
+from .replay import can_replay
 from .rows import for_one_row
 
 _FROM_ANOTHER_CELL = "a cell uses a value that another cell made or changes; pass it on in `y`"
@@ -105,6 +106,7 @@ class _Assembler:
             generators=list(self._lowered.generators)
             if any(it["op"] == "random" for layer in descriptions for it in layer["operations"])
             else [],
+            tape=tape if can_replay(tape) else None,
             operands=self._operands([*carries.values(), *ys]),
         )
 

@@ -13,6 +13,12 @@ from .stand_in import STALE, StandIn
 _OVERWRITTEN = "_wavefold_overwritten"
 # A loop over a condition that is never true would otherwise not end.
 _MOST_PROBLEMS = 100
+# A step of more operators would take many minutes to compile.
+_MOST_STEPS = 20_000
+_TOO_LONG = (
+    f"one step has more than {_MOST_STEPS} operators, since loops inside a cell are unrolled; "
+    "make the long loop the scan, and keep the short one in Python"
+)
 
 
 def is_stand_in(value: object) -> bool:
@@ -44,6 +50,8 @@ class Values:
 
     def add(self, step: Step) -> None:
         """For a step that is not invariant."""
+        if len(self.tape.steps) > _MOST_STEPS:
+            raise self.stop("scan", _TOO_LONG)
         self.tape.steps.append(step)
         self.variation.follow(step)
 
