@@ -249,6 +249,22 @@ def stack_with_a_pointer(new, to):
 
 
 @case
+def views_at_a_counter(new, to):
+    table = new(9, 9)
+
+    def cell(carry, x):
+        h, t = carry[0].clone(), carry[1]
+        seen = h[:, t]
+        h[:, t][1:] += x[1:, 0]
+        h.narrow(1, t, 2).add_(table[t : t + 2, 2 * t : 2 * (t + 1)].sum(0))
+        h[..., t - 6 : t - 4] = x[:, :2] * table[t][t + 1 : t + 3]
+        return (h, t + 1), (seen, seen * 2)
+
+    h, xs = usual(new)
+    return cell, (h, torch.tensor(0, device=h.device)), xs
+
+
+@case
 def scratch_on_self(new, to):
     class Cell(nn.Module):
         def forward(self, h, x):
@@ -284,7 +300,12 @@ def test_a_cell_means_its_loop(make, device):
 
 
 @pytest.mark.parametrize(
-    "make", [it for it in CELLS if it not in (scratch_on_self, torchs_lstm, a_force_from_autograd)]
+    "make",
+    [
+        it
+        for it in CELLS
+        if it not in (scratch_on_self, views_at_a_counter, torchs_lstm, a_force_from_autograd)
+    ],
 )
 def test_it_also_compiles_whole(make):
     """Dynamo breaks its graph at the others, also in a plain loop."""
@@ -308,7 +329,9 @@ def test_it_has_second_derivatives(make):
     assert_close(got, wanted, 2e-4)
 
 
-@pytest.mark.parametrize("make", [it for it in CELLS if it not in (no_batch, rows_that_mix)])
+@pytest.mark.parametrize(
+    "make", [it for it in CELLS if it not in (no_batch, rows_that_mix, views_at_a_counter)]
+)
 def test_the_batch_is_found(make, monkeypatch):
     attempts, record = [], _eager.record
     monkeypatch.setattr(_eager, "record", lambda *it: attempts.append(record(*it)) or attempts[-1])
@@ -342,6 +365,22 @@ def test_a_tie_shares_its_gradient(extreme, device):
 def test_a_cast_rounds(dtype, device):
     xs = torch.randn(STEPS, BATCH, WIDTH, device=device) * 20
     assert torch.equal(of_each_step(lambda x: x.to(dtype).float(), xs), xs.to(dtype).float())
+
+
+def test_a_half_that_widens_is_not_rounded_again():
+    cell = lambda h, x: (h.float() + x.type_as(h), None)  # noqa: E731
+    last, _ = wavefold.scan(cell, torch.zeros(1).bfloat16(), torch.full((100, 1), 1.003))
+    assert abs(last.item() - 100.3) < 0.01
+
+
+def test_new_data_leaves_old_views_alone():
+    def cell(h, x):
+        total = h + x
+        view, total.data = total.view(-1), total.data * 2
+        return total, view + 0
+
+    xs = torch.randn(STEPS, BATCH, WIDTH)
+    assert_close(wavefold.scan(cell, xs[0], xs), loop(cell, xs[0], xs))
 
 
 def test_integers_are_exact(device):

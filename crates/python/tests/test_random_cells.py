@@ -25,6 +25,10 @@ def draws(function, device, steps=50):
         lambda x: torch.empty_like(x).exponential_(2),
         lambda x: torch.multinomial((x + torch.arange(50, device=x.device)) ** 2, 50, replacement=True),
         lambda x: torch.multinomial(x + torch.arange(1, 51, device=x.device), 25),
+        lambda x: torch.distributions.Binomial(8, x + 0.3).sample(),
+        lambda x: torch.distributions.Binomial(500, x + 0.7).sample(),
+        lambda x: torch.poisson(x + torch.linspace(0, 50, 50, device=x.device)),
+        lambda x: torch.distributions.Beta(x + 0.5, x + 2).sample(),
         lambda x: torch.distributions.Normal(x, 3).rsample(),
         lambda x: torch.distributions.Categorical(logits=x[..., None] + x.new_tensor([0, 1, 2])).sample(),
         lambda x: torch.nn.functional.gumbel_softmax(x, hard=True).cumsum(-1),
@@ -80,6 +84,15 @@ def test_each_replay_of_a_graph_draws_anew():
 def test_other_generators_are_refused(draw):
     with pytest.raises(NotImplementedError, match="not at each step"):
         wavefold.scan(lambda h, x: (x if draw() < 0.5 else h, h), torch.zeros(2), torch.ones(3, 2))
+
+
+@pytest.mark.parametrize(
+    "generator",
+    [lambda: torch.manual_seed(0), lambda: torch.Generator().manual_seed(1), lambda: torch.Generator()],
+)
+def test_so_is_a_generator_that_starts_again_at_each_step(generator):
+    with pytest.raises(NotImplementedError, match="each step would draw the same"):
+        draws(lambda x: torch.rand(x.shape, generator=generator()), "cpu")
 
 
 def test_also_by_a_compiled_scan():

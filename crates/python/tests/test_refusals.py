@@ -16,7 +16,7 @@ def scan(body):
     ("reason", "body"),
     [
         ("`item`: .*torch.where", lambda x: x if x.sum() > 0 else -x),
-        ("`item`: .*index with the tensor", lambda x: x * int(x[0, 0])),
+        ("`item`: .*index a tensor", lambda x: x * int(x[0, 0])),
         ("`tolist`", lambda x: x * x.tolist()[0][0]),
         ("`numpy`: only torch's", lambda x: torch.from_numpy(x.detach().numpy())),
         ("`nonzero`: the shape .*mask", lambda x: x.nonzero()),
@@ -86,7 +86,8 @@ def test_so_is_a_counter_in_python():
         (lambda h, x: h + x, torch.zeros(2, 4), torch.zeros(3, 2, 4), TypeError, r"return \(carry, y\)"),
         (lambda h, x: (x, x), torch.zeros(2, 1), torch.zeros(3, 2, 4), ValueError, "keep its form"),
         (lambda h, x: (h.long(), x), torch.zeros(2), torch.zeros(3, 2), ValueError, "keep its dtype"),
-        (lambda h, x: (h, h), 0.0, torch.zeros(3, 2, 4), TypeError, "holds a float"),
+        (lambda h, x: (h, h), "0", torch.zeros(3, 2, 4), TypeError, "holds `str`"),
+        (torch.nn.GRUCell(4, 4), torch.zeros(2, 4), torch.zeros(3, 2, 4), TypeError, r"takes \(x, h\)"),
         (lambda h, x: (h, h), torch.zeros(2), None, ValueError, "`length` must say"),
         (lambda h, x: (h, x), None, (torch.zeros(3), torch.zeros(4)), ValueError, "must have 3 steps"),
         (

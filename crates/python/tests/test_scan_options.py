@@ -1,5 +1,7 @@
 """`dim`, `reverse`, `length`, `lengths` and early exits."""
 
+import dataclasses
+
 import pytest
 import torch
 from support import assert_close, assert_same_function, loop, random
@@ -32,6 +34,39 @@ def test_a_length_stands_for_xs(device):
     cell, init, xs, sources = example(device)
     got = wavefold.scan(lambda h, _: cell(h, h), init, None, length=STEPS)
     assert_same_function(got, sources, loop(lambda h, _: cell(h, h), init, xs))
+
+
+def test_a_reversed_scan_needs_no_y(device):
+    cell, init, xs, sources = example(device)
+    got = wavefold.scan(lambda h, x: (cell(h, x)[0], None), init, xs, reverse=True)
+    assert_same_function(got[0], sources, loop(cell, init, xs.flip(0))[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class State:
+    total: torch.Tensor
+    count: int = 0
+    time: float = 0.0
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_carry_may_be_a_dataclass_and_start_from_numbers(is_compiled):
+    def cell(state, t):
+        return State(0.5 * state.total + xs[t], state.count + 1, state.time + 0.1), state.count * xs[t]
+
+    torch.compiler.reset()
+    xs, scan = (
+        random(STEPS, BATCH),
+        torch.compile(wavefold.scan, backend="eager") if is_compiled else wavefold.scan,
+    )
+    for start in (1.0, 2.0, 3.0, torch.ones(BATCH)):
+        (got, ys), (wanted, their_ys) = (run(cell, State(start), range(STEPS)) for run in (scan, loop_over))
+        assert (got.count, got.time, got.total.dtype) == (wanted.count, wanted.time, torch.float32)
+        assert_same_function((got.total, ys), [xs], (wanted.total, their_ys))
+
+
+def loop_over(cell, carry, items):
+    return loop(cell, carry, torch.tensor(items))
 
 
 def test_no_steps_return_the_init():
@@ -71,6 +106,28 @@ def test_padding_may_hold_any_index(device):
 def test_wrong_lengths_are_named(lengths, message):
     with pytest.raises(ValueError, match=message):
         wavefold.scan(*example("cpu")[:3], lengths=lengths)
+
+
+@pytest.mark.parametrize("is_transformed", [False, True])
+def test_rows_that_could_be_several_dimensions_must_be_named(is_transformed):
+    def last(lengths):
+        scan = lambda xs: wavefold.scan(cell, torch.zeros(2, 2), xs, lengths=lengths)[0]  # noqa: E731
+        return torch.func.vjp(scan, torch.ones(3, 2, 2))[0] if is_transformed else scan(torch.ones(3, 2, 2))
+
+    cell, lengths = lambda h, x: (torch.eye(2) @ h + x, None), torch.tensor([3, 1])
+    assert last(lengths[None, :]).tolist() == [[3, 1], [3, 1]]
+    with pytest.raises(ValueError, match=r"lengths\[None, :\]"):
+        last(lengths)
+
+
+def test_a_compiled_cell_may_compute_with_its_batch_size():
+    def scan(xs):
+        return wavefold.scan(lambda h, x: (h + x / min(x.shape[0], 8), None), xs[0], xs)
+
+    torch.compiler.reset()
+    compiled = torch.compile(scan, backend="aot_eager", dynamic=True)
+    for batch in (4, 9):
+        assert_close(compiled(torch.ones(3, batch, 1)), scan(torch.ones(3, batch, 1)))
 
 
 def test_each_row_ends_when_it_is_done(device):

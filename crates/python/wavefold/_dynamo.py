@@ -6,7 +6,7 @@ cell begins and ends. The parts of that graph between the marks are then the cel
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -17,7 +17,7 @@ from ._compile import result_dtypes
 from ._eager import run_eagerly
 from ._problems import Problem, refusal
 from ._request import Request, Results, checked
-from ._step import settled_dtypes, step
+from ._step import first_starts, settled, step
 from ._trees import leaves, rebuilt
 
 _ONLY_A_MARK = "this operator only marks a place in a graph"
@@ -92,8 +92,15 @@ def _(
 
 
 def run(request: Request) -> Results:
-    results: Results = internals.as_one_graph(_replayed, _marked, request)
-    return results
+    if not all(isinstance(it, Tensor) for it in request.states):
+        # A mark takes only tensors.
+        return cast(Results, _outside_graph(request))
+    return cast(Results, internals.as_one_graph(_replayed, _marked, request))
+
+
+@internals.without_dynamo
+def _outside_graph(request: Request) -> Results:
+    return run_eagerly(request)
 
 
 class _Marks:
@@ -114,14 +121,15 @@ class _Marks:
 
 
 def _marked(request: Request) -> Results:
-    earlier, dtypes, is_settled = (request.first_tensor(), [it.dtype for it in request.states], False)
+    earlier, starts, is_settled = request.first_tensor(), first_starts(request.inits), False
     while not is_settled:
         marks = _Marks(request, earlier)
         stepped = step(
-            marks, request.cells, request.inits, request.xs, request.sequences, dtypes, request.done
+            marks, request.cells, request.inits, request.xs, request.sequences, starts, request.done
         )
-        settled = settled_dtypes(dtypes, leaves(stepped.carries))
-        earlier, dtypes, is_settled = marks.earlier, settled, settled == dtypes
+        later = settled(request.inits, starts, stepped.carries, autocast_dtype(earlier) is not None)
+        earlier, is_settled = marks.earlier, [it.dtype for it in later] == [it.dtype for it in starts]
+        starts = later
     ends = leaves(stepped.carries), leaves(stepped.y), stepped.done
     settings = request.lengths, request.steps, request.dim, request.reverse
     results = torch.ops.wavefold.finish(request.sequences, request.states, *ends, *settings, earlier)

@@ -4,8 +4,9 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from . import _symbolic
+from . import _any_batch
 from . import _torch_internals as internals
 from ._autograd import autocast_dtype, is_traced
 from ._compile import Options
@@ -34,9 +35,13 @@ def run_eagerly(request: Request, is_reusable: bool = True) -> Results:
     recorded, captured = traced(
         callables, key, functools.partial(_record, request, options, is_plain), is_stand_in
     )
-    compiled, rows = (recorded.compiled, None) if is_plain else _symbolic.compiled(recorded.tape, options)
+    compiled, rows = (recorded.compiled, None) if is_plain else _any_batch.compiled(recorded.tape, options)
+    states = [
+        it if isinstance(it, Tensor) else torch.full(start.shape, it, dtype=start.dtype, device=first.device)
+        for it, start in zip(request.states, recorded.starts, strict=True)
+    ]
     results = compiled.run(
-        request.sequences, request.states, captured, request.lengths, request.steps, first.device, rows
+        request.sequences, states, captured, request.lengths, request.steps, first.device, rows
     )
     carries, ys = rebuilt(recorded.form, iter([*results.carries, *results.ys]))
     return carries, ys, results.steps_taken

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._step import NUMBERS
 from ._trees import leaves, rebuilt
+
+NAME_THE_ROWS = "give `lengths` or `done` as many dimensions, with 1 for the others, as in `lengths[None, :]`"
 
 
 def loop(
@@ -22,8 +25,17 @@ def loop(
     """The last carry, the `ys`, and with `done` the number of steps that each row took."""
     if steps == 0:
         raise NotImplementedError("a scan of no steps cannot be inside a cell, or under torch.func")
-    lengths = lengths if lengths is None else lengths.to(leaves((xs, carry))[0].device)
+    device = next((it.device for it in leaves((xs, carry)) if isinstance(it, Tensor)), None)
+    lengths = lengths if lengths is None else lengths.to(device)
+    numbers = [
+        it if isinstance(it, Tensor) else torch.tensor(it, dtype=NUMBERS[type(it)], device=device)
+        for it in leaves(carry)
+    ]
+    carry = rebuilt(carry, iter(numbers))
     columns, ys = [it.unbind(dim) for it in leaves(xs)], []
+    shapes = [it.shape for it in (*[column[0] for column in columns], *leaves(carry))]
+    if lengths is not None and not any(lengths.numel() in shape for shape in shapes):
+        raise ValueError(f"neither x nor the carry has the {lengths.numel()} rows of `lengths`")
     ended: Tensor | None = None
     taken: Tensor | None = None
     for step in reversed(range(steps)) if reverse else range(steps):
@@ -54,9 +66,13 @@ def _chosen(is_live: Tensor, new: tuple[Any, ...], old: tuple[Any, ...]) -> tupl
 
 
 def _by_rows(is_live: Tensor, yes: Tensor, no: Tensor) -> Tensor:
-    if is_live.dim() == 0:
+    """Only shapes tell where the rows lie here, so they must leave no doubt."""
+    rows = is_live.numel()
+    if is_live.dim() == 0 or rows == 1 and 1 in yes.shape:
+        return torch.where(is_live.reshape(()), yes, no)
+    axes = [axis for axis, length in enumerate(yes.shape) if length == rows]
+    if is_live.dim() == yes.dim() and is_live.shape.index(rows) in axes and len(axes) > 1:
         return torch.where(is_live, yes, no)
-    axes = [axis for axis, length in enumerate(yes.shape) if length == is_live.numel()]
-    if len(axes) > 1 and axes[0] != 0 and is_live.numel() > 1:
-        raise ValueError(f"a tensor of shape {list(yes.shape)} has several dimensions that could be its rows")
+    if len(axes) > 1 or not axes and rows > 1 and any(length % rows == 0 for length in yes.shape):
+        raise ValueError(f"it is not clear where {rows} rows lie in {list(yes.shape)}; {NAME_THE_ROWS}")
     return torch.where(is_live.reshape(-1, *[1] * (yes.dim() - 1 - axes[0])), yes, no) if axes else yes

@@ -10,17 +10,17 @@ from torch import Tensor
 from ._compile import Compiled, Options, compile_tape, problems_of
 from ._problems import refusal
 from ._reuse import Attempt
-from ._step import Argument, Cell, settled_dtypes, step
+from ._step import Argument, Cell, first_starts, settled, step
 from ._tape import Tape
 from ._trace import Recording
-from ._trees import leaves, rebuilt
+from ._trees import rebuilt
 
 
 class Recorded:
     """A tape, with the containers of what its cells returned. It holds none of the user's objects."""
 
-    def __init__(self, tape: Tape, options: Options, form: Any) -> None:
-        self.tape, self.options, self.form = tape, options, form
+    def __init__(self, tape: Tape, options: Options, form: Any, starts: list[Argument]) -> None:
+        self.tape, self.options, self.form, self.starts = tape, options, form, starts
 
     @functools.cached_property
     def compiled(self) -> Compiled:
@@ -69,15 +69,17 @@ def record(
     options: Options,
     new_recording: Callable[[], Recording],
 ) -> Attempt[Recorded]:
-    dtypes = [it.dtype for it in leaves(inits)]
+    starts = first_starts(inits)
     while True:
         recording = new_recording()
         with tracing(recording):
-            stepped = step(recording, cells, inits, xs, arguments, dtypes, done)
-        # Dtypes only widen, so this ends.
-        if dtypes == (dtypes := settled_dtypes(dtypes, leaves(stepped.carries))):
+            stepped = step(recording, cells, inits, xs, arguments, starts, done)
+        # A number gets its shape once, and dtypes only widen, so this ends.
+        if starts == (starts := settled(inits, starts, stepped.carries, options.is_autocast)):
             break
     values = recording.values
-    recorded = Recorded(values.tape, options, rebuilt((stepped.carries, stepped.y), iter(lambda: 0, None)))
+    recorded = Recorded(
+        values.tape, options, rebuilt((stepped.carries, stepped.y), iter(lambda: 0, None)), starts
+    )
     operations, operands = recording.essence()
     return Attempt(recorded, values.captured, operations, operands, values.is_repeatable)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ._compile import Options
 from ._graph import DTYPES
-from ._step import Cell
-from ._trees import leaves
+from ._step import NUMBERS, Cell
+from ._trees import leaves, rebuilt
 
 # A carry for each layer, the top one's `ys`, and for a loop that can end early the steps that it took.
 Results = tuple[list[Any], Any, Tensor | None]
@@ -22,9 +22,9 @@ class Request(NamedTuple):
     cells: Sequence[Cell]
     inits: Sequence[Any]
     xs: Any
-    # The tensors of `xs`, and of `inits`.
+    # The tensors of `xs`, and the tensors and numbers of `inits`.
     sequences: list[Tensor]
-    states: list[Tensor]
+    states: list[Any]
     steps: int
     dim: int
     reverse: bool
@@ -32,11 +32,13 @@ class Request(NamedTuple):
     done: Callable[[Any], Tensor] | None
 
     def first_tensor(self) -> Tensor:
-        return (self.sequences or self.states)[0]
+        """Numbers alone run on the default device."""
+        tensors = self.sequences or [it for it in self.states if isinstance(it, Tensor)]
+        return tensors[0] if tensors else torch.empty(0)
 
     def options(self, is_autocast: bool) -> Options:
         return Options(
-            self.dim, self.reverse, None if self.lengths is None else self.lengths.shape[0], is_autocast
+            self.dim, self.reverse, None if self.lengths is None else tuple(self.lengths.shape), is_autocast
         )
 
 
@@ -54,12 +56,23 @@ def checked(
         raise ValueError(
             f"there must be one init for each of some cells, but got {len(inits)} for {len(cells)}"
         )
+    for cell in cells:
+        if isinstance(cell, torch.nn.RNNCellBase):
+            raise TypeError(
+                f"a cell takes (carry, x) and returns (carry, y), but a {type(cell).__name__} takes "
+                "(x, h) and returns only its state; call it in a function of your own"
+            )
     sequences, states = leaves(xs), leaves(inits)
-    for tensor in sequences + states:
+    if range in map(type, sequences):
+        devices = [it.device for it in (*sequences, *states) if isinstance(it, Tensor)]
+        sequences = [_counted(it, devices) if isinstance(it, range) else it for it in sequences]
+        xs = rebuilt(xs, iter(sequences))
+    for tensor in sequences + [it for it in states if type(it) not in NUMBERS]:
         if not isinstance(tensor, Tensor):
             kind = type(tensor).__name__
             raise TypeError(
-                f"init and xs must hold tensors, but one holds a {kind}; a counter can be `torch.tensor(0)`"
+                f"xs must hold tensors, and init tensors or numbers, but one holds `{kind}`; "
+                "convert it with `torch.as_tensor`, or let the cell close over it"
             )
         if tensor.dtype not in _DTYPES or tensor.layout != torch.strided:
             raise TypeError(f"init and xs cannot hold a {tensor.layout} tensor of {tensor.dtype}")
@@ -68,7 +81,8 @@ def checked(
     if lengths is not None:
         lengths = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)
         if (
-            lengths.dim() != 1
+            lengths.dim() == 0
+            or len([size for size in lengths.shape if size != 1]) > 1
             or lengths.is_floating_point()
             or lengths.is_complex()
             or lengths.dtype == torch.bool
@@ -79,6 +93,10 @@ def checked(
     return Request(
         cells, inits, xs, sequences, states, _steps(sequences, dim, length), dim, bool(reverse), lengths, done
     )
+
+
+def _counted(steps: range, devices: Sequence[torch.device]) -> Tensor:
+    return torch.arange(len(steps), device=devices[0] if devices else None) * steps.step + steps.start
 
 
 def _steps(sequences: Sequence[Tensor], dim: int, length: Any) -> int:

@@ -21,7 +21,7 @@ _Carry = TypeVar("_Carry")
 def scan(
     cell: Callable[[_Carry, Any], tuple[_Carry, Any]],
     init: _Carry,
-    xs: Any,
+    xs: Any = None,
     *,
     dim: int = 0,
     reverse: bool = False,
@@ -30,8 +30,8 @@ def scan(
 ) -> tuple[_Carry, Any]:
     """Runs `carry, y = cell(carry, x)` for each `x` of `xs`, and returns the last carry and the stacked `y`s.
 
-    Each of the carry, `x` and `y` is a tensor, or tuples, lists and dicts of tensors. Tensors that the cell
-    closes over get gradients. What cannot be compiled raises NotImplementedError.
+    Each of the carry, `x` and `y` is a tensor, or tuples, lists, dicts and dataclasses of them. Tensors that
+    the cell closes over get gradients. What cannot be compiled raises NotImplementedError.
 
     dim: the dimension of `xs` and `ys` along which the steps lie.
     reverse: runs from the last step to the first. Each `y` stays at the position of its `x`.

@@ -9,6 +9,8 @@ from torch import Tensor
 from ._trees import leaves, outline, rebuilt
 
 Cell = Callable[[Any, Any], tuple[Any, Any]]
+# Those of Python's that a carry may start from.
+NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 class Argument(NamedTuple):
@@ -43,27 +45,24 @@ def step(
     inits: Sequence[Any],
     xs: Any,
     arguments: Sequence[Any],
-    dtypes: Sequence[torch.dtype],
+    starts: Sequence[Argument],
     done: Callable[[Any], Tensor] | None,
 ) -> Stepped:
-    """Calls each cell once. `arguments` describe `x`, and `dtypes` are those of the carries."""
+    """Calls each cell once. `arguments` describe `x`, and `starts` the carries."""
     carries: list[Any] = []
-    remaining, is_last = list(dtypes), None
+    remaining, is_last = iter(starts), None
     for cell, init in zip(cells, inits, strict=True):
         if carries and not arguments:
             raise ValueError("each cell but the top one must return a y")
-        steps, starts = marks.enter(
-            arguments, [Argument(tuple(it.shape), remaining.pop(0)) for it in leaves(init)]
-        )
-        result = cell(rebuilt(init, iter(starts)), rebuilt(xs, iter(steps)))
+        steps, given = marks.enter(arguments, [next(remaining) for _ in leaves(init)])
+        result = cell(rebuilt(init, iter(given)), rebuilt(xs, iter(steps)))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"a cell must return (carry, y), but returned {result!r}")
         carry, xs = result
         for leaf in leaves(result):
             if not isinstance(leaf, Tensor):
                 raise TypeError(f"a cell must return tensors, but returned a {type(leaf).__name__}")
-        if outline(carry) != outline(init):
-            raise ValueError(f"a carry must keep its form, but {outline(init)} becomes {outline(carry)}")
+        _check_form(init, given, carry)
         is_last = None if done is None else _checked(done(carry))
         arguments = leaves(xs)
         marks.leave(leaves(carry), arguments, is_last)
@@ -71,6 +70,17 @@ def step(
     if not leaves((carries, xs)):
         raise ValueError("the cell returns no tensor")
     return Stepped(carries, xs, is_last)
+
+
+def _check_form(init: Any, given: list[Tensor], carry: Any) -> None:
+    ends = leaves(carry)
+    if len(ends) == len(given):
+        # What started from a number may get a shape.
+        triples = zip(leaves(init), given, ends, strict=True)
+        given = [start if isinstance(leaf, Tensor) or start.dim() else end for leaf, start, end in triples]
+    before = outline(rebuilt(init, iter(given)))
+    if outline(carry) != before:
+        raise ValueError(f"a carry must keep its form, but {before} becomes {outline(carry)}")
 
 
 def _checked(done: Any) -> Tensor:
@@ -83,15 +93,33 @@ def _checked(done: Any) -> Tensor:
     return done
 
 
-def settled_dtypes(starts: Sequence[torch.dtype], ends: Sequence[Tensor]) -> list[torch.dtype]:
-    """The dtypes that carries have from the second step on, as far as that changes what a step computes.
+def first_starts(inits: Sequence[Any]) -> list[Argument]:
+    """What stands for each leaf of the inits. A number starts as a scalar that loses no digits."""
+    return [
+        Argument(tuple(it.shape), it.dtype) if isinstance(it, Tensor) else Argument((), NUMBERS[type(it)])
+        for it in leaves(inits)
+    ]
 
-    Halves are carried as float32 anyway, so a change among those three needs no other trace.
-    """
-    dtypes = []
-    for start, end in zip(starts, [it.dtype for it in ends], strict=True):
-        is_alike = all(it in (torch.float16, torch.bfloat16, torch.float32) for it in (start, end))
-        if not is_alike and torch.promote_types(start, end) != end:
-            raise ValueError(f"a carry must keep its dtype or widen it, but {start} becomes {end}")
-        dtypes.append(start if is_alike else end)
-    return dtypes
+
+def settled(
+    inits: Sequence[Any], starts: Sequence[Argument], carries: Any, is_autocast: bool
+) -> list[Argument]:
+    """What the carries are from the second step on, as far as that changes what a step computes."""
+    later = []
+    for init, start, end in zip(leaves(inits), starts, leaves(carries), strict=True):
+        if isinstance(init, Tensor) or start.shape:
+            later.append(start._replace(dtype=_settled_dtype(start.dtype, end.dtype, is_autocast)))
+        else:
+            # A number goes with a tensor of any shape, and takes its dtype.
+            dtype = end.dtype if end.dim() else _settled_dtype(start.dtype, end.dtype, is_autocast)
+            later.append(Argument(tuple(end.shape), dtype))
+    return later
+
+
+def _settled_dtype(start: torch.dtype, end: torch.dtype, is_autocast: bool) -> torch.dtype:
+    """Halves are carried as float32 anyway, so narrowing to one needs no other trace. Nor does autocast."""
+    is_alike = all(it in (torch.float16, torch.bfloat16, torch.float32) for it in (start, end))
+    widens = torch.promote_types(start, end) == end
+    if not is_alike and not widens:
+        raise ValueError(f"a carry must keep its dtype or widen it, but {start} becomes {end}")
+    return start if is_alike and (is_autocast or not widens) else end

@@ -220,6 +220,10 @@ def fake_mode_of(tensors: Sequence[Tensor]) -> Any:
     return torch._guards.detect_fake_mode(list(tensors)) or contextlib.nullcontext()
 
 
+def is_same_generator(a: Any, b: Any) -> bool:
+    return bool(a._cdata == b._cdata)
+
+
 def memory_of(tensor: Tensor) -> int:
     """Equal for tensors that share their storage, also where that has no address."""
     return int(tensor.untyped_storage()._cdata)
@@ -232,6 +236,12 @@ def without_dynamo(function: Any) -> Any:
 
 def is_symbol(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and bool(size.node.expr.is_Symbol)
+
+
+def is_polynomial(number: Any, symbol: Any) -> bool:
+    return symbol.node.expr not in number.node.expr.free_symbols or bool(
+        number.node.expr.is_polynomial(symbol.node.expr)
+    )
 
 
 def fixed(number: Any) -> Any:

@@ -3,7 +3,7 @@
 use wavefold_ir::nests::{BufferId, Nest, Nests, NodeId, NodeKind};
 use wavefold_ir::{Arena, Binary, Op, Unary};
 
-/// Whether a quotient may reach a function that jumps at whole numbers.
+/// Whether a quotient may reach a function that jumps, as at whole numbers.
 pub(super) fn must_be_exact(nests: &Nests) -> bool {
     let mut buffers = nests.buffers.map(|_| false);
     loop {
@@ -25,7 +25,8 @@ pub(super) fn must_be_exact(nests: &Nests) -> bool {
 fn jumps(op: &Op) -> bool {
     match op {
         Op::Cast(to) => to.is_integer(),
-        _ => matches!(op, Op::Unary(Unary::Floor | Unary::Round) | Op::Binary(Binary::Fmod)),
+        Op::Binary(op) => op.is_comparison() || *op == Binary::Fmod,
+        _ => matches!(op, Op::Unary(Unary::Floor | Unary::Round)),
     }
 }
 

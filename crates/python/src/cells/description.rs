@@ -3,6 +3,7 @@
 
 use serde::{Deserialize, Deserializer, de};
 use wavefold::DType;
+use wavefold::internal::raw;
 
 #[derive(Deserialize)]
 pub struct Description {
@@ -93,6 +94,14 @@ impl Operation {
     /// Its first number, as a float.
     pub fn float(&self) -> Option<f64> {
         Some(f64::from_bits(self.numbers.first()?.cast_unsigned()))
+    }
+
+    /// What a call says if this check fails. Its last line, the user's place, is given to the trace.
+    pub fn complaint(&self) -> Option<&str> {
+        let text = self.text.as_deref()?;
+        let (complaint, place) = text.split_once("\n  at ").unwrap_or((text, "wavefold.scan"));
+        raw::set_subject(place);
+        Some(complaint)
     }
 
     /// Its numbers, which must not be negative.

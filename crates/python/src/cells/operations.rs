@@ -18,7 +18,7 @@ pub fn apply(operation: &Operation, args: &[Tensor], checks_indices: bool) -> Op
         ("select", [_, _, _]) => raw::apply(Op::Select, args),
         ("cast", &[x]) => raw::cast(x, *dtype),
         ("check", &[holds]) => {
-            raw::as_mask(holds).assert(operation.text.as_deref()?);
+            raw::as_mask(holds).assert(operation.complaint()?);
             holds
         }
         ("straight", &[source, value]) => raw::custom_gradient(value, &[source], |cotangent| vec![cotangent]),
@@ -29,7 +29,7 @@ pub fn apply(operation: &Operation, args: &[Tensor], checks_indices: bool) -> Op
             raw::apply(Op::Rearrange(Layout { start, dimensions }), args)
         }
         ("gather", &[rows, index]) => {
-            if let Some(complaint) = operation.text.as_deref().filter(|_| checks_indices) {
+            if let Some(complaint) = operation.complaint().filter(|_| checks_indices) {
                 let index = raw::as_integers(index);
                 (index.at_least(0) & index.less(i64::try_from(rows.width()).ok()?)).assert(complaint);
             }
@@ -38,7 +38,7 @@ pub fn apply(operation: &Operation, args: &[Tensor], checks_indices: bool) -> Op
         ("scatter_add", [_, _]) => scatter(Reduction::Sum)?,
         ("scatter_max", [_, _]) => scatter(Reduction::Max)?,
         ("lookup", &[table, index]) => {
-            let complaint = operation.text.as_deref()?;
+            let complaint = operation.complaint()?;
             Tensor::concat(
                 (0..index.width()).map(|at| raw::look_up(table, index.slice(at..at + 1), complaint)),
             )

@@ -109,7 +109,7 @@ impl Tracer<'_> {
                 xs = ys;
                 ends.push(end);
             }
-            (ends, self.directed(xs).unzip_all())
+            (ends, Vec::from_iter(xs.unzip_all().into_iter().map(|ys| self.directed(ys))))
         });
         let (ends, sequences) = results.unzip();
         (inputs, self.outputs(ends.unzip_all(), sequences.unzip_all(), depth))

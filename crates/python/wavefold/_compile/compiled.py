@@ -12,7 +12,7 @@ from .._autograd import call, new_seed
 from .._graph import Input
 from .._tape import Tape
 from .._torch_internals import memory_of
-from .masks import HAS_ENDED, LENGTHS, STEPS_TAKEN
+from .endings import HAS_ENDED, LENGTHS, STEPS_TAKEN
 from .placement import Placement
 from .prologue import Prologue
 from .replay import Replay
@@ -24,8 +24,8 @@ class Options(NamedTuple):
     # Of xs and ys: the dimension of their steps.
     dim: int
     reverse: bool
-    # The number of `lengths`, if there are any.
-    ragged_rows: int | None
+    # The shape of `lengths`, if there are any.
+    lengths: tuple[int, ...] | None
     is_autocast: bool
 
 
@@ -51,7 +51,7 @@ class Result(NamedTuple):
     is_plain: bool
 
 
-class Results(NamedTuple):
+class Returned(NamedTuple):
     carries: list[Tensor]
     ys: list[Tensor]
     # For a loop that can end early.
@@ -93,7 +93,7 @@ class Compiled:
         steps: Any,
         device: torch.device,
         rows: Any = None,
-    ) -> Results:
+    ) -> Returned:
         """`rows` is the batch size, where that is symbolic."""
         rows = self.rows if rows is None else rows
         tensors: dict[Any, Any] = dict(
@@ -108,7 +108,7 @@ class Compiled:
             return self._without_work(tensors, steps, device, rows)
         if self.prologue:
             self.prologue.run(tensors, captured)
-        tensors[LENGTHS.value] = lengths
+        tensors[LENGTHS.value] = lengths if lengths is None else lengths.flatten()
         inputs = [
             tensors[feed.source.value] if feed.is_plain else self._fed(feed, tensors, steps, device, rows)
             for feed in self.feeds
@@ -123,7 +123,7 @@ class Compiled:
                 lasts[value].detach() if tensor.requires_grad else lasts[value]
             )
         ys = [self._taken(it, outputs, steps, rows) for it in self.ys]
-        return Results([lasts[value] for value in self.inits], ys, lasts.get(STEPS_TAKEN.value))
+        return Returned([lasts[value] for value in self.inits], ys, lasts.get(STEPS_TAKEN.value))
 
     def with_prologue_of(self, tape: Tape) -> "Compiled":
         """For the same tape at other sizes."""
@@ -182,9 +182,8 @@ class Compiled:
         for (value, part), tensor in fed.items():
             tensor = tensor * 1j if part else tensor
             given[value] = given[value] + tensor if value in given else tensor
-        carries, ys = Replay(tape, given, inputs[0].device).run(
-            steps, self.options.reverse, given.get(LENGTHS.value)
-        )
+        lengths = given[LENGTHS.value].view(self.options.lengths) if self.options.lengths else None
+        carries, ys = Replay(tape, given, inputs[0].device).run(steps, self.options.reverse, lengths)
         # The carries that an early exit adds have no gradient, so their inits will do.
         lasts = given | dict(zip(self.inits, carries, strict=True))
         results = [(result, lasts[value], ()) for value, result in self.carries.items()]
@@ -208,10 +207,10 @@ class Compiled:
 
     def _without_work(
         self, tensors: dict[int, Tensor], steps: Any, device: torch.device, rows: Any
-    ) -> Results:
+    ) -> Returned:
         carries = [tensors[value].to(self.carries[value].dtype, copy=True) for value in self.inits]
         taken = self.carries.get(STEPS_TAKEN.value)
-        return Results(
+        return Returned(
             carries,
             [self._empty(it, steps, device, rows) for it in self.ys],
             taken and self._empty(taken, None, device, rows),

@@ -13,8 +13,8 @@ from .._tape import Enter, Leave, Tape
 from .batch import Batch, Ties
 from .compiled import Compiled, Feed, Options, Result
 from .description import LEAVES, describe, in_order
-from .effects import shared_changes, written_arguments
-from .masks import HAS_ENDED, STEPS_TAKEN, masked
+from .endings import HAS_ENDED, STEPS_TAKEN, masked
+from .in_place import shared_changes, written_arguments
 from .placement import Placement
 from .prologue import Prologue
 from .replay import can_replay
@@ -39,8 +39,8 @@ def compile_tape(tape: Tape, options: Options) -> Compiled:
     ):
         raise refusal([Problem("scan_layers", _FROM_ANOTHER_CELL, None)])
     has_work = any(layer.next_carries for layer in layers) or bool(layers[-1].ys)
-    if has_work and (options.ragged_rows is not None or lowered.done is not None):
-        layers = masked(lowered.graph, layers, options.ragged_rows, lowered.done)
+    if has_work and (options.lengths is not None or lowered.done is not None):
+        layers = masked(lowered.graph, layers, options.lengths, lowered.done)
     batch = Ties(layers).independent_axis() or Batch(1, {})
     return _Assembler(tape, options, lowered, batch).compiled(layers, has_work)
 

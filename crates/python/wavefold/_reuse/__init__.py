@@ -90,6 +90,12 @@ def _steady_attempt(
     """Runs the cells, and again if the next step might differ. A second run's watch is added to `watches`."""
     watch = watches[0]
     first = watch.run(record)
+    if watch.is_complete and any(
+        type(it) is torch.Generator and not watch.knows(it) for it in first.captured
+    ):
+        raise effects.refusal(
+            ["it makes a generator, so each step would draw the same; make that before the scan"]
+        )
     changes = [*watch.changes()]
     run = 0 if watch.is_complete else hash((*watch.code(), first.operations))
     if not changes and (watch.is_complete or _cache.is_steady(run)):

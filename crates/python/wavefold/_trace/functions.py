@@ -12,10 +12,11 @@ from torch.utils.hooks import RemovableHandle
 
 from .. import _torch_internals as internals
 from .._tape import flat
-from . import indexing, recurrent
+from . import recurrent
 from .gradients import NODE_HOOK
-from .indexing import Masked
+from .masked import Masked
 from .recorder import READS_NUMBERS, SHAPE_FROM_NUMBERS, Recorder
+from .windows import Windows
 
 # These give out a tensor's numbers, or its memory.
 _EXPORTS = set(
@@ -25,7 +26,7 @@ _LEAVES_PYTORCH = "only torch's own operations can be compiled, and this takes a
 # In these a cast is the user's.
 _CASTS = set("to half bfloat16 type type_as copy_ __setitem__ as_tensor".split())
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
-_HOOKS = ("register_post_accumulate_grad_hook", "_backward_hooks", "grad_fn")
+_HOOKS = ("register_post_accumulate_grad_hook", "grad_fn")
 _BACKWARD = "it would add to `.grad` at each step; use `torch.autograd.grad`, and carry what you update"
 
 
@@ -34,8 +35,7 @@ class Functions(TorchFunctionMode):
         super().__init__()
         self._recorder, self._values = recorder, recorder.values
         recorder.functions = self
-        # By the ids of a position `t` and of `t + n`: that `n`.
-        self._distances: dict[tuple[int, int], int] = {}
+        self.windows = Windows(self._values)
 
     def _varies(self, argument: Any) -> bool:
         with internals.without_torch_functions():
@@ -50,11 +50,16 @@ class Functions(TorchFunctionMode):
         recorder, outer = self._recorder, self._recorder.is_autocast
         recorder.is_autocast = name not in _CASTS and any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
         try:
-            return self._call(name, function, args, kwargs)
+            self.windows.refresh(flat([args, kwargs]))
+            result = self._call(name, function, args, kwargs)
+            self.windows.write_back(flat([args, kwargs]))
+            return result
         finally:
             recorder.is_autocast = outer
 
     def _call(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        for generator in [it for it in flat([args, kwargs]) if isinstance(it, torch.Generator)]:
+            self._values.of_generator(generator)
         if function in recurrent.CELLS:
             return recurrent.CELLS[function](*args, **kwargs)
         # With a packed sequence, the parameters come later.
@@ -76,31 +81,30 @@ class Functions(TorchFunctionMode):
             return self._register_hook(*args, **kwargs)
         if name in ("__getitem__", "__setitem__"):
             return self._indexed(function, *args)
-        if name == "narrow" and len(args) == 4 and self._varies(args[2]):
-            return indexing.narrow(*args)
+        if name == "narrow" and any(map(self._varies, flat([args[1:], kwargs]))):
+            return self.windows.narrow(*args, **kwargs)
         if function in _CONSTRUCTORS and args and isinstance(args[-1], tuple | list):
             if any(map(self._varies, flat(args[-1]))):
                 return _stacked(args[-1], next(filter(self._varies, flat(args[-1]))), kwargs.get("dtype"))
         result = function(*args, **kwargs)
-        if (
-            name in ("add", "sub")
-            and len(args) == 2
-            and type(args[1]) is int
-            and indexing.is_position(result)
-        ):
-            ends = (args[0], result) if name == "add" else (result, args[0])
-            self._distances[id(ends[0]), id(ends[1])] = args[1]
+        if not kwargs:
+            self.windows.note_arithmetic(name, args, result)
         return result
 
     def _attribute(self, name: str, accessor: Callable[..., Any], args: Any) -> Any:
-        if name in _HOOKS and internals.records_gradients() and args[0].requires_grad:
+        is_hook = name in _HOOKS or name == "_backward_hooks" and len(args) == 2
+        if is_hook and internals.records_gradients() and args[0].requires_grad:
             raise self._values.stop(name, NODE_HOOK)
         if name == "data" and len(args) == 2:
             tensor, new = args
             if (tensor.shape, tensor.dtype) != (new.shape, new.dtype):
                 raise self._values.stop("data", "it changes a tensor's shape or dtype; make a new tensor")
+            # Its views keep the old numbers. A tensor from outside must have the new ones after the scan.
+            value = self._values.of(tensor)
+            target = tensor if self._values.is_from_outside(value) else tensor.clone()
             with torch.no_grad():
-                tensor.detach().copy_(new)
+                target.detach().copy_(new)
+            self._values.rebind(tensor, self._values.of(target))
             return None
         return accessor(*args)
 
@@ -123,19 +127,10 @@ class Functions(TorchFunctionMode):
                 return self._masked(tensor, items[0], *value)
         if value and isinstance(value[0], Masked):
             raise self._unknown_length("index")
-        items = tuple([self._as_indices(it) for it in items])
-        return (
-            indexing.put(tensor, items, value[0], self._varies)
-            if value
-            else indexing.get(tensor, items, self._varies)
-        )
-
-    def _as_indices(self, item: Any) -> Any:
-        """`t:t + n` as the vector of its positions."""
-        if not isinstance(item, slice) or not self._varies(item.start):
-            return item
-        length = indexing.range_length(item, self._distances)
-        return item if length is None else item.start + torch.arange(length, device=item.start.device)
+        tensor, items = self.windows.indexed(tensor, items)
+        result = function(tensor, items, *value)
+        self.windows.write_back([tensor])
+        return result
 
     def _masked(self, tensor: Tensor, mask: Tensor, *value: Any) -> Masked | None:
         masked = Masked(tensor, mask, self._unknown_length)

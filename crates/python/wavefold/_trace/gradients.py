@@ -14,7 +14,7 @@ from torch.autograd.function import BackwardCFunction
 
 from .. import _torch_internals as internals
 from .._tape import Call, CustomGradient, Enter, reads
-from .stand_in import Layout, StandIn
+from .stand_in import Geometry, StandIn
 from .values import Values
 
 NODE_HOOK = (
@@ -97,7 +97,8 @@ class Gradients:
             if _node_of(tensor) is node and tensor.output_nr == position:
                 return self.original(tensor)
         reason = (
-            "its forward half ignores a tensor from outside the cell; pass that as `tensor.view_as(tensor)`"
+            "its forward half changes an argument in place, or ignores a tensor from outside the cell; "
+            "return a new tensor, and pass one from outside as `tensor.view_as(tensor)`"
         )
         raise self._values.stop(name, reason)
 
@@ -138,7 +139,7 @@ class Gradients:
             self.first_of_backward = outer
 
     def _cotangent(self, output: Tensor) -> Tensor:
-        cotangent = StandIn(Layout.dense(tuple(output.shape), output.dtype), output.device)
+        cotangent = StandIn(Geometry.dense(tuple(output.shape), output.dtype), output.device)
         self._values.variation.vary(self._values.define(cotangent))
         return cotangent
 

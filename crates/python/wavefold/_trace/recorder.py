@@ -15,14 +15,15 @@ from .. import _torch_internals as internals
 from .._problems import users_line
 from .._tape import Call, Literal, Ref, flat, mapped
 from .gradients import Gradients
-from .stand_in import Layout, StandIn, results_of
+from .stand_in import Geometry, StandIn, results_of
 from .values import Values
 
 aten = torch.ops.aten
 
 READS_NUMBERS = (
-    "Python needs the numbers of a tensor that differs from step to step, but the cell runs only once; "
-    "choose with `torch.where`, index with the tensor itself, or end the loop with `wavefold.scan_until`"
+    "Python needs a number that differs from step to step (for an `if`, a list's index or a slice's length), "
+    "but the cell runs only once; use `torch.where`, index a tensor with it, "
+    "or end with `wavefold.scan_until`"
 )
 SHAPE_FROM_NUMBERS = (
     "the shape of its result depends on numbers that differ from step to step; "
@@ -148,10 +149,13 @@ class Recorder(internals.DispatchMode):
             return None
         if op is aten.as_strided.default:
             offset = args[3] if args[3:] and args[3] is not None else args[0].storage_offset()
-            return StandIn(Layout(tuple(args[1]), tuple(args[2]), offset, args[0].dtype), args[0].device)
+            return StandIn(Geometry(tuple(args[1]), tuple(args[2]), offset, args[0].dtype), args[0].device)
         try:
             result = results_of(op, args, kwargs, self._fake_mode)
         except NotImplementedError:
+            if schemas.draws(op, args, kwargs):
+                # Such a draw has the shape of its first parameter.
+                return results_of(aten.empty_like.default, args[:1], {}, self._fake_mode)
             raise self.values.stop(
                 schemas.name_of(op), "PyTorch cannot tell its result's shape ahead"
             ) from None
@@ -232,7 +236,7 @@ class Recorder(internals.DispatchMode):
 
     def _becomes(self, tensor: Tensor, other: Tensor) -> Tensor:
         if isinstance(tensor, StandIn) or isinstance(other, StandIn):
-            internals.relay_out(tensor, *Layout.of(other)[:3])
+            internals.relay_out(tensor, *Geometry.of(other)[:3])
         else:
             tensor.set_(other)  # type: ignore[call-overload]
         self.values.rebind(tensor, self.values.of(other))

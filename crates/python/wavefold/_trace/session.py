@@ -1,6 +1,7 @@
 """One trace, from its first stand-ins to its tape."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,14 +11,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import _torch_internals as internals
+from .._problems import Problem, users_line
 from .._tape import Enter, Leave, invariant_steps, reads
 from .functions import Functions
 from .recorder import Recorder
-from .stand_in import Layout, StandIn
+from .stand_in import Geometry, StandIn
 from .values import Values, is_stand_in
 
 __all__ = ["Recording", "is_stand_in", "recording_now"]
 
+_SEEDING = ("manual_seed", "set_state", "set_offset")
 _RESEEDS = "each step would draw the same numbers; seed the generator before the scan"
 
 
@@ -41,6 +44,7 @@ class Recording:
         self.values = Values()
         self._device, self._fake_mode = device, fake_mode
         self._recorder = Recorder(self.values, fake_mode)
+        self._functions = Functions(self._recorder)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -48,15 +52,36 @@ class Recording:
         with contextlib.ExitStack() as stack:
             stack.enter_context(internals.on_its_own(is_traced=self._fake_mode is not None))
             stack.enter_context(torch.set_grad_enabled(has_gradient))
-            state = torch.get_rng_state()
+            stack.enter_context(self._noticing_seeds())
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             stack.callback(self._release)
             _running.depth += 1
-            with Functions(self._recorder), self._recorder:
+            with self._functions, self._recorder:
                 yield
-            if not torch.equal(state, torch.get_rng_state()):
-                torch.set_rng_state(state)
-                self.values.complain("manual_seed", _RESEEDS)
+
+    @contextlib.contextmanager
+    def _noticing_seeds(self) -> Iterator[None]:
+        """No mode is told when a generator is seeded, but Python tells a profiler, unless it has one
+        already."""
+
+        def on_call(_: Any, event: str, function: Any) -> None:
+            if (
+                event == "c_call"
+                and function.__name__ in _SEEDING
+                and type(function.__self__) is torch.Generator
+            ):
+                seeded.append(Problem(function.__name__, _RESEEDS, users_line()))
+
+        seeded: list[Problem] = []
+        is_free = sys.getprofile() is None
+        if is_free:
+            sys.setprofile(on_call)
+        try:
+            yield
+        finally:
+            if is_free:
+                sys.setprofile(None)
+        self.values.problems += seeded
 
     def _release(self) -> None:
         _running.depth -= 1
@@ -66,7 +91,7 @@ class Recording:
 
     def enter(self, xs: Sequence[Any], carries: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
         """Stand-ins for these arguments of a cell, each of which has a shape and a dtype."""
-        leaves = [StandIn(Layout.dense(tuple(it.shape), it.dtype), self._device) for it in (*xs, *carries)]
+        leaves = [StandIn(Geometry.dense(tuple(it.shape), it.dtype), self._device) for it in (*xs, *carries)]
         for leaf in leaves:
             leaf.requires_grad_(torch.is_grad_enabled() and (leaf.is_floating_point() or leaf.is_complex()))
         values = tuple([self.values.define(leaf) for leaf in leaves])
@@ -82,6 +107,7 @@ class Recording:
     def leave(self, carries: Sequence[Tensor], ys: Sequence[Tensor], done: Tensor | None) -> None:
         with internals.without_torch_functions():
             self._recorder.trace_functions()
+            self._functions.windows.refresh([*carries, *ys, done])
             value_of = self._recorder.value_of
             last = None if done is None else value_of(done)
             self.values.add(Leave(tuple(map(value_of, carries)), tuple(map(value_of, ys)), last))

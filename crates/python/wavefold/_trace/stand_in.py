@@ -16,7 +16,7 @@ STALE = (
 )
 
 
-class Layout(NamedTuple):
+class Geometry(NamedTuple):
     """All that an operator's result depends on, but for numbers."""
 
     shape: tuple[int, ...]
@@ -25,16 +25,16 @@ class Layout(NamedTuple):
     dtype: torch.dtype
 
     @staticmethod
-    def of(tensor: Tensor) -> "Layout":
+    def of(tensor: Tensor) -> "Geometry":
         offset: Any = tensor.storage_offset()
-        return Layout(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype)
+        return Geometry(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype)
 
     @staticmethod
-    def dense(shape: tuple[int, ...], dtype: torch.dtype) -> "Layout":
+    def dense(shape: tuple[int, ...], dtype: torch.dtype) -> "Geometry":
         strides = [1] * len(shape)
         for at in reversed(range(1, len(shape))):
             strides[at - 1] = strides[at] * torch.sym_max(shape[at], 1)  # type: ignore[no-untyped-call]
-        return Layout(shape, tuple(strides), 0, dtype)
+        return Geometry(shape, tuple(strides), 0, dtype)
 
 
 class StandIn(Tensor):
@@ -44,10 +44,10 @@ class StandIn(Tensor):
     is_wavefold_stand_in = True
     __torch_function__ = internals.NO_TORCH_FUNCTION
 
-    def __new__(cls, layout: Layout, device: torch.device) -> "StandIn":
+    def __new__(cls, layout: Geometry, device: torch.device) -> "StandIn":
         return internals.hollow_tensor(cls, layout.shape, layout.dtype, device, layout.strides, layout.offset)
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    def __init__(self, layout: Geometry, device: torch.device) -> None:
         pass
 
     @classmethod
@@ -64,7 +64,7 @@ class StandIn(Tensor):
 class _Inferred(NamedTuple):
     """A tensor that an operator returns."""
 
-    layout: Layout
+    layout: Geometry
 
 
 def results_of(op: Any, args: Any, kwargs: dict[str, Any], fake_mode: Any) -> Any:
@@ -96,7 +96,7 @@ class _Described:
     """A tensor among an operator's arguments."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.layout = Layout.of(tensor)._replace(offset=0)
+        self.layout = Geometry.of(tensor)._replace(offset=0)
 
     def __repr__(self) -> str:
         return repr(self.layout)
@@ -139,7 +139,7 @@ def _inferred(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     def described(result: Any) -> Any:
         if isinstance(result, Tensor):
-            return _Inferred(Layout.of(result))
+            return _Inferred(Geometry.of(result))
         return type(result)(map(described, result)) if type(result) in (tuple, list) else result
 
     options = {"device": torch.device("meta")} if internals.takes_argument(op, "device") else {}

@@ -1,12 +1,14 @@
 """The tensors of a trace, and the value on the tape that each stands for."""
 
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _torch_internals as internals
 from .._problems import Problem, refusal, users_line
-from .._tape import GeneratorRef, Meta, Step, Tape, Variation
+from .._tape import Call, GeneratorRef, Meta, Step, Tape, Variation
 from .stand_in import STALE, StandIn
 
 # Marks a real tensor that a cell has filled from stand-ins, so that its own numbers mean nothing.
@@ -35,6 +37,8 @@ class Values:
         self.problems: list[Problem] = []
         # False once a cell has read the numbers of a real tensor.
         self.is_repeatable = True
+        # How often the step has changed each memory.
+        self.changes: Counter[int | None] = Counter()
         self._by_id: dict[int, int] = {}
 
     def complain(self, name: str, reason: str) -> None:
@@ -53,6 +57,7 @@ class Values:
         if len(self.tape.steps) > _MOST_STEPS:
             raise self.stop("scan", _TOO_LONG)
         self.tape.steps.append(step)
+        self.changes.update(map(self.memory, step.writes if isinstance(step, Call) else ()))
         self.variation.follow(step)
 
     def define(self, tensor: Tensor, memory: int | None = None) -> int:
@@ -83,10 +88,13 @@ class Values:
         return value
 
     def of_generator(self, generator: torch.Generator) -> GeneratorRef:
-        if not any(it is generator for it in self.captured):
-            self.captured.append(generator)
-            self.tape.captured.append(None)
-        return GeneratorRef([it is generator for it in self.captured].index(True))
+        """The dispatcher passes on another object for the same generator, so the user's must come first."""
+        for position, known in enumerate(self.captured):
+            if isinstance(known, torch.Generator) and internals.is_same_generator(known, generator):
+                return GeneratorRef(position)
+        self.captured.append(generator)
+        self.tape.captured.append(None)
+        return GeneratorRef(len(self.captured) - 1)
 
     def has_numbers(self, argument: Any) -> bool:
         """Whether PyTorch itself may compute on it."""

@@ -1,4 +1,4 @@
-"""Indices that PyTorch would read into Python: an integer tensor of one number, and a mask."""
+"""Indexing by a mask that differs from step to step, as in `h[mask] = h[mask] * 2`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,56 +14,6 @@ _ELEMENTWISE = set(
     "clamp_min clamp_max maximum minimum reciprocal float double long to clone detach zeros_like ones_like "
     "full_like rand_like randn_like".split()
 )
-
-
-def _dimensions_taken(item: Any) -> int:
-    if item is None or item is Ellipsis or isinstance(item, bool):
-        return 0
-    return item.dim() if isinstance(item, Tensor) and item.dtype == torch.bool else 1
-
-
-def is_position(item: Any) -> bool:
-    return isinstance(item, Tensor) and item.dim() == 0 and item.dtype not in (torch.bool, torch.uint8)
-
-
-def _selected(tensor: Tensor, items: tuple[Any, ...], at: int) -> tuple[int, Tensor, tuple[Any, ...]]:
-    """The dimension that an item indexes, that index as a vector, and the items for a tensor cut to it."""
-    is_after_ellipsis = any(it is Ellipsis for it in items[:at])
-    taken = sum(map(_dimensions_taken, items[at:] if is_after_ellipsis else items[:at]))
-    dim = tensor.dim() - taken if is_after_ellipsis else taken
-    index = items[at].long().reshape(1)
-    return dim, torch.where(index < 0, index + tensor.shape[dim], index), (*items[:at], 0, *items[at + 1 :])
-
-
-def get(tensor: Tensor, items: tuple[Any, ...], varies: Callable[[Any], bool]) -> Tensor:
-    """`tensor[items]`, where some are positions that vary."""
-    for at, item in enumerate(items):
-        if is_position(item) and varies(item):
-            dim, index, rest = _selected(tensor, items, at)
-            return get(tensor.index_select(dim, index), rest, varies)
-    return tensor[items]
-
-
-def put(tensor: Tensor, items: tuple[Any, ...], value: Any, varies: Callable[[Any], bool]) -> None:
-    """`tensor[items] = value`, likewise."""
-    for at, item in enumerate(items):
-        if is_position(item) and varies(item):
-            dim, index, rest = _selected(tensor, items, at)
-            part = tensor.index_select(dim, index)
-            put(part, rest, value, varies)
-            tensor.index_copy_(dim, index, part)
-            return
-    tensor[items] = value
-
-
-def narrow(input: Tensor, dim: int, start: Tensor, length: int) -> Tensor:
-    start = torch.where(start < 0, start + input.shape[dim], start)
-    return input.index_select(dim, start + torch.arange(length, device=input.device))
-
-
-def range_length(item: slice, lengths: dict[tuple[int, int], int]) -> int | None:
-    """That of `t:t + n` for a tensor `t`. `lengths` has each `n` by the ids of the two tensors."""
-    return lengths.get((id(item.start), id(item.stop))) if item.step is None else None
 
 
 class Masked:

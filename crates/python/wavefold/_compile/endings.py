@@ -4,9 +4,12 @@ A row that has ended keeps its carry, gives zeros, and fails no check. What has 
 goes on.
 """
 
+import math
 from collections.abc import Sequence
 
 from .._graph import Graph, Input, Layer, Node
+from .._layout import Shape
+from .._loop import NAME_THE_ROWS
 from .batch import Batch, Ties
 
 # What the leaves that are added here stand for.
@@ -34,14 +37,14 @@ class _Mask:
         return graph.reshape(graph.select(graph.reshape(self._is_live, (rows.size, 1)), *sides), like.shape)
 
 
-def masked(graph: Graph, layers: Sequence[Layer], rows: int | None, done: Node | None) -> list[Layer]:
-    """`rows` is the number of lengths, if there are any. With `done` there is one layer, which gains two
-    carries."""
+def masked(graph: Graph, layers: Sequence[Layer], shape: Shape | None, done: Node | None) -> list[Layer]:
+    """`shape` is that of any lengths. With `done` there is one layer, which gains two carries."""
     ties = Ties(layers, [] if done is None else [done])
     masks, checks, clears_padding = [], [], False
-    if rows is not None:
+    if shape is not None:
+        rows = math.prod(shape)
         lengths = graph.add("input", [], (rows,), "i64", LENGTHS)
-        node, axis = _first_with_rows(layers[0], rows)
+        node, axis = _first_with_rows(layers[0], shape, ties)
         is_within = graph.elementwise("less", [graph.add("step", [], (), "i64"), lengths], "bool")
         masks.append(_Mask(graph, is_within, ties.rows_like(node, axis) if rows > 1 else Batch(1, {})))
         checks.append(_check_lengths(graph, lengths))
@@ -55,11 +58,18 @@ def masked(graph: Graph, layers: Sequence[Layer], rows: int | None, done: Node |
     return list(layers)
 
 
-def _first_with_rows(layer: Layer, rows: int) -> tuple[Node, int]:
+def _first_with_rows(layer: Layer, shape: Shape, ties: Ties) -> tuple[Node, int]:
+    """The first tensor of x or the carry that has the rows of `lengths`, and their dimension there."""
+    rows = math.prod(shape)
     for node in layer.leaves():
-        if rows in node.shape:
-            return node, node.shape.index(rows) - len(node.shape)
-    raise ValueError(f"`lengths` has {rows} rows, but neither x nor the carry has a dimension of that size")
+        axes = [axis for axis, length in enumerate(node.shape, -len(node.shape)) if length == rows]
+        if len(shape) > 1:
+            axes = [axis for axis in axes if len(shape) == len(node.shape) and shape[axis] == rows]
+        if len(axes) > 1 and rows > 1 and not ties.are_independent(node, axes[0]):
+            raise ValueError(f"the rows could be several dimensions of {list(node.shape)}; {NAME_THE_ROWS}")
+        if axes:
+            return node, axes[0]
+    raise ValueError(f"`lengths` is {list(shape)}, but neither x nor the carry has those {rows} rows")
 
 
 def _check_lengths(graph: Graph, lengths: Node) -> Node:

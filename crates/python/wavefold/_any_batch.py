@@ -1,7 +1,8 @@
 """Compiles a tape whose sizes are symbols, as under `torch.compile` and `torch.export`.
 
 Only the batch can stay a symbol. The tape is compiled at two sizes of it that nothing else has. If both give
-one program, that serves any batch. Every other symbol is fixed at its present value.
+one program, that serves any batch, unless the tape has such a number as `min(batch, 8)`.
+Every other symbol is fixed at its present value.
 """
 
 import functools
@@ -12,9 +13,10 @@ import torch
 
 from . import _torch_internals as internals
 from ._compile import Compiled, Options, compile_tape
-from ._tape import Call, Enter, Tape, mapped
+from ._tape import Call, Enter, Tape, flat, mapped
 
 _TRIAL_SIZES = (1009, 1013)
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def compiled(tape: Tape, options: Options) -> tuple[Compiled, Any]:
@@ -22,7 +24,7 @@ def compiled(tape: Tape, options: Options) -> tuple[Compiled, Any]:
     bottom = next(step for step in tape.steps if isinstance(step, Enter))
     sizes = [size for value in (*bottom.xs, *bottom.carries) for size in tape.metas[value].shape]
     rows = next(filter(internals.is_symbol, sizes), None)
-    if rows is not None:
+    if rows is not None and all(internals.is_polynomial(it, rows) for it in _numbers(tape)):
         first, second = (
             _at(tape, options, functools.partial(internals.evaluated, symbol=rows, value=size))
             for size in _TRIAL_SIZES
@@ -32,9 +34,14 @@ def compiled(tape: Tape, options: Options) -> tuple[Compiled, Any]:
     return _at(tape, options, internals.fixed).with_prologue_of(tape), None
 
 
+def _numbers(tape: Tape) -> list[Any]:
+    found = flat([[meta.shape for meta in tape.metas], [(call.args, call.kwargs) for call in tape.calls()]])
+    return [it for it in found if isinstance(it, _SYMBOLIC)]
+
+
 def _at(tape: Tape, options: Options, evaluate: Callable[[Any], Any]) -> Compiled:
     def concrete(item: Any) -> Any:
-        return evaluate(item) if isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool) else item
+        return evaluate(item) if isinstance(item, _SYMBOLIC) else item
 
     metas = [meta._replace(shape=tuple(map(concrete, meta.shape))) for meta in tape.metas]
     steps = [
@@ -44,5 +51,6 @@ def _at(tape: Tape, options: Options, evaluate: Callable[[Any], Any]) -> Compile
         for it in tape.steps
     ]
     return compile_tape(
-        Tape(metas, steps, tape.captured), options._replace(ragged_rows=concrete(options.ragged_rows))
+        Tape(metas, steps, tape.captured),
+        options._replace(lengths=options.lengths and tuple(map(concrete, options.lengths))),
     )
