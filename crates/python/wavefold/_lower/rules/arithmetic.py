@@ -198,7 +198,7 @@ rule(aten.le)(lambda a, b: _or(_compared("less", a, b), _equal(a, b)))
 rule(aten.ge)(lambda a, b: _or(_compared("less", b, a), _equal(a, b)))
 
 
-@rule(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
+@rule(aten.where)
 def _where(mask: Any, yes: Any, no: Any) -> Tensor:
     dtype = common_dtype(yes, no)
     return wrap(dtype, graph().select(node(mask, torch.bool), node(yes, dtype), node(no, dtype)))

@@ -113,7 +113,7 @@ def _equal(a: Any, b: Any) -> Tensor:
     return (a_real == b_real) & (a_imag == b_imag)
 
 
-@complex_rule(aten.where.self)
+@complex_rule(aten.where)
 def _where(mask: Tensor, yes: Any, no: Any) -> Tensor:
     yes_real, yes_imag, no_real, no_imag = _both(yes, no)
     return joined(torch.where(mask, yes_real, no_real), torch.where(mask, yes_imag, no_imag))
