@@ -1,6 +1,7 @@
 """A cell as a graph of the few operations that the native module knows.
 
-Its nodes are tensors, and nothing is changed in place. Halves are computed as f32, so only a `cast` names them.
+Its nodes are tensors, and nothing is changed in place. Halves are computed as f32, so only a `cast` names
+them.
 
 | Operations | Arguments, and then attributes |
 |---|---|
@@ -10,7 +11,8 @@ Its nodes are tensors, and nothing is changed in place. Halves are computed as f
 | `ELEMENTWISE` | operands, which broadcast; the dtype of a `cast`, and the message of a `check` |
 | `layout` | the source; a `Layout` |
 | `REDUCTIONS`, `ALONG` | operands; the axes, counted from the end, and any settings. No axis is dropped. |
-| `gather`, `scatter_add`, `scatter_max` | rows and indices into them, which may lack leading dimensions; for a gather, its `Bounds` |
+| `gather` | rows, and indices into them, which may lack leading dimensions; its `Bounds` |
+| `scatter_add`, `scatter_max` | rows of values, and such indices |
 | `matmul`, `conv`, `ON_MATRICES` | as in PyTorch, with leading dimensions that broadcast |
 | `custom`, `result` | values, cotangents, inputs and their gradients; one such value with that gradient |
 """
@@ -25,8 +27,8 @@ import torch
 from ._layout import Layout, Shape, padded
 
 UNARY = frozenset(
-    "neg abs sigmoid tanh exp log sqrt rsqrt expm1 log1p erf floor round sin cos tan asin acos atan sinh cosh "
-    "asinh acosh atanh erfc erfinv lgamma digamma detach".split()
+    "neg abs sigmoid tanh exp log sqrt rsqrt expm1 log1p erf floor round sin cos tan asin acos atan sinh "
+    "cosh asinh acosh atanh erfc erfinv lgamma digamma detach".split()
 )
 BINARY = frozenset(
     "add sub mul div max min pow less equal fmod atan2 copysign and or xor shiftleft shiftright".split()
@@ -157,7 +159,7 @@ class Graph:
     """Makes nodes. An operation that it has made before gives the same node."""
 
     def __init__(self, *, has_batch: bool) -> None:
-        """While the batch is among the dimensions, two tensors of zeros may differ in which dimension that is."""
+        """While the batch is among the dimensions, two tensors of zeros may differ in which that is."""
         self._has_batch = has_batch
         self._known: dict[Any, Node] = {}
 
@@ -264,7 +266,9 @@ class Graph:
         """The axis counts from the end."""
         shape = list(parts[0].shape)
         shape[axis] = sum([part.shape[axis] for part in parts])
-        parts = [part for part in parts if part.size > 0] or parts[:1]
+        if 0 in shape:
+            return self.constant(0, parts[0].dtype, shape)
+        parts = [part for part in parts if part.size > 0]
         return parts[0] if len(parts) == 1 else self.add("concat", parts, shape, parts[0].dtype, (axis,))
 
     def custom(self, custom: Custom) -> list[Node]:

@@ -1,4 +1,4 @@
-"""Index maps within one tensor, as the native module's `Layout`: any reshape, transpose, slice or broadcast."""
+"""Index maps within one tensor, as the native module's `Layout`: a reshape, transpose, slice or broadcast."""
 
 import math
 from collections.abc import Sequence

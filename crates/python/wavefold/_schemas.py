@@ -53,8 +53,13 @@ def out_names(op: Any) -> list[str]:
 @functools.cache
 def without_out(op: Any) -> Any | None:
     """The overload that returns what this one writes to its `out` arguments."""
+    return _overload_like(op, op.overloadpacket)
+
+
+def _overload_like(op: Any, operator: Any) -> Any | None:
+    """The one that takes the same arguments, but for `out`."""
     wanted = [(it.name, str(it.type)) for it in schema_of(op).arguments if not it.is_out]
-    overloads = [getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()]
+    overloads = [getattr(operator, name) for name in operator.overloads()]
     # A factory's overload has further options, which `out` would have settled.
     for other in sorted(overloads, key=lambda it: len(schema_of(it).arguments)):
         arguments = schema_of(other).arguments
@@ -74,3 +79,8 @@ def out_of_place(op: Any) -> Any | None:
     name = name_of(op)
     name = name.replace("__i", "__") if name.startswith("__i") else name[:-1]
     return getattr(getattr(torch.ops, op.namespace), name, None)
+
+
+def out_of_place_overload(op: Any) -> Any | None:
+    operator = out_of_place(op)
+    return None if operator is None else _overload_like(op, operator)

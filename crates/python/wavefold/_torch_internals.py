@@ -108,11 +108,6 @@ def schema_of(op: Any) -> Any:
     return op._schema
 
 
-def overload_name(op: Any) -> str:
-    name: str = op._overloadname
-    return name
-
-
 def takes_argument(op: Any, name: str) -> bool:
     return any(it.name == name and it.kwarg_only for it in op._schema.arguments)
 
@@ -156,17 +151,12 @@ def hollow_tensor(
     return tensor
 
 
-def relay_out(tensor: Tensor, shape: Any, strides: Any, offset: Any) -> None:
+def relay_out(tensor: Tensor, kind: type[Tensor], shape: Any, strides: Any, offset: Any) -> None:
     """Changes the layout of a tensor whose numbers no longer matter, unseen by any mode."""
     with torch._C._DisableTorchDispatch(), torch._C._PreserveDispatchKeyGuard():
+        other = hollow_tensor(kind, shape, tensor.dtype, tensor.device, strides, offset)
         torch._C._set_meta_in_tls_dispatch_include(True)
-        memory = torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta").untyped_storage()
-        tensor.set_(
-            torch.UntypedStorage(memory.nbytes() + offset * tensor.itemsize, device="meta"),  # type: ignore[no-untyped-call]
-            offset,
-            shape,
-            strides,
-        )
+        tensor.set_(other.untyped_storage(), offset, shape, strides)
 
 
 @contextlib.contextmanager

@@ -154,7 +154,7 @@ class Ties:
                 self._views[node.args[0]].append(node)
 
     def independent_axis(self) -> Batch | None:
-        """The first dimension of the first argument if that will do, and otherwise the first other that does."""
+        """The first dimension of the first argument if that will do, or else the first other that does."""
         edges = [node for node in self._edges if node.shape]
         # One sequence has no batch. Its units may well be independent, but are better off together.
         if not edges or len(edges[0].shape) == 2 and edges[0].shape[0] == 1:
@@ -180,7 +180,7 @@ class Ties:
         return self._grows(Batch(node.shape[axis], {}), node, axis)
 
     def _extended(self, batch: Batch, is_strict: bool) -> Batch:
-        """Adds the arguments and results that never meet the others, but have a dimension of the batch's size."""
+        """Adds the arguments and results that never meet the others, but have the batch's size."""
         for node in self._edges:
             for axis, size in enumerate(node.shape, -len(node.shape)):
                 if size == batch.size and node not in batch.places:

@@ -49,6 +49,8 @@ class Result(NamedTuple):
     placement: Placement
     dtype: torch.dtype
     is_plain: bool
+    # That of its second part, which may hold the batch where the first does not.
+    imaginary: Placement | None = None
 
 
 class Returned(NamedTuple):
@@ -161,12 +163,18 @@ class Compiled:
             return outputs[result.outputs[0]]
         if not result.outputs:
             return self._empty(result, steps, outputs[0].device, rows)
-        parts = [outputs[at] for at in result.outputs]
-        tensor = torch.complex(*parts) if result.dtype.is_complex else parts[0]
+        parts = [
+            self._placed(outputs[at], placement, steps, rows)
+            for at, placement in zip(result.outputs, (result.placement, result.imaginary), strict=False)
+            if placement is not None
+        ]
+        return torch.complex(*parts) if result.dtype.is_complex else parts[0]
+
+    def _placed(self, tensor: Tensor, placement: Placement, steps: Any, rows: Any) -> Tensor:
         if steps is None:
-            return result.placement.from_rows(tensor, (), rows).contiguous()
+            return placement.from_rows(tensor, (), rows).contiguous()
         tensor = tensor.transpose(0, 1) if self.is_batch_first else tensor
-        return result.placement.from_rows(tensor, (steps,), rows).movedim(0, self.options.dim).contiguous()
+        return placement.from_rows(tensor, (steps,), rows).movedim(0, self.options.dim).contiguous()
 
     def _replayed(self, tape: Tape, steps: int, rows: int, *inputs: Tensor) -> list[Tensor]:
         """What the program makes of these inputs, in PyTorch's own operators."""

@@ -147,7 +147,8 @@ class _Assembler:
             return Result((), Placement(self._tape.metas[value].shape, None, 0, ()), dtype, False)
         placement = Placement.of(outputs[positions[0]], self._batch)
         is_plain = not dtype.is_complex and self._lies_plain(placement, is_sequence=not is_carry)
-        return Result(tuple(positions), placement, dtype, is_plain)
+        imaginary = Placement.of(outputs[positions[1]], self._batch) if dtype.is_complex else None
+        return Result(tuple(positions), placement, dtype, is_plain, imaginary)
 
     def _lies_plain(self, placement: Placement, is_sequence: bool) -> bool:
         if is_sequence and self._options.dim != int(self._is_batch_first):

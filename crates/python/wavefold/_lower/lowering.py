@@ -172,9 +172,9 @@ class _Lowering:
             args[len(call.writes)] = self._rounded(args[len(call.writes)], dtype)
         products, draws = self._context.products, self._context.draws
         results = flat(call.op(*args, **kwargs))
-        for value, result in zip(call.outputs, results, strict=False):
+        for at, (value, result) in enumerate(zip(call.outputs, results, strict=False)):
             if value is not None:
-                self._values[value] = self._as_recorded(result, value)
+                self._values[value] = self._as_recorded(result, value, is_first=at == 0)
         if self._context.draws > draws:
             given = [it.position for it in flat([call.args, call.kwargs]) if isinstance(it, GeneratorRef)]
             self._result.generators.update(dict.fromkeys(given or [None]))
@@ -197,10 +197,10 @@ class _Lowering:
             return source
         return wrap(dtype, self._context.graph.cast(nodes_of(source)[0], name_of(dtype)))
 
-    def _as_recorded(self, result: Any, value: int) -> Symbolic:
-        """What an operator returns only for its own backward pass may be missing, or differ between devices."""
+    def _as_recorded(self, result: Any, value: int, is_first: bool) -> Symbolic:
+        """What an operator returns only for its own backward pass may be missing, or differ by device."""
         shape, dtype = self._tape.metas[value][:2]
-        if result is None or result.numel() != torch.Size(shape).numel():
+        if 0 in shape or not is_first and (result is None or result.numel() != torch.Size(shape).numel()):
             result = torch.zeros(shape, dtype=dtype)
         result = result if result.dtype == dtype else result.to(dtype)
         fitted: Symbolic = result if result.shape == shape else result.view(shape)

@@ -126,7 +126,7 @@ def _updated(graph: Graph, whole: Node, layout: Layout, value: Node) -> Node:
 
 
 def _spliced(graph: Graph, whole: Node, grid: Node, start: int, part: Node) -> Node:
-    """Each row of `grid`, with `part` from a column on. Trailing dimensions of `whole` that are not cut stay apart."""
+    """Each row of `grid`, with `part` from a column on. Uncut trailing dimensions of `whole` stay apart."""
     (rows, width), count = grid.shape, part.shape[1]
     trailing = [math.prod(whole.shape[at:]) for at in range(len(whole.shape) + 1)]
     unit = next(it for it in trailing if not any(each % it for each in (width, start, count)))

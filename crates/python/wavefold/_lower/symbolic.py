@@ -95,7 +95,7 @@ def _as_dtype(number: Any, dtype: torch.dtype) -> Any:
 
 
 def common_dtype(*operands: Any) -> torch.dtype:
-    """PyTorch's promotion: a tensor of no dimensions, and then a number, count only if they are of a higher kind."""
+    """PyTorch's promotion: a tensor of no dimensions, and then a number, count only if of a higher kind."""
     dtype = None
     for rank in (2, 1, 0):
         dtypes = [_dtype_of(it) for it in operands if _rank_of(it) == rank]
@@ -156,7 +156,8 @@ def along(
 
 def straight(source: Tensor, value: Tensor) -> Tensor:
     """`value`, with the gradient of `source`. The forward pass computes only the first."""
-    return wrap(value.dtype, graph().straight(node(source, value.dtype), node(value)))
+    sources = nodes_of(source.to(value.dtype).expand(value.shape))
+    return wrap(value.dtype, *map(graph().straight, sources, nodes_of(value)))
 
 
 def placed(message: str) -> str:

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from .. import _torch_internals as internals
 from .._tape import flat
-from . import recurrent
+from . import objections, recurrent
 from .gradients import NODE_HOOK
 from .masked import Masked
 from .recorder import READS_NUMBERS, SHAPE_FROM_NUMBERS, Recorder
@@ -86,7 +87,17 @@ class Functions(TorchFunctionMode):
         if function in _CONSTRUCTORS and args and isinstance(args[-1], tuple | list):
             if any(map(self._varies, flat(args[-1]))):
                 return _stacked(args[-1], next(filter(self._varies, flat(args[-1]))), kwargs.get("dtype"))
-        result = function(*args, **kwargs)
+        if function is F.gaussian_nll_loss and self._varies(args[2]):
+            with self._recorder.denying(args[2] < 0, "`gaussian_nll_loss` needs variances of at least 0"):
+                return function(*args, **kwargs)
+        try:
+            result = function(*args, **kwargs)
+        except RuntimeError as error:
+            if (arguments := objections.without_gradient(error, function, args, kwargs)) is not None:
+                return self._call(name, function, *arguments)
+            if (reason := objections.reason_for(error)) is not None:
+                raise self._values.stop(name, reason) from None
+            raise
         if not kwargs:
             self.windows.note_arithmetic(name, args, result)
         return result

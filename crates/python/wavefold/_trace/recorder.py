@@ -4,6 +4,7 @@ Invariant work is also done for real, so that a cell may look at its weights as 
 """
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -62,12 +63,23 @@ class Recorder(internals.DispatchMode):
         self.entangled: list[Tensor] = []
         # Each says that a condition holds, which the program will check.
         self._promises: list[Tensor] = []
+        self._is_denying = False
 
     def trace_functions(self) -> None:
         """For a caller that is about to use a gradient, and is not inside the dispatcher."""
         if internals.records_gradients():
             with internals.without_torch_functions():
                 self.gradients.trace_new_functions(contextlib.nullcontext)
+
+    @contextlib.contextmanager
+    def denying(self, faults: Tensor, message: str) -> Iterator[None]:
+        """For a function that reads numbers only to look for these faults. The program does so instead."""
+        aten._assert_async.msg(~faults.any(), message)
+        self._is_denying = True
+        try:
+            yield
+        finally:
+            self._is_denying = False
 
     def value_of(self, tensor: Tensor, user: str = "return") -> int:
         return self.values.of(
@@ -99,6 +111,8 @@ class Recorder(internals.DispatchMode):
             return self._promise(args[0])
         if op is aten._local_scalar_dense.default and any(args[0] is it for it in self._promises):
             return True
+        if op is aten._local_scalar_dense.default and self._is_denying:
+            return False
         if torch.Tag.inplace_view in op.tags:
             return self._reshape_in_place(op, args, kwargs)
         if schemas.out_names(op):
@@ -226,17 +240,17 @@ class Recorder(internals.DispatchMode):
         if is_resize and tensor.numel() == 0:
             view = self._call(aten.new_empty.default, (tensor, args[1]), {})
         else:
-            viewing = aten.view if is_resize else schemas.out_of_place(op)
+            viewing = aten.view.default if is_resize else schemas.out_of_place_overload(op)
             if viewing is None or name in ("set_", "resize_as_") or value in self.values.tape.captured:
                 raise self.values.stop(name, "it cannot be followed here; use a form that is not in place")
-            view = self._call(
-                getattr(viewing, "default" if is_resize else internals.overload_name(op)), args, kwargs
-            )
+            if is_resize and math.prod(args[1]) != tensor.numel():
+                raise self.values.stop(name, "it changes a tensor's size; make a new tensor")
+            view = self._call(viewing, args, {} if is_resize else kwargs)
         return self._becomes(tensor, view)
 
     def _becomes(self, tensor: Tensor, other: Tensor) -> Tensor:
         if isinstance(tensor, StandIn) or isinstance(other, StandIn):
-            internals.relay_out(tensor, *Geometry.of(other)[:3])
+            internals.relay_out(tensor, StandIn, *Geometry.of(other)[:3])
         else:
             tensor.set_(other)  # type: ignore[call-overload]
         self.values.rebind(tensor, self.values.of(other))

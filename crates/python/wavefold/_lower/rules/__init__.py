@@ -1,8 +1,8 @@
 """The operators that have a meaning of their own here. Importing a module registers its rules.
 
 A rule exists where the graph has the operation, where PyTorch has no decomposition, or where that would give
-another gradient at a kink, lose range, or hide a pattern that the compiler knows. Rules are written in torch's
-own operations wherever that will do.
+another gradient at a kink, lose range, or hide a pattern that the compiler knows. Rules are written in
+torch's own operations wherever that will do.
 """
 
 from . import (
@@ -10,6 +10,7 @@ from . import (
     arithmetic,
     complex_numbers,
     factories,
+    factorisations,
     fourier,
     indexing,
     linear_algebra,
@@ -20,6 +21,8 @@ from . import (
     sampling,
     shapes,
     sorting,
+    special,
+    subscripts,
 )
 
 __all__ = [
@@ -27,6 +30,7 @@ __all__ = [
     "arithmetic",
     "complex_numbers",
     "factories",
+    "factorisations",
     "fourier",
     "indexing",
     "linear_algebra",
@@ -37,4 +41,6 @@ __all__ = [
     "sampling",
     "shapes",
     "sorting",
+    "special",
+    "subscripts",
 ]

@@ -158,6 +158,10 @@ rule(aten.maximum)(functools.partial(_extreme, "max"))
 rule(aten.minimum)(functools.partial(_extreme, "min"))
 
 
+rule(aten.fmax)(lambda a, b: _where(_or(b != b, a >= b), a, b))
+rule(aten.fmin)(lambda a, b: _where(_or(b != b, a <= b), a, b))
+
+
 @rule(aten.clamp, aten.clamp_min)
 def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     """At a tie, the graph gives the gradient to the second side."""
@@ -171,7 +175,7 @@ rule(aten.clamp_max)(lambda x, max: _clamp(x, None, max))
 
 def _compared(op: str, a: Any, b: Any) -> Tensor:
     dtype = common_dtype(a, b)
-    # A number need not fit the integers that it is compared with, and against halves it is rounded as they are.
+    # A number is rounded as the floats that it is compared with are.
     if not isinstance(a, Tensor) or not isinstance(b, Tensor):
         if dtype in (torch.float16, torch.bfloat16, torch.float32):
             a, b = (it if isinstance(it, Tensor) else _rounded(it, dtype) for it in (a, b))

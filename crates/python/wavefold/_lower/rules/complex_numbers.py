@@ -137,6 +137,53 @@ def _tanh(z: Tensor) -> Tensor:
     return joined(real, imag) / joined(torch.ones_like(real), real * imag)
 
 
+# These three are in Kahan's forms, which do not cancel.
+def _asin(z: Tensor) -> Tensor:
+    below, above = _one_minus(z).sqrt(), (1 + z).sqrt()
+    return joined(torch.atan2(z.real, (below * above).real), (below.conj() * above).imag.asinh())
+
+
+def _acos(z: Tensor) -> Tensor:
+    below, above = _one_minus(z).sqrt(), (1 + z).sqrt()
+    return joined(2 * torch.atan2(below.real, above.real), (above.conj() * below).imag.asinh())
+
+
+def _acosh(z: Tensor) -> Tensor:
+    below, above = (z - 1).sqrt(), (z + 1).sqrt()
+    return joined((below.conj() * above).real.asinh(), 2 * torch.atan2(below.imag, above.real))
+
+
+def _one_minus(z: Tensor) -> Tensor:
+    """It turns the sign of an imaginary zero, which chooses the side of a branch cut."""
+    return joined(1 - z.real, -z.imag)
+
+
+def _atanh(z: Tensor) -> Tensor:
+    return (z.log1p() - (-z).log1p()) / 2
+
+
+@complex_rule(aten.cumprod)
+def _cumprod(z: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Each round doubles the number of factors."""
+    z, reach = torch.atleast_1d(z.to(dtype or z.dtype)).movedim(dim, -1), 1
+    while reach < z.shape[-1]:
+        z, reach = torch.cat([z[..., :reach], z[..., reach:] * z[..., :-reach]], -1), 2 * reach
+    return z.movedim(-1, dim)
+
+
+@complex_rule(aten.prod)
+def _prod(
+    z: Tensor, dim: int | None = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Tensor:
+    z = z.to(dtype or z.dtype)
+    z, dim = (z.flatten(), 0) if dim is None or z.dim() == 0 else (z, dim)
+    z = z.movedim(dim, -1)
+    z = z if z.shape[-1] else z.new_ones(*z.shape[:-1], 1)
+    while (half := z.shape[-1] // 2) > 0:
+        z = torch.cat([z[..., :half] * z[..., half : 2 * half], z[..., 2 * half :]], -1)
+    return z.movedim(-1, dim) if keepdim else z.squeeze(-1)
+
+
 _FUNCTIONS: dict[Any, Callable[[Tensor], Tensor]] = {
     aten.exp: lambda z: torch.polar(z.real.exp(), z.imag),
     aten.expm1: lambda z: joined(
@@ -154,6 +201,15 @@ _FUNCTIONS: dict[Any, Callable[[Tensor], Tensor]] = {
     aten.cosh: lambda z: joined(z.real.cosh() * z.imag.cos(), z.real.sinh() * z.imag.sin()),
     aten.tanh: _tanh,
     aten.tan: lambda z: _tanh(z * 1j) * -1j,
+    aten.exp2: lambda z: (z * math.log(2)).exp(),
+    aten.log2: lambda z: z.log() / math.log(2),
+    aten.log10: lambda z: z.log() / math.log(10),
+    aten.asin: _asin,
+    aten.acos: _acos,
+    aten.atan: lambda z: _atanh(z * 1j) * -1j,
+    aten.asinh: lambda z: _asin(z * 1j) * -1j,
+    aten.acosh: _acosh,
+    aten.atanh: _atanh,
     aten.sigmoid: lambda z: _tanh(z / 2) / 2 + 0.5,
 }
 complex_rule.update(_FUNCTIONS)

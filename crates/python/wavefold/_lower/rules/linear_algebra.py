@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._problems import Unsupported
-from ..symbolic import check, graph, held_as, node, rule, wrap
+from ..symbolic import any_rule, check, graph, held_as, node, rule, wrap
 
 aten = torch.ops.aten
 
@@ -33,10 +33,27 @@ def _on_matrices(
 
 def _solved(op: str, matrix: Tensor, right: Tensor, is_left: bool = True) -> Tensor:
     """With `is_left` false, the matrix stands on the right of the unknown."""
+    if is_left and matrix.is_complex():
+        return _solved_as_real(op, matrix, right)
     if is_left:
         return _on_matrices(op, tuple(right.shape[-2:]), matrix, right)
     mirrored = {"solve_lower": "solve_upper", "solve_upper": "solve_lower"}.get(op, op)
     return _solved(mirrored, matrix.mT, right.mT).mT
+
+
+def _as_real(matrix: Tensor) -> Tensor:
+    """Each complex number as a block of 2 by 2, which multiplies as it does."""
+    blocks = [
+        torch.stack(it, -1).flatten(-2) for it in ([matrix.real, -matrix.imag], [matrix.imag, matrix.real])
+    ]
+    return torch.stack(blocks, -2).flatten(-3, -2)
+
+
+def _solved_as_real(op: str, matrix: Tensor, right: Tensor) -> Tensor:
+    # The blocks on the diagonal are not triangular.
+    matrix = {"solve_lower": torch.tril, "solve_upper": torch.triu}.get(op, torch.clone)(matrix)
+    solution = _solved("solve", _as_real(matrix), torch.stack([right.real, right.imag], -2).flatten(-3, -2))
+    return torch.complex(*solution.unflatten(-2, (right.shape[-2], 2)).unbind(-2))
 
 
 def _identity(like: Tensor) -> Tensor:
@@ -49,13 +66,14 @@ def _check_errors(info: Tensor, name: str, is_matrix: bool = True) -> None:
 
 
 def _info(op: str, matrix: Tensor, name: str, check_errors: bool) -> Tensor:
-    info = _on_matrices(op, (), matrix, dtype=torch.int64)
+    info = _on_matrices(op, (), _as_real(matrix) if matrix.is_complex() else matrix, dtype=torch.int64)
+    info = (info + 1) // 2 if matrix.is_complex() else info
     if check_errors:
         _check_errors(info, name)
     return info
 
 
-@rule(aten._linalg_solve_ex)
+@any_rule(aten._linalg_solve_ex)
 def _solve(matrix: Tensor, right: Tensor, left: bool = True, check_errors: bool = False) -> tuple[Any, ...]:
     is_vector = right.dim() == 1 or right.shape == matrix.shape[:-1]
     solution = (
@@ -71,14 +89,14 @@ def _solve(matrix: Tensor, right: Tensor, left: bool = True, check_errors: bool 
     )
 
 
-@rule(aten.linalg_inv_ex)
+@any_rule(aten.linalg_inv_ex)
 def _inverse(matrix: Tensor, check_errors: bool = False) -> tuple[Tensor, Tensor]:
     return _solved("solve", matrix, _identity(matrix)), _info(
         "solve_info", matrix, "linalg.inv", check_errors
     )
 
 
-@rule(aten.linalg_solve_triangular)
+@any_rule(aten.linalg_solve_triangular)
 def _solve_triangular(
     matrix: Tensor, right: Tensor, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:
@@ -86,7 +104,7 @@ def _solve_triangular(
     return _solved("solve_upper" if upper else "solve_lower", matrix, right, left)
 
 
-@rule(aten.triangular_solve)
+@any_rule(aten.triangular_solve)
 def _triangular_solve(
     right: Tensor, matrix: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -119,15 +137,15 @@ rule(aten._linalg_slogdet)(
 )
 
 
-@rule(aten.linalg_matrix_exp)
+@any_rule(aten.linalg_matrix_exp)
 def _matrix_exp(matrix: Tensor) -> Tensor:
     """By scaling and squaring, in float64. Each matrix uses as many of the squarings as its norm needs."""
-    exact = matrix.double()
+    exact = matrix.to(torch.promote_types(matrix.dtype, torch.float64))
     norm = exact.detach().abs().sum(-2, keepdim=True).amax(-1, keepdim=True)
     squarings = (norm * 4).log2().ceil().clamp(min=0)
     check(~(squarings > _SQUARINGS), f"matrix_exp: a matrix has a norm above 2^{_SQUARINGS - 2}")
     scaled, result = exact / squarings.exp2(), _identity(exact)
-    for order in range(12 if matrix.dtype == torch.float64 else 8, 0, -1):
+    for order in range(12 if matrix.dtype == exact.dtype else 8, 0, -1):
         result = _identity(exact) + scaled @ result / order
     for done in range(_SQUARINGS):
         is_needed = squarings > done
@@ -135,26 +153,3 @@ def _matrix_exp(matrix: Tensor) -> Tensor:
         base = torch.where(is_needed, result, 0)
         result = torch.where(is_needed, base @ base, result)
     return result.to(matrix.dtype)
-
-
-@rule(aten.linalg_qr)
-def _qr(matrix: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
-    """By Householder's reflections, with LAPACK's signs."""
-    rows, columns = matrix.shape[-2:]
-    if max(rows, columns) > MOST_ROWS:
-        raise Unsupported(f"its matrices may have at most {MOST_ROWS} rows and columns")
-    q, r, position = (
-        torch.eye(rows, dtype=matrix.dtype).expand(*matrix.shape[:-2], -1, -1),
-        matrix,
-        torch.arange(rows),
-    )
-    for at in range(min(rows - 1, columns)):
-        pivot, below = r[..., at, at, None], torch.where(position > at, r[..., at], 0)
-        is_done = (below == 0).all(-1, keepdim=True)
-        squares = torch.where(is_done, 1, pivot * pivot + (below * below).sum(-1, keepdim=True))
-        normal = torch.where(position == at, pivot + squares.sqrt().copysign(pivot.detach()), below)
-        scaled = torch.where(is_done, 0, normal * (2 / (normal * normal).sum(-1, keepdim=True)))
-        r = r - scaled[..., None] * (normal[..., None] * r).sum(-2, keepdim=True)
-        q = q - (q * normal[..., None, :]).sum(-1, keepdim=True) * scaled[..., None, :]
-    kept = rows if mode == "complete" else min(rows, columns)
-    return q[..., :kept], r[..., :kept, :].triu()

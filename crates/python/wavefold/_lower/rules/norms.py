@@ -87,14 +87,14 @@ def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: fl
     rows = x.flatten(-len(shape))
     variance, mean = _spread(rows, [-1], 0, True, False)
     normalised = along("layer_norm", rows, [-1], eps).view(x.shape)
-    return _affine(normalised, weight, bias), mean, (variance + eps).rsqrt()
+    return _affine(normalised, weight, bias), mean.detach(), (variance + eps).rsqrt().detach()
 
 
 @rule(aten._fused_rms_norm)
 def _rms_norm(x: Tensor, shape: Sequence[int], weight: Any, eps: float | None) -> tuple[Tensor, Tensor]:
     eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
     scale = ((x * x).mean(list(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
-    return _affine(x * scale, weight, None), scale
+    return _affine(x * scale, weight, None), scale.detach()
 
 
 @rule(aten.native_group_norm)
@@ -102,7 +102,8 @@ def _group_norm(
     x: Tensor, weight: Any, bias: Any, rows: int, channels: int, places: int, groups: int, eps: float
 ) -> tuple[Tensor, ...]:
     grouped = x.view(rows, groups, -1)
-    normalised, mean, scale = _layer_norm(grouped, grouped.shape[-1:], None, None, eps)
+    variance, mean = _spread(grouped, [-1], 0, True, False)
+    normalised, scale = along("layer_norm", grouped, [-1], eps), (variance + eps).rsqrt()
     return _affine(normalised.view(x.shape), weight, bias, x.dim() - 2), mean, scale
 
 
@@ -127,7 +128,7 @@ def _batch_norm(
             running_var.detach().lerp_(unbiased.to(running_var.dtype), momentum)
     scale = (variance + eps).rsqrt()
     normalised = _affine(_affine(x, None, -mean, x.dim() - 2), scale, None, x.dim() - 2)
-    return _affine(normalised, weight, bias, x.dim() - 2), mean, scale
+    return _affine(normalised, weight, bias, x.dim() - 2), mean.detach(), scale.detach()
 
 
 @rule(aten._cdist_forward, aten._euclidean_dist)

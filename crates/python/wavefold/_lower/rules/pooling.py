@@ -42,16 +42,12 @@ class _Sweep(NamedTuple):
 
 def _windows(x: Tensor, sweeps: Sequence[_Sweep], ceil_mode: bool, padding: float, overhang: float) -> Tensor:
     """`[..., places..., elements of a window]`, with these numbers beyond the tensor."""
+    lengths = x.shape[-len(sweeps) :]
+    extras = [sweep.overhang(length, ceil_mode) for sweep, length in zip(sweeps, lengths, strict=True)]
+    x = F.pad(x, [sweep.padding for sweep in reversed(sweeps) for _ in range(2)], value=padding)
+    x = F.pad(x, [it for extra in reversed(extras) for it in (0, extra)], value=overhang)
     for sweep in sweeps:
-        dim = x.dim() - len(sweeps)
-        later = [0, 0] * (len(sweeps) - 1)
-        extra = sweep.overhang(x.shape[dim], ceil_mode)
-        x = F.pad(
-            F.pad(x, [*later, sweep.padding, sweep.padding], value=padding),
-            [*later, 0, extra],
-            value=overhang,
-        )
-        x = x.unfold(dim, sweep.span, sweep.stride)[..., :: sweep.dilation]
+        x = x.unfold(x.dim() - len(sweeps), sweep.span, sweep.stride)[..., :: sweep.dilation]
     return x.flatten(-len(sweeps))
 
 

@@ -30,6 +30,8 @@ any_rule(aten.vdot)(lambda a, b: (a.conj() * b).sum(dtype=a.dtype))
 
 def _added(addend: Tensor, product: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
     """With a `beta` of 0, even NaN in the addend is ignored."""
+    if not product.is_floating_point() and not product.is_complex():
+        beta, alpha = int(beta), int(alpha)
     product = product if alpha == 1 else product * alpha
     return product if beta == 0 else product + (addend if beta == 1 else addend * beta)
 

@@ -1,4 +1,4 @@
-"""Random numbers. Each draw is a stream of its own, which the program makes fresh for each call, step and row."""
+"""Random numbers. Each draw is a stream of its own, which is fresh for each call, step and row."""
 
 import functools
 import math
@@ -103,6 +103,23 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     return x * (is_kept.to(x.dtype) * (1 / (1 - p) if p < 1 else 0)), is_kept
 
 
+@rule(aten.rrelu_with_noise)
+def _rrelu(
+    x: Tensor,
+    noise: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    *_: Any,
+    **__: Any,
+) -> Tensor:
+    if not training:
+        return torch.where(x > 0, x, x * ((lower + upper) / 2))
+    slopes = torch.where(x > 0, 1, _uniform(x, lower, upper))
+    noise.copy_(slopes)
+    return x * slopes
+
+
 @rule(aten.randint)
 def _randint(*args: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     low, high, size = (0, *args)[-3:]
@@ -186,7 +203,7 @@ def _by_inversion(log_probabilities: Tensor) -> Tensor:
 
 
 def _by_transformed_rejection(centre: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Hörmann's tries for a count, each with the logarithm of a uniform number over the density of its hat."""
+    """Hörmann's tries for a count, each with the logarithm of a uniform number over its hat's density."""
     u, v = (_draw("open", [*centre.shape[:-1], _TRIES], torch.float64) for _ in range(2))
     edge = 0.5 - (u - 0.5).abs()
     return ((2 * a / edge + b) * (u - 0.5) + centre).floor(), (v / (a / (edge * edge) + b)).log()

@@ -1,10 +1,13 @@
-"""Sorting, and the order statistics."""
+"""Sorting, searching, counting, and the order statistics."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..symbolic import along, rule
-from .indexing import take
+from ..symbolic import along, any_rule, rule
+from .factories import iota
+from .gather_scatter import take
 from .reductions import dropped
 
 aten = torch.ops.aten
@@ -64,3 +67,50 @@ rule(aten.median.dim)(lambda x, dim, keepdim=False: _middle(x, dim, keepdim, Fal
 rule(aten.nanmedian.dim)(lambda x, dim, keepdim=False: _middle(x, dim, keepdim, True))
 rule(aten.median.default)(lambda x: _middle_of_all(x, False))
 rule(aten.nanmedian.default)(lambda x: _middle_of_all(x, True))
+
+
+@rule(aten.mode)
+def _mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """The least of the most frequent values, at its last position."""
+    values, order = _sort(torch.atleast_1d(x).movedim(dim, -1))
+    positions = iota(values.shape[-1])
+    starts = torch.where(values != values.roll(1, -1), positions, 0).cummax(-1)[0]
+    end = (positions - starts).argmax(-1, keepdim=True)
+    mode, index = (take(it, -1, end, is_checked=False).movedim(-1, dim) for it in (values, order))
+    return dropped(mode, dim, keepdim), dropped(index, dim, keepdim)
+
+
+@any_rule(aten.nonzero_static)
+def _nonzero_static(x: Tensor, size: int, fill_value: int = -1) -> Tensor:
+    positions = torch.searchsorted((x != 0).flatten().cumsum(0), iota(size) + 1)[:, None]
+    columns = [positions // step % max(n, 1) for n, step in zip(x.shape, x.stride(), strict=True)]
+    return torch.where(positions < x.numel(), torch.cat(columns, -1), fill_value)
+
+
+@rule(aten.histc)
+def _histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    x = x.detach().flatten()
+    low, high = x.aminmax() if min == max and len(x) else (x.new_full((), min), x.new_full((), max))
+    low, high = torch.where(low == high, low - 1, low), torch.where(low == high, high + 1, high)
+    is_counted = (x >= low) & (x <= high)
+    index = torch.where(is_counted, (x - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
+    return x.new_zeros(bins).index_add(0, index, is_counted.to(x.dtype))
+
+
+@rule(aten.searchsorted)
+def _searchsorted(
+    edges: Tensor,
+    values: Any,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Any = None,
+) -> Tensor:
+    """The number of edges before each value, which needs no order among them."""
+    values = values if isinstance(values, Tensor) else torch.full((), values)
+    edges, values = edges if edges.dim() == 1 else edges.unsqueeze(-2), values.unsqueeze(-1)
+    is_after = edges > values if right or side == "right" else edges >= values
+    return (~is_after).sum(-1).to(torch.int32 if out_int32 else torch.int64)
+
+
+rule(aten.bucketize)(lambda values, edges, **options: _searchsorted(edges, values, **options))
