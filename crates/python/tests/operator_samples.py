@@ -43,24 +43,27 @@ OPERATORS = {
 
 @dataclass
 class Case:
-    """One sample, whose tensors are sequences."""
+    """One sample. Its first tensors are sequences, and the cell closes over any others."""
 
     info: Any
     dtype: torch.dtype
     position: int
     sample: Any
     xs: list[torch.Tensor]
+    weights: list[torch.Tensor]
     wanted: list[torch.Tensor]
     # Of random or uninitialised results, only the shapes and dtypes can be compared.
     has_fixed_numbers: bool = True
 
     def __str__(self):
-        return f"{name_of(self.info)}, {self.dtype}, sample {self.position}: {self.sample.summary()}"
+        which = f"{self.dtype} sample {self.position} of {name_of(self.info)}"
+        return f"{which}, with {len(self.weights)} weights: {self.sample.summary()}"
 
     @property
     def sources(self):
         """The tensors whose gradients are compared."""
-        return [it for it in self.xs if it.requires_grad and self.info.name not in _WRONG_GRADIENTS]
+        tensors = [] if self.info.name in _WRONG_GRADIENTS else [*self.xs, *self.weights]
+        return [it for it in tensors if it.requires_grad]
 
     def step(self, tensors):
         """The results, and then those whose gradients mean something."""
@@ -83,7 +86,7 @@ class Case:
         return kept, [it for it in _tensors(self.sample.output_process_fn_grad(results)) if _is_inexact(it)]
 
     def loop(self):
-        steps = [self.step([it[step] for it in self.xs]) for step in range(2)]
+        steps = [self.step([it[step] for it in self.xs] + self.weights) for step in range(2)]
         return pytree.tree_map(lambda *both: torch.stack(both), *steps)
 
 
@@ -106,19 +109,21 @@ def _second_step(tensor, is_first):
     return tensor.flatten().roll(1).view(tensor.shape) if is_first else tensor
 
 
-def _case(info, dtype, position, sample):
+def _case(info, dtype, position, sample, has_weights):
     """None if there is no dense tensor to put into xs, or none comes out."""
     tensors = _tensors(_arguments(sample)[0])
     if not tensors or any(it.layout != torch.strided for it in tensors):
         return None
+    count = 1 if has_weights else len(tensors)
+    weights = [it.detach().requires_grad_(it.requires_grad) for it in tensors[count:]]
     for next_step in (_second_step, lambda tensor, _: tensor):
         xs = [
             torch.stack([it, next_step(it, at == 0 and info.name != "searchsorted")])
             .detach()
             .requires_grad_(it.requires_grad)
-            for at, it in enumerate(tensors)
+            for at, it in enumerate(tensors[:count])
         ]
-        case, state = Case(info, dtype, position, sample, xs, []), torch.get_rng_state()
+        case, state = Case(info, dtype, position, sample, xs, weights, []), torch.get_rng_state()
         try:
             case.wanted = case.loop()
         except (RuntimeError, ValueError, IndexError):
@@ -128,21 +133,21 @@ def _case(info, dtype, position, sample):
     return None
 
 
-def cases(name, dtype, device="cpu"):
-    """In a seeded order."""
+def cases(name, dtype):
+    """In a seeded order. In every second one, only the first tensor differs from step to step."""
     info = OPERATORS[name]
-    if dtype not in info.supported_dtypes(device):
+    if dtype not in info.supported_dtypes("cpu"):
         return
-    has_gradients = dtype in info.supported_backward_dtypes(device) and info.supports_autograd
+    has_gradients = dtype in info.supported_backward_dtypes("cpu") and info.supports_autograd
     torch.manual_seed(0)
     random.seed(0)
     wants_gradients = has_gradients and (dtype.is_floating_point or dtype.is_complex)
     with warnings.catch_warnings(action="ignore"):
-        samples = list(enumerate(info.sample_inputs_func(info, device, dtype, wants_gradients)))
+        samples = list(enumerate(info.sample_inputs_func(info, "cpu", dtype, wants_gradients)))
     random.Random(f"{name} {dtype}").shuffle(samples)
-    for position, sample in samples:
+    for turn, (position, sample) in enumerate(samples):
         with warnings.catch_warnings(action="ignore"):
-            case = _case(info, dtype, position, sample)
+            case = _case(info, dtype, position, sample, has_weights=turn % 2 == 1)
         if case is not None:
             yield case
 
@@ -153,12 +158,12 @@ def _gradients(results, sources):
     if not results or not sources:
         return [torch.zeros_like(it) for it in sources]
     return torch.autograd.grad(
-        results, sources, [_weights(it) for it in results], retain_graph=True, materialize_grads=True
+        results, sources, [_cotangent(it) for it in results], retain_graph=True, materialize_grads=True
     )
 
 
-def _weights(like):
-    angles = torch.arange(1.0, like.numel() + 1, device=like.device).view(like.shape)
+def _cotangent(like):
+    angles = torch.arange(1.0, like.numel() + 1).view(like.shape)
     return ((angles * 1j).exp() if like.is_complex() else angles.sin()).to(like.dtype)
 
 
@@ -177,7 +182,8 @@ def _assert_close(got, wanted, tolerance, rounding, what):
 def _rounding(case, is_gradient, at):
     """The largest change in one of PyTorch's results or gradients when it computes with twice the digits."""
     wider = {torch.float32: torch.float64, torch.complex64: torch.complex128}
-    exact = replace(case, xs=[it.to(wider.get(it.dtype, it.dtype)) for it in case.xs])
+    xs, weights = ([it.to(wider.get(it.dtype, it.dtype)) for it in part] for part in (case.xs, case.weights))
+    exact = replace(case, xs=xs, weights=weights)
     both = []
     for it in (case, exact):
         results, smooth = it.loop()
@@ -191,15 +197,18 @@ def _traced_once(cells, arguments, record, is_stand_in):
     return attempt.result, attempt.captured
 
 
-def compare(together):
+def compare(together, device="cpu"):
     """Runs some cases in one cell. It raises NotImplementedError if any is refused."""
 
+    weights = [[it.to(device) for it in case.weights] for case in together]
+
     def cell(carry, x):
-        return carry, [case.step(tensors) for case, tensors in zip(together, x, strict=True)]
+        return carry, [case.step([*x[at], *weights[at]]) for at, case in enumerate(together)]
 
     with warnings.catch_warnings(action="ignore"):
         with mock.patch("wavefold._eager.traced", _traced_once):
-            _, ys = wavefold.scan(cell, (), [case.xs for case in together])
+            _, ys = wavefold.scan(cell, (), [[it.to(device) for it in case.xs] for case in together])
+        ys = pytree.tree_map(torch.Tensor.cpu, ys)
         for case, (results, _) in zip(together, ys, strict=True):
             kinds = [[(it.shape, it.dtype) for it in side] for side in (results, case.wanted[0])]
             assert kinds[0] == kinds[1], f"{kinds[0]} for {kinds[1]} in {case}"

@@ -91,7 +91,9 @@ def test_a_random_chain_is_right_and_keeps_its_batch(seed, spares_batch, monkeyp
         return h, y
 
     ties = []
-    monkeypatch.setattr("wavefold._compile.passes.Ties", lambda *args: ties.append(batch.Ties(*args)) or ties[-1])
+    monkeypatch.setattr(
+        "wavefold._compile.passes.Ties", lambda *args: ties.append(batch.Ties(*args)) or ties[-1]
+    )
     init, xs = torch.randn(shape, requires_grad=True), torch.randn(2, *shape, requires_grad=True)
     got, wanted = wavefold.scan(cell, init, xs), loop(cell, init, xs)
     assert_same_function(got, [init, xs], wanted, tolerance=1e-4)

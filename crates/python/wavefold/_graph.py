@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ._layout import Layout, Shape, padded
+from ._layout import Layout, Shape, broadcast_shape, padded
 
 UNARY = frozenset(
     "neg abs sigmoid tanh exp log sqrt rsqrt expm1 log1p erf floor round sin cos tan asin acos atan sinh "
@@ -194,11 +194,15 @@ class Graph:
         return self.add("constant", [], shape, dtype, float(number) if dtype[0] == "f" else int(number))
 
     def elementwise(self, op: str, args: Sequence[Node], dtype: str, *attributes: Any) -> Node:
-        shape = _broadcast([it.shape for it in args])
+        shape = broadcast_shape([it.shape for it in args])
         # A constant that the other operands broadcast is a plain number.
         plain = [it if it.number is None else self.constant(it.number, it.dtype) for it in args]
         return self.add(
-            op, plain if _broadcast([it.shape for it in plain]) == shape else args, shape, dtype, *attributes
+            op,
+            plain if broadcast_shape([it.shape for it in plain]) == shape else args,
+            shape,
+            dtype,
+            *attributes,
         )
 
     def select(self, mask: Node, yes: Node, no: Node) -> Node:
@@ -280,12 +284,6 @@ class Graph:
 
 def computed_as(dtype: str) -> str:
     return "f32" if dtype in ("f16", "bf16") else dtype
-
-
-def _broadcast(shapes: Sequence[Shape]) -> Shape:
-    rank = max(map(len, shapes))
-    columns = zip(*[padded(shape, rank) for shape in shapes], strict=True)
-    return tuple([0 if 0 in lengths else max(lengths) for lengths in columns])
 
 
 def needed(roots: Iterable[Node], counts: Callable[[Node], bool] = lambda _: True) -> list[Node]:

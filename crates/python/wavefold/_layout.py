@@ -16,6 +16,12 @@ def padded(shape: Sequence[int], rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + tuple(shape)
 
 
+def broadcast_shape(shapes: Sequence[Sequence[int]]) -> Shape:
+    rank = max(map(len, shapes))
+    columns = zip(*[padded(shape, rank) for shape in shapes], strict=True)
+    return tuple([0 if 0 in lengths else max(lengths) for lengths in columns])
+
+
 class Layout(NamedTuple):
     """Where each element of a view lies among the row-major elements of its source."""
 

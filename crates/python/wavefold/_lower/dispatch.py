@@ -23,7 +23,7 @@ _UNKNOWN = "wavefold has no rule for `{}`; write it with simpler operations, or 
 _MOST_REENTRIES = 4
 
 
-class Dispatch(internals.DispatchMode):
+class Dispatch(internals.DispatchMode):  # type: ignore[no-untyped-call]
     def __init__(self) -> None:
         super().__init__()
         self._decomposing: Counter[Any] = Counter()

@@ -176,7 +176,8 @@ class _Lowering:
             if value is not None:
                 self._values[value] = self._as_recorded(result, value, is_first=at == 0)
         if self._context.draws > draws:
-            given = [it.position for it in flat([call.args, call.kwargs]) if isinstance(it, GeneratorRef)]
+            arguments = flat([call.args, call.kwargs])
+            given: list[int | None] = [it.position for it in arguments if isinstance(it, GeneratorRef)]
             self._result.generators.update(dict.fromkeys(given or [None]))
         if self._context.products > products:
             self._result.product_dtypes.add(metas[(*outputs, *call.writes)[0]].dtype)

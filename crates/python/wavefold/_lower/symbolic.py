@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _torch_internals as internals
 from .._graph import DTYPES, Graph, Node, computed_as
+from .._layout import broadcast_shape
 from .._problems import Line, Unsupported
 from .slots import Own, Slot
 
@@ -152,6 +153,15 @@ def along(
         length if length is not None and at in axes else tensor.shape[at] for at in range(-tensor.dim(), 0)
     ]
     return wrap(dtype, graph().add(op, [node(tensor)], shape, held_as(dtype), axes, *settings))
+
+
+def at_least_1d(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() else tensor.view(1)
+
+
+def broadcast(*tensors: Tensor) -> list[Tensor]:
+    shape = broadcast_shape([it.shape for it in tensors])
+    return [it.expand(shape) for it in tensors]
 
 
 def straight(source: Tensor, value: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,32 @@ from ..._graph import UNARY
 from ..symbolic import check, common_dtype, elementwise, floating, graph, node, nodes_of, rule, straight, wrap
 
 aten, prims = torch.ops.aten, torch.ops.prims
+
+
+@rule(aten.where)
+def _where(mask: Any, yes: Any, no: Any) -> Tensor:
+    dtype = common_dtype(yes, no)
+    return wrap(dtype, graph().select(node(mask, torch.bool), node(yes, dtype), node(no, dtype)))
+
+
+@rule(aten.masked_fill)
+def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return wrap(x.dtype, graph().select(node(mask), node(value, x.dtype), node(x)))
+
+
+@rule(aten.logical_and)
+def _and(a: Any, b: Any) -> Tensor:
+    return elementwise("min", a, b, dtype=torch.bool)
+
+
+@rule(aten.logical_or)
+def _or(a: Any, b: Any) -> Tensor:
+    return elementwise("max", a, b, dtype=torch.bool)
+
+
+@rule(aten.logical_xor)
+def _xor(a: Any, b: Any) -> Tensor:
+    return ~elementwise("equal", a, b, dtype=torch.bool)
 
 
 def _flat(x: Tensor, value: Tensor) -> Tensor:
@@ -105,11 +132,15 @@ def _pow(base: Any, exponent: Any) -> Tensor:
         return _or(base, _equal(exponent, 0))
     if isinstance(base, Tensor) and not isinstance(exponent, Tensor):
         base = base.to(dtype)
-        cheaper = {1: torch.clone, 2: lambda x: x * x, 3: lambda x: x * x * x}
+        cheaper: dict[float, Callable[[Tensor], Tensor]] = {
+            1: torch.clone,
+            2: lambda x: x * x,
+            3: lambda x: x * x * x,
+        }
         if dtype.is_floating_point:
             cheaper |= {0.5: torch.sqrt, -0.5: torch.rsqrt, -1: torch.reciprocal, -2: lambda x: 1 / (x * x)}
         if exponent in cheaper:
-            return cheaper[exponent](base)  # type: ignore[no-any-return,operator]
+            return cheaper[exponent](base)
     return elementwise("pow", base, exponent, dtype=dtype)
 
 
@@ -200,32 +231,6 @@ rule(aten.gt)(lambda a, b: _compared("less", b, a))
 rule(aten.ne)(lambda a, b: ~_equal(a, b))
 rule(aten.le)(lambda a, b: _or(_compared("less", a, b), _equal(a, b)))
 rule(aten.ge)(lambda a, b: _or(_compared("less", b, a), _equal(a, b)))
-
-
-@rule(aten.where)
-def _where(mask: Any, yes: Any, no: Any) -> Tensor:
-    dtype = common_dtype(yes, no)
-    return wrap(dtype, graph().select(node(mask, torch.bool), node(yes, dtype), node(no, dtype)))
-
-
-@rule(aten.masked_fill)
-def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
-    return wrap(x.dtype, graph().select(node(mask), node(value, x.dtype), node(x)))
-
-
-@rule(aten.logical_and)
-def _and(a: Any, b: Any) -> Tensor:
-    return elementwise("min", a, b, dtype=torch.bool)
-
-
-@rule(aten.logical_or)
-def _or(a: Any, b: Any) -> Tensor:
-    return elementwise("max", a, b, dtype=torch.bool)
-
-
-@rule(aten.logical_xor)
-def _xor(a: Any, b: Any) -> Tensor:
-    return ~elementwise("equal", a, b, dtype=torch.bool)
 
 
 rule(aten.logical_not)(lambda x: elementwise("equal", x, 0))

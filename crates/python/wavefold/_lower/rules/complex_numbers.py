@@ -8,7 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..symbolic import Symbolic, any_rule, common_dtype, complex_rule, floating, node, nodes_of, wrap
+from ..symbolic import (
+    Symbolic,
+    any_rule,
+    at_least_1d,
+    broadcast,
+    common_dtype,
+    complex_rule,
+    floating,
+    node,
+    nodes_of,
+    wrap,
+)
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -16,7 +27,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 @any_rule(aten.complex)
 def joined(real: Tensor, imag: Tensor) -> Tensor:
     dtype = torch.promote_types(real.dtype, imag.dtype)
-    return wrap(dtype.to_complex(), *[node(it, dtype) for it in torch.broadcast_tensors(real, imag)])
+    return wrap(dtype.to_complex(), *[node(it, dtype) for it in broadcast(real, imag)])
 
 
 def parts(z: Any, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
@@ -47,9 +58,9 @@ complex_rule(aten.sgn)(lambda z: torch.where(z == 0, 0, z / torch.where(z == 0, 
 complex_rule(aten.isnan)(lambda z: z.real.isnan() | z.imag.isnan())
 complex_rule(aten.isinf)(lambda z: z.real.isinf() | z.imag.isinf())
 complex_rule(aten.ne)(lambda a, b: ~aten.eq(a, b))
-complex_rule(aten.reciprocal)(lambda z: _div(1, z))
+complex_rule(aten.reciprocal)(lambda z: aten.div(z.new_ones(()), z))
 complex_rule(aten.lerp)(lambda start, end, weight: start + weight * (end - start))
-complex_rule(aten.masked_fill)(lambda z, mask, value: _where(mask, value, z).to(z.dtype))
+complex_rule(aten.masked_fill)(lambda z, mask, value: aten.where(mask, value, z).to(z.dtype))
 
 
 def _on_each_part(op: Any, z: Tensor, *args: Any, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
@@ -124,8 +135,8 @@ def _pow(base: Any, exponent: Any) -> Tensor:
     if isinstance(exponent, int | float) and exponent in range(-4, 5):
         power = functools.reduce(torch.mul, [base] * abs(int(exponent)), torch.ones_like(base))
         return power if exponent >= 0 else 1 / power
-    base_real, base_imag, *power = _both(base, exponent)
-    base, exponent = joined(base_real, base_imag), joined(*power)
+    four = _both(base, exponent)
+    base, exponent = joined(*four[:2]), joined(*four[2:])
     is_zero = base == 0
     return torch.where(
         is_zero, (exponent == 0).to(base.dtype), (exponent * torch.where(is_zero, 1, base).log()).exp()
@@ -165,7 +176,7 @@ def _atanh(z: Tensor) -> Tensor:
 @complex_rule(aten.cumprod)
 def _cumprod(z: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """Each round doubles the number of factors."""
-    z, reach = torch.atleast_1d(z.to(dtype or z.dtype)).movedim(dim, -1), 1
+    z, reach = at_least_1d(z.to(dtype or z.dtype)).movedim(dim, -1), 1
     while reach < z.shape[-1]:
         z, reach = torch.cat([z[..., :reach], z[..., reach:] * z[..., :-reach]], -1), 2 * reach
     return z.movedim(-1, dim)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._problems import Unsupported
-from ..symbolic import any_rule, check, node, rule
+from ..symbolic import any_rule, at_least_1d, broadcast, check, node, rule
 from .factories import iota
 from .gather_scatter import put, take
 
@@ -34,7 +34,7 @@ def _compacted(index: Tensor) -> Tensor:
 
 @any_rule(aten.gather)
 def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
-    source, columns = torch.atleast_1d(x, index)
+    source, columns = at_least_1d(x), at_least_1d(index)
     picked = take(_cut(source, columns.shape, dim % source.dim()), dim, _compacted(columns))
     return picked.expand(columns.shape).view(index.shape)
 
@@ -44,10 +44,8 @@ def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, values: Any, how: str | None, include_self: bool = True
 ) -> Tensor:
     whole = x.clone()
-    target, index = torch.atleast_1d(whole, index)
-    values = (
-        _cut(torch.atleast_1d(values), index.shape) if isinstance(values, Tensor) else x.new_full((), values)
-    )
+    target, index = at_least_1d(whole), at_least_1d(index)
+    values = _cut(at_least_1d(values), index.shape) if isinstance(values, Tensor) else x.new_full((), values)
     if index.numel() > 0:
         part = _cut(target, index.shape, dim % target.dim())
         lengths = [
@@ -71,7 +69,7 @@ def _along(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @any_rule(aten.index_select)
 def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    source = torch.atleast_1d(x)
+    source = at_least_1d(x)
     return take(source, dim, _along(source, dim, index))
 
 
@@ -79,7 +77,7 @@ def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
 def _index_reduce(
     x: Tensor, dim: int, index: Tensor, values: Any, how: str | None, include_self: bool = True
 ) -> Tensor:
-    target = torch.atleast_1d(x)
+    target = at_least_1d(x)
     return put(target, dim, _along(target, dim, index), values, how, include_self).view(x.shape)
 
 
@@ -89,6 +87,15 @@ any_rule(aten.index_add)(
         x, dim, index, values if alpha == 1 else values * alpha, "sum"
     )
 )
+
+
+@any_rule(aten.index_fill)
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """An index that is repeated adds to the value's gradient only once."""
+    target = at_least_1d(x)
+    is_filled = torch.zeros(target.shape[dim], dtype=torch.bool)
+    is_filled = is_filled.index_put([index.flatten()], is_filled.new_ones(()), accumulate=True)
+    return target.masked_fill(_along(target, dim, is_filled), value).view(x.shape)
 
 
 @any_rule(aten.flip, prims.rev)
@@ -110,7 +117,7 @@ def _embedding(
 
 @any_rule(aten.masked_scatter)
 def _masked_scatter(x: Tensor, mask: Tensor, values: Tensor) -> Tensor:
-    x, mask = torch.broadcast_tensors(x, mask)
+    x, mask = broadcast(x, mask)
     is_taken = mask.flatten()
     counts = is_taken.cumsum(0)
     check(counts[-1] <= values.numel(), "`masked_scatter` has fewer values than its mask takes")

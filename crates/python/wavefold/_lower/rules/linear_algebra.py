@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._layout import broadcast_shape
 from ..._problems import Unsupported
 from ..symbolic import any_rule, check, graph, held_as, node, rule, wrap
 
@@ -23,7 +24,7 @@ def _on_matrices(
             f"its matrices may have at most {MOST_ROWS} rows; work on blocks, or outside the cell"
         )
     shape, dtype = (
-        (*torch.broadcast_shapes(*[it.shape[:-2] for it in matrices]), *trailing),
+        (*broadcast_shape([it.shape[:-2] for it in matrices]), *trailing),
         dtype or matrices[0].dtype,
     )
     if matrices[0].numel() == 0:
@@ -53,7 +54,7 @@ def _solved_as_real(op: str, matrix: Tensor, right: Tensor) -> Tensor:
     # The blocks on the diagonal are not triangular.
     matrix = {"solve_lower": torch.tril, "solve_upper": torch.triu}.get(op, torch.clone)(matrix)
     solution = _solved("solve", _as_real(matrix), torch.stack([right.real, right.imag], -2).flatten(-3, -2))
-    return torch.complex(*solution.unflatten(-2, (right.shape[-2], 2)).unbind(-2))
+    return torch.complex(*torch.unflatten(solution, -2, (right.shape[-2], 2)).unbind(-2))
 
 
 def _identity(like: Tensor) -> Tensor:

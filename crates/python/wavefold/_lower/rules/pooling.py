@@ -96,7 +96,7 @@ def _adaptive_parts(x: Tensor, dim: int, count: int) -> list[tuple[int, Tensor]]
 def _adaptive_avg_pool(x: Tensor, counts: Sequence[int]) -> Tensor:
     for dim, count in zip(range(x.dim() - len(counts), x.dim()), counts, strict=True):
         if x.shape[dim] % count == 0:
-            x = x.unflatten(dim, (count, -1)).mean(dim + 1)
+            x = torch.unflatten(x, dim, (count, -1)).mean(dim + 1)
         else:
             x = torch.stack([part.mean(dim) for _, part in _adaptive_parts(x, dim, count)], dim)
     return x

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._layout import broadcast_shape
 from ..symbolic import any_rule, current, graph, held_as, node, rule, wrap
 
 aten = torch.ops.aten
@@ -17,7 +18,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if a.shape[-1] <= 1:
         return a * b if a.shape[-1] else a.new_zeros(*a.shape[:-1], b.shape[-1])
     current.get().products += 1
-    shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    shape = (*broadcast_shape([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1])
     return wrap(a.dtype, graph().add("matmul", [node(a), node(b, a.dtype)], shape, held_as(a.dtype)))
 
 

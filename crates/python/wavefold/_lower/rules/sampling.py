@@ -8,8 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._layout import broadcast_shape
 from ..._problems import Unsupported
-from ..symbolic import any_rule, check, current, graph, held_as, name_of, node, rule, wrap
+from ..symbolic import (
+    any_rule,
+    broadcast,
+    check,
+    current,
+    graph,
+    held_as,
+    name_of,
+    node,
+    rule,
+    wrap,
+)
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -55,16 +67,22 @@ def _uniform(like: Tensor, low: float = 0, high: float = 1, **_: Any) -> Tensor:
 
 
 @any_rule(aten.normal_, aten.normal_functional)
-def _normal_like(like: Tensor, mean: Any = 0, std: Any = 1, **_: Any) -> Tensor:
+def _normal_like(like: Tensor, mean: float = 0, std: float = 1, **_: Any) -> Tensor:
     return _like("normal", like) * std + mean
 
 
 @any_rule(aten.normal)
-def _normal(mean: Any, std: Any = 1, size: Any = None, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+def _normal(
+    mean: Tensor | float,
+    std: Tensor | float = 1,
+    size: Any = None,
+    dtype: torch.dtype | None = None,
+    **_: Any,
+) -> Tensor:
     tensors = [it for it in (mean, std) if isinstance(it, Tensor)]
     if isinstance(std, Tensor):
         check(std >= 0, "`normal` needs a standard deviation of at least 0")
-    shape = torch.broadcast_shapes(*[it.shape for it in tensors]) if tensors else size
+    shape = broadcast_shape([it.shape for it in tensors]) if tensors else size
     return (_draw("normal", shape, tensors[0].dtype if tensors else dtype) * std + mean).detach()
 
 
@@ -86,7 +104,7 @@ rule(aten.cauchy_, aten.cauchy)(
 
 
 @rule(aten.bernoulli_, aten.bernoulli.p, aten.bernoulli.Tensor)
-def _bernoulli_like(like: Tensor, p: Any = 0.5, **_: Any) -> Tensor:
+def _bernoulli_like(like: Tensor, p: Tensor | float = 0.5, **_: Any) -> Tensor:
     if isinstance(p, Tensor):
         check((p >= 0) & (p <= 1), "`bernoulli` needs probabilities from 0 to 1")
     return (_draw("uniform", like.shape, _exact(like)) < p).to(like.dtype)
@@ -122,7 +140,8 @@ def _rrelu(
 
 @rule(aten.randint)
 def _randint(*args: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-    low, high, size = (0, *args)[-3:]
+    *bounds, size = args
+    low, high = [0, *bounds][-2:]
     bits = _draw("bits", size, torch.int64) & (1 << 63) - 1
     return (bits if high - low >= 1 << 63 else torch.fmod(bits, high - low) + low).to(dtype or torch.int64)
 
@@ -226,9 +245,7 @@ def _poisson(rate: Tensor, *_: Any, **__: Any) -> Tensor:
 
 @rule(aten.binomial)
 def _binomial(count: Tensor, probability: Tensor, *_: Any, **__: Any) -> Tensor:
-    n, given = (
-        it.detach().double()[..., None].clamp(min=0) for it in torch.broadcast_tensors(count, probability)
-    )
+    n, given = (it.detach().double()[..., None].clamp(min=0) for it in broadcast(count, probability))
     p = torch.minimum(given, 1 - given).clamp(min=0)
 
     def log_probability(hits: Tensor) -> Tensor:

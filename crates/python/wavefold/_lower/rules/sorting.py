@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..symbolic import along, any_rule, rule
+from ..symbolic import along, any_rule, at_least_1d, rule
 from .factories import iota
 from .gather_scatter import take
 from .reductions import dropped
@@ -42,7 +42,7 @@ def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[
 
 def _middle(x: Tensor, dim: int, keepdim: bool, skips_nan: bool) -> tuple[Tensor, Tensor]:
     """The lower of two middles. NaN sorts last."""
-    rows = torch.atleast_1d(x)
+    rows = at_least_1d(x)
     numbers = (rows == rows).sum(dim, keepdim=True)
     middle = (numbers - 1).clamp(min=0) // 2
     rank = middle if skips_nan else torch.where(numbers < rows.shape[dim], numbers, middle)
@@ -72,7 +72,7 @@ rule(aten.nanmedian.default)(lambda x: _middle_of_all(x, True))
 @rule(aten.mode)
 def _mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     """The least of the most frequent values, at its last position."""
-    values, order = _sort(torch.atleast_1d(x).movedim(dim, -1))
+    values, order = _sort(at_least_1d(x).movedim(dim, -1))
     positions = iota(values.shape[-1])
     starts = torch.where(values != values.roll(1, -1), positions, 0).cummax(-1)[0]
     end = (positions - starts).argmax(-1, keepdim=True)
@@ -109,7 +109,7 @@ def _searchsorted(
     """The number of edges before each value, which needs no order among them."""
     values = values if isinstance(values, Tensor) else torch.full((), values)
     edges, values = edges if edges.dim() == 1 else edges.unsqueeze(-2), values.unsqueeze(-1)
-    is_after = edges > values if right or side == "right" else edges >= values
+    is_after: Tensor = edges > values if right or side == "right" else edges >= values
     return (~is_after).sum(-1).to(torch.int32 if out_int32 else torch.int64)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._layout import broadcast_shape
 from ..._problems import Unsupported
 from ..symbolic import any_rule, check, node
 from .gather_scatter import inverse, is_in_range, out_of_range, put, source_of, take
@@ -36,7 +37,7 @@ class _Advanced:
         given = {at: it.long() for at, it in enumerate(indices) if it is not None}
         if any(it is not None and it.dtype in (torch.bool, torch.uint8) for it in indices):
             raise Unsupported(_MASK_COUNTS)
-        self.places = torch.broadcast_shapes(*[it.shape for it in given.values()])
+        self.places = broadcast_shape([it.shape for it in given.values()])
         given = {
             at: it.view([1] * (len(self.places) - it.dim()) + list(it.shape)) for at, it in given.items()
         }
