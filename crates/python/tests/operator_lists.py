@@ -7,7 +7,7 @@ REFUSED = {
         unique_consecutive
         """.split(),
     "PyTorch reads a tensor's numbers on the host": """
-        cov nn.functional.ctc_loss tensor_split
+        cov istft nn.functional.ctc_loss tensor_split
         """.split(),
     "they change a tensor's size in place": """
         resize_ resize_as_
@@ -38,7 +38,8 @@ REFUSED = {
         _segment_reduce.lengths _segment_reduce.offsets _upsample_bilinear2d_aa gcd grid_sampler_3d
         histogram histogramdd lcm nn.functional.fractional_max_pool2d
         nn.functional.fractional_max_pool3d nn.functional.grid_sample
-        nn.functional.linear_cross_entropy.chunked_none nn.functional.silu.complex
+        nn.functional.linear_cross_entropy.chunked nn.functional.linear_cross_entropy.chunked_none
+        nn.functional.silu.complex
         """.split(),
 }
 
