@@ -3,8 +3,8 @@
 # Some or all of their samples raise NotImplementedError, and the others are right.
 REFUSED = {
     "the result's shape depends on numbers": """
-        __getitem__ argwhere bincount combinations masked_select nonzero repeat_interleave unique
-        unique_consecutive
+        __getitem__ argwhere bincount combinations masked_select nn.functional.one_hot nonzero
+        repeat_interleave unique unique_consecutive
         """.split(),
     "PyTorch reads a tensor's numbers on the host": """
         cov istft nn.functional.ctc_loss tensor_split
@@ -15,8 +15,8 @@ REFUSED = {
     "they need eigenvalues or singular values": """
         linalg.cond linalg.eig linalg.eigh linalg.eigvals linalg.eigvalsh linalg.lstsq
         linalg.lstsq.grad_oriented linalg.matrix_norm linalg.matrix_rank linalg.matrix_rank.hermitian
-        linalg.norm linalg.norm.subgradients_at_zero linalg.pinv linalg.pinv.hermitian
-        linalg.pinv.singular linalg.svd linalg.svdvals norm.nuc pca_lowrank pinverse svd svd_lowrank
+        linalg.norm linalg.norm.subgradients_at_zero linalg.pinv linalg.pinv.hermitian linalg.pinv.singular
+        linalg.svd linalg.svdvals norm.nuc pca_lowrank pinverse svd svd_lowrank
         """.split(),
     "they use LAPACK's packed reflections or LDL factors": """
         geqrf linalg.householder_product linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve ormqr
@@ -36,10 +36,9 @@ REFUSED = {
         """.split(),
     "they have no rule": """
         _segment_reduce.lengths _segment_reduce.offsets _upsample_bilinear2d_aa gcd grid_sampler_3d
-        histogram histogramdd lcm nn.functional.fractional_max_pool2d
-        nn.functional.fractional_max_pool3d nn.functional.grid_sample
-        nn.functional.linear_cross_entropy.chunked nn.functional.linear_cross_entropy.chunked_none
-        nn.functional.silu.complex
+        histogram histogramdd lcm nn.functional.fractional_max_pool2d nn.functional.fractional_max_pool3d
+        nn.functional.grid_sample nn.functional.linear_cross_entropy.chunked
+        nn.functional.linear_cross_entropy.chunked_none nn.functional.silu.complex
         """.split(),
 }
 
@@ -61,8 +60,8 @@ UNFIXED_NUMBERS = """
 NO_DENSE_TENSORS = """
     allclose arange broadcast_shapes empty empty_permuted empty_strided equal eye full item linspace
     logspace ones randint randn scalar_tensor signal.windows.bartlett signal.windows.blackman
-    signal.windows.cosine signal.windows.exponential signal.windows.gaussian
-    signal.windows.general_cosine signal.windows.general_hamming signal.windows.hamming
-    signal.windows.hann signal.windows.kaiser signal.windows.nuttall sparse.mm.reduce
-    sparse.sampled_addmm to_sparse torch._scaled_mm torch._scaled_mm_v2 tril_indices triu_indices zeros
+    signal.windows.cosine signal.windows.exponential signal.windows.gaussian signal.windows.general_cosine
+    signal.windows.general_hamming signal.windows.hamming signal.windows.hann signal.windows.kaiser
+    signal.windows.nuttall sparse.mm.reduce sparse.sampled_addmm to_sparse torch._scaled_mm
+    torch._scaled_mm_v2 tril_indices triu_indices zeros
     """.split()

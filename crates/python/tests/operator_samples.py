@@ -73,6 +73,9 @@ class Case:
         if (at := _READS_TRIANGLE.get(self.info.name)) is not None:
             copies[at] = copies[at].triu() if self.sample.kwargs.get("upper") else copies[at].tril()
         first, args, kwargs = tree.unflatten([copies.pop(0) if torch.is_tensor(it) else it for it in parts])
+        # PyTorch's sort of a long vector puts equal elements in any order.
+        if self.info.name in ("sort", "argsort") and not args:
+            kwargs = {**kwargs, "stable": True}
         # The database reseeds before an operator that may draw, which no cell would do.
         with mock.patch.object(database, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs)):
             results = self.info(first, *args, **kwargs)
