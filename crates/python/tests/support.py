@@ -36,7 +36,7 @@ def gradients(results, sources):
     results = [as_real(result).float() for result in leaves(results) if result.requires_grad]
     weights = [torch.arange(it.numel(), device=it.device).add(at).sin() for at, it in enumerate(results)]
     loss = sum((result.flatten() * weight).sum() for result, weight in zip(results, weights, strict=True))
-    return torch.autograd.grad(loss, leaves(list(sources)), retain_graph=True, materialize_grads=True)
+    return torch.autograd.grad(loss, leaves(list(sources)), materialize_grads=True)
 
 
 def assert_same_function(got, sources, wanted, their_sources=None, tolerance=TOLERANCE[torch.float32]):

@@ -94,7 +94,7 @@ def complex_rotation(new, to):
         h = torch.exp(torch.complex(-rate.exp(), angle + x)) * h + x
         return h, (h.real, h.abs(), (h * h.conj()).imag + h.angle())
 
-    return cell, torch.complex(new(BATCH, WIDTH), new(BATCH, WIDTH)), new(STEPS, BATCH, WIDTH)
+    return cell, torch.view_as_complex(new(BATCH, WIDTH, 2)), new(STEPS, BATCH, WIDTH)
 
 
 @case
