@@ -25,6 +25,8 @@ def draw(info: Any, sizes: dict[str, int], rng: Any) -> Any:
     dtype = onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
     if info.name == "lengths":
         return rng.integers(1, sizes["time"] + 1, shape).astype(dtype)
+    if dtype == np.uint8:
+        return rng.integers(0, 256, shape).astype(dtype)
     return (rng.integers(-9, 9, shape) if info.name == "tokens" else rng.uniform(-1, 1, shape)).astype(dtype)
 
 

@@ -9,13 +9,17 @@ use crate::common::both;
 use crate::common::suites::hopper;
 use crate::common::trial::Trial;
 
-const GRAPHS: [&str; 9] =
-    ["recurrent", "scan", "opset-8", "shapes", "windows", "heads", "functions", "algebra", "doubles"];
+const GRAPHS: [&str; 14] = [
+    "recurrent", "scan", "opset-8", "shapes", "windows", "heads", "functions", "algebra", "doubles", "loops", "resampling", "fused", "quantised", "dequantised",
+];
+/// ONNX Runtime rounds the activations of this graph to bytes, and wavefold leaves them exact.
+const DEQUANTISED: &str = "dequantised";
 
 pub struct Fixture {
     pub path: PathBuf,
     pub inputs: Arrays,
     outputs: Arrays,
+    graph: &'static str,
 }
 
 pub fn fixtures() -> impl Iterator<Item = Fixture> {
@@ -31,17 +35,18 @@ pub fn fixtures() -> impl Iterator<Item = Fixture> {
                     .filter_map(|(name, array)| Some((name.strip_prefix(&prefix)?, array.clone())))
                     .collect()
             });
-            Fixture { path: path(format!("{graph}{suffix}.onnx")), inputs, outputs }
+            Fixture { path: path(format!("{graph}{suffix}.onnx")), inputs, outputs, graph }
         })
     })
 }
 
 fn assert_agree(run: impl Fn(&Model, &Arrays) -> Arrays) {
-    for Fixture { path, inputs, outputs } in fixtures() {
+    for Fixture { path, inputs, outputs, graph } in fixtures() {
         let got = run(&Model::open(&path).unwrap(), &inputs);
         assert_eq!(got.len(), outputs.len());
         for (name, want) in outputs.iter() {
             let tolerance = match want.dtype() {
+                DType::F32 if graph == DEQUANTISED => 2e-2,
                 DType::F32 => 2e-5,
                 DType::F64 => 1e-12,
                 _ => f64::MIN_POSITIVE,
@@ -62,7 +67,8 @@ fn graphs_agree_with_onnx_runtime() {
 
 #[test]
 fn graphs_have_the_right_slopes() {
-    for Fixture { path, inputs, .. } in fixtures() {
+    // What is rounded to bytes has no slope.
+    for Fixture { path, inputs, .. } in fixtures().filter(|fixture| fixture.graph != "quantised") {
         let trial = Trial::new(path.display().to_string(), (Model::open(&path).unwrap(), inputs));
         // Masks, positions and initial zeros must not be trained.
         let weights = trial.model.weights();

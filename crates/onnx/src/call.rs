@@ -7,6 +7,7 @@ use wavefold_dsl::raw::Outcome;
 use wavefold_ir::DType;
 
 use crate::context::Context;
+use crate::item::{Item, Names};
 use crate::limits::MOST_OPERANDS;
 use crate::proto;
 use crate::size::{Size, show};
@@ -23,18 +24,35 @@ enum Field {
     Strings = 8,
 }
 
-/// Gives the outputs of a subgraph from its inputs. It can also name the values around the node.
-type Enter<'a> = dyn Fn(&proto::Graph, Vec<Value>) -> Outcome<Vec<Value>> + 'a;
+/// The names around a node, which its subgraphs can use too.
+pub(crate) trait Surroundings {
+    fn get(&self, name: &str) -> Outcome<Item>;
+
+    /// The initializers of a subgraph that is to be given so many inputs.
+    fn constants<'g>(&self, graph: &'g proto::Graph, inputs: usize) -> Outcome<Names<'g>>;
+
+    /// These names of a subgraph, and the results of some of its nodes.
+    fn extended<'g>(&self, names: Names<'g>, nodes: &[&'g proto::Node]) -> Outcome<Names<'g>>;
+
+    /// The outputs of a subgraph.
+    fn enter(&self, graph: &proto::Graph, inputs: Vec<Item>) -> Outcome<Vec<Item>> {
+        let mut names = self.constants(graph, inputs.len())?;
+        names.extend(graph.input.iter().map(|info| &*info.name).zip(inputs));
+        let names = self.extended(names, &Vec::from_iter(&graph.node))?;
+        let find = |name: &str| names.get(name).cloned().map_or_else(|| self.get(name), Ok);
+        graph.output.iter().map(|info| find(&info.name)).collect()
+    }
+}
 
 pub(crate) struct Call<'a> {
     pub context: &'a Context<'a>,
     pub opset: i64,
     /// Inside a function, the attributes of its call.
     pub outer_attributes: &'a HashMap<&'a str, &'a proto::Attribute>,
-    pub enter: &'a Enter<'a>,
+    pub scope: &'a dyn Surroundings,
     pub node: &'a proto::Node,
     /// None for one that is skipped by an empty name.
-    pub inputs: Vec<Option<Value>>,
+    pub items: Vec<Option<Item>>,
 }
 
 impl<'a> Deref for Call<'a> {
@@ -46,17 +64,27 @@ impl<'a> Deref for Call<'a> {
 }
 
 impl<'a> Call<'a> {
+    /// The same node with other inputs.
+    pub fn with_inputs(&self, inputs: Vec<Option<Value>>) -> Self {
+        Self { items: inputs.into_iter().map(|input| input.map(Item::from)).collect(), ..*self }
+    }
+
+    /// An input that need not be a tensor.
+    pub fn item(&self, index: usize) -> Outcome<&Item> {
+        self.items.get(index).and_then(Option::as_ref).ok_or_else(|| format!("its input {index} is missing"))
+    }
+
     pub fn optional(&self, index: usize) -> Option<&Value> {
-        self.inputs.get(index)?.as_ref()
+        if let Some(Item::Tensor(value)) = self.items.get(index)? { Some(value) } else { None }
     }
 
     pub fn input(&self, index: usize) -> Outcome<&Value> {
-        self.optional(index).ok_or_else(|| format!("its input {index} is missing"))
+        self.item(index)?.tensor()
     }
 
     /// The inputs from this one on, of which there must be at least one.
     pub fn inputs_from(&self, first: usize) -> Outcome<Vec<Value>> {
-        (first..self.inputs.len().max(first + 1)).map(|index| self.input(index).cloned()).collect()
+        (first..self.items.len().max(first + 1)).map(|index| self.input(index).cloned()).collect()
     }
 
     /// The one dtype of those of these inputs that it has.
@@ -143,7 +171,7 @@ impl<'a> Call<'a> {
     /// Integers that follow from constants and shapes: the input `index`, or in older opsets the attribute `name`.
     pub fn sizes(&self, index: usize, name: &str) -> Outcome<Option<Vec<Size>>> {
         let too_many = || format!("its `{name}` has more than the limit of {MOST_OPERANDS} elements");
-        let Some(value) = self.optional(index) else {
+        let Some(value) = self.item(index).ok().map(Item::tensor).transpose()? else {
             return match self.ints(name)? {
                 Some(values) if values.len() > MOST_OPERANDS => Err(too_many()),
                 values => Ok(values.map(|values| values.iter().map(|&value| value.into()).collect())),
@@ -173,7 +201,7 @@ impl<'a> Call<'a> {
 
     /// The same for a single integer.
     pub fn constant(&self, index: usize, name: &str) -> Outcome<Option<i64>> {
-        match self.optional(index).map(|_| self.constants(index, name)).transpose()?.flatten().as_deref() {
+        match self.item(index).ok().map(|_| self.constants(index, name)).transpose()?.flatten().as_deref() {
             None => self.int(name),
             Some(&[value]) => Ok(Some(value)),
             Some(_) => Err(format!("its `{name}` must be one integer")),

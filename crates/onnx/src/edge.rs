@@ -8,11 +8,12 @@ use wavefold_ir::{DType, Extent, SizeId};
 
 use crate::context::Context;
 use crate::data::{Data, Frame};
+use crate::item::Item;
 use crate::limits::{MOST_OPERANDS, MOST_RANK};
 use crate::size::Size;
 use crate::stored::dtype_numbered;
 use crate::value::{Value, check_shape};
-use crate::{proto, survey};
+use crate::proto;
 
 /// What exporters call a dimension that they know nothing of. Two of them need not be equal.
 const UNNAMED: [&str; 5] = ["", "?", "None", "none", "-1"];
@@ -130,7 +131,7 @@ fn declared(info: &proto::ValueInfo, rank: Option<usize>) -> Outcome<(DType, Vec
 
 /// The values that some node multiplies by.
 fn matrices(graph: &proto::Graph) -> HashSet<&str> {
-    let operands = survey::all_nodes(&graph.node).into_iter().flat_map(|node| {
+    let operands = proto::all_nodes(&graph.node).into_iter().flat_map(|node| {
         let count = match &*node.op_type {
             "LSTM" | "GRU" | "RNN" => 2,
             "MatMul" | "Gemm" | "Conv" => 1,
@@ -145,12 +146,12 @@ pub(crate) fn declare_outputs(
     context: &Context,
     trace: &Trace,
     graph: &proto::Graph,
-    values: Vec<Value>,
+    values: Vec<Item>,
 ) -> Outcome<()> {
     let mut names = HashSet::new();
     for (info, value) in graph.output.iter().zip(values).filter(|(info, _)| names.insert(&info.name)) {
         raw::set_subject(&format!("output `{}`", info.name));
-        let array = dense(context, &value).map_err(|problem| format!("output `{}`: {problem}", info.name))?;
+        let array = value.tensor().and_then(|value| dense(context, value)).map_err(|problem| format!("output `{}`: {problem}", info.name))?;
         trace.output(&info.name, array);
     }
     raw::check()

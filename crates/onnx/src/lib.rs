@@ -9,6 +9,7 @@ mod data;
 mod edge;
 mod folder;
 mod graph;
+mod item;
 mod known;
 mod limits;
 mod movement;

@@ -22,3 +22,5 @@ pub(crate) const FOLDED_FREELY: usize = 1 << 24;
 pub(crate) const FOLDED_PER_STORED: usize = 16;
 /// A kernel's size, a stride, a dilation or a pad.
 pub(crate) const LARGEST_STEP: i64 = 1 << 24;
+/// The bound of a loop that may end early, since it takes the time of all its iterations.
+pub(crate) const MOST_GUARDED_TRIPS: i64 = 1 << 20;

@@ -171,3 +171,15 @@ pub(crate) struct Dimension {
     #[prost(string, tag = "2")]
     pub param: String,
 }
+
+/// Whether a domain is that of the standard operators.
+pub(crate) fn is_standard(domain: &str) -> bool {
+    matches!(domain, "" | "ai.onnx")
+}
+
+/// Every node of these, and of their subgraphs.
+pub(crate) fn all_nodes(nodes: &[Node]) -> Vec<&Node> {
+    let subgraphs =
+        nodes.iter().flat_map(|node| &node.attribute).filter_map(|attribute| attribute.g.as_ref());
+    nodes.iter().chain(subgraphs.flat_map(|graph| all_nodes(&graph.node))).collect()
+}

@@ -6,13 +6,10 @@ use wavefold_dsl::raw::Outcome;
 use wavefold_ir::join;
 
 use crate::limits::{MOST_NODES, MOST_OPERANDS};
-use crate::{ops, proto};
+use crate::ops;
+use crate::proto::{self, all_nodes, is_standard};
 
 const OLDEST_OPSET: i64 = 7;
-
-pub(crate) fn is_standard(domain: &str) -> bool {
-    matches!(domain, "" | "ai.onnx")
-}
 
 /// The version of the standard operators among these imports.
 pub(crate) fn opset(imports: &[proto::OperatorSet]) -> Option<i64> {
@@ -29,13 +26,6 @@ pub(crate) fn callee<'a>(
         .find(|it| (&it.name, &it.domain, &it.overload) == (&node.op_type, &node.domain, &node.overload))
 }
 
-/// Every node of these, and of their subgraphs.
-pub(crate) fn all_nodes(nodes: &[proto::Node]) -> Vec<&proto::Node> {
-    let subgraphs =
-        nodes.iter().flat_map(|node| &node.attribute).filter_map(|attribute| attribute.g.as_ref());
-    nodes.iter().chain(subgraphs.flat_map(|graph| all_nodes(&graph.node))).collect()
-}
-
 /// Returns the file's opset, if all its operators are supported.
 pub(crate) fn check(file: &proto::Model, graph: &proto::Graph) -> Outcome<i64> {
     let (mut pending, mut called, mut missing) = (all_nodes(&graph.node), BTreeSet::new(), BTreeSet::new());
@@ -44,7 +34,7 @@ pub(crate) fn check(file: &proto::Model, graph: &proto::Graph) -> Outcome<i64> {
     }
     while let Some(node) = pending.pop() {
         let is_new = called.insert((&node.domain, &node.op_type, &node.overload));
-        if !is_new || is_standard(&node.domain) && ops::find(&node.op_type).is_some() {
+        if !is_new || ops::find(node).is_some() {
             continue;
         }
         match callee(&file.functions, node) {

@@ -113,11 +113,6 @@ impl Value {
         let frame = axes.iter().fold(data.frame.clone(), |frame, &axis| frame.without(axis, 1.into()));
         Data { frame, ..data.clone() }.into()
     }
-
-    /// Itself, unless it is beyond the limits.
-    pub fn bounded(self) -> Outcome<Self> {
-        check_shape(&self.shape()).map(|()| self)
-    }
 }
 
 /// The dtype of values that must all have one. There is at least one of them.

@@ -47,7 +47,7 @@ pub(super) fn find(name: &str) -> Option<Function> {
         "Softsign" => plain(|x, _| x / (x.abs() + 1.0)),
         "Mish" => plain(|x, _| x * softplus(x).tanh()),
         "HardSwish" => plain(|x, _| x * (x / 6.0 + 0.5).max(0.0).min(1.0)),
-        "Gelu" => plain(|x, _| x * 0.5 * ((x * FRAC_1_SQRT_2).erf() + 1.0)),
+        "Gelu" => plain(|x, _| gelu(x)),
         "Swish" => with(&[("alpha", 1.0)], |x, p| x * (x * p[0]).sigmoid()),
         "LeakyRelu" => with(&[("alpha", 0.01)], |x, p| x.less(0.0).select(x * p[0], x)),
         "ThresholdedRelu" => with(&[("alpha", 1.0)], |x, p| x.greater(p[0]).select(x, 0.0)),
@@ -75,14 +75,20 @@ fn elu(x: Term, alpha: f64) -> Term {
     x.greater(0.0).select(x, Term::from(0.0).min(x).expm1() * alpha)
 }
 
+pub(super) fn gelu(x: Term) -> Term {
+    x * 0.5 * ((x * FRAC_1_SQRT_2).erf() + 1.0)
+}
+
+pub(super) fn gelu_by_tanh(x: Term) -> Term {
+    x * 0.5 * (((x + x * x * x * 0.044715) * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2)).tanh() + 1.0)
+}
+
 pub(super) fn activate(call: &Call) -> Outcome<Value> {
     let function = find(&call.node.op_type).ok_or("it is not supported")?;
     let parameters = function.parameters.iter().map(|&(name, default)| call.float_or(name, default));
     let parameters: Vec<_> = parameters.collect::<Outcome<_>>()?;
     let formula = match (&*call.node.op_type, call.text_or("approximate", "none")?) {
-        ("Gelu", "tanh") => |x: Term, _: &[f64]| {
-            x * 0.5 * (((x + x * x * x * 0.044715) * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2)).tanh() + 1.0)
-        },
+        ("Gelu", "tanh") => |x: Term, _: &[f64]| gelu_by_tanh(x),
         (_, "none") => function.formula,
         (_, other) => return Err(format!("its approximation `{other}` is unknown")),
     };

@@ -7,45 +7,89 @@ mod constants;
 mod convolution;
 mod einsum;
 mod elementwise;
+mod fused;
 mod gather;
+mod loops;
 mod normalise;
 mod order;
 mod pooling;
 mod products;
+mod quantised;
 mod recurrent;
 mod reduce;
+mod resize;
 mod scan;
 mod scatter;
+mod sequence;
 mod shapes;
 mod slicing;
 
 use wavefold_dsl::raw::Outcome;
 
 use crate::call::Call;
+use crate::item::Item;
+use crate::proto;
 use crate::value::Value;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Operator {
     Single(fn(&Call) -> Outcome<Value>),
     Several(fn(&Call) -> Outcome<Vec<Value>>),
+    /// One that takes or gives more than tensors.
+    General(fn(&Call) -> Outcome<Vec<Item>>),
 }
 
 impl Operator {
-    pub fn apply(self, call: &Call) -> Outcome<Vec<Value>> {
+    pub fn apply(self, call: &Call) -> Outcome<Vec<Item>> {
+        if !matches!(self, Self::General(_)) {
+            call.items.iter().flatten().try_for_each(|item| item.tensor().map(drop))?;
+        }
         match self {
-            Self::Single(operator) => Ok(vec![operator(call)?]),
-            Self::Several(operator) => operator(call),
+            Self::Single(operator) => Ok(vec![operator(call)?.into()]),
+            Self::Several(operator) => Ok(operator(call)?.into_iter().map(Item::from).collect()),
+            Self::General(operator) => operator(call),
         }
     }
 }
 
-/// The standard operator of this name, if it is supported.
-pub(crate) fn find(name: &str) -> Option<Operator> {
+/// The operator of a node, if it is supported.
+pub(crate) fn find(node: &proto::Node) -> Option<Operator> {
+    match &*node.domain {
+        "com.microsoft" => of_onnx_runtime(&node.op_type),
+        domain => standard(&node.op_type).filter(|_| proto::is_standard(domain)),
+    }
+}
+
+fn of_onnx_runtime(name: &str) -> Option<Operator> {
     use Operator::{Several, Single};
+    Some(match name {
+        "DynamicQuantizeLSTM" => Several(quantised::lstm),
+        "DynamicQuantizeMatMul" | "MatMulIntegerToFloat" => Single(quantised::matmul_to_float),
+        "QuantizeLinear" | "DequantizeLinear" => return standard(name),
+        "FusedConv" => Single(fused::conv),
+        "FusedGemm" => Single(fused::gemm),
+        "FusedMatMul" => Single(fused::matmul),
+        "Gelu" | "BiasGelu" | "FastGelu" | "QuickGelu" => Single(fused::gelu),
+        "SkipLayerNormalization" | "SkipSimplifiedLayerNormalization" => Several(fused::skip_norm),
+        _ => return None,
+    })
+}
+
+fn standard(name: &str) -> Option<Operator> {
+    use Operator::{General, Several, Single};
     Some(match name {
         "LSTM" | "GRU" | "RNN" => Several(recurrent::recurrent),
         "Scan" => Several(scan::scan),
-        "If" => Several(scan::branch),
+        "Loop" => General(loops::run),
+        "If" => General(scan::branch),
+        "SequenceEmpty" | "SequenceConstruct" => General(sequence::construct),
+        "SequenceInsert" => General(sequence::insert),
+        "SequenceErase" => General(sequence::erase),
+        "SequenceAt" => General(sequence::at),
+        "SequenceLength" => General(sequence::length),
+        "SplitToSequence" => General(sequence::split),
+        "ConcatFromSequence" => General(sequence::concat),
+
         "MatMul" => Single(products::matmul),
         "Gemm" => Single(products::gemm),
         "Det" => Single(products::determinant),
@@ -61,7 +105,7 @@ pub(crate) fn find(name: &str) -> Option<Operator> {
         "Shape" => Single(constants::shape),
         "Size" => Single(constants::size),
         "Cast" | "CastLike" => Single(arithmetic::cast),
-        "Identity" => Single(|call| call.input(0).cloned()),
+        "Identity" => General(|call| Ok(vec![call.item(0)?.clone()])),
         "Dropout" => Several(constants::dropout),
 
         "Reshape" => Single(shapes::reshape),
@@ -83,12 +127,21 @@ pub(crate) fn find(name: &str) -> Option<Operator> {
         "Trilu" => Single(order::trilu),
         "TopK" => Several(order::top_k),
         "Scatter" | "ScatterElements" => Single(scatter::scatter_elements),
+        "ScatterND" => Single(scatter::scatter_nd),
+        "Resize" | "Upsample" => Single(resize::resize),
         "ArgMax" | "ArgMin" => Single(order::arg_extreme),
+
+        "QuantizeLinear" => Single(quantised::quantise),
+        "DequantizeLinear" => Single(quantised::dequantise),
+        "DynamicQuantizeLinear" => Several(quantised::quantise_dynamically),
+        "MatMulInteger" => Single(quantised::matmul_integer),
+        "ConvInteger" => Single(quantised::conv_integer),
 
         "CumSum" => Single(reduce::cumulative_sum),
         "Softmax" | "LogSoftmax" => Single(normalise::softmax),
         "LayerNormalization" => Several(normalise::layer),
-        "RMSNormalization" => Single(normalise::root_mean_square),
+        // ONNX Runtime files the second among the standard operators.
+        "RMSNormalization" | "SimplifiedLayerNormalization" => Single(normalise::root_mean_square),
         "BatchNormalization" => Single(normalise::batch),
         "InstanceNormalization" | "GroupNormalization" => Single(normalise::group),
         "LpNormalization" => Single(normalise::unit_length),

@@ -30,7 +30,10 @@ pub(super) fn softmax(call: &Call) -> Outcome<Value> {
 
 /// `x` over the root of its mean square, and the inverse of that root.
 fn scaled(call: &Call, x: &Value, axes: &[usize]) -> Outcome<[Value; 2]> {
-    let epsilon = call.float_or("epsilon", 1e-5)?;
+    scaled_with(call, x, axes, call.float_or("epsilon", 1e-5)?)
+}
+
+pub(super) fn scaled_with(call: &Call, x: &Value, axes: &[usize], epsilon: f64) -> Outcome<[Value; 2]> {
     let square = call.mean(&call.mapped(x, |x| x * x)?, axes)?;
     let inverse = call.mapped(&square, |square| (square + epsilon).rsqrt())?;
     Ok([call.zipped(x, &inverse, |x, inverse| x * inverse)?, inverse])
@@ -43,7 +46,7 @@ fn standardised(call: &Call, x: &Value, axes: &[usize]) -> Outcome<[Value; 3]> {
     Ok([result, mean, inverse])
 }
 
-fn affine(call: &Call, x: &Value, scale: &Value, bias: Option<&Value>) -> Outcome<Value> {
+pub(super) fn affine(call: &Call, x: &Value, scale: &Value, bias: Option<&Value>) -> Outcome<Value> {
     let result =
         call.elementwise(&[x, scale, bias.unwrap_or(&Value::scalar(x.dtype(), 0.0))], x.dtype(), |x| {
             x[0] * x[1] + x[2]

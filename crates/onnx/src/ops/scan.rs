@@ -1,4 +1,4 @@
-//! The operators with subgraphs.
+//! Scan and If.
 
 use wavefold_dsl::Tensor;
 use wavefold_dsl::raw::{self, Outcome};
@@ -7,10 +7,19 @@ use wavefold_ir::DType;
 use crate::call::{self, Call};
 use crate::context::Context;
 use crate::data::{Axis, Data, Frame};
+use crate::item::{Item, tensors};
 use crate::value::{Value, common_dtype};
 
 /// The states, and then the elements or sequences.
-type Parts = (Vec<Value>, Vec<Value>);
+pub(super) type Parts = (Vec<Value>, Vec<Value>);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Ending {
+    /// Every step counts.
+    Counted,
+    /// The first state is a boolean scalar. Once it is false, steps keep the states and cannot fail the call.
+    Early,
+}
 
 pub(super) fn scan(call: &Call) -> Outcome<Vec<Value>> {
     // Opset 8 puts the sequence lengths first, and a batch axis in front of everything.
@@ -33,7 +42,8 @@ pub(super) fn scan(call: &Call) -> Outcome<Vec<Value>> {
         |value: Value, direction: i64| if direction == 0 { Ok(value) } else { call.reversed(&value, 0) };
     let step = |states: Vec<Value>, elements: Vec<Value>| {
         let count = states.len();
-        let mut next = (call.enter)(body, [states, elements].concat())?;
+        let inputs = states.into_iter().chain(elements).map(Item::from).collect();
+let mut next = tensors(&call.scope.enter(body, inputs)?)?;
         let results = next.split_off(count);
         Ok((next, results))
     };
@@ -50,7 +60,7 @@ pub(super) fn scan(call: &Call) -> Outcome<Vec<Value>> {
             directions[at],
         )
     });
-    let (ends, collected) = call.looped((states, sequences.collect::<Outcome<_>>()?), step)?;
+    let (ends, collected) = call.looped((states, sequences.collect::<Outcome<_>>()?), Ending::Counted, step)?;
     let (axes, directions) =
         (setting("scan_output_axes", results)?, setting("scan_output_directions", results)?);
     let collected = collected.into_iter().enumerate().map(|(at, sequence)| {
@@ -97,7 +107,7 @@ fn batched(
                 .map(|length| call.elementwise(&[&positions, &length], DType::Bool, |x| x[0].less(x[1])))
                 .transpose()?,
         );
-        let (ends, results) = call.looped((states, sequences), |states, mut elements| {
+        let (ends, results) = call.looped((states, sequences), Ending::Counted, |states, mut elements| {
             let Some(is_live) = is_ragged.then(|| elements.pop()).flatten() else {
                 return step(states, elements);
             };
@@ -111,16 +121,16 @@ fn batched(
         })?;
         Ok((Vec::new(), [ends, results].concat()))
     };
-    Ok(call.looped((Vec::new(), rows), one_row)?.1)
+    Ok(call.looped((Vec::new(), rows), Ending::Counted, one_row)?.1)
 }
 
-pub(super) fn branch(call: &Call) -> Outcome<Vec<Value>> {
+pub(super) fn branch(call: &Call) -> Outcome<Vec<Item>> {
     let condition = call.reshaped(call.input(0)?, &[], None)?;
-    let taken = |name| (call.enter)(call.graph(name)?, Vec::new());
+    let taken = |name| call.scope.enter(call.graph(name)?, Vec::new());
     if condition.uniform().is_some() {
         return taken(if condition.is_zero() { "else_branch" } else { "then_branch" });
     }
-    let (yes, no) = (taken("then_branch")?, taken("else_branch")?);
+    let (yes, no) = (tensors(&taken("then_branch")?)?, tensors(&taken("else_branch")?)?);
     let chosen = yes.iter().zip(&no).map(|(yes, no)| {
         call.expect_shape(
             "its condition is not a constant, so its branches must agree; a result of one",
@@ -129,14 +139,15 @@ pub(super) fn branch(call: &Call) -> Outcome<Vec<Value>> {
         )?;
         call.elementwise(&[&condition, yes, no], common_dtype([yes, no])?, |x| x[0].select(x[1], x[2]))
     });
-    chosen.collect()
+    chosen.map(|value| value.map(Item::from)).collect()
 }
 
 impl Context<'_> {
     /// A scan along the first axis of the sequences. Its results get that axis first too.
-    fn looped(
+    pub(super) fn looped(
         &self,
         (states, sequences): Parts,
+        ending: Ending,
         step: impl FnOnce(Vec<Value>, Vec<Value>) -> Outcome<Parts>,
     ) -> Outcome<Parts> {
         let length = sequences[0].size(0);
@@ -168,7 +179,7 @@ impl Context<'_> {
         };
 
         let mut results = Vec::new();
-        let (last, collected) = raw::scan(&lists, carried(&states)?, |carry, items| {
+        let traced = |carry, items| -> Outcome<_> {
             let (next, values) = step(framed(carry, &carries), framed(items, &elements))?;
             let mut tensors = Vec::new();
             for value in &values {
@@ -179,6 +190,19 @@ impl Context<'_> {
                 results.push((frame.with_outer_level(0)?, data.dtype));
             }
             Ok((carried(&next)?, tensors))
+        };
+        let (last, collected) = raw::scan(&lists, carried(&states)?, |carry, items| {
+            if ending == Ending::Counted {
+                return traced(carry, items);
+            }
+            let mut outcome = Ok(());
+            let stepped = raw::step_if(raw::as_mask(carry[0].reshape([])), carry, |carry| {
+                traced(carry.clone(), items).unwrap_or_else(|problem| {
+                    outcome = Err(problem);
+                    (carry, Vec::new())
+                })
+            });
+            outcome.map(|()| stepped)
         })?;
         Ok((framed(last, &carries), framed(collected, &results)))
     }

@@ -92,20 +92,10 @@ pub(super) fn split(call: &Call) -> Outcome<Vec<Value>> {
             [vec![each; count as usize - 1], vec![rest]].concat()
         }
     };
-    let total = sizes.iter().try_fold(Size::default(), |total, size| (&total + size).bounded())?;
-    if sizes.len() as i64 != count || call.agree(&total, &length).is_err() {
-        return Err(format!(
-            "a dimension of {length} cannot be split into {} for {count} outputs",
-            show(&sizes)
-        ));
+    if sizes.len() as i64 != count {
+        return Err(format!("a dimension of {length} cannot be split into {} for {count} outputs", show(&sizes)));
     }
-    let sizes: Vec<_> = sizes.iter().map(Size::dimension).collect::<Outcome<_>>()?;
-    let mut start = Size::default();
-    let parts = sizes.iter().map(|size| {
-        let end = &start + size;
-        call.range(x, axis, &std::mem::replace(&mut start, end), size, 1)
-    });
-    parts.collect()
+    call.parts(x, axis, &sizes)
 }
 
 pub(super) fn concat(call: &Call) -> Outcome<Value> {
@@ -137,6 +127,20 @@ pub(super) fn pad(call: &Call) -> Outcome<Value> {
 }
 
 impl Context<'_> {
+    /// Cuts all of an axis into parts of these sizes.
+    pub fn parts(&self, x: &Value, axis: usize, sizes: &[Size]) -> Outcome<Vec<Value>> {
+        let total = sizes.iter().try_fold(Size::default(), |total, size| (&total + size).bounded())?;
+        self.agree(&total, &x.size(axis))
+            .map_err(|_| format!("a dimension of {} cannot be split into {}", x.size(axis), show(sizes)))?;
+        let sizes: Vec<_> = sizes.iter().map(Size::dimension).collect::<Outcome<_>>()?;
+        let mut start = Size::default();
+        let parts = sizes.iter().map(|size| {
+            let end = &start + size;
+            self.range(x, axis, &std::mem::replace(&mut start, end), size, 1)
+        });
+        parts.collect()
+    }
+
     pub fn concatenated(&self, parts: &[Value], axis: usize) -> Outcome<Value> {
         let full: Vec<_> =
             parts.iter().filter(|part| part.rank() <= axis || !part.size(axis).is(0)).cloned().collect();

@@ -33,7 +33,7 @@ pub(super) enum Family {
 impl Family {
     pub fn of(call: &Call) -> Self {
         match &*call.node.op_type {
-            "LSTM" => Self::Lstm,
+            "LSTM" | "DynamicQuantizeLSTM" => Self::Lstm,
             "GRU" => Self::Gru,
             _ => Self::Rnn,
         }

@@ -1,0 +1,183 @@
+//! A loop's body, taken apart into what is computed once, what is counted and what is carried.
+
+use std::collections::{HashMap, HashSet};
+
+use wavefold_dsl::raw::Outcome;
+use wavefold_ir::DType;
+
+use super::induction::{Condition, Induction, Progression};
+use crate::call::Call;
+use crate::item::{Item, Names};
+use crate::proto::{self, Graph, Node};
+use crate::value::Value;
+
+/// A value that each iteration hands to the next.
+pub(super) struct State<'a> {
+    pub input: &'a str,
+    pub output: &'a str,
+    pub initial: Item,
+    pub role: Role,
+}
+
+pub(super) enum Role {
+    /// It is handed on as it came, as TensorFlow does with weights.
+    Invariant,
+    Counter(Progression),
+    Carry,
+    /// A sequence that is appended to.
+    Collector,
+}
+
+/// A node that reads an invariant tensor at a position that moves evenly.
+pub(super) struct Read<'a> {
+    pub output: &'a str,
+    pub table: Value,
+    pub axis: usize,
+    pub position: Progression,
+}
+
+pub(super) struct Body<'a> {
+    /// The name of the iteration number.
+    pub iteration: &'a str,
+    pub states: Vec<State<'a>>,
+    /// The name of the condition for another iteration, and what is known of it.
+    pub proceeds: &'a str,
+    pub condition: Condition,
+    /// The names of the scan outputs.
+    pub results: Vec<&'a str>,
+    /// What is the same in every iteration, computed before the first.
+    pub invariants: Names<'a>,
+    /// The other nodes.
+    pub nodes: Vec<&'a Node>,
+    pub reads: Vec<Read<'a>>,
+}
+
+impl<'a> Body<'a> {
+    pub fn of(call: &Call, graph: &'a Graph) -> Outcome<Self> {
+        let count = call.items.len().saturating_sub(2);
+        let mut invariants = call.scope.constants(graph, count + 2)?;
+        if graph.output.len() <= count {
+            return Err("its body must return a condition, and then each state".into());
+        }
+        let makers = Makers::of(graph);
+        let mut states = Vec::new();
+        for at in 0..count {
+            let (input, output) = (&*graph.input[at + 2].name, &*graph.output[at + 1].name);
+            let initial = call.item(at + 2)?.clone();
+            let role = match initial {
+                _ if makers.origin(output) == input => Role::Invariant,
+                Item::Sequence(_) => Role::Collector,
+                _ => Role::Carry,
+            };
+            if let Role::Invariant = role {
+                invariants.insert(input, initial.clone());
+            }
+            states.push(State { input, output, initial, role });
+        }
+        let (iteration, proceeds) = (&*graph.input[0].name, &*graph.output[0].name);
+        // No iteration begins unless its condition holds.
+        invariants.insert(&graph.input[1].name, Value::scalar(DType::Bool, 1.0).into());
+
+        let mut varying = HashSet::from([iteration]);
+        varying.extend(states.iter().filter(|it| !matches!(it.role, Role::Invariant)).map(|it| it.input));
+        let (nodes, hoisted): (Vec<_>, Vec<_>) = graph.node.iter().partition(|&node| {
+            let varies = uses(node).any(|name| varying.contains(name));
+            varying.extend(node.output.iter().filter(|name| varies && !name.is_empty()).map(String::as_str));
+            varies
+        });
+        let invariants = call.scope.extended(invariants, &hoisted)?;
+        let item = |name: &str| match varying.contains(name) {
+            true => None,
+            false => invariants.get(name).cloned().or_else(|| call.scope.get(name).ok()),
+        };
+        let invariant = |name: &str| item(name)?.tensor().ok().cloned();
+
+        let mut progressions = HashMap::from([(iteration, Progression { start: 0.into(), stride: 1 })]);
+        for state in &mut states {
+            if let Some(counter) = counter(state, &makers, &invariant) {
+                progressions.insert(state.input, counter.clone());
+                state.role = Role::Counter(counter);
+            }
+        }
+        let mut induction = Induction { progressions, conditions: HashMap::new(), invariant: &invariant };
+        let mut reads = Vec::new();
+        for &node in &nodes {
+            induction.learn(node)?;
+            reads.extend(read(call, node, &item, &induction));
+        }
+        // A loop that is given no condition ignores its body's.
+        let condition = if call.item(1).is_ok() { induction.condition(proceeds) } else { Condition::TRUE };
+        let results = graph.output[count + 1..].iter().map(|info| &*info.name).collect();
+        Ok(Self { iteration, states, proceeds, condition, results, invariants, nodes, reads })
+    }
+}
+
+/// Every name that a node or its subgraphs may read.
+fn uses(node: &Node) -> impl Iterator<Item = &str> {
+    proto::all_nodes(std::slice::from_ref(node)).into_iter().flat_map(|node| {
+        let subgraphs = node.attribute.iter().filter_map(|attribute| attribute.g.as_ref());
+        let returned = subgraphs.flat_map(|graph| &graph.output).map(|info| &info.name);
+        node.input.iter().chain(returned).map(String::as_str)
+    })
+}
+
+/// Where the values of a graph come from.
+struct Makers<'a> {
+    nodes: HashMap<&'a str, &'a Node>,
+    /// What each result of an Identity is a copy of.
+    origins: HashMap<&'a str, &'a str>,
+}
+
+impl<'a> Makers<'a> {
+    fn of(graph: &'a Graph) -> Self {
+        let mut makers = Self { nodes: HashMap::new(), origins: HashMap::new() };
+        for node in graph.node.iter().filter(|node| proto::is_standard(&node.domain)) {
+            match (&*node.op_type, &node.input[..], &node.output[..]) {
+                ("Identity", [input], [output]) => drop(makers.origins.insert(output, makers.origin(input))),
+                (_, _, [output]) => drop(makers.nodes.insert(output, node)),
+                _ => {}
+            }
+        }
+        makers
+    }
+
+    fn origin(&self, name: &'a str) -> &'a str {
+        self.origins.get(name).copied().unwrap_or(name)
+    }
+}
+
+/// The values of a state that is an integer to which each iteration adds a constant.
+fn counter<'a>(
+    state: &State<'a>,
+    makers: &Makers<'a>,
+    invariant: &dyn Fn(&str) -> Option<Value>,
+) -> Option<Progression> {
+    let initial = state.initial.tensor().ok().filter(|it| matches!(it.dtype(), DType::I32 | DType::I64))?;
+    let node = makers.nodes.get(makers.origin(state.output))?;
+    let (step, sign) = match (&*node.op_type, &node.input[..]) {
+        ("Add", [own, step] | [step, own]) if makers.origin(own) == state.input => (step, 1),
+        ("Sub", [own, step]) if makers.origin(own) == state.input => (step, -1),
+        _ => return None,
+    };
+    let step = i16::try_from(Progression::fixed(&invariant(step)?)?.start.fixed()?).ok()?;
+    Some(Progression { stride: i64::from(step) * sign, ..Progression::fixed(initial)? })
+}
+
+fn read<'a>(
+    call: &Call,
+    node: &'a Node,
+    invariant: &dyn Fn(&str) -> Option<Item>,
+    induction: &Induction,
+) -> Option<Read<'a>> {
+    let ([table, index], [output]) = (&node.input[..], &node.output[..]) else { return None };
+    let position = induction.progression(index).filter(|it| it.stride != 0 && proto::is_standard(&node.domain))?;
+    let (table, axis) = match (&*node.op_type, invariant(table)?) {
+        ("Gather", Item::Tensor(table)) => {
+            let axis = Call { node, ..call.with_inputs(Vec::new()) }.axis_or(0, table.rank()).ok()?;
+            (table, axis)
+        }
+        ("SequenceAt", Item::Sequence(sequence)) => (call.stacked(sequence.whole().ok()?).ok()?, 0),
+        _ => return None,
+    };
+    Some(Read { output, table, axis, position })
+}

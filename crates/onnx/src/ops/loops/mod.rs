@@ -1,0 +1,233 @@
+//! Loop, as a scan whose length follows from constants and shapes.
+//!
+//! If the loop's condition depends on data, the scan runs to that length, and the iterations after the end keep the states.
+
+mod body;
+mod induction;
+
+use std::collections::HashSet;
+use std::rc::Rc;
+
+use wavefold_dsl::raw::{self, Outcome};
+use wavefold_ir::DType;
+
+use self::body::{Body, Read, Role, State};
+use self::induction::{Condition, Progression};
+use super::constants::scalar;
+use super::scan::{Ending, Parts};
+use crate::call::Call;
+use crate::item::{Item, Sequence};
+use crate::limits::MOST_GUARDED_TRIPS;
+use crate::size::Size;
+use crate::term::Term;
+use crate::value::{Value, common_dtype};
+
+const UNBOUNDED: &str = "it needs a trip count, or a bound on a counter, that follows from constants and shapes";
+const UNKNOWN_LENGTH: &str = "it uses what a Loop has collected, whose length depends on the values of the inputs; \
+    let that loop run to its bound, or have it write into a tensor that it carries";
+
+pub(super) fn run(call: &Call) -> Outcome<Vec<Item>> {
+    let mut body = Body::of(call, call.graph("body")?)?;
+    let given = |index| call.item(index).ok().map(|it| call.reshaped(it.tensor()?, &[], None)).transpose();
+    let (limit, begins) = (given(0)?, given(1)?.unwrap_or(Value::scalar(DType::Bool, 1.0)));
+    let Trips { count, ending, may_skip } = Trips::of(call, &body, limit.as_ref(), &begins)?;
+    if count.is(0) {
+        let empty = Item::Unsupported("it uses a scan output of a Loop that never runs".into());
+        let results = body.results.iter().map(|_| empty.clone());
+        return Ok(body.states.iter().map(|state| state.initial.clone()).chain(results).collect());
+    }
+
+    let mut lists = vec![call.positions(&count, 0, 1)?];
+    let mut elements = vec![body.iteration];
+    if ending == Ending::Counted {
+        for read in &body.reads {
+            if let Some(list) = scanned(call, read, &count)? {
+                lists.push(list);
+                elements.push(read.output);
+            }
+        }
+        let replaced: HashSet<_> = elements.iter().copied().collect();
+        body.nodes.retain(|node| !node.output.iter().any(|name| replaced.contains(&**name)));
+    } else {
+        for state in body.states.iter_mut().filter(|state| matches!(state.role, Role::Counter(_))) {
+            state.role = Role::Carry;
+        }
+    }
+    // A trip count that is data is one more condition.
+    let limit = limit.filter(|limit| limit.size_at(0).is_none());
+    let is_within = |proceeds: &Value, done: &Value| match &limit {
+        Some(limit) => call.elementwise(&[proceeds, done, limit], DType::Bool, |x| x[0].select(x[1].less(x[2]), 0.0)),
+        None => Ok(proceeds.clone()),
+    };
+    let mut carries = Vec::new();
+    if ending == Ending::Early {
+        carries.push(is_within(&begins, &scalar(0.into()))?);
+    }
+    for state in body.carries() {
+        carries.push(state.initial.tensor()?.clone());
+    }
+
+    // Whether an iteration appends to each collector.
+    let mut appends = Vec::new();
+    let (last, collected) = call.looped((carries, lists), ending, |carries, items| {
+        let iteration = items[0].clone();
+        let carries = carries.into_iter().skip(usize::from(ending == Ending::Early));
+        let given = body.carries().map(|state| state.input).zip(carries).chain(elements.into_iter().zip(items));
+        let get = body.evaluate(call, &iteration, given)?;
+        let tensor = |name: &str| get(name)?.tensor().cloned();
+        let (mut next, mut results): Parts = Default::default();
+        if ending == Ending::Early {
+            let proceeds =
+                if call.item(1).is_ok() { call.reshaped(&tensor(body.proceeds)?, &[], None)? } else { begins.clone() };
+            next.push(is_within(&proceeds, &call.mapped(&iteration, |at| at + 1.0)?)?);
+        }
+        for state in body.carries() {
+            next.push(tensor(state.output)?);
+        }
+        if ending == Ending::Counted {
+            for state in body.states.iter().filter(|state| matches!(state.role, Role::Collector)) {
+                let appended = appended(call, state, &get(state.output)?)?;
+                appends.push(appended.is_some());
+                results.extend(appended);
+            }
+            for name in &body.results {
+                results.push(tensor(name)?);
+            }
+        }
+        Ok((next, results))
+    })?;
+
+    let mut last = last.into_iter().skip(usize::from(ending == Ending::Early));
+    let (mut collected, mut appends) = (collected.into_iter(), appends.into_iter());
+    let unknown = || Item::Unsupported(UNKNOWN_LENGTH.into());
+    let mut outputs = Vec::new();
+    for State { initial, role, .. } in &body.states {
+        let finished = |value: Value| -> Outcome<Item> {
+            let initial = initial.tensor()?;
+            let dtype = common_dtype([initial, &value])?;
+            match may_skip {
+                true => call.elementwise(&[&begins, &value, initial], dtype, |x| x[0].select(x[1], x[2])),
+                false => Ok(value),
+            }
+            .map(Item::from)
+        };
+        outputs.push(match role {
+            Role::Invariant => initial.clone(),
+            Role::Counter(counter) => finished(call.cast(&scalar(counter.at(&count)), initial.tensor()?.dtype())?)?,
+            Role::Carry => finished(last.next().expect("each carry has a last value"))?,
+            Role::Collector if ending == Ending::Early => unknown(),
+            Role::Collector => {
+                let mut sequence = initial.sequence()?.clone();
+                if appends.next() == Some(true) {
+                    let run = collected.next().expect("what is appended is collected");
+                    sequence.runs.push(Rc::new(call.flattened(&run, 0..2)?));
+                }
+                Item::Sequence(sequence)
+            }
+        });
+    }
+    outputs.extend(body.results.iter().map(|_| collected.next().map_or_else(unknown, Item::from)));
+    Ok(outputs)
+}
+
+/// How often the scan runs a body.
+struct Trips {
+    count: Size,
+    ending: Ending,
+    /// Whether the first condition may be false, in which case the scan's last states are not the loop's.
+    may_skip: bool,
+}
+
+impl Trips {
+    fn of(call: &Call, body: &Body, limit: Option<&Value>, begins: &Value) -> Outcome<Self> {
+        let Condition { ends, is_exact } = &body.condition;
+        let known_limit = limit.and_then(|limit| limit.size_at(0));
+        let is_counted = *is_exact && known_limit.is_some() == limit.is_some();
+        // The condition is tested after an iteration, so it cannot prevent the first.
+        let at_least = |least: i64| -> Outcome<Size> {
+            let bounds = ends.iter().map(|end| (end + 1).max(&least.into()));
+            let mut bounds = bounds.chain(known_limit.iter().map(|limit| limit.max(&0.into())));
+            // Exporters write the largest integer for "no limit".
+            let count = bounds.try_fold(Size::from(i64::MAX), |count, bound| count.min(&bound?))?;
+            if count.is_at_least(i32::MAX.into()) { Err(UNBOUNDED.into()) } else { count.dimension() }
+        };
+        if begins.is_zero() {
+            return Ok(Self { count: 0.into(), ending: Ending::Counted, may_skip: false });
+        }
+        if !is_counted {
+            let count = at_least(1)?;
+            if count.is_at_least(MOST_GUARDED_TRIPS + 1) {
+                let limit = MOST_GUARDED_TRIPS.ilog2();
+                return Err(format!("it may end early, and its bound of {count} is beyond the limit of 2^{limit}"));
+            }
+            return Ok(Self { count, ending: Ending::Early, may_skip: false });
+        }
+        if begins.uniform().is_some() {
+            return Ok(Self { count: at_least(1)?, ending: Ending::Counted, may_skip: false });
+        }
+        // A `while` loop's first condition is the same test of its counter. Each call checks that.
+        let (count, once_begun) = (at_least(0)?, at_least(1)?);
+        let collects = !body.results.is_empty() || body.states.iter().any(|it| matches!(it.role, Role::Collector));
+        let agrees = call.elementwise(&[begins, &scalar(count.clone()), &scalar(once_begun)], DType::Bool, |x| {
+            x[0].select(x[1].equals(x[2]), if collects { x[1].equals(0.0) } else { Term::from(1.0) })
+        })?;
+        let complaint = "a loop's first condition does not agree with the bound of its counter";
+        raw::as_mask(call.whole(&agrees)?).assert(complaint);
+        Ok(Self { count, ending: Ending::Counted, may_skip: !collects })
+    }
+}
+
+impl<'a> Body<'a> {
+    fn carries(&self) -> impl Iterator<Item = &State<'a>> {
+        self.states.iter().filter(|state| matches!(state.role, Role::Carry))
+    }
+
+    /// Traces an iteration, given its carries and elements, and returns a way to find its values.
+    fn evaluate(
+        &self,
+        call: &'a Call,
+        iteration: &Value,
+        given: impl Iterator<Item = (&'a str, Value)>,
+    ) -> Outcome<impl Fn(&str) -> Outcome<Item>> {
+        let mut names = self.invariants.clone();
+        names.extend(given.map(|(name, value)| (name, value.into())));
+        for State { input, initial, role, .. } in &self.states {
+            let item = match role {
+                Role::Invariant | Role::Carry => continue,
+                Role::Counter(Progression { stride, .. }) => {
+                    let initial = initial.tensor()?;
+                    let counted = |start: Term, at: Term| at.computed_as(initial.dtype()) * *stride as f64 + start;
+                    call.zipped(initial, iteration, counted)?.into()
+                }
+                Role::Collector => Item::Sequence(Sequence { earlier: Some((*input).into()), runs: Vec::new() }),
+            };
+            names.insert(input, item);
+        }
+        let names = call.scope.extended(names, &self.nodes)?;
+        Ok(move |name: &str| names.get(name).cloned().map_or_else(|| call.scope.get(name), Ok))
+    }
+}
+
+/// What an iteration has appended to a collector, along a first axis.
+fn appended(call: &Call, state: &State, returned: &Item) -> Outcome<Option<Value>> {
+    let Sequence { earlier, runs } = returned.sequence()?;
+    if earlier.as_deref() != Some(state.input) {
+        return Err(format!("its body can only append to the sequence `{}`", state.input));
+    }
+    (!runs.is_empty()).then(|| call.stacked(runs)).transpose()
+}
+
+/// What a read finds in each iteration, along a first axis. None if its positions wrap round or leave the table.
+fn scanned(call: &Call, Read { table, axis, position, .. }: &Read, count: &Size) -> Outcome<Option<Value>> {
+    let (length, stride) = (table.size(*axis), position.stride);
+    let is_from_end = stride < 0 && position.start.is_at_most(-1) && position.start.fixed().is_some();
+    let start = if is_from_end { &position.start + &length } else { position.start.clone() };
+    let end = Progression { start: start.clone(), stride }.at(&(count + -1));
+    let (lowest, highest) = if stride > 0 { (&start, &end) } else { (&end, &start) };
+    if lowest.is_at_most(-1) || (&length - highest).is_at_most(0) {
+        return Ok(None);
+    }
+    lowest.require_at_least(&0.into())?;
+    length.require_at_least(&(highest + 1))?;
+    call.with_axis_moved(&call.range(table, *axis, &start, count, stride)?, *axis, 0).map(Some)
+}
