@@ -1,11 +1,14 @@
 //! Merges a producer into a consumer that reads it point for point, so the value stays inside one cell.
 
+mod sweep;
+
 use super::{Dependence, Graph, Nest, NestId, Nests, Node, NodeId, NodeKind, Write};
 use crate::{Affine, Arena};
 
 pub(super) fn fuse(nests: &mut Nests) {
     while let Some((producer, consumer)) = next_pair(nests) {
         merge(nests, producer, consumer);
+        sweep::sweep(nests, producer, consumer);
     }
 }
 
@@ -44,7 +47,7 @@ fn next_pair(nests: &Nests) -> Option<(NestId, NestId)> {
     pairs.into_iter().find(|&(a, b)| {
         a != b
             && nests.nests[a].extents() == nests.nests[b].extents()
-            && nests.nests[a].cell.values().all(|node| node.kind != NodeKind::Position)
+            && !has_position(&nests.nests[a])
             && [a, b].iter().all(|&nest| nests.nests[nest].list_reduction().is_none())
             && nests.chunks_of(a) == nests.chunks_of(b)
             && pays(a, b)
@@ -69,29 +72,42 @@ fn is_legal(nests: &Nests, dependences: &[Dependence], producer: NestId, consume
     let graph = if nests.chunks_of(producer).is_none() { graph.with_chunks_tied(nests) } else { graph };
     let same_point = Affine::identity(axes.len());
     let direct: Vec<_> = within.iter().filter(|d| (d.producer, d.consumer) == (producer, consumer)).collect();
-    let is_conditional = |dependence: &Dependence| {
-        let is_plain = |node: &&Node| node.source().is_some_and(|source| source.as_access().is_some());
-        let choices =
-            nests.nests[consumer].cell.values().filter(|node| !is_plain(node)).filter_map(Node::memory);
-        choices
-            .flat_map(|source| source.accesses())
-            .any(|access| access.buffer == dependence.buffer && access.index == same_point)
-    };
     !direct.is_empty()
-        && direct.iter().all(|dependence| dependence.point == same_point && !is_conditional(dependence))
+        && direct
+            .iter()
+            .all(|dependence| dependence.point == same_point && !is_conditional(nests, dependence))
         && !graph.needs(producer, consumer)
         && !graph.needs_indirectly(consumer, &[producer])
 }
 
+fn has_position(nest: &Nest) -> bool {
+    nest.cell.values().any(|node| node.kind == NodeKind::Position)
+}
+
+/// Whether the consumer also makes this read as one of several choices, or in a look-up.
+fn is_conditional(nests: &Nests, dependence: &Dependence) -> bool {
+    let is_plain = |node: &&Node| node.source().is_some_and(|source| source.as_access().is_some());
+    let nodes = nests.nests[dependence.consumer].cell.values();
+    nodes
+        .filter(|node| !is_plain(node))
+        .filter_map(Node::memory)
+        .flat_map(|source| source.accesses())
+        .any(|access| access.buffer == dependence.buffer && access.index == dependence.point)
+}
+
 fn merge(nests: &mut Nests, producer: NestId, consumer: NestId) {
     let Nest { cell, writes, .. } = std::mem::take(&mut nests.nests[consumer]);
-    let merged = &mut nests.nests[producer];
+    let mut merged = std::mem::take(&mut nests.nests[producer]);
     let mut new_ids: Arena<NodeId, NodeId> = Arena::default();
     for node in cell.values() {
         let access = node.source().and_then(|source| source.as_access());
-        let written =
-            merged.writes.iter().find(|write| Some(&write.target) == access).map(|write| write.value);
+        // What a long chain reads was written last.
+        let written = access
+            .filter(|access| nests.is_temporary(access.buffer))
+            .and_then(|access| merged.writes.iter().rfind(|write| write.target == *access))
+            .map(|write| write.value);
         new_ids.push(written.unwrap_or_else(|| merged.cell.push(node.renumbered(|arg| new_ids[arg]))));
     }
     merged.writes.extend(writes.into_iter().map(|write| Write { value: new_ids[write.value], ..write }));
+    nests.nests[producer] = merged;
 }
