@@ -387,13 +387,14 @@ fn a_refusal_names_its_cause() {
 fn an_unreadable_file_says_what_it_is() {
     let file = save(&[("", &weights(&stack(), 1))], Dtype::F32);
     let whole = fs::read(&file).unwrap();
-    let contents: [(&[u8], _); 8] = [
+    let contents: [(&[u8], _); 9] = [
         (b"", "is empty"),
         (&whole[..20], "truncated"),
         (&whole[..whole.len() - 1], "truncated"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"PK\x03\x04 and so on", "torch.save"),
-        (b"\x80\x02\x8a\x0a and so on", "st.save_file("),
+        (b"\x80\x02\x8a\x0a and so on", "not a checkpoint of `torch.save`"),
+        (b"\x14\0\0\0ORTM and so on", "`.ort` format"),
         (b"\xef\xbb\xbf\r\n<!DOCTYPE html>", "an HTML page"),
         (b"some other text", "this is text"),
     ];

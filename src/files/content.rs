@@ -3,10 +3,6 @@
 /// Enough bytes to tell by.
 pub(super) const HEAD_BYTES: u64 = 1024;
 
-const CONVERSION: &str = "python -c \"import torch, safetensors.torch as st; \
-    d = torch.load('model.pt', map_location='cpu', weights_only=True); d = d.get('state_dict', d); \
-    st.save_file({k: v.contiguous().clone() for k, v in d.items()}, 'model.safetensors')\"";
-
 /// A format that can be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Content {
@@ -14,17 +10,13 @@ pub(crate) enum Content {
     Onnx,
     Npy,
     Npz,
+    /// Of `torch.save`.
+    Checkpoint,
 }
 
 impl Content {
     /// The format of a file that starts with `head`, or else what the file is and what to do about it.
     pub(super) fn of(head: &[u8]) -> Result<Self, String> {
-        let checkpoint = |what: &str| {
-            Err(format!(
-                "this is {what}, such as the PyTorch checkpoint that `torch.save` writes, and only Python can read \
-                 those; convert it with\n  {CONVERSION}"
-            ))
-        };
         match head {
             [] => Err("the file is empty".into()),
             // The length of a JSON object, and the object. The length's first bytes can look like anything below.
@@ -34,8 +26,13 @@ impl Content {
             [b'P', b'K', 3, 4, ..] if first_member(head).is_some_and(|name| name.ends_with(b".npy")) => {
                 Ok(Self::Npz)
             }
-            [b'P', b'K', 3, 4, ..] => checkpoint("a zip archive"),
-            [0x80, 2..=5, ..] if head.len() > 8 => checkpoint("a pickle"),
+            [b'P', b'K', 3, 4, ..] => Ok(Self::Checkpoint),
+            [0x80, 2..=5, ..] if head.len() > 8 => Ok(Self::Checkpoint),
+            // A flatbuffer's root offset, and its identifier.
+            [_, _, _, _, b'O', b'R', b'T', b'M', ..] => Err(
+                "this is ONNX Runtime's own `.ort` format; give the `.onnx` file that it was converted from"
+                    .into(),
+            ),
             [0x1f, 0x8b, 8, ..] => Err("the file is compressed with gzip; unpack it first".into()),
             [0x89, b'H', b'D', b'F', ..] => {
                 Err("this is HDF5, such as Keras writes; export it to ONNX".into())

@@ -1,5 +1,6 @@
-//! Arrays in files: safetensors, `.npy` and `.npz`. A file is read by its content and written by its extension.
+//! Arrays in files: safetensors, `.npy`, `.npz` and PyTorch's checkpoints. A file is read by its content and written by its extension.
 
+pub(crate) mod checkpoint;
 mod content;
 mod npy;
 mod npz;
@@ -26,12 +27,16 @@ pub(crate) const TRAINER_VERSION_KEY: &str = "wavefold_trainer_version";
 const MAX_BYTES: u64 = 16 << 30;
 const MAX_ARRAYS: usize = 16_384;
 const MAX_RANK: usize = 32;
+/// Zeros compress a thousandfold, so a small file could otherwise ask for all the memory there is.
+const MAX_EXPANSION: u64 = 100;
+/// Any file may unpack to this much.
+const FREE_BYTES: u64 = 256 << 20;
 const OTHER_FORMATS: [&str; 15] = [
     "csv", "tsv", "txt", "json", "parquet", "arrow", "xlsx", "h5", "hdf5", "mat", "pt", "pth", "pkl", "onnx",
     "wav",
 ];
 
-/// Reads every array of a safetensors or `.npz` file, or the one of a `.npy` file under the file's own name.
+/// Reads every array of a safetensors, `.npz` or `torch.save` file, or the one of a `.npy` file under the file's own name.
 ///
 /// Each keeps its dtype.
 pub fn read_arrays(path: impl AsRef<Path>) -> Result<Arrays> {
@@ -52,6 +57,9 @@ pub fn read_one(path: &Path, name: Option<&str>) -> Result<Array> {
 fn read_chosen(path: &Path, choice: Choice) -> Result<Arrays> {
     let arrays = read(path).and_then(|(content, bytes)| match content {
         Content::Safetensors => Tensors::parse(&bytes)?.arrays(choice),
+        Content::Checkpoint => {
+            Tensors::parse(&checkpoint::to_safetensors(&bytes, checkpoint::Part::All)?)?.arrays(choice)
+        }
         Content::Npz => npz::decode(&bytes, choice),
         Content::Npy => {
             let name = path.file_stem().unwrap_or_default().to_string_lossy();
@@ -152,6 +160,10 @@ impl Format {
     }
 }
 
+fn most_unpacked(file: &[u8]) -> u64 {
+    FREE_BYTES.max(MAX_EXPANSION * file.len() as u64)
+}
+
 fn check_count(arrays: usize) -> Result<(), String> {
     if arrays > MAX_ARRAYS {
         return Err(format!("its {arrays} arrays are beyond the limit of {MAX_ARRAYS}"));
@@ -193,8 +205,9 @@ pub(crate) fn read(path: &Path) -> Result<(Content, Vec<u8>), String> {
 fn explain_folder(path: &Path) -> String {
     let files = fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
     let is_readable = |file: &std::path::PathBuf| {
-        file.extension()
-            .is_some_and(|end| ["safetensors", "onnx", "npz", "npy"].iter().any(|known| end == *known))
+        file.extension().is_some_and(|end| {
+            ["safetensors", "onnx", "npz", "npy", "pt", "pth", "ckpt"].iter().any(|known| end == *known)
+        })
     };
     let mut files: Vec<_> = files.filter(is_readable).collect();
     files.sort();

@@ -7,13 +7,8 @@ use std::io::{self, Cursor, Read, Seek, Write};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use super::{Choice, MAX_BYTES, check_count, npy};
+use super::{Choice, FREE_BYTES, MAX_BYTES, MAX_EXPANSION, check_count, most_unpacked, npy};
 use crate::Arrays;
-
-/// Zeros compress a thousandfold, so a small file could otherwise ask for all the memory there is.
-const MAX_EXPANSION: u64 = 100;
-/// Any archive may unpack to this much.
-const FREE_BYTES: u64 = 256 << 20;
 
 /// The chosen arrays. The others are not unpacked.
 pub(super) fn decode(bytes: &[u8], choice: Choice) -> Result<Arrays, String> {
@@ -36,7 +31,7 @@ pub(super) fn decode(bytes: &[u8], choice: Choice) -> Result<Arrays, String> {
     }
     let members = choice.among(members, |member| &member.name)?;
     let unpacked = members.iter().map(|member| member.size).fold(0, u64::saturating_add);
-    if unpacked > FREE_BYTES.max(MAX_EXPANSION * bytes.len() as u64) {
+    if unpacked > most_unpacked(bytes) {
         return Err(format!(
             "the archive would unpack to {unpacked} bytes, beyond the limit of {} MiB or {MAX_EXPANSION} times its \
              size; save it with `numpy.savez`, without compression",

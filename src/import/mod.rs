@@ -9,6 +9,7 @@ use std::str::FromStr;
 
 pub(crate) use self::torch::StateDict;
 use crate::error::{Error, Result, choose};
+use crate::files::checkpoint::{self, Part};
 use crate::files::{self, Content};
 use crate::{Arrays, Model};
 
@@ -49,8 +50,9 @@ pub struct Imported {
 }
 
 impl Model {
-    /// Reads an ONNX graph, or a safetensors state dict of one `torch.nn.LSTM`, `GRU`, `RNN`, cell or
-    /// [`Stack`](crate::models::Stack). The content tells which, whatever the file's name.
+    /// Reads an ONNX graph, or the state dict of one `torch.nn.LSTM`, `GRU`, `RNN`, cell or
+    /// [`Stack`](crate::models::Stack), saved as safetensors or by `torch.save`. The content tells which,
+    /// whatever the file's name.
     ///
     /// PyTorch's state dicts record neither where the batch is nor an RNN's activation. Such a model lists its inputs
     /// and weights, but a batched call needs [`Import::batch_first`], and an RNN [`Import::nonlinearity`].
@@ -102,12 +104,13 @@ impl Import {
     pub(crate) fn read(&self, path: &Path) -> Result<Imported> {
         let model = files::read(path).and_then(|(content, bytes)| match content {
             Content::Safetensors => torch::read(&bytes, self),
+            Content::Checkpoint => torch::read(&checkpoint::to_safetensors(&bytes, Part::StateDict)?, self),
             Content::Onnx => {
                 self.refuse_state_dict_options()?;
                 onnx::read(bytes, path, &self.example)
             }
             Content::Npy | Content::Npz => {
-                Err("this file holds NumPy arrays, but a model must be safetensors or ONNX".into())
+                Err("this file holds NumPy arrays, but a model must be safetensors or ONNX, or a PyTorch checkpoint".into())
             }
         });
         model.map_err(|problem| Error::file(path, problem))

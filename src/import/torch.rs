@@ -9,6 +9,7 @@ use std::path::Path;
 use super::keys::Module;
 use super::{Import, Imported, Nonlinearity};
 use crate::error::quoted_briefly;
+use crate::files::checkpoint::{self, Part};
 use crate::files::{self, Content, TRAINER_VERSION_KEY, Tensors};
 use crate::model::{Doubts, Example, check_untransposed};
 use crate::models::{Direction, Kind, Layout, Record, Stack};
@@ -40,7 +41,12 @@ impl StateDict {
     pub fn open(path: &Path, import: &Import) -> Option<Self> {
         // A pipe cannot be read twice.
         let (content, bytes) = path.is_file().then(|| files::read(path))?.ok()?;
-        let file = (content == Content::Safetensors).then(|| Tensors::parse(&bytes))?.ok()?;
+        let bytes = match content {
+            Content::Safetensors => bytes,
+            Content::Checkpoint => checkpoint::to_safetensors(&bytes, Part::StateDict).ok()?,
+            _ => return None,
+        };
+        let file = Tensors::parse(&bytes).ok()?;
         let dict = Reader::new(&file, import).ok()?.state_dict().ok()?;
         let has_pytorchs_direction =
             matches!(dict.stack.direction, Direction::Forward | Direction::Bidirectional);

@@ -52,7 +52,7 @@ def load(
     batch_first: bool | None = None,
     nonlinearity: Literal["tanh", "relu"] | None = None,
 ) -> Model:
-    """Opens an ONNX graph, or a safetensors state dict that holds an LSTM, GRU or RNN.
+    """Opens an ONNX graph, or the state dict of an LSTM, GRU or RNN from safetensors or `torch.save`.
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". `precision` applies to a GPU, and `threads` to the CPU,
     which otherwise uses all its cores. `inputs_like` holds one call's inputs, and settles what the file
