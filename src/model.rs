@@ -4,6 +4,7 @@ mod doubts;
 mod dtypes;
 mod io;
 mod padding;
+mod variants;
 mod weights;
 
 use std::collections::BTreeSet;
@@ -18,6 +19,7 @@ use wavefold_ir::{Arena, Extent, SizeId, Sizes, Type, join, nests};
 pub(crate) use self::doubts::{Doubts, Example};
 pub use self::io::Io;
 use self::io::Stacks;
+pub(crate) use self::variants::{Shapes, Variants};
 pub(crate) use self::weights::{GRADIENT_SUFFIX, Keys, check_shape, check_untransposed};
 use crate::array::{Metadata, element_count};
 use crate::error::quoted;
@@ -61,6 +63,7 @@ pub struct Model {
     /// What its state dict records of its stacks.
     metadata: Arc<Metadata>,
     doubts: Doubts,
+    variants: Option<Variants>,
     /// Made when first needed, and shared by clones.
     schedule: Arc<OnceLock<Arc<Schedule>>>,
 }
@@ -103,6 +106,7 @@ impl Model {
             keys: Arc::default(),
             metadata: Arc::default(),
             doubts: Doubts::default(),
+            variants: None,
             schedule: Arc::default(),
         }
     }
@@ -115,6 +119,7 @@ impl Model {
             sources: Arc::new(sources.collect()),
             program: Arc::new(program),
             schedule: Arc::default(),
+            variants: None,
             ..self.clone()
         }
     }
@@ -156,6 +161,9 @@ impl Model {
     }
 
     fn interpret_with(&self, given: &Arrays, operands: Option<Precision>) -> Result<Arrays> {
+        if let Some(variant) = self.variant_for(&Vec::from_iter(given.shapes())) {
+            return variant.interpret_with(given, operands);
+        }
         let program = self.program();
         let sizes = self.bind(given.iter().map(|(name, array)| (name, array.shape())))?;
         self.check_lists(&sizes, MAX_INTERPRETED_ELEMENTS)?;

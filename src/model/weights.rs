@@ -63,7 +63,7 @@ impl Model {
             sources[id] = Source::Weight(self.convert(id, array)?);
         }
         self.check_transposed(&weights.metadata, weights.shapes())?;
-        Ok(Self { sources: Arc::new(sources), ..self.clone() })
+        Ok(Self { sources: Arc::new(sources), variants: None, ..self.clone() })
     }
 
     /// The [`weights`](Self::weights), with PyTorch's names and layout.

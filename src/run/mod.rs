@@ -11,6 +11,7 @@ mod profile;
 mod runner;
 mod stream;
 mod tuning;
+mod variants;
 
 pub use array::DeviceArray;
 pub use arrays::DeviceArrays;

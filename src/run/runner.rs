@@ -25,7 +25,8 @@ pub struct Runner {
     planned: Option<Sizes>,
     /// The engine for the latest call with a size of 0, and which of its sizes were.
     empty: Option<(Vec<bool>, Arc<CpuEngine>)>,
-    threads: usize,
+    pub(super) options: Options,
+    pub(super) variants: Vec<Runner>,
     scheduling_ms: f64,
 }
 
@@ -64,7 +65,8 @@ impl Model {
             engine,
             planned: None,
             empty: None,
-            threads: options.threads,
+            options: options.clone(),
+            variants: Vec::new(),
             scheduling_ms,
         })
     }
@@ -74,7 +76,8 @@ impl Runner {
     /// Computes the outputs: uploads the inputs, runs, waits and downloads.
     pub fn run(&mut self, inputs: &Arrays) -> Result<Arrays> {
         let mut outputs = DeviceArrays::new();
-        self.run_on_device(&self.upload(inputs)?, &mut outputs)?;
+        let runner = self.suiting(&Vec::from_iter(inputs.shapes()))?;
+        runner.run_on_device(&runner.upload(inputs)?, &mut outputs)?;
         outputs.download()
     }
 
@@ -83,9 +86,10 @@ impl Runner {
     /// It reuses the memory of `outputs` when their shapes repeat. On a GPU it does not wait: later calls
     /// and downloads see the results, since the device works in order.
     pub fn run_on_device(&mut self, inputs: &DeviceArrays, outputs: &mut DeviceArrays) -> Result<()> {
-        let (sizes, converted) = (self.bind(inputs)?, inputs.converted_for(&self.model)?);
+        let runner = self.suiting(&shapes(inputs))?;
+        let (sizes, converted) = (runner.bind(inputs)?, inputs.converted_for(&runner.model)?);
         let inputs = converted.as_ref().unwrap_or(inputs);
-        match self.engine_for(&sizes)? {
+        match runner.engine_for(&sizes)? {
             Engine::Gpu(gpu) => gpu.enqueue(&sizes, inputs, outputs),
             Engine::Cpu(cpu) => cpu.run(&sizes, &inputs.download()?, outputs),
         }
@@ -106,6 +110,8 @@ impl Runner {
         self.model
             .check_transposed(&weights.metadata, weights.iter().map(|(name, array)| (name, array.shape())))?;
         self.empty = None;
+        self.variants.clear();
+        self.model = self.model.clone().with_variants(None);
         match &mut self.engine {
             Engine::Gpu(gpu) => gpu.set_weights(&found)?,
             Engine::Cpu(cpu) => {
@@ -119,6 +125,9 @@ impl Runner {
     /// A [`Stream`] of calls on the CPU, with inputs of these shapes and at first these values. After each step, the
     /// input named first in each of `carries` takes the value of the output named second.
     pub fn stream(&self, inputs: &Arrays, carries: &[(&str, &str)]) -> Result<Stream> {
+        if let Some(variant) = self.load_variant(&Vec::from_iter(inputs.shapes()))? {
+            return variant.stream(inputs, carries);
+        }
         let Engine::Cpu(cpu) = &self.engine else {
             return Err(Error::argument(
                 "a stream runs on the CPU; load the model on `Device::cpu()`, or use `run_on_device`".into(),
@@ -134,6 +143,7 @@ impl Runner {
 
     /// Waits for the calls that have been started, and reports one that failed on the device.
     pub fn finish(&self) -> Result<()> {
+        self.variants.iter().try_for_each(Self::finish)?;
         match &self.engine {
             Engine::Gpu(gpu) => gpu.finish(),
             Engine::Cpu(_) => Ok(()),
@@ -143,8 +153,9 @@ impl Runner {
     /// Compiles and loads the kernels for inputs of these shapes, so that the first call need not.
     /// On a GPU, the same kernels serve every length of a scanned list.
     pub fn prepare(&mut self, inputs: &Arrays) -> Result<()> {
-        let sizes = self.sizes_of(inputs)?;
-        match self.engine_for(&sizes)? {
+        let runner = self.suiting(&Vec::from_iter(inputs.shapes()))?;
+        let sizes = runner.sizes_of(inputs)?;
+        match runner.engine_for(&sizes)? {
             Engine::Gpu(_) => Ok(()),
             Engine::Cpu(cpu) => cpu.prepare(&sizes),
         }
@@ -152,9 +163,10 @@ impl Runner {
 
     /// The median milliseconds of a whole warm call, on the device's own clock. It makes 3 to 41 timed calls.
     pub fn median_ms(&mut self, inputs: &DeviceArrays) -> Result<f64> {
-        let (sizes, converted) = (self.bind(inputs)?, inputs.converted_for(&self.model)?);
+        let runner = self.suiting(&shapes(inputs))?;
+        let (sizes, converted) = (runner.bind(inputs)?, inputs.converted_for(&runner.model)?);
         let inputs = converted.as_ref().unwrap_or(inputs);
-        match self.engine_for(&sizes)? {
+        match runner.engine_for(&sizes)? {
             Engine::Gpu(gpu) => gpu.median_ms(&sizes, inputs),
             Engine::Cpu(cpu) => cpu.median_ms(&sizes, &inputs.download()?),
         }
@@ -162,13 +174,14 @@ impl Runner {
 
     /// Measures where the time and memory of a call go.
     pub fn profile(&mut self, inputs: &Arrays) -> Result<Profile> {
-        let uploaded = self.upload(inputs)?;
-        let sizes = self.bind(&uploaded)?;
-        let mut profile = match self.engine_for(&sizes)? {
-            Engine::Gpu(gpu) => gpu.profile(&self.device, &sizes, &uploaded)?,
+        let runner = self.suiting(&Vec::from_iter(inputs.shapes()))?;
+        let uploaded = runner.upload(inputs)?;
+        let sizes = runner.bind(&uploaded)?;
+        let mut profile = match runner.engine_for(&sizes)? {
+            Engine::Gpu(gpu) => gpu.profile(&runner.device, &sizes, &uploaded)?,
             Engine::Cpu(cpu) => cpu.profile(&sizes, inputs)?,
         };
-        profile.compile_ms += self.scheduling_ms;
+        profile.compile_ms += runner.scheduling_ms;
         Ok(profile)
     }
 
@@ -260,7 +273,7 @@ impl Runner {
             Engine::Gpu(gpu) => gpu.download_model()?,
             Engine::Cpu(_) => self.model.clone(),
         };
-        let engine = Arc::new(CpuEngine::new(&self.device, &model, schedule, self.threads)?);
+        let engine = Arc::new(CpuEngine::new(&self.device, &model, schedule, self.options.threads)?);
         self.empty = Some((zeros, engine.clone()));
         Ok(engine)
     }
@@ -275,6 +288,10 @@ impl Runner {
         };
         Err(Error::argument(problem.into()))
     }
+}
+
+fn shapes(arrays: &DeviceArrays) -> Vec<(&str, &[usize])> {
+    arrays.iter().map(|(name, array)| (name, array.shape())).collect()
 }
 
 impl fmt::Debug for Runner {

@@ -10,7 +10,20 @@ use crate::common::suites::hopper;
 use crate::common::trial::Trial;
 
 const GRAPHS: [&str; 14] = [
-    "recurrent", "scan", "opset-8", "shapes", "windows", "heads", "functions", "algebra", "doubles", "loops", "resampling", "fused", "quantised", "dequantised",
+    "recurrent",
+    "scan",
+    "opset-8",
+    "shapes",
+    "windows",
+    "heads",
+    "functions",
+    "algebra",
+    "doubles",
+    "loops",
+    "resampling",
+    "fused",
+    "quantised",
+    "dequantised",
 ];
 /// ONNX Runtime rounds the activations of this graph to bytes, and wavefold leaves them exact.
 const DEQUANTISED: &str = "dequantised";

@@ -1,7 +1,7 @@
 //! What is refused, and in which words; and the ways in which a file may store its numbers.
 
 use half::f16;
-use wavefold::{Array, Arrays, Import};
+use wavefold::{Array, Arrays, Device, Import, Options};
 
 use super::writer::*;
 use crate::common::both;
@@ -81,13 +81,37 @@ fn dimensions_that_the_graph_ties_together_are_checked_in_each_call() {
 }
 
 #[test]
+fn a_squeeze_without_axes_removes_what_is_1_in_each_call() {
+    let folder = tempfile::tempdir().unwrap();
+    let graph = [input("x", "batch 1 time"), node("y = Squeeze x", &[]), output("y")];
+    let general = open_in(folder.path(), &file(18, &graph)).unwrap();
+    let single = ones(&[("x", &[1, 1, 3])]);
+    let particular = Import::new().inputs_like(&single).open(folder.path().join("model.onnx")).unwrap();
+    assert_eq!(particular.outputs()[0].to_string(), "y [time]");
+    for model in [&general, &particular] {
+        let mut runner = model.load(&Device::cpu(), &Options::new()).unwrap();
+        for shape in [[1, 1, 3], [2, 1, 3], [1, 1, 5], [1, 1, 1], [4, 1, 1]] {
+            let inputs = ones(&[("x", &shape)]);
+            let outputs = runner.run(&inputs).unwrap();
+            assert_eq!(outputs["y"].shape(), Vec::from_iter(shape.into_iter().filter(|&length| length > 1)));
+            assert_eq!(outputs, model.interpret(&inputs).unwrap());
+        }
+        assert_eq!(runner.stream(&single, &[]).unwrap().output("y").unwrap().len(), 3);
+    }
+    // Translating the file again would bring back its own weights.
+    let changed = general.with_weights(&Arrays::new()).unwrap();
+    assert_refused(both::run(&changed, &single), "needs `batch` (1 here) to be at least 2");
+}
+
+#[test]
 fn a_graph_that_needs_known_sizes_takes_those_of_an_example_call() {
     let folder = tempfile::tempdir().unwrap();
-    let graph = [input("x", "batch 1 3"), node("y = Squeeze x", &[]), output("y")];
-    let (general, single) = (open_in(folder.path(), &file(18, &graph)).unwrap(), ones(&[("x", &[1, 1, 3])]));
-    assert_refused(both::run(&general, &single), "needs `batch` (1 here) to be at least 2");
-    let particular = Import::new().inputs_like(&single).open(folder.path().join("model.onnx")).unwrap();
-    assert_eq!(both::run(&particular, &single).unwrap()["y"].shape(), [3]);
+    let graph = [input("a", "?"), input("b", "?"), node("y = Add a b", &[]), output("y")];
+    let (general, given) =
+        (open_in(folder.path(), &file(18, &graph)).unwrap(), ones(&[("a", &[3]), ("b", &[1])]));
+    assert_refused(both::run(&general, &given), "input `b` has shape [1]");
+    let particular = Import::new().inputs_like(&given).open(folder.path().join("model.onnx")).unwrap();
+    assert_eq!(both::run(&particular, &given).unwrap()["y"].data(), [2.0; 3]);
 }
 
 #[test]

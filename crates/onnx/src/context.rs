@@ -22,7 +22,7 @@ type Memo<Key, T> = RefCell<HashMap<(*const Numbers, Key), (Rc<Numbers>, T)>>;
 
 pub(crate) struct Context<'a> {
     /// Where external data may lie.
-    pub folder: &'a Folder<'a>,
+    pub folder: &'a Folder,
     pub functions: &'a [proto::Function],
     pub rearrangements: Memo<Layout, Rc<Numbers>>,
     /// By their shapes and list levels.
@@ -31,13 +31,15 @@ pub(crate) struct Context<'a> {
     pub checked_lengths: RefCell<Vec<(Tensor, Size, Data)>>,
     /// Pairs of sizes that every call must make equal.
     pub equalities: RefCell<Vec<(Size, Size)>>,
+    /// Whether a Squeeze has kept a dimension that would go in a call where it is 1.
+    pub squeezes_by_size: Cell<bool>,
     stored: Cell<usize>,
     folded: Cell<usize>,
     nodes: Cell<usize>,
 }
 
 impl<'a> Context<'a> {
-    pub fn new(folder: &'a Folder<'a>, functions: &'a [proto::Function]) -> Self {
+    pub fn new(folder: &'a Folder, functions: &'a [proto::Function]) -> Self {
         Self {
             folder,
             functions,
@@ -45,6 +47,7 @@ impl<'a> Context<'a> {
             weights: Memo::default(),
             checked_lengths: RefCell::default(),
             equalities: RefCell::default(),
+            squeezes_by_size: Cell::new(false),
             stored: Cell::new(0),
             folded: Cell::new(0),
             nodes: Cell::new(0),

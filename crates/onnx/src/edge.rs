@@ -10,10 +10,10 @@ use crate::context::Context;
 use crate::data::{Data, Frame};
 use crate::item::Item;
 use crate::limits::{MOST_OPERANDS, MOST_RANK};
+use crate::proto;
 use crate::size::Size;
 use crate::stored::dtype_numbered;
 use crate::value::{Value, check_shape};
-use crate::proto;
 
 /// What exporters call a dimension that they know nothing of. Two of them need not be equal.
 const UNNAMED: [&str; 5] = ["", "?", "None", "none", "-1"];
@@ -48,13 +48,13 @@ impl<'a> Signature<'a> {
         inputs.collect::<Outcome<_>>().map(Self)
     }
 
-    /// The same inputs with the dimensions of one call. None if that changes nothing, or if the call does not suit them.
-    pub fn fixed_at(mut self, example: &[(String, Vec<usize>)]) -> Option<Self> {
+    /// The same inputs with some dimensions of one call. None if that changes nothing, or if the call does not suit them.
+    pub fn fixed_at(mut self, example: &[(String, Vec<usize>)], is_fixed: fn(usize) -> bool) -> Option<Self> {
         let mut has_changed = false;
         for input in &mut self.0 {
             let (_, shape) =
                 example.iter().find(|(name, shape)| name == input.name && shape.len() == input.dims.len())?;
-            for (dim, &length) in input.dims.iter_mut().zip(shape) {
+            for (dim, &length) in input.dims.iter_mut().zip(shape).filter(|(_, length)| is_fixed(**length)) {
                 has_changed |= matches!(dim, Dim::Named(_));
                 (length > 0 && !matches!(*dim, Dim::Fixed(own) if own != length))
                     .then(|| *dim = Dim::Fixed(length))?;
@@ -151,7 +151,10 @@ pub(crate) fn declare_outputs(
     let mut names = HashSet::new();
     for (info, value) in graph.output.iter().zip(values).filter(|(info, _)| names.insert(&info.name)) {
         raw::set_subject(&format!("output `{}`", info.name));
-        let array = value.tensor().and_then(|value| dense(context, value)).map_err(|problem| format!("output `{}`: {problem}", info.name))?;
+        let array = value
+            .tensor()
+            .and_then(|value| dense(context, value))
+            .map_err(|problem| format!("output `{}`: {problem}", info.name))?;
         trace.output(&info.name, array);
     }
     raw::check()

@@ -1,28 +1,29 @@
 //! The folder of a model, which is the only place that its external data may come from.
 
-use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use wavefold_dsl::raw::Outcome;
 
 use crate::proto;
 
-pub(crate) struct Folder<'a> {
-    model: &'a Path,
-    opened: RefCell<BTreeSet<PathBuf>>,
+pub(crate) struct Folder {
+    model: PathBuf,
+    opened: Mutex<BTreeSet<PathBuf>>,
 }
 
-impl<'a> Folder<'a> {
-    pub fn of(model: &'a Path) -> Self {
-        Self { model, opened: RefCell::default() }
+impl Folder {
+    pub fn of(model: &Path) -> Self {
+        // It may be read again after the working directory has changed.
+        Self { model: std::path::absolute(model).unwrap_or_else(|_| model.into()), opened: Mutex::default() }
     }
 
     /// The files that have been read.
-    pub fn into_opened(self) -> Vec<PathBuf> {
-        self.opened.into_inner().into_iter().collect()
+    pub fn opened(&self) -> Vec<PathBuf> {
+        self.opened.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
     }
 
     /// The `wanted` bytes that these entries point to.
@@ -57,7 +58,7 @@ impl<'a> Folder<'a> {
         }
         let (mut file, mut bytes) = (File::open(&path).map_err(unreadable)?, vec![0; wanted]);
         file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(&mut bytes)).map_err(unreadable)?;
-        self.opened.borrow_mut().insert(path);
+        self.opened.lock().unwrap_or_else(PoisonError::into_inner).insert(path);
         Ok(bytes)
     }
 
@@ -70,7 +71,7 @@ impl<'a> Folder<'a> {
         {
             return Ok(None);
         }
-        let named = Path::new(".").join(self.model.parent().unwrap_or(self.model)).canonicalize()?;
+        let named = Path::new(".").join(self.model.parent().unwrap_or(&self.model)).canonicalize()?;
         let target = self.model.canonicalize().ok();
         let real = target.as_deref().and_then(Path::parent).unwrap_or(&named);
         let path = named.join(location).canonicalize().or_else(|_| real.join(location).canonicalize())?;

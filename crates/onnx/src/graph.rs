@@ -121,11 +121,13 @@ impl<'g> Scope<'_, 'g> {
         };
         let outputs = match ops::find(node) {
             Some(operator) => operator.apply(&call)?,
-            None => {
-                self.inline(survey::callee(self.context.functions, node).ok_or("it is not supported")?, &call)?
-            }
+            None => self
+                .inline(survey::callee(self.context.functions, node).ok_or("it is not supported")?, &call)?,
         };
-        outputs.iter().filter_map(|item| item.tensor().ok()).try_for_each(|value| check_shape(&value.shape()))?;
+        outputs
+            .iter()
+            .filter_map(|item| item.tensor().ok())
+            .try_for_each(|value| check_shape(&value.shape()))?;
         Ok(outputs)
     }
 

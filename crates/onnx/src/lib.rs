@@ -23,6 +23,7 @@ mod value;
 mod wire;
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use wavefold_dsl::Recording;
 use wavefold_dsl::raw::{self, Outcome};
@@ -38,20 +39,27 @@ const MOST_PASSES: usize = 4;
 pub type Example = [(String, Vec<usize>)];
 
 /// The main graph of a file whose operators are all supported.
-pub struct Graph<'a> {
+pub struct Graph {
     graph: proto::Graph,
     functions: Vec<proto::Function>,
     opset: i64,
-    folder: Folder<'a>,
+    folder: Folder,
+    squeezes_by_size: AtomicBool,
 }
 
-impl<'a> Graph<'a> {
+impl Graph {
     /// From the bytes of the file at `path`, beside which its external data lies.
-    pub fn decode(bytes: Vec<u8>, path: &'a Path) -> Outcome<Self> {
+    pub fn decode(bytes: Vec<u8>, path: &Path) -> Outcome<Self> {
         let mut file = wire::decode(bytes)?;
         let graph = file.graph.take().ok_or("the ONNX file is incomplete: it has no graph")?;
         let opset = survey::check(&file, &graph)?;
-        Ok(Self { graph, functions: file.functions, opset, folder: Folder::of(path) })
+        Ok(Self {
+            graph,
+            functions: file.functions,
+            opset,
+            folder: Folder::of(path),
+            squeezes_by_size: false.into(),
+        })
     }
 
     /// The program whose dynamic dimensions are run-time sizes.
@@ -59,14 +67,19 @@ impl<'a> Graph<'a> {
         self.translate(Signature::new(&self.graph, example)?)
     }
 
-    /// The program for the example's sizes alone, if there is one.
-    pub fn trace_fixed(&self, example: &Example) -> Option<Recording> {
-        self.translate(Signature::new(&self.graph, example).ok()?.fixed_at(example)?).ok()
+    /// The program in which the example's dimensions that `is_fixed` picks are fixed, if there is one.
+    pub fn trace_fixed(&self, example: &Example, is_fixed: fn(usize) -> bool) -> Option<Recording> {
+        self.translate(Signature::new(&self.graph, example).ok()?.fixed_at(example, is_fixed)?).ok()
     }
 
     /// The other files that its weights have come from.
-    pub fn into_external_files(self) -> Vec<PathBuf> {
-        self.folder.into_opened()
+    pub fn external_files(&self) -> Vec<PathBuf> {
+        self.folder.opened()
+    }
+
+    /// Whether tracing has met a Squeeze whose result has another rank where a run-time size is 1.
+    pub fn squeezes_by_size(&self) -> bool {
+        self.squeezes_by_size.load(Ordering::Relaxed)
     }
 
     fn translate(&self, mut signature: Signature) -> Outcome<Recording> {
@@ -83,6 +96,7 @@ impl<'a> Graph<'a> {
                     raw::abandon();
                 }
             });
+            self.squeezes_by_size.fetch_or(context.squeezes_by_size.get(), Ordering::Relaxed);
             passes += 1;
             if passes == MOST_PASSES || !signature.learn(&sizes, &context.equalities.take()) {
                 return outcome.and(recording.map_err(|error| error.problem));

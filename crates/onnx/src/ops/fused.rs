@@ -20,8 +20,10 @@ fn activated(call: &Call, x: &Value, given: &[f64]) -> Outcome<Value> {
         ("", _) => Ok(x.clone()),
         ("Clip", &[low, high]) => call.mapped(x, |x| x.max(low).min(high)),
         (name, _) => {
-            let function = activations::find(name).ok_or_else(|| format!("its activation `{name}` is unknown"))?;
-            let defaults = function.parameters.iter().skip(given.len()).map(|&(_, default)| f64::from(default));
+            let function =
+                activations::find(name).ok_or_else(|| format!("its activation `{name}` is unknown"))?;
+            let defaults =
+                function.parameters.iter().skip(given.len()).map(|&(_, default)| f64::from(default));
             let parameters = Vec::from_iter(given.iter().copied().chain(defaults));
             call.mapped(x, |x| (function.formula)(x, &parameters))
         }

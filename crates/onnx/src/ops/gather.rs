@@ -67,45 +67,46 @@ pub(super) fn reverse_sequence(call: &Call) -> Outcome<Value> {
 }
 
 impl Context<'_> {
-/// The slices of `x` at these indices along an axis, whose place their axes take.
-pub fn indexed(&self, x: &Value, axis: usize, indices: &Value) -> Outcome<Value> {
-    let mut shape = x.shape();
-    shape.splice(axis..=axis, indices.shape());
-    check_shape(&shape)?;
-    // Along a run-time size, each index that is checked here becomes a condition of every self.
-    let are_few = |given: &&Known| given.count() <= MOST_OPERANDS || x.size(axis).fixed().is_some();
-    if let Some(given) = indices.as_known().filter(|given| given.dtype.is_integer()).filter(are_few) {
-        self.spend(given.count().saturating_mul(SIZE_COST))?;
-        let given = given.sizes().ok_or("an index is out of range")?;
-        let length = x.size(axis);
-        let place = |index: &Size| {
-            let place = from_front(index, &length)?;
-            let checks =
-                place.require_at_least(&0.into()).and_then(|()| length.require_at_least(&(&place + 1)));
-            checks
-                .map(|()| place)
-                .map_err(|_| format!("index {index} is out of range for a dimension of {length}"))
-        };
-        let places: Vec<_> = given.iter().map(place).collect::<Outcome<_>>()?;
-        let fixed: Option<Vec<_>> = places.iter().map(Size::length).collect();
-        if let (Some(known), Some(fixed), Some(indices)) = (x.as_known(), fixed, indices.as_known()) {
-            return Ok(self.taken(known, axis, &indices.shape, |at| fixed[at])?.into());
+    /// The slices of `x` at these indices along an axis, whose place their axes take.
+    pub fn indexed(&self, x: &Value, axis: usize, indices: &Value) -> Outcome<Value> {
+        let mut shape = x.shape();
+        shape.splice(axis..=axis, indices.shape());
+        check_shape(&shape)?;
+        // Along a run-time size, each index that is checked here becomes a condition of every self.
+        let are_few = |given: &&Known| given.count() <= MOST_OPERANDS || x.size(axis).fixed().is_some();
+        if let Some(given) = indices.as_known().filter(|given| given.dtype.is_integer()).filter(are_few) {
+            self.spend(given.count().saturating_mul(SIZE_COST))?;
+            let given = given.sizes().ok_or("an index is out of range")?;
+            let length = x.size(axis);
+            let place = |index: &Size| {
+                let place = from_front(index, &length)?;
+                let checks =
+                    place.require_at_least(&0.into()).and_then(|()| length.require_at_least(&(&place + 1)));
+                checks
+                    .map(|()| place)
+                    .map_err(|_| format!("index {index} is out of range for a dimension of {length}"))
+            };
+            let places: Vec<_> = given.iter().map(place).collect::<Outcome<_>>()?;
+            let fixed: Option<Vec<_>> = places.iter().map(Size::length).collect();
+            if let (Some(known), Some(fixed), Some(indices)) = (x.as_known(), fixed, indices.as_known()) {
+                return Ok(self.taken(known, axis, &indices.shape, |at| fixed[at])?.into());
+            }
+            let step = if let [first, second, ..] = &places[..] { (second - first).fixed() } else { Some(1) };
+            if let Some(step) =
+                step.filter(|&step| step != 0 && places.windows(2).all(|pair| (&pair[1] - &pair[0]).is(step)))
+            {
+                let (first, count) =
+                    (places.first().cloned().unwrap_or_default(), Extent::Fixed(places.len()).into());
+                return self.reshaped(&self.range(x, axis, &first, &count, step)?, &shape, None);
+            }
         }
-        let step = if let [first, second, ..] = &places[..] { (second - first).fixed() } else { Some(1) };
-        if let Some(step) =
-            step.filter(|&step| step != 0 && places.windows(2).all(|pair| (&pair[1] - &pair[0]).is(step)))
-        {
-            let (first, count) =
-                (places.first().cloned().unwrap_or_default(), Extent::Fixed(places.len()).into());
-            return self.reshaped(&self.range(x, axis, &first, &count, step)?, &shape, None);
-        }
+        let table = (0..indices.rank()).fold(x.clone(), |table, _| table.unsqueezed(axis));
+        let behind = x.rank() - axis;
+        let indices =
+            (0..behind).fold(indices.clone(), |indices, _| indices.clone().unsqueezed(indices.rank()));
+        let (rank, axis) = (table.rank(), table.rank() - behind);
+        self.squeezed(&self.looked_up(&table, axis, &indices.with_rank(rank))?, axis)
     }
-    let table = (0..indices.rank()).fold(x.clone(), |table, _| table.unsqueezed(axis));
-    let behind = x.rank() - axis;
-    let indices = (0..behind).fold(indices.clone(), |indices, _| indices.clone().unsqueezed(indices.rank()));
-    let (rank, axis) = (table.rank(), table.rank() - behind);
-    self.squeezed(&self.looked_up(&table, axis, &indices.with_rank(rank))?, axis)
-}
 
     /// Replaces the index of each element along one axis by that in `indices`, which broadcasts along the others.
     pub fn along(&self, x: &Value, axis: usize, indices: &Value) -> Outcome<Value> {

@@ -12,7 +12,8 @@ use crate::value::Value;
 
 /// The nearest step of an integer dtype, as a float.
 fn quantised(x: Term, scale: Term, zero: Term, dtype: DType) -> Term {
-    let [least, most] = [-1.0, 1.0].map(|sign| Term::from(sign * f64::INFINITY).computed_as(dtype).cast(DType::F32));
+    let [least, most] =
+        [-1.0, 1.0].map(|sign| Term::from(sign * f64::INFINITY).computed_as(dtype).cast(DType::F32));
     ((x / scale).unary(Unary::Round) + zero.cast(DType::F32)).max(least).min(most)
 }
 
@@ -79,9 +80,12 @@ pub(super) fn quantise_dynamically(call: &Call) -> Outcome<Vec<Value>> {
         call.mapped(&extreme, |extreme| extreme.binary(op, 0.0.into()))
     };
     let (least, most) = (extreme(Binary::Min)?, extreme(Binary::Max)?);
-    let scale = call.zipped(&least, &most, |least, most| least.equals(most).select(1.0, (most - least) / 255.0))?;
-    let zero = call.elementwise(&[&least, &scale], DType::U8, |x| quantised(-x[0], x[1], 0.0.into(), DType::U8))?;
-    let bytes = call.elementwise(&[x, &scale, &zero], DType::U8, |x| quantised(x[0], x[1], x[2], DType::U8))?;
+    let scale =
+        call.zipped(&least, &most, |least, most| least.equals(most).select(1.0, (most - least) / 255.0))?;
+    let zero =
+        call.elementwise(&[&least, &scale], DType::U8, |x| quantised(-x[0], x[1], 0.0.into(), DType::U8))?;
+    let bytes =
+        call.elementwise(&[x, &scale, &zero], DType::U8, |x| quantised(x[0], x[1], x[2], DType::U8))?;
     Ok(vec![bytes, scale, zero])
 }
 
@@ -117,7 +121,10 @@ pub(super) fn lstm(call: &Call) -> Outcome<Vec<Value>> {
     for (index, scale, zero) in [(1, 8, 9), (2, 10, 11)] {
         let matrix = call.input(index)?;
         if matrix.rank() != 3 {
-            return Err(format!("its input {index} has shape {}, but must have rank 3", show(&matrix.shape())));
+            return Err(format!(
+                "its input {index} has shape {}, but must have rank 3",
+                show(&matrix.shape())
+            ));
         }
         // One for each direction, or for each of its columns too.
         let spread = |index| -> Outcome<Option<Value>> {

@@ -42,7 +42,8 @@ fn stretches(call: &Call) -> Outcome<Vec<Stretch>> {
         if call.text_or("keep_aspect_ratio_policy", "stretch")? != "stretch" {
             return Err("its `keep_aspect_ratio_policy` is not supported".into());
         }
-        let stretch = |(&axis, size): (_, &Size)| Ok(Stretch { axis, length: size.dimension()?, scale: None });
+        let stretch =
+            |(&axis, size): (_, &Size)| Ok(Stretch { axis, length: size.dimension()?, scale: None });
         return axes.iter().zip(&sizes).map(stretch).collect();
     }
     let scales: Vec<f32> = match call.optional(if call.opset < 11 { 1 } else { 2 }) {
@@ -72,7 +73,9 @@ fn stretches(call: &Call) -> Outcome<Vec<Stretch>> {
 fn coordinates(call: &Call, old: &Value, stretch: &Stretch) -> Outcome<Value> {
     let default = if call.opset < 11 { "asymmetric" } else { "half_pixel" };
     // The position, the scale, and the old and new lengths.
-    let formula: fn(Term, Term, Term, Term) -> Term = match call.text_or("coordinate_transformation_mode", default)? {
+    let formula: fn(Term, Term, Term, Term) -> Term = match call
+        .text_or("coordinate_transformation_mode", default)?
+    {
         "asymmetric" => |at, scale, _, _| at / scale,
         "half_pixel" => |at, scale, _, _| (at + 0.5) / scale - 0.5,
         "pytorch_half_pixel" => |at, scale, _, new| new.greater(1.0).select((at + 0.5) / scale - 0.5, 0.0),
@@ -85,7 +88,8 @@ fn coordinates(call: &Call, old: &Value, stretch: &Stretch) -> Outcome<Value> {
     // Which neighbour is nearest depends on the rounding of f32, so each quotient is rounded to it.
     call.elementwise(&operands, DType::F32, |x| {
         let [at, old, new] = [x[0], x[1], x[2]].map(|term| term.cast(DType::F32));
-        formula(at, stretch.scale.map_or(new / old, |scale| f64::from(scale).into()), old, new).cast(DType::F32)
+        formula(at, stretch.scale.map_or(new / old, |scale| f64::from(scale).into()), old, new)
+            .cast(DType::F32)
     })
 }
 
@@ -99,7 +103,9 @@ fn resampled(call: &Call, x: &Value, stretch: &Stretch) -> Outcome<Value> {
     let cubic = call.float_or("cubic_coeff_a", -0.75)?;
     let (offsets, kernel): (_, &dyn Fn(Term) -> Term) = match call.text_or("mode", "nearest")? {
         "nearest" => return taken(&nearest(call, stretch)?),
-        _ if !x.dtype().is_float() => return Err(format!("it interpolates only floats, but has {}", x.dtype())),
+        _ if !x.dtype().is_float() => {
+            return Err(format!("it interpolates only floats, but has {}", x.dtype()));
+        }
         "linear" | "bilinear" => (0..=1, &|distance| 1.0 - distance),
         "cubic" => (-1..=2, &|d| {
             let near = ((d * (cubic + 2.0) - (cubic + 3.0)) * d) * d + 1.0;
@@ -111,12 +117,17 @@ fn resampled(call: &Call, x: &Value, stretch: &Stretch) -> Outcome<Value> {
     let weight = |at: Term, old: Term, offset: i32| {
         let place = at.floor() + f64::from(offset);
         let weight = kernel((place - at).abs());
-        if excludes_outside { place.less(0.0).select(0.0, place.less(old).select(weight, 0.0)) } else { weight }
+        if excludes_outside {
+            place.less(0.0).select(0.0, place.less(old).select(weight, 0.0))
+        } else {
+            weight
+        }
     };
     let mut sum = Value::scalar(x.dtype(), 0.0);
     for offset in offsets.clone() {
         let share = call.elementwise(&[&at, &old], x.dtype(), |x| {
-            let total = offsets.clone().fold(Term::from(0.0), |total, other| total + weight(x[0], x[1], other));
+            let total =
+                offsets.clone().fold(Term::from(0.0), |total, other| total + weight(x[0], x[1], other));
             weight(x[0], x[1], offset) / if excludes_outside { total } else { 1.0.into() }
         })?;
         let share = (axis + 1..x.rank()).fold(share, |share, _| share.unsqueezed(1));

@@ -43,7 +43,7 @@ pub(super) fn scan(call: &Call) -> Outcome<Vec<Value>> {
     let step = |states: Vec<Value>, elements: Vec<Value>| {
         let count = states.len();
         let inputs = states.into_iter().chain(elements).map(Item::from).collect();
-let mut next = tensors(&call.scope.enter(body, inputs)?)?;
+        let mut next = tensors(&call.scope.enter(body, inputs)?)?;
         let results = next.split_off(count);
         Ok((next, results))
     };
@@ -60,7 +60,8 @@ let mut next = tensors(&call.scope.enter(body, inputs)?)?;
             directions[at],
         )
     });
-    let (ends, collected) = call.looped((states, sequences.collect::<Outcome<_>>()?), Ending::Counted, step)?;
+    let (ends, collected) =
+        call.looped((states, sequences.collect::<Outcome<_>>()?), Ending::Counted, step)?;
     let (axes, directions) =
         (setting("scan_output_axes", results)?, setting("scan_output_directions", results)?);
     let collected = collected.into_iter().enumerate().map(|(at, sequence)| {

@@ -30,7 +30,8 @@ pub(super) fn scatter_nd(call: &Call) -> Outcome<Value> {
     let (x, indices, updates) = (call.input(0)?, call.input(1)?, call.input(2)?);
     let misfit = || format!("{} cannot be indexed by {}", show(&x.shape()), show(&indices.shape()));
     let last = indices.rank().checked_sub(1).ok_or_else(misfit)?;
-    let depth = Some(indices.length(last)?).filter(|depth| (1..=x.rank()).contains(depth)).ok_or_else(misfit)?;
+    let depth =
+        Some(indices.length(last)?).filter(|depth| (1..=x.rank()).contains(depth)).ok_or_else(misfit)?;
     call.expect_shape("`updates`", updates, &[&indices.shape()[..last], &x.shape()[depth..]].concat())?;
     if updates.is_empty() {
         return Ok(x.clone());
@@ -38,15 +39,23 @@ pub(super) fn scatter_nd(call: &Call) -> Outcome<Value> {
     // The indexed axes become one, and so do those that count the updates.
     let merged = |index: &dyn Fn(usize) -> Outcome<Value>| {
         (0..depth).try_fold(scalar(0.into()), |outer, axis| {
-            call.elementwise(&[&outer, &scalar(x.size(axis)), &index(axis)?], DType::I64, |x| x[0] * x[1] + x[2])
+            call.elementwise(&[&outer, &scalar(x.size(axis)), &index(axis)?], DType::I64, |x| {
+                x[0] * x[1] + x[2]
+            })
         })
     };
     // Looking them up checks them, and counts them from the front.
     let targets = merged(&|axis| {
-        call.indexed(&call.positions(&x.size(axis), 0, 1)?, 0, &call.squeezed(&call.at(indices, last, axis)?, last)?)
+        call.indexed(
+            &call.positions(&x.size(axis), 0, 1)?,
+            0,
+            &call.squeezed(&call.at(indices, last, axis)?, last)?,
+        )
     })?;
-    let targets = (depth..x.rank()).fold(call.flattened(&targets, 0..last)?, |targets, _| targets.unsqueezed(1));
-    let result = written(call, &call.flattened(x, 0..depth)?, 0, &targets, &call.flattened(updates, 0..last)?)?;
+    let targets =
+        (depth..x.rank()).fold(call.flattened(&targets, 0..last)?, |targets, _| targets.unsqueezed(1));
+    let result =
+        written(call, &call.flattened(x, 0..depth)?, 0, &targets, &call.flattened(updates, 0..last)?)?;
     // A view cannot cut an axis into pieces of a run-time size.
     match (1..depth).all(|axis| x.size(axis).fixed().is_some()) {
         true => call.reshaped(&result, &x.shape(), None),

@@ -38,7 +38,8 @@ pub(super) fn length(call: &Call) -> Outcome<Vec<Item>> {
 fn opened(call: &Call, index: usize, extra_places: usize) -> Outcome<(Vec<Rc<Value>>, usize)> {
     let sequence = call.item(0)?.sequence()?;
     let count = sequence.length()?.length().filter(|&count| count <= MOST_OPERANDS);
-    let count = count.ok_or_else(|| format!("its sequence needs a fixed length of at most {MOST_OPERANDS}"))?;
+    let count =
+        count.ok_or_else(|| format!("its sequence needs a fixed length of at most {MOST_OPERANDS}"))?;
     let given = call.constant(index, "position")?.unwrap_or(-1);
     let place = usize::try_from(if given < 0 { given + count as i64 } else { given }).ok();
     let place = place.filter(|&place| place < count + extra_places);
@@ -54,7 +55,8 @@ fn opened(call: &Call, index: usize, extra_places: usize) -> Outcome<(Vec<Rc<Val
 
 pub(super) fn insert(call: &Call) -> Outcome<Vec<Item>> {
     let Sequence { earlier, runs } = call.item(0)?.sequence()?;
-    let (mut runs, place) = if call.item(2).is_ok() { opened(call, 2, 1)? } else { (runs.clone(), runs.len()) };
+    let (mut runs, place) =
+        if call.item(2).is_ok() { opened(call, 2, 1)? } else { (runs.clone(), runs.len()) };
     runs.insert(place, single(call.input(1)?.clone()));
     of_runs(earlier.clone(), runs)
 }
@@ -86,7 +88,8 @@ pub(super) fn split(call: &Call) -> Outcome<Vec<Item>> {
     };
     let mut runs = Vec::new();
     if call.input(1)?.rank() == 0 {
-        let each = sizes[0].length().filter(|&each| each > 0).ok_or("its `split` must be fixed and positive")?;
+        let each =
+            sizes[0].length().filter(|&each| each > 0).ok_or("its `split` must be fixed and positive")?;
         // Along a run-time size, a call must leave no shorter piece.
         let rest = x.size(axis).length().map_or(0, |length| length % each);
         let rest = Size::from(Extent::Fixed(rest));

@@ -31,6 +31,7 @@ pub(super) fn squeeze(call: &Call) -> Outcome<Value> {
         None => {
             // The rank cannot differ from call to call.
             for size in x.shape().iter().filter(|size| size.fixed().is_none()) {
+                call.squeezes_by_size.set(true);
                 size.require_at_least(&2.into())?;
             }
             (0..x.rank()).filter(|&axis| x.size(axis).is(1)).collect()

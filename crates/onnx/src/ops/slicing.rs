@@ -93,7 +93,10 @@ pub(super) fn split(call: &Call) -> Outcome<Vec<Value>> {
         }
     };
     if sizes.len() as i64 != count {
-        return Err(format!("a dimension of {length} cannot be split into {} for {count} outputs", show(&sizes)));
+        return Err(format!(
+            "a dimension of {length} cannot be split into {} for {count} outputs",
+            show(&sizes)
+        ));
     }
     call.parts(x, axis, &sizes)
 }

@@ -170,7 +170,8 @@ fn read<'a>(
     induction: &Induction,
 ) -> Option<Read<'a>> {
     let ([table, index], [output]) = (&node.input[..], &node.output[..]) else { return None };
-    let position = induction.progression(index).filter(|it| it.stride != 0 && proto::is_standard(&node.domain))?;
+    let position =
+        induction.progression(index).filter(|it| it.stride != 0 && proto::is_standard(&node.domain))?;
     let (table, axis) = match (&*node.op_type, invariant(table)?) {
         ("Gather", Item::Tensor(table)) => {
             let axis = Call { node, ..call.with_inputs(Vec::new()) }.axis_or(0, table.rank()).ok()?;

@@ -22,7 +22,8 @@ use crate::size::Size;
 use crate::term::Term;
 use crate::value::{Value, common_dtype};
 
-const UNBOUNDED: &str = "it needs a trip count, or a bound on a counter, that follows from constants and shapes";
+const UNBOUNDED: &str =
+    "it needs a trip count, or a bound on a counter, that follows from constants and shapes";
 const UNKNOWN_LENGTH: &str = "it uses what a Loop has collected, whose length depends on the values of the inputs; \
     let that loop run to its bound, or have it write into a tensor that it carries";
 
@@ -56,7 +57,9 @@ pub(super) fn run(call: &Call) -> Outcome<Vec<Item>> {
     // A trip count that is data is one more condition.
     let limit = limit.filter(|limit| limit.size_at(0).is_none());
     let is_within = |proceeds: &Value, done: &Value| match &limit {
-        Some(limit) => call.elementwise(&[proceeds, done, limit], DType::Bool, |x| x[0].select(x[1].less(x[2]), 0.0)),
+        Some(limit) => {
+            call.elementwise(&[proceeds, done, limit], DType::Bool, |x| x[0].select(x[1].less(x[2]), 0.0))
+        }
         None => Ok(proceeds.clone()),
     };
     let mut carries = Vec::new();
@@ -72,13 +75,17 @@ pub(super) fn run(call: &Call) -> Outcome<Vec<Item>> {
     let (last, collected) = call.looped((carries, lists), ending, |carries, items| {
         let iteration = items[0].clone();
         let carries = carries.into_iter().skip(usize::from(ending == Ending::Early));
-        let given = body.carries().map(|state| state.input).zip(carries).chain(elements.into_iter().zip(items));
+        let given =
+            body.carries().map(|state| state.input).zip(carries).chain(elements.into_iter().zip(items));
         let get = body.evaluate(call, &iteration, given)?;
         let tensor = |name: &str| get(name)?.tensor().cloned();
         let (mut next, mut results): Parts = Default::default();
         if ending == Ending::Early {
-            let proceeds =
-                if call.item(1).is_ok() { call.reshaped(&tensor(body.proceeds)?, &[], None)? } else { begins.clone() };
+            let proceeds = if call.item(1).is_ok() {
+                call.reshaped(&tensor(body.proceeds)?, &[], None)?
+            } else {
+                begins.clone()
+            };
             next.push(is_within(&proceeds, &call.mapped(&iteration, |at| at + 1.0)?)?);
         }
         for state in body.carries() {
@@ -113,7 +120,9 @@ pub(super) fn run(call: &Call) -> Outcome<Vec<Item>> {
         };
         outputs.push(match role {
             Role::Invariant => initial.clone(),
-            Role::Counter(counter) => finished(call.cast(&scalar(counter.at(&count)), initial.tensor()?.dtype())?)?,
+            Role::Counter(counter) => {
+                finished(call.cast(&scalar(counter.at(&count)), initial.tensor()?.dtype())?)?
+            }
             Role::Carry => finished(last.next().expect("each carry has a last value"))?,
             Role::Collector if ending == Ending::Early => unknown(),
             Role::Collector => {
@@ -158,7 +167,9 @@ impl Trips {
             let count = at_least(1)?;
             if count.is_at_least(MOST_GUARDED_TRIPS + 1) {
                 let limit = MOST_GUARDED_TRIPS.ilog2();
-                return Err(format!("it may end early, and its bound of {count} is beyond the limit of 2^{limit}"));
+                return Err(format!(
+                    "it may end early, and its bound of {count} is beyond the limit of 2^{limit}"
+                ));
             }
             return Ok(Self { count, ending: Ending::Early, may_skip: false });
         }
@@ -167,10 +178,12 @@ impl Trips {
         }
         // A `while` loop's first condition is the same test of its counter. Each call checks that.
         let (count, once_begun) = (at_least(0)?, at_least(1)?);
-        let collects = !body.results.is_empty() || body.states.iter().any(|it| matches!(it.role, Role::Collector));
-        let agrees = call.elementwise(&[begins, &scalar(count.clone()), &scalar(once_begun)], DType::Bool, |x| {
-            x[0].select(x[1].equals(x[2]), if collects { x[1].equals(0.0) } else { Term::from(1.0) })
-        })?;
+        let collects =
+            !body.results.is_empty() || body.states.iter().any(|it| matches!(it.role, Role::Collector));
+        let agrees =
+            call.elementwise(&[begins, &scalar(count.clone()), &scalar(once_begun)], DType::Bool, |x| {
+                x[0].select(x[1].equals(x[2]), if collects { x[1].equals(0.0) } else { Term::from(1.0) })
+            })?;
         let complaint = "a loop's first condition does not agree with the bound of its counter";
         raw::as_mask(call.whole(&agrees)?).assert(complaint);
         Ok(Self { count, ending: Ending::Counted, may_skip: !collects })
@@ -196,10 +209,13 @@ impl<'a> Body<'a> {
                 Role::Invariant | Role::Carry => continue,
                 Role::Counter(Progression { stride, .. }) => {
                     let initial = initial.tensor()?;
-                    let counted = |start: Term, at: Term| at.computed_as(initial.dtype()) * *stride as f64 + start;
+                    let counted =
+                        |start: Term, at: Term| at.computed_as(initial.dtype()) * *stride as f64 + start;
                     call.zipped(initial, iteration, counted)?.into()
                 }
-                Role::Collector => Item::Sequence(Sequence { earlier: Some((*input).into()), runs: Vec::new() }),
+                Role::Collector => {
+                    Item::Sequence(Sequence { earlier: Some((*input).into()), runs: Vec::new() })
+                }
             };
             names.insert(input, item);
         }

@@ -1,0 +1,125 @@
+//! How a Loop ends, and what becomes of it and of a loop that was unrolled. `graphs/loops.txt` checks more results.
+
+use wavefold::{Array, Arrays, DType, Model, Options, Scenario, Stage};
+
+use super::writer::*;
+use crate::common::both;
+use crate::common::suites::hopper;
+
+fn scalar(name: &str, dtype: DType, value: f32) -> Bytes {
+    constant(name, &Array::from_fn([], |_| value).cast(dtype))
+}
+
+/// The attribute `body`, from the names of its inputs, its nodes, and the names of its outputs.
+fn body(inputs: &str, nodes: &[Bytes], outputs: &str) -> Bytes {
+    let inputs = inputs.split(' ').map(|name| input(name, ""));
+    subgraph("body", &Vec::from_iter(inputs.chain(nodes.to_vec()).chain(outputs.split(' ').map(output))))
+}
+
+/// Adds up the elements of `x` while the sum is below 10. `line` calls the Loop.
+fn summing(line: &str, result: &str) -> Result<Model, String> {
+    let nodes = ["item = Gather x i", "next = Add sum item", "more = Less next ten"].map(|it| node(it, &[]));
+    open(&[
+        input("x", "time"),
+        typed_input("n", 7, ""),
+        scalar("zero", DType::F32, 0.0),
+        scalar("ten", DType::F32, 10.0),
+        scalar("five", DType::I64, 5.0),
+        scalar("many", DType::I64, 1e9),
+        scalar("yes", DType::Bool, 1.0),
+        scalar("no", DType::Bool, 0.0),
+        node(line, &[body("i go sum", &nodes, "more next next")]),
+        output(result),
+    ])
+}
+
+fn total(model: &Model, x: &[f32]) -> Result<f32, String> {
+    let inputs = Arrays::from([("x", Array::new([x.len()], x).unwrap()), ("n", Array::zeros([]))]);
+    Ok(both::run(model, &inputs)?["total"].data()[0])
+}
+
+#[test]
+fn a_loop_ends_at_its_condition_or_its_trip_count() {
+    let early = summing("total sums = Loop five yes zero", "total").unwrap();
+    assert_eq!(total(&early, &[1.0; 7]), Ok(5.0));
+    // The iterations that would read beyond the end never happen.
+    assert_eq!(total(&early, &[6.0; 2]), Ok(12.0));
+    assert!(total(&early, &[1.0; 2]).unwrap_err().contains("index is out of range"));
+    assert_eq!(total(&summing("total sums = Loop five no zero", "total").unwrap(), &[6.0]), Ok(0.0));
+    assert_eq!(total(&summing("total sums = Loop five _ zero", "total").unwrap(), &[6.0; 5]), Ok(30.0));
+}
+
+#[test]
+fn a_loop_whose_length_only_the_data_knows_is_refused() {
+    for (line, result, words) in [
+        ("total sums = Loop five yes zero", "sums", "whose length depends on the values of the inputs"),
+        ("total sums = Loop _ yes zero", "total", "needs a trip count"),
+        ("total sums = Loop n yes zero", "total", "needs a trip count"),
+        ("total sums = Loop many yes zero", "total", "beyond the limit of 2^20"),
+    ] {
+        let problem = summing(line, result).unwrap_err();
+        assert!(problem.contains(words), "{problem}");
+    }
+}
+
+#[test]
+fn a_first_condition_that_is_data_can_skip_a_counted_loop() {
+    let nodes = ["next = Add sum x", "later = Add i one", "more = Less later three"].map(|it| node(it, &[]));
+    let with = |outputs| {
+        let constants = [scalar("one", DType::I64, 1.0), scalar("three", DType::I64, 3.0)].concat();
+        let looped = node("total = Loop _ begins x", &[body("i go sum", &nodes, outputs)]);
+        open(&[input("x", ""), typed_input("begins", 9, ""), constants, looped, output("total")]).unwrap()
+    };
+    let run = |model: &Model, begins: f32| {
+        let inputs =
+            [("x", 2.0), ("begins", begins)].map(|(name, value)| (name, Array::from_fn([], |_| value)));
+        both::run(model, &Arrays::from(inputs)).map(|outputs| outputs["total"].data()[0])
+    };
+    let (folding, collecting) = (with("more next"), with("more next next"));
+    assert_eq!([run(&folding, 1.0), run(&folding, 0.0), run(&collecting, 1.0)], [Ok(8.0), Ok(2.0), Ok(8.0)]);
+    assert!(run(&collecting, 0.0).unwrap_err().contains("first condition"));
+}
+
+#[test]
+fn stacked_while_loops_are_one_resident_wavefront() {
+    let mut graph = vec![
+        input("x0", "time batch 64"),
+        input("start", "batch 64"),
+        scalar("zero", DType::I64, 0.0),
+        scalar("one", DType::I64, 1.0),
+        scalar("yes", DType::Bool, 1.0),
+        node("dims = Shape x0", &[]),
+        node("time = Gather dims zero", &[]),
+    ];
+    for layer in 0..3 {
+        let lines = [
+            &format!("x = Gather x{layer} t"),
+            "driven = MatMul x w",
+            &format!("sum = Gemm h u{layer} driven"),
+            "next = Tanh sum",
+            "later = Add t one",
+            "more = Less later time",
+        ];
+        let body = body("i go t h w", &lines.map(|line| node(line, &[])), "more later next w next");
+        for name in ["w", "u"] {
+            graph.push(constant(
+                &format!("{name}{layer}"),
+                &Array::from_fn([64, 64], |at| (at as f32).sin() / 8.0),
+            ));
+        }
+        graph.push(node(&format!("_ _ _ x{} = Loop time yes zero start w{layer}", layer + 1), &[body]));
+    }
+    graph.push(output("x3"));
+    let inputs = Arrays::from([("x0", Array::zeros([100, 32, 64])), ("start", Array::zeros([32, 64]))]);
+    let plan = wavefold::internal::plan(&open(&graph).unwrap(), &Options::new(), &hopper(), &inputs).unwrap();
+    assert!(plan.is_resident() && plan.to_string().contains("of 3 layers"), "{plan}");
+}
+
+#[test]
+fn a_long_unrolled_loop_is_one_nest() {
+    let step = [node("p = MatMul h w", &[]), node("s = Add p h", &[]), node("h = Tanh s", &[])].concat();
+    let weight = constant("w", &Array::from_fn([4, 4], |at| at as f32));
+    let model = open(&[input("h", "batch 4"), weight, step.repeat(1000), output("h")]).unwrap();
+    let nests = model.inspect(Stage::Nests, &Scenario::new()).unwrap();
+    assert_eq!(nests.lines().filter(|line| line.starts_with("nest")).count(), 1);
+}
