@@ -9,7 +9,7 @@ use crate::common::both;
 use crate::common::suites::hopper;
 use crate::common::trial::Trial;
 
-const GRAPHS: [&str; 14] = [
+const GRAPHS: [&str; 15] = [
     "recurrent",
     "scan",
     "opset-8",
@@ -20,6 +20,7 @@ const GRAPHS: [&str; 14] = [
     "algebra",
     "doubles",
     "loops",
+    "scripted",
     "resampling",
     "fused",
     "quantised",

@@ -6,6 +6,7 @@ use wavefold_dsl::raw::Outcome;
 use wavefold_ir::Unary;
 
 use crate::call::Call;
+use crate::known::Known;
 use crate::term::Term;
 use crate::value::Value;
 
@@ -85,6 +86,10 @@ pub(super) fn gelu_by_tanh(x: Term) -> Term {
 
 pub(super) fn activate(call: &Call) -> Outcome<Value> {
     let function = find(&call.node.op_type).ok_or("it is not supported")?;
+    let is_whole = call.input(0)?.as_known().is_some_and(Known::needs_sizes);
+    if is_whole && matches!(&*call.node.op_type, "Floor" | "Ceil" | "Round") {
+        return call.input(0).cloned();
+    }
     let parameters = function.parameters.iter().map(|&(name, default)| call.float_or(name, default));
     let parameters: Vec<_> = parameters.collect::<Outcome<_>>()?;
     let formula = match (&*call.node.op_type, call.text_or("approximate", "none")?) {

@@ -127,7 +127,7 @@ pub(super) fn arithmetic(call: &Call) -> Outcome<Value> {
         _ => common_dtype(&inputs)?,
     };
     match name {
-        "Div" if dtype.is_float() => on_sizes = |_| None,
+        "Div" if dtype.is_float() => on_sizes = |n| n[1].fixed().and_then(|_| n[0].exactly_over(&n[1])),
         "Mod" if call.flag("fmod")? => {
             formula = |x| x[0].fmod(x[1]);
             on_sizes = |_| None;

@@ -1,10 +1,11 @@
 //! Quantised operators. Their integers are multiplied as floats, so constant weights are converted at import.
 
 use wavefold_dsl::raw::Outcome;
-use wavefold_ir::{Binary, DType, Unary};
+use wavefold_ir::{Binary, DType, Data, Unary};
 
 use super::{convolution, products, recurrent};
 use crate::call::Call;
+use crate::known::{Known, Numbers};
 use crate::size::show;
 use crate::stored::dtype_numbered;
 use crate::term::Term;
@@ -24,10 +25,40 @@ fn dequantised(call: &Call, x: &Value, zero: Option<Value>, scale: Option<Value>
     }
     let zero = zero.unwrap_or(Value::scalar(x.dtype(), 0.0));
     let scale = scale.unwrap_or(Value::scalar(DType::F32, 1.0));
+    if let Some(weights) = folded(call, x, &zero, &scale)? {
+        return Ok(weights.into());
+    }
     let result = call.elementwise(&[x, &zero, &scale], scale.dtype(), |x| {
         (x[0].cast(DType::F32) - x[1].cast(DType::F32)) * x[2]
     })?;
     call.expect_shape("what its scale and zero point give", &result, &x.shape()).map(|()| result)
+}
+
+/// The same for constants, many times faster than folding a formula element by element.
+fn folded(call: &Call, x: &Value, zero: &Value, scale: &Value) -> Outcome<Option<Known>> {
+    let Some(known) = x.as_known().filter(|known| known.count() > 0) else { return Ok(None) };
+    let Numbers::Fixed(Data::I64(integers)) = &*known.numbers else { return Ok(None) };
+    if scale.dtype() != DType::F32 || call.broadcast(&[x.shape(), zero.shape(), scale.shape()])? != x.shape()
+    {
+        return Ok(None);
+    }
+    call.spend(known.count())?;
+    let mut floats = Vec::from_iter(integers.iter().map(|&integer| integer as f32));
+    let subtract: fn(f32, f32) -> f32 = |x, zero| x - zero;
+    for (operand, apply) in [(zero, subtract), (scale, |x, scale| x * scale)] {
+        if let Some(number) = operand.uniform().map(|number| number.get() as f32) {
+            floats.iter_mut().for_each(|x| *x = apply(*x, number));
+            continue;
+        }
+        let Some(operand) = operand.as_known().filter(|it| !it.needs_sizes()) else { return Ok(None) };
+        let layout = operand.broadcast_layout(&known.shape);
+        for (index, x) in floats.iter_mut().enumerate() {
+            *x = apply(*x, operand.number(layout.position(index)).expect("it needs no sizes").get() as f32);
+        }
+    }
+    Ok(Some(
+        Known::new(known.shape.clone(), DType::F32, Numbers::Fixed(Data::F32(floats))).named(&known.name),
+    ))
 }
 
 /// A scale or a zero point, in a shape that broadcasts with `x`. A vector of them lies along an axis.

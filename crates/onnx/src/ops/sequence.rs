@@ -81,9 +81,13 @@ pub(super) fn at(call: &Call) -> Outcome<Vec<Item>> {
 pub(super) fn split(call: &Call) -> Outcome<Vec<Item>> {
     let x = call.input(0)?;
     let axis = call.axis_or(0, x.rank())?;
-    let Some(sizes) = call.sizes(1, "split")? else {
+    let (sizes, keeps_axis) = (call.sizes(1, "split")?, call.int_or("keepdims", 1)? != 0);
+    // PyTorch's `unbind` gives a `split` of 1, and relies on ONNX Runtime to drop the axis even so.
+    let is_unbinding =
+        call.optional(1).is_some_and(|split| split.rank() == 0) && sizes == Some(vec![1.into()]);
+    let Some(sizes) = sizes.filter(|_| !is_unbinding) else {
         let run = call.with_axis_moved(x, axis, 0)?;
-        let run = if call.int_or("keepdims", 1)? == 0 { run } else { run.unsqueezed(axis + 1) };
+        let run = if keeps_axis { run.unsqueezed(axis + 1) } else { run };
         return of_runs(None, vec![Rc::new(run)]);
     };
     let mut runs = Vec::new();

@@ -5,8 +5,8 @@ use std::collections::{HashMap, HashSet};
 use wavefold_dsl::raw::Outcome;
 use wavefold_ir::DType;
 
-use super::induction::{Condition, Induction, Progression};
-use crate::call::Call;
+use super::induction::{Condition, Fact, Induction, Progression};
+use crate::call::{self, Call};
 use crate::item::{Item, Names};
 use crate::proto::{self, Graph, Node};
 use crate::value::Value;
@@ -34,6 +34,8 @@ pub(super) struct Read<'a> {
     pub table: Value,
     pub axis: usize,
     pub position: Progression,
+    /// How many elements a Slice takes from there. None for a read that drops the axis.
+    pub window: Option<usize>,
 }
 
 pub(super) struct Body<'a> {
@@ -92,14 +94,15 @@ impl<'a> Body<'a> {
         };
         let invariant = |name: &str| item(name)?.tensor().ok().cloned();
 
-        let mut progressions = HashMap::from([(iteration, Progression { start: 0.into(), stride: 1 })]);
+        let mut facts =
+            HashMap::from([(iteration, Fact::Scalar(Progression { start: 0.into(), stride: 1 }))]);
         for state in &mut states {
             if let Some(counter) = counter(state, &makers, &invariant) {
-                progressions.insert(state.input, counter.clone());
+                facts.insert(state.input, Fact::Scalar(counter.clone()));
                 state.role = Role::Counter(counter);
             }
         }
-        let mut induction = Induction { progressions, conditions: HashMap::new(), invariant: &invariant };
+        let mut induction = Induction { context: call.context, facts, invariant: &invariant };
         let mut reads = Vec::new();
         for &node in &nodes {
             induction.learn(node)?;
@@ -169,16 +172,26 @@ fn read<'a>(
     invariant: &dyn Fn(&str) -> Option<Item>,
     induction: &Induction,
 ) -> Option<Read<'a>> {
-    let ([table, index], [output]) = (&node.input[..], &node.output[..]) else { return None };
-    let position =
-        induction.progression(index).filter(|it| it.stride != 0 && proto::is_standard(&node.domain))?;
-    let (table, axis) = match (&*node.op_type, invariant(table)?) {
-        ("Gather", Item::Tensor(table)) => {
+    let ([table, arguments @ ..], [output]) = (&node.input[..], &node.output[..]) else { return None };
+    let (table, axis, position, window) = match (&*node.op_type, invariant(table)?, arguments) {
+        _ if !proto::is_standard(&node.domain) => return None,
+        ("Gather", Item::Tensor(table), [index]) => {
             let axis = Call { node, ..call.with_inputs(Vec::new()) }.axis_or(0, table.rank()).ok()?;
-            (table, axis)
+            (table, axis, induction.scalar(index)?, None)
         }
-        ("SequenceAt", Item::Sequence(sequence)) => (call.stacked(sequence.whole().ok()?).ok()?, 0),
+        ("SequenceAt", Item::Sequence(sequence), [index]) => {
+            let position = induction.scalar(index)?;
+            (call.stacked(sequence.whole().ok()?).ok()?, 0, position, None)
+        }
+        ("Slice", Item::Tensor(table), [start, end, axis, steps @ ..]) => {
+            let constant = |name: &str| induction.vector(name).filter(|it| it.stride == 0)?.start.fixed();
+            let (start, end) = (induction.vector(start)?, induction.vector(end)?);
+            let is_plain = start.stride == end.stride && steps.iter().all(|step| constant(step) == Some(1));
+            let window = (&end.start - &start.start).length().filter(|&window| is_plain && window > 0)?;
+            let axis = call::axis(constant(axis)?, table.rank()).ok()?;
+            (table, axis, start, Some(window))
+        }
         _ => return None,
     };
-    Some(Read { output, table, axis, position })
+    (position.stride != 0).then_some(Read { output, table, axis, position, window })
 }

@@ -4,26 +4,24 @@
 
 mod body;
 mod induction;
+mod trips;
 
 use std::collections::HashSet;
 use std::rc::Rc;
 
-use wavefold_dsl::raw::{self, Outcome};
+use wavefold_dsl::raw::Outcome;
 use wavefold_ir::DType;
 
-use self::body::{Body, Read, Role, State};
-use self::induction::{Condition, Progression};
+use self::body::{Body, Role, State};
+use self::induction::Progression;
+use self::trips::{Trips, scanned};
 use super::constants::scalar;
 use super::scan::{Ending, Parts};
 use crate::call::Call;
 use crate::item::{Item, Sequence};
-use crate::limits::MOST_GUARDED_TRIPS;
-use crate::size::Size;
 use crate::term::Term;
 use crate::value::{Value, common_dtype};
 
-const UNBOUNDED: &str =
-    "it needs a trip count, or a bound on a counter, that follows from constants and shapes";
 const UNKNOWN_LENGTH: &str = "it uses what a Loop has collected, whose length depends on the values of the inputs; \
     let that loop run to its bound, or have it write into a tensor that it carries";
 
@@ -139,57 +137,6 @@ pub(super) fn run(call: &Call) -> Outcome<Vec<Item>> {
     Ok(outputs)
 }
 
-/// How often the scan runs a body.
-struct Trips {
-    count: Size,
-    ending: Ending,
-    /// Whether the first condition may be false, in which case the scan's last states are not the loop's.
-    may_skip: bool,
-}
-
-impl Trips {
-    fn of(call: &Call, body: &Body, limit: Option<&Value>, begins: &Value) -> Outcome<Self> {
-        let Condition { ends, is_exact } = &body.condition;
-        let known_limit = limit.and_then(|limit| limit.size_at(0));
-        let is_counted = *is_exact && known_limit.is_some() == limit.is_some();
-        // The condition is tested after an iteration, so it cannot prevent the first.
-        let at_least = |least: i64| -> Outcome<Size> {
-            let bounds = ends.iter().map(|end| (end + 1).max(&least.into()));
-            let mut bounds = bounds.chain(known_limit.iter().map(|limit| limit.max(&0.into())));
-            // Exporters write the largest integer for "no limit".
-            let count = bounds.try_fold(Size::from(i64::MAX), |count, bound| count.min(&bound?))?;
-            if count.is_at_least(i32::MAX.into()) { Err(UNBOUNDED.into()) } else { count.dimension() }
-        };
-        if begins.is_zero() {
-            return Ok(Self { count: 0.into(), ending: Ending::Counted, may_skip: false });
-        }
-        if !is_counted {
-            let count = at_least(1)?;
-            if count.is_at_least(MOST_GUARDED_TRIPS + 1) {
-                let limit = MOST_GUARDED_TRIPS.ilog2();
-                return Err(format!(
-                    "it may end early, and its bound of {count} is beyond the limit of 2^{limit}"
-                ));
-            }
-            return Ok(Self { count, ending: Ending::Early, may_skip: false });
-        }
-        if begins.uniform().is_some() {
-            return Ok(Self { count: at_least(1)?, ending: Ending::Counted, may_skip: false });
-        }
-        // A `while` loop's first condition is the same test of its counter. Each call checks that.
-        let (count, once_begun) = (at_least(0)?, at_least(1)?);
-        let collects =
-            !body.results.is_empty() || body.states.iter().any(|it| matches!(it.role, Role::Collector));
-        let agrees =
-            call.elementwise(&[begins, &scalar(count.clone()), &scalar(once_begun)], DType::Bool, |x| {
-                x[0].select(x[1].equals(x[2]), if collects { x[1].equals(0.0) } else { Term::from(1.0) })
-            })?;
-        let complaint = "a loop's first condition does not agree with the bound of its counter";
-        raw::as_mask(call.whole(&agrees)?).assert(complaint);
-        Ok(Self { count, ending: Ending::Counted, may_skip: !collects })
-    }
-}
-
 impl<'a> Body<'a> {
     fn carries(&self) -> impl Iterator<Item = &State<'a>> {
         self.states.iter().filter(|state| matches!(state.role, Role::Carry))
@@ -231,19 +178,4 @@ fn appended(call: &Call, state: &State, returned: &Item) -> Outcome<Option<Value
         return Err(format!("its body can only append to the sequence `{}`", state.input));
     }
     (!runs.is_empty()).then(|| call.stacked(runs)).transpose()
-}
-
-/// What a read finds in each iteration, along a first axis. None if its positions wrap round or leave the table.
-fn scanned(call: &Call, Read { table, axis, position, .. }: &Read, count: &Size) -> Outcome<Option<Value>> {
-    let (length, stride) = (table.size(*axis), position.stride);
-    let is_from_end = stride < 0 && position.start.is_at_most(-1) && position.start.fixed().is_some();
-    let start = if is_from_end { &position.start + &length } else { position.start.clone() };
-    let end = Progression { start: start.clone(), stride }.at(&(count + -1));
-    let (lowest, highest) = if stride > 0 { (&start, &end) } else { (&end, &start) };
-    if lowest.is_at_most(-1) || (&length - highest).is_at_most(0) {
-        return Ok(None);
-    }
-    lowest.require_at_least(&0.into())?;
-    length.require_at_least(&(highest + 1))?;
-    call.with_axis_moved(&call.range(table, *axis, &start, count, stride)?, *axis, 0).map(Some)
 }
