@@ -1,4 +1,4 @@
-//! The files of `torch.save`. `checkpoints/make_fixtures.py` makes them.
+//! The files of `torch.save`. `checkpoints/make_checkpoints.py` makes them.
 
 use std::fs;
 use std::path::PathBuf;

@@ -1,4 +1,4 @@
-"""Writes the checkpoints beside it with `torch.save`, and in `expected.npz` what they hold. It needs torch and numpy."""
+"""Writes the checkpoints beside it, and in `expected.npz` what they hold. It needs torch and numpy."""
 
 import argparse
 from pathlib import Path
