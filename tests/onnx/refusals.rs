@@ -104,6 +104,16 @@ fn a_squeeze_without_axes_removes_what_is_1_in_each_call() {
 }
 
 #[test]
+fn a_graph_that_needs_its_batch_squeezed_away_opens_with_a_batch_of_1() {
+    let nodes = [node("rows = Squeeze x", &[]), node("y = Transpose rows", &[ints("perm", &[1, 0])])];
+    let model = open(&[input("x", "batch time 3"), nodes.concat(), output("y")]).unwrap();
+    assert_eq!(model.inputs()[0].to_string(), "x [1, time, 3]");
+    for shape in [[1, 5, 3], [5, 1, 3]] {
+        assert_eq!(both::run(&model, &ones(&[("x", &shape)])).unwrap()["y"].shape(), [3, 5]);
+    }
+}
+
+#[test]
 fn a_graph_that_needs_known_sizes_takes_those_of_an_example_call() {
     let folder = tempfile::tempdir().unwrap();
     let graph = [input("a", "?"), input("b", "?"), node("y = Add a b", &[]), output("y")];

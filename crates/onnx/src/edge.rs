@@ -63,6 +63,17 @@ impl<'a> Signature<'a> {
         has_changed.then_some(self)
     }
 
+    /// The same inputs with 1 for one of their run-time sizes, counted in order of appearance.
+    pub fn with_one_at(mut self, place: usize) -> Option<Self> {
+        let mut seen = HashSet::new();
+        let dims = self.0.iter().flat_map(|input| &input.dims);
+        let chosen =
+            dims.filter(|dim| matches!(dim, Dim::Named(name) if seen.insert(name))).nth(place)?.clone();
+        let dims = self.0.iter_mut().flat_map(|input| &mut input.dims);
+        dims.filter(|dim| **dim == chosen).for_each(|dim| *dim = Dim::Fixed(1));
+        Some(self)
+    }
+
     /// Declares the inputs, and adds the name of each of their run-time sizes to `sizes`.
     pub fn declare(&self, trace: &Trace, sizes: &mut Vec<(SizeId, Dim)>) -> Outcome<Vec<(&'a str, Value)>> {
         let inputs = self.0.iter().map(|Input { name, dtype, dims, tensor_rank }| {

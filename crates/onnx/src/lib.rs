@@ -34,6 +34,8 @@ use self::folder::Folder;
 
 /// Tracing shows which input dimensions the graph ties together, and is repeated with what it has shown.
 const MOST_PASSES: usize = 4;
+/// How many run-time sizes are tried as the one that a Squeeze must remove.
+const MOST_TRIES: usize = 4;
 
 /// The name and shape of each input of one call. It may be empty.
 pub type Example = [(String, Vec<usize>)];
@@ -62,9 +64,14 @@ impl Graph {
         })
     }
 
-    /// The program whose dynamic dimensions are run-time sizes.
+    /// The program whose dynamic dimensions are run-time sizes. One is fixed at 1 if the graph needs a Squeeze to remove it.
     pub fn trace(&self, example: &Example) -> Outcome<Recording> {
-        self.translate(Signature::new(&self.graph, example)?)
+        self.translate(Signature::new(&self.graph, example)?).or_else(|problem| {
+            let places = 0..if self.squeezes_by_size() { MOST_TRIES } else { 0 };
+            let mut tries =
+                places.map_while(|place| Signature::new(&self.graph, example).ok()?.with_one_at(place));
+            tries.find_map(|signature| self.translate(signature).ok()).ok_or(problem)
+        })
     }
 
     /// The program in which the example's dimensions that `is_fixed` picks are fixed, if there is one.
