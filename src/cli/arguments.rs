@@ -55,7 +55,7 @@ pub struct Inputs {
 /// A model, its inputs and where to run it.
 #[derive(Args)]
 pub struct Call {
-    /// An ONNX graph, or a safetensors state dict with a torch.nn.LSTM, GRU, RNN or one of their cells
+    /// An ONNX graph, or a state dict with a torch.nn.LSTM, GRU, RNN or one of their cells
     pub model: PathBuf,
     #[command(flatten)]
     pub inputs: Inputs,
@@ -74,7 +74,7 @@ pub struct Call {
 
 #[derive(Args)]
 pub struct Inspect {
-    #[arg(help = format!("An ONNX graph, a safetensors state dict, or a library cell: {}", join(Kind::ALL, ", ")))]
+    #[arg(help = format!("An ONNX graph, a state dict, or a library cell: {}", join(Kind::ALL, ", ")))]
     pub model: PathBuf,
     /// The stage to print, in place of the inputs and outputs
     #[arg(long, value_parser = one_of(Stage::ALL))]
