@@ -15,8 +15,10 @@ from . import _torch_internals as internals
 from ._autograd import autocast_dtype
 from ._compile import result_dtypes
 from ._eager import run_eagerly
+from ._plain import run_as_program
 from ._problems import Problem, refusal
 from ._request import Request, Results, checked
+from ._stack import Stack
 from ._step import first_starts, settled, step
 from ._trees import leaves, rebuilt
 
@@ -189,6 +191,14 @@ class _Replay(fx.Interpreter):
 
     def map_nodes_to_values(self, args: Any, n: fx.Node) -> Any:
         return self._values(args)
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """One of wavefold's modules in a cell has become an operator, which is written out again."""
+        operators = torch.ops.wavefold
+        if target in (operators.run, operators.run_saving) and (stack := Stack.described_by(args[0])):
+            outputs = run_as_program(stack, args[-2], *args[1])
+            return outputs if target is operators.run else [*outputs, None]
+        return super().call_function(target, args, kwargs)
 
     def _run_all(self, nodes: Sequence[fx.Node]) -> None:
         for node in nodes:

@@ -1,5 +1,6 @@
 """What a recurrent module computes, apart from its weights, and the calls that it accepts."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -56,6 +57,15 @@ class Stack(NamedTuple):
         sizes = (int(self.input_size), int(self.hidden_size), int(self.num_layers), int(self.proj_size))
         flags = (bool(self.bidirectional), self.is_ragged, bool(self.bias), bool(self.batch_first))
         return "stack", (self.cell, sizes, flags, self.dropout, self.names())
+
+    @staticmethod
+    def described_by(text: str) -> "Stack | None":
+        """Undoes `description`, once that is text. None for another kind of program."""
+        kind, details = json.loads(text)
+        if kind != "stack":
+            return None
+        cell, sizes, (bidirectional, is_ragged, bias, batch_first), dropout, _ = details
+        return Stack._make([cell, *sizes, bidirectional, bias, batch_first, dropout, is_ragged])
 
     def check_call(
         self,
