@@ -1,15 +1,15 @@
 //! A model as another framework sees it: a list of arrays in, weights among them, and a list of arrays out.
 
-use std::sync::{Arc, Mutex, PoisonError};
+mod hosted;
 
-use wavefold_ir::program::{InputId, OutputId, ValueId, smooth_inputs};
-use wavefold_ir::{DType, Extent, Sizes};
-use wavefold_runtime::foreign::{CpuHost, Piece, Signature};
-use wavefold_runtime::gpu::{GpuCall, GpuHost};
+use wavefold_codegen::least_saved;
+use wavefold_ir::program::{InputId, OutputId, Program, Split, ValueId, smooth_inputs, zeros_can_seed};
+use wavefold_ir::{DType, Extent};
 
+pub use self::hosted::{Described, Hosted, Prepared};
 use crate::model::{GRADIENT_SUFFIX, extents};
 use crate::models::{Layout, Stack};
-use crate::{Array, Arrays, Device, Dim, Error, Gradient, Model, Options, Result, pipeline};
+use crate::{Array, Arrays, Dim, Error, Gradient, Model, Precision, Result};
 
 /// A foreign array, as the part that it is of one of a model's.
 #[derive(Clone, Debug)]
@@ -29,25 +29,22 @@ pub struct Interface {
     model: Model,
     inputs: Vec<(InputId, Part)>,
     outputs: Vec<(OutputId, Part)>,
+    backward: Backward,
 }
 
-/// An interface on a device.
-pub struct Hosted {
-    interface: Arc<Interface>,
-    host: Host,
+/// The last inputs and outputs of a gradient, each as the position of the array that it is the gradient of.
+#[derive(Default)]
+struct Backward {
+    seeded: Vec<usize>,
+    wanted: Vec<usize>,
 }
 
-enum Host {
-    Cpu(Arc<Mutex<CpuHost>>),
-    Gpu(Arc<GpuHost>),
-}
-
-/// Makes any number of calls with the same shapes and dtypes.
-pub struct Prepared(Work);
-
-enum Work {
-    Cpu { host: Arc<Mutex<CpuHost>>, signature: Signature, threads: usize },
-    Gpu { host: Arc<GpuHost>, call: GpuCall },
+/// One of the arrays that a forward pass saves.
+pub struct SavedArray {
+    /// It takes these bytes times the product of the sizes.
+    pub bytes: usize,
+    /// Their names.
+    pub sizes: Vec<String>,
 }
 
 impl Part {
@@ -78,7 +75,8 @@ impl Interface {
         let outputs = outputs
             .into_iter()
             .map(|part| identify(part, program.outputs.iter().map(|(id, it)| (id, &it.name))));
-        Ok(Self { inputs: inputs.collect::<Result<_>>()?, outputs: outputs.collect::<Result<_>>()?, model })
+        let (inputs, outputs) = (inputs.collect::<Result<_>>()?, outputs.collect::<Result<_>>()?);
+        Ok(Self { inputs, outputs, model, backward: Backward::default() })
     }
 
     /// A stack that takes its [`inputs`](Model::inputs) and then these weights, as PyTorch names and holds them.
@@ -112,24 +110,65 @@ impl Interface {
         Self::new(model, inputs, outputs)
     }
 
-    /// What takes these inputs and then the gradients of the outputs `used`, and returns those of the inputs `wanted`.
-    pub fn gradient(&self, wanted: &[bool], used: &[bool]) -> Result<Self> {
-        let wanted =
-            Vec::from_iter(self.inputs.iter().zip(wanted).filter_map(|(input, is)| is.then_some(input)));
+    /// Adds a backward pass, which takes the gradients of the outputs `used` and returns those of the inputs `wanted`.
+    ///
+    /// Unless it `is_split`, it has only that pass, which runs the forward one again.
+    pub fn gradient(&self, wanted: &[bool], used: &[bool], is_split: bool) -> Result<Self> {
+        let backward = Backward {
+            seeded: positions(used, self.outputs.len()),
+            wanted: positions(wanted, self.inputs.len()),
+        };
+        let wanted = || backward.wanted.iter().map(|&at| &self.inputs[at]);
+        let seeded = || backward.seeded.iter().map(|&at| &self.outputs[at].1);
         let names = |are_weights: bool| {
-            let alike = wanted.iter().filter(move |(id, _)| self.model.weight(*id).is_some() == are_weights);
+            let alike = wanted().filter(move |(id, _)| self.model.weight(*id).is_some() == are_weights);
             alike.map(|(_, part)| &part.array)
         };
-        let seeds = self.outputs.iter().zip(used).filter_map(|((_, part), is)| is.then_some(part));
-        let gradient = Gradient::of_outputs(seeds.clone().map(|part| &part.array))
-            .inputs(names(false))
-            .weights(names(true));
-        let inputs = self.inputs.iter().map(|(_, part)| part.clone()).chain(seeds.map(Part::gradient));
-        Self::new(
-            self.model.gradient(&gradient)?,
-            inputs.collect(),
-            wanted.iter().map(|(_, part)| part.gradient()).collect(),
-        )
+        let gradient = Gradient::of_outputs(seeded().map(|part| &part.array));
+        let mut model = self.model.gradient(&gradient.inputs(names(false)).weights(names(true)))?;
+        if is_split {
+            let Program { inputs, outputs, .. } = self.model.program();
+            let split = Some(Split { inputs: inputs.len(), outputs: outputs.len() });
+            model = model.with_program(Program { split, ..model.program().clone() });
+        }
+        let inputs = self.inputs.iter().map(|(_, part)| part.clone()).chain(seeded().map(Part::gradient));
+        let outputs = self.outputs.iter().map(|(_, part)| part.clone());
+        let outputs = outputs.chain(wanted().map(|(_, part)| part.gradient()));
+        let whole = Self::new(model, inputs.collect(), outputs.collect())?;
+        Ok(Self { backward, ..whole })
+    }
+
+    /// Whether a gradient of all outputs serves when only those `used` have any, and zeros are given for the others.
+    pub fn zeros_can_seed(&self, wanted: &[bool], used: &[bool]) -> bool {
+        let wanted = positions(wanted, self.inputs.len()).into_iter().map(|at| self.inputs[at].0);
+        let used = positions(used, self.outputs.len()).into_iter().map(|at| self.outputs[at].0);
+        zeros_can_seed(self.model.program(), &Vec::from_iter(wanted), &Vec::from_iter(used))
+    }
+
+    /// Whether it is a gradient whose forward pass can run on its own.
+    pub fn is_split(&self) -> bool {
+        self.model.schedule().forward_stages().is_some()
+    }
+
+    /// What that pass usually saves, for a caller that must find room before the sizes are known.
+    pub fn saved_arrays(&self, precision: Precision) -> Vec<SavedArray> {
+        let schedule = self.model.schedule();
+        let (names, formulas) = (&schedule.nests.sizes, &schedule.nests.formulas);
+        let saved = least_saved(schedule, precision.to_ir()).into_iter().map(|(buffer, is_narrow)| {
+            let ty = &schedule.nests.buffers[buffer].ty;
+            let bytes = if is_narrow { DType::F16 } else { ty.dtype.held_as() }.bytes();
+            let mut array = SavedArray { bytes, sizes: Vec::new() };
+            for extent in extents(ty) {
+                match extent {
+                    Extent::Fixed(length) => array.bytes = array.bytes.saturating_mul(length),
+                    Extent::Named(size) => {
+                        array.sizes.extend(formulas.origins(size).into_iter().map(|it| names[it].clone()))
+                    }
+                }
+            }
+            array
+        });
+        saved.collect()
     }
 
     /// The dimensions of each foreign input, and then of each output.
@@ -169,19 +208,9 @@ impl Interface {
         self.outputs.iter().map(of_output).collect()
     }
 
-    /// Schedules the model. Kernels are compiled by [`Hosted::prepare`].
-    pub fn host(self: &Arc<Self>, device: &Device, options: &Options) -> Result<Hosted> {
-        let (model, schedule) = (&self.model, self.model.schedule().clone());
-        let host = match device.gpu().zip(device.target()) {
-            Some((gpu, target)) => {
-                let request = pipeline::request(model, options, target.clone());
-                Host::Gpu(Arc::new(GpuHost::new(gpu, schedule, &|input| model.weight_data(input), request)?))
-            }
-            None => {
-                Host::Cpu(Arc::new(Mutex::new(CpuHost::new(Arc::new(model.program().clone()), schedule))))
-            }
-        };
-        Ok(Hosted { interface: self.clone(), host })
+    /// How many of its inputs and outputs are those of the forward pass.
+    fn forward_arrays(&self) -> (usize, usize) {
+        (self.inputs.len() - self.backward.seeded.len(), self.outputs.len() - self.backward.wanted.len())
     }
 
     /// Those of the foreign array.
@@ -193,101 +222,9 @@ impl Interface {
         }
         extents
     }
-
-    fn shape(&self, value: ValueId, part: &Part, sizes: &Sizes) -> Vec<usize> {
-        self.extents(value, part).into_iter().map(|extent| extent.get(sizes)).collect()
-    }
-
-    fn signature(&self, inputs: &[Option<(Vec<usize>, DType)>], outputs: &[DType]) -> Result<Signature> {
-        let program = self.model.program();
-        if (inputs.len(), outputs.len()) != (self.inputs.len(), self.outputs.len()) {
-            let (inputs, outputs) = (self.inputs.len(), self.outputs.len());
-            return Err(Error::input(format!("the model takes {inputs} arrays and returns {outputs}")));
-        }
-        let mut sizes = program.sizes.map(|_| 0);
-        for ((id, part), given) in self.inputs.iter().zip(inputs).rev() {
-            let lengths = given.iter().flat_map(|(shape, _)| shape);
-            for (extent, &length) in self.extents(program.inputs[*id].value, part).into_iter().zip(lengths) {
-                if let Extent::Named(size) = extent {
-                    sizes[size] = length;
-                }
-            }
-        }
-        let sizes = self.model.complete_sizes(sizes)?;
-        let inputs = self.inputs.iter().zip(inputs).map(|((id, part), given)| {
-            let Some((shape, dtype)) = given else { return Ok(None) };
-            let wanted = self.shape(program.inputs[*id].value, part, &sizes);
-            if *shape != wanted {
-                let layer = part.layer.map(|layer| format!(" of layer {layer}")).unwrap_or_default();
-                return Err(Error::input(format!(
-                    "`{}`{layer} has shape {shape:?}, but must be {wanted:?}",
-                    part.array
-                )));
-            }
-            Ok(Some(piece(*id, part, shape, *dtype, program.ty(program.inputs[*id].value).dtype)))
-        });
-        let outputs = self.outputs.iter().zip(outputs).map(|((id, part), dtype)| {
-            let value = program.outputs[*id].value;
-            piece(*id, part, &self.shape(value, part, &sizes), *dtype, program.ty(value).dtype)
-        });
-        Ok(Signature { inputs: inputs.collect::<Result<_>>()?, outputs: outputs.collect(), sizes })
-    }
 }
 
-fn piece<Id>(array: Id, part: &Part, shape: &[usize], dtype: DType, model_dtype: DType) -> Piece<Id> {
-    let elements: usize = shape.iter().product();
-    let shape = match *shape {
-        [columns, rows] if part.is_transposed => [rows, columns],
-        _ => [1, elements],
-    };
-    Piece {
-        array,
-        start: part.layer.unwrap_or(0) * elements,
-        shape,
-        is_transposed: part.is_transposed,
-        dtype,
-        model_dtype,
-    }
-}
-
-impl Hosted {
-    /// Checks the shape of each input, of which an absent one is zeros, and compiles if need be. No size may be 0.
-    pub fn prepare(
-        &self,
-        inputs: &[Option<(Vec<usize>, DType)>],
-        outputs: &[DType],
-        threads: usize,
-    ) -> Result<Prepared> {
-        let signature = self.interface.signature(inputs, outputs)?;
-        Ok(Prepared(match &self.host {
-            Host::Cpu(host) => Work::Cpu { host: host.clone(), signature, threads: threads.max(1) },
-            Host::Gpu(host) => Work::Gpu { host: host.clone(), call: host.prepare(signature)? },
-        }))
-    }
-}
-
-impl Prepared {
-    /// The memory that each call borrows on a GPU.
-    pub fn workspace_bytes(&self) -> usize {
-        if let Work::Gpu { call, .. } = &self.0 { call.workspace_bytes() } else { 0 }
-    }
-
-    /// Runs a call on the CPU, or queues one on a GPU's `stream`.
-    ///
-    /// # Safety
-    ///
-    /// Each address must be a dense array on the device, as it was described, and `workspace` must be as large as this
-    /// says. They must last, and no other code may write to them, until the call has run. Outputs overlap nothing.
-    pub unsafe fn run(&self, inputs: &[u64], outputs: &[u64], workspace: u64, stream: u64) -> Result<()> {
-        // SAFETY: the caller vouches for all that the hosts ask.
-        Ok(unsafe {
-            match &self.0 {
-                Work::Cpu { host, signature, threads } => host
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .run(signature, inputs, outputs, *threads),
-                Work::Gpu { host, call } => host.enqueue(call, inputs, outputs, workspace, stream),
-            }
-        }?)
-    }
+/// Those of the first `count` that are true.
+fn positions(flags: &[bool], count: usize) -> Vec<usize> {
+    (0..count.min(flags.len())).filter(|&at| flags[at]).collect()
 }

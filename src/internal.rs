@@ -7,12 +7,13 @@ pub use wavefold_dsl::raw;
 use wavefold_ir::Sizes;
 use wavefold_ir::program::{InputId, Program};
 pub use wavefold_runtime::cuda::prefer_packages;
+pub use wavefold_runtime::foreign::{Lent, Pass, Strided};
 pub use wavefold_runtime::gpu::FOREIGN_ALIGNMENT;
 
 pub use crate::files::{
     Pending, array_from_bytes, for_numpy, numpy_dtype, read_one, stage_arrays, write_numbers,
 };
-pub use crate::foreign::{Hosted, Interface, Part, Prepared};
+pub use crate::foreign::{Described, Hosted, Interface, Part, Prepared, SavedArray};
 pub use crate::import::Imported;
 pub use crate::peer::{Candidate, Job, Peer, Rules, Turn};
 pub use crate::report::Subject;

@@ -33,5 +33,6 @@ pub(crate) fn request(model: &Model, options: &Options, mut target: Target) -> R
         precision: options.precision.to_ir(),
         strategy: options.strategy.to_codegen(),
         rank: options.layout_rank,
+        narrow_arrays: Default::default(),
     }
 }

@@ -6,10 +6,12 @@ use common::backward;
 use common::failures::check_all;
 use common::suites::hopper;
 use common::trial::Trial;
-use wavefold::models::{Kind, Stack};
+use wavefold::models::{Direction, Kind, Stack};
 use wavefold::{Array, Arrays, Gradient, List, Model, Precision, Strategy, Tensor, dims, internal};
-use wavefold_codegen::{Plan, Storage};
+use wavefold_codegen::{Plan, Storage, least_saved};
 use wavefold_ir::nests::{BufferKind, lower};
+use wavefold_ir::program::{Program, Split};
+use wavefold_ir::schedule::schedule;
 
 /// The bytes that each further step of each row, layer and unit adds to a call, beside its inputs and outputs.
 fn bytes_per_cell(stack: &Stack, cells_per_step: usize, precision: Precision, strategy: Strategy) -> usize {
@@ -59,6 +61,42 @@ fn gradients_of_gates_take_the_place_of_the_gates() {
     assert_eq!(bytes(1, Precision::Bf16, Strategy::Resident), 8 + 4);
     // Later launches of a hyperplane read the gates again.
     assert_eq!(bytes(3, Precision::F16, Strategy::Stepped), 8 + 8 + 4 + 2);
+}
+
+#[test]
+fn the_directions_of_a_layer_train_side_by_side() {
+    for kind in [Kind::Lstm, Kind::Gru] {
+        let stack = Stack::new(kind, 32, 2).direction(Direction::Bidirectional);
+        let trial = Trial::of_stack(&stack, 8, 4).precision(Precision::F16).gradient();
+        assert_eq!(trial.recurrences(&hopper()).unwrap(), ["resident"; 4], "{kind:?}");
+    }
+}
+
+#[test]
+fn the_gradient_of_a_wide_layers_input_leaves_its_recurrence() {
+    for (kind, hidden, leaves) in [(Kind::Lstm, 256, true), (Kind::Gru, 256, true), (Kind::Lstm, 64, false)] {
+        let trial = Trial::of_kind(kind, [8, hidden, 4, 1]).precision(Precision::F16).gradient();
+        let nests = lower(internal::program(&trial.model));
+        let mut parallel = nests.nests.values().filter(|nest| nest.carries.is_empty());
+        assert_eq!(parallel.any(|nest| nest.matmuls().next().is_some()), leaves, "{nests}");
+        // The gradients of the gates are still only operands.
+        let plan = trial.plan(&hopper()).unwrap();
+        let name = if kind == Kind::Lstm { "gates_grad_kept" } else { "concat_kept" };
+        assert_eq!(element_bytes(&plan, name).into_iter().max(), Some(2), "{plan}");
+    }
+}
+
+#[test]
+fn the_forward_pass_of_a_split_gradient_runs_alone_and_saves_gates_and_states() {
+    let trial = Trial::of_kind(Kind::Lstm, [8, 64, 4, 3]);
+    let (forward, gradient) = (internal::program(&trial.model), trial.gradient());
+    let split = Some(Split { inputs: forward.inputs.len(), outputs: forward.outputs.len() });
+    let schedule = schedule(lower(&Program { split, ..internal::program(&gradient.model).clone() }));
+    assert_eq!(schedule.forward_stages(), Some(1), "{schedule}");
+    let sizes = internal::bind(&gradient.model, &gradient.inputs).unwrap();
+    let saved = least_saved(&schedule, wavefold_ir::Precision::F16).into_iter();
+    let bytes = saved.map(|(id, is_narrow)| schedule.elements(id, &sizes) * if is_narrow { 2 } else { 4 });
+    assert_eq!(bytes.sum::<usize>(), 8 * 64 * 4 * 3 * (8 + 4 + 2));
 }
 
 #[test]

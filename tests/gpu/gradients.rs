@@ -1,7 +1,7 @@
 //! Gradients agree with the interpreter, and repeat their bits although the backward pass overwrites what it reads.
 
 use wavefold::Precision;
-use wavefold::models::{Kind, Stack};
+use wavefold::models::{Direction, Kind, Stack};
 
 use super::harness::{agrees, agrees_repeatedly, check_on_gpu, target};
 use crate::common::{backward, suites};
@@ -36,6 +36,17 @@ fn gpu_gradients_agree_in_every_layout() {
 #[ignore = "needs a GPU"]
 fn gpu_gradients_of_stacks_agree_with_the_interpreter() {
     check_on_gpu(backward::stacks(&target()), agrees);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_gradients_of_wide_layers_in_both_directions_agree_with_the_interpreter() {
+    let trials = [(Kind::Lstm, 198), (Kind::Gru, 256)].into_iter().flat_map(|(kind, hidden)| {
+        let stack = Stack::new(kind, hidden, 1).input_width(30).direction(Direction::Bidirectional);
+        let trial = Trial::of_stack(&stack, 5, 3).gradient();
+        [Precision::F16, Precision::Tf32].map(|precision| trial.precision(precision))
+    });
+    check_on_gpu(trials, agrees);
 }
 
 #[test]

@@ -35,6 +35,6 @@ pub use plan::{
     CellLayout, Command, Exchanged, Launch, Layout, LibraryMatmul, MatmulLayout, Plan, Rejection, Scope,
     ShortCalls, Work, protocol,
 };
-pub use planner::{Ranked, plan, rankings};
+pub use planner::{Ranked, least_saved, plan, rankings};
 pub use request::{Request, Strategy};
 pub use storage::{ScratchId, Storage};

@@ -1,6 +1,9 @@
 //! What the planner is asked for.
 
+use std::collections::BTreeSet;
+
 use wavefold_ir::Precision;
+use wavefold_ir::nests::BufferId;
 
 use crate::hardware::Target;
 
@@ -30,4 +33,6 @@ pub struct Request {
     pub strategy: Strategy,
     /// Runs each recurrence in the way that the cost model ranks here; 0 is its favourite.
     pub rank: usize,
+    /// Inputs and outputs that the caller has in the 16-bit format of the precision. The plan may hold them so too.
+    pub narrow_arrays: BTreeSet<BufferId>,
 }

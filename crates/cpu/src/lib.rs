@@ -29,8 +29,8 @@ mod kernels;
 mod memory;
 mod subnormals;
 
-pub use self::compiler::Tuning;
+pub use self::compiler::{Tuning, saved_words};
 pub use self::error::{Error, Result};
-pub use self::executor::{Call, Executor, Outputs, Profile};
+pub use self::executor::{Call, Executor, Outputs, Profile, Saved};
 pub use self::kernels::Vectors;
 pub use self::memory::zeros;

@@ -1,8 +1,10 @@
 //! `wavefold._native`: what the Python package needs of the compiler. `_native.pyi` describes it.
 
+mod calls;
 mod cells;
 mod files;
 mod programs;
+mod tensors;
 
 use std::path::PathBuf;
 
@@ -45,13 +47,20 @@ fn prefer_packages(folders: Vec<PathBuf>) {
     internal::prefer_packages(folders);
 }
 
+/// Whether the environment keeps cuBLAS and cuDNN from using tf32. Python takes far longer to find that it does not.
+#[pyfunction]
+fn forbids_tf32() -> bool {
+    std::env::var_os("NVIDIA_TF32_OVERRIDE").is_some_and(|value| value == "0")
+}
+
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("ALIGNMENT", internal::FOREIGN_ALIGNMENT)?;
     module.add_function(wrap_pyfunction!(prefer_packages, module)?)?;
+    module.add_function(wrap_pyfunction!(forbids_tf32, module)?)?;
     module.add_class::<files::Runner>()?;
     module.add_class::<programs::Program>()?;
-    module.add_class::<programs::Hosted>()?;
-    module.add_class::<programs::Prepared>()
+    module.add_class::<calls::Hosted>()?;
+    module.add_class::<tensors::Torch>()
 }

@@ -1,4 +1,4 @@
-//! Programs from their descriptions, and their calls on the addresses of PyTorch's tensors.
+//! Programs from their descriptions.
 //!
 //! `torch.export` stores descriptions in users' files. So each kind must keep its meaning, and a new form gets a new kind.
 
@@ -10,8 +10,10 @@ use pyo3::prelude::*;
 use serde_json::{Value, from_str, from_value};
 use wavefold::internal::{self, Interface, bad_argument};
 use wavefold::models::{Direction, Kind, Stack};
-use wavefold::{DType, Device, Options, Result};
+use wavefold::{Device, Options, Result};
 
+use crate::calls::Hosted;
+use crate::tensors::Torch;
 use crate::{Length, cells, detached, lengths};
 
 /// The cell; the input's width, the hidden size, the depth and any projection; whether it is bidirectional, ragged,
@@ -20,12 +22,6 @@ type StackDescription = (String, [usize; 4], [bool; 4], f32, Vec<String>);
 
 #[pyclass(frozen)]
 pub struct Program(Arc<Interface>);
-
-#[pyclass(frozen)]
-pub struct Hosted(internal::Hosted);
-
-#[pyclass(frozen)]
-pub struct Prepared(internal::Prepared);
 
 #[pymethods]
 impl Program {
@@ -44,8 +40,8 @@ impl Program {
         })
     }
 
-    fn gradient(&self, py: Python, wanted: Vec<bool>, used: Vec<bool>) -> PyResult<Self> {
-        detached(py, || Ok(Self(Arc::new(self.0.gradient(&wanted, &used)?))))
+    fn gradient(&self, py: Python, wanted: Vec<bool>, used: Vec<bool>, is_split: bool) -> PyResult<Self> {
+        detached(py, || Ok(Self(Arc::new(self.0.gradient(&wanted, &used, is_split)?))))
     }
 
     fn dims(&self) -> [Vec<Vec<Length>>; 2] {
@@ -64,49 +60,26 @@ impl Program {
         self.0.dependencies()
     }
 
-    fn host(&self, py: Python, gpu: Option<usize>, precision: &str) -> PyResult<Hosted> {
-        detached(py, || {
+    fn zeros_can_seed(&self, wanted: Vec<bool>, used: Vec<bool>) -> bool {
+        self.0.zeros_can_seed(&wanted, &used)
+    }
+
+    fn is_split(&self, py: Python) -> bool {
+        py.detach(|| self.0.is_split())
+    }
+
+    fn saved_arrays(&self, py: Python, precision: &str) -> PyResult<Vec<(usize, Vec<String>)>> {
+        let arrays = detached(py, || Ok(self.0.saved_arrays(precision.parse()?)))?;
+        Ok(arrays.into_iter().map(|array| (array.bytes, array.sizes)).collect())
+    }
+
+    fn host(&self, py: Python, torch: Py<Torch>, precision: &str) -> PyResult<Hosted> {
+        let gpu = torch.get().gpu;
+        let hosted = detached(py, || {
             let device = gpu.map_or(Ok(Device::cpu()), opened)?;
-            self.0.host(&device, &Options::new().precision(precision.parse()?)).map(Hosted)
-        })
-    }
-}
-
-#[pymethods]
-impl Hosted {
-    fn prepare(
-        &self,
-        py: Python,
-        inputs: Vec<Option<(Vec<usize>, String)>>,
-        outputs: Vec<String>,
-        threads: usize,
-    ) -> PyResult<Prepared> {
-        detached(py, || {
-            let inputs = inputs
-                .into_iter()
-                .map(|input| input.map(|(shape, name)| Ok((shape, dtype(&name)?))).transpose());
-            let outputs = outputs.iter().map(|name| dtype(name)).collect::<Result<Vec<_>>>()?;
-            self.0.prepare(&inputs.collect::<Result<Vec<_>>>()?, &outputs, threads).map(Prepared)
-        })
-    }
-}
-
-#[pymethods]
-impl Prepared {
-    fn workspace_bytes(&self) -> usize {
-        self.0.workspace_bytes()
-    }
-
-    fn run(
-        &self,
-        py: Python,
-        inputs: Vec<u64>,
-        outputs: Vec<u64>,
-        workspace: u64,
-        stream: u64,
-    ) -> PyResult<()> {
-        // SAFETY: the package calls this only with dense tensors that it has described, and holds them meanwhile.
-        detached(py, || unsafe { self.0.run(&inputs, &outputs, workspace, stream) })
+            internal::Hosted::new(&self.0, &device, &Options::new().precision(precision.parse()?))
+        });
+        Ok(Hosted::new(hosted?, torch))
     }
 }
 
@@ -124,10 +97,6 @@ fn stack((kind, sizes, flags, dropout, weights): StackDescription) -> Result<Int
         stack = stack.ragged();
     }
     Interface::of_stack(stack.input_width(input).dropout(dropout), has_biases, is_batch_first, &weights)
-}
-
-fn dtype(name: &str) -> Result<DType> {
-    name.parse().map_err(|_| bad_argument(format!("unknown dtype `{name}`")))
 }
 
 /// A GPU stays open, since closing it would wait for all its work.

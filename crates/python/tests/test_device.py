@@ -38,15 +38,24 @@ def test_a_failed_call_returns_only_nan_and_the_next_says_why(dtype):
     assert all(torch.equal(again, first) for again, first in zip(call(), good, strict=True))
 
 
-def test_a_failed_backward_pass_gives_only_nan_gradients():
+def test_the_backward_pass_of_a_failed_call_gives_only_nan_gradients():
     lstm, lengths, call = ragged_call(torch.float32)
-    loss = call()[0].sum()
-    lengths.data[1] = 9
-    loss.backward()
-    assert all(weight.grad.isnan().all() for weight in lstm.parameters())
-    lengths.data[1] = 2
+    graph = torch.cuda.CUDAGraph()
+
+    def gradients():
+        return torch.autograd.grad(call()[0].sum(), list(lstm.parameters()))
+
+    good = gradients()
+    # In a graph, no call in between can report the failure.
+    with torch.cuda.graph(graph):
+        results = gradients()
+    lengths[1] = 9
+    graph.replay()
+    assert all(result.isnan().all() for result in results)
+    lengths[1] = 2
     with pytest.raises(RuntimeError, match="an earlier call failed"):
-        call()[0].sum().backward()
+        gradients()
+    assert all(map(torch.equal, gradients(), good))
 
 
 @torch.no_grad()

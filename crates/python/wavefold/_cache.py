@@ -15,6 +15,7 @@ from torch.nn import Parameter
 
 from . import _native
 from ._programs import Program
+from ._torch_internals import base_of
 
 _MOST_PROGRAMS = 64
 _MOST_DROPPED = 4096
@@ -55,9 +56,9 @@ def program_of(text: str, inputs: Sequence[Tensor | None] = ()) -> Program:
 def _owner(text: str, program: Program, inputs: Sequence[Tensor | None]) -> Tensor | None:
     """A parameter, or else a weight, that lives as long as calls like this one are likely."""
     first = None
-    for tensor in (inputs[at] for at in program.weights if at < len(inputs)):
-        if tensor is not None:
-            base = tensor if tensor._base is None else tensor._base
+    for at in program.weights:
+        if at < len(inputs) and (tensor := inputs[at]) is not None:
+            base = tensor if type(tensor) is Parameter else base_of(tensor)
             if isinstance(base, Parameter):
                 return base
             first = base if first is None else first

@@ -1,14 +1,18 @@
 """Compiled programs, called on PyTorch's tensors. A program takes its weights anew with each call."""
 
+import math
 import os
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from itertools import compress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.backends import cudnn
 
 from . import _native
+from ._torch_internals import allows_tf32, current_stream_handle, is_cudnn_enabled
 
 # As the native module spells them.
 DTYPE_NAMES = {
@@ -27,25 +31,28 @@ DTYPE_NAMES = {
     torch.float64: "f64",
 }
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-_MOST_CALLS = 1024
-# Stands for the address of an absent tensor, since 0 is that of one without memory.
-_ABSENT = 1
+_HALVES = torch.float16, torch.bfloat16
 
-# A captured CUDA graph may use their kernels at any time, so they are never unloaded.
-_captured: set[_native.Hosted] = set()
 # All that are on GPUs, each with its device and program. A program may die at any time, as while its kernels
 # run or a graph is captured, so they are unloaded only when the next is loaded.
 _on_gpus: dict[_native.Hosted, tuple[torch.device, "weakref.ref[Program]"]] = {}
 
+# One for each input, or for each output.
+Flags = tuple[bool, ...]
 
-class _Call(NamedTuple):
-    # None if the batch is empty.
-    prepared: _native.Prepared | None
-    shapes: list[list[int]]
-    workspace_bytes: int
-    # The inputs that a GPU may read where they lie.
-    aligned: list[int]
-    hosted: _native.Hosted | None
+
+class Saved(NamedTuple):
+    """What a forward pass leaves for its backward pass. Only the kernels that wrote it can read it."""
+
+    memory: Tensor
+    host: _native.Hosted
+
+
+class Reach(NamedTuple):
+    """Where gradients flow, between some inputs that want them and some outputs that may have them."""
+
+    inputs: Flags
+    outputs: Flags
 
 
 class Program:
@@ -53,161 +60,187 @@ class Program:
         self._native = native
         self._is_stack = is_stack
         self._input_dims, self._output_dims = native.dims()
-        self._are_weights = native.are_weights()
-        self.weights = [at for at, is_weight in enumerate(self._are_weights) if is_weight]
+        self.weights = [at for at, is_weight in enumerate(native.are_weights()) if is_weight]
         self._own_dtypes = [name if name is None else _DTYPES[name] for name in native.output_dtypes()]
-        self._dependencies = native.dependencies()
-        self._gradients: dict[tuple[tuple[bool, ...], ...], Program] = {}
-        self._hosts: dict[tuple[int, torch.device, str], _native.Hosted] = {}
-        self._calls: dict[object, _Call] = {}
+        self._hosts: dict[tuple[object, ...], _native.Hosted] = {}
+        self._saved: dict[str, list[tuple[int, list[str]]]] = {}
+        # The rest are by the inputs that want gradients, and the outputs that have them.
+        self._reaches: dict[tuple[Flags, Flags | None], Reach] = {}
+        self._zeros_serve: dict[tuple[Flags, Flags], bool] = {}
+        self._splits: dict[Flags, Program | None] = {}
+        self._gradients: dict[Reach, Program] = {}
 
-    def output_dtypes(self, dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    def output_dtypes(self, dtype: torch.dtype) -> list[torch.dtype]:
         """`dtype` is that of the outputs without their own."""
-        return tuple([own or dtype for own in self._own_dtypes])
-
-    def are_differentiable(self, wanted: Sequence[bool]) -> list[bool]:
-        """Whether each output changes smoothly with one of the inputs `wanted`."""
-        return [any(wanted[at] for at in sources) for sources in self._dependencies]
-
-    def reached(self, wanted: Sequence[bool], gradients: Sequence[Tensor | None]) -> tuple[bool, ...]:
-        """Those of the inputs `wanted` that some output with a gradient changes smoothly with."""
-        pairs = zip(self._dependencies, gradients, strict=True)
-        found = {at for sources, gradient in pairs if gradient is not None for at in sources}
-        return tuple([wants and at in found for at, wants in enumerate(wanted)])
+        return [own or dtype for own in self._own_dtypes]
 
     def output_shapes(self, first: Tensor) -> list[list[int]]:
-        """The first input has every size that may change."""
-        sizes = dict(zip(self._input_dims[0], first.shape, strict=True))
+        sizes = self._sizes(first)
         return [[sizes[dim] if isinstance(dim, str) else dim for dim in dims] for dims in self._output_dims]
+
+    def _sizes(self, first: Tensor) -> dict[int | str, int]:
+        """The first input has every size that may change."""
+        return dict(zip(self._input_dims[0], first.shape, strict=True))
+
+    def reach(self, wanted: Flags, used: Flags | None = None) -> Reach:
+        """Which of the inputs `wanted` and the outputs `used`, or all, change smoothly with each other."""
+        if (reach := self._reaches.get((wanted, used))) is None:
+            sources = [
+                {at for at in inputs if wanted[at] and (used is None or used[output])}
+                for output, inputs in enumerate(self._native.dependencies())
+            ]
+            reached = set().union(*sources)
+            reach = Reach(tuple(at in reached for at in range(len(wanted))), tuple(map(bool, sources)))
+            self._reaches[wanted, used] = reach
+        return reach
+
+    def run(self, inputs: Sequence[Tensor | None], dtype: torch.dtype, operands: torch.dtype) -> list[Tensor]:
+        """The outputs. Any input but the first may be None for zeros."""
+        first = inputs[0]
+        assert first is not None
+        host = self._hosts.get(self._key(first, operands)) or self._stand_in(first, operands)
+        return (host or self._host(first, operands)).forward(inputs, dtype, 0)
+
+    def _stand_in(self, like: Tensor, operands: torch.dtype) -> _native.Hosted | None:
+        """A call that was warmed up with gradients may be captured without."""
+        if not _is_capturing(like.device):
+            return None
+        hosts = (split._hosts.get(self._key(like, operands)) for split in self._splits.values() if split)
+        return next(filter(None, hosts), None)
+
+    def run_saving(
+        self,
+        inputs: Sequence[Tensor | None],
+        wanted: Flags,
+        dtype: torch.dtype,
+        operands: torch.dtype,
+        room: int | None = None,
+    ) -> tuple[list[Tensor], Saved | None]:
+        """The outputs, and what is saved for the gradients of the inputs `wanted`: `room` bytes, if given."""
+        first = inputs[0]
+        assert first is not None
+        split = self._split(wanted)
+        host = split and split._hosts.get(self._key(first, operands))
+        if host is None:
+            # A call that was warmed up without gradients may be captured with them.
+            if split is None or _is_capturing(first.device):
+                return self.run(inputs, dtype, operands), None
+            host = split._host(first, operands)
+        outputs = host.forward(inputs, dtype, room)
+        return outputs, Saved(outputs.pop(), host)
+
+    def room(self, first: Tensor, wanted: Flags, operands: torch.dtype) -> int:
+        """Bytes that are nearly always enough for `run_saving`, as a formula of sizes that may be symbols."""
+        if (split := self._split(wanted)) is None:
+            return 0
+        sizes, precision = (
+            self._sizes(first),
+            DTYPE_NAMES[operands] if first.is_cuda and operands in _HALVES else "f32",
+        )
+        arrays = split._saved_arrays(precision)
+        padding = _native.ALIGNMENT * (len(arrays) + 1)
+        return padding + sum(each * math.prod(sizes[name] for name in names) for each, names in arrays)
+
+    def _saved_arrays(self, precision: str) -> list[tuple[int, list[str]]]:
+        if precision not in self._saved:
+            self._saved[precision] = self._native.saved_arrays(precision)
+        return self._saved[precision]
+
+    def found_saved(self, memory: Tensor, wanted: Flags, operands: torch.dtype) -> Saved | None:
+        """From the memory alone, which is all that a traced forward pass hands on."""
+        split = self._split(wanted)
+        return split and Saved(memory, split._host(memory, operands))
 
     def run_gradient(
         self,
         inputs: Sequence[Tensor | None],
         gradients: Sequence[Tensor | None],
-        wanted: tuple[bool, ...],
+        wanted: Flags,
+        dtype: torch.dtype,
         operands: torch.dtype,
+        saved: Saved | None,
     ) -> list[Tensor]:
-        """The gradients of the inputs `wanted`, from those of the outputs, which are not all None."""
-        # Zeros for an unused output would meet its infinite slopes.
-        key = wanted, tuple([gradient is not None for gradient in gradients])
-        if key not in self._gradients:
-            self._gradients[key] = Program(self._native.gradient(*key), self._is_stack)
-        dtypes = [
-            tensor.dtype for tensor, wants in zip(inputs, wanted, strict=True) if wants and tensor is not None
-        ]
-        given = [gradient for gradient in gradients if gradient is not None]
-        return self._gradients[key].run([*inputs, *given], tuple(dtypes), operands)
-
-    def run(
-        self, inputs: Sequence[Tensor | None], dtypes: tuple[torch.dtype, ...], operands: torch.dtype
-    ) -> list[Tensor]:
-        """The outputs, in these dtypes. Any input but the first may be None for zeros."""
+        """The gradients of the inputs that those of the outputs `reach`, of which there must be some."""
+        used = are_given(gradients)
+        reach = self.reach(wanted, used)
+        if saved is not None and self._can_use_saved(wanted, used):
+            whole = self.reach(wanted)
+            results = saved.host.backward([*inputs, *compress(gradients, whole.outputs)], dtype, saved.memory)
+            return list(compress(results, compress(reach.inputs, whole.inputs)))
+        if reach not in self._gradients:
+            self._gradients[reach] = Program(self._native.gradient(*reach, False), self._is_stack)
         assert inputs[0] is not None
-        device = inputs[0].device
-        is_cuda = device.type == "cuda"
-        # Whether a graph is being captured can be asked only of the current GPU.
-        if is_cuda and device.index != torch.cuda.current_device():
-            with torch.cuda.device(device):
-                return self.run(inputs, dtypes, operands)
-        precision, threads = (
-            (gpu_precision(operands, self._is_stack), 0) if is_cuda else ("f32", torch.get_num_threads())
-        )
-        key = (
-            os.getpid(),
-            precision,
-            threads,
-            dtypes,
-            *[t if t is None else (t.shape, t.dtype, t.device) for t in inputs],
-        )
-        call = self._calls.get(key)
-        if call is None:
-            if len(self._calls) >= _MOST_CALLS:
-                self._calls.clear()
-            call = self._calls[key] = self._prepare(inputs, dtypes, precision, threads)
+        host = self._gradients[reach]._host(inputs[0], operands)
+        return host.backward([*inputs, *compress(gradients, reach.outputs)], dtype, None)
 
-        shaped = zip(call.shapes, dtypes, strict=True)
-        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in shaped]
-        if call.prepared is None or call.hosted is None:
-            return [output.zero_() for output in outputs]
-        dense = [t if t is None else t.resolve_neg().contiguous() for t in inputs]
-        addresses = [_ABSENT if t is None else t.data_ptr() for t in dense]
-        if 0 in addresses:
-            raise ValueError("a tensor has no memory of its own; give wavefold plain tensors")
-        results = [output.data_ptr() for output in outputs]
-        if not is_cuda:
-            call.prepared.run(addresses, results, 0, 0)
-            return outputs
-        for index in call.aligned:
-            if addresses[index] % _native.ALIGNMENT and (tensor := dense[index]) is not None:
-                dense[index] = tensor = tensor.clone()
-                addresses[index] = tensor.data_ptr()
-        if torch.cuda.is_current_stream_capturing():
-            _captured.add(call.hosted)
-        # The public way makes a Stream, which takes as long as several launches.
-        stream = torch._C._cuda_getCurrentRawStream(device.index)
-        # The allocator lends this memory again only to later work on the same stream.
-        workspace = torch.empty(call.workspace_bytes, dtype=torch.uint8, device=device)
-        call.prepared.run(addresses, results, workspace.data_ptr(), stream)
-        return outputs
+    def _can_use_saved(self, wanted: Flags, used: Flags) -> bool:
+        """A forward pass cannot know which outputs will be used, so its backward pass is that of all."""
+        if (serve := self._zeros_serve.get((wanted, used))) is None:
+            serve = self._zeros_serve[wanted, used] = self._native.zeros_can_seed(wanted, used)
+        return serve
 
-    def _prepare(
-        self, inputs: Sequence[Tensor | None], dtypes: Sequence[torch.dtype], precision: str, threads: int
-    ) -> _Call:
-        given = [tensor for tensor in inputs if tensor is not None]
-        device = given[0].device
+    def _split(self, wanted: Flags) -> "Program | None":
+        """The gradient whose passes run apart, if they can."""
+        if wanted not in self._splits:
+            reach = self.reach(wanted)
+            native = self._native.gradient(*reach, True) if any(reach.inputs) else None
+            self._splits[wanted] = Program(native, self._is_stack) if native and native.is_split() else None
+        return self._splits[wanted]
+
+    def _key(self, like: Tensor, operands: torch.dtype) -> tuple[object, ...]:
+        if like.is_cuda:
+            return like.get_device(), gpu_precision(operands, self._is_stack)
+        # A forked process has neither its parent's threads, nor the locks that they held.
+        return like.device, os.getpid()
+
+    def _host(self, like: Tensor, operands: torch.dtype) -> _native.Hosted:
+        key = self._key(like, operands)
+        if (hosted := self._hosts.get(key)) is None:
+            hosted = self._hosts.setdefault(key, self._new_host(like.device, operands))
+        return hosted
+
+    def _new_host(self, device: torch.device, operands: torch.dtype) -> _native.Hosted:
         if device.type not in ("cpu", "cuda"):
             raise RuntimeError(f"wavefold runs on the CPU and on CUDA, but the input is on {device}")
-        for tensor in given:
-            if tensor.device != device:
-                raise RuntimeError(f"the input is on {device}, but a state or weight is on {tensor.device}")
-            if tensor.dtype not in DTYPE_NAMES:
-                raise TypeError(f"wavefold cannot take a tensor of {tensor.dtype}")
-        shapes = self.output_shapes(given[0])
-        if any(
-            isinstance(dim, str) and not size
-            for dim, size in zip(self._input_dims[0], given[0].shape, strict=True)
-        ):
-            return _Call(None, shapes, 0, [], None)
-        described = [t if t is None else (t.shape, DTYPE_NAMES[t.dtype]) for t in inputs]
-        hosted = self._host(device, precision)
-        prepared = hosted.prepare(described, [DTYPE_NAMES[it] for it in dtypes], threads)
-        aligned = [index for index, is_weight in enumerate(self._are_weights) if not is_weight]
-        return _Call(prepared, shapes, prepared.workspace_bytes(), aligned, hosted)
+        tensors = _native.Torch(device, DTYPE_NAMES, current_stream_handle)
+        if device.type == "cpu":
+            return self._native.host(tensors, "f32")
+        if _is_capturing(device):
+            raise RuntimeError(
+                "wavefold cannot compile while a CUDA graph is captured; warm the call up first"
+            )
+        _unload_dead_programs(device)
+        hosted = self._native.host(tensors, gpu_precision(operands, self._is_stack))
+        _on_gpus[hosted] = device, weakref.ref(self)
+        return hosted
 
-    def _host(self, device: torch.device, precision: str) -> _native.Hosted:
-        # A forked process has neither its parent's threads, nor the locks that they held.
-        key = os.getpid(), device, precision
-        if key not in self._hosts:
-            if device.type == "cpu":
-                hosted = self._native.host(None, precision)
-            elif torch.cuda.is_current_stream_capturing():
-                raise RuntimeError(
-                    "wavefold cannot compile while a CUDA graph is captured; warm the call up first"
-                )
-            else:
-                _unload_dead_programs(device)
-                hosted = self._native.host(device.index, precision)
-                _on_gpus[hosted] = device, weakref.ref(self)
-            self._hosts[key] = hosted
-        return self._hosts[key]
+
+def are_given(tensors: Sequence[Tensor | None]) -> Flags:
+    return tuple([tensor is not None for tensor in tensors])
 
 
 def gpu_precision(operands: torch.dtype, is_stack: bool) -> str:
     """That of products on a GPU: what the PyTorch code that a module or a scan replaces would use."""
-    if operands in (torch.float16, torch.bfloat16):
+    if operands in _HALVES:
         return DTYPE_NAMES[operands]
-    # cuBLAS and cuDNN obey this whatever PyTorch asks of them.
-    if operands != torch.float32 or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+    # cuBLAS and cuDNN obey the environment whatever PyTorch asks of them.
+    if operands is not torch.float32 or _native.forbids_tf32():
         return "f32"
-    backends: Any = torch.backends
     # Without cuDNN, PyTorch's recurrent modules are loops of plain products.
-    replaces_cudnn = is_stack and backends.cudnn.enabled and backends.cudnn.is_available()
-    flags = backends.cudnn.rnn if replaces_cudnn else backends.cuda.matmul
-    return "tf32" if flags.fp32_precision == "tf32" else "f32"
+    replaces_cudnn = is_stack and is_cudnn_enabled() and cudnn.is_available()  # type: ignore[no-untyped-call]
+    return "tf32" if allows_tf32("rnn" if replaces_cudnn else "matmul") else "f32"
+
+
+def _is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def _unload_dead_programs(device: torch.device) -> None:
+    """Those that a CUDA graph has captured stay, since it may be replayed at any time."""
     for hosted, (its_device, program) in _on_gpus.copy().items():
-        if its_device == device and program() is None and hosted not in _captured:
+        if its_device == device and program() is None and not hosted.was_captured():
             torch.cuda.synchronize(device)
             _on_gpus.pop(hosted, None)

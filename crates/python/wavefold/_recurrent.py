@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from . import _onnx, _plain
-from ._autograd import Plain, autocast_dtype, call, describe, is_traced, new_seed
+from ._autograd import Plain, autocast_dtype, call, call_eagerly, describe, is_traced, new_seed
 from ._stack import Signature, Stack
 from ._torch_internals import UncachedRNN, is_transformed, let_dynamo_trace
 
@@ -136,7 +136,8 @@ class Recurrent(UncachedRNN):
         stack, text, dtype, plain = _checked(
             settings, autocast_dtype(input), weights[0].dtype, (input.shape, input.dtype), *signatures
         )
-        outputs = call(text, _program_inputs(stack, input, states, lengths, weights), dtype, dtype, plain)
+        inputs = _program_inputs(stack, input, states, lengths, weights)
+        outputs = call_eagerly(text, inputs, dtype, dtype, plain)
         return outputs[0], outputs[1:]
 
     def _run_uncached(

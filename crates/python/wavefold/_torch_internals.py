@@ -25,6 +25,31 @@ def is_batched_gradient(gradient: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(gradient)
 
 
+def current_stream_handle(gpu: int) -> int:
+    """The public way makes a Stream, which takes as long as several launches."""
+    return torch._C._cuda_getCurrentRawStream(gpu)
+
+
+def allows_tf32(operation: str) -> bool:
+    """For "rnn" or "matmul" on a GPU. The public flags take several times as long, as do the next three."""
+    return torch._C._get_fp32_precision_getter("cuda", operation) == "tf32"
+
+
+is_cudnn_enabled = torch._C._get_cudnn_enabled
+is_jit_tracing = torch._C._is_tracing
+is_functorch_active = torch._C._are_functorch_transforms_active
+
+
+def is_exporting() -> bool:
+    """Under `torch.compile`, the public function of PyTorch 2.11 always says so."""
+    return torch.compiler._is_exporting_flag
+
+
+def may_have_tangents() -> bool:
+    """Whether this runs where tensors may have those of forward-mode differentiation."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 class UncachedRNN(torch.nn.RNNBase):
     """An `RNNBase` without the list of weights that it keeps for cuDNN.
 

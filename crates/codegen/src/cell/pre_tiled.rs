@@ -50,11 +50,8 @@ impl PreTiledOperands {
     ) -> Self {
         let tiles = Formula::product(rows.iter().copied()).div_ceil(form.rows);
         let bytes = Formula::product(points) * tiles * form.tile_bytes();
-        Self {
-            form,
-            scratch: plan.scratch(Scratch::workspace(format!("{name} tiles"), "char*", bytes)),
-            rows,
-        }
+        let scratch = if form.padded > form.width { Scratch::workspace } else { Scratch::overwritten };
+        Self { form, scratch: plan.scratch(scratch(format!("{name} tiles"), "char*", bytes)), rows }
     }
 
     fn rows(&self, code: &mut KernelBuilder) -> Expr {

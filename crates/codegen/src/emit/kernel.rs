@@ -115,18 +115,18 @@ impl<'d, 'a> KernelBuilder<'d, 'a> {
             }
             Storage::Buffer(id) => {
                 let buffer = &self.context.schedule.nests.buffers[id];
-                match buffer.kind {
-                    BufferKind::Input(_) | BufferKind::Weights(_) => {
-                        (const_pointer(buffer.ty.dtype), buffer.name.clone())
+                let (constant, mutable) = match self.context.request.precision {
+                    _ if !self.context.buffers.is_narrow(id) => {
+                        (const_pointer(buffer.ty.dtype), pointer(buffer.ty.dtype))
                     }
-                    BufferKind::Output(_) => (pointer(buffer.ty.dtype), buffer.name.clone()),
+                    Precision::Bf16 => ("const wf::Bf16*", "wf::Bf16*"),
+                    _ => ("const wf::F16*", "wf::F16*"),
+                };
+                match buffer.kind {
+                    BufferKind::Input(_) | BufferKind::Weights(_) => (constant, buffer.name.clone()),
+                    BufferKind::Output(_) => (mutable, buffer.name.clone()),
                     BufferKind::Temporary | BufferKind::Export => {
-                        let pointer = match self.context.request.precision {
-                            _ if !self.context.buffers.is_narrow(id) => pointer(buffer.ty.dtype),
-                            Precision::Bf16 => "wf::Bf16*",
-                            _ => "wf::F16*",
-                        };
-                        (pointer, format!("{} buffer", buffer.name))
+                        (mutable, format!("{} buffer", buffer.name))
                     }
                 }
             }

@@ -2,7 +2,6 @@
 
 use super::formula::Formula;
 
-/// It starts as zeros.
 #[derive(Clone, Debug)]
 pub(crate) struct Scratch {
     pub name: String,
@@ -10,16 +9,22 @@ pub(crate) struct Scratch {
     pub pointer: &'static str,
     pub bytes: Formula,
     pub holds_weights: bool,
+    pub starts_as_zeros: bool,
 }
 
 impl Scratch {
     /// Memory that is filled once.
     pub fn weights(name: String, pointer: &'static str, bytes: usize) -> Self {
-        Self { holds_weights: true, ..Self::workspace(name, pointer, bytes) }
+        Self { holds_weights: true, ..Self::overwritten(name, pointer, bytes) }
     }
 
-    /// Memory that each call fills.
+    /// Memory of which each call reads only what it has written.
+    pub fn overwritten(name: impl Into<String>, pointer: &'static str, bytes: impl Into<Formula>) -> Self {
+        Self { starts_as_zeros: false, ..Self::workspace(name, pointer, bytes) }
+    }
+
+    /// Memory that each call fills. It starts as zeros, or as a call of the same sizes left it.
     pub fn workspace(name: impl Into<String>, pointer: &'static str, bytes: impl Into<Formula>) -> Self {
-        Self { name: name.into(), pointer, bytes: bytes.into(), holds_weights: false }
+        Self { name: name.into(), pointer, bytes: bytes.into(), holds_weights: false, starts_as_zeros: true }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use wavefold_ir::nests::BufferId;
+use wavefold_ir::nests::{BufferId, BufferKind};
 use wavefold_ir::schedule::Schedule;
 use wavefold_ir::{Arena, Sizes, join};
 
@@ -67,10 +67,39 @@ impl Plan {
         )
     }
 
+    /// A file of the same kind with one kernel, so that all can be compiled side by side.
+    pub fn cuda_of(&self, kernel: KernelId) -> String {
+        cuda::source(&self.request, &self.prelude, &[&self.kernels[kernel]])
+    }
+
     /// What computes and packs the weights, before the first call and again whenever they change.
     pub fn preparation(&self, sizes: &Sizes) -> Vec<Command> {
         let packing = self.packing.iter().cloned().map(Command::Launch);
         expanded(&self.prepare, sizes).into_iter().chain(packing).collect()
+    }
+
+    /// As much of that as some commands need.
+    pub fn preparation_for(&self, commands: &[Command], sizes: &Sizes) -> Vec<Command> {
+        let is_given = |storage: &Storage| match *storage {
+            Storage::Buffer(id) => matches!(self.schedule.nests.buffers[id].kind, BufferKind::Weights(_)),
+            Storage::Scratch(_) => false,
+        };
+        let (mut needed, mut kept) = (self.addressed_by(commands), Vec::new());
+        for command in self.preparation(sizes).into_iter().rev() {
+            let addressed = self.addressed_by(std::slice::from_ref(&command));
+            if addressed.iter().any(|storage| needed.contains(storage) && !is_given(storage)) {
+                needed.extend(addressed);
+                kept.push(command);
+            }
+        }
+        kept.reverse();
+        kept
+    }
+
+    /// The work of a call's forward pass and that of its backward pass, if they can run apart.
+    pub fn passes(&self, sizes: &Sizes) -> Option<[Vec<Command>; 2]> {
+        let (forward, backward) = self.run.split_at(self.schedule.forward_stages()?);
+        Some([forward, backward].map(|stages| expanded(stages, sizes)))
     }
 
     /// The work of one call, whose sizes are all at least 1.
@@ -136,6 +165,11 @@ impl Plan {
             Storage::Buffer(id) => self.buffers[id].holds_weights,
             Storage::Scratch(id) => self.scratch[id].holds_weights,
         }
+    }
+
+    /// Whether its kernels rely on finding zeros in some memory, or else what a call of the same sizes left there.
+    pub fn starts_as_zeros(&self, storage: Storage) -> bool {
+        matches!(storage, Storage::Scratch(id) if self.scratch[id].starts_as_zeros)
     }
 
     /// What the plan's report calls some memory.

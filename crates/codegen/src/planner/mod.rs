@@ -12,6 +12,7 @@ mod short_calls;
 
 use std::sync::Arc;
 
+pub use assign_buffers::least_saved;
 pub use report::{Ranked, rankings};
 use wavefold_ir::schedule::Schedule;
 use wavefold_ir::{Sizes, Verify};

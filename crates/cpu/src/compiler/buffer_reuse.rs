@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use wavefold_ir::Arena;
-use wavefold_ir::nests::{BufferId, BufferKind};
+use wavefold_ir::nests::BufferId;
 
 use super::dependences::Dependences;
 use super::storage::Storage;
@@ -54,22 +54,22 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start < b.end && b.start < a.end
 }
 
-/// `stages` come in order, each with the time at which it runs.
+/// `stages` come in order, each with the time at which it runs. A result must outlast them all.
 pub(crate) fn reuse_buffers<'a>(
     stages: impl Iterator<Item = (usize, &'a Dependences<'a>)>,
     storage: &Storage,
+    is_result: impl Fn(BufferId) -> bool,
 ) -> Vec<Alias> {
     let buffers = &storage.schedule.nests.buffers;
-    let is_output = |buffer: BufferId| matches!(buffers[buffer].kind, BufferKind::Output(_));
     let mut lives: Arena<BufferId, Option<Range<usize>>> = buffers.map(|_| None);
     for (time, loops) in stages.flat_map(|(time, stage)| stage.members.iter().map(move |loops| (time, loops)))
     {
         for buffer in loops.nest.writes.iter().map(|write| storage.aliases.host(write.target.buffer)) {
             lives[buffer].get_or_insert(time..time).end =
-                if is_output(buffer) { usize::MAX } else { time + 1 };
+                if is_result(buffer) { usize::MAX } else { time + 1 };
         }
         for access in loops.reads() {
-            lives[access.buffer].iter_mut().for_each(|life| life.end = time + 1);
+            lives[access.buffer].iter_mut().for_each(|life| life.end = life.end.max(time + 1));
         }
     }
 
@@ -77,12 +77,12 @@ pub(crate) fn reuse_buffers<'a>(
     let whole = lives.iter().filter(|(buffer, _)| storage.schedule.rings[*buffer].is_none());
     let mut waiting: Vec<_> = whole.filter_map(|(buffer, life)| Some((buffer, life.clone()?))).collect();
     waiting.sort_by_cached_key(|(buffer, life)| {
-        Reverse((is_output(*buffer), storage.words(*buffer), life.start))
+        Reverse((is_result(*buffer), storage.words(*buffer), life.start))
     });
     let (mut hosts, mut aliases) = (Vec::<Host>::new(), Vec::new());
     for (buffer, times) in waiting {
         let length = storage.words(buffer);
-        let candidates = if is_output(buffer) { &mut [] } else { &mut hosts[..] };
+        let candidates = if is_result(buffer) { &mut [] } else { &mut hosts[..] };
         match candidates.iter_mut().find_map(|host| Some((host.gap(length, &times)?, host))) {
             Some((start, host)) => {
                 aliases.push(Alias { buffer, host: host.buffer, start });

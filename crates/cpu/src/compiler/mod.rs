@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `dependences` | which rows, tracks and blocks of steps may run apart |
 //! | `partition` | tiles, blocks and threads |
-//! | `storage`, `buffer_reuse` | the layout of each buffer, and whose memory it lies in |
+//! | `storage`, `saved`, `buffer_reuse` | the layout of each buffer, and whose memory it lies in |
 //! | `cell`, `reduction` | the code of each member, in which an `address` is a function of the point |
 
 pub(crate) mod address;
@@ -19,6 +19,7 @@ mod packing;
 mod partition;
 mod plan;
 pub(crate) mod reduction;
+mod saved;
 mod stage;
 mod storage;
 
@@ -28,4 +29,6 @@ pub(crate) use self::packing::only_matrices;
 pub(crate) use self::partition::Partition;
 pub use self::partition::Tuning;
 pub(crate) use self::plan::{ChunkLoop, Plan, Purpose, Request, nests_of, plan};
+pub(crate) use self::saved::SavedLayout;
+pub use self::saved::saved_words;
 pub(crate) use self::stage::{CompiledMember, CompiledStage, StageCode};

@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use wavefold_ir::nests::{BufferId, BufferKind, Nest};
+use wavefold_ir::nests::{BufferId, BufferKind, Nest, Source};
 use wavefold_ir::schedule::{Schedule, Stage};
 use wavefold_ir::{Arena, Sizes};
 
 use super::buffer_reuse::{Alias, reuse_buffers};
 use super::dependences::Dependences;
 use super::partition::{Partition, Tuning};
+use super::saved::SavedLayout;
 use super::stage::CompiledStage;
 use super::storage::Storage;
 use crate::kernels::Vectors;
@@ -30,6 +31,9 @@ pub(crate) enum Purpose {
     /// The work on weights, whose temporaries are its results.
     Prepare,
     Run,
+    /// One pass of a schedule that is split. The caller holds what is saved between them.
+    Forward,
+    Backward,
 }
 
 /// The memory and code of calls of one size. It holds no addresses.
@@ -39,6 +43,10 @@ pub(crate) struct Plan {
     /// The temporaries that need memory of their own.
     pub is_allocated: Arena<BufferId, bool>,
     pub aliases: Vec<Alias>,
+    /// The inputs and outputs that the caller must give.
+    pub is_lent: Arena<BufferId, bool>,
+    /// What it holds between two passes.
+    pub saved: SavedLayout,
     /// The stages of a group run at once.
     pub groups: Vec<Vec<CompiledStage>>,
     pub chunk_loops: Vec<ChunkLoop>,
@@ -59,26 +67,38 @@ struct Partitioned<'a> {
 pub(crate) fn plan(request: &Request) -> Plan {
     let &Request { schedule, purpose, sizes, vectors, is_packed, .. } = request;
     let buffers = &schedule.nests.buffers;
-    let stages = if purpose == Purpose::Run { &schedule.run } else { &schedule.prepare };
+    let passes =
+        || schedule.run.split_at(schedule.forward_stages().expect("only a split schedule has passes"));
+    let (stages, saved) = match purpose {
+        Purpose::Prepare => (&schedule.prepare[..], SavedLayout::default()),
+        Purpose::Run => (&schedule.run[..], SavedLayout::default()),
+        Purpose::Forward => (passes().0, SavedLayout::new(schedule, sizes)),
+        Purpose::Backward => (passes().1, SavedLayout::new(schedule, sizes)),
+    };
+    let is_result = |id| matches!(buffers[id].kind, BufferKind::Output(_)) || saved.starts.contains_key(&id);
     let mut is_written = buffers.map(|_| false);
     for write in nests_of(schedule, stages).flat_map(|nest| &nest.writes) {
         is_written[write.target.buffer] = true;
     }
 
+    let mut is_lent = is_written.map(|&is_written| is_written || purpose == Purpose::Run);
+    for access in nests_of(schedule, stages).flat_map(Nest::sources).flat_map(Source::accesses) {
+        is_lent[access.buffer] = true;
+    }
+
     let mut storage = Storage::new(schedule, sizes, vectors, is_packed);
-    let stages = stages.iter().filter(|stage| !storage.elide_concat(stage, |buffer| is_written[buffer]));
+    let stages =
+        stages.iter().filter(|stage| !storage.elide_concat(stage, |it| is_written[it] && !is_result(it)));
     let (groups, chunk_loops) = partition_stages(request, &Vec::from_iter(stages));
     widen_rings(&groups, &mut storage);
     let aliases = match purpose {
-        Purpose::Run => reuse_buffers(with_times(&groups, &chunk_loops), &storage),
         Purpose::Prepare => Vec::new(),
+        _ => reuse_buffers(with_times(&groups, &chunk_loops), &storage, is_result),
     };
 
     let reusing = BTreeSet::from_iter(aliases.iter().map(|alias| alias.buffer));
-    let is_allocated = buffers.iter().map(|(id, buffer)| {
-        let lies_elsewhere = matches!(buffer.kind, BufferKind::Output(_))
-            || storage.aliases.host(id) != id
-            || reusing.contains(&id);
+    let is_allocated = buffers.ids().map(|id| {
+        let lies_elsewhere = is_result(id) || storage.aliases.host(id) != id || reusing.contains(&id);
         is_written[id] && !lies_elsewhere
     });
     let compile = |stage: &Partitioned| CompiledStage::new(&stage.analysis, stage.partition, &storage);
@@ -87,6 +107,8 @@ pub(crate) fn plan(request: &Request) -> Plan {
         is_allocated: is_allocated.collect(),
         groups: groups.iter().map(|group| group.iter().map(compile).collect()).collect(),
         aliases,
+        is_lent,
+        saved,
         chunk_loops,
     }
 }

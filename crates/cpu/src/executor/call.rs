@@ -10,7 +10,7 @@ use super::context::Context;
 use super::shared::Shared;
 use super::thread_pool::Lease;
 use super::worker_set::WorkerSet;
-use crate::compiler::{self, Alias, ChunkLoop, Plan, Purpose, Request, Tuning};
+use crate::compiler::{self, Alias, ChunkLoop, Plan, Purpose, Request, SavedLayout, Tuning};
 use crate::memory::{Aligned, Memory, Span, zeros};
 use crate::subnormals::Underflow;
 use crate::{Error, Result};
@@ -33,14 +33,24 @@ pub struct Profile {
     pub threads: usize,
 }
 
+/// The memory between two passes, with as many words as [`saved_words`](crate::saved_words) says.
+#[allow(missing_docs)]
+pub enum Saved<'a> {
+    Written(&'a mut [f32]),
+    Read(&'a [f32]),
+}
+
 /// Makes any number of calls with the same sizes. On one thread, a call allocates nothing and takes no lock.
 pub struct Call {
     pub(super) shared: Shared,
+    purpose: Purpose,
     sizes: Sizes,
     /// The words in each buffer.
     lengths: Arena<BufferId, usize>,
     pub(super) temporaries: Arena<BufferId, Option<Aligned>>,
     aliases: Vec<Alias>,
+    is_lent: Arena<BufferId, bool>,
+    saved: SavedLayout,
     memory: Memory,
     /// One for each of the plan's groups.
     worker_sets: Vec<WorkerSet>,
@@ -52,17 +62,20 @@ pub struct Call {
 impl Call {
     pub(super) fn new(shared: &Shared, purpose: Purpose, sizes: &Sizes, tuning: Tuning) -> Result<Self> {
         let (schedule, vectors, is_packed) = (&*shared.schedule, shared.vectors, &shared.constants.is_packed);
-        let Plan { lengths, is_allocated, aliases, groups, chunk_loops } =
+        let Plan { lengths, is_allocated, aliases, is_lent, saved, groups, chunk_loops } =
             compiler::plan(&Request { schedule, purpose, sizes, vectors, is_packed, tuning });
         let temporaries =
             lengths.iter().map(|(id, &length)| is_allocated[id].then(|| Aligned::zeros(length)).transpose());
         Ok(Self {
             shared: shared.clone(),
+            purpose,
             sizes: sizes.clone(),
             temporaries: temporaries.collect::<Result<_>>()?,
             memory: lengths.map(|_| Span::EMPTY),
             lengths,
             aliases,
+            is_lent,
+            saved,
             worker_sets: groups
                 .iter()
                 .map(|stages| WorkerSet::new(stages, vectors))
@@ -107,8 +120,24 @@ impl Call {
         inputs: &dyn Fn(InputId) -> &'a [f32],
         outputs: &mut Arena<OutputId, impl AsMut<[f32]>>,
     ) -> Result<()> {
-        self.lend(inputs, outputs)?;
+        self.lend(inputs, outputs, Saved::Written(&mut []))?;
         self.execute(false)
+    }
+
+    /// The same for one pass, which leaves the other's inputs and outputs alone.
+    pub fn run_pass<'a>(
+        &mut self,
+        inputs: &dyn Fn(InputId) -> &'a [f32],
+        outputs: &mut Arena<OutputId, impl AsMut<[f32]>>,
+        saved: Saved,
+    ) -> Result<()> {
+        self.lend(inputs, outputs, saved)?;
+        self.execute(false)
+    }
+
+    /// Whether it reads or writes the buffer of an input or output.
+    pub fn needs(&self, buffer: BufferId) -> bool {
+        self.is_lent[buffer]
     }
 
     /// The same as [`run`](Self::run), with what the call cost. Timing each matmul slows a small cell down.
@@ -118,7 +147,7 @@ impl Call {
         outputs: &mut Outputs,
     ) -> Result<Profile> {
         let start = Instant::now();
-        self.lend(inputs, outputs)?;
+        self.lend(inputs, outputs, Saved::Written(&mut []))?;
         self.execute(true)?;
         let matmul_time = self.worker_sets.iter_mut().map(WorkerSet::take_matmul_time).sum();
         let held = self
@@ -141,8 +170,20 @@ impl Call {
         &mut self,
         inputs: &dyn Fn(InputId) -> &'a [f32],
         outputs: &mut Arena<OutputId, impl AsMut<[f32]>>,
+        saved: Saved,
     ) -> Result<()> {
-        for (id, buffer) in self.shared.schedule.nests.buffers.iter() {
+        let (whole, given) = match saved {
+            Saved::Written(words) => (Span::writing(words), words.len()),
+            Saved::Read(words) => {
+                assert!(self.purpose != Purpose::Forward, "a forward pass writes what is saved");
+                (Span::reading(words), words.len())
+            }
+        };
+        check_length("saved", self.saved.words, given)?;
+        for (&id, &start) in &self.saved.starts {
+            self.memory[id] = whole.part(start, self.lengths[id]);
+        }
+        for (id, buffer) in self.shared.schedule.nests.buffers.iter().filter(|&(id, _)| self.is_lent[id]) {
             let (span, given) = match buffer.kind {
                 BufferKind::Input(input) => {
                     let data = inputs(input);

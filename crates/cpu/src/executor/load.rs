@@ -73,6 +73,20 @@ impl Executor {
 
     /// Gets ready for calls with these sizes.
     pub fn call(&self, sizes: &Sizes, tuning: Tuning) -> Result<Call> {
+        self.call_for(Purpose::Run, sizes, tuning)
+    }
+
+    /// The same for the forward pass alone, of a schedule that has [`saved_words`](crate::saved_words).
+    pub fn forward(&self, sizes: &Sizes, tuning: Tuning) -> Result<Call> {
+        self.call_for(Purpose::Forward, sizes, tuning)
+    }
+
+    /// And for its backward pass.
+    pub fn backward(&self, sizes: &Sizes, tuning: Tuning) -> Result<Call> {
+        self.call_for(Purpose::Backward, sizes, tuning)
+    }
+
+    fn call_for(&self, purpose: Purpose, sizes: &Sizes, tuning: Tuning) -> Result<Call> {
         let names = &self.0.schedule.nests.sizes;
         if sizes.len() != names.len() {
             let (expected, given) = (names.len(), sizes.len());
@@ -84,7 +98,7 @@ impl Executor {
                 "this schedule needs `{}` to be at least 1",
                 empty.show(names)
             ))),
-            None => Call::new(&self.0, Purpose::Run, sizes, tuning),
+            None => Call::new(&self.0, purpose, sizes, tuning),
         }
     }
 }

@@ -19,5 +19,5 @@ mod work_queue;
 mod worker;
 mod worker_set;
 
-pub use self::call::{Call, Outputs, Profile};
+pub use self::call::{Call, Outputs, Profile, Saved};
 pub use self::load::Executor;

@@ -30,6 +30,11 @@ impl Dependence {
             .collect()
     }
 
+    /// Whether the consumer takes the producer's points in their own order, rather than reversed or rearranged.
+    pub fn is_in_step(&self) -> bool {
+        self.point.iter().all(|index| index.is_uniform() || index.as_shifted_axis().is_some())
+    }
+
     /// A function of the consumer's point, restricted to where the dependence exists.
     pub fn pinned(&self, function: &Affine) -> Affine {
         function.substitute(&|axis| {

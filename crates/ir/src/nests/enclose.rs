@@ -17,9 +17,14 @@ impl Nests {
     /// Encloses a nest whose only dependences are carries along `time`, taking neighbours from `parallel`.
     pub fn enclose(&self, id: NestId, time: Option<usize>, parallel: &[NestId]) -> Option<Enclosure> {
         let (mut nest, mut neighbours) = (self.nests[id].clone(), Vec::new());
-        let readers = self.readers();
+        let (readers, sides) = (self.readers(), self.sides());
         let others = |taken: &[NestId]| {
-            Vec::from_iter(parallel.iter().copied().filter(|it| *it != id && !taken.contains(it)))
+            Vec::from_iter(
+                parallel
+                    .iter()
+                    .copied()
+                    .filter(|it| *it != id && !taken.contains(it) && !sides.separate(id, *it)),
+            )
         };
         while let Some(producer) = others(&neighbours).into_iter().find(|&it| {
             let is_inside = |reader: &Reader| reader.nest == id || neighbours.contains(&reader.nest);

@@ -23,7 +23,9 @@ mod prune;
 mod ragged;
 mod roll;
 mod simplify;
+mod sink;
 mod source;
+pub(crate) mod split;
 mod tabulate;
 mod verify;
 
@@ -38,18 +40,20 @@ pub(crate) use linear::Piece;
 pub use nest::{Axis, Carry, Nest, NestId, Write};
 pub use ragged::RowLength;
 pub use source::{Access, Pin, Source};
+pub use split::Sides;
 
-use crate::program::{FaultId, Program};
+use crate::program::{FaultId, Program, Split};
 use crate::{Arena, Formulas, SizeId, Verify};
 
 /// Turns a verified program into as few nests as its dependences allow.
 pub fn lower(program: &Program) -> Nests {
     type Pass = fn(&mut Nests);
-    let passes: [(&str, Pass); 6] = [
+    let passes: [(&str, Pass); 7] = [
         ("fuse", fuse::fuse),
         ("tabulate", tabulate::tabulate),
         ("distribute", distribute::distribute),
         ("roll", roll::roll),
+        ("sink", sink::sink),
         ("simplify", simplify::simplify),
         ("hoist", hoist::hoist),
     ];
@@ -73,6 +77,7 @@ pub struct Nests {
     pub nests: Arena<NestId, Nest>,
     /// The axes of the [checkpointed](crate::program::Loop::is_checkpointed) loops.
     pub chunks: Vec<Axis>,
+    pub split: Option<Split>,
 }
 
 /// A read or a look-up that may address some buffer.

@@ -5,7 +5,8 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::{
-    Access, Axis, Buffer, BufferId, BufferKind, Graph, Nest, NestId, Nests, NodeKind, Source, Write,
+    Access, Axis, Buffer, BufferId, BufferKind, Dependence, Graph, Nest, NestId, Nests, NodeKind, Source,
+    Write,
 };
 use crate::{Affine, Arena, Extent};
 
@@ -25,18 +26,23 @@ fn layers(graph: &Graph) -> Vec<NestId> {
 
 /// Single layers between the same recurrences. Those in different stacks do better in their stack's wavefront.
 fn next_siblings(nests: &Nests) -> Option<Vec<NestId>> {
-    let graph = Graph::new(nests.nests.ids(), &nests.dependences());
+    let dependences = nests.dependences();
+    let graph = Graph::new(nests.nests.ids(), &dependences);
     let layers = layers(&graph);
     let tied = graph.clone().with_chunks_tied(nests);
-    let mut neighbours = nests.nests.map(|_| BTreeSet::new());
-    for &consumer in &layers {
-        for producer in
-            graph.producers(consumer).filter(|&other| other != consumer && graph.is_recurrent(other))
-        {
-            neighbours[consumer].insert(producer);
-            neighbours[producer].insert(consumer);
+    // A neighbour that runs the other way, as a layer's own gradient does, could not share its wavefront anyway.
+    let (mut neighbours, mut in_step) =
+        (nests.nests.map(|_| BTreeSet::new()), nests.nests.map(|_| BTreeSet::new()));
+    for dependence @ &Dependence { producer, consumer, .. } in &dependences {
+        if producer != consumer && layers.contains(&consumer) && graph.is_recurrent(producer) {
+            for (nest, other) in [(consumer, producer), (producer, consumer)] {
+                neighbours[nest].insert(other);
+                in_step[nest].extend(dependence.is_in_step().then_some(other));
+            }
         }
     }
+    let share_neighbours =
+        |a: NestId, b: NestId| in_step[a].is_subset(&neighbours[b]) && in_step[b].is_subset(&neighbours[a]);
     let is_single = |nest: &Nest| {
         let varying = nest.varying_axes();
         nest.matmuls().all(|(_, _, matrix)| varying[matrix].is_empty())
@@ -44,7 +50,7 @@ fn next_siblings(nests: &Nests) -> Option<Vec<NestId>> {
     (0..layers.len()).find_map(|start| {
         let (first, mut siblings) = (layers[start], vec![layers[start]]);
         for &next in &layers[start + 1..] {
-            if neighbours[first] == neighbours[next]
+            if share_neighbours(first, next)
                 && are_alike(nests, first, next)
                 && [first, next].iter().all(|&nest| is_single(&nests.nests[nest]))
                 && !siblings.iter().any(|&sibling| seen_by(nests, next, [&graph, &tied]).needs(next, sibling))

@@ -14,7 +14,7 @@ use std::collections::BTreeSet;
 use std::panic::Location;
 
 pub use condition::{Condition, Relation};
-pub use differentiate::{Cause, Derivative, Obstacle, differentiate, smooth_inputs};
+pub use differentiate::{Cause, Derivative, Obstacle, differentiate, smooth_inputs, zeros_can_seed};
 pub use gradient_rule::GradientRule;
 pub use interpret::interpret;
 pub use reduction::{ListReduction, Summand};
@@ -92,6 +92,16 @@ pub struct Program {
     pub may_round: BTreeSet<ValueId>,
     /// Whether it has a backward pass, and so cannot be differentiated.
     pub is_gradient: bool,
+    /// Set if its two passes are to run in separate calls.
+    pub split: Option<Split>,
+}
+
+/// How many of a gradient's first inputs and outputs are those of its forward pass, which has no others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Split {
+    pub inputs: usize,
+    pub outputs: usize,
 }
 
 /// One step of a body. It may use any value defined before it in this or an enclosing body.

@@ -82,11 +82,19 @@ impl Aliases {
     }
 
     /// Puts each of the `candidates` in the output that the same value goes to at every point, if there is one.
-    pub fn share_outputs(&mut self, nests: &Nests, candidates: &[BufferId]) {
+    pub fn share_outputs(
+        &mut self,
+        nests: &Nests,
+        candidates: &[BufferId],
+        can_host: impl Fn(BufferId) -> bool,
+    ) {
         for nest in nests.nests.values() {
             let always = || nest.writes.iter().filter(|write| write.only_at.is_empty());
             for write in always().filter(|write| candidates.contains(&write.target.buffer)) {
-                if let Some(output) = always().find(|it| it.value == write.value && is_output(nests, it)) {
+                let is_host = |it: &&Write| {
+                    it.value == write.value && is_output(nests, it) && can_host(it.target.buffer)
+                };
+                if let Some(output) = always().find(is_host) {
                     let place = Place { tensor: output.target.clone(), column: 0 };
                     self.0.insert(write.target.buffer, Alias { place, sharing: Sharing::SameAsOutput });
                 }
@@ -212,7 +220,7 @@ mod tests {
         let write = sketch.nests.nests[sketch.open].writes.iter_mut().find(|it| it.target.buffer == last);
         write.unwrap().only_at.push((1, 4.into()));
         let mut aliases = Aliases::default();
-        aliases.share_outputs(&sketch.nests, &[hs, cs]);
+        aliases.share_outputs(&sketch.nests, &[hs, cs], |_| true);
         assert_eq!(aliases.locate(&reversed(hs)), Place { tensor: reversed(ys), column: 0 });
         assert_eq!((aliases.repeats_output(hs), aliases.host(cs)), (true, cs));
     }

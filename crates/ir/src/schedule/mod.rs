@@ -4,6 +4,7 @@ mod aliasing;
 mod hyperplane;
 mod linear;
 mod print;
+mod split;
 mod stages;
 mod storage;
 mod verify;
@@ -33,7 +34,11 @@ pub fn schedule_in(order: Order, mut nests: Nests) -> Schedule {
     let constant = nests.constant_buffers();
     let (once, each_call): (Vec<_>, Vec<_>) =
         nests.nests.ids().partition(|&id| constant[nests.nests[id].writes[0].target.buffer]);
-    let (prepare, run) = (stages::arrange(order, &nests, &once), stages::arrange(order, &nests, &each_call));
+    // A forward pass that runs apart from its backward pass shares no stage with that.
+    let forward = nests.sides().forward;
+    let (first, rest): (Vec<_>, Vec<_>) = each_call.into_iter().partition(|id| forward.contains(id));
+    let arranged = |group: &[NestId]| stages::arrange(order, &nests, group);
+    let (prepare, run) = (arranged(&once), [arranged(&first), arranged(&rest)].concat());
     let rings = storage::assign(&mut nests, prepare.iter().chain(&run));
     Schedule { nests, prepare, run, rings }.verified_after("schedule")
 }

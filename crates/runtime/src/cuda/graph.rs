@@ -21,13 +21,43 @@ pub struct Graph {
 /// A captured graph that is not yet executable.
 struct Recording(Raw<sys::CUgraph_st>);
 
+/// While it lives, this thread's calls spoil no capture that other code has open.
+struct Relaxed(sys::CUstreamCaptureMode);
+
+impl Relaxed {
+    fn begin() -> Self {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the driver has started, and only swaps the two modes.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+        Self(mode)
+    }
+}
+
+impl Drop for Relaxed {
+    fn drop(&mut self) {
+        // SAFETY: as in `begin`.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.0) };
+    }
+}
+
 impl Gpu {
+    /// Whether work that is queued on this stream is being recorded.
+    pub(crate) fn is_capturing(&self) -> Result<bool> {
+        use sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as NONE;
+        let mut status = NONE;
+        // SAFETY: the stream is alive.
+        self.on_stream(|stream| {
+            unsafe { sys::cuStreamIsCapturing(stream, &mut status) }.check("query a stream")
+        })?;
+        Ok(status != NONE)
+    }
+
     /// Records, without running it, what `enqueue` queues on this stream from this thread.
     ///
     /// `enqueue` must not wait for the stream, so it cannot upload or download. Any thread may allocate and
     /// free meanwhile; other threads' work on this stream waits until the capture ends.
     pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let _bound = self.context().bind()?;
+        let (_bound, _relaxed) = (self.context().bind()?, Relaxed::begin());
         let recording = self.reserve_stream(|stream| {
             let _pause = ReleasePause::begin();
             let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -68,7 +98,8 @@ impl Drop for Recording {
 impl Drop for Graph {
     fn drop(&mut self) {
         let executable = *self.executable.get_mut().unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: this was the graph's only owner.
-        self.context.release(move || _ = unsafe { sys::cuGraphExecDestroy(executable.get()) });
+        let (_bound, _relaxed) = (self.context.bind(), Relaxed::begin());
+        // SAFETY: this was the graph's only owner, and the driver lets replays that are queued finish.
+        unsafe { sys::cuGraphExecDestroy(executable.get()) };
     }
 }

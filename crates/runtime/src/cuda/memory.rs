@@ -55,15 +55,6 @@ impl Memory {
         follows.then(|| Self { bytes: self.bytes + next.bytes, ..self.clone() })
     }
 
-    /// Memory that other code owns.
-    ///
-    /// # Safety
-    ///
-    /// It must stay allocated until the work that is queued on it has ended.
-    pub(crate) unsafe fn foreign(address: u64, bytes: usize) -> Self {
-        Self { address, bytes, owner: Arc::new(()) }
-    }
-
     /// The word of a flag, for kernels to read.
     pub(crate) fn of_flag(flag: &Arc<HostFlag>) -> Self {
         Self { address: flag.address, bytes: size_of::<u32>(), owner: flag.clone() }

@@ -1,26 +1,28 @@
 //! Calls on arrays that another framework owns, weights included, given as addresses in its own dtypes and layouts.
 
 mod cpu;
+mod strided;
 mod transfer;
 
-pub use cpu::CpuHost;
-pub(crate) use transfer::Transfer;
+pub use cpu::{CpuCall, CpuHost};
+pub use strided::Strided;
+pub(crate) use transfer::{End, Transfer};
 use wavefold_ir::program::{InputId, OutputId};
-use wavefold_ir::{DType, Sizes};
+use wavefold_ir::{Arena, DType, Sizes};
 
 use crate::{Error, Result};
 
-/// A dense foreign array, as the part that it is of one of a model's.
+/// A foreign array, as the part that it is of one of a model's. An output is dense, or a transposed matrix.
 #[derive(Clone, Copy, Debug)]
 pub struct Piece<Id> {
     /// The model's array.
     pub array: Id,
     /// The position there of its first number.
     pub start: usize,
-    /// Its rows and their width, as the model sees them.
-    pub shape: [usize; 2],
-    /// Whether the foreign array is the transpose of that.
-    pub is_transposed: bool,
+    /// Where its numbers lie in the foreign array, in the model's order.
+    pub layout: Strided,
+    /// Whether its address suits any kernel of the device.
+    pub is_aligned: bool,
     /// That of the foreign array.
     pub dtype: DType,
     /// That of the model's array.
@@ -36,23 +38,44 @@ pub struct Signature {
     pub inputs: Vec<Option<Piece<InputId>>>,
     /// Whatever no piece covers is thrown away.
     pub outputs: Vec<Piece<OutputId>>,
+    /// For each of the model's inputs, a dtype that it could be held in without loss. Both passes must say the same.
+    pub input_dtypes: Arena<InputId, Option<DType>>,
+    /// The same for its outputs.
+    pub output_dtypes: Arena<OutputId, Option<DType>>,
 }
 
 impl<Id> Piece<Id> {
     pub(crate) fn elements(&self) -> usize {
-        self.shape[0] * self.shape[1]
+        self.layout.elements()
     }
 
-    /// What it takes of the model's array.
-    pub(crate) fn held_bytes(&self) -> usize {
-        self.elements() * self.model_dtype.held_as().bytes()
+    /// Whether the model can use it as it lies, for an array of this many bytes that it holds as `held`.
+    pub(crate) fn is_all_of(&self, bytes: usize, held: DType) -> bool {
+        let needs_no_cast = self.dtype == held && [held, DType::F32].contains(&self.model_dtype);
+        needs_no_cast && self.layout.is_dense() && self.is_aligned && self.elements() * held.bytes() == bytes
     }
+}
 
-    /// Whether the model can use it as it lies, for an array of this many bytes.
-    pub(crate) fn is_all_of(&self, bytes: usize) -> bool {
-        let is_as_held = self.dtype == self.model_dtype && self.dtype == self.dtype.held_as();
-        is_as_held && !self.is_transposed && self.held_bytes() == bytes
-    }
+/// What a call runs of a model. One that is not [split](wavefold_ir::program::Split) has only a forward pass.
+///
+/// The caller gives both passes the same memory, with this much room, for what the forward pass saves. If that is too
+/// little, nothing is saved, and the backward pass runs the forward one again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Pass {
+    Forward { room: usize },
+    Backward { room: usize },
+}
+
+/// Where one call's arrays lie.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Lent<'a> {
+    /// One for each piece of the signature, of which an absent one may have any.
+    pub inputs: &'a [u64],
+    pub outputs: &'a [u64],
+    pub workspace: u64,
+    pub saved: u64,
 }
 
 impl Signature {

@@ -5,9 +5,9 @@ use std::slice;
 use half::{bf16, f16};
 use wavefold_ir::{DType, Scalar};
 
-use super::Piece;
+use super::{Piece, Strided};
 
-/// One copy of a dense matrix.
+/// One copy, whose target is dense.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Transfer {
     pub source: End,
@@ -15,8 +15,7 @@ pub(crate) struct Transfer {
     /// The dtype that each number is cast to on its way.
     pub via: DType,
     /// That of the source.
-    pub shape: [usize; 2],
-    pub transposes: bool,
+    pub layout: Strided,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -26,24 +25,20 @@ pub(crate) struct End {
 }
 
 impl Transfer {
-    /// From a piece at `foreign` into the model's array at `array`.
-    pub fn importing<Id>(piece: &Piece<Id>, foreign: u64, array: u64) -> Self {
-        let Self { source, target, via, shape: [rows, columns], transposes } =
-            Self::exporting(piece, foreign, array);
-        let shape = if transposes { [columns, rows] } else { [rows, columns] };
-        Self { source: target, target: source, via, shape, transposes }
+    /// From a piece at `foreign` into the model's array.
+    pub fn importing<Id>(piece: &Piece<Id>, foreign: u64, array: End) -> Self {
+        let source = End { address: foreign, dtype: piece.dtype };
+        Self { source, target: array.skip(piece.start), via: piece.model_dtype, layout: piece.layout }
     }
 
     /// The other way.
-    pub fn exporting<Id>(piece: &Piece<Id>, foreign: u64, array: u64) -> Self {
-        let held = piece.model_dtype.held_as();
-        Self {
-            source: End { address: array + (piece.start * held.bytes()) as u64, dtype: held },
-            target: End { address: foreign, dtype: piece.dtype },
-            via: piece.model_dtype,
-            shape: piece.shape,
-            transposes: piece.is_transposed,
+    pub fn exporting<Id>(piece: &Piece<Id>, foreign: u64, array: End) -> Self {
+        let Self { source, target, via, mut layout } = Self::importing(piece, foreign, array);
+        if layout.is_transposed() {
+            let [_, rows, columns] = layout.shape;
+            layout = Strided { shape: [1, columns, rows], strides: [0, 1, columns] };
         }
+        Self { source: target, target: source, via, layout }
     }
 
     /// # Safety
@@ -65,18 +60,26 @@ impl Transfer {
     }
 
     unsafe fn cast_each(&self) {
-        let Self { source, target, via, shape: [rows, columns], transposes } = *self;
-        for from in 0..rows * columns {
-            let to = if transposes { from % columns * rows + from / columns } else { from };
+        let Self { source, target, via, layout } = *self;
+        for position in 0..layout.elements() {
             // SAFETY: as for `run_on_host`.
-            unsafe { target.write(to, source.read(from).cast(source.dtype, via).cast(via, target.dtype)) };
+            unsafe {
+                let number = source.read(layout.offset(position));
+                target.write(position, number.cast(source.dtype, via).cast(via, target.dtype));
+            }
         }
     }
 
     unsafe fn convert<A: Copy, B>(&self, convert: impl Fn(A) -> B) {
         /// A band of this many rows stays in the cache while its columns are written out.
         const BAND: usize = 16;
-        let [rows, columns] = self.shape;
+        // Those of the source.
+        let [_, columns, rows] = self.layout.shape;
+        let transposes = self.layout.is_transposed() && self.layout.strides[2] == columns;
+        if !transposes && !self.layout.is_dense() {
+            // SAFETY: as for `run_on_host`.
+            return unsafe { self.cast_each() };
+        }
         // SAFETY: as for `run_on_host`.
         let (source, target) = unsafe {
             (
@@ -84,7 +87,7 @@ impl Transfer {
                 slice::from_raw_parts_mut(self.target.address as *mut B, rows * columns),
             )
         };
-        if !self.transposes {
+        if !transposes {
             return target.iter_mut().zip(source).for_each(|(to, &from)| *to = convert(from));
         }
         for (band, source) in source.chunks(BAND * columns).enumerate() {
@@ -97,6 +100,10 @@ impl Transfer {
 }
 
 impl End {
+    pub fn skip(self, numbers: usize) -> Self {
+        Self { address: self.address + (numbers * self.dtype.bytes()) as u64, ..self }
+    }
+
     /// The number at this position must lie in host memory, as for `write`.
     unsafe fn read(self, position: usize) -> Scalar {
         let (bytes, mut bits) = (self.dtype.bytes(), [0; 8]);
@@ -137,13 +144,15 @@ mod tests {
     #[test]
     fn a_transposed_piece_lands_in_its_place_and_comes_back() {
         let (dtype, model_dtype) = (DType::F16, DType::F32);
-        let piece = Piece { array: (), start: 2, shape: [3, 17], is_transposed: true, dtype, model_dtype };
+        let layout = Strided { shape: [1, 3, 17], strides: [0, 1, 3] };
+        let piece = Piece { array: (), start: 2, layout, is_aligned: true, dtype, model_dtype };
         let foreign: Vec<_> = (0..51).map(|index| f16::from_f32(index as f32)).collect();
         let (mut array, mut back) = (vec![-1f32; 54], vec![f16::ZERO; 51]);
+        let held = End { address: array.as_mut_ptr() as u64, dtype: model_dtype };
         // SAFETY: the three vectors are distinct and large enough.
         unsafe {
-            Transfer::importing(&piece, foreign.as_ptr() as u64, array.as_mut_ptr() as u64).run_on_host();
-            Transfer::exporting(&piece, back.as_mut_ptr() as u64, array.as_ptr() as u64).run_on_host();
+            Transfer::importing(&piece, foreign.as_ptr() as u64, held).run_on_host();
+            Transfer::exporting(&piece, back.as_mut_ptr() as u64, held).run_on_host();
         }
         assert_eq!(array[..5], [-1.0, -1.0, 0.0, 3.0, 6.0]);
         assert_eq!(array[52..], [50.0, -1.0]);
@@ -152,12 +161,12 @@ mod tests {
 
     fn imported<A, B: Copy + Default>(foreign: [A; 3], dtype: DType, model_dtype: DType) -> [B; 3] {
         assert_eq!([size_of::<A>(), size_of::<B>()], [dtype.bytes(), model_dtype.held_as().bytes()]);
-        let piece = Piece { array: (), start: 0, shape: [1, 3], is_transposed: false, dtype, model_dtype };
+        let piece =
+            Piece { array: (), start: 0, layout: Strided::dense(3), is_aligned: true, dtype, model_dtype };
         let mut held = [B::default(); 3];
+        let array = End { address: held.as_mut_ptr() as u64, dtype: model_dtype.held_as() };
         // SAFETY: both arrays have three numbers of the sizes that were just checked.
-        unsafe {
-            Transfer::importing(&piece, foreign.as_ptr() as u64, held.as_mut_ptr() as u64).run_on_host()
-        };
+        unsafe { Transfer::importing(&piece, foreign.as_ptr() as u64, array).run_on_host() };
         held
     }
 

@@ -8,6 +8,7 @@ use wavefold_ir::nests::BufferKind;
 use wavefold_ir::schedule::Schedule;
 
 use super::loaded::Loaded;
+use super::parallel::in_parallel;
 use super::probe::{Probe, architecture};
 use super::queue::launch_shape;
 use crate::cuda::{Compiled, Gpu, LaunchShape, compile_cached};
@@ -43,7 +44,10 @@ impl Compiler {
 
     /// The plan of this rank. While the GPU refuses to run its blocks together, it plans for a smaller GPU.
     pub fn plan(&self, typical: &Sizes, rank: usize) -> Result<Plan> {
-        let mut request = Request { rank, ..self.request.clone() };
+        self.plan_as(Request { rank, ..self.request.clone() }, typical)
+    }
+
+    pub fn plan_as(&self, mut request: Request, typical: &Sizes) -> Result<Plan> {
         while request.target.sm_count > 0 {
             let plan =
                 plan(&self.schedule, &self.ranges, &request, typical).map_err(Error::InvalidArgument)?;
@@ -83,16 +87,17 @@ impl Compiler {
     /// Many sizes come to the same kernels, which are then taken from a plan that is `known`.
     pub fn load<'k>(
         &self,
+        plan: Plan,
         typical: Sizes,
-        rank: usize,
         mut known: impl Iterator<Item = &'k Loaded>,
     ) -> Result<Loaded> {
-        let plan = self.plan(&typical, rank)?;
         let source = plan.cuda();
-        match known.find(|other| other.kernels.source == source) {
-            Some(other) => Ok(other.with_plan(plan, typical)),
-            None => Loaded::new(&self.gpu, plan, typical, self.compile(&source)?, source),
+        if let Some(other) = known.find(|other| other.kernels.source == source) {
+            return Ok(other.with_plan(plan, typical));
         }
+        let compiled =
+            in_parallel(&Vec::from_iter(plan.kernels.ids()), |&id| self.compile(&plan.cuda_of(id)));
+        Loaded::new(&self.gpu, plan, typical, &compiled.into_iter().collect::<Result<Vec<_>>>()?, source)
     }
 
     /// What some memory is to the model, or None if a plan has added it.

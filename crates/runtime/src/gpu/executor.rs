@@ -102,7 +102,8 @@ impl Executor {
         const MOST_PLANS: usize = 3;
         self.unbind();
         let began = Instant::now();
-        let loaded = self.compiler.load(typical, rank, self.plans.iter().map(|packed| &packed.loaded))?;
+        let plan = self.compiler.plan(&typical, rank)?;
+        let loaded = self.compiler.load(plan, typical, self.plans.iter().map(|packed| &packed.loaded))?;
         let shares = |packed: &Packed| Arc::ptr_eq(&packed.loaded.kernels, &loaded.kernels);
         if let Some(known) = self.plans.iter().position(shares) {
             return Ok(Packed { loaded, ..self.plans.remove(known) });

@@ -1,70 +1,64 @@
 //! Foreign calls on a GPU.
 //!
 //! A call keeps nothing on the device. It packs the weights anew, in a workspace that its caller lends, and only queues
-//! launches on its caller's stream. So no weight can be stale, calls need no order among them, and one can be captured.
+//! work on its caller's stream. So no weight can be stale, calls need no order among them, and one can be captured.
+//! A caller's allocator soon repeats its addresses, and calls that come again with the same ones are replayed as graphs.
 //!
 //! Nothing waits for a call, and the replay of a graph runs no host code at all. So a call that fails on the device
 //! spoils all its results, and leaves the cause for the next call to report.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::collections::{BTreeSet, HashMap};
+use std::panic::resume_unwind;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use wavefold_codegen::{Ranges, Request};
+use wavefold_codegen::{Command, Parameter, Plan, Ranges, Request, Storage};
 use wavefold_ir::Sizes;
-use wavefold_ir::nests::BufferKind;
+use wavefold_ir::nests::{BufferId, BufferKind};
 use wavefold_ir::program::InputId;
 use wavefold_ir::schedule::Schedule;
 
 use super::compiler::Compiler;
 use super::error_flag::cause;
 use super::loaded::Loaded;
-use super::queue::{Addresses, Queue};
-use super::transfer::{Guard, Mover, NO_SOURCE};
-use crate::cuda::{Gpu, HostFlag, Memory};
-use crate::foreign::{Signature, Transfer};
+use super::placement::{FOREIGN_ALIGNMENT, Place, Placement, Saved, narrow_dtype};
+use super::queue::{Addresses, Queue, Step};
+use super::replay::Replay;
+use super::transfer::{Guard, Move, Mover};
+use crate::cuda::{Gpu, HostFlag};
+use crate::foreign::{Lent, Pass, Signature};
 use crate::{Error, Result};
 
-/// What the workspace, and each input and output that is no weight, must be aligned to.
-pub const FOREIGN_ALIGNMENT: usize = 256;
+/// How many calls' addresses are remembered, with their graphs.
+const MOST_REPLAYS: usize = 256;
+/// Recording a graph takes as long as several calls, so the addresses must first have shown that they come again.
+const PLAIN_RUNS: usize = 3;
 
-/// A model whose weights come with each call. It must outlive every graph that has captured one.
+/// A model whose weights come with each call.
 pub struct GpuHost {
     compiler: Compiler,
-    mover: Mover,
+    mover: OnceLock<Result<Mover>>,
+    /// By the address of its queue, and then all that it was lent.
+    replays: Mutex<HashMap<Vec<u64>, Replay>>,
     loaded: Mutex<Vec<Arc<Loaded>>>,
     /// Where a call that has failed leaves its error flag.
     report: HostFlag,
+    was_captured: AtomicBool,
 }
 
-/// The work and the memory of calls of one signature.
+/// The work and the memory of one pass of calls of one signature.
 pub struct GpuCall {
     signature: Signature,
     loaded: Arc<Loaded>,
-    /// The packing of the weights, and then the call itself.
-    phases: Vec<Phase>,
-    /// For each piece that is copied in, its position among the addresses and the place of its array.
-    imports: Vec<(usize, Place)>,
-    exports: Vec<(usize, Place)>,
-    /// Each call has its own, so that a failure spoils no other. None if no kernel could raise it.
-    error_flag: Option<Place>,
-    /// The workspace starts with what must be zeros.
-    zeroed_bytes: usize,
-    other_bytes: usize,
-}
-
-struct Phase {
-    queue: Queue,
-    /// That of each storage of the queue.
+    queue: Arc<Queue>,
+    /// That of each of the queue's addresses.
     places: Vec<Place>,
-}
-
-/// An offset into one part of the workspace, or a position among the addresses.
-#[derive(Clone, Copy)]
-enum Place {
-    Zeroed(usize),
-    Uninitialised(usize),
-    Input(usize),
-    Output(usize),
+    /// The position among those of the call's own flag, so that a failure spoils no other. None if no kernel raises it.
+    error_flag: Option<usize>,
+    /// What each call borrows.
+    pub workspace_bytes: usize,
+    /// What the forward pass saves, which is 0 if it has no room.
+    pub saved_bytes: usize,
 }
 
 impl GpuHost {
@@ -77,175 +71,155 @@ impl GpuHost {
     ) -> Result<Self> {
         let mut ranges = Ranges::new(&schedule.nests, weights);
         ranges.forget_weights();
+        let (mover, replays, loaded, was_captured) = Default::default();
         let compiler = Compiler::new(gpu, schedule, ranges, request)?;
-        Ok(Self {
-            mover: Mover::new(&compiler)?,
-            compiler,
-            loaded: Mutex::default(),
-            report: gpu.host_flag()?,
-        })
+        Ok(Self { compiler, mover, replays, loaded, report: gpu.host_flag()?, was_captured })
     }
 
-    /// Compiles if need be, and lays out the workspace and every launch's arguments.
-    pub fn prepare(&self, signature: Signature) -> Result<GpuCall> {
-        let loaded = self.load(self.compiler.typical_sizes(&signature.sizes)?)?;
-        let work = [
-            (Queue::of_packing(&loaded)?, loaded.tuned_for.clone()),
-            (Queue::of_call(&loaded.plan, &signature.sizes)?, signature.sizes.clone()),
-        ];
-        let mut call = GpuCall {
-            signature,
-            loaded: loaded.clone(),
-            phases: Vec::new(),
-            imports: Vec::new(),
-            exports: Vec::new(),
-            error_flag: None,
-            zeroed_bytes: 0,
-            other_bytes: 0,
+    /// Whether a caller's graph has recorded a call. This must then outlive that graph.
+    pub fn was_captured(&self) -> bool {
+        self.was_captured.load(Ordering::Relaxed)
+    }
+
+    /// Compiles if need be, and lays out the memory and every launch's arguments.
+    pub fn prepare(&self, signature: Signature, pass: Pass) -> Result<GpuCall> {
+        let (loaded, mover) = self.load(&signature)?;
+        let (plan, sizes) = (&loaded.plan, &signature.sizes);
+        let (commands, saved) = self.work(plan, sizes, pass);
+        let mut queue = Queue::new(plan, &[&plan.preparation_for(&commands, sizes), &commands], sizes)?;
+        let mut placement =
+            Placement::new(plan, &self.compiler.schedule.nests, &signature, &queue.storage, &saved);
+
+        // The backward pass of a forward pass that has failed must fail too.
+        let saved_flag = (saved.bytes > 0).then_some(Place::Saved(0));
+        let may_fail =
+            plan.kernels.values().flat_map(|it| it.parameters()).any(|it| it == Parameter::ErrorFlag);
+        let error_flag = may_fail.then(|| match pass {
+            Pass::Forward { .. } => placement.error_flag(saved_flag, None),
+            Pass::Backward { .. } => placement.error_flag(None, saved_flag),
+        });
+        let guard = error_flag.map(|error_flag| Guard { error_flag, report: self.report.address() });
+        let Placement { places, imports, mut exports, workspace_bytes, .. } = placement;
+        exports.retain(|it| guard.is_some() || !matches!(it, Move::Guard { .. }));
+        let steps = |moves: &[Move], guard| -> Result<_> {
+            Ok(mover.launches(moves, guard)?.into_iter().map(Step::Transfers).collect())
         };
-        if work.iter().any(|(queue, _)| queue.may_fail()) {
-            call.error_flag = Some(call.allot(size_of::<u32>(), true));
-        }
-        let mut weights = HashMap::new();
-        for (queue, sizes) in work {
-            let places = queue.storage.iter().map(|&storage| {
-                let kind = self.compiler.kind(storage);
-                match loaded.plan.holds_weights(storage) {
-                    true => *weights.entry(storage).or_insert_with(|| {
-                        call.place(kind, loaded.plan.bytes(storage, &loaded.tuned_for), false)
-                    }),
-                    false => call.place(kind, loaded.plan.bytes(storage, &sizes), true),
-                }
-            });
-            let places = places.collect();
-            call.phases.push(Phase { queue, places });
-        }
-        Ok(call)
+        queue.surround(steps(&imports, None)?, steps(&exports, guard)?);
+        let (queue, saved_bytes) = (Arc::new(queue), saved.bytes);
+        Ok(GpuCall { signature, loaded, queue, places, error_flag, workspace_bytes, saved_bytes })
     }
 
-    fn load(&self, typical: Sizes) -> Result<Arc<Loaded>> {
+    /// The commands of a pass, and what it saves or finds saved.
+    fn work(&self, plan: &Plan, sizes: &Sizes, pass: Pass) -> (Vec<Command>, Saved) {
+        let Some([forward, backward]) = plan.passes(sizes) else {
+            return (plan.commands(sizes), Saved::default());
+        };
+        let is_saved = |storage: &Storage| {
+            !plan.holds_weights(*storage)
+                && !matches!(self.compiler.kind(*storage), Some(BufferKind::Input(_)))
+        };
+        let shared = &plan.addressed_by(&forward) & &plan.addressed_by(&backward);
+        let saved = Saved::new(shared.into_iter().filter(is_saved).map(|it| (it, plan.bytes(it, sizes))));
+        match pass {
+            Pass::Forward { room } if saved.bytes <= room => (forward, saved),
+            Pass::Backward { room } if saved.bytes <= room => (backward, saved),
+            Pass::Forward { .. } => (forward, Saved::default()),
+            Pass::Backward { .. } => ([forward, backward].concat(), Saved::default()),
+        }
+    }
+
+    /// The kernels for a call. That of the transfers is compiled beside the first plan's.
+    fn load(&self, signature: &Signature) -> Result<(Arc<Loaded>, &Mover)> {
+        let mover = || self.mover.get_or_init(|| Mover::new(&self.compiler));
+        let loaded = std::thread::scope(|scope| {
+            let beside = self.mover.get().is_none().then(|| scope.spawn(mover));
+            let loaded = self.load_plan(signature);
+            beside.map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
+            loaded
+        });
+        Ok((loaded?, mover().as_ref().map_err(Error::clone)?))
+    }
+
+    fn load_plan(&self, signature: &Signature) -> Result<Arc<Loaded>> {
+        self.compiler.typical_sizes(&signature.sizes)?;
+        let mut sizes = signature.sizes.map(|&size| planned_size(size));
+        self.compiler.schedule.nests.formulas.apply(&mut sizes);
+        let typical = self.compiler.typical_sizes(&sizes.map(|&size| size.max(1)))?;
+        let narrow_arrays = self.narrow_arrays(signature);
         let mut all = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(known) = all.iter().find(|loaded| loaded.tuned_for == typical) {
+        let suits =
+            |it: &&Arc<Loaded>| it.tuned_for == typical && it.plan.request.narrow_arrays == narrow_arrays;
+        if let Some(known) = all.iter().find(suits) {
             return Ok(known.clone());
         }
-        let loaded = self.compiler.load(typical, self.compiler.request.rank, all.iter().map(Arc::as_ref))?;
-        if loaded.plan.uses_library() {
+        let plan =
+            self.compiler.plan_as(Request { narrow_arrays, ..self.compiler.request.clone() }, &typical)?;
+        if plan.uses_library() {
             return Err(Error::InvalidArgument("cuBLAS cannot follow a foreign call's stream".into()));
         }
+        let loaded = self.compiler.load(plan, typical, all.iter().map(Arc::as_ref))?;
         Ok(all.push_mut(Arc::new(loaded)).clone())
+    }
+
+    fn narrow_arrays(&self, signature: &Signature) -> BTreeSet<BufferId> {
+        let Some(narrow) = narrow_dtype(self.compiler.request.precision) else { return BTreeSet::new() };
+        let buffers = self.compiler.schedule.nests.buffers.iter().filter(|(_, buffer)| match buffer.kind {
+            BufferKind::Input(input) => signature.input_dtypes[input] == Some(narrow),
+            BufferKind::Output(output) => signature.output_dtypes[output] == Some(narrow),
+            _ => false,
+        });
+        buffers.map(|(id, _)| id).collect()
     }
 
     /// Queues a call that this has prepared. It reports, once, an earlier one that has failed on the device.
     ///
     /// # Safety
     ///
-    /// `stream` must belong to this GPU's primary context. Each address must hold its piece, and `workspace` as many
-    /// bytes as the call says, until the stream has run the call. Nothing that is written may overlap anything else.
-    pub unsafe fn enqueue(
-        &self,
-        call: &GpuCall,
-        inputs: &[u64],
-        outputs: &[u64],
-        workspace: u64,
-        stream: u64,
-    ) -> Result<()> {
-        let signature = &call.signature;
-        signature.check_addresses(inputs, outputs)?;
+    /// `stream` must belong to this GPU's primary context. Each address must hold its piece, or as many bytes as the call
+    /// says, until the stream has run the call. Nothing that is written may overlap anything else. What a backward pass
+    /// finds saved must be what its forward pass left.
+    pub unsafe fn enqueue(&self, call: &GpuCall, lent: &Lent, stream: u64) -> Result<()> {
+        call.signature.check_addresses(lent.inputs, lent.outputs)?;
         if let raised @ 1.. = self.report.take() {
             return Err(Error::Earlier(cause(&self.compiler.schedule, raised).into()));
         }
-        let address = |place| match place {
-            Place::Zeroed(offset) => workspace + offset as u64,
-            Place::Uninitialised(offset) => workspace + (call.zeroed_bytes + offset) as u64,
-            Place::Input(index) => inputs[index],
-            Place::Output(index) => outputs[index],
-        };
-        let mut places = call.phases.iter().flat_map(|phase| &phase.places);
-        if places.any(|&place| !address(place).is_multiple_of(FOREIGN_ALIGNMENT as u64)) {
-            return Err(Error::InvalidArgument(format!(
-                "an array is not aligned to {FOREIGN_ALIGNMENT} bytes"
-            )));
+        // A thread without a context, as autograd's may be, would otherwise set one for each launch.
+        let _bound = self.compiler.gpu.context().bind()?;
+        // SAFETY: the caller vouches for the stream.
+        let gpu = unsafe { self.compiler.gpu.on_foreign_stream(stream) };
+        if gpu.is_capturing()? {
+            self.was_captured.store(true, Ordering::Relaxed);
+            return call.queue.run(&gpu, &call.loaded, &call.addresses(lent)?);
         }
-        let imports = Vec::from_iter(call.imports.iter().filter_map(|&(index, place)| {
-            Some(Transfer::importing(signature.inputs[index].as_ref()?, inputs[index], address(place)))
-        }));
-        let exports = Vec::from_iter(call.exports.iter().map(|&(index, place)| {
-            Transfer::exporting(&signature.outputs[index], outputs[index], address(place))
-        }));
-        let guard = call.error_flag.map(|place| {
-            let in_place =
-                call.phases.iter().flat_map(|phase| &phase.places).filter_map(|&place| match place {
-                    Place::Output(index) => {
-                        Some(Transfer::exporting(&signature.outputs[index], outputs[index], NO_SOURCE))
-                    }
-                    _ => None,
-                });
-            Guard { error_flag: address(place), report: self.report.address(), in_place: in_place.collect() }
-        });
-        // SAFETY: the caller vouches for the stream and the memory, within which the call has placed everything.
-        unsafe {
-            let gpu = self.compiler.gpu.on_foreign_stream(stream);
-            gpu.fill(&Memory::foreign(workspace, call.zeroed_bytes), 0)?;
-            self.mover.run(&gpu, &imports, None)?;
-            for Phase { queue, places } in &call.phases {
-                let storage = places.iter().copied().map(address).collect();
-                queue.run(
-                    &gpu,
-                    &call.loaded,
-                    &Addresses { storage, error_flag: call.error_flag.map_or(0, address) },
-                )?;
-            }
-            self.mover.run(&gpu, &exports, guard.as_ref())
+        let key = [&[Arc::as_ptr(&call.queue) as u64, lent.workspace, lent.saved], lent.inputs, lent.outputs]
+            .concat();
+        let mut replays = self.replays.lock().unwrap_or_else(PoisonError::into_inner);
+        let run = |replay: &mut Replay| replay.run_on(&gpu, &self.compiler.gpu, &call.loaded, PLAIN_RUNS);
+        if let Some(replay) = replays.get_mut(&key) {
+            return run(replay);
         }
+        if replays.len() >= MOST_REPLAYS {
+            replays.clear();
+        }
+        run(replays.entry(key).or_insert(Replay::new(call.queue.clone(), call.addresses(lent)?)))
     }
 }
 
 impl GpuCall {
-    /// What each call borrows.
-    pub fn workspace_bytes(&self) -> usize {
-        self.zeroed_bytes.saturating_add(self.other_bytes)
-    }
-
-    /// Finds room for some storage, and notes the transfers that fill or empty it.
-    fn place(&mut self, kind: Option<&BufferKind>, bytes: usize, is_workspace: bool) -> Place {
-        match kind {
-            Some(&BufferKind::Input(input)) => match self.signature.of_input(input)[..] {
-                [(index, piece)] if piece.is_all_of(bytes) => Place::Input(index),
-                _ => self.import(&[input], bytes),
-            },
-            Some(BufferKind::Weights(parts)) => self.import(parts, bytes),
-            Some(&BufferKind::Output(output)) => match self.signature.of_output(output)[..] {
-                [(index, piece)] if piece.is_all_of(bytes) => Place::Output(index),
-                ref pieces => {
-                    let place = self.allot(bytes, false);
-                    self.exports.extend(pieces.iter().map(|&(index, _)| (index, place)));
-                    place
-                }
-            },
-            _ => self.allot(bytes, is_workspace),
+    fn addresses(&self, lent: &Lent) -> Result<Addresses> {
+        let storage = Vec::from_iter(self.places.iter().map(|place| place.address(lent)));
+        if storage[..self.queue.storage.len()].iter().any(|it| !it.is_multiple_of(FOREIGN_ALIGNMENT as u64)) {
+            return Err(Error::InvalidArgument(format!(
+                "an array is not aligned to {FOREIGN_ALIGNMENT} bytes"
+            )));
         }
+        Ok(Addresses { error_flag: self.error_flag.map_or(0, |position| storage[position]), storage })
     }
+}
 
-    /// Room for some inputs of one size, side by side.
-    fn import(&mut self, parts: &[InputId], bytes: usize) -> Place {
-        let pieces = Vec::from_iter(parts.iter().map(|&part| self.signature.of_input(part)));
-        let covered: usize = pieces.iter().flatten().map(|(_, piece)| piece.held_bytes()).sum();
-        let place = self.allot(bytes, covered < bytes);
-        for (part, pieces) in pieces.into_iter().enumerate() {
-            let start = match (place, bytes / parts.len() * part) {
-                (Place::Zeroed(offset), within) => Place::Zeroed(offset + within),
-                (Place::Uninitialised(offset), within) => Place::Uninitialised(offset + within),
-                _ => unreachable!("it lies in the workspace"),
-            };
-            self.imports.extend(pieces.into_iter().map(|(index, _)| (index, start)));
-        }
-        place
-    }
-
-    fn allot(&mut self, bytes: usize, is_zeroed: bool) -> Place {
-        let used = if is_zeroed { &mut self.zeroed_bytes } else { &mut self.other_bytes };
-        let rounded = bytes.div_ceil(FOREIGN_ALIGNMENT).saturating_mul(FOREIGN_ALIGNMENT);
-        let offset = std::mem::replace(used, used.saturating_add(rounded));
-        if is_zeroed { Place::Zeroed(offset) } else { Place::Uninitialised(offset) }
-    }
+/// The size whose plan serves this one. Round sizes, which people choose, have their own, and the others share a few.
+fn planned_size(size: usize) -> usize {
+    const FEWEST_ROWS: usize = 8;
+    let is_round = size >> size.trailing_zeros() < 8;
+    if is_round { size } else { size.next_power_of_two() }.max(FEWEST_ROWS)
 }

@@ -29,10 +29,16 @@ pub(super) struct Kernels {
 }
 
 impl Loaded {
-    pub fn new(gpu: &Gpu, plan: Plan, tuned_for: Sizes, compiled: Compiled, source: String) -> Result<Self> {
-        let module = gpu.load(&compiled.code)?;
-        let functions = plan.kernels.values().map(|kernel| {
-            let function = module.function(&kernel.name)?;
+    /// `compiled` has the code of each kernel.
+    pub fn new(
+        gpu: &Gpu,
+        plan: Plan,
+        tuned_for: Sizes,
+        compiled: &[Compiled],
+        source: String,
+    ) -> Result<Self> {
+        let functions = plan.kernels.values().zip(compiled).map(|(kernel, compiled)| {
+            let function = gpu.load(&compiled.code)?.function(&kernel.name)?;
             function.allow_shared_bytes(kernel.blocks.shared_bytes as u32)?;
             if kernel.blocks.cluster > LARGEST_PORTABLE_CLUSTER {
                 function.allow_large_clusters()?;
@@ -41,7 +47,8 @@ impl Loaded {
         });
         let functions = functions.collect::<Result<_>>()?;
         let blas = plan.uses_library().then(|| Blas::new(gpu)).transpose()?;
-        let kernels = Arc::new(Kernels { source, functions, log: compiled.log, blas });
+        let log = compiled.iter().map(|compiled| &*compiled.log).collect();
+        let kernels = Arc::new(Kernels { source, functions, log, blas });
         Ok(Self { labels: Labels::new(&plan), plan, tuned_for, kernels })
     }
 

@@ -10,6 +10,8 @@ mod executor;
 mod foreign;
 mod labels;
 mod loaded;
+mod parallel;
+mod placement;
 mod probe;
 mod profile;
 mod queue;
@@ -20,7 +22,8 @@ mod weights;
 
 pub use error_flag::Receipt;
 pub use executor::{Call, Executor};
-pub use foreign::{FOREIGN_ALIGNMENT, GpuCall, GpuHost};
+pub use foreign::{GpuCall, GpuHost};
+pub use placement::FOREIGN_ALIGNMENT;
 pub use probe::target;
 pub use profile::{KernelProfile, KernelResources};
 pub use tuning::Candidate;

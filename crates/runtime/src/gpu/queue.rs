@@ -2,10 +2,13 @@
 //!
 //! A call then gives only its addresses, so it allocates and looks up nothing.
 
+use std::collections::BTreeSet;
+
 use wavefold_codegen::{Command, KernelId, Launch, LibraryMatmul, Parameter, Plan, Storage};
 use wavefold_ir::{Precision, Sizes};
 
 use super::loaded::Loaded;
+use super::transfer::Transfers;
 use crate::Result;
 use crate::cuda::{Gpu, LaunchShape, Matrix, Operands, Product};
 use crate::error::narrow;
@@ -21,6 +24,7 @@ pub(super) struct Queue {
 
 /// Where one call's memory lies. Each part must be as large as the plan says, and outlive the call.
 pub(super) struct Addresses {
+    /// That of the queue, and then the ends of any transfers.
     pub storage: Vec<u64>,
     pub error_flag: u64,
 }
@@ -39,6 +43,7 @@ pub(super) enum Step {
     },
     /// Its matrices' addresses are offsets into this storage: left, right and result.
     Matmul(Product, [usize; 3]),
+    Transfers(Transfers),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -52,18 +57,21 @@ pub(super) enum Argument {
 impl Queue {
     /// The work of a call.
     pub fn of_call(plan: &Plan, sizes: &Sizes) -> Result<Self> {
-        Self::new(plan, &plan.commands(sizes), sizes)
+        Self::new(plan, &[&plan.commands(sizes)], sizes)
     }
 
     /// The work that computes and packs the weights.
     pub fn of_packing(Loaded { plan, tuned_for, .. }: &Loaded) -> Result<Self> {
-        Self::new(plan, &plan.preparation(tuned_for), tuned_for)
+        Self::new(plan, &[&plan.preparation(tuned_for)], tuned_for)
     }
 
-    fn new(plan: &Plan, commands: &[Command], sizes: &Sizes) -> Result<Self> {
-        let mut queue = Self { storage: Vec::from_iter(plan.addressed_by(commands)), segments: Vec::new() };
+    /// No launch of a phase starts before the phase before it has ended.
+    pub fn new(plan: &Plan, phases: &[&[Command]], sizes: &Sizes) -> Result<Self> {
+        let storage = BTreeSet::from_iter(phases.iter().flat_map(|commands| plan.addressed_by(commands)));
+        let mut queue = Self { storage: Vec::from_iter(storage), segments: Vec::new() };
         let is_repeat = |command: &Command| matches!(command, Command::Repeat { .. });
-        let runs = commands.chunk_by(|a, b| !is_repeat(a) && !is_repeat(b));
+        let runs =
+            phases.iter().flat_map(|commands| commands.chunk_by(|a, b| !is_repeat(a) && !is_repeat(b)));
         for run in runs.flat_map(|run| run.chunks(LARGEST_SEGMENT)) {
             let (times, commands) =
                 if let [Command::Repeat { times, body }] = run { (*times, &body[..]) } else { (1, run) };
@@ -78,6 +86,20 @@ impl Queue {
             queue.segments.push(Segment { steps, times });
         }
         Ok(queue)
+    }
+
+    /// Puts steps before and after its own, in as few segments as it can.
+    pub fn surround(&mut self, before: Vec<Step>, after: Vec<Step>) {
+        let [before, after] = [before, after].map(|steps| Segment { steps, times: 1 });
+        let all = [before].into_iter().chain(std::mem::take(&mut self.segments)).chain([after]);
+        for segment in all.filter(|segment| !segment.steps.is_empty()) {
+            match self.segments.last_mut() {
+                Some(last) if last.times == 1 && segment.times == 1 && last.steps.len() < LARGEST_SEGMENT => {
+                    last.steps.extend(segment.steps);
+                }
+                _ => self.segments.push(segment),
+            }
+        }
     }
 
     fn position(&self, storage: Storage) -> usize {
@@ -129,14 +151,6 @@ impl Queue {
         self.segments.iter().flat_map(|segment| std::iter::repeat_n(&segment.steps, segment.times).flatten())
     }
 
-    /// Whether any of its kernels can raise the error flag.
-    pub fn may_fail(&self) -> bool {
-        let mut steps = self.segments.iter().flat_map(|segment| &segment.steps);
-        steps.any(
-            |step| matches!(step, Step::Launch { arguments, .. } if arguments.contains(&Argument::ErrorFlag)),
-        )
-    }
-
     pub fn run(&self, gpu: &Gpu, loaded: &Loaded, addresses: &Addresses) -> Result<()> {
         self.steps().try_for_each(|step| step.run(gpu, loaded, addresses))
     }
@@ -165,6 +179,8 @@ impl Step {
                 // SAFETY: the plan sized the three distinct allocations for this product.
                 unsafe { blas.product(&product) }
             }
+            // SAFETY: the addresses are as large as the pieces that the transfers were made from.
+            Self::Transfers(transfers) => unsafe { transfers.run(gpu, &addresses.storage) },
         }
     }
 }

@@ -1,11 +1,12 @@
 //! The plans that a tuner chooses among.
 
-use std::panic::resume_unwind;
+use std::collections::BTreeSet;
 
-use wavefold_codegen::{rankings, typical_sizes};
+use wavefold_codegen::{Plan, rankings, typical_sizes};
 use wavefold_ir::{Sizes, join};
 
 use super::compiler::Compiler;
+use super::parallel::in_parallel;
 use crate::cuda::Record;
 
 const MOST_CANDIDATES: usize = 8;
@@ -19,6 +20,8 @@ pub struct Candidate {
     /// One line, which no other candidate has.
     pub about: String,
     source: String,
+    /// That of each kernel alone, as it is compiled.
+    kernels: Vec<String>,
 }
 
 pub(super) fn candidates(compiler: &Compiler, sizes: &Sizes) -> Vec<Candidate> {
@@ -26,23 +29,27 @@ pub(super) fn candidates(compiler: &Compiler, sizes: &Sizes) -> Vec<Candidate> {
     let typical = typical_sizes(schedule, sizes);
     let recurrences = rankings(schedule, ranges, request, &typical);
     let ranks = recurrences.iter().map(Vec::len).max().unwrap_or(0).min(MOST_RANKS);
-    let sources = in_parallel(0..ranks, |rank| compiler.plan(&typical, rank).map(|plan| plan.cuda()));
+    let sources_of =
+        |plan: Plan| (plan.cuda(), Vec::from_iter(plan.kernels.ids().map(|id| plan.cuda_of(id))));
+    let sources =
+        in_parallel(&Vec::from_iter(0..ranks), |&rank| compiler.plan(&typical, rank).map(sources_of));
     let mut candidates: Vec<Candidate> = Vec::new();
     for (rank, source) in sources.into_iter().enumerate() {
-        let is_new = |source: &String| candidates.iter().all(|other| other.source != *source);
-        let Some(source) = source.ok().filter(is_new) else { continue };
+        let is_new = |(source, _): &(String, _)| candidates.iter().all(|other| other.source != *source);
+        let Some((source, kernels)) = source.ok().filter(is_new) else { continue };
         let mut about = describe(&recurrences, rank);
         if candidates.iter().any(|other| other.about == about) {
             about = format!("{about} (rank {rank})");
         }
-        candidates.push(Candidate { rank, about, source });
+        candidates.push(Candidate { rank, about, source, kernels });
     }
     candidates.truncate(MOST_CANDIDATES);
     candidates
 }
 
 pub(super) fn compile_ahead(compiler: &Compiler, candidates: &[Candidate]) {
-    in_parallel(candidates, |candidate| _ = compiler.compile(&candidate.source));
+    let sources = BTreeSet::from_iter(candidates.iter().flat_map(|candidate| &candidate.kernels));
+    in_parallel(&Vec::from_iter(sources), |source| _ = compiler.compile(source));
 }
 
 /// The candidates' kernels are in the key, so a change to the compiler voids the record.
@@ -66,14 +73,6 @@ fn describe(recurrences: &[Vec<impl ToString>], rank: usize) -> String {
     let mut lines: Vec<_> = ways.map(ToString::to_string).collect();
     lines.dedup();
     lines.join(" | ")
-}
-
-fn in_parallel<T: Send, U: Send>(items: impl IntoIterator<Item = T>, work: impl Fn(T) -> U + Sync) -> Vec<U> {
-    let work = &work;
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(move || work(item))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))).collect()
-    })
 }
 
 #[cfg(test)]

@@ -96,6 +96,14 @@ struct Octet {
     }
     return x;
   }
+  // Rows of 16-bit numbers have whole octets.
+  template <bool, class Narrow> static WF Octet load(const Narrow* source, int valid) {
+    const uint4 piece = valid > 0 ? *(const uint4*)source : make_uint4(0, 0, 0, 0);
+    const u32 words[4] = {piece.x, piece.y, piece.z, piece.w};
+    Octet x;
+    WF_UNROLLED(i, 8) x.at[i] = Narrow{(unsigned short)(words[i / 2] >> i % 2 * 16)};
+    return x;
+  }
   WF float largest() const {
     float most = 0;
     WF_UNROLLED(i, 8) most = fmaxf(most, fabsf(at[i]));
@@ -131,7 +139,7 @@ template <class Format_, int ROWS_> struct Tile {
   template <int COUNT, int WIDTH, bool ALIGNED, class At> WF void fill(int first, At at, int valid = WIDTH) const {
     constexpr int OCTETS = (WIDTH + 7) / 8, AT_ONCE = 32 / COUNT, ROUNDS = (OCTETS + AT_ONCE - 1) / AT_ONCE;
     const int own_row = first + lane() % COUNT, own_octet = lane() / COUNT;
-    const float* const source = at(own_row) + own_octet * 8;
+    const auto* const source = at(own_row) + own_octet * 8;
     Octet x[ROUNDS];
     WF_UNROLLED(round, ROUNDS) x[round] = Octet::load<ALIGNED>(source + round * AT_ONCE * 8, valid - (own_octet + round * AT_ONCE) * 8);
     float scale = 1;

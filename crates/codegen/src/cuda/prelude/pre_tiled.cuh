@@ -14,7 +14,7 @@ template <class Format, int ROWS, int WIDTH, int PADDED> struct PreTiled {
   template <int WARPS, bool ALIGNED, class At> WF void convert(Index first, Index rows, At at) const {
     constexpr int OCTETS = (WIDTH + 7) / 8, AT_ONCE = WARPS * 4;
     const Index row = least(first + lane() % 8, rows - 1);
-    const float* const source = at(row);
+    const auto* const source = at(row);
     float scale = 1;
     if constexpr (Format::SCALED) {
       __shared__ float of_warps[WARPS][8];

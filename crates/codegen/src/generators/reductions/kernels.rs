@@ -4,7 +4,7 @@ use wavefold_ir::nests::{Nest, NodeId};
 use wavefold_ir::program::Summand;
 use wavefold_ir::{DType, Precision, join};
 
-use super::sum::{Sum, THREADS, TOGETHER, summand, tile_height};
+use super::sum::{Sum, THREADS, TOGETHER, factor, summand, tile_height};
 use crate::context::Context;
 use crate::cuda::{Blocks, Expr, Format, KernelId, Role, exprs, identifier, number_type, wf};
 use crate::emit::{KernelBuilder, PlanBuilder, split_index};
@@ -41,6 +41,13 @@ pub(super) fn add_k_slices(plan: &mut PlanBuilder, sums: &[Sum]) -> KernelId {
         Role::Elementwise,
         blocks,
     )
+}
+
+pub(super) fn round(plan: &mut PlanBuilder, sums: &[Sum], side: usize) -> KernelId {
+    let (about, blocks) = ("Rounds factors that many tiles of those sums read.".into(), blocks(plan.context));
+    let mut code = each_sum(plan, sums, |code, writer, block| writer.round(code, block, side));
+    code.describe_ownership("A thread owns eight numbers of one term.");
+    code.finish("round", about, Role::Gather, blocks)
 }
 
 fn blocks(context: &Context) -> Blocks {
@@ -88,11 +95,7 @@ impl Writer<'_> {
         code.return_if(position.at_least(results));
         split_index(code, nest, &sum.summed, Expr::row() / sum.rows, &mut self.point);
 
-        let terms = wf("Terms").call(exprs![
-            code.points(nest, &sum.summed) * sum.rows,
-            &slot % &self.k_slices,
-            &self.k_slices
-        ]);
+        let terms = wf("Terms").call(exprs![self.terms(code), &slot % &self.k_slices, &self.k_slices]);
         let partial = sum.partial.map(|partial| code.storage(partial) + slot * sum.elements);
         let partial = self.k_slices.equals(1).select("nullptr".into(), partial.unwrap_or("nullptr".into()));
         let (factors, guards) = args.split_at(reduction.summand.factors());
@@ -117,8 +120,39 @@ impl Writer<'_> {
         };
         let targets = self.targets(code, &self.point, partial);
         let mut args = exprs![tile, terms, code.constant("targets", targets), counts.of_row()];
-        args.extend(factors.iter().map(|&factor| self.row(code, factor)));
+        args.extend(factors.iter().enumerate().map(
+            |(side, &factor)| match self.rounded(code, side, &position) {
+                Some(start) => wf("Row").call(exprs![start]).of_row(),
+                None => self.row(code, factor),
+            },
+        ));
         code.run(function.call(args));
+    }
+
+    fn round(mut self, code: &mut KernelBuilder, block: Expr, side: usize) {
+        let Self { sum, nest, .. } = self;
+        let factor = nest.list_reduction().expect("a stage of list reductions has nothing else").1[side];
+        let (width, terms) = (nest.cell[factor].shape.width(), self.terms(code));
+        let job = code.index("job", block * THREADS + "threadIdx.x");
+        let term = code.index("term", &job / width.div_ceil(8));
+        let (position, results) = (self.place(code, &term / &terms), self.results(code));
+        code.return_if(position.at_least(results));
+        split_index(code, nest, &sum.summed, Expr::row() / sum.rows, &mut self.point);
+        let target = self.rounded(code, side, &position).expect("the factor is rounded ahead").of_row();
+        let format = Format::new(code.context.request.precision, false).ty();
+        let args = exprs![term % terms, job % width.div_ceil(8), target, self.row(code, factor)];
+        code.run(wf("round_octet").of(exprs![format, width]).call(args));
+    }
+
+    /// Those of each result.
+    fn terms(&self, code: &mut KernelBuilder) -> Expr {
+        code.points(self.nest, &self.sum.summed) * self.sum.rows
+    }
+
+    /// Where a term's factor starts, if it is rounded ahead.
+    fn rounded(&self, code: &mut KernelBuilder, side: usize, position: &Expr) -> Option<Expr> {
+        let (start, width) = (code.storage(self.sum.rounded[side]?), factor(self.nest, side).shape.width());
+        Some(start + (position * self.terms(code) + Expr::row()) * width.next_multiple_of(8))
     }
 
     /// The warp owns a run of results along the last index, and one along each of the others.

@@ -4,6 +4,8 @@
 //! A list reduction with too few tiles to fill the GPU has its terms cut into K slices, which a second launch adds in
 //! their order.
 //!
+//! In a 16-bit precision, a launch before it rounds the f32 factors that many tiles read.
+//!
 //! Nothing is atomic, so repeats give the same bits.
 
 mod cost;
@@ -56,6 +58,13 @@ impl Candidate for ReductionsCandidate {
         let (nests, sums) = (&plan.context.schedule.nests, Sum::all(plan, &self.0));
         plan.note("reductions:");
         for sums in within_limit(sums, |sum| sum.parameters(nests)) {
+            for side in 0..2 {
+                let rounded = Vec::from_iter(sums.iter().filter(|sum| sum.rounded[side].is_some()).cloned());
+                if !rounded.is_empty() {
+                    let kernel = kernels::round(plan, &rounded, side);
+                    launch(plan, kernel, &rounded, |sum, _| sum.octets(nests, side).div_ceil(THREADS));
+                }
+            }
             let kernel = kernels::sum(plan, &sums);
             launch(plan, kernel, &sums, |sum, k_slices| {
                 (sum.results(nests) * sum.tiles * k_slices).div_ceil(sum.tiles_per_block)

@@ -64,7 +64,7 @@ template <class Narrow, int WIDTH, class Counts, class At, class Targets>
 WF void sum_rows(int tile, Terms terms, Targets targets, Counts counts, At at) {
   const int own = threadIdx.x % 8 * 8, column = tile * 64 + own;
   Octet sum;
-#pragma unroll 2
+#pragma unroll 4
   for (Index term = terms.from + threadIdx.x / 8; term < terms.to; term += 32) {
     const Row row = at(term);
     const Octet x = row.load<WIDTH % 4 == 0>(column, counts(term) ? WIDTH - column : 0);
@@ -103,21 +103,44 @@ WF void sum_scattered_rows(int tile, Terms terms, Index first, Index end, Target
   put(current);
 }
 
+// Rounds one octet of a factor of f32 ahead of its sum, with zeros beyond the row.
+template <class Format, int WIDTH, class Target, class At> WF void round_octet(Index term, int octet, Target target, At at) {
+  const Octet x = Octet::load<WIDTH % 4 == 0>((const float*)at(term).start + octet * 8, WIDTH - octet * 8);
+  ((uint4*)target(term))[octet] = x.piece<Format>(0, 1);
+}
+
+// Starts a copy to shared memory, which gets zeros if the source does not exist.
+template <int BYTES> WF void copy_later(u32 target, const void* source, bool exists) {
+  if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(exists ? 16 : 0) : "memory");
+  else asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(exists ? 4 : 0) : "memory");
+}
+
 // COLUMNS columns of one factor of an outer product, for a span of terms. They lie in shared memory as [term][column],
 // padded to spread them over the banks.
 template <class Format, int COLUMNS, bool ALIGNED> struct FactorTile {
   static constexpr int SIZE = 2 * Format::PARTS, TERMS = 128 / SIZE, ACROSS = 256 / TERMS, PITCH = (COLUMNS + 8) * SIZE;
   static constexpr int BYTES = TERMS * PITCH, OCTETS = (COLUMNS / 8 + ACROSS - 1) / ACROSS;
-  // Fills the thread's part of one term, with zeros from column `valid` on. Narrow rows arrive later.
+  // Fills the thread's part of one term, with zeros from column `valid` on. What needs no conversion arrives later.
   static WF void fetch(u32 tile_address, Row row, int first, int valid) {
+    const u32 term_address = tile_address + threadIdx.x / ACROSS * PITCH;
+    if constexpr (Format::PAIRED) fetch_halves(term_address, row, first, valid);
+    else fetch_floats(term_address, (const float*)row.start, first, valid);
+  }
+  static WF void fetch_floats(u32 term_address, const float* row, int first, int valid) {
+    constexpr int EACH = ALIGNED ? 4 : 1;
+    WF_UNROLLED(i, COLUMNS / ACROSS / EACH) {
+      const int column = (i * ACROSS + threadIdx.x % ACROSS) * EACH;
+      copy_later<EACH * 4>(term_address + column * 4, row + (column < valid ? first + column : 0), column < valid);
+    }
+  }
+  static WF void fetch_halves(u32 term_address, Row row, int first, int valid) {
     const int own = threadIdx.x % ACROSS * 8;
     if (own >= COLUMNS) return;
-    const u32 target = tile_address + threadIdx.x / ACROSS * PITCH + own * SIZE;
+    const u32 target = term_address + own * SIZE;
     if (row.is_narrow) {
       WF_UNROLLED(i, OCTETS) {
         const bool exists = own + i * ACROSS * 8 < valid;
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                     ::"r"(target + i * ACROSS * 16), "l"((const F16*)row.start + (exists ? first + own + i * ACROSS * 8 : 0)), "r"(exists ? 16 : 0) : "memory");
+        copy_later<16>(target + i * ACROSS * 16, (const F16*)row.start + (exists ? first + own + i * ACROSS * 8 : 0), exists);
       }
       return;
     }
@@ -126,7 +149,7 @@ template <class Format, int COLUMNS, bool ALIGNED> struct FactorTile {
       const auto column = [&](int i) { return (round * AT_ONCE + i) * ACROSS * 8; };
       Octet x[AT_ONCE];
       WF_UNROLLED(i, AT_ONCE) x[i] = Octet::load<ALIGNED>((const float*)row.start + first + own + column(i), valid - own - column(i));
-      WF_UNROLLED(i, AT_ONCE) WF_UNROLLED(part, Format::PARTS) shared_at<uint4>(target + column(i) * SIZE + part * 16) = x[i].template piece<Format>(part, 1);
+      WF_UNROLLED(i, AT_ONCE) shared_at<uint4>(target + column(i) * SIZE) = x[i].template piece<Format>(0, 1);
     }
   }
   // A step's terms of 16 columns, as four squares: the left operand of one instruction, or the right ones of two.
@@ -136,7 +159,9 @@ template <class Format, int COLUMNS, bool ALIGNED> struct FactorTile {
       const u32 own_row = tile_address + (step * 16 + lane() / 16 * 8 + lane() % 8) * PITCH + (column + lane() / 8 % 2 * 8) * SIZE;
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(own_row) : "memory");
     } else {
-      const auto word = [&](int i) { return shared_at<u32>(tile_address + (step * 8 + i / 2 * 4 + lane() % 4) * PITCH + (column + i % 2 * 8 + lane() / 4) * SIZE); };
+      const auto word = [&](int i) {
+        return Format::word(shared_at<float>(tile_address + (step * 8 + i / 2 * 4 + lane() % 4) * PITCH + (column + i % 2 * 8 + lane() / 4) * SIZE));
+      };
       r = make_uint4(word(0), word(1), word(2), word(3));
     }
     return r;
@@ -178,17 +203,21 @@ WF void sum_outer_products(int tile, Terms terms, Targets targets, Counts counts
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
     if (span < 0) continue;
-    // Tensor cores truncate, which only the 16-bit formats are too rough to show.
-    float own[ROWS][2][2][4] = {};
+    // Tensor cores truncate, which only the 16-bit formats are too rough to show. So the others add a few steps apart.
+    constexpr int STEPS = Format::PAIRED ? 1 : 2;
 #pragma unroll(Format::PAIRED ? 4 : 1)
-    for (int step = 0; step < 4; step++) {
-      const uint4 b[2] = {Across::squares(slot(span) + Down::BYTES, step, own_side), Across::squares(slot(span) + Down::BYTES, step, own_side + 16)};
+    for (int first = 0; first < 4; first += STEPS) {
+      uint4 b[STEPS][2];
+      WF_UNROLLED(step, STEPS) WF_UNROLLED(j, 2) b[step][j] = Across::squares(slot(span) + Down::BYTES, first + step, own_side + j * 16);
       WF_UNROLLED(i, ROWS) {
-        const uint4 a = Down::squares(slot(span), step, own_top + i * 16);
-        WF_UNROLLED(j, 2) add_matmul(Format(), Format::PAIRED ? total[i][j] : own[i][j], a, b[j]);
+        float own[2][2][4] = {};
+        WF_UNROLLED(step, STEPS) {
+          const uint4 a = Down::squares(slot(span), first + step, own_top + i * 16);
+          WF_UNROLLED(j, 2) add_matmul(Format(), Format::PAIRED ? total[i][j] : own[j], a, b[step][j]);
+        }
+        if constexpr (!Format::PAIRED) WF_UNROLLED(j, 16) total[i][j / 8][j / 4 % 2][j % 4] += own[j / 8][j / 4 % 2][j % 4];
       }
     }
-    if constexpr (!Format::PAIRED) WF_UNROLLED(i, ROWS) WF_UNROLLED(j, 16) total[i][j / 8][j / 4 % 2][j % 4] += own[i][j / 8][j / 4 % 2][j % 4];
   }
   // By way of shared memory, so that warps store whole lines.
   auto& sums = *(float (*)[HEIGHT][136])shared;

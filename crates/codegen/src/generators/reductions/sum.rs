@@ -1,9 +1,9 @@
 //! How the terms of each list reduction are spread over blocks.
 
-use wavefold_ir::DType;
-use wavefold_ir::nests::{Nest, NestId, Nests};
+use wavefold_ir::nests::{Nest, NestId, Nests, Node};
 use wavefold_ir::program::Summand;
 use wavefold_ir::schedule::{Member, Wavefront};
+use wavefold_ir::{DType, Precision};
 
 use crate::context::{Context, points};
 use crate::cuda::{Format, pointer};
@@ -16,6 +16,8 @@ pub(super) const THREADS: usize = 256;
 pub(super) const TOGETHER: usize = 2;
 /// K slices of far fewer terms would take more memory than their factors, and spend their time on filling it.
 const TERMS_PER_K_SLICE: usize = 768;
+/// Tiles wait for a factor that they have to round, so one that this many read is rounded once, ahead.
+const READERS_TO_ROUND_AHEAD: usize = 16;
 /// Each warp of a scatter reads all its indices, so there are no more than run at once.
 const SCATTERING_WARPS_PER_SM: usize = TOGETHER * THREADS / 32;
 
@@ -39,6 +41,8 @@ pub(super) struct Sum {
     pub most_k_slices: usize,
     /// As `[point][k_slice][element]`.
     pub partial: Option<ScratchId>,
+    /// For each factor of an outer product, any copy that is rounded ahead, as `[point][term][octet]`.
+    pub rounded: [Option<ScratchId>; 2],
 }
 
 /// The rows of a tile of outer products, which is always 128 wide. Wider formats keep two sums of each element.
@@ -48,6 +52,10 @@ pub(super) fn tile_height(context: &Context, depth: usize) -> usize {
 
 pub(super) fn summand(nest: &Nest) -> &Summand {
     &nest.list_reduction().expect("a stage of list reductions has nothing else").0.summand
+}
+
+pub(super) fn factor(nest: &Nest, side: usize) -> &Node {
+    &nest.cell[nest.list_reduction().expect("a stage of list reductions has nothing else").1[side]]
 }
 
 impl Sum {
@@ -100,6 +108,7 @@ impl Sum {
             tiles_per_block,
             most_k_slices: 1,
             partial: None,
+            rounded: [None; 2],
         }
     }
 
@@ -122,10 +131,35 @@ impl Sum {
             sum.most_k_slices = k_slices[usize::from(is_matmul(sum))].max(1);
             if sum.most_k_slices > 1 {
                 let bytes = sum.results(nests) * sum.k_slices(nests) * sum.elements * sum.dtype.bytes();
-                sum.partial = Some(plan.scratch(Scratch::workspace("k_slices", pointer(sum.dtype), bytes)));
+                sum.partial = Some(plan.scratch(Scratch::overwritten("k_slices", pointer(sum.dtype), bytes)));
             }
+            sum.rounded = [0, 1].map(|side| sum.round_ahead(plan, side));
         }
         sums
+    }
+
+    fn round_ahead(&self, plan: &mut PlanBuilder, side: usize) -> Option<ScratchId> {
+        let (context, nests) = (plan.context, &plan.context.schedule.nests);
+        let nest = &nests.nests[self.nest];
+        let Summand::Outer(shape) = summand(nest) else { return None };
+        let pointer = match context.request.precision {
+            Precision::F16 => "wf::F16*",
+            Precision::Bf16 => "wf::Bf16*",
+            Precision::F32 | Precision::Tf32 => return None,
+        };
+        let [blocks, k, n] = shape.as_matrix().expect("verified");
+        let (width, readers) = [(k, n.div_ceil(128)), (n, k.div_ceil(tile_height(context, k)))][side];
+        let is_wide = factor(nest, side).source()?.accesses().all(|it| !context.buffers.is_narrow(it.buffer));
+        let is_worth = is_wide && readers >= READERS_TO_ROUND_AHEAD;
+        (is_worth && self.dtype == DType::F32 && (blocks == 1 || width.is_multiple_of(8))).then(|| {
+            plan.scratch(Scratch::overwritten("rounded factor", pointer, self.octets(nests, side) * 16))
+        })
+    }
+
+    /// Those of a factor, in all terms of all results.
+    pub fn octets(&self, nests: &Nests, side: usize) -> Formula {
+        let each = factor(&nests.nests[self.nest], side).shape.width().div_ceil(8);
+        self.results(nests) * self.points(nests, &self.summed) * self.rows * each
     }
 
     fn points(&self, nests: &Nests, axes: &[usize]) -> Formula {

@@ -4,6 +4,8 @@
 //! or that a backward pass uses smoothly, holds 16-bit numbers. One that a recurrence reads once at each point lies
 //! where that recurrence stores its results.
 //!
+//! What a forward pass saves for a separate call has memory of its own, which that call only reads.
+//!
 //! State stays f32, as does anything that a backward pass compares, divides by or exponentiates. An LSTM in f16 then
 //! saves 14 bytes for each unit and step.
 
@@ -31,14 +33,16 @@ pub(super) fn assign_buffers(context: &Context, restrictions: &Restrictions) -> 
     let (schedule, nests) = (&*context.schedule, &context.schedule.nests);
     let readers = nests.readers();
     let mut candidates = candidates(schedule, &readers, &restrictions.plain);
+    let arrays = narrow_arrays(context, &readers, &restrictions.plain);
+    let saved = schedule.saved_buffers();
+    let unsaved =
+        |buffers: &[BufferId]| Vec::from_iter(buffers.iter().copied().filter(|it| !saved.contains(it)));
     let mut aliases = Aliases::default();
-    aliases.share_outputs(nests, &candidates);
+    aliases.share_outputs(nests, &unsaved(&candidates), |output| !arrays.contains(&output));
     candidates.retain(|&buffer| aliases.get(buffer).is_none());
 
-    let is_half = matches!(context.request.precision, Precision::F16 | Precision::Bf16);
-    let may_be_narrow =
-        |&buffer: &BufferId| is_half && rounding::may_be_narrow(nests, buffer, &readers[buffer]);
-    let narrow = BTreeSet::from_iter(candidates.iter().copied().filter(may_be_narrow));
+    let narrow = &narrowed(schedule, context.request.precision, &readers, &candidates) | &arrays;
+    let candidates = unsaved(&candidates);
     let are_alike = |buffer, host| narrow.contains(&buffer) == narrow.contains(&host);
     for member in schedule.run.iter().flat_map(|stage| stage.members()) {
         if member.sweep.is_some() && !restrictions.unsafe_in_place.contains(&member.nest) {
@@ -46,6 +50,48 @@ pub(super) fn assign_buffers(context: &Context, restrictions: &Restrictions) -> 
         }
     }
     BufferAssignment { narrow, aliases }
+}
+
+/// What a forward pass saves, if nothing restricts its plan: each buffer, and whether it holds 16-bit numbers.
+pub fn least_saved(schedule: &Schedule, precision: Precision) -> Vec<(BufferId, bool)> {
+    let readers = schedule.nests.readers();
+    let narrow = narrowed(schedule, precision, &readers, &candidates(schedule, &readers, &BTreeSet::new()));
+    schedule.saved_buffers().into_iter().map(|buffer| (buffer, narrow.contains(&buffer))).collect()
+}
+
+fn narrowed(
+    schedule: &Schedule,
+    precision: Precision,
+    readers: &Arena<BufferId, Vec<Reader>>,
+    candidates: &[BufferId],
+) -> BTreeSet<BufferId> {
+    let is_half = matches!(precision, Precision::F16 | Precision::Bf16);
+    let may_be_narrow = |&it: &BufferId| is_half && rounding::may_be_narrow(schedule, it, &readers[it]);
+    candidates.iter().copied().filter(may_be_narrow).collect()
+}
+
+/// Those of the caller's 16-bit inputs and outputs that kernels can address as they are.
+fn narrow_arrays(
+    context: &Context,
+    readers: &Arena<BufferId, Vec<Reader>>,
+    plain: &BTreeSet<NestId>,
+) -> BTreeSet<BufferId> {
+    let nests = &context.schedule.nests;
+    let wide = nests.nests.iter().filter(|(id, nest)| nest.list_reduction().is_some() || plain.contains(id));
+    let wide = BTreeSet::from_iter(wide.flat_map(|(_, nest)| &nest.writes).map(|write| write.target.buffer));
+    let suits = |&buffer: &BufferId| {
+        has_whole_octets(&nests.buffers[buffer])
+            && !wide.contains(&buffer)
+            && readers[buffer]
+                .iter()
+                .all(|it| !plain.contains(&it.nest) && rounding::can_read_narrow(nests, it))
+    };
+    context.request.narrow_arrays.iter().copied().filter(suits).collect()
+}
+
+/// Eight 16-bit numbers are what one copy moves.
+fn has_whole_octets(Buffer { ty, .. }: &Buffer) -> bool {
+    ty.shape.rows() == 1 && ty.shape.width().is_multiple_of(8)
 }
 
 /// The buffers of rows that one stage fills for later ones, and that no `plain` nest touches.
@@ -59,14 +105,11 @@ fn candidates(
         nests.nests.iter().filter(|(id, nest)| nest.list_reduction().is_none() && !plain.contains(id));
     let written = writers.flat_map(|(_, nest)| &nest.writes).map(|write| write.target.buffer);
     let suits = |&buffer: &BufferId| {
-        let Buffer { kind, ty, .. } = &nests.buffers[buffer];
-        matches!(kind, BufferKind::Temporary | BufferKind::Export)
+        matches!(nests.buffers[buffer].kind, BufferKind::Temporary | BufferKind::Export)
             && schedule.rings[buffer].is_none()
             && !constant[buffer]
             && readers[buffer].iter().all(|reader| !plain.contains(&reader.nest))
-            && ty.shape.rows() == 1
-            // Eight 16-bit numbers are what one copy moves.
-            && ty.shape.width().is_multiple_of(8)
+            && has_whole_octets(&nests.buffers[buffer])
     };
     written.filter(suits).collect()
 }

@@ -22,6 +22,7 @@ pub(super) fn flatten(program: &Program) -> Nests {
             sizes: program.sizes.clone(),
             formulas: program.formulas.clone(),
             faults: program.faults.clone(),
+            split: program.split,
             ..Nests::default()
         },
         sources: program.values.map(|_| None),

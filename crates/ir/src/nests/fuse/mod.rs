@@ -13,7 +13,7 @@ pub(super) fn fuse(nests: &mut Nests) {
 }
 
 fn next_pair(nests: &Nests) -> Option<(NestId, NestId)> {
-    let dependences = nests.dependences();
+    let (dependences, sides) = (nests.dependences(), nests.sides());
     let graph = Graph::new(nests.nests.ids(), &dependences);
     let mut cycle_of = nests.nests.map(|_| 0);
     for (index, cycle) in graph.cycles().iter().enumerate() {
@@ -26,8 +26,7 @@ fn next_pair(nests: &Nests) -> Option<(NestId, NestId)> {
             // Between two directions, it would make one wait for the end of the other.
             let reverses = |d: &Dependence| {
                 let touches = |own, other| own == parallel && graph.is_recurrent(other);
-                (touches(d.producer, d.consumer) || touches(d.consumer, d.producer))
-                    && d.point.iter().any(|index| !index.is_uniform() && index.as_shifted_axis().is_none())
+                (touches(d.producer, d.consumer) || touches(d.consumer, d.producer)) && !d.is_in_step()
             };
             !graph.is_recurrent(parallel)
                 && nest.matmuls().next().is_none()
@@ -46,6 +45,7 @@ fn next_pair(nests: &Nests) -> Option<(NestId, NestId)> {
     pairs.dedup();
     pairs.into_iter().find(|&(a, b)| {
         a != b
+            && !sides.separate(a, b)
             && nests.nests[a].extents() == nests.nests[b].extents()
             && !has_position(&nests.nests[a])
             && [a, b].iter().all(|&nest| nests.nests[nest].list_reduction().is_none())

@@ -6,8 +6,8 @@ use petgraph::graphmap::DiGraphMap;
 use petgraph::visit::{Dfs, Reversed};
 
 use super::operations::passes_gradient;
-use crate::Arena;
 use crate::program::{InputId, OutputId, Program, Statement, ValueId};
+use crate::{Arena, Binary, Op, Reduction, Unary};
 
 /// The values that change smoothly with one of the sources, and one of the sinks with them.
 pub(super) fn active_values(
@@ -38,6 +38,36 @@ pub fn smooth_inputs(program: &Program) -> Arena<OutputId, BTreeSet<InputId>> {
             |value| is_float(value) && is_float(output.value) && search.discovered.contains(&value);
         program.inputs.iter().filter(|(_, input)| is_source(input.value)).map(|(id, _)| id).collect()
     })
+}
+
+/// Whether the gradient of all outputs, given zeros for those that are not `used`, is that of the `used` ones.
+///
+/// It is not if only the zeros pass through some function, since they would make NaN of an infinite slope.
+pub fn zeros_can_seed(program: &Program, wanted: &[InputId], used: &[OutputId]) -> bool {
+    let active = |outputs: &[OutputId]| {
+        let sources = wanted.iter().map(|&input| program.inputs[input].value);
+        active_values(program, sources, outputs.iter().map(|&output| program.outputs[output].value))
+    };
+    let idle = &active(&Vec::from_iter(program.outputs.ids())) - &active(used);
+    let bodies = program.body.iter().flat_map(Statement::loops).map(|looped| &looped.body);
+    bodies.flatten().chain(&program.body).all(|statement| match statement {
+        Statement::Tensor { result, op, .. } => !idle.contains(result) || has_constant_slopes(op),
+        _ => true,
+    })
+}
+
+fn has_constant_slopes(op: &Op) -> bool {
+    matches!(
+        op,
+        Op::Unary(Unary::Neg)
+            | Op::Binary(Binary::Add | Binary::Sub)
+            | Op::Reduce(Reduction::Sum)
+            | Op::Cast(_)
+            | Op::Concat
+            | Op::Rearrange(_)
+            | Op::Select
+            | Op::Slice { .. }
+    )
 }
 
 fn edges(body: &[Statement]) -> Vec<(ValueId, ValueId)> {

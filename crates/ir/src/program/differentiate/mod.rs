@@ -21,7 +21,7 @@ mod writer;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use self::activity::smooth_inputs;
+pub use self::activity::{smooth_inputs, zeros_can_seed};
 use self::checkpoint::SharedGuards;
 pub use self::checkpoint::{Cause, Obstacle};
 use self::terms::{Cotangent, Term};
