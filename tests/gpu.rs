@@ -17,6 +17,7 @@ mod gpu {
     mod operations;
     mod other_gpus;
     mod sharing;
+    mod tiles;
     mod timing;
     mod tools;
     mod trainer;

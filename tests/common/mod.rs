@@ -11,6 +11,7 @@ pub mod gallery;
 pub mod gradients;
 pub mod linear;
 pub mod operations;
+pub mod owned;
 pub mod random;
 pub mod suites;
 pub mod training;

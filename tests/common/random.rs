@@ -5,6 +5,7 @@ mod nests;
 mod operations;
 mod stack;
 mod tangle;
+mod tiles;
 
 use rand::Rng;
 use rand::rngs::SmallRng;
@@ -42,6 +43,11 @@ pub fn random_linear(seed: u64, shape: [usize; 3]) -> (Model, Arrays) {
 /// A recurrence with a few of the operations. [`ALL_OPERATIONS`] consecutive seeds have them all, and every dtype.
 pub fn random_operations(seed: u64) -> (Model, Arrays) {
     operations::generate(seed)
+}
+
+/// A cell with a few small matrices of state. It may be reset, ragged or reversed.
+pub fn random_tiles(seed: u64) -> (Model, Arrays) {
+    tiles::generate(seed)
 }
 
 pub const ALL_OPERATIONS: usize = operations::PERIOD;

@@ -82,7 +82,7 @@ pub(crate) struct Rewrite {
     pub schedule: Arc<Schedule>,
     /// The stages of its `run` that are new.
     pub stages: Range<usize>,
-    /// New stages that only the generator knows how to run, by their first nests.
+    /// New stages, or earlier ones, that only the generator knows how to run, by their first nests.
     pub claims: Vec<(NestId, Rc<dyn Candidate>)>,
     /// The part of the trip through memory between the new stages that their work does not hide.
     pub exposed_traffic: f64,

@@ -11,6 +11,7 @@
 //! | `context` | all that a generator may read |
 //! | `emit` | all that a generator may write: the builders of plans and of kernels |
 //! | `cell` | the evaluation of a cell's values, which the generators share |
+//! | `tile` | the tile IR: a cell in index notation, with the axes along which nothing mixes |
 //! | `generator` | the interface between the generators and the planner |
 //! | `generators` | one folder for each way to run a stage; none knows another |
 //! | `planner` | the passes that choose among them |
@@ -26,6 +27,7 @@ mod plan;
 mod planner;
 mod request;
 mod storage;
+mod tile;
 
 pub use cell::faults::fault_of_flag;
 pub use context::{Ranges, typical_sizes};

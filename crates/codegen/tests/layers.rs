@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const LAYERS: [&str; 11] = [
+const LAYERS: [&str; 12] = [
     "hardware",
     "request",
     "storage",
@@ -12,6 +12,7 @@ const LAYERS: [&str; 11] = [
     "context",
     "emit",
     "cell",
+    "tile",
     "generator",
     "generators",
     "planner",

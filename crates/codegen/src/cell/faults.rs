@@ -31,6 +31,12 @@ pub(crate) fn check(code: &mut KernelBuilder, fault: FaultId, rows: &Expr, in_ro
     code.run(rows.dot("check").call(args));
 }
 
+/// Raises the error flag.
+pub(crate) fn raise(code: &mut KernelBuilder, fault: FaultId) {
+    let args = exprs![code.error_flag(), FIRST_FAULT + fault.index()];
+    code.run(wf("raise_fault").call(args));
+}
+
 fn limits(code: &mut KernelBuilder, lookup: &Lookup) -> Vec<Expr> {
     exprs![code.extent(lookup.length), code.error_flag(), FIRST_FAULT + lookup.fault.index()]
 }

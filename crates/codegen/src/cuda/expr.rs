@@ -18,6 +18,8 @@ pub(crate) enum Expr {
     List(Vec<Expr>),
     /// A function of [`Expr::row`].
     OfRow(Box<Expr>),
+    /// A function of an `int` of this name.
+    Lambda(String, Box<Expr>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -116,16 +118,17 @@ impl Expr {
             Self::Call(first, rest) | Self::Template(first, rest) => {
                 [&**first].into_iter().chain(rest).collect()
             }
-            Self::Member(inner, _) | Self::Scoped(inner, _) | Self::OfRow(inner) => vec![inner],
+            Self::Member(inner, _) | Self::Scoped(inner, _) | Self::OfRow(inner) | Self::Lambda(_, inner) => vec![inner],
             Self::Index(a, b) | Self::Binary(_, a, b) => vec![a, b],
             Self::Select(condition, yes, no) => vec![condition, yes, no],
             Self::List(items) => items.iter().collect(),
         }
     }
 
-    /// The name, if it is one of the prelude's: in `wf`, or a member of one of its types.
+    /// The name, if it is one of the prelude's: in `wf`, a macro, or a member of one of its types.
     pub fn prelude_name(&self) -> Option<&str> {
         match self {
+            Self::Name(name) if name.starts_with("WF_") => Some(name),
             Self::Name(name) => name.strip_prefix("wf::"),
             Self::Member(_, member) | Self::Scoped(_, member) => Some(member),
             _ => None,

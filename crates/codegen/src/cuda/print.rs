@@ -48,6 +48,23 @@ impl Printer<'_> {
                 let constness = if *is_mutable { "" } else { "const " };
                 line(format!("{constness}{} {name} = {};", self.expr(ty), self.expr(value)))
             }
+            Statement::Array { ty, name, lengths } => {
+                let lengths = join(lengths.iter().map(|length| format!("[{length}]")), "");
+                line(format!("{} {name}{lengths};", self.expr(ty)))
+            }
+            Statement::Loop { head, body } => match &body[..] {
+                [inner @ Statement::Loop { .. }] => self.statement(&format!("{before}{} ", self.expr(head)), inner, indent),
+                [single @ (Statement::Assign(..) | Statement::Do(_))] => {
+                    let joined = self.statement(&format!("{before}{} ", self.expr(head)), single, indent);
+                    if joined.lines().count() == 1 { joined } else { line(self.expr(head)) + &inside(body) }
+                }
+                _ => [line(format!("{} {{", self.expr(head))), inside(body), close].concat(),
+            },
+            Statement::Callback { function, args, parameter, attribute, body } => {
+                let args = join(args.iter().map(|arg| self.expr(arg) + ", "), "");
+                let head = format!("{}({args}[&](int {parameter}) {} {{", self.expr(function), self.expr(attribute));
+                [line(head), inside(body), wrap::code("});", indent)].concat()
+            }
             Statement::Assign(target, value) => {
                 line(format!("{} = {};", self.expr(target), self.expr(value)))
             }
@@ -95,6 +112,7 @@ impl Printer<'_> {
                 format!("{} ? {} : {}", self.within(condition, 6), self.within(yes, 6), self.expr(no))
             }
             Expr::List(items) => format!("{{{}}}", list(items)),
+            Expr::Lambda(name, result) => format!("[&](int {name}) {{ return {}; }}", self.expr(result)),
             Expr::OfRow(result) => format!("[&](wf::Index row) {{ return {}; }}", self.expr(result)),
         }
     }

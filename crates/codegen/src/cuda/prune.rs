@@ -31,7 +31,15 @@ fn prune(body: &mut Vec<Statement>, used: &mut HashSet<String>) {
                 used.remove(name);
                 range.iter().collect()
             }
-            Statement::Comment(_) | Statement::Alias { .. } | Statement::Return => Vec::new(),
+            Statement::Loop { head, body } => {
+                prune(body, used);
+                vec![&*head]
+            }
+            Statement::Callback { args, body, .. } => {
+                prune(body, used);
+                args.iter().collect()
+            }
+            Statement::Comment(_) | Statement::Array { .. } | Statement::Alias { .. } | Statement::Return => Vec::new(),
         };
         mentioned.into_iter().for_each(|expr| note(expr, used));
         true

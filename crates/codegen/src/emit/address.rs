@@ -32,6 +32,19 @@ impl KernelBuilder<'_, '_> {
             + column
     }
 
+    /// How many numbers lie between the tensors of neighbours along an axis, if that is the same everywhere.
+    pub fn pitch(&mut self, access: &Access, axis: usize) -> Option<Expr> {
+        let (schedule, (access, _)) = (&self.context.schedule, self.context.buffers.locate(access));
+        let mut tensors = Expr::Int(0);
+        for Coordinate { index, extent, wraps } in schedule.coordinates(&access) {
+            let moves = index.axes().any(|own| own == axis);
+            (!moves || index.is_linear() && !wraps).then_some(())?;
+            let slope = index.terms().find(|(var, _)| **var == Var::Axis(axis)).map_or(0, |(_, slope)| slope);
+            tensors = tensors * self.extent(extent) + slope;
+        }
+        Some(tensors * schedule.nests.buffers[access.buffer].ty.shape.elements())
+    }
+
     /// How many places precede the one at some coordinates.
     pub fn position(&mut self, coordinates: impl IntoIterator<Item = Coordinate>, point: &[Expr]) -> Expr {
         coordinates.into_iter().fold(Expr::Int(0), |outer, coordinate| {

@@ -238,3 +238,43 @@ impl<'d, 'a> KernelBuilder<'d, 'a> {
         self.body.push(Statement::For { ty, name, range, body });
     }
 }
+
+/// Arrays in registers, and the loops over them.
+impl KernelBuilder<'_, '_> {
+    /// Without lengths, a single variable.
+    pub fn array(&mut self, ty: Expr, hint: &str, lengths: Vec<usize>) -> Expr {
+        let name = self.names.variable(hint);
+        self.body.push(Statement::Array { ty, name: name.clone(), lengths });
+        Expr::Name(name)
+    }
+
+    /// The name of an `int`, and the statements that it is known to.
+    fn scope(&mut self, hint: &str, write: impl FnOnce(&mut Self, Expr)) -> (String, Vec<Statement>) {
+        let mut name = String::new();
+        let body = self.nested(|code| {
+            name = code.names.variable(hint);
+            write(code, Expr::Name(name.clone()));
+        });
+        (name, body)
+    }
+
+    /// A loop by one of the prelude's macros, which takes the index and then `args`.
+    pub fn looped(&mut self, by: &'static str, hint: &str, args: Vec<Expr>, write: impl FnOnce(&mut Self, Expr)) {
+        let (name, body) = self.scope(hint, write);
+        self.body.push(Statement::Loop { head: Expr::from(by).call([vec![Expr::Name(name)], args].concat()), body });
+    }
+
+    /// A call with one more argument, which is a function of an `int` that is always inlined.
+    pub fn callback(&mut self, function: Expr, args: Vec<Expr>, hint: &str, write: impl FnOnce(&mut Self, Expr)) {
+        let (parameter, body) = self.scope(hint, write);
+        self.body.push(Statement::Callback { function, args, parameter, attribute: "WF_INLINED".into(), body });
+    }
+
+    /// A function of an `int` that is one expression.
+    pub fn lambda(&mut self, hint: &str, result: impl FnOnce(&mut Self, Expr) -> Expr) -> Expr {
+        let mut value = Expr::Int(0);
+        let (name, body) = self.scope(hint, |code, index| value = result(code, index));
+        assert!(body.is_empty(), "a lambda has no statements");
+        Expr::Lambda(name, value.into())
+    }
+}

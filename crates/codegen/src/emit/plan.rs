@@ -1,6 +1,9 @@
 //! Adds one stage's work to a plan. A generator cannot see what others have added.
 
+use std::collections::HashMap;
+
 use wavefold_ir::Arena;
+use wavefold_ir::nests::{NestId, NodeId};
 
 use crate::context::Context;
 use crate::cuda::{Instruction, Kernel, KernelId, Prelude};
@@ -13,6 +16,8 @@ use crate::storage::ScratchId;
 pub(crate) struct Emitted {
     pub kernels: Arena<KernelId, Kernel>,
     pub scratch: Arena<ScratchId, Scratch>,
+    /// By the read of their carry.
+    pub checkpoints: HashMap<(NestId, NodeId), ScratchId>,
     pub packing: Vec<Launch>,
     pub prelude: Prelude,
     pub variables: Arena<VariableId, ()>,
@@ -37,6 +42,12 @@ impl<'a> PlanBuilder<'a> {
 
     pub fn scratch(&mut self, scratch: Scratch) -> ScratchId {
         self.emitted.scratch.push(scratch)
+    }
+
+    /// The memory in which one stage leaves some values of a carry for another. The first to ask says how large it is.
+    pub fn checkpoints(&mut self, nest: NestId, read: NodeId, scratch: Scratch) -> ScratchId {
+        let Emitted { checkpoints, scratch: all, .. } = &mut *self.emitted;
+        *checkpoints.entry((nest, read)).or_insert_with(|| all.push(scratch))
     }
 
     /// Has the prelude define a matrix instruction of warpgroups.

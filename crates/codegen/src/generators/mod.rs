@@ -5,3 +5,4 @@ pub mod linear;
 pub mod reductions;
 pub mod resident;
 pub mod stepped;
+pub(crate) mod tile;

@@ -107,3 +107,36 @@ pub mod linear {
     /// One thread's step.
     pub const STEP_US: f64 = 0.1;
 }
+
+/// Kernels whose threads own the state. Instructions are those of one warp, and all else is in clocks.
+pub mod tile {
+    /// From one instruction to the next that needs its result.
+    pub const ARITHMETIC_CLOCKS: f64 = 4.5;
+    pub const SPECIAL_FUNCTION_CLOCKS: f64 = 20.0;
+    pub const SHUFFLE_CLOCKS: f64 = 30.0;
+    /// A store to shared memory, a barrier and a load, and what each warp that meets there adds.
+    pub const EXCHANGE_CLOCKS: f64 = 70.0;
+    pub const MEETING_WARP_CLOCKS: f64 = 2.0;
+    /// A round trip to memory while it is busy.
+    pub const LATENCY_CLOCKS: f64 = 1400.0;
+    /// The barriers and the bookkeeping of one chunk of steps, and what each tile that it fills or empties adds.
+    pub const CHUNK_CLOCKS: f64 = 150.0;
+    pub const TILE_CLOCKS: f64 = 60.0;
+    /// What one of a multiprocessor's four schedulers takes for an instruction, and a warp that has one to itself.
+    pub const ISSUE_CLOCKS: f64 = 1.15;
+    pub const LONE_ISSUE_CLOCKS: f64 = 1.0;
+    /// The multiprocessor's time for a warp's special function, for one number of each lane from shared memory, and
+    /// for each 32 bytes that a store touches.
+    pub const SPECIAL_UNIT_CLOCKS: f64 = 2.0;
+    pub const SHARED_WORD_CLOCKS: f64 = 1.0;
+    pub const SECTOR_CLOCKS: f64 = 1.0;
+    /// With their addresses.
+    pub const FETCH_INSTRUCTIONS: f64 = 8.0;
+    pub const STORE_INSTRUCTIONS: f64 = 5.0;
+    /// For each register that does not fit.
+    pub const SPILL_INSTRUCTIONS: f64 = 2.0;
+    /// Indices, addresses and counters.
+    pub const OTHER_REGISTERS: usize = 24;
+    /// Limits that overlap take this norm of their times.
+    pub const OVERLAP_NORM: f64 = 2.5;
+}

@@ -18,6 +18,7 @@ pub(super) const GENERATORS: &[&dyn Generator] = &[
     &generators::resident::Resident,
     &generators::linear::Linear,
     &generators::reductions::Reductions,
+    &generators::tile::Tiled,
 ];
 
 /// One way to run a wavefront.

@@ -44,6 +44,10 @@ pub(super) fn rewrite_stages(mut context: Context) -> (Context, Decisions) {
     // Backwards, so that the stages still to come keep their positions.
     for (position, stage) in given.run.iter().enumerate().rev() {
         let Stage::Wavefront(wavefront) = stage else { continue };
+        // A later stage's rewrite can claim this one, as a backward pass does its forward pass.
+        if decisions.contains_key(&wavefront.members[0].nest) {
+            continue;
+        }
         let offers = offers(&context, wavefront, position);
         if offers.is_empty() {
             continue;

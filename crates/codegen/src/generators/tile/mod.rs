@@ -1,0 +1,186 @@
+//! The tile generator, which gives each piece of a state to a thread, some lanes, a warp or a block for all steps.
+//!
+//! It runs any cell whose values fit there, as one launch. The [tile IR](crate::tile) finds the axes along which nothing
+//! mixes. With the nest's rows those become the grid, and a layout spreads the others over threads and registers.
+//!
+//! | A kernel | By |
+//! |---|---|
+//! | gets its inputs | copying the next *chunk* of steps into shared memory while it runs this one |
+//! | reduces and moves | registers, shuffles or shared memory, whichever the layout needs |
+//! | stores a partial sum | adding its threads' parts after each chunk, and its blocks' in a second launch |
+//! | gets the large states of its forward pass | replaying each chunk from a checkpoint, into registers |
+//!
+//! Nothing is atomic, and no block waits for another.
+
+mod chunks;
+mod cost;
+mod exchanges;
+mod kernel;
+mod layout;
+mod memory;
+mod parts;
+mod placement;
+mod search;
+mod shared;
+mod thread;
+mod values;
+mod work;
+
+use std::fmt;
+use std::rc::Rc;
+
+use wavefold_ir::schedule::{Separated, Wavefront};
+use wavefold_ir::{ensure, join};
+
+use self::cost::Estimate;
+use self::layout::{Layout, WARP};
+use self::work::Facts;
+use crate::context::Context;
+use crate::emit::{MOST_PARAMETERS, PlanBuilder};
+use crate::generator::{Candidate, Generator, Offer, Rewrite, is_recurrent};
+use crate::hardware::costs::LAUNCH_US;
+use crate::plan;
+use crate::request::Strategy;
+use crate::tile::{Replay, Step, Tile};
+
+/// How many layouts a tuner is offered.
+const MOST_CANDIDATES: usize = 4;
+/// A matrix with more numbers fills the registers of a block, so it is not worth a search.
+const LARGEST_MATRIX: usize = 1 << 15;
+
+pub(crate) struct Tiled;
+
+struct TileCandidate {
+    tile: Rc<Tile>,
+    facts: Rc<Facts>,
+    layout: Layout,
+}
+
+impl Generator for Tiled {
+    fn name(&self) -> &'static str {
+        "tile"
+    }
+
+    fn prelude(&self) -> &'static [&'static str] {
+        &[include_str!("tile.cuh")]
+    }
+
+    fn candidates(&self, context: &Context, wavefront: &Wavefront) -> Offer {
+        if context.request.strategy != Strategy::Auto || !is_recurrent(wavefront) {
+            return Ok(Vec::new());
+        }
+        let [member] = &wavefront.members[..] else { return Err("it has several cells".into()) };
+        let found = candidates(context, Step::new(&context.schedule.nests, member)?, 1, MOST_CANDIDATES)?;
+        Ok(found.into_iter().map(|candidate| Rc::new(candidate) as _).collect())
+    }
+
+    fn rewrite(&self, context: &Context, wavefront: &Wavefront, position: usize) -> Option<Rewrite> {
+        (context.request.strategy == Strategy::Auto && is_recurrent(wavefront)).then_some(())?;
+        match &wavefront.members[..] {
+            [member] if member.free_axes().all(|axis| member.normal[axis] == 0) => {
+                with_checkpoints(context, Replay::new(&context.schedule, member)?, position)
+            }
+            _ => layer_by_layer(context, wavefront, position),
+        }
+    }
+}
+
+fn candidates(context: &Context, step: Step, interval: usize, most: usize) -> Result<Vec<TileCandidate>, String> {
+    let nest = &context.schedule.nests.nests[step.member.nest];
+    let varying = nest.varying_axes();
+    for (_, _, matrix) in nest.matmuls().filter(|&(.., matrix)| varying[matrix].is_empty()) {
+        let [_, k, n] = nest.cell[matrix].shape.as_matrix().expect("verified");
+        ensure!(k * n <= LARGEST_MATRIX, "its weights are too large for one block");
+    }
+    let accesses = step.cell.values().filter_map(|node| node.memory()).flat_map(|source| source.accesses());
+    ensure!(accesses.count() + 2 * step.stores.len() <= MOST_PARAMETERS, "it has too many arrays");
+    let tile = Rc::new(Tile::new(step)?);
+    let facts = Rc::new(Facts::new(&tile));
+    let layouts = search::layouts(context, &tile, &facts, interval, most);
+    ensure!(!layouts.is_empty(), "what mixes in a step is too large for one block");
+    Ok(layouts.into_iter().map(|layout| TileCandidate { tile: tile.clone(), facts: facts.clone(), layout }).collect())
+}
+
+/// The same schedule, in which this generator runs both passes.
+fn with_checkpoints(context: &Context, replay: Replay, position: usize) -> Option<Rewrite> {
+    let backward = candidates(context, replay.backward, 1, 1).ok()?.pop()?;
+    let forward = candidates(context, replay.forward, backward.layout.choice.interval, 1).ok()?.pop()?;
+    Some(Rewrite {
+        name: "from checkpoints",
+        schedule: context.schedule.clone(),
+        stages: position..position + 1,
+        claims: [backward, forward].map(|it| (it.tile.step.member.nest, Rc::new(it) as _)).into(),
+        exposed_traffic: 1.0,
+        judged_length: None,
+    })
+}
+
+/// Only for cells that multiply by no weights, since the others gain from their wavefront.
+fn layer_by_layer(context: &Context, wavefront: &Wavefront, position: usize) -> Option<Rewrite> {
+    let is_own = |member: &wavefold_ir::schedule::Member| {
+        let nest = &context.schedule.nests.nests[member.nest];
+        let is_fixed = nest.fixed_values(|buffer| context.constant[buffer]);
+        let uses_state = nest.reads_only(|buffer| nest.writes.iter().all(|it| it.target.buffer != buffer) || nest.carries.iter().any(|it| it.buffer == buffer && Some(it.axis) != member.sweep));
+        nest.matmuls().all(|(_, left, matrix)| !is_fixed[matrix] || uses_state[left])
+    };
+    wavefront.members.iter().all(is_own).then_some(())?;
+    let Separated { schedule, stages, .. } = context.schedule.layer_by_layer(position)?;
+    Some(Rewrite {
+        name: "a layer at a time, as tiles",
+        schedule: schedule.into(),
+        stages,
+        claims: Vec::new(),
+        exposed_traffic: 1.0,
+        judged_length: None,
+    })
+}
+
+impl TileCandidate {
+    fn estimate(&self, context: &Context) -> Estimate {
+        let member = &self.tile.step.member;
+        let axes = &context.schedule.nests.nests[member.nest].axes;
+        let steps = member.sweep.map_or(1, |time| axes[time].extent.get(&context.sizes));
+        cost::estimate(context, &self.tile, &self.facts, &self.layout, steps)
+    }
+}
+
+impl Candidate for TileCandidate {
+    fn estimate_us(&self, context: &Context) -> Option<f64> {
+        let Estimate { us, unavoidable_us, excess, .. } = self.estimate(context);
+        (excess <= 1.0).then_some((us - unavoidable_us).max(LAUNCH_US))
+    }
+
+    fn layout(&self) -> plan::Layout {
+        plan::Layout { generator: Tiled.name(), tile_rows: Some(self.layout.choice.rows), ..plan::Layout::default() }
+    }
+
+    fn emit(&self, plan: &mut PlanBuilder) {
+        let pace = self.estimate(plan.context).pace;
+        plan.note(format!("tile: {self}, in chunks of {} steps", pace.chunk));
+        kernel::emit(plan, &self.tile, &self.facts, &self.layout, pace, &self.to_string());
+    }
+
+    fn needs_plain_buffers(&self) -> bool {
+        true
+    }
+}
+
+impl fmt::Display for TileCandidate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (layout, values) = (&self.layout, self.tile.body.values.values());
+        let largest = values.map(|value| value.loop_axes()).max_by_key(|axes| crate::tile::elements(axes));
+        let largest = largest.unwrap_or_default();
+        let each = |fact: &dyn Fn(&layout::Split) -> usize| match &largest[..] {
+            [] => "1".into(),
+            axes => join(axes.iter().map(|&axis| fact(layout.of(axis))), " x "),
+        };
+        let (blocks, threads, registers) = (each(&|it| it.blocks), each(&|it| it.threads), each(&|it| it.registers));
+        write!(f, "a row has {blocks} blocks of {threads} threads ({} to a warp)", each(&|it| it.lanes()))?;
+        write!(f, " with {registers} numbers each; a block has {} rows", layout.choice.rows)?;
+        write!(f, " and {} warps", layout.threads() / WARP)?;
+        if layout.choice.interval > 1 {
+            write!(f, "; checkpoints are {} steps apart", layout.choice.interval)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,65 @@
+//! The tile IR: a cell's values in index notation, over axes that a generator can lay out.
+//!
+//! A cell says `rearrange`, `matmul` and `concat` on flat rows, in any of many spellings. Here a value has only *axes*,
+//! which it shares with the values that it meets. So whoever holds a part of an axis holds that part of every value,
+//! and only a reduction or a *move* needs the numbers of another thread.
+//!
+//! ```text
+//! v1: [4, 64, 1]  = rearrange k
+//! v2: [4, 64, 32] = mul S, v1                 =>     seen[head, column] = sum of S[head, row, column] * k[head, row]
+//! v3: [4, 32, 64] = rearrange v2
+//! v4: [4, 32, 1]  = row_sum v3
+//! ```
+//!
+//! | Pass | Does |
+//! |---|---|
+//! | `step`, `replay` | say what one step reads, carries and stores; a backward pass may take in its forward pass |
+//! | `flatten` | turns every operation into a map or a reduction of strided views |
+//! | `factor` | cuts each value's elements into axes, until both ends of every view agree |
+//! | `reorder` | multiplies and sums in the cheapest order |
+//! | `unify` | gives axes that meet one name, and adds a move where a value would get one name twice |
+//! | `partial` | finds the sums that need not be finished within a step, and so the axes along which nothing mixes |
+//! | `order` | says what is computed before the loop, in each step, and after it |
+
+mod body;
+mod factor;
+mod flatten;
+mod order;
+mod partial;
+mod reorder;
+mod replay;
+mod step;
+mod unify;
+mod view;
+
+pub(crate) use body::{Axis, Body, Operation, Position, Value, ValueId, elements};
+pub(crate) use order::Order;
+pub(crate) use partial::Partials;
+pub(crate) use replay::Replay;
+pub(crate) use step::{Checkpoint, Origin, Step, Target};
+use wavefold_ir::ensure;
+
+/// Larger cells are left to other generators, which bounds the time to plan and to compile.
+const MOST_VALUES: usize = 4096;
+
+/// One step of a nest, with all that is known of it before it has a layout.
+pub(crate) struct Tile {
+    pub step: Step,
+    pub body: Body,
+    /// By their names.
+    pub axes: Vec<Axis>,
+    pub partials: Partials,
+    pub order: Order,
+}
+
+impl Tile {
+    /// Fails in words that follow "because".
+    pub fn new(step: Step) -> Result<Self, String> {
+        ensure!(step.cell.len() <= MOST_VALUES, "its cell has too many operations");
+        let body = factor::factor(&flatten::flatten(&step)?);
+        ensure!(body.values.len() <= MOST_VALUES, "its cell has too many operations");
+        let (body, axes) = unify::unify(&reorder::reorder(&body));
+        let (partials, order) = (Partials::new(&step, &body, &axes), Order::new(&step, &body));
+        Ok(Self { step, body, axes, partials, order })
+    }
+}

@@ -1,0 +1,188 @@
+//! Has a backward pass compute again the large values that its forward pass would save for it.
+//!
+//! ```text
+//! forward:   S = S * decay + outer(k, v);   saved[t] <- S            every few steps: checkpoint <- S
+//! backward:  S = saved[t];   dq = S @ dy                       =>    from a checkpoint: S = S * decay + outer(k, v)
+//!                                                                    dq = S @ dy
+//! ```
+//!
+//! Small values that the forward pass saves are still read, so most of its reductions are not repeated.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use wavefold_ir::nests::{Access, BufferId, BufferKind, Cell, Nests, Node, NodeId, NodeKind, Source};
+use wavefold_ir::schedule::{Member, Schedule, Stage};
+use wavefold_ir::{Affine, Op, replacing};
+
+use super::step::{Checkpoint, Origin, State, Step, Store, Target};
+
+/// A saved value is large if it has this many times the numbers of any input of its step.
+const LARGE: usize = 8;
+
+/// Two steps that keep only checkpoints between them.
+pub(crate) struct Replay {
+    pub forward: Step,
+    pub backward: Step,
+}
+
+impl Replay {
+    /// None unless the member reads large values that one earlier recurrence saves for it alone, last step first.
+    pub fn new(schedule: &Schedule, member: &Member) -> Option<Self> {
+        let nests = &schedule.nests;
+        let backward = Step::new(nests, member).ok()?;
+        schedule.run.iter().find_map(|stage| {
+            let Stage::Wavefront(wavefront) = stage else { return None };
+            let [earlier] = &wavefront.members[..] else { return None };
+            let is_alike = earlier.nest != member.nest
+                && earlier.sweep == Some(member.sweep?)
+                && nests.nests[earlier.nest].extents() == nests.nests[member.nest].extents();
+            is_alike.then_some(())?;
+            Merger::new(nests, Step::new(nests, earlier).ok()?, &backward)?.merge()
+        })
+    }
+}
+
+struct Merger<'a> {
+    nests: &'a Nests,
+    forward: Step,
+    backward: &'a Step,
+    /// The forward value in each buffer that is saved at every point.
+    saved: BTreeMap<BufferId, NodeId>,
+    /// Those that will not be.
+    dropped: BTreeSet<BufferId>,
+    cell: Cell,
+    /// The forward values in the new cell.
+    copies: HashMap<NodeId, NodeId>,
+    /// The forward states that are replayed, by their position.
+    replayed: Vec<usize>,
+}
+
+impl<'a> Merger<'a> {
+    fn new(nests: &'a Nests, forward: Step, backward: &'a Step) -> Option<Self> {
+        let here = Affine::identity(nests.nests[forward.member.nest].axes.len());
+        let saved = forward.stores.iter().filter_map(|store| {
+            let Target::Buffer { access, only_at } = &store.target else { return None };
+            let is_export = nests.buffers[access.buffer].kind == BufferKind::Export;
+            (is_export && access.index == here && only_at.is_empty()).then_some((access.buffer, store.value))
+        });
+        let saved = BTreeMap::from_iter(saved);
+        let inputs = forward.cell.iter().filter(|(id, node)| {
+            node.source().is_some_and(|source| forward.varies_in_time(source))
+                && forward.states.iter().all(|state| state.read != *id)
+        });
+        let largest_input = inputs.map(|(_, node)| node.shape.elements()).max().unwrap_or(1);
+        let readers = nests.readers();
+        let dropped = BTreeSet::from_iter(saved.keys().copied().filter(|&buffer| {
+            nests.buffers[buffer].ty.shape.elements() >= LARGE * largest_input
+                && !readers[buffer].is_empty()
+                && readers[buffer].iter().all(|reader| reader.nest == backward.member.nest)
+        }));
+        let (cell, copies, replayed) = Default::default();
+        (!dropped.is_empty()).then_some(Self { nests, forward, backward, saved, dropped, cell, copies, replayed })
+    }
+
+    /// A source of the forward pass, as the backward pass reads it.
+    fn mirrored(&self, source: &Source) -> Source {
+        let time = self.forward.member.sweep.expect("it is a recurrence");
+        let extent = self.nests.nests[self.forward.member.nest].axes[time].extent;
+        source.substitute(&replacing(time, Affine::from(extent) - 1 - Affine::axis(time)))
+    }
+
+    /// Each read by which the backward pass can get a forward value from a saved buffer.
+    fn reads_of(&self, buffer: BufferId) -> Vec<(NodeId, Source)> {
+        let nest = &self.nests.nests[self.forward.member.nest];
+        let here = Source::At(Access { buffer, index: Affine::identity(nest.axes.len()) });
+        let carries = nest.carries.iter().filter(|carry| carry.next == self.saved[&buffer]).map(|carry| {
+            let source = nest.cell[carry.read].source().expect("carries are read");
+            let from_saved = source.redirect(&mut |access| {
+                let buffer = if access.buffer == carry.buffer { buffer } else { access.buffer };
+                Source::At(Access { buffer, ..access.clone() })
+            });
+            (carry.read, from_saved)
+        });
+        let all = [(self.saved[&buffer], here)].into_iter().chain(carries);
+        all.map(|(value, source)| (value, self.mirrored(&source))).collect()
+    }
+
+    fn merge(mut self) -> Option<Replay> {
+        let is_read = |source: &Source| self.backward.cell.values().any(|node| node.source() == Some(source));
+        let (mut recalled, mut recomputed) = (HashMap::new(), HashMap::new());
+        for &buffer in self.saved.keys() {
+            for (value, source) in self.reads_of(buffer) {
+                if self.dropped.contains(&buffer) {
+                    recomputed.insert(source, value);
+                } else if is_read(&source) || self.forward.states.iter().any(|state| state.read == value) {
+                    recalled.insert(value, source);
+                }
+            }
+        }
+        let wanted = self.backward.cell.values().filter_map(|node| recomputed.get(node.source()?));
+        self.copy_forward(wanted.copied().collect(), &recalled);
+
+        let mut new_ids = HashMap::new();
+        for (id, node) in self.backward.cell.iter() {
+            let new_id = match node.source().and_then(|source| recomputed.get(source)) {
+                Some(value) => self.copies[value],
+                None => {
+                    let mut accesses = node.memory().into_iter().flat_map(Source::accesses);
+                    accesses.all(|access| !self.dropped.contains(&access.buffer)).then_some(())?;
+                    self.cell.push(node.renumbered(|arg| new_ids[&arg]))
+                }
+            };
+            new_ids.insert(id, new_id);
+        }
+        Some(self.finish(&new_ids))
+    }
+
+    /// Copies some forward values, and all that they need but for what is `recalled` from memory.
+    fn copy_forward(&mut self, mut waiting: Vec<NodeId>, recalled: &HashMap<NodeId, Source>) {
+        let mut needed = BTreeSet::new();
+        while let Some(value) = waiting.pop() {
+            if needed.insert(value) && !recalled.contains_key(&value) {
+                waiting.extend(self.forward.cell[value].args());
+                let state = self.forward.states.iter().position(|state| state.read == value);
+                waiting.extend(state.map(|state| self.forward.states[state].next));
+                self.replayed.extend(state);
+            }
+        }
+        for value in needed {
+            let node = &self.forward.cell[value];
+            let copy = match (recalled.get(&value), &node.kind) {
+                (Some(source), _) => {
+                    self.cell.push(Node { kind: NodeKind::Read(source.clone()), ..node.clone() })
+                }
+                // The forward pass has made it.
+                (None, NodeKind::Op(Op::Check(_), args)) => self.copies[&args[0]],
+                (None, _) => {
+                    let mut node = node.renumbered(|arg| self.copies[&arg]);
+                    match &mut node.kind {
+                        NodeKind::Read(source) => *source = self.mirrored(source),
+                        NodeKind::Lookup(lookup) => lookup.source = self.mirrored(&lookup.source),
+                        _ => {}
+                    }
+                    self.cell.push(node)
+                }
+            };
+            self.copies.insert(value, copy);
+        }
+    }
+
+    fn finish(self, new_ids: &HashMap<NodeId, NodeId>) -> Replay {
+        let Self { mut forward, backward, dropped, cell, copies, replayed, .. } = self;
+        let mut backward = Step { cell, ..backward.clone() };
+        backward.stores.iter_mut().for_each(|store| store.value = new_ids[&store.value]);
+        for state in &mut backward.states {
+            (state.read, state.next) = (new_ids[&state.read], new_ids[&state.next]);
+        }
+        forward.stores.retain(
+            |store| !matches!(&store.target, Target::Buffer { access, .. } if dropped.contains(&access.buffer)),
+        );
+        for State { read, next, .. } in replayed.into_iter().map(|state| &forward.states[state]) {
+            let checkpoint = Checkpoint { nest: forward.member.nest, read: *read };
+            let initial = Origin::Checkpoint(checkpoint);
+            backward.states.push(State { read: copies[read], next: copies[next], initial });
+            forward.stores.push(Store { value: *read, target: Target::Checkpoint(checkpoint), is_final: false });
+        }
+        Replay { forward, backward }
+    }
+}
