@@ -5,10 +5,14 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::{Access, BufferId, Graph, Nest, NestId, Nests, NodeId, NodeKind, Source};
-use crate::{Affine, Binary, Extent, Op, join};
+use crate::{Affine, Arena, Binary, Extent, Op, join};
 
 /// A recurrence multiplies inputs up to this width itself, which saves a trip through memory.
 const WIDEST_INPUT: usize = 512;
+
+/// A tensor of this many numbers stays in its loop if it is so many times as large as what it is made from.
+const LARGE_TENSOR: usize = 1024;
+const MOST_GROWTH: usize = 4;
 
 pub(super) fn hoist(nests: &mut Nests) {
     let writers = nests.writers();
@@ -77,8 +81,9 @@ fn invariants(
     let runs_once = nest.writes.iter().all(|write| constant.contains(&write.target.buffer));
     // Values with equal keys are evaluated equally often.
     let key = |value: NodeId| (axes[value].len(), is_constant(value));
+    let stays = too_large_to_store(nest);
     let moves = |value: NodeId| {
-        ready[value] && (axes[value].len() < nest.axes.len() || is_constant(value) && !runs_once)
+        ready[value] && !stays[value] && (axes[value].len() < nest.axes.len() || is_constant(value) && !runs_once)
     };
     let is_free = nest.analyse(|node, free| match &node.kind {
         NodeKind::Read(source) => source.cases().len() <= 2,
@@ -113,6 +118,22 @@ fn invariants(
         .into_iter()
         .map(|value| (value, axes[value].iter().copied().collect(), is_constant(value)))
         .collect()
+}
+
+/// Whether each value is a large tensor that follows from far fewer numbers, as a broadcast or an outer product does.
+/// Reading it would cost more than making it. A matrix must lie in memory all the same.
+fn too_large_to_store(nest: &Nest) -> Arena<NodeId, bool> {
+    let largest_input = nest.analyse(|node, largest: &Arena<NodeId, usize>| match node.op() {
+        Some(Op::Constant(..)) => 1,
+        Some(Op::MatMul | Op::Columns(_)) | None => node.shape.elements(),
+        Some(_) => node.args().iter().map(|&arg| largest[arg]).max().unwrap_or(1),
+    });
+    let in_matrices = nest.needed(nest.matmuls().map(|(_, _, matrix)| matrix), |_| true);
+    let each = nest.cell.iter().map(|(id, node)| {
+        let is_large = node.shape.rows() > 1 && node.shape.elements() >= LARGE_TENSOR;
+        is_large && node.shape.elements() >= MOST_GROWTH * largest_input[id] && !in_matrices.contains(&id)
+    });
+    each.collect()
 }
 
 /// The matmuls of a recurrence's inputs that dwarf those of its state, and so are better done for all steps at once.

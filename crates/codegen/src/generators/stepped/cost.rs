@@ -13,7 +13,7 @@ use crate::context::Context;
 use crate::cuda::Format;
 use crate::emit::{Emitted, PlanBuilder};
 use crate::hardware::costs::{
-    CLOCKS_PER_US, LAUNCH_US, MULTIPLY_ADDS_PER_US_AND_SM, conversion_us, instruction_clocks, threads,
+    CLOCKS_PER_US, LAUNCH_US, MEMORY_BYTES_PER_US_AND_SM, MULTIPLY_ADDS_PER_US_AND_SM, conversion_us, instruction_clocks, threads,
     warpgroups, warps,
 };
 
@@ -30,7 +30,7 @@ pub(super) fn estimate_us(context: &Context, wavefront: &Wavefront, variant: Var
         // These run only when they are asked for, and then have no rival.
         Variant::LibraryFused | Variant::LibraryUnfused => return Some(0.0),
     };
-    Some(us + of_data_us(context, wavefront))
+    Some(us + of_data_us(context, wavefront) + passing_us(context, wavefront))
 }
 
 /// Matrices that are not weights cannot be packed, so each thread sums its own terms, without tensor cores.
@@ -52,6 +52,20 @@ fn of_data_us(context: &Context, wavefront: &Wavefront) -> f64 {
         }
     }
     us
+}
+
+/// In a cell without weights to multiply by, nothing hides the trip of its states and its cut values through memory.
+fn passing_us(context: &Context, wavefront: &Wavefront) -> f64 {
+    let members = wavefront.members.iter().filter(|it| it.sweep.is_some() && packed_weights(context, it) == 0);
+    let bytes = members.map(|member| {
+        let nest = &context.schedule.nests.nests[member.nest];
+        let cuts = nest.cell.values().filter(|node| !node.is_rowwise()).flat_map(|node| node.args().iter().copied());
+        let computed = cuts.filter(|&value| nest.cell[value].source().is_none());
+        let stored = computed.chain(nest.carries.iter().map(|carry| carry.next)).map(|value| &nest.cell[value]);
+        let bytes: f64 = stored.map(|node| node.shape.elements() as f64 * node.dtype.held_as().bytes() as f64).sum();
+        2.0 * bytes * points(context, member, &Vec::from_iter(member.free_axes().chain(member.sweep)))
+    });
+    bytes.sum::<f64>() / MEMORY_BYTES_PER_US_AND_SM / context.request.target.sm_count as f64
 }
 
 fn points(context: &Context, member: &Member, axes: &[usize]) -> f64 {
