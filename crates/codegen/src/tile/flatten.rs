@@ -17,6 +17,7 @@ use super::view::{Run, View, form_chain};
 
 /// Kernels index a value's elements with 32 bits.
 const MOST_ELEMENTS: usize = 1 << 30;
+const SHORTEST_SHARED: usize = 8;
 
 /// A value that is computed by row-major loops. The positions in its operation are still to be filled in.
 pub(super) struct Flat {
@@ -166,6 +167,8 @@ impl Flattener {
     fn concat(&mut self, parts: &[View], shapes: &[&Shape], node: &Node) -> View {
         let widths = Vec::from_iter(shapes.iter().map(|shape| shape.width()));
         let shared = (1..=widths[0]).rev().find(|&it| widths.iter().all(|width| width.is_multiple_of(it)));
+        // A small common factor of unequal parts is an accident, and would cut the axes of all that they meet.
+        let shared = shared.filter(|&it| it >= SHORTEST_SHARED || widths.iter().all(|&width| width == it));
         let (rows, inner) = (node.shape.rows(), shared.unwrap_or(1));
         let (places, mut first, mut joined) = (node.shape.width() / inner, 0, None);
         let place = self.counting(places);

@@ -20,10 +20,12 @@
 //! | `unify` | gives axes that meet one name, and adds a move where a value would get one name twice |
 //! | `partial` | finds the sums that need not be finished within a step, and so the axes along which nothing mixes |
 //! | `order` | says what is computed before the loop, in each step, and after it |
+//! | `idle` | finds the scalar without which a step does nothing, as beyond the end of a ragged row |
 
 mod body;
 mod factor;
 mod flatten;
+mod idle;
 mod order;
 mod partial;
 mod reorder;
@@ -33,6 +35,7 @@ mod unify;
 mod view;
 
 pub(crate) use body::{Axis, Body, Operation, Position, Value, ValueId, elements};
+pub(crate) use idle::Idle;
 pub(crate) use order::Order;
 pub(crate) use partial::Partials;
 pub(crate) use replay::Replay;
@@ -50,6 +53,7 @@ pub(crate) struct Tile {
     pub axes: Vec<Axis>,
     pub partials: Partials,
     pub order: Order,
+    pub idle: Option<Idle>,
 }
 
 impl Tile {
@@ -60,6 +64,7 @@ impl Tile {
         ensure!(body.values.len() <= MOST_VALUES, "its cell has too many operations");
         let (body, axes) = unify::unify(&reorder::reorder(&body));
         let (partials, order) = (Partials::new(&step, &body, &axes), Order::new(&step, &body));
-        Ok(Self { step, body, axes, partials, order })
+        let idle = Idle::new(&step, &body, &order.varies);
+        Ok(Self { step, body, axes, partials, order, idle })
     }
 }

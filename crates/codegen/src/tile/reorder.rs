@@ -28,6 +28,12 @@ pub(super) fn reorder(body: &Body) -> Body {
             made = reorderer.cheapest(made);
             reorderer.paid.extend(reorderer.unpaid(made.value));
         }
+        if is_accumulation(body, &users, id) {
+            made = reorderer.term_by_term(&made, |term| {
+                let old = new.iter().rev().find(|(_, it)| it.value == term);
+                old.is_some_and(|(old, _)| users[old].len() == 1)
+            });
+        }
         reorderer.body.name(made.value, body.names.get(&id));
         new.push(made);
     }
@@ -37,6 +43,20 @@ pub(super) fn reorder(body: &Body) -> Body {
 fn is_product(value: &Value) -> bool {
     value.dtype.is_float()
         && matches!(value.op, Operation::Map(Op::Binary(Binary::Mul)) | Operation::Reduce(Reduction::Sum))
+}
+
+fn is_addition(value: &Value) -> bool {
+    value.dtype.is_float() && value.op == Operation::Map(Op::Binary(Binary::Add))
+}
+
+/// Whether a value only adds something to a matrix of state, as the gradient of a weight does.
+fn is_accumulation(body: &Body, users: &Arena<ValueId, Vec<ValueId>>, id: ValueId) -> bool {
+    let value = &body.values[id];
+    let is_next = |&user: &ValueId| {
+        let next = &body.values[user];
+        matches!(next.op, Operation::Next(_)) && next.args[0].value == value.args[0].value
+    };
+    is_addition(value) && value.axes.len() > 1 && users[id].iter().any(is_next)
 }
 
 /// False for a product that its users may be able to do without.
@@ -60,6 +80,21 @@ struct Reorderer {
 }
 
 impl Reorderer {
+    /// `state + (a + b)` as `(state + a) + b`, which needs no registers for the inner sum.
+    fn term_by_term(&mut self, sum: &Use, is_used_once: impl Fn(ValueId) -> bool) -> Use {
+        let (mut waiting, mut terms) = (self.factors(sum), Vec::new());
+        let (state, dtype) = (waiting.remove(0), self.body.values[sum.value].dtype);
+        while let Some(term) = waiting.pop() {
+            if is_addition(&self.body.values[term.value]) && term.axes.len() == sum.axes.len() && is_used_once(term.value) {
+                waiting.extend(self.factors(&term));
+            } else {
+                terms.push(term);
+            }
+        }
+        terms.sort();
+        terms.into_iter().fold(state, |total, term| self.body.map(Op::Binary(Binary::Add), vec![total, term], dtype))
+    }
+
     fn cheapest(&mut self, written: Use) -> Use {
         // Vectors have too little to gain for their rounding to change.
         if self.unpaid(written.value).iter().all(|&it| self.body.values[it].loop_axes().len() < 2) {
@@ -88,7 +123,7 @@ impl Reorderer {
         (0..factors.len()).filter(can_open).max_by_key(size)
     }
 
-    /// The arguments of a product, with new names for the axes that it sums over.
+    /// The arguments of a value, with new names for the axes that it sums over.
     fn factors(&mut self, product: &Use) -> Vec<Use> {
         let (value, first) = (&self.body.values[product.value], self.unused_name);
         self.unused_name += value.loop_axes().len();

@@ -56,7 +56,7 @@ fn of_data_us(context: &Context, wavefront: &Wavefront) -> f64 {
 
 /// In a cell without weights to multiply by, nothing hides the trip of its states and its cut values through memory.
 fn passing_us(context: &Context, wavefront: &Wavefront) -> f64 {
-    let members = wavefront.members.iter().filter(|it| it.sweep.is_some() && packed_weights(context, it) == 0);
+    let members = wavefront.members.iter().filter(|member| packed_weights(context, member) == 0);
     let bytes = members.map(|member| {
         let nest = &context.schedule.nests.nests[member.nest];
         let cuts = nest.cell.values().filter(|node| !node.is_rowwise()).flat_map(|node| node.args().iter().copied());

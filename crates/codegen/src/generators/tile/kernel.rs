@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use wavefold_ir::join;
+use wavefold_ir::{Number, join};
 
 use super::chunks::Chunk;
 use super::cost::Pace;
@@ -10,13 +10,13 @@ use super::layout::Layout;
 use super::parts::BlockParts;
 use super::placement::{Placement, input_shape, parts_shape};
 use super::shared::Allocator;
-use super::thread::{Thread, least};
-use super::values::{Held, Moment, Writer};
+use super::thread::{Indices, Thread, least};
+use super::values::{Held, Moment, Writer, number};
 use super::work::Facts;
 use crate::cuda::{Blocks, Expr, Role, exprs, wf};
 use crate::emit::{KernelBuilder, PlanBuilder};
 use crate::plan::Formula;
-use crate::tile::{Operation, Tile, ValueId};
+use crate::tile::{Idle, Operation, Tile, ValueId};
 
 /// `ownership` says what the layout is.
 pub(super) fn emit(plan: &mut PlanBuilder, tile: &Tile, facts: &Facts, layout: &Layout, pace: Pace, ownership: &str) {
@@ -167,6 +167,57 @@ impl Writer<'_> {
             self.prepare(code);
             barrier(code);
         }
+        if let Some(idle) = &self.thread.tile.idle {
+            let is_live = self.has_live_step(code, idle, steps);
+            code.cases(vec![is_live, true.into()], |code, case| {
+                self.scoped(|writer| match case {
+                    0 => writer.steps(code, steps, stores),
+                    _ => writer.idle_steps(code, steps, stores),
+                });
+            });
+        } else {
+            self.steps(code, steps, stores);
+        }
+        if !stores.is_empty() {
+            code.comment("The threads' parts of each sum are added, and stored in whole lines.");
+            barrier(code);
+            stores.iter().for_each(|&id| self.add_parts(code, id, Some(steps)));
+        }
+    }
+
+    /// Whether any row of the block has work in a chunk. Until one has, the states stay as they are now.
+    fn has_live_step(&mut self, code: &mut KernelBuilder, idle: &Idle, steps: &Chunk) -> Expr {
+        code.comment("Rows that have ended, or not yet begun, keep their states and store zeros.");
+        let is_live = code.variable("is live", false.into());
+        code.looped("WF_IN_FLIGHT", "n", exprs![self.pace.chunk], |code, n| {
+            self.scoped(|writer| {
+                writer.now.step = Some(n.clone());
+                writer.write(code, &idle.test);
+                let is_set = writer.element(code, idle.mask, &Indices::default()).equals(0).equals(false);
+                code.assign(&is_live, is_live.clone().or(steps.has(&n).and(is_set)));
+            });
+        });
+        Expr::from("__syncthreads_or").call(exprs![is_live])
+    }
+
+    fn idle_steps(&mut self, code: &mut KernelBuilder, steps: &Chunk, with_parts: &[ValueId]) {
+        let stores = self.those(&self.placement.step, |op| matches!(op, Operation::Store(..)));
+        for arg in Vec::from_iter(stores.iter().map(|&id| self.value(id).args[0].value)) {
+            if !matches!(self.value(arg).op, Operation::State(_)) {
+                self.held.insert(arg, Held { array: number(Number::of(0.0, self.value(arg).dtype)), axes: Vec::new() });
+            }
+        }
+        code.looped("WF_ROLLED", "n", exprs![self.pace.chunk], |code, n| {
+            self.now.step = Some(n.clone());
+            code.when(steps.has(&n), |code| {
+                self.write(code, &stores);
+                self.leave_parts(code, with_parts);
+            });
+        });
+    }
+
+    /// `stores` are those with parts.
+    fn steps(&mut self, code: &mut KernelBuilder, steps: &Chunk, stores: &[ValueId]) {
         let histories = self.replay(code, steps);
         code.comment("The steps.");
         let mut early = self.placement.step.clone();
@@ -199,11 +250,6 @@ impl Writer<'_> {
             code.callback(wf("each_step").of(exprs![group]), exprs![&steps.border], "n", |code, n| take_step(code, n));
         } else {
             code.looped("WF_UNROLLED", "n", exprs![chunk], |code, n| code.when(steps.has(&n), |code| take_step(code, n)));
-        }
-        if !stores.is_empty() {
-            code.comment("The threads' parts of each sum are added, and stored in whole lines.");
-            barrier(code);
-            stores.iter().for_each(|&id| self.add_parts(code, id, Some(steps)));
         }
     }
 

@@ -30,11 +30,12 @@ use std::fmt;
 use std::rc::Rc;
 
 use wavefold_ir::schedule::{Separated, Wavefront};
-use wavefold_ir::{ensure, join};
+use wavefold_ir::{Arena, Op, ensure, join};
 
 use self::cost::Estimate;
 use self::layout::{Layout, WARP};
 use self::work::Facts;
+use crate::cell::matmuls::packed_weights;
 use crate::context::Context;
 use crate::emit::{MOST_PARAMETERS, PlanBuilder};
 use crate::generator::{Candidate, Generator, Offer, Rewrite, is_recurrent};
@@ -66,7 +67,7 @@ impl Generator for Tiled {
     }
 
     fn candidates(&self, context: &Context, wavefront: &Wavefront) -> Offer {
-        if context.request.strategy != Strategy::Auto || !is_recurrent(wavefront) {
+        if context.request.strategy != Strategy::Auto || !(is_recurrent(wavefront) || has_cuts(context, wavefront)) {
             return Ok(Vec::new());
         }
         let [member] = &wavefront.members[..] else { return Err("it has several cells".into()) };
@@ -83,6 +84,15 @@ impl Generator for Tiled {
             _ => layer_by_layer(context, wavefront, position),
         }
     }
+}
+
+/// Whether parallel work would otherwise take several launches. Tensor cores are better for what multiplies by weights.
+fn has_cuts(context: &Context, wavefront: &Wavefront) -> bool {
+    let (member, nests) = (&wavefront.members[0], &context.schedule.nests);
+    let cuts = nests.nests[member.nest].cell.values().filter(|node| {
+        node.op().is_some_and(|op| !op.is_elementwise() && !matches!(op, Op::Constant(..) | Op::Slice { .. } | Op::Concat))
+    });
+    !wavefront.sums(nests) && packed_weights(context, member) == 0 && cuts.count() > 1
 }
 
 fn candidates(context: &Context, step: Step, interval: usize, most: usize) -> Result<Vec<TileCandidate>, String> {
@@ -115,15 +125,18 @@ fn with_checkpoints(context: &Context, replay: Replay, position: usize) -> Optio
     })
 }
 
-/// Only for cells that multiply by no weights, since the others gain from their wavefront.
+/// Only for cells whose states meet no weights in a matmul, since the others gain from their wavefront.
 fn layer_by_layer(context: &Context, wavefront: &Wavefront, position: usize) -> Option<Rewrite> {
-    let is_own = |member: &wavefold_ir::schedule::Member| {
+    for member in &wavefront.members {
         let nest = &context.schedule.nests.nests[member.nest];
-        let is_fixed = nest.fixed_values(|buffer| context.constant[buffer]);
-        let uses_state = nest.reads_only(|buffer| nest.writes.iter().all(|it| it.target.buffer != buffer) || nest.carries.iter().any(|it| it.buffer == buffer && Some(it.axis) != member.sweep));
-        nest.matmuls().all(|(_, left, matrix)| !is_fixed[matrix] || uses_state[left])
-    };
-    wavefront.members.iter().all(is_own).then_some(())?;
+        let is_state = |id| nest.carry(id).is_some_and(|carry| Some(carry.axis) == member.sweep);
+        let mut has_state = Arena::default();
+        for (id, node) in nest.cell.iter() {
+            has_state.push(is_state(id) || node.args().iter().any(|&arg| has_state[arg]));
+        }
+        let is_weight = nest.fixed_values(|buffer| context.constant[buffer]);
+        nest.matmuls().all(|(_, left, matrix)| !has_state[left] || !is_weight[matrix]).then_some(())?;
+    }
     let Separated { schedule, stages, .. } = context.schedule.layer_by_layer(position)?;
     Some(Rewrite {
         name: "a layer at a time, as tiles",

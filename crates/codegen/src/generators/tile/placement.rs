@@ -46,6 +46,7 @@ impl Placement {
         }
         let [replay, step] = [&order.replay, &order.step].map(|all| {
             let mut is_needed = values.map(Value::has_effect);
+            tile.idle.iter().flat_map(|idle| &idle.test).for_each(|&id| is_needed[id] = true);
             for &id in all.iter().rev() {
                 if is_needed[id] && !is_tiled[id] {
                     values[id].arguments().for_each(|arg| is_needed[arg] = true);

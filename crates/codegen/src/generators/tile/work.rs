@@ -126,6 +126,12 @@ impl Counter<'_> {
                 work.instructions += registers + costs::FETCH_INSTRUCTIONS;
                 costs::LATENCY_CLOCKS / 3.0
             }
+            Operation::Load(..) => {
+                let run = value.axes.last().map_or(1, |&axis| layout.of(axis).run);
+                work.instructions += 2.0 * registers;
+                work.path_clocks += costs::SECTOR_CLOCKS * registers * self.sectors(value, run) as f64 / 4.0;
+                0.0
+            }
             Operation::Store(store, _) => {
                 self.store(id, *store, work);
                 0.0
@@ -197,10 +203,15 @@ impl Counter<'_> {
         }
         let times = if let Target::Checkpoint(_) = store.target { 1.0 / layout.choice.interval as f64 } else { 1.0 };
         let run = layout.run(value, elements);
+        work.instructions += times * (registers / run as f64 + costs::STORE_INSTRUCTIONS);
+        work.path_clocks += times * costs::SECTOR_CLOCKS * registers / run as f64 * self.sectors(value, run) as f64;
+    }
+
+    /// The pieces of 32 bytes that a warp touches in memory, if each lane has a run of a value.
+    fn sectors(&self, value: &Value, run: usize) -> usize {
+        let layout = self.layout;
         let lanes = layout.product(&value.axes, |it| it.lanes()) * (WARP / layout.owner_threads()).max(1);
         let adjacent = value.axes.last().map_or(1, |&axis| layout.of(axis).lanes());
-        let sectors = lanes / adjacent * (adjacent * run * value.dtype.words()).div_ceil(8);
-        work.instructions += times * (registers / run as f64 + costs::STORE_INSTRUCTIONS);
-        work.path_clocks += times * costs::SECTOR_CLOCKS * registers / run as f64 * sectors as f64;
+        lanes / adjacent * (adjacent * run * value.dtype.words()).div_ceil(8)
     }
 }
