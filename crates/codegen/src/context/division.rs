@@ -3,7 +3,7 @@
 use wavefold_ir::nests::{BufferId, Nest, Nests, NodeId, NodeKind};
 use wavefold_ir::{Arena, Binary, Op, Unary};
 
-/// Whether a quotient may reach a function that jumps, as at whole numbers.
+/// Whether a quotient or a power may reach a function that jumps, as at whole numbers.
 pub(super) fn must_be_exact(nests: &Nests) -> bool {
     let mut buffers = nests.buffers.map(|_| false);
     loop {
@@ -34,7 +34,7 @@ fn jumps(op: &Op) -> bool {
 fn follows_quotient(nest: &Nest, buffers: &Arena<BufferId, bool>) -> Arena<NodeId, bool> {
     nest.analyse(|node, follows| match &node.kind {
         _ if node.dtype.is_integer() => false,
-        NodeKind::Op(Op::Binary(Binary::Div), _) => true,
+        NodeKind::Op(Op::Binary(Binary::Div | Binary::Pow), _) => true,
         NodeKind::Op(Op::Binary(op), _) if op.is_comparison() => false,
         NodeKind::Op(_, args) | NodeKind::ListReduction(_, args) => args.iter().any(|&arg| follows[arg]),
         _ => node.memory().is_some_and(|source| source.accesses().any(|access| buffers[access.buffer])),

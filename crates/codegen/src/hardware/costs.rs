@@ -134,7 +134,7 @@ pub mod tile {
     pub const FETCH_INSTRUCTIONS: f64 = 8.0;
     pub const STORE_INSTRUCTIONS: f64 = 5.0;
     /// For each register that does not fit.
-    pub const SPILL_INSTRUCTIONS: f64 = 2.0;
+    pub const SPILL_INSTRUCTIONS: f64 = 8.0;
     /// Indices, addresses and counters.
     pub const OTHER_REGISTERS: usize = 24;
     /// Limits that overlap take this norm of their times.

@@ -26,7 +26,7 @@ const LONGEST_CHUNK: usize = 64;
 /// What a multiprocessor has in flight need not be more, and the first chunk has nothing to hide behind.
 const ENOUGH_FETCHED_BYTES: f64 = 40e3;
 /// Steps are unrolled up to this size.
-const GROUP_INSTRUCTIONS: f64 = 640.0;
+const GROUP_INSTRUCTIONS: f64 = 900.0;
 /// A step loads the next one's inputs if they take no more.
 const MOST_EARLY_REGISTERS: usize = 48;
 

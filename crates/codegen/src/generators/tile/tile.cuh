@@ -57,3 +57,11 @@ template <class How, int LANES, int APART, class T> WF T among_lanes(T x) {
 
 // Lets the compiler load N neighbours at once.
 template <int N, class T> WF const T* aligned(const T* address) { return (const T*)__builtin_assume_aligned(address, N * sizeof(T)); }
+
+// As exact as its arguments are, and without branches.
+WF float fast_pow(float base, float exponent) {
+  const float size = fabsf(base), whole = truncf(exponent);
+  float power = size == 1 || exponent == 0 ? 1 : exp2f(exponent * __log2f(size));
+  if (whole == exponent && truncf(whole / 2) != whole / 2) power = copysignf(power, base);
+  return base < 0 && size < __int_as_float(0x7f800000) && whole != exponent ? __int_as_float(0x7fffffff) : power;
+}

@@ -91,8 +91,11 @@ pub(super) fn loaded(held: Expr, dtype: DType) -> Expr {
 
 /// An elementwise operation on single numbers.
 pub(super) fn applied(code: &KernelBuilder, op: &Op, dtype: DType, args: Vec<Expr>) -> Expr {
+    let is_fast = dtype == DType::F32 && !code.context.divides_exactly;
     match op {
-        Op::Binary(Binary::Div) if dtype == DType::F32 && !code.context.divides_exactly => wf("quotient").call(args),
+        Op::Binary(Binary::Div) if is_fast => wf("quotient").call(args),
+        // The compiler makes products of the usual constant powers.
+        Op::Binary(Binary::Pow) if is_fast && !matches!(args[1], Expr::Float(_)) => wf("fast_pow").call(args),
         // Its error is that of rounding its argument.
         Op::Unary(Unary::Exp) if dtype == DType::F32 => wf("fast_exp").call(args),
         Op::Check(_) => args[0].clone(),

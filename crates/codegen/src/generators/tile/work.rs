@@ -30,7 +30,7 @@ pub(super) fn instructions(op: &Op, dtype: DType) -> (f64, f64) {
         Op::Unary(Unary::Sqrt) | Op::Binary(Binary::Div) => (8.0, 1.0),
         Op::Unary(Unary::Floor | Unary::Round) | Op::Cast(_) => (1.0, 1.0),
         Op::Unary(_) | Op::Binary(Binary::Hash | Binary::Fmod | Binary::Atan2) => (26.0, 1.0),
-        Op::Binary(Binary::Pow) => (70.0, 2.0),
+        Op::Binary(Binary::Pow) => (14.0, 2.0),
         _ => (1.0, 0.0),
     };
     let is_dear = dtype == DType::F64 && special > 0.0;

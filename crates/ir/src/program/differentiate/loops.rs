@@ -21,7 +21,7 @@
 //! ```
 //!
 //! So a carry's gradient is a carry, a result's is read, and an element's is a result. That of a value from outside is
-//! a sum over the iterations. A matrix's leaves the loop as factors, and a small tensor's is a further carry.
+//! a sum over the iterations. A large matrix's leaves the loop as factors, and any other tensor's is a further carry.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -30,6 +30,10 @@ use super::primals::AdjointLoop;
 use super::terms::{Cotangent, Level, Term, common};
 use crate::program::{Carry, Elements, Loop, Statement, Summand, ValueId};
 use crate::{Binary, DType, Number, Op, Shape, Type};
+
+/// Matrices are small if they have at most this many times the numbers of their gradients' factors, and this many in all.
+const SMALL_MATRIX_RATIO: usize = 5;
+const MOST_ADDED: usize = 4096;
 
 /// An adjoint loop that is open, with what leaves it.
 struct Open {
@@ -147,21 +151,22 @@ impl Backward {
         let cotangents = std::mem::take(&mut self.cotangents);
         let outer =
             cotangents.values().flat_map(|it| &it.terms).filter(|it| matches!(it.summand, Summand::Outer(_)));
-        let stored: BTreeSet<_> = outer.map(|term| term.factors[1]).collect();
+        let can_carry = open.is_scan && forward.dilation == 1;
+        let adds_matrices = can_carry && self.has_small_matrices(forward, &cotangents);
+        let stored: BTreeSet<_> = outer.filter(|_| !adds_matrices).map(|term| term.factors[1]).collect();
         for (value, Cotangent { terms, pieces }) in cotangents {
             let list = forward.reads.iter().find(|read| read.element == value).map(|read| read.list);
-            let (dense, mut terms): (Vec<_>, Vec<_>) = terms.into_iter().partition(Term::is_dense);
+            let is_added = |term: &Term| {
+                let is_outer = matches!(term.summand, Summand::Outer(_)) && term.levels.is_empty();
+                term.is_dense() || adds_matrices && is_outer && list.is_none()
+            };
+            let (dense, mut terms): (Vec<_>, Vec<_>) = terms.into_iter().partition(is_added);
             if !dense.is_empty() || !pieces.is_empty() {
                 let ty = self.out.ty(value).computed_as();
                 let (sum, guards) = self.out.sum(Cotangent { terms: dense, pieces }, &ty);
                 let is_stored = list.is_none() && stored.contains(&sum);
                 // A running sum stays in registers, where its terms would have to be stored for every step.
-                if list.is_none()
-                    && !is_stored
-                    && open.is_scan
-                    && forward.dilation == 1
-                    && ty.lists.is_empty()
-                {
+                if list.is_none() && !is_stored && can_carry && ty.lists.is_empty() {
                     let (term, current) = (self.out.guarded(sum, &guards, &[]), self.out.define(ty));
                     let next = self.out.binary(Binary::Add, current, term);
                     let last = self.carry(open, None, current, next);
@@ -176,6 +181,20 @@ impl Backward {
             }
             open.terms.extend(terms.into_iter().map(|term| (list.unwrap_or(value), term, list.is_some())));
         }
+    }
+
+    /// Whether a loop's matrices are hardly larger than the factors that each step would store for their gradients.
+    /// A cell of plain rows stores those all the same, since tensor cores run it and its backward pass.
+    fn has_small_matrices(&self, forward: &Loop, cotangents: &BTreeMap<ValueId, Cotangent>) -> bool {
+        let (mut matrices, mut factors) = (0, 0);
+        for (&value, cotangent) in cotangents {
+            let outer = cotangent.terms.iter().filter(|term| matches!(term.summand, Summand::Outer(_)));
+            let own: usize = outer.flat_map(|term| &term.factors).map(|&it| self.out.shape(it).elements()).sum();
+            matrices += if own > 0 { self.out.shape(value).elements() } else { 0 };
+            factors += own;
+        }
+        let rearranges = forward.body.iter().any(|it| matches!(it, Statement::Tensor { op: Op::Rearrange(_), .. }));
+        rearranges && matrices <= MOST_ADDED.min(SMALL_MATRIX_RATIO * factors)
     }
 
     /// Closes the adjoint loop, and hands on what leaves it.
