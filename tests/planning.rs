@@ -455,7 +455,7 @@ fn a_resident_cell_reduces_only_what_f32_holds() {
     for trial in refused.map(ending_in) {
         let reason = trial.plan(&hopper()).unwrap_err().to_string();
         assert!(reason.contains("a reduction that f32 cannot hold"), "{reason}");
-        assert_eq!(trial.strategy(Strategy::Auto).recurrences(&hopper()).unwrap(), ["stepped"]);
+        assert_eq!(trial.strategy(Strategy::Auto).recurrences(&hopper()).unwrap(), ["tile"]);
     }
 }
 

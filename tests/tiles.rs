@@ -33,7 +33,9 @@ fn families() -> Vec<Trial> {
 fn each_family_is_one_launch_on_any_architecture() {
     for arch in ["sm_90a", "sm_86"] {
         let target = Target::named(arch).unwrap();
-        check_all(families().into_iter().chain([owned::walk()]), |trial| has_tile_launches(trial, &target, 1));
+        check_all(families().into_iter().chain([owned::walk()]), |trial| {
+            has_tile_launches(trial, &target, 1)
+        });
     }
 }
 

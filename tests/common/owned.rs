@@ -35,7 +35,8 @@ impl Cell {
             let weights: Vec<Tensor> = weights.collect();
             let results = inputs.map(|row| {
                 let zeros = Vec::from_iter(self.states.iter().map(|shape| Tensor::zeros(shape.clone())));
-                let (last, ys) = List::zip_all(row).scan(zeros, |states, xs| (self.step)(&states, &xs, &weights));
+                let (last, ys) =
+                    List::zip_all(row).scan(zeros, |states, xs| (self.step)(&states, &xs, &weights));
                 (last[0], ys)
             });
             let (last, output) = results.unzip();
@@ -108,7 +109,8 @@ fn small_cells() -> Vec<Cell> {
             weights: vec![vec![96, 16]],
             step: |s, x, w| {
                 let dt = x[1].softplus();
-                let h = (-dt.unsqueeze(1) * w[0].exp()).exp() * s[0] + Tensor::einsum("d,n,d->dn", [dt, x[2], x[0]]);
+                let h = (-dt.unsqueeze(1) * w[0].exp()).exp() * s[0]
+                    + Tensor::einsum("d,n,d->dn", [dt, x[2], x[0]]);
                 (vec![h], Tensor::einsum("dn,n->d", [h, x[3]]))
             },
         },
@@ -170,7 +172,8 @@ fn matrix_cells(heads: usize, size: usize) -> Vec<Cell> {
             weights: vec![],
             step: |s, x, _| {
                 let removal = unit(x[1]).unsqueeze(2) * unit(x[1]).unsqueeze(1);
-                let state = 0.9 * s[0] - 0.5 * s[0].batch_matmul(removal) + x[2].unsqueeze(2) * x[1].unsqueeze(1);
+                let state =
+                    0.9 * s[0] - 0.5 * s[0].batch_matmul(removal) + x[2].unsqueeze(2) * x[1].unsqueeze(1);
                 (vec![state], state.batch_matmul(x[0].unsqueeze(2)))
             },
         },

@@ -17,7 +17,9 @@ fn gpu_smoke_tiles() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_tiles_of_random_cells_agree_with_the_interpreter() {
-    check_on_gpu(owned::random().take(45), |trial| both_ways([trial.clone()], &target()).iter().try_for_each(agrees));
+    check_on_gpu(owned::random().take(45), |trial| {
+        both_ways([trial.clone()], &target()).iter().try_for_each(agrees)
+    });
 }
 
 #[test]
@@ -34,7 +36,9 @@ fn gpu_tiles_take_any_length_with_one_runner() {
     let at = |length: usize| owned::matrices([2, length, 2, 32]).swap_remove(1).gradient();
     check_on_gpu([at(5)], |trial| {
         let mut loaded = Loaded::new(trial)?;
-        [1, 2, 7, 8, 9, 16, 17, 64, 65, 131].into_iter().try_for_each(|it| loaded.agrees(&at(it).inputs).map(drop))
+        [1, 2, 7, 8, 9, 16, 17, 64, 65, 131]
+            .into_iter()
+            .try_for_each(|it| loaded.agrees(&at(it).inputs).map(drop))
     });
 }
 
@@ -44,7 +48,9 @@ fn gpu_tiles_run_in_half_precision_and_as_planned_for_older_gpus() {
     let ampere = Target::named("sm_86").unwrap();
     check_on_gpu([owned::small(5, 20), owned::matrices([2, 20, 2, 32])].concat(), |trial| {
         agrees(&trial.precision(Precision::F16).gradient())?;
-        Loaded::planned_for(&Target { arch: target().arch, ..ampere.clone() }, trial)?.agrees(&trial.inputs).map(drop)
+        Loaded::planned_for(&Target { arch: target().arch, ..ampere.clone() }, trial)?
+            .agrees(&trial.inputs)
+            .map(drop)
     });
 }
 

@@ -249,3 +249,22 @@ def test_a_cell_may_change_what_it_has_just_made():
     cell = lambda h, x: (h + x * torch.tensor([1.0, 2.0]).mul_(2) * torch.ones(2).add_(1), h)  # noqa: E731
     arguments = torch.zeros(3, 2), torch.randn(4, 3, 2)
     assert_close(wavefold.scan(cell, *arguments), loop(cell, *arguments))
+
+
+def test_an_inner_loop_computes_a_function_of_a_weight_once():
+    weight = torch.randn(4, requires_grad=True)
+
+    def cell(h, x):
+        for _ in range(3):
+            h = torch.tanh(h * F.softplus(weight).sqrt() + x)
+        return h, h
+
+    init, xs = torch.zeros(2, 4), torch.randn(5, 2, 4)
+    results = [scan(cell, init, xs)[1] for scan in (wavefold.scan, loop)]
+    assert_close(*results)
+    assert_close(*[torch.autograd.grad(it.sum(), weight, retain_graph=True)[0] for it in results])
+    nodes, waiting = set(), [results[0].grad_fn]
+    while waiting:
+        nodes.add(node := waiting.pop())
+        waiting += [it for it, _ in node.next_functions if it is not None]
+    assert sum("Softplus" in node.name() for node in nodes) == 1

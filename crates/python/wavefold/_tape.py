@@ -214,6 +214,29 @@ class Variation:
                 self.vary(*step.xs, *step.carries)
 
 
+def repeated_values(tape: Tape) -> dict[int, int]:
+    """For each result of an invariant call that repeats an earlier one, the earlier result."""
+    written, first_calls = tape.written_memories(), dict[str, Call]()
+    originals: dict[int, int] = {}
+
+    def original(argument: Any) -> Any:
+        return Ref(originals.get(argument.value, argument.value)) if isinstance(argument, Ref) else argument
+
+    for call in (tape.steps[position] for position in sorted(invariant_steps(tape))):
+        if not isinstance(call, Call):
+            continue
+        values = [*reads(call), *[it for it in call.outputs if it is not None]]
+        if written.isdisjoint(tape.metas[it].memory for it in values):
+            key = repr(
+                (call.op, mapped(original, [call.args, call.kwargs]), call.has_gradient, call.is_autocast)
+            )
+            pairs = zip(call.outputs, first_calls.setdefault(key, call).outputs, strict=True)
+            originals |= {
+                own: first for own, first in pairs if own is not None and first is not None and own != first
+            }
+    return originals
+
+
 def invariant_steps(tape: Tape) -> set[int]:
     """The positions of the calls and literals that need to run only once."""
     variation, found = Variation(tape.metas), set()

@@ -8,8 +8,17 @@ use wavefold::{Array, Arrays, BoolTensor, IntTensor, Keep, List, Model, Tensor, 
 use super::noise;
 
 /// Heads, rows and columns. Some fit in a thread, some need warps, and some divide by nothing.
-const SHAPES: [[usize; 3]; 9] =
-    [[1, 1, 5], [2, 4, 4], [3, 6, 10], [1, 37, 37], [2, 16, 24], [5, 1, 70], [1, 32, 32], [2, 12, 12], [1, 9, 66]];
+const SHAPES: [[usize; 3]; 9] = [
+    [1, 1, 5],
+    [2, 4, 4],
+    [3, 6, 10],
+    [1, 37, 37],
+    [2, 16, 24],
+    [5, 1, 70],
+    [1, 32, 32],
+    [2, 12, 12],
+    [1, 9, 66],
+];
 
 /// Every value has three dimensions, each of which is whole or 1.
 struct Pool<'r> {
@@ -42,7 +51,10 @@ impl Pool<'_> {
             13 => x.cumsum(axis) / length as f32,
             14 if length > 1 => {
                 let kept = self.rng.random_range(1..length);
-                Tensor::concat_along(axis, [x.narrow(axis, kept..length).tanh(), x.narrow(axis, 0..kept).flip(axis)])
+                Tensor::concat_along(
+                    axis,
+                    [x.narrow(axis, kept..length).tanh(), x.narrow(axis, 0..kept).flip(axis)],
+                )
             }
             15 => {
                 let (matrix, other) = (x.broadcast_to(self.shape), y.broadcast_to(self.shape));
@@ -74,27 +86,35 @@ pub fn generate(seed: u64) -> (Model, Arrays) {
         let lengths: List<IntTensor> = io.input("lengths", dims!["batch"]);
         let starts: List<Tensor> = io.input("start", dims!["batch", heads, rows, columns]);
         let [w, b]: [Tensor; 2] = [io.weight("w", &weights[0]), io.weight("b", &weights[1])];
-        let results = keys.zip(values).zip(resets).zip(starts.zip(lengths)).map(|(((ks, vs), resets), (start, length))| {
-            let step = |[matrix, vector]: [Tensor; 2], ((k, v), reset): ((Tensor, Tensor), BoolTensor)| {
-                let matrix = if has_resets { reset.select(start, matrix) } else { matrix };
-                let mut pool = Pool { rng, values: vec![k, v, w, b, vector, matrix], shape };
-                (0..pool.rng.random_range(2..7)).for_each(|_| pool.grow());
-                let mut update = || if is_linear { 0.3 * pool.any().clamp(-40.0, 40.0) * k } else { pool.any().tanh() };
-                let next = [0.6 * matrix * k.sigmoid() + update() * v, 0.5 * vector + 0.2 * update().mean(Keep(2))];
-                pool.values.extend(next);
-                pool.grow();
-                (next, (pool.any() * next[0]).sum(pool.rng.random_range(0..3usize)))
-            };
-            let (steps, initial) = (ks.zip(vs).zip(resets), [start, Tensor::zeros([heads, rows, 1])]);
-            let padded = |(ends, ys): (_, wavefold::Ragged<Tensor>)| (ends, ys.padded());
-            let ([matrix, _], ys) = match (is_ragged, is_reversed) {
-                (false, false) => steps.scan(initial, step),
-                (false, true) => steps.scan_right(initial, step),
-                (true, false) => padded(steps.take(length).scan(initial, step)),
-                (true, true) => padded(steps.take(length).scan_right(initial, step)),
-            };
-            (matrix, ys)
-        });
+        let results = keys.zip(values).zip(resets).zip(starts.zip(lengths)).map(
+            |(((ks, vs), resets), (start, length))| {
+                let step = |[matrix, vector]: [Tensor; 2],
+                            ((k, v), reset): ((Tensor, Tensor), BoolTensor)| {
+                    let matrix = if has_resets { reset.select(start, matrix) } else { matrix };
+                    let mut pool = Pool { rng, values: vec![k, v, w, b, vector, matrix], shape };
+                    (0..pool.rng.random_range(2..7)).for_each(|_| pool.grow());
+                    let mut update = || {
+                        if is_linear { 0.3 * pool.any().clamp(-40.0, 40.0) * k } else { pool.any().tanh() }
+                    };
+                    let next = [
+                        0.6 * matrix * k.sigmoid() + update() * v,
+                        0.5 * vector + 0.2 * update().mean(Keep(2)),
+                    ];
+                    pool.values.extend(next);
+                    pool.grow();
+                    (next, (pool.any() * next[0]).sum(pool.rng.random_range(0..3usize)))
+                };
+                let (steps, initial) = (ks.zip(vs).zip(resets), [start, Tensor::zeros([heads, rows, 1])]);
+                let padded = |(ends, ys): (_, wavefold::Ragged<Tensor>)| (ends, ys.padded());
+                let ([matrix, _], ys) = match (is_ragged, is_reversed) {
+                    (false, false) => steps.scan(initial, step),
+                    (false, true) => steps.scan_right(initial, step),
+                    (true, false) => padded(steps.take(length).scan(initial, step)),
+                    (true, true) => padded(steps.take(length).scan_right(initial, step)),
+                };
+                (matrix, ys)
+            },
+        );
         let (ends, outputs) = results.unzip();
         io.output("ends", ends);
         io.output("output", outputs);

@@ -118,7 +118,9 @@ impl Expr {
             Self::Call(first, rest) | Self::Template(first, rest) => {
                 [&**first].into_iter().chain(rest).collect()
             }
-            Self::Member(inner, _) | Self::Scoped(inner, _) | Self::OfRow(inner) | Self::Lambda(_, inner) => vec![inner],
+            Self::Member(inner, _) | Self::Scoped(inner, _) | Self::OfRow(inner) | Self::Lambda(_, inner) => {
+                vec![inner]
+            }
             Self::Index(a, b) | Self::Binary(_, a, b) => vec![a, b],
             Self::Select(condition, yes, no) => vec![condition, yes, no],
             Self::List(items) => items.iter().collect(),

@@ -73,18 +73,48 @@ pub enum Parameter {
 #[derive(Clone, Debug)]
 pub(crate) enum Statement {
     Comment(String),
-    Alias { name: String, ty: Expr },
-    Let { ty: Expr, name: String, value: Expr, is_mutable: bool },
+    Alias {
+        name: String,
+        ty: Expr,
+    },
+    Let {
+        ty: Expr,
+        name: String,
+        value: Expr,
+        is_mutable: bool,
+    },
     /// An array, or a single variable, that starts undefined.
-    Array { ty: Expr, name: String, lengths: Vec<usize> },
+    Array {
+        ty: Expr,
+        name: String,
+        lengths: Vec<usize>,
+    },
     Assign(Expr, Expr),
     Do(Expr),
-    If { condition: Expr, then: Vec<Statement>, otherwise: Vec<Statement> },
-    For { ty: Expr, name: String, range: [Expr; 3], body: Vec<Statement> },
+    If {
+        condition: Expr,
+        then: Vec<Statement>,
+        otherwise: Vec<Statement>,
+    },
+    For {
+        ty: Expr,
+        name: String,
+        range: [Expr; 3],
+        body: Vec<Statement>,
+    },
     /// A loop whose head is a macro of the prelude.
-    Loop { head: Expr, body: Vec<Statement> },
+    Loop {
+        head: Expr,
+        body: Vec<Statement>,
+    },
     /// A call whose last argument is a function of an `int`.
-    Callback { function: Expr, args: Vec<Expr>, parameter: String, attribute: Expr, body: Vec<Statement> },
+    Callback {
+        function: Expr,
+        args: Vec<Expr>,
+        parameter: String,
+        attribute: Expr,
+        body: Vec<Statement>,
+    },
     Return,
 }
 
@@ -116,13 +146,17 @@ impl Statement {
     fn expressions(&self) -> Vec<&Expr> {
         let (own, inner): (_, [&[Self]; 2]) = match self {
             Self::Comment(_) | Self::Return => (Vec::new(), [&[], &[]]),
-            Self::Alias { ty: only, .. } | Self::Array { ty: only, .. } | Self::Do(only) => (vec![only], [&[], &[]]),
+            Self::Alias { ty: only, .. } | Self::Array { ty: only, .. } | Self::Do(only) => {
+                (vec![only], [&[], &[]])
+            }
             Self::Let { ty: first, value, .. } | Self::Assign(first, value) => {
                 (vec![first, value], [&[], &[]])
             }
             Self::If { condition, then, otherwise } => (vec![condition], [then, otherwise]),
             Self::Loop { head, body } => (vec![head], [body, &[]]),
-            Self::Callback { function, args, attribute, body, .. } => (args.iter().chain([function, attribute]).collect(), [body, &[]]),
+            Self::Callback { function, args, attribute, body, .. } => {
+                (args.iter().chain([function, attribute]).collect(), [body, &[]])
+            }
             Self::For { ty, range, body, .. } => (range.iter().chain([ty]).collect(), [body, &[]]),
         };
         own.into_iter().chain(inner.into_iter().flatten().flat_map(Self::expressions)).collect()

@@ -53,7 +53,9 @@ impl Printer<'_> {
                 line(format!("{} {name}{lengths};", self.expr(ty)))
             }
             Statement::Loop { head, body } => match &body[..] {
-                [inner @ Statement::Loop { .. }] => self.statement(&format!("{before}{} ", self.expr(head)), inner, indent),
+                [inner @ Statement::Loop { .. }] => {
+                    self.statement(&format!("{before}{} ", self.expr(head)), inner, indent)
+                }
                 [single @ (Statement::Assign(..) | Statement::Do(_))] => {
                     let joined = self.statement(&format!("{before}{} ", self.expr(head)), single, indent);
                     if joined.lines().count() == 1 { joined } else { line(self.expr(head)) + &inside(body) }
@@ -62,7 +64,8 @@ impl Printer<'_> {
             },
             Statement::Callback { function, args, parameter, attribute, body } => {
                 let args = join(args.iter().map(|arg| self.expr(arg) + ", "), "");
-                let head = format!("{}({args}[&](int {parameter}) {} {{", self.expr(function), self.expr(attribute));
+                let head =
+                    format!("{}({args}[&](int {parameter}) {} {{", self.expr(function), self.expr(attribute));
                 [line(head), inside(body), wrap::code("});", indent)].concat()
             }
             Statement::Assign(target, value) => {

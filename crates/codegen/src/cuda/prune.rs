@@ -39,7 +39,9 @@ fn prune(body: &mut Vec<Statement>, used: &mut HashSet<String>) {
                 prune(body, used);
                 args.iter().collect()
             }
-            Statement::Comment(_) | Statement::Array { .. } | Statement::Alias { .. } | Statement::Return => Vec::new(),
+            Statement::Comment(_) | Statement::Array { .. } | Statement::Alias { .. } | Statement::Return => {
+                Vec::new()
+            }
         };
         mentioned.into_iter().for_each(|expr| note(expr, used));
         true

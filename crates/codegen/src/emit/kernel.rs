@@ -259,15 +259,36 @@ impl KernelBuilder<'_, '_> {
     }
 
     /// A loop by one of the prelude's macros, which takes the index and then `args`.
-    pub fn looped(&mut self, by: &'static str, hint: &str, args: Vec<Expr>, write: impl FnOnce(&mut Self, Expr)) {
+    pub fn looped(
+        &mut self,
+        by: &'static str,
+        hint: &str,
+        args: Vec<Expr>,
+        write: impl FnOnce(&mut Self, Expr),
+    ) {
         let (name, body) = self.scope(hint, write);
-        self.body.push(Statement::Loop { head: Expr::from(by).call([vec![Expr::Name(name)], args].concat()), body });
+        self.body.push(Statement::Loop {
+            head: Expr::from(by).call([vec![Expr::Name(name)], args].concat()),
+            body,
+        });
     }
 
     /// A call with one more argument, which is a function of an `int` that is always inlined.
-    pub fn callback(&mut self, function: Expr, args: Vec<Expr>, hint: &str, write: impl FnOnce(&mut Self, Expr)) {
+    pub fn callback(
+        &mut self,
+        function: Expr,
+        args: Vec<Expr>,
+        hint: &str,
+        write: impl FnOnce(&mut Self, Expr),
+    ) {
         let (parameter, body) = self.scope(hint, write);
-        self.body.push(Statement::Callback { function, args, parameter, attribute: "WF_INLINED".into(), body });
+        self.body.push(Statement::Callback {
+            function,
+            args,
+            parameter,
+            attribute: "WF_INLINED".into(),
+            body,
+        });
     }
 
     /// A function of an `int` that is one expression.

@@ -137,6 +137,8 @@ pub mod tile {
     pub const SPILL_INSTRUCTIONS: f64 = 8.0;
     /// Indices, addresses and counters.
     pub const OTHER_REGISTERS: usize = 24;
+    /// How much the estimates may be too low. A cell with weights has tuned rivals, which it must beat by that.
+    pub const WEIGHTS_MARGIN: f64 = 1.4;
     /// Limits that overlap take this norm of their times.
     pub const OVERLAP_NORM: f64 = 2.5;
 }

@@ -56,7 +56,10 @@ pub(crate) enum Operation {
     Reduce(Reduction),
     /// Elements of its argument, in other places. Along each axis there that has a unit, the index is that digit of the
     /// position. The other axes are its own too.
-    Move { position: Position, units: Vec<Option<usize>> },
+    Move {
+        position: Position,
+        units: Vec<Option<usize>>,
+    },
     /// This one of the step's stores.
     Store(usize, Position),
 }

@@ -12,7 +12,8 @@ use super::flatten::{Flat, Operand};
 use super::view::Run;
 
 pub(super) fn factor(values: &[Flat]) -> Body {
-    let mut factorer = Factorer { values, cuts: settled_cuts(values), body: Body::default(), uses: Vec::new() };
+    let mut factorer =
+        Factorer { values, cuts: settled_cuts(values), body: Body::default(), uses: Vec::new() };
     for (id, flat) in values.iter().enumerate() {
         let made = factorer.value(id);
         factorer.body.name(made.value, flat.name.as_ref());
@@ -65,7 +66,8 @@ fn settled_cuts(values: &[Flat]) -> Vec<Vec<usize>> {
     for (id, flat) in values.iter().enumerate() {
         for operand in &flat.operands {
             let source = &values[operand.value];
-            let whole = operand.runs.iter().enumerate().filter(|(at, _)| operand.is_whole(*at, source.elements()));
+            let whole =
+                operand.runs.iter().enumerate().filter(|(at, _)| operand.is_whole(*at, source.elements()));
             digits.extend(whole.map(|(at, run)| {
                 ([(owner(id), flat.cuts[at]), (operand.value, run.stride * source.reduced)], run.length)
             }));
@@ -115,14 +117,17 @@ impl Factorer<'_> {
         let (flat, axes) = (&self.values[id], self.axes(id));
         let mut args = Vec::from_iter(flat.operands.iter().map(|operand| self.operand(id, operand)));
         let (cuts, dtype) = (&self.cuts[id], flat.dtype);
-        let dense = Position { strides: axes.iter().map(|it| cuts[it.name]).collect(), ..Position::default() };
+        let dense =
+            Position { strides: axes.iter().map(|it| cuts[it.name]).collect(), ..Position::default() };
         let op = match flat.op.clone() {
             None => return args.swap_remove(0),
             Some(Operation::Map(op)) => return self.body.map(op, args, dtype),
             Some(Operation::Reduce(how)) => {
-                let (reduced, kept): (Vec<_>, Vec<_>) = axes.iter().partition(|it| cuts[it.name] < flat.reduced);
+                let (reduced, kept): (Vec<_>, Vec<_>) =
+                    axes.iter().partition(|it| cuts[it.name] < flat.reduced);
                 let present = axes_of(&args);
-                let repeats = elements(&Vec::from_iter(reduced.into_iter().filter(|it| !present.contains(it))));
+                let repeats =
+                    elements(&Vec::from_iter(reduced.into_iter().filter(|it| !present.contains(it))));
                 let total = self.body.reduce(how, args, &kept);
                 let times = if how == Reduction::Sum { repeats as f64 } else { 1.0 };
                 let times = self.body.constant(Number::of(times, dtype));
@@ -143,9 +148,11 @@ impl Factorer<'_> {
         });
         let mut strides = Vec::from_iter(strides.filter(|it| it.stride > 0));
         strides.sort_by_key(|it| std::cmp::Reverse(it.stride));
-        let skipped = operand.window.as_ref().map_or(0, |(at, window)| window.start * operand.runs[*at].stride);
+        let skipped =
+            operand.window.as_ref().map_or(0, |(at, window)| window.start * operand.runs[*at].stride);
         let size = source.elements();
-        let (start, wrap) = ((operand.start + size - skipped % size) % size, operand.window.as_ref().map(|_| size));
+        let (start, wrap) =
+            ((operand.start + size - skipped % size) % size, operand.window.as_ref().map(|_| size));
 
         if let Some(op @ (Operation::Load(..) | Operation::Index(_))) = &source.op {
             let position = Position { start, strides: strides.iter().map(|it| it.stride).collect(), wrap };
@@ -156,7 +163,8 @@ impl Factorer<'_> {
         }
 
         let unit_of = |axis: Axis| self.cuts[operand.value][axis.name] / source.reduced;
-        let meets = |it: &Stride, own: Axis| it.is_whole && (it.stride, it.axis.length) == (unit_of(own), own.length);
+        let meets =
+            |it: &Stride, own: Axis| it.is_whole && (it.stride, it.axis.length) == (unit_of(own), own.length);
         let mut arg = self.uses[operand.value].clone();
         let (mut axes, mut steps, mut units) = (Vec::new(), Vec::new(), Vec::new());
         for own in &mut arg.axes {

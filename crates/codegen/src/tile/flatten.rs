@@ -59,7 +59,8 @@ pub(super) fn flatten(step: &Step) -> Result<Vec<Flat>, String> {
         flattener.views.push(view);
     }
     for (index, state) in step.states.iter().enumerate() {
-        let both = [flattener.views[state.read].clone(), flattener.copy(&flattener.views[state.next].clone())];
+        let both =
+            [flattener.views[state.read].clone(), flattener.copy(&flattener.views[state.next].clone())];
         flattener.each(Operation::Next(index), &both, step.cell[state.read].dtype);
     }
     for (index, store) in step.stores.iter().enumerate() {
@@ -97,7 +98,12 @@ impl Flattener {
             }
             (NodeKind::Lookup(lookup), _) => {
                 let index = (self.views[lookup.index].clone(), laid_out(&[(shape.elements(), 0)]));
-                self.compute(Some(Operation::Lookup(lookup.clone(), Position::default())), &[index], 1, *dtype)
+                self.compute(
+                    Some(Operation::Lookup(lookup.clone(), Position::default())),
+                    &[index],
+                    1,
+                    *dtype,
+                )
             }
             (NodeKind::Op(op, args), _) => {
                 let views = Vec::from_iter(args.iter().map(|&arg| self.views[arg].clone()));
@@ -115,9 +121,8 @@ impl Flattener {
             Op::Constant(number, shape) => self.filled(*number, shape.elements()),
             Op::Columns(_) => self.counting(width),
             Op::Rearrange(layout) => self.take(&args[0], layout),
-            &Op::Slice { start, .. } => {
-                self.take(&args[0], &Layout { start, dimensions: vec![(rows, shapes[0].width()), (width, 1)] })
-            }
+            &Op::Slice { start, .. } => self
+                .take(&args[0], &Layout { start, dimensions: vec![(rows, shapes[0].width()), (width, 1)] }),
             Op::Concat => self.concat(args, shapes, node),
             Op::MatMul => {
                 let [blocks, k, n] = shapes[1].as_matrix().expect("verified");

@@ -76,7 +76,9 @@ fn idles(step: &Step, body: &Body, varies: &Arena<ValueId, bool>, mask: ValueId)
             (Operation::Map(Op::Check(_)), [One]) => One,
             (Operation::Lookup(..), [Zero]) => SameAs(id),
             (Operation::Map(Op::Check(_)) | Operation::Lookup(..), _) if varies[id] => return false,
-            (Operation::Next(state), [old, new]) if old != new && !step.states[*state].is_replayed() => return false,
+            (Operation::Next(state), [old, new]) if old != new && !step.states[*state].is_replayed() => {
+                return false;
+            }
             (Operation::Store(store, _), [SameAs(_) | One]) => {
                 let store = &step.stores[*store];
                 if !store.is_final && matches!(store.target, Target::Buffer { .. }) {

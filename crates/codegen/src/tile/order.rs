@@ -33,7 +33,8 @@ impl Order {
             _ => false,
         };
         let is_state = |value: &Value| matches!(value.op, Operation::State(_));
-        let is_final = |value: &Value| matches!(value.op, Operation::Store(at, _) if step.stores[at].is_final);
+        let is_final =
+            |value: &Value| matches!(value.op, Operation::Store(at, _) if step.stores[at].is_final);
         let varies = body.downstream_of(|value| match &value.op {
             Operation::Load(Origin::Source(source), _) => step.varies_in_time(source),
             Operation::Lookup(lookup, _) => step.varies_in_time(&lookup.source),
@@ -104,9 +105,11 @@ impl Sorter<'_> {
             let earlier = value.arguments().filter(|&arg| is_needed[arg]);
             levels.push(earlier.map(|arg| levels[arg] + usize::from(mixes(arg))).max().unwrap_or(0));
         }
-        let mut early = Vec::from_iter(values.ids().filter(|&id| is_needed[id] && (is_recurrent[id] || mixes(id))));
+        let mut early =
+            Vec::from_iter(values.ids().filter(|&id| is_needed[id] && (is_recurrent[id] || mixes(id))));
         // What stores a state as it is comes first, where its condition does not divide the step.
-        let is_plain = |id: ValueId| values[id].has_effect() && values[id].arguments().all(|arg| !is_needed[arg]);
+        let is_plain =
+            |id: ValueId| values[id].has_effect() && values[id].arguments().all(|arg| !is_needed[arg]);
         early.sort_by_key(|&id| (levels[id], !is_plain(id)));
         early.iter().chain(roots).for_each(|&id| self.visit(id));
         self.sorted

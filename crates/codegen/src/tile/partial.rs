@@ -63,7 +63,8 @@ fn with_all_after(
         for &user in &users[id] {
             let value = &body.values[user];
             let are_partial = Vec::from_iter(value.arguments().map(|arg| partial.contains(&arg)));
-            let has_axis = value.axes.contains(&axis) || value.args.iter().any(|arg| arg.axes.contains(&axis));
+            let has_axis =
+                value.axes.contains(&axis) || value.args.iter().any(|arg| arg.axes.contains(&axis));
             (!has_axis && is_linear(step, value, &are_partial)).then_some(())?;
             waiting.extend(partial.insert(user).then_some(user));
         }
@@ -75,7 +76,9 @@ fn with_all_after(
 fn is_linear(step: &Step, value: &Value, are_partial: &[bool]) -> bool {
     match &value.op {
         Operation::Map(Op::Unary(Unary::Neg) | Op::Binary(Binary::Add | Binary::Sub)) => true,
-        Operation::Map(Op::Binary(Binary::Mul)) | Operation::Reduce(Reduction::Sum) => are_partial != [true; 2],
+        Operation::Map(Op::Binary(Binary::Mul)) | Operation::Reduce(Reduction::Sum) => {
+            are_partial != [true; 2]
+        }
         Operation::Map(Op::Binary(Binary::Div)) => !are_partial[1],
         Operation::Map(Op::Select) => !are_partial[0],
         Operation::Move { .. } | Operation::Next(_) | Operation::State(_) => true,

@@ -85,14 +85,19 @@ impl Reorderer {
         let (mut waiting, mut terms) = (self.factors(sum), Vec::new());
         let (state, dtype) = (waiting.remove(0), self.body.values[sum.value].dtype);
         while let Some(term) = waiting.pop() {
-            if is_addition(&self.body.values[term.value]) && term.axes.len() == sum.axes.len() && is_used_once(term.value) {
+            if is_addition(&self.body.values[term.value])
+                && term.axes.len() == sum.axes.len()
+                && is_used_once(term.value)
+            {
                 waiting.extend(self.factors(&term));
             } else {
                 terms.push(term);
             }
         }
         terms.sort();
-        terms.into_iter().fold(state, |total, term| self.body.map(Op::Binary(Binary::Add), vec![total, term], dtype))
+        terms
+            .into_iter()
+            .fold(state, |total, term| self.body.map(Op::Binary(Binary::Add), vec![total, term], dtype))
     }
 
     fn cheapest(&mut self, written: Use) -> Use {

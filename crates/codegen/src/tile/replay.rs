@@ -78,7 +78,16 @@ impl<'a> Merger<'a> {
                 && readers[buffer].iter().all(|reader| reader.nest == backward.member.nest)
         }));
         let (cell, copies, replayed) = Default::default();
-        (!dropped.is_empty()).then_some(Self { nests, forward, backward, saved, dropped, cell, copies, replayed })
+        (!dropped.is_empty()).then_some(Self {
+            nests,
+            forward,
+            backward,
+            saved,
+            dropped,
+            cell,
+            copies,
+            replayed,
+        })
     }
 
     /// A source of the forward pass, as the backward pass reads it.
@@ -181,7 +190,11 @@ impl<'a> Merger<'a> {
             let checkpoint = Checkpoint { nest: forward.member.nest, read: *read };
             let initial = Origin::Checkpoint(checkpoint);
             backward.states.push(State { read: copies[read], next: copies[next], initial });
-            forward.stores.push(Store { value: *read, target: Target::Checkpoint(checkpoint), is_final: false });
+            forward.stores.push(Store {
+                value: *read,
+                target: Target::Checkpoint(checkpoint),
+                is_final: false,
+            });
         }
         Replay { forward, backward }
     }

@@ -1,6 +1,6 @@
 //! What one step of a nest reads, carries and stores.
 
-use wavefold_ir::nests::{Access, Cell, NestId, NodeId, NodeKind, Nests, Pin, Source, Write};
+use wavefold_ir::nests::{Access, Cell, NestId, Nests, NodeId, NodeKind, Pin, Source, Write};
 use wavefold_ir::schedule::Member;
 use wavefold_ir::{Affine, ensure};
 
@@ -86,7 +86,8 @@ impl Step {
         let is_wanted = |write: &&Write| {
             let buffer = write.target.buffer;
             let only_carries = readers[buffer].iter().all(|reader| {
-                let mut own = carries.iter().filter(|it| reader.nest == member.nest && it.read == reader.node);
+                let mut own =
+                    carries.iter().filter(|it| reader.nest == member.nest && it.read == reader.node);
                 own.any(|carry| carry.initial.accesses().all(|access| access.buffer != buffer))
             });
             !nests.is_temporary(buffer) || !only_carries

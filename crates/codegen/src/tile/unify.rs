@@ -18,7 +18,9 @@ use super::body::{Axis, Body, Operation, Position, Use, Value, ValueId, axes_of,
 /// The body in which every argument has its own axes, and those axes by their names.
 pub(super) fn unify(body: &Body) -> (Body, Vec<Axis>) {
     let mut classes = Classes::new(body);
-    let mut uses = Vec::from_iter(body.values.iter().flat_map(|(id, value)| (0..value.args.len()).map(move |at| (id, at))));
+    let mut uses = Vec::from_iter(
+        body.values.iter().flat_map(|(id, value)| (0..value.args.len()).map(move |at| (id, at))),
+    );
     uses.sort_by_cached_key(|&(id, at)| {
         let (user, arg) = (&body.values[id], &body.values[id].args[at]);
         let is_own_state = matches!(user.op, Operation::Next(_)) && at == 0;
@@ -53,7 +55,8 @@ fn with_axes(body: &mut Body, id: ValueId, axes: &[Axis]) -> Use {
         for at in (0..axes.len()).rev().filter(|&at| axes[at] != source.axes[at]) {
             (units[at], unit) = (Some(unit), unit * axes[at].length);
         }
-        let position = Position { strides: units.iter().map(|it| it.unwrap_or(0)).collect(), ..Position::default() };
+        let position =
+            Position { strides: units.iter().map(|it| it.unwrap_or(0)).collect(), ..Position::default() };
         let args = vec![Use { value: id, axes: source.axes }];
         Value { op: Operation::Move { position, units }, args, axes: axes.into(), dtype: source.dtype }
     };
@@ -108,7 +111,10 @@ impl Classes {
         }
         // A move would take from an axis that it also keeps, so it takes from a copy with axes of its own.
         let own = |axis: Axis| self.first[id] + axis.name;
-        value.renamed(|axis| Axis { name: if value.axes.contains(&axis) { self.of(id, axis) } else { own(axis) }, ..axis })
+        value.renamed(|axis| Axis {
+            name: if value.axes.contains(&axis) { self.of(id, axis) } else { own(axis) },
+            ..axis
+        })
     }
 
     fn try_to_join(&mut self, a: usize, b: usize) {

@@ -83,7 +83,9 @@ fn invariants(
     let key = |value: NodeId| (axes[value].len(), is_constant(value));
     let stays = too_large_to_store(nest);
     let moves = |value: NodeId| {
-        ready[value] && !stays[value] && (axes[value].len() < nest.axes.len() || is_constant(value) && !runs_once)
+        ready[value]
+            && !stays[value]
+            && (axes[value].len() < nest.axes.len() || is_constant(value) && !runs_once)
     };
     let is_free = nest.analyse(|node, free| match &node.kind {
         NodeKind::Read(source) => source.cases().len() <= 2,

@@ -23,6 +23,7 @@ from .._tape import (
     invariant_steps,
     mapped,
     reads,
+    repeated_values,
 )
 from .dispatch import Dispatch, literal
 from .symbolic import Context, Symbolic, current, held_as, name_of, nodes_of, wrap
@@ -73,6 +74,7 @@ class _Lowering:
         self._tape, self._context = tape, context
         self._result = Lowered(context.graph)
         self._invariant, self._written = invariant_steps(tape), tape.written_memories()
+        self._originals = repeated_values(tape)
         self._active = tape.differentiable()
         self._values: dict[int, Symbolic] = {}
         # The invariant step that makes each value. It is lowered only if the loop needs it.
@@ -119,6 +121,7 @@ class _Lowering:
         return [node for value in values for node in nodes_of(self._value(value))]
 
     def _value(self, value: int) -> Symbolic:
+        value = self._originals.get(value, value)
         if value not in self._values:
             maker = self._makers.get(value)
             if value in self._changed:

@@ -16,7 +16,7 @@
 //! `link` trusts a summary only if the result is finite and is not what remains of two huge terms. Otherwise it takes
 //! that chunk's steps one by one, so overflow, infinities and NaN cost time but behave as in the plain loop.
 //!
-//! Only `Strategy::Auto` takes this way, when it is estimated to be the fastest for 512 steps. What passes between the
+//! Only `Strategy::Auto` takes this way, when it is estimated to be the fastest for 2,048 steps. What passes between the
 //! stages is stored for every step, so it is declined if that would be over 32 times the call's largest array.
 
 mod cost;
@@ -87,8 +87,7 @@ fn suits(nest: &Nest, scan: &LinearScan) -> bool {
 
 impl Candidate for Scan {
     fn estimate_us(&self, context: &Context) -> Option<f64> {
-        let time = &context.schedule.nests.nests[self.scan.nest].axes[self.scan.time];
-        Some(cost::estimate_us(time.extent.get(&context.sizes)))
+        Some(cost::estimate_us(context, &self.member, &self.scan))
     }
 
     fn layout(&self) -> Layout {

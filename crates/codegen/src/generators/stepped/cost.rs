@@ -13,8 +13,8 @@ use crate::context::Context;
 use crate::cuda::Format;
 use crate::emit::{Emitted, PlanBuilder};
 use crate::hardware::costs::{
-    CLOCKS_PER_US, LAUNCH_US, MEMORY_BYTES_PER_US_AND_SM, MULTIPLY_ADDS_PER_US_AND_SM, conversion_us, instruction_clocks, threads,
-    warpgroups, warps,
+    CLOCKS_PER_US, LAUNCH_US, MEMORY_BYTES_PER_US_AND_SM, MULTIPLY_ADDS_PER_US_AND_SM, conversion_us,
+    instruction_clocks, threads, warpgroups, warps,
 };
 
 /// Whether warpgroups are worth pricing.
@@ -59,10 +59,13 @@ fn passing_us(context: &Context, wavefront: &Wavefront) -> f64 {
     let members = wavefront.members.iter().filter(|member| packed_weights(context, member) == 0);
     let bytes = members.map(|member| {
         let nest = &context.schedule.nests.nests[member.nest];
-        let cuts = nest.cell.values().filter(|node| !node.is_rowwise()).flat_map(|node| node.args().iter().copied());
+        let cuts =
+            nest.cell.values().filter(|node| !node.is_rowwise()).flat_map(|node| node.args().iter().copied());
         let computed = cuts.filter(|&value| nest.cell[value].source().is_none());
-        let stored = computed.chain(nest.carries.iter().map(|carry| carry.next)).map(|value| &nest.cell[value]);
-        let bytes: f64 = stored.map(|node| node.shape.elements() as f64 * node.dtype.held_as().bytes() as f64).sum();
+        let stored =
+            computed.chain(nest.carries.iter().map(|carry| carry.next)).map(|value| &nest.cell[value]);
+        let bytes: f64 =
+            stored.map(|node| node.shape.elements() as f64 * node.dtype.held_as().bytes() as f64).sum();
         2.0 * bytes * points(context, member, &Vec::from_iter(member.free_axes().chain(member.sweep)))
     });
     bytes.sum::<f64>() / MEMORY_BYTES_PER_US_AND_SM / context.request.target.sm_count as f64

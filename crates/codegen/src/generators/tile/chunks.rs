@@ -49,7 +49,13 @@ impl Turns {
 }
 
 /// A loop by one of the prelude's macros. Its count is the same for all threads, so that warps stay together.
-fn repeated(code: &mut KernelBuilder, by: &'static str, hint: &str, count: usize, write: impl FnOnce(&mut KernelBuilder, Expr)) {
+fn repeated(
+    code: &mut KernelBuilder,
+    by: &'static str,
+    hint: &str,
+    count: usize,
+    write: impl FnOnce(&mut KernelBuilder, Expr),
+) {
     if count == 1 { write(code, 0.into()) } else { code.looped(by, hint, exprs![count], write) }
 }
 
@@ -95,7 +101,11 @@ impl Writer<'_> {
     fn piece(&self, code: &mut KernelBuilder, pieces: &Pieces, index: &Expr) -> Piece {
         let mut digits = digits_of(index, &pieces.counts);
         digits[pieces.axes.len()] = &digits[pieces.axes.len()] * pieces.run;
-        let locals = pieces.axes.iter().zip(&digits[1..]).fold(Indices::default(), |all, (&axis, digit)| all.with(axis, digit.clone()));
+        let locals = pieces
+            .axes
+            .iter()
+            .zip(&digits[1..])
+            .fold(Indices::default(), |all, (&axis, digit)| all.with(axis, digit.clone()));
         Piece { row: self.thread.row_at(code, digits.swap_remove(0)), locals }
     }
 
@@ -116,14 +126,22 @@ impl Writer<'_> {
         let (threads, index) = (self.thread.layout.threads(), &self.thread.index);
         let across = pieces.count().next_power_of_two().min(threads);
         let (apart, rounds) = (threads / across, pieces.count().div_ceil(across));
-        let turns = Turns { first: if apart > 1 { index / across } else { 0.into() }, apart, count: steps.div_ceil(apart) };
+        let turns = Turns {
+            first: if apart > 1 { index / across } else { 0.into() },
+            apart,
+            count: steps.div_ceil(apart),
+        };
         let has_step = if apart > steps { index.less(across * steps) } else { true.into() };
         let by = if rounds * turns.count <= MOST_UNROLLED { "WF_UNROLLED" } else { "WF_ROLLED" };
         repeated(code, by, "round", rounds, |code, round| {
-            let own = if across == 1 { 0.into() } else { code.constant("piece", round * across + index % across) };
-            let exists = if pieces.count().is_multiple_of(across) { true.into() } else { own.less(pieces.count()) };
+            let own =
+                if across == 1 { 0.into() } else { code.constant("piece", round * across + index % across) };
+            let exists =
+                if pieces.count().is_multiple_of(across) { true.into() } else { own.less(pieces.count()) };
             let piece = self.piece(code, pieces, &own);
-            code.when(has_step.and(exists).and(self.is_inside(pieces, &piece)), |code| write(code, &piece, &turns));
+            code.when(has_step.and(exists).and(self.is_inside(pieces, &piece)), |code| {
+                write(code, &piece, &turns)
+            });
         });
     }
 
@@ -132,41 +150,63 @@ impl Writer<'_> {
         for &id in &self.placement.fetched {
             let (value, tile) = (self.value(id), &self.tiles[&id]);
             let Operation::Load(origin, position) = &value.op else { unreachable!("only loads are fetched") };
-            let run = self.thread.layout.block_run(value, tensor_elements(&code.context.schedule.nests, origin));
+            let run =
+                self.thread.layout.block_run(value, tensor_elements(&code.context.schedule.nests, origin));
             let pieces = self.pieces(&value.axes, self.thread.tile.step.varies_by_row(origin), run);
             let (is_once, pitch) = (matches!(origin, Origin::Checkpoint(_)), self.pitch(code, origin));
-            self.each_piece(code, &pieces, if is_once { 1 } else { self.pace.chunk }, |code, piece, turns| {
-                let at = |code: &mut KernelBuilder, t: &Expr| {
-                    self.origin(code, origin, &piece.row, t) + self.thread.position(position, &value.axes, &piece.locals, false)
-                };
-                let first = pitch.as_ref().map(|pitch| {
-                    // All but the last term is the same for every chunk.
-                    let address = at(code, &0.into()) + wf("Index").call(exprs![&turns.first]) * pitch + &chunk.start.first * pitch;
-                    (code.constant("from", address), pitch)
-                });
-                turns.each(code, |code, step, later| {
-                    let moment = Moment { step: (!is_once).then(|| step.clone()), ..chunk.start.clone() };
-                    let from = first.map_or_else(|| at(code, &moment.t()), |(first, pitch)| first + later * pitch);
-                    let to = tile.address(|dimension| piece.along(dimension, &moment));
-                    let copy = wf("fetch").of(exprs![run * value.dtype.held_as().bytes()]).call(exprs![to, from]);
-                    code.when(if is_once { true.into() } else { chunk.has(&step) }, |code| code.run(copy));
-                });
-            });
+            self.each_piece(
+                code,
+                &pieces,
+                if is_once { 1 } else { self.pace.chunk },
+                |code, piece, turns| {
+                    let at = |code: &mut KernelBuilder, t: &Expr| {
+                        self.origin(code, origin, &piece.row, t)
+                            + self.thread.position(position, &value.axes, &piece.locals, false)
+                    };
+                    let first = pitch.as_ref().map(|pitch| {
+                        // All but the last term is the same for every chunk.
+                        let address = at(code, &0.into())
+                            + wf("Index").call(exprs![&turns.first]) * pitch
+                            + &chunk.start.first * pitch;
+                        (code.constant("from", address), pitch)
+                    });
+                    turns.each(code, |code, step, later| {
+                        let moment = Moment { step: (!is_once).then(|| step.clone()), ..chunk.start.clone() };
+                        let from = first
+                            .map_or_else(|| at(code, &moment.t()), |(first, pitch)| first + later * pitch);
+                        let to = tile.address(|dimension| piece.along(dimension, &moment));
+                        let copy = wf("fetch")
+                            .of(exprs![run * value.dtype.held_as().bytes()])
+                            .call(exprs![to, from]);
+                        code.when(if is_once { true.into() } else { chunk.has(&step) }, |code| {
+                            code.run(copy)
+                        });
+                    });
+                },
+            );
         }
     }
 
     /// Fills the tiles of the prepared values, also for steps that do not exist. Those with the same axes share a loop.
     pub fn prepare(&self, code: &mut KernelBuilder) {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
-        self.placement.prepared.iter().for_each(|&id| groups.entry(&self.value(id).axes).or_default().push(id));
+        self.placement
+            .prepared
+            .iter()
+            .for_each(|&id| groups.entry(&self.value(id).axes).or_default().push(id));
         for (axes, group) in groups {
-            self.each_piece(code, &self.pieces(axes, true, 1), self.pace.chunk, |code, piece, turns| turns.each(code, |code, step, _| {
-                let (moment, mut known) = (Moment { step: Some(step), ..self.now.clone() }, HashMap::new());
-                let numbers = Vec::from_iter(group.iter().map(|&id| self.single(code, id, piece, &moment, &mut known)));
-                for (id, number) in group.iter().zip(numbers) {
-                    code.assign(&self.tiles[id].at(|dimension| piece.along(dimension, &moment)), number);
-                }
-            }));
+            self.each_piece(code, &self.pieces(axes, true, 1), self.pace.chunk, |code, piece, turns| {
+                turns.each(code, |code, step, _| {
+                    let (moment, mut known) =
+                        (Moment { step: Some(step), ..self.now.clone() }, HashMap::new());
+                    let numbers = Vec::from_iter(
+                        group.iter().map(|&id| self.single(code, id, piece, &moment, &mut known)),
+                    );
+                    for (id, number) in group.iter().zip(numbers) {
+                        code.assign(&self.tiles[id].at(|dimension| piece.along(dimension, &moment)), number);
+                    }
+                })
+            });
         }
     }
 
@@ -193,8 +233,12 @@ impl Writer<'_> {
                     known.insert(id, number(*constant));
                     continue;
                 }
-                Operation::Index(position) => self.thread.position(position, &value.axes, &piece.locals, false),
-                Operation::Map(op) => applied(code, op, value.dtype, value.arguments().map(|arg| known[&arg].clone()).collect()),
+                Operation::Index(position) => {
+                    self.thread.position(position, &value.axes, &piece.locals, false)
+                }
+                Operation::Map(op) => {
+                    applied(code, op, value.dtype, value.arguments().map(|arg| known[&arg].clone()).collect())
+                }
                 _ if self.thread.tile.order.varies[id] => {
                     loaded(self.tiles[&id].at(|dimension| piece.along(dimension, moment)), value.dtype)
                 }
@@ -206,12 +250,18 @@ impl Writer<'_> {
     }
 
     /// Puts the thread's part of a store into its tile.
-    pub fn leave_part(&self, code: &mut KernelBuilder, id: ValueId, part: &dyn Fn(&mut KernelBuilder, &Indices) -> Expr) {
+    pub fn leave_part(
+        &self,
+        code: &mut KernelBuilder,
+        id: ValueId,
+        part: &dyn Fn(&mut KernelBuilder, &Indices) -> Expr,
+    ) {
         let (value, thread) = (self.value(id), &self.thread);
         let distinct = [&value.axes[..], &thread.tile.partials.over[id]].concat();
         code.when(thread.is_first_thread_beside(&distinct), |code| {
             thread.each_register(code, &value.axes, &Indices::default(), &mut |code, registers| {
-                let index = |dimension| thread.own(dimension, registers).unwrap_or_else(|| self.now.along(dimension));
+                let index =
+                    |dimension| thread.own(dimension, registers).unwrap_or_else(|| self.now.along(dimension));
                 let part = part(code, registers);
                 code.assign(&self.tiles[&id].at(index), part);
             });
@@ -225,7 +275,8 @@ impl Writer<'_> {
         let pieces = self.pieces(&value.axes, true, layout.block_run(value, elements));
         let holders = Vec::from_iter(tile.dimensions().filter(|it| matches!(it, Dimension::Thread(_))));
         let lengths = Vec::from_iter(holders.iter().map(|it| it.length(layout, 1)));
-        let (parts, sums) = (lengths.iter().product::<usize>(), pieces.count() * chunk.map_or(1, |_| self.pace.chunk));
+        let (parts, sums) =
+            (lengths.iter().product::<usize>(), pieces.count() * chunk.map_or(1, |_| self.pace.chunk));
         // Where sums are few, some lanes share each. All lanes of a warp must then come to the shuffles.
         let helpers = 1usize << (layout.threads() / sums).clamp(1, parts.min(WARP)).ilog2();
         let (helper, apart) = (&thread.index % helpers, layout.threads() / helpers);

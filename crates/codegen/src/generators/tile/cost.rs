@@ -48,8 +48,8 @@ pub(super) struct Pace {
 pub(super) struct Estimate {
     pub pace: Pace,
     pub us: f64,
-    /// How much of that any kernel needs to move the inputs and outputs.
-    pub unavoidable_us: f64,
+    /// The same if the inputs and outputs that any kernel must move took no time, as other generators have it.
+    pub own_us: f64,
     /// How many times too large it is for the GPU. It fits if this is at most 1.
     pub excess: f64,
 }
@@ -69,13 +69,20 @@ fn overlapped(times: &[f64]) -> f64 {
     times.iter().map(|time| time.powf(costs::OVERLAP_NORM)).sum::<f64>().powf(1.0 / costs::OVERLAP_NORM)
 }
 
-pub(super) fn estimate(context: &Context, tile: &Tile, facts: &Facts, layout: &Layout, steps: usize) -> Estimate {
+pub(super) fn estimate(
+    context: &Context,
+    tile: &Tile,
+    facts: &Facts,
+    layout: &Layout,
+    steps: usize,
+) -> Estimate {
     let (target, member) = (&context.request.target, &tile.step.member);
     let axes = &context.schedule.nests.nests[member.nest].axes;
     let rows = points(member.free_axes().map(|axis| &axes[axis].extent), &context.sizes);
     let placement = Placement::new(tile, layout);
     let counter = Counter { tile, facts, layout, placement: &placement };
-    let [before, replay, step] = [&tile.order.before, &placement.replay, &placement.step].map(|it| counter.count(it));
+    let [before, replay, step] =
+        [&tile.order.before, &placement.replay, &placement.step].map(|it| counter.count(it));
     let (threads, interval) = (layout.threads(), layout.choice.interval);
 
     let tiled = placement.step.iter().filter(|&&id| placement.is_tiled[id]);
@@ -116,7 +123,8 @@ pub(super) fn estimate(context: &Context, tile: &Tile, facts: &Facts, layout: &L
         ..step
     };
     let chain = step.recurrent_clocks.max(step.longest_clocks / group as f64) + replay.longest_clocks;
-    let tiles = placement.fetched.len() + placement.prepared.len()
+    let tiles = placement.fetched.len()
+        + placement.prepared.len()
         + placement.step.iter().filter(|&&id| is_store(tile, id) && layout.has_parts(tile, id)).count();
     let chunk_clocks = costs::CHUNK_CLOCKS + costs::TILE_CLOCKS * tiles as f64;
     all.instructions += chunk_clocks / costs::ARITHMETIC_CLOCKS / chunk as f64;
@@ -129,18 +137,22 @@ pub(super) fn estimate(context: &Context, tile: &Tile, facts: &Facts, layout: &L
             work.path_clocks * warps,
         ])
     };
-    let step_clocks = clocks(&all, chain + chunk_clocks / chunk as f64).max(costs::LATENCY_CLOCKS / chunk as f64);
+    let step_clocks =
+        clocks(&all, chain + chunk_clocks / chunk as f64).max(costs::LATENCY_CLOCKS / chunk as f64);
     let repeats = if member.sweep.is_some() { steps as f64 } else { 0.0 };
     let start_clocks = costs::LATENCY_CLOCKS + clocks(&before, before.longest_clocks);
     let busy_us = per_sm.div_ceil(together) as f64 * (start_clocks + repeats * step_clocks) / CLOCKS_PER_US;
 
     let traffic = traffic(context, tile, layout);
-    let moving_us = |bytes: f64| {
-        bytes * rows as f64 * steps as f64 / MEMORY_BYTES_PER_US_AND_SM / target.sm_count as f64
-    };
+    let moving_us =
+        |bytes: f64| bytes * rows as f64 * steps as f64 / MEMORY_BYTES_PER_US_AND_SM / target.sm_count as f64;
     let adding_us = if traffic.parts > 0.0 { LAUNCH_US + moving_us(traffic.parts) } else { 0.0 };
     let memory_us = moving_us(traffic.unavoidable + traffic.saved / 2.0 + traffic.parts);
-    let code_size = before.instructions + (step.instructions + replay.instructions) * shortest.min(interval) as f64;
+    let total_us = |memory_us| {
+        LAUNCH_US + overlapped(&[busy_us, memory_us]) + moving_us(traffic.saved / 2.0) + adding_us
+    };
+    let code_size =
+        before.instructions + (step.instructions + replay.instructions) * shortest.min(interval) as f64;
     let excesses = [
         spills as f64 / MOST_SPILLS as f64,
         footprint.bytes(chunk) as f64 / shared_bytes as f64,
@@ -149,8 +161,8 @@ pub(super) fn estimate(context: &Context, tile: &Tile, facts: &Facts, layout: &L
     ];
     Estimate {
         pace: Pace { chunk, group, loads_early, together, shared_bytes },
-        us: LAUNCH_US + overlapped(&[busy_us, memory_us]) + moving_us(traffic.saved / 2.0) + adding_us,
-        unavoidable_us: moving_us(traffic.unavoidable),
+        us: total_us(memory_us),
+        own_us: total_us(moving_us(traffic.saved / 2.0 + traffic.parts)),
         excess: excesses.into_iter().fold(0.0, f64::max),
     }
 }
@@ -172,7 +184,12 @@ fn lasting_registers(counter: &Counter) -> usize {
         Operation::Reduce(_) if tile.order.remembered.contains(&id) => interval,
         _ => usize::from(is_used[id] && !tile.order.varies[id]),
     };
-    values.ids().map(|id| (id, copies(id))).filter(|it| it.1 > 0).map(|(id, copies)| copies * counter.registers(id)).sum()
+    values
+        .ids()
+        .map(|id| (id, copies(id)))
+        .filter(|it| it.1 > 0)
+        .map(|(id, copies)| copies * counter.registers(id))
+        .sum()
 }
 
 /// A thread's share of filling the tiles for one step, and the bytes of the whole block.
@@ -201,7 +218,9 @@ fn fetching(Counter { tile, layout, placement, .. }: &Counter) -> Fetching {
                 total.path_clocks += costs::SHARED_WORD_CLOCKS * numbers / threads;
                 total.bytes += numbers * (layout.choice.rows * value.dtype.held_as().bytes()) as f64;
             }
-            Operation::Map(op) => total.instructions += (4.0 + instructions(op, value.dtype).0) * numbers / threads,
+            Operation::Map(op) => {
+                total.instructions += (4.0 + instructions(op, value.dtype).0) * numbers / threads
+            }
             _ => {}
         }
     }
@@ -210,6 +229,7 @@ fn fetching(Counter { tile, layout, placement, .. }: &Counter) -> Fetching {
 
 fn traffic(context: &Context, tile: &Tile, layout: &Layout) -> Traffic {
     let (buffers, interval) = (&context.schedule.nests.buffers, layout.choice.interval as f64);
+    let (member, axes) = (&tile.step.member, &context.schedule.nests.nests[tile.step.member.nest].axes);
     let (mut traffic, mut counted) = (Traffic::default(), HashSet::<&Source>::new());
     let is_repeated = |id: ValueId| tile.order.varies[id] || tile.step.member.sweep.is_none();
     for (id, value) in tile.body.values.iter().filter(|&(id, _)| is_repeated(id)) {
@@ -219,10 +239,12 @@ fn traffic(context: &Context, tile: &Tile, layout: &Layout) -> Traffic {
             Operation::Load(origin @ Origin::Source(source), _)
                 if tile.step.varies_by_row(origin) && counted.insert(source) =>
             {
+                let others = member.free_axes().filter(|axis| !source.axes().contains(axis));
+                let bytes = bytes() / points(others.map(|axis| &axes[axis].extent), &context.sizes) as f64;
                 if source.accesses().any(|access| buffers[access.buffer].kind == BufferKind::Export) {
-                    traffic.saved += 2.0 * bytes();
+                    traffic.saved += 2.0 * bytes;
                 } else {
-                    traffic.unavoidable += bytes();
+                    traffic.unavoidable += bytes;
                 }
             }
             Operation::Store(store, _) if !tile.step.stores[*store].is_final => {

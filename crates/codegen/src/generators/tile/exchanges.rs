@@ -39,7 +39,11 @@ pub(super) fn reduced(
 }
 
 pub(super) fn among_lanes(how: Reduction, lanes: usize, apart: usize, own: Expr) -> Expr {
-    if lanes == 1 { own } else { wf("among_lanes").of(exprs![lanes::reduction(how), lanes, apart]).call(exprs![own]) }
+    if lanes == 1 {
+        own
+    } else {
+        wf("among_lanes").of(exprs![lanes::reduction(how), lanes, apart]).call(exprs![own])
+    }
 }
 
 impl Writer<'_> {
@@ -48,7 +52,9 @@ impl Writer<'_> {
         let (tile, layout, value) = (self.thread.tile, self.thread.layout, self.value(id));
         let is_shared = layout.exchange(tile, id) == Exchange::SharedMemory;
         let (sent, held) = match value.op {
-            Operation::Reduce(how) => (id, self.define(code, id, |code, at| self.within_warp(code, id, how, at))),
+            Operation::Reduce(how) => {
+                (id, self.define(code, id, |code, at| self.within_warp(code, id, how, at)))
+            }
             _ if !is_shared => return Some(self.define(code, id, |code, at| self.shuffled(code, id, at))),
             _ => (value.args[0].value, self.held[&value.args[0].value].clone()),
         };
@@ -62,7 +68,10 @@ impl Writer<'_> {
         let leads = reduced.iter().map(|&axis| (self.thread.digit(axis) % layout.of(axis).lanes()).equals(0));
         code.when(self.thread.is_first_thread_beside(&distinct).and(Expr::all(leads)), |code| {
             self.thread.each_register(code, &held.axes, &Indices::default(), &mut |code, registers| {
-                code.assign(&shared.at(|dimension| self.in_exchange(dimension, registers)), held.at(registers));
+                code.assign(
+                    &shared.at(|dimension| self.in_exchange(dimension, registers)),
+                    held.at(registers),
+                );
             });
         });
         self.pending.insert(id, Pending { tile: shared, has_arrived: false });
@@ -92,9 +101,13 @@ impl Writer<'_> {
             };
             let warps = Vec::from_iter(tile.dimensions().filter(|it| matches!(it, Dimension::Warp(_))));
             let lengths = Vec::from_iter(warps.iter().map(|it| it.length(layout, 1)));
-            reduced(code, how, [lengths.iter().product(), layout.registers(&value.axes)], "warp", |_, warp| {
-                read(&Vec::from_iter(warps.iter().copied().zip(digits_of(&warp, &lengths))))
-            })
+            reduced(
+                code,
+                how,
+                [lengths.iter().product(), layout.registers(&value.axes)],
+                "warp",
+                |_, warp| read(&Vec::from_iter(warps.iter().copied().zip(digits_of(&warp, &lengths)))),
+            )
         });
         self.held.insert(id, held);
     }
@@ -104,7 +117,13 @@ impl Writer<'_> {
     }
 
     /// One element of a reduction, over the thread's own terms and those of its warp.
-    fn within_warp(&self, code: &mut KernelBuilder, id: ValueId, how: Reduction, registers: &Indices) -> Expr {
+    fn within_warp(
+        &self,
+        code: &mut KernelBuilder,
+        id: ValueId,
+        how: Reduction,
+        registers: &Indices,
+    ) -> Expr {
         let (layout, value) = (self.thread.layout, self.value(id));
         let mixed = value.mixed_axes();
         let lengths = Vec::from_iter(mixed.iter().map(|&axis| layout.of(axis).registers));
@@ -112,7 +131,8 @@ impl Writer<'_> {
         let own = reduced(code, how, counts, registers.next_name(), |code, term| {
             let digits = mixed.iter().zip(digits_of(&term, &lengths));
             let registers = digits.fold(registers.clone(), |all, (&axis, index)| all.with(axis, index));
-            let mut factors = Vec::from_iter(value.arguments().map(|arg| self.element(code, arg, &registers)));
+            let mut factors =
+                Vec::from_iter(value.arguments().map(|arg| self.element(code, arg, &registers)));
             let product = match factors.len() {
                 1 => factors.swap_remove(0),
                 _ => applied(code, &Op::Binary(Binary::Mul), value.dtype, factors),
@@ -133,7 +153,8 @@ impl Writer<'_> {
         let position = wf("u32").call(exprs![self.thread.position(position, &value.axes, &locals, false)]);
         let each = value.args[0].axes.iter().zip(units).filter_map(|(&axis, &unit)| {
             // Past the end of an axis any index will do, and its padding keeps runs together.
-            let length = if self.renames(id, axis) { self.thread.layout.of(axis).span() } else { axis.length };
+            let length =
+                if self.renames(id, axis) { self.thread.layout.of(axis).span() } else { axis.length };
             Some((axis, &position / unit? % length))
         });
         each.collect()

@@ -19,7 +19,14 @@ use crate::plan::Formula;
 use crate::tile::{Idle, Operation, Tile, ValueId};
 
 /// `ownership` says what the layout is.
-pub(super) fn emit(plan: &mut PlanBuilder, tile: &Tile, facts: &Facts, layout: &Layout, pace: Pace, ownership: &str) {
+pub(super) fn emit(
+    plan: &mut PlanBuilder,
+    tile: &Tile,
+    facts: &Facts,
+    layout: &Layout,
+    pace: Pace,
+    ownership: &str,
+) {
     let (placement, block_parts) = (Placement::new(tile, layout), BlockParts::new(plan, tile, layout));
     let spare_bytes = pace.shared_bytes - placement.footprint(tile, layout).bytes(pace.chunk);
     let mut code = KernelBuilder::new(plan);
@@ -49,7 +56,11 @@ pub(super) fn emit(plan: &mut PlanBuilder, tile: &Tile, facts: &Facts, layout: &
         states => format!("Takes all steps, holding {states} in registers."),
     };
     code.describe_ownership(&format!("Of its largest value, {ownership}."));
-    let blocks = Blocks { shared_bytes: writer.allocator.used_bytes, together: pace.together, ..Blocks::of(layout.threads()) };
+    let blocks = Blocks {
+        shared_bytes: writer.allocator.used_bytes,
+        together: pace.together,
+        ..Blocks::of(layout.threads())
+    };
     let axes = &writer.thread.nest.axes;
     let rows = Formula::product(tile.step.member.free_axes().map(|axis| axes[axis].extent));
     let kernel = code.finish("tile", about, Role::Elementwise, blocks);
@@ -114,7 +125,9 @@ impl Writer<'_> {
     /// Each turn fetches the next chunk and runs this one, so the first turn only fetches.
     fn chunks(&mut self, code: &mut KernelBuilder) {
         let (tile, layout, chunk) = (self.thread.tile, self.thread.layout, self.pace.chunk);
-        code.comment(format!("Steps come in chunks of {chunk}. One side of the inputs' tiles fills while the other is read."));
+        code.comment(format!(
+            "Steps come in chunks of {chunk}. One side of the inputs' tiles fills while the other is read."
+        ));
         for &id in self.placement.fetched.iter().chain(&self.placement.prepared) {
             let name = self.name(code, id);
             self.tiles.insert(id, self.allocator.place(code, &name, &input_shape(tile, id), layout, chunk));
@@ -204,7 +217,10 @@ impl Writer<'_> {
         let stores = self.those(&self.placement.step, |op| matches!(op, Operation::Store(..)));
         for arg in Vec::from_iter(stores.iter().map(|&id| self.value(id).args[0].value)) {
             if !matches!(self.value(arg).op, Operation::State(_)) {
-                self.held.insert(arg, Held { array: number(Number::of(0.0, self.value(arg).dtype)), axes: Vec::new() });
+                self.held.insert(
+                    arg,
+                    Held { array: number(Number::of(0.0, self.value(arg).dtype)), axes: Vec::new() },
+                );
             }
         }
         code.looped("WF_ROLLED", "n", exprs![self.pace.chunk], |code, n| {
@@ -247,9 +263,13 @@ impl Writer<'_> {
             self.leave_parts(code, &late);
         };
         if histories.is_empty() {
-            code.callback(wf("each_step").of(exprs![group]), exprs![&steps.border], "n", |code, n| take_step(code, n));
+            code.callback(wf("each_step").of(exprs![group]), exprs![&steps.border], "n", |code, n| {
+                take_step(code, n)
+            });
         } else {
-            code.looped("WF_UNROLLED", "n", exprs![chunk], |code, n| code.when(steps.has(&n), |code| take_step(code, n)));
+            code.looped("WF_UNROLLED", "n", exprs![chunk], |code, n| {
+                code.when(steps.has(&n), |code| take_step(code, n))
+            });
         }
     }
 
@@ -271,12 +291,16 @@ impl Writer<'_> {
         let states = Vec::from_iter(nexts.iter().map(|&next| {
             let state = self.value(next).args[0].value;
             let history = self.declare(code, state, &[chunk + 1]);
-            self.fill(code, &history.entry(chunk), |code, registers| self.argument(code, state, 0, registers));
+            self.fill(code, &history.entry(chunk), |code, registers| {
+                self.argument(code, state, 0, registers)
+            });
             (state, history)
         }));
-        let sums = Vec::from_iter(tile.order.remembered.iter().map(|&id| (id, self.declare(code, id, &[chunk]))));
+        let sums =
+            Vec::from_iter(tile.order.remembered.iter().map(|&id| (id, self.declare(code, id, &[chunk]))));
         // Steps that do not exist come last here, and do no harm unless they can fail.
-        let can_fail = !self.those(&self.placement.replay, |op| matches!(op, Operation::Lookup(..))).is_empty();
+        let can_fail =
+            !self.those(&self.placement.replay, |op| matches!(op, Operation::Lookup(..))).is_empty();
         code.looped("WF_UNROLLED", "done", exprs![chunk], |code, done| {
             let n = code.typed("int", "n", Expr::from(chunk - 1) - done);
             code.when(if can_fail { steps.has(&n) } else { true.into() }, |code| {
@@ -284,8 +308,14 @@ impl Writer<'_> {
                     writer.now.step = Some(n.clone());
                     writer.held.extend(states.iter().map(|(id, history)| (*id, history.entry(&n + 1))));
                     writer.write_all(code, &writer.placement.replay);
-                    for (id, history) in nexts.iter().zip(states.iter().map(|it| &it.1)).chain(sums.iter().map(|(id, it)| (id, it))) {
-                        writer.fill(code, &history.entry(&n), |code, registers| writer.element(code, *id, registers));
+                    for (id, history) in nexts
+                        .iter()
+                        .zip(states.iter().map(|it| &it.1))
+                        .chain(sums.iter().map(|(id, it)| (id, it)))
+                    {
+                        writer.fill(code, &history.entry(&n), |code, registers| {
+                            writer.element(code, *id, registers)
+                        });
                     }
                 });
             });

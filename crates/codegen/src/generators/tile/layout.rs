@@ -158,7 +158,9 @@ impl Layout {
     /// The same between a block's tile and memory.
     pub fn block_run(&self, value: &Value, tensor_elements: usize) -> usize {
         let (Operation::Load(_, position) | Operation::Store(_, position)) = &value.op else { return 1 };
-        let (Some(&last), Some((1, outer))) = (value.axes.last(), position.strides.split_last()) else { return 1 };
+        let (Some(&last), Some((1, outer))) = (value.axes.last(), position.strides.split_last()) else {
+            return 1;
+        };
         let counts = [position.start, tensor_elements, last.length, self.of(last).span(), LONGEST_RUN];
         let bits = counts.iter().chain(outer).fold(0, |bits, count| bits | count);
         if value.dtype == wavefold_ir::DType::F32 { 1 << bits.trailing_zeros() } else { 1 }

@@ -46,9 +46,13 @@ impl<'a> Writer<'a> {
         let Operation::Store(store, position) = &value.op else { return None };
         let Target::Buffer { access, only_at } = &thread.tile.step.stores[*store].target else { return None };
         only_at.is_empty().then_some(())?;
-        let pitch = self.block_parts.pitch(thread, id).or_else(|| code.pitch(access, thread.tile.step.member.sweep?))?;
+        let pitch = self
+            .block_parts
+            .pitch(thread, id)
+            .or_else(|| code.pitch(access, thread.tile.step.member.sweep?))?;
         let tensor = self.destination(code, id, &thread.row, &Moment::outside()).tensor;
-        let first = thread.position(position, &value.axes, &thread.locals(&value.axes, &Indices::default()), false);
+        let first =
+            thread.position(position, &value.axes, &thread.locals(&value.axes, &Indices::default()), false);
         let name = format!("{} out", code.context.schedule.nests.buffers[access.buffer].name);
         self.cursors.insert(id, Cursor { address: code.variable(&name, tensor + first), pitch });
         Some(())
@@ -69,12 +73,22 @@ impl<'a> Writer<'a> {
     }
 
     /// The address of the last checkpoint at or before a step of the forward pass.
-    fn checkpoint(&self, code: &mut KernelBuilder, Checkpoint { nest, read }: Checkpoint, row: &Row, t: &Expr) -> Expr {
+    fn checkpoint(
+        &self,
+        code: &mut KernelBuilder,
+        Checkpoint { nest, read }: Checkpoint,
+        row: &Row,
+        t: &Expr,
+    ) -> Expr {
         let (member, interval) = (&self.thread.tile.step.member, self.thread.layout.choice.interval);
-        let (state, extent) = (&code.context.schedule.nests.nests[nest].cell[read], |axis: usize| self.thread.nest.axes[axis].extent);
-        let count = Formula::product(member.sweep.map(extent)).div_ceil(interval) * Formula::product(member.free_axes().map(extent));
+        let (state, extent) = (&code.context.schedule.nests.nests[nest].cell[read], |axis: usize| {
+            self.thread.nest.axes[axis].extent
+        });
+        let count = Formula::product(member.sweep.map(extent)).div_ceil(interval)
+            * Formula::product(member.free_axes().map(extent));
         let bytes = count * (state.shape.elements() * state.dtype.held_as().bytes());
-        let scratch = code.plan.checkpoints(nest, read, Scratch::workspace("checkpoints", pointer(state.dtype), bytes));
+        let scratch =
+            code.plan.checkpoints(nest, read, Scratch::workspace("checkpoints", pointer(state.dtype), bytes));
         code.storage(scratch) + (t / interval * &self.thread.rows + &row.global) * state.shape.elements()
     }
 
@@ -87,7 +101,8 @@ impl<'a> Writer<'a> {
     }
 
     pub fn read_tile(&self, id: ValueId, moment: &Moment, registers: &Indices) -> Expr {
-        let index = |dimension| self.thread.own(dimension, registers).unwrap_or_else(|| moment.along(dimension));
+        let index =
+            |dimension| self.thread.own(dimension, registers).unwrap_or_else(|| moment.along(dimension));
         loaded(self.tiles[&id].at(index), self.value(id).dtype)
     }
 
@@ -115,7 +130,13 @@ impl<'a> Writer<'a> {
     }
 
     /// Of the blocks that have the same numbers, only the first wants to store them.
-    pub fn destination(&self, code: &mut KernelBuilder, id: ValueId, row: &Row, moment: &Moment) -> Destination {
+    pub fn destination(
+        &self,
+        code: &mut KernelBuilder,
+        id: ValueId,
+        row: &Row,
+        moment: &Moment,
+    ) -> Destination {
         let (value, thread, t) = (self.value(id), &self.thread, moment.t());
         let Operation::Store(store, _) = value.op else { unreachable!("it is a store") };
         let point = thread.point(code, row, &t);
@@ -126,11 +147,13 @@ impl<'a> Writer<'a> {
             }
             Target::Checkpoint(checkpoint) => {
                 let interval = thread.layout.choice.interval;
-                let step = if self.pace.chunk >= interval { moment.along(Dimension::Step) } else { t.clone() };
+                let step =
+                    if self.pace.chunk >= interval { moment.along(Dimension::Step) } else { t.clone() };
                 (self.checkpoint(code, *checkpoint, row, &t), (step % interval).equals(0))
             }
         };
-        let is_first = thread.is_first_block_beside(&[&value.axes[..], &thread.tile.partials.over[id]].concat());
+        let is_first =
+            thread.is_first_block_beside(&[&value.axes[..], &thread.tile.partials.over[id]].concat());
         Destination { tensor, is_wanted: is_due.and(row.exists.clone()).and(is_first) }
     }
 
@@ -139,17 +162,23 @@ impl<'a> Writer<'a> {
         let (value, thread, (position, elements)) = (self.value(id), &self.thread, self.stored(id));
         let Destination { tensor, is_wanted } = self.destination(code, id, &thread.row, &self.now);
         let run = thread.layout.run(value, elements);
-        let store = |code: &mut KernelBuilder, first: &Indices, element: &dyn Fn(&mut KernelBuilder, Expr) -> Expr| {
+        let store = |code: &mut KernelBuilder,
+                     first: &Indices,
+                     element: &dyn Fn(&mut KernelBuilder, Expr) -> Expr| {
             let locals = thread.locals(&value.axes, first);
             let (base, position) = match self.cursors.get(&id) {
                 Some(cursor) => (&cursor.address, thread.offset(&value.axes, &position.strides, first)),
                 None => (&tensor, thread.position(position, &value.axes, &locals, false)),
             };
-            code.when(thread.is_inside(&value.axes, &locals), |code| store_run(code, base, position, run, element));
+            code.when(thread.is_inside(&value.axes, &locals), |code| {
+                store_run(code, base, position, run, element)
+            });
         };
         code.when(is_wanted.and(thread.is_first_thread_beside(&value.axes)), |code| {
             let Some((&last, outer)) = value.axes.split_last() else {
-                return store(code, &Indices::default(), &|code, _| self.argument(code, id, 0, &Indices::default()));
+                return store(code, &Indices::default(), &|code, _| {
+                    self.argument(code, id, 0, &Indices::default())
+                });
             };
             thread.each_register(code, outer, &Indices::default(), &mut |code, registers| {
                 let from = |code: &mut KernelBuilder, first: Expr| {
@@ -160,7 +189,9 @@ impl<'a> Writer<'a> {
                 };
                 match thread.layout.of(last).registers / run {
                     1 => from(code, 0.into()),
-                    runs => code.looped("WF_UNROLLED", "run", exprs![runs], |code, index| from(code, index * run)),
+                    runs => {
+                        code.looped("WF_UNROLLED", "run", exprs![runs], |code, index| from(code, index * run))
+                    }
                 }
             });
         });

@@ -39,7 +39,7 @@ use crate::cell::matmuls::packed_weights;
 use crate::context::Context;
 use crate::emit::{MOST_PARAMETERS, PlanBuilder};
 use crate::generator::{Candidate, Generator, Offer, Rewrite, is_recurrent};
-use crate::hardware::costs::LAUNCH_US;
+use crate::hardware::costs::tile::WEIGHTS_MARGIN;
 use crate::plan;
 use crate::request::Strategy;
 use crate::tile::{Replay, Step, Tile};
@@ -67,7 +67,9 @@ impl Generator for Tiled {
     }
 
     fn candidates(&self, context: &Context, wavefront: &Wavefront) -> Offer {
-        if context.request.strategy != Strategy::Auto || !(is_recurrent(wavefront) || has_cuts(context, wavefront)) {
+        if context.request.strategy != Strategy::Auto
+            || !(is_recurrent(wavefront) || has_cuts(context, wavefront))
+        {
             return Ok(Vec::new());
         }
         let [member] = &wavefront.members[..] else { return Err("it has several cells".into()) };
@@ -90,12 +92,19 @@ impl Generator for Tiled {
 fn has_cuts(context: &Context, wavefront: &Wavefront) -> bool {
     let (member, nests) = (&wavefront.members[0], &context.schedule.nests);
     let cuts = nests.nests[member.nest].cell.values().filter(|node| {
-        node.op().is_some_and(|op| !op.is_elementwise() && !matches!(op, Op::Constant(..) | Op::Slice { .. } | Op::Concat))
+        node.op().is_some_and(|op| {
+            !op.is_elementwise() && !matches!(op, Op::Constant(..) | Op::Slice { .. } | Op::Concat)
+        })
     });
     !wavefront.sums(nests) && packed_weights(context, member) == 0 && cuts.count() > 1
 }
 
-fn candidates(context: &Context, step: Step, interval: usize, most: usize) -> Result<Vec<TileCandidate>, String> {
+fn candidates(
+    context: &Context,
+    step: Step,
+    interval: usize,
+    most: usize,
+) -> Result<Vec<TileCandidate>, String> {
     let nest = &context.schedule.nests.nests[step.member.nest];
     let varying = nest.varying_axes();
     for (_, _, matrix) in nest.matmuls().filter(|&(.., matrix)| varying[matrix].is_empty()) {
@@ -108,7 +117,10 @@ fn candidates(context: &Context, step: Step, interval: usize, most: usize) -> Re
     let facts = Rc::new(Facts::new(&tile));
     let layouts = search::layouts(context, &tile, &facts, interval, most);
     ensure!(!layouts.is_empty(), "what mixes in a step is too large for one block");
-    Ok(layouts.into_iter().map(|layout| TileCandidate { tile: tile.clone(), facts: facts.clone(), layout }).collect())
+    Ok(layouts
+        .into_iter()
+        .map(|layout| TileCandidate { tile: tile.clone(), facts: facts.clone(), layout })
+        .collect())
 }
 
 /// The same schedule, in which this generator runs both passes.
@@ -159,12 +171,17 @@ impl TileCandidate {
 
 impl Candidate for TileCandidate {
     fn estimate_us(&self, context: &Context) -> Option<f64> {
-        let Estimate { us, unavoidable_us, excess, .. } = self.estimate(context);
-        (excess <= 1.0).then_some((us - unavoidable_us).max(LAUNCH_US))
+        let Estimate { own_us, excess, .. } = self.estimate(context);
+        let has_weights = packed_weights(context, &self.tile.step.member) > 0;
+        (excess <= 1.0).then_some(if has_weights { WEIGHTS_MARGIN * own_us } else { own_us })
     }
 
     fn layout(&self) -> plan::Layout {
-        plan::Layout { generator: Tiled.name(), tile_rows: Some(self.layout.choice.rows), ..plan::Layout::default() }
+        plan::Layout {
+            generator: Tiled.name(),
+            tile_rows: Some(self.layout.choice.rows),
+            ..plan::Layout::default()
+        }
     }
 
     fn emit(&self, plan: &mut PlanBuilder) {
@@ -187,7 +204,8 @@ impl fmt::Display for TileCandidate {
             [] => "1".into(),
             axes => join(axes.iter().map(|&axis| fact(layout.of(axis))), " x "),
         };
-        let (blocks, threads, registers) = (each(&|it| it.blocks), each(&|it| it.threads), each(&|it| it.registers));
+        let (blocks, threads, registers) =
+            (each(&|it| it.blocks), each(&|it| it.threads), each(&|it| it.registers));
         write!(f, "a row has {blocks} blocks of {threads} threads ({} to a warp)", each(&|it| it.lanes()))?;
         write!(f, " with {registers} numbers each; a block has {} rows", layout.choice.rows)?;
         write!(f, " and {} warps", layout.threads() / WARP)?;

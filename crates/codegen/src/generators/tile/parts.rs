@@ -39,7 +39,8 @@ impl BlockParts {
         let axes = &plan.context.schedule.nests.nests[member.nest].axes;
         let each = tile.body.values.iter().filter_map(|(id, value)| {
             let Operation::Store(store, _) = value.op else { return None };
-            let count = Some(layout.product(&tile.partials.over[id], |split| split.blocks)).filter(|&it| it > 1)?;
+            let count =
+                Some(layout.product(&tile.partials.over[id], |split| split.blocks)).filter(|&it| it > 1)?;
             let time = member.sweep.filter(|_| !tile.step.stores[store].is_final);
             let tensors = Formula::product(member.free_axes().chain(time).map(|axis| axes[axis].extent));
             let elements = tile.step.cell[tile.step.stores[store].value].shape.elements();
@@ -52,10 +53,18 @@ impl BlockParts {
     }
 
     /// Where this block's part of a store goes, if it has only a part.
-    pub fn address(&self, code: &mut KernelBuilder, thread: &Thread, id: ValueId, row: &Row, t: &Expr) -> Option<Expr> {
+    pub fn address(
+        &self,
+        code: &mut KernelBuilder,
+        thread: &Thread,
+        id: ValueId,
+        row: &Row,
+        t: &Expr,
+    ) -> Option<Expr> {
         let parts = self.0.get(&id)?;
         let axes = thread.tile.partials.over[id].iter();
-        let part = axes.fold(Expr::Int(0), |outer, &axis| outer * thread.layout.of(axis).blocks + thread.block(axis));
+        let part = axes
+            .fold(Expr::Int(0), |outer, &axis| outer * thread.layout.of(axis).blocks + thread.block(axis));
         let tensor = t * &thread.rows + &row.global;
         Some(code.storage(parts.scratch) + (tensor * parts.count + part) * parts.elements)
     }
@@ -77,7 +86,9 @@ impl BlockParts {
         }
         let mut code = KernelBuilder::new(plan);
         let bound = bound_point(&mut code, tile);
-        let jobs = Vec::from_iter(self.0.iter().map(|job| (job, code.integer("threads"), code.integer("end block"))));
+        let jobs = Vec::from_iter(
+            self.0.iter().map(|job| (job, code.integer("threads"), code.integer("end block"))),
+        );
         code.divide_blocks(jobs.iter().map(|(.., end)| end), |code, job, block| {
             let ((id, parts), threads, _) = &jobs[job];
             let thread = code.index("thread", wf("Index").call(exprs![block]) * THREADS + "threadIdx.x");
@@ -100,7 +111,8 @@ impl Parts {
         };
         let nest = &code.context.schedule.nests.nests[tile.step.member.nest];
         let rows = code.points(nest, &Vec::from_iter(tile.step.member.free_axes()));
-        let (tensor, element) = (code.index("tensor", first / self.elements), code.index("element", first % self.elements));
+        let (tensor, element) =
+            (code.index("tensor", first / self.elements), code.index("element", first % self.elements));
         let point = point_at(code, tile, bound, &(&tensor % &rows), &(&tensor / rows));
         let from = code.storage(self.scratch) + tensor * (self.count * self.elements) + &element;
         let is_wanted = code.pins_hold(only_at, &point);
@@ -108,7 +120,9 @@ impl Parts {
             let from = code.constant("from", wf("aligned").of(exprs![self.run]).call(exprs![from]));
             let totals = code.array(number_type(tile.body.values[id].dtype), "totals", vec![self.run]);
             let group = (1..=MOST_UNROLLED).rev().find(|&it| self.count.is_multiple_of(it)).unwrap_or(1);
-            code.looped("WF_UNROLLED", "e", exprs![self.run], |code, within| code.assign(&totals.at(within), 0.into()));
+            code.looped("WF_UNROLLED", "e", exprs![self.run], |code, within| {
+                code.assign(&totals.at(within), 0.into())
+            });
             code.repeat(wf("Index"), "done", [0.into(), self.count.into(), group.into()], |code, done| {
                 code.looped("WF_UNROLLED", "e", exprs![self.run], |code, within| {
                     let sum = reduced(code, Reduction::Sum, [group, self.run], "part", |_, part| {

@@ -40,7 +40,8 @@ impl Placement {
         let (values, order) = (&tile.body.values, &tile.order);
         let (mut is_plain, mut is_tiled) = (Arena::<ValueId, bool>::default(), Arena::default());
         for (id, value) in values.iter() {
-            let is_own = matches!(value.op, Operation::Map(_) | Operation::Constant(_)) || value.is_free_to_repeat();
+            let is_own =
+                matches!(value.op, Operation::Map(_) | Operation::Constant(_)) || value.is_free_to_repeat();
             is_plain.push(is_own && !value.has_effect() && value.arguments().all(|arg| is_plain[arg]));
             is_tiled.push(is_plain[id] && order.varies[id] && suits_tile(tile, layout, value));
         }
@@ -59,7 +60,9 @@ impl Placement {
         let is_load = |id: ValueId| matches!(values[id].op, Operation::Load(..));
         let prepared = Vec::from_iter(values.ids().filter(|&id| is_used[id] && is_tiled[id] && !is_load(id)));
         let fetched = values.ids().filter(|&id| order.varies[id] && is_load(id)).collect();
-        let is_preparing = |&id: &ValueId| is_plain[id] && order.varies[id] && !is_load(id) && (!is_used[id] || is_tiled[id]);
+        let is_preparing = |&id: &ValueId| {
+            is_plain[id] && order.varies[id] && !is_load(id) && (!is_used[id] || is_tiled[id])
+        };
         let preparing = values.ids().filter(is_preparing).collect();
         Self { fetched, prepared, is_tiled, replay, step, preparing }
     }
@@ -72,7 +75,12 @@ impl Placement {
             total.bytes_per_step = total.bytes_per_step.saturating_add(with - without);
         };
         self.fetched.iter().chain(&self.prepared).for_each(|&id| add(input_shape(tile, id)));
-        let phases = [(&tile.order.before, false), (&self.replay, true), (&self.step, true), (&tile.order.after, false)];
+        let phases = [
+            (&tile.order.before, false),
+            (&self.replay, true),
+            (&self.step, true),
+            (&tile.order.after, false),
+        ];
         for (values, is_repeated) in phases {
             for &id in values {
                 if matches!(tile.body.values[id].op, Operation::Store(..)) && layout.has_parts(tile, id) {
@@ -91,8 +99,18 @@ fn suits_tile(tile: &Tile, layout: &Layout, value: &Value) -> bool {
     let Operation::Map(op) = &value.op else { return true };
     let is_cheap = matches!(
         op,
-        Op::Select | Op::Cast(_) | Op::Unary(Unary::Neg | Unary::Abs)
-            | Op::Binary(Binary::Add | Binary::Sub | Binary::Mul | Binary::Max | Binary::Min | Binary::Less | Binary::Equal)
+        Op::Select
+            | Op::Cast(_)
+            | Op::Unary(Unary::Neg | Unary::Abs)
+            | Op::Binary(
+                Binary::Add
+                    | Binary::Sub
+                    | Binary::Mul
+                    | Binary::Max
+                    | Binary::Min
+                    | Binary::Less
+                    | Binary::Equal
+            )
     );
     let saves_loads = value.args.iter().filter(|arg| tile.order.varies[arg.value]).count() > 1
         && value.args.iter().any(|arg| tile.order.varies[arg.value] && arg.axes.len() == value.axes.len());
@@ -109,7 +127,9 @@ pub(super) fn input_shape(tile: &Tile, id: ValueId) -> Shape {
     let value = &tile.body.values[id];
     let outer = match &value.op {
         Operation::Load(Origin::Checkpoint(_), _) => vec![Dimension::Side, Dimension::Row],
-        Operation::Load(origin, _) if !tile.step.varies_by_row(origin) => vec![Dimension::Side, Dimension::InputStep],
+        Operation::Load(origin, _) if !tile.step.varies_by_row(origin) => {
+            vec![Dimension::Side, Dimension::InputStep]
+        }
         Operation::Load(..) => vec![Dimension::Side, Dimension::InputStep, Dimension::Row],
         _ => vec![Dimension::InputStep, Dimension::Row],
     };
@@ -118,13 +138,17 @@ pub(super) fn input_shape(tile: &Tile, id: ValueId) -> Shape {
 
 /// One dimension for the threads that hold parts of a value.
 fn holders<'a>(tile: &'a Tile, layout: &'a Layout, id: ValueId) -> impl Iterator<Item = Dimension> + 'a {
-    tile.partials.over[id].iter().filter(|&&axis| layout.of(axis).threads > 1).map(|&axis| Dimension::Thread(axis))
+    tile.partials.over[id]
+        .iter()
+        .filter(|&&axis| layout.of(axis).threads > 1)
+        .map(|&axis| Dimension::Thread(axis))
 }
 
 /// The tile in which the parts of a store wait to be added.
 pub(super) fn parts_shape(tile: &Tile, layout: &Layout, id: ValueId, is_repeated: bool) -> Shape {
     let value = &tile.body.values[id];
-    let outer = holders(tile, layout, id).chain(is_repeated.then_some(Dimension::Step)).chain([Dimension::Row]);
+    let outer =
+        holders(tile, layout, id).chain(is_repeated.then_some(Dimension::Step)).chain([Dimension::Row]);
     Shape { dimensions: outer.chain(elements_of(value)).collect(), dtype: value.dtype }
 }
 

@@ -47,7 +47,13 @@ struct Price {
 }
 
 /// The layouts that fit, the fastest first. A forward pass is given the `interval` of its checkpoints.
-pub(super) fn layouts(context: &Context, tile: &Tile, facts: &Facts, interval: usize, most: usize) -> Vec<Layout> {
+pub(super) fn layouts(
+    context: &Context,
+    tile: &Tile,
+    facts: &Facts,
+    interval: usize,
+    most: usize,
+) -> Vec<Layout> {
     let mut search = Search::new(context, tile, facts);
     let starts = search.starts(interval);
     let budget = (EFFORT / tile.body.values.len().max(1)).max(240) / starts.len();
@@ -61,12 +67,14 @@ pub(super) fn layouts(context: &Context, tile: &Tile, facts: &Facts, interval: u
 
 impl<'a> Search<'a> {
     fn new(context: &'a Context, tile: &'a Tile, facts: &'a Facts) -> Self {
-        let (mut work, mut neighbours) = (vec![0usize; tile.axes.len()], vec![BTreeSet::new(); tile.axes.len()]);
+        let (mut work, mut neighbours) =
+            (vec![0usize; tile.axes.len()], vec![BTreeSet::new(); tile.axes.len()]);
         for (id, value) in tile.body.values.iter() {
             let own = value.loop_axes();
             let is_repeated = tile.order.varies[id] || tile.step.member.sweep.is_none();
             let all = [&own[..], &tile.partials.over[id]].concat();
-            all.iter().for_each(|axis| neighbours[axis.name].extend(all.iter().filter(|&other| other != axis)));
+            all.iter()
+                .for_each(|axis| neighbours[axis.name].extend(all.iter().filter(|&other| other != axis)));
             for axis in own.iter().filter(|_| is_repeated) {
                 work[axis.name] = work[axis.name].saturating_add(elements(&own));
             }
@@ -74,28 +82,45 @@ impl<'a> Search<'a> {
         let mut axes = tile.axes.clone();
         axes.sort_by_key(|axis| Reverse((work[axis.name], axis.length)));
         let (member, nests) = (&tile.step.member, &context.schedule.nests);
-        let rows = points(member.free_axes().map(|axis| &nests.nests[member.nest].axes[axis].extent), &context.sizes);
+        let rows = points(
+            member.free_axes().map(|axis| &nests.nests[member.nest].axes[axis].extent),
+            &context.sizes,
+        );
         Self { context, tile, facts, rows, axes, neighbours, prices: BTreeMap::new() }
     }
 
     /// The axes of the largest value take the digits, with each of the two longest as the lowest.
     fn starts(&self, interval: usize) -> Vec<Choice> {
-        let loops = self.tile.body.values.iter().filter(|(id, _)| self.tile.order.varies[*id] || self.tile.step.member.sweep.is_none());
-        let mut largest = loops.map(|(_, value)| value.loop_axes()).max_by_key(|axes| elements(axes)).unwrap_or_default();
+        let loops = self
+            .tile
+            .body
+            .values
+            .iter()
+            .filter(|(id, _)| self.tile.order.varies[*id] || self.tile.step.member.sweep.is_none());
+        let mut largest =
+            loops.map(|(_, value)| value.loop_axes()).max_by_key(|axes| elements(axes)).unwrap_or_default();
         largest.sort_by_key(|axis| Reverse(axis.length));
         let mut orders = vec![largest.clone()];
         if largest.len() > 1 {
             orders.push_mut(largest).swap(0, 1);
         }
         let interval = if self.tile.order.replay.is_empty() { interval } else { 4 };
-        let starts = orders.iter().flat_map(|order| [[8, 16, 1], [2, 2, 1]].map(|digits| self.start(order, digits, interval)));
+        let starts = orders
+            .iter()
+            .flat_map(|order| [[8, 16, 1], [2, 2, 1]].map(|digits| self.start(order, digits, interval)));
         let starts = starts.chain([self.start(&orders[0][..orders[0].len().min(2)], [1, 1, WARP], interval)]);
         Vec::from_iter(BTreeSet::from_iter(starts))
     }
 
     fn start(&self, largest: &[Axis], digits: [usize; DIGITS], interval: usize) -> Choice {
         let count = self.axes.len();
-        let mut choice = Choice { digits, rows: 1, digit_of: vec![None; count], most_registers: vec![usize::MAX; count], interval };
+        let mut choice = Choice {
+            digits,
+            rows: 1,
+            digit_of: vec![None; count],
+            most_registers: vec![usize::MAX; count],
+            interval,
+        };
         for (at, axis) in largest.iter().enumerate() {
             choice.digit_of[axis.name] = (at < DIGITS).then_some(at);
             if self.tile.partials.is_independent[axis.name] {
@@ -104,7 +129,8 @@ impl<'a> Search<'a> {
         }
         for &axis in self.axes.iter().filter(|axis| !largest.contains(axis)) {
             // A digit that suits an axis of about this length suits this one.
-            let unlikeness = |&digit: &usize| largest.get(digit).map(|it| it.length.ilog2().abs_diff(axis.length.ilog2()));
+            let unlikeness =
+                |&digit: &usize| largest.get(digit).map(|it| it.length.ilog2().abs_diff(axis.length.ilog2()));
             let free = (0..DIGITS.min(largest.len())).filter(|&digit| self.is_free(&choice, axis, digit));
             let best = free.min_by_key(unlikeness);
             choice.digit_of[axis.name] = best.filter(|digit| axis.length > 4 || unlikeness(digit) == Some(0));
@@ -119,10 +145,13 @@ impl<'a> Search<'a> {
     /// Without threads and registers that nothing would use, and with whole warps.
     fn tidied(&self, mut choice: Choice) -> Choice {
         for digit in 0..DIGITS {
-            let lengths = self.axes.iter().filter(|it| choice.digit_of[it.name] == Some(digit)).map(|it| it.length);
+            let lengths =
+                self.axes.iter().filter(|it| choice.digit_of[it.name] == Some(digit)).map(|it| it.length);
             // The rest of a warp may repeat its work, and so share the fetching among more lanes and blocks.
-            let spare = if digit + 1 == DIGITS { WARP / choice.digits[..digit].iter().product::<usize>() } else { 1 };
-            choice.digits[digit] = choice.digits[digit].min(lengths.max().unwrap_or(1).next_power_of_two().max(spare));
+            let spare =
+                if digit + 1 == DIGITS { WARP / choice.digits[..digit].iter().product::<usize>() } else { 1 };
+            choice.digits[digit] =
+                choice.digits[digit].min(lengths.max().unwrap_or(1).next_power_of_two().max(spare));
         }
         for axis in &self.axes {
             let threads = choice.digit_of[axis.name].map_or(1, |digit| choice.digits[digit]);
@@ -205,13 +234,15 @@ impl<'a> Search<'a> {
                             most
                         }
                     };
-                    *number = if doubles { *number * 2 } else { Some(*number / 2).filter(|&half| half > 0)? };
+                    *number =
+                        if doubles { *number * 2 } else { Some(*number / 2).filter(|&half| half > 0)? };
                 }
             }
         }
         let choice = self.tidied(choice);
         let threads = choice.rows * choice.digits.iter().product::<usize>();
-        let is_sparse = self.tile.order.replay.is_empty() || (2..=LONGEST_INTERVAL).contains(&choice.interval);
+        let is_sparse =
+            self.tile.order.replay.is_empty() || (2..=LONGEST_INTERVAL).contains(&choice.interval);
         (threads <= MOST_THREADS && is_sparse && choice != *from).then_some(choice)
     }
 }

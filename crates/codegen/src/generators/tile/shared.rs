@@ -115,7 +115,14 @@ fn turns(places: &[usize; WARP], run: usize) -> usize {
 }
 
 impl Allocator {
-    pub fn place(&mut self, code: &mut KernelBuilder, name: &str, shape: &Shape, layout: &Layout, chunk: usize) -> SharedTile {
+    pub fn place(
+        &mut self,
+        code: &mut KernelBuilder,
+        name: &str,
+        shape: &Shape,
+        layout: &Layout,
+        chunk: usize,
+    ) -> SharedTile {
         let (plain_bytes, number_bytes) = (shape.bytes(layout, chunk), shape.dtype.held_as().bytes());
         let fits = |(_, size): &(_, usize)| size * number_bytes - plain_bytes <= self.spare_bytes;
         let padded = Some(shape.strides(layout, chunk, true)).filter(fits);

@@ -58,7 +58,8 @@ pub(super) fn least(a: Expr, b: impl Into<Expr>, ty: Expr) -> Expr {
 /// The digits of a number, for these lengths from the highest. The number is below their product.
 pub(super) fn digits_of(number: &Expr, lengths: &[usize]) -> Vec<Expr> {
     let digit = |at: usize| {
-        let (unit, is_highest) = (lengths[at + 1..].iter().product::<usize>(), lengths[..at].iter().all(|&it| it == 1));
+        let (unit, is_highest) =
+            (lengths[at + 1..].iter().product::<usize>(), lengths[..at].iter().all(|&it| it == 1));
         if is_highest && lengths[at] > 1 { number / unit } else { number / unit % lengths[at] }
     };
     (0..lengths.len()).map(digit).collect()
@@ -72,7 +73,13 @@ pub(super) fn bound_point(code: &mut KernelBuilder, tile: &Tile) -> Vec<Expr> {
 }
 
 /// That point, in one row and step.
-pub(super) fn point_at(code: &mut KernelBuilder, tile: &Tile, bound: &[Expr], row: &Expr, t: &Expr) -> Vec<Expr> {
+pub(super) fn point_at(
+    code: &mut KernelBuilder,
+    tile: &Tile,
+    bound: &[Expr],
+    row: &Expr,
+    t: &Expr,
+) -> Vec<Expr> {
     let (member, mut point) = (&tile.step.member, bound.to_vec());
     let nest = &code.context.schedule.nests.nests[member.nest];
     split_index(code, nest, &Vec::from_iter(member.free_axes()), row.clone(), &mut point);
@@ -86,7 +93,8 @@ impl<'a> Thread<'a> {
         let bound = bound_point(code, tile);
         let (index, block) = (Expr::from("threadIdx.x"), Expr::from("blockIdx.x"));
         let digits = std::array::from_fn(|digit| {
-            let (apart, size) = (layout.choice.digits[..digit].iter().product::<usize>(), layout.choice.digits[digit]);
+            let (apart, size) =
+                (layout.choice.digits[..digit].iter().product::<usize>(), layout.choice.digits[digit]);
             let name = ["thread x", "thread y", "thread z"][digit];
             if size > 1 { code.typed("int", name, &index / apart % size) } else { Expr::Int(0) }
         });
@@ -146,7 +154,9 @@ impl<'a> Thread<'a> {
         } else if split.run == split.registers {
             self.digit(axis) * split.run + register
         } else {
-            &register / split.run * (split.threads * split.run) + self.digit(axis) * split.run + register % split.run
+            &register / split.run * (split.threads * split.run)
+                + self.digit(axis) * split.run
+                + register % split.run
         }
     }
 
@@ -157,7 +167,8 @@ impl<'a> Thread<'a> {
             if split.threads == 1 || split.run == split.registers {
                 sum + register * stride
             } else {
-                sum + &register / split.run * (split.threads * split.run * stride) + register % split.run * stride
+                sum + &register / split.run * (split.threads * split.run * stride)
+                    + register % split.run * stride
             }
         })
     }
@@ -188,13 +199,16 @@ impl<'a> Thread<'a> {
 
     /// Whether it is the first of the threads that differ only in the digits which some axes do not have.
     pub fn is_first_thread_beside(&self, axes: &[Axis]) -> Expr {
-        let others = (0..DIGITS).filter(|&digit| axes.iter().all(|&it| self.layout.of(it).digit != Some(digit)));
+        let others =
+            (0..DIGITS).filter(|&digit| axes.iter().all(|&it| self.layout.of(it).digit != Some(digit)));
         Expr::all(others.map(|digit| self.digits[digit].equals(0)))
     }
 
     /// The same of blocks.
     pub fn is_first_block_beside(&self, axes: &[Axis]) -> Expr {
-        Expr::all(self.blocks.0.iter().filter(|(axis, _)| !axes.contains(axis)).map(|(_, block)| block.equals(0)))
+        Expr::all(
+            self.blocks.0.iter().filter(|(axis, _)| !axes.contains(axis)).map(|(_, block)| block.equals(0)),
+        )
     }
 
     /// Where the thread's own register lies along a dimension of a tile, unless that is one of time.

@@ -75,7 +75,11 @@ impl Moment {
 
     /// Its index along a dimension of time.
     pub fn along(&self, dimension: Dimension) -> Expr {
-        if dimension == Dimension::Side { self.side.clone() } else { self.step.clone().unwrap_or(Expr::Int(0)) }
+        if dimension == Dimension::Side {
+            self.side.clone()
+        } else {
+            self.step.clone().unwrap_or(Expr::Int(0))
+        }
     }
 }
 
@@ -136,7 +140,12 @@ impl<'a> Writer<'a> {
         Held { array: code.array(number_type(value.dtype), &self.name(code, id), lengths.collect()), axes }
     }
 
-    pub fn fill(&self, code: &mut KernelBuilder, to: &Held, element: impl Fn(&mut KernelBuilder, &Indices) -> Expr) {
+    pub fn fill(
+        &self,
+        code: &mut KernelBuilder,
+        to: &Held,
+        element: impl Fn(&mut KernelBuilder, &Indices) -> Expr,
+    ) {
         self.thread.each_register(code, &to.axes, &Indices::default(), &mut |code, registers| {
             let value = element(code, registers);
             code.assign(&to.at(registers), value);
@@ -144,11 +153,19 @@ impl<'a> Writer<'a> {
     }
 
     /// Computes each element into registers of its own.
-    pub fn define(&self, code: &mut KernelBuilder, id: ValueId, element: impl Fn(&mut KernelBuilder, &Indices) -> Expr) -> Held {
+    pub fn define(
+        &self,
+        code: &mut KernelBuilder,
+        id: ValueId,
+        element: impl Fn(&mut KernelBuilder, &Indices) -> Expr,
+    ) -> Held {
         let value = self.value(id);
         if self.thread.layout.registers(&value.axes) == 1 && !matches!(value.op, Operation::State(_)) {
             let only = element(code, &Indices::default());
-            return Held { array: code.typed(number_type(value.dtype), &self.name(code, id), only), axes: Vec::new() };
+            return Held {
+                array: code.typed(number_type(value.dtype), &self.name(code, id), only),
+                axes: Vec::new(),
+            };
         }
         let held = self.declare(code, id, &[]);
         self.fill(code, &held, element);
@@ -165,7 +182,8 @@ impl<'a> Writer<'a> {
         let (over, value) = (&self.thread.tile.partials.over, self.value(user));
         let (arg, zero) = (value.args[at].value, number(Number::of(0.0, value.dtype)));
         let lacking = over[user].iter().filter(|axis| value.is_term(at) && !over[arg].contains(axis));
-        let is_first = lacking.map(|&axis| self.thread.digit(axis).equals(0).and(self.thread.block(axis).equals(0)));
+        let is_first =
+            lacking.map(|&axis| self.thread.digit(axis).equals(0).and(self.thread.block(axis).equals(0)));
         Expr::all(is_first).select(self.element(code, arg, registers), zero)
     }
 
@@ -176,7 +194,9 @@ impl<'a> Writer<'a> {
         match &value.op {
             _ if self.placement.is_tiled[id] => self.read_tile(id, &self.now, registers),
             Operation::Constant(constant) => number(*constant),
-            Operation::Index(position) => wf("i64").call(exprs![thread.position(position, &value.axes, &locals(), false)]),
+            Operation::Index(position) => {
+                wf("i64").call(exprs![thread.position(position, &value.axes, &locals(), false)])
+            }
             Operation::Load(..) => self.read_memory(code, id, &thread.row, &locals()),
             Operation::Map(op) => {
                 let args = (0..value.args.len()).map(|at| self.argument(code, id, at, registers)).collect();
@@ -213,7 +233,8 @@ impl<'a> Writer<'a> {
             self.held.extend(held.map(|held| (id, held)));
             if let Operation::Map(Op::Check(fault)) = value.op {
                 self.thread.each_register(code, &value.axes, &Indices::default(), &mut |code, registers| {
-                    let is_inside = self.thread.is_inside(&value.axes, &self.thread.locals(&value.axes, registers));
+                    let is_inside =
+                        self.thread.is_inside(&value.axes, &self.thread.locals(&value.axes, registers));
                     let fails = self.element(code, id, registers).equals(0);
                     code.when(is_inside.and(fails), |code| faults::raise(code, fault));
                 });
@@ -228,7 +249,8 @@ impl<'a> Writer<'a> {
             Operation::State(_) => matches!(value.op, Operation::Load(..)),
             Operation::Map(_) | Operation::Reduce(_) | Operation::Store(..) => {
                 // The parts of a store are written last, when the next step's inputs have replaced this one's.
-                let is_late = matches!(self.value(user).op, Operation::Store(..)) && self.thread.layout.has_parts(tile, user);
+                let is_late = matches!(self.value(user).op, Operation::Store(..))
+                    && self.thread.layout.has_parts(tile, user);
                 matches!(value.op, Operation::Map(_))
                     && !is_late
                     && !tile.body.names.contains_key(&id)
@@ -242,12 +264,14 @@ impl<'a> Writer<'a> {
             // No state changes before the step ends, so only one that takes another's value needs a copy.
             Operation::Next(_) => {
                 let next = value.args[1].value;
-                let is_safe = !matches!(self.value(next).op, Operation::State(_)) && !self.placement.is_tiled[next];
+                let is_safe =
+                    !matches!(self.value(next).op, Operation::State(_)) && !self.placement.is_tiled[next];
                 is_safe.then_some(0)
             }
             _ if value.has_effect() || self.placement.is_tiled[id] => None,
             _ => {
-                let operations = 1 + value.arguments().filter_map(|arg| self.inlined.get(&arg)).sum::<usize>();
+                let operations =
+                    1 + value.arguments().filter_map(|arg| self.inlined.get(&arg)).sum::<usize>();
                 let is_single = matches!(self.facts.users[id][..], [user] if is_for(user));
                 (is_single && operations < LONGEST_EXPRESSION).then_some(operations)
             }

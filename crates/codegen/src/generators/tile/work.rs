@@ -46,7 +46,8 @@ pub(super) struct Facts {
 
 impl Facts {
     pub fn new(tile: &Tile) -> Self {
-        let is_data = tile.body.downstream_of(|it| matches!(it.op, Operation::Load(..) | Operation::Lookup(..)));
+        let is_data =
+            tile.body.downstream_of(|it| matches!(it.op, Operation::Load(..) | Operation::Lookup(..)));
         Self { users: tile.body.users(), is_static: is_data.map(|is| !is) }
     }
 }
@@ -68,7 +69,8 @@ impl Counter<'_> {
             let value = &values[id];
             let clocks = self.add(id, &mut work);
             let start = |kind: usize| value.arguments().map(|arg| ready[arg][kind]).fold(0.0, f64::max);
-            ready[id] = [if self.tile.order.is_recurrent[id] { start(0) + clocks } else { 0.0 }, start(1) + clocks];
+            ready[id] =
+                [if self.tile.order.is_recurrent[id] { start(0) + clocks } else { 0.0 }, start(1) + clocks];
             if let Operation::Next(_) = value.op {
                 work.recurrent_clocks = work.recurrent_clocks.max(ready[id][0]);
             }
@@ -89,11 +91,16 @@ impl Counter<'_> {
     /// None for what the compiler works out.
     pub fn registers(&self, id: ValueId) -> usize {
         let value = &self.tile.body.values[id];
-        if self.is_known(id) { 0 } else { self.layout.registers(&value.axes).saturating_mul(value.dtype.words()) }
+        if self.is_known(id) {
+            0
+        } else {
+            self.layout.registers(&value.axes).saturating_mul(value.dtype.words())
+        }
     }
 
     fn is_known(&self, id: ValueId) -> bool {
-        self.facts.is_static[id] && self.tile.body.values[id].axes.iter().all(|&it| self.layout.is_uniform(it))
+        self.facts.is_static[id]
+            && self.tile.body.values[id].axes.iter().all(|&it| self.layout.is_uniform(it))
     }
 
     /// Whether each element is used up as it is made, or takes the place of a state's.
@@ -143,7 +150,8 @@ impl Counter<'_> {
     /// Whether a product is the one that its sum takes into one instruction.
     fn is_fused(&self, id: ValueId) -> bool {
         let (values, &[user]) = (&self.tile.body.values, &self.facts.users[id][..]) else { return false };
-        let is_product = |arg: &ValueId| values[*arg].op == values[id].op && self.facts.users[*arg].len() == 1;
+        let is_product =
+            |arg: &ValueId| values[*arg].op == values[id].op && self.facts.users[*arg].len() == 1;
         matches!(values[user].op, Operation::Map(Op::Binary(Binary::Add | Binary::Sub)))
             && values[user].axes.len() == values[id].axes.len()
             && values[user].arguments().filter(is_product).last() == Some(id)
@@ -157,16 +165,19 @@ impl Counter<'_> {
             * (WARP / self.layout.owner_threads()).max(1);
         work.instructions += words / run as f64;
         // Lanes that read the same run share a turn.
-        work.path_clocks += costs::SHARED_WORD_CLOCKS * words * if run > 1 && lanes < WARP { 0.5 } else { 1.0 };
+        work.path_clocks +=
+            costs::SHARED_WORD_CLOCKS * words * if run > 1 && lanes < WARP { 0.5 } else { 1.0 };
     }
 
     fn mix(&self, id: ValueId, work: &mut Work) -> f64 {
         let (layout, value) = (self.layout, &self.tile.body.values[id]);
-        let (registers, exchanged) = (layout.registers(&value.axes) as f64, layout.exchanged_axes(self.tile, id));
+        let (registers, exchanged) =
+            (layout.registers(&value.axes) as f64, layout.exchanged_axes(self.tile, id));
         let (mut clocks, mut shuffles, mut loads) = (0.0, 0.0, 1.0);
         if let Operation::Reduce(_) = value.op {
             let mixed = value.mixed_axes();
-            let (terms, lanes) = (layout.registers(&mixed) as f64, layout.product(&exchanged, |it| it.lanes()));
+            let (terms, lanes) =
+                (layout.registers(&mixed) as f64, layout.product(&exchanged, |it| it.lanes()));
             let masks = mixed.iter().filter(|&&axis| layout.of(axis).is_padded).count() as f64;
             shuffles = f64::from(lanes.ilog2());
             loads = (layout.product(&exchanged, |it| it.threads) / lanes) as f64;
@@ -193,18 +204,25 @@ impl Counter<'_> {
         let (registers, store) = (layout.registers(&value.axes) as f64, &self.tile.step.stores[store]);
         let elements = self.tile.step.cell[store.value].shape.elements();
         if layout.has_parts(self.tile, id) {
-            let threads = layout.product(&value.axes, |it| it.threads) * layout.product(&self.tile.partials.over[id], |it| it.threads);
-            let (share, parts) = (threads as f64 / layout.owner_threads() as f64, layout.product(&self.tile.partials.over[id], |it| it.threads));
-            let (run, block_run) = (layout.run(value, elements) as f64, layout.block_run(value, elements) as f64);
+            let threads = layout.product(&value.axes, |it| it.threads)
+                * layout.product(&self.tile.partials.over[id], |it| it.threads);
+            let (share, parts) = (
+                threads as f64 / layout.owner_threads() as f64,
+                layout.product(&self.tile.partials.over[id], |it| it.threads),
+            );
+            let (run, block_run) =
+                (layout.run(value, elements) as f64, layout.block_run(value, elements) as f64);
             let storing = (1.0 + 4.0 * costs::STORE_INSTRUCTIONS / parts as f64) / block_run;
             work.instructions += registers * (1.0 / run + share * (1.0 + storing));
             work.path_clocks += costs::SHARED_WORD_CLOCKS * registers * (1.0 + share);
             return;
         }
-        let times = if let Target::Checkpoint(_) = store.target { 1.0 / layout.choice.interval as f64 } else { 1.0 };
+        let times =
+            if let Target::Checkpoint(_) = store.target { 1.0 / layout.choice.interval as f64 } else { 1.0 };
         let run = layout.run(value, elements);
         work.instructions += times * (registers / run as f64 + costs::STORE_INSTRUCTIONS);
-        work.path_clocks += times * costs::SECTOR_CLOCKS * registers / run as f64 * self.sectors(value, run) as f64;
+        work.path_clocks +=
+            times * costs::SECTOR_CLOCKS * registers / run as f64 * self.sectors(value, run) as f64;
     }
 
     /// The pieces of 32 bytes that a warp touches in memory, if each lane has a run of a value.
