@@ -52,6 +52,23 @@ fn a_linear_scan() {
 }
 
 #[test]
+fn a_tile_kernel() {
+    let model = Model::trace(|io| {
+        let [qs, ks, vs, decays] = ["q", "k", "v", "decay"]
+            .map(|name| io.input::<List<List<Tensor>>>(name, dims!["batch", "length", 4, 128]));
+        let step = |s: Tensor, ((q, k), (v, decay)): ((Tensor, Tensor), (Tensor, Tensor))| {
+            let s = (s.named("s") * decay.unsqueeze(2) + k.unsqueeze(2) * v.unsqueeze(1)).named("next s");
+            (s, (q.unsqueeze(2) * s).sum(1))
+        };
+        let rows = qs.zip(ks).zip(vs.zip(decays)).map(|((qs, ks), (vs, decays))| {
+            qs.zip(ks).zip(vs.zip(decays)).scan(Tensor::zeros([4, 128, 128]), step).1
+        });
+        io.output("y", rows);
+    });
+    insta::assert_snapshot!(kernels(&model.unwrap().with_name("attention"), Strategy::Auto));
+}
+
+#[test]
 fn the_prelude_has_only_what_the_kernels_call() {
     let prelude = |model: &Model, strategy| {
         inspect(model, Stage::Cuda, strategy).split_once(PRELUDE_START).unwrap().1.to_owned()

@@ -7,17 +7,23 @@ use common::owned::{self, TILE};
 use common::suites::hopper;
 use common::trial::Trial;
 use wavefold::{Array, Arrays, internal};
-use wavefold_codegen::{Command, Plan, Target};
+use wavefold_codegen::{Command, Launch, Plan, Target};
+
+fn recurrent_launches<'c>(plan: &Plan, commands: &'c [Command]) -> Vec<&'c Launch> {
+    let recurrences = plan.work().into_iter().filter(|work| work.is_recurrent);
+    let kernels = Vec::from_iter(recurrences.flat_map(|work| work.kernels()));
+    let launches =
+        commands.iter().filter_map(|it| if let Command::Launch(it) = it { Some(it) } else { None });
+    launches
+        .filter(|it| kernels.contains(&it.kernel) && !plan.kernels[it.kernel].name.contains("add_parts"))
+        .collect()
+}
 
 /// Fails unless tile kernels run this many recurrences, each in one launch.
 fn has_tile_launches(trial: &Trial, target: &Target, count: usize) -> Outcome {
     let (plan, generators) = (trial.plan(target)?, trial.recurrences(target)?);
     let commands = plan.commands(&internal::bind(&trial.model, &trial.inputs)?);
-    let is_tile = |command: &&Command| match command {
-        Command::Launch(launch) => plan.kernels[launch.kernel].name.contains("_tile_"),
-        _ => false,
-    };
-    let launches = commands.iter().filter(is_tile).count();
+    let launches = recurrent_launches(&plan, &commands).len();
     if generators == vec!["tile"; count] && launches == count {
         Ok(())
     } else {
@@ -78,10 +84,20 @@ fn a_backward_pass_keeps_only_some_of_the_large_states() {
 #[test]
 fn independent_columns_fill_the_gpu_when_heads_are_few() {
     check_all(owned::matrices([4, 3, 8, 128]), |trial| {
-        let commands = trial.plan(&hopper())?.commands(&internal::bind(&trial.model, &trial.inputs)?);
-        match &commands[..] {
-            [Command::Launch(launch), ..] if launch.blocks >= 128 => Ok(()),
+        let gradient = trial.gradient();
+        let plan = gradient.plan(&hopper())?;
+        let commands = plan.commands(&internal::bind(&gradient.model, &gradient.inputs)?);
+        match recurrent_launches(&plan, &commands)[..] {
+            [forward, backward] if forward.blocks.min(backward.blocks) >= 128 => Ok(()),
             _ => Err(format!("{commands:?}").into()),
         }
+    });
+}
+
+#[test]
+fn checkpoints_of_the_users_own_leave_every_recurrence_a_tile_kernel() {
+    check_all(owned::matrices([2, 30, 2, 16]).into_iter().take(2), |trial| {
+        let generators = trial.gradient_with(|it| it.checkpoint_over("length"))?.recurrences(&hopper())?;
+        if generators.iter().all(|&it| it == "tile") { Ok(()) } else { Err(format!("{generators:?}").into()) }
     });
 }

@@ -178,6 +178,16 @@ fn matrix_cells(heads: usize, size: usize) -> Vec<Cell> {
             },
         },
         Cell {
+            name: "retention between norms",
+            states: vec![matrix.clone()],
+            inputs: vec![vector.clone(); 3],
+            weights: vec![],
+            step: |s, x, _| {
+                let state = 0.9 * s[0] + x[1].unsqueeze(2) * unit(x[2]).unsqueeze(1);
+                (vec![state], Tensor::einsum("hk,hkv->hv", [x[0], state]).layer_norm(0.1))
+            },
+        },
+        Cell {
             name: "normalised memory",
             states: vec![matrix, vector.clone()],
             inputs: vec![vector.clone(), vector.clone(), vector, vec![heads, 1]],

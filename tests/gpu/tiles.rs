@@ -25,7 +25,7 @@ fn gpu_tiles_of_random_cells_agree_with_the_interpreter() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_tiles_give_the_same_bits_each_time_in_every_layout() {
-    let trials = [owned::small(33, 70), owned::matrices([2, 35, 2, 48])].concat();
+    let trials = [owned::small(33, 70), owned::matrices([2, 19, 2, 48])].concat();
     let ranked = trials.iter().flat_map(|trial| (0..3).map(|rank| Trial { rank, ..trial.gradient() }));
     check_on_gpu(ranked, |trial| agrees_repeatedly(trial, 4));
 }
@@ -51,6 +51,14 @@ fn gpu_tiles_run_in_half_precision_and_as_planned_for_older_gpus() {
         Loaded::planned_for(&Target { arch: target().arch, ..ampere.clone() }, trial)?
             .agrees(&trial.inputs)
             .map(drop)
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_tiles_run_within_the_users_checkpoints() {
+    check_on_gpu(owned::matrices([2, 30, 2, 16]), |trial| {
+        agrees(&trial.gradient_with(|it| it.checkpoint_over("length"))?)
     });
 }
 

@@ -68,13 +68,14 @@ impl Step {
 
         let carries = nest.carries.iter().filter(|it| Some(it.axis) == member.sweep && it.distance == 1);
         let carries = Vec::from_iter(carries);
+        // Its own results are ready if an earlier turn of a loop around the stage has written them.
         let is_ready = |access: &Access| {
-            let is_earlier = |&axis: &usize| {
-                access.index[axis].as_shifted_axis().is_some_and(|(own, shift)| own == axis && shift < 0)
-                    || member.sweep.is_none()
+            let is_earlier = |(written, read): (&Affine, &Affine)| {
+                let turn = written.as_axis().filter(|axis| member.bound.contains(axis));
+                read.as_shifted_axis().is_some_and(|(axis, shift)| Some(axis) == turn && shift < 0)
             };
-            nest.writes.iter().all(|write| write.target.buffer != access.buffer)
-                || access.index.len() == nest.axes.len() && member.bound.iter().any(is_earlier)
+            let mut own = nest.writes.iter().filter(|write| write.target.buffer == access.buffer);
+            own.all(|write| write.target.index.iter().zip(&access.index).any(is_earlier))
         };
         for (id, node) in nest.cell.iter() {
             let initial = carries.iter().find(|carry| carry.read == id).map(|carry| &carry.initial);

@@ -161,7 +161,7 @@ fn name_after_weights(nests: &mut Nests, buffer: BufferId) {
 }
 
 /// Computes `value` in a new nest over `axes`, and reads it from there.
-fn move_out(nests: &mut Nests, id: NestId, value: NodeId, axes: &[usize]) -> Access {
+pub(super) fn move_out(nests: &mut Nests, id: NestId, value: NodeId, axes: &[usize]) -> Access {
     let nest = &nests.nests[id];
     let (cell, new_ids) = nest.excerpt([value], &HashMap::new());
     let mut outer =

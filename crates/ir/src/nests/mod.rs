@@ -18,6 +18,7 @@ mod fuse;
 mod hoist;
 mod linear;
 mod nest;
+mod peel;
 mod print;
 mod prune;
 mod ragged;
@@ -48,7 +49,7 @@ use crate::{Arena, Formulas, SizeId, Verify};
 /// Turns a verified program into as few nests as its dependences allow.
 pub fn lower(program: &Program) -> Nests {
     type Pass = fn(&mut Nests);
-    let passes: [(&str, Pass); 7] = [
+    let passes: [(&str, Pass); 8] = [
         ("fuse", fuse::fuse),
         ("tabulate", tabulate::tabulate),
         ("distribute", distribute::distribute),
@@ -56,6 +57,7 @@ pub fn lower(program: &Program) -> Nests {
         ("sink", sink::sink),
         ("simplify", simplify::simplify),
         ("hoist", hoist::hoist),
+        ("peel", peel::peel),
     ];
     let finish = |nests, pass| prune::prune(nests).verified_after(pass);
     passes.into_iter().fold(finish(flatten::flatten(program), "flatten"), |mut nests, (name, pass)| {

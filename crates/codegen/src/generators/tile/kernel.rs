@@ -1,6 +1,6 @@
 //! The frame of a kernel: what comes before the loop, the loop over chunks and their steps, and what comes after.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use wavefold_ir::{Number, join};
 
@@ -51,7 +51,7 @@ pub(super) fn emit(
     }
 
     let states = tile.body.values.iter().filter(|(_, value)| matches!(value.op, Operation::State(_)));
-    let about = match join(states.map(|(id, _)| writer.name(&code, id)), ", ") {
+    let about = match join(BTreeSet::from_iter(states.map(|(id, _)| writer.name(&code, id))), ", ") {
         states if states.is_empty() => "Computes a whole cell.".into(),
         states => format!("Takes all steps, holding {states} in registers."),
     };

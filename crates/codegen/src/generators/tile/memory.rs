@@ -87,8 +87,11 @@ impl<'a> Writer<'a> {
         let count = Formula::product(member.sweep.map(extent)).div_ceil(interval)
             * Formula::product(member.free_axes().map(extent));
         let bytes = count * (state.shape.elements() * state.dtype.held_as().bytes());
-        let scratch =
-            code.plan.checkpoints(nest, read, Scratch::workspace("checkpoints", pointer(state.dtype), bytes));
+        let scratch = code.plan.checkpoints(
+            nest,
+            read,
+            Scratch::overwritten("checkpoints", pointer(state.dtype), bytes),
+        );
         code.storage(scratch) + (t / interval * &self.thread.rows + &row.global) * state.shape.elements()
     }
 

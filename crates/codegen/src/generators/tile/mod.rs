@@ -29,14 +29,15 @@ mod work;
 use std::fmt;
 use std::rc::Rc;
 
+use wavefold_ir::nests::NodeId;
 use wavefold_ir::schedule::{Separated, Wavefront};
-use wavefold_ir::{Arena, Op, ensure, join};
+use wavefold_ir::{Arena, Op, Precision, ensure, join};
 
 use self::cost::Estimate;
 use self::layout::{Layout, WARP};
 use self::work::Facts;
 use crate::cell::matmuls::packed_weights;
-use crate::context::Context;
+use crate::context::{Context, points};
 use crate::emit::{MOST_PARAMETERS, PlanBuilder};
 use crate::generator::{Candidate, Generator, Offer, Rewrite, is_recurrent};
 use crate::hardware::costs::tile::WEIGHTS_MARGIN;
@@ -48,6 +49,9 @@ use crate::tile::{Replay, Step, Tile};
 const MOST_CANDIDATES: usize = 4;
 /// A matrix with more numbers fills the registers of a block, so it is not worth a search.
 const LARGEST_MATRIX: usize = 1 << 15;
+
+/// Of one instruction of the tensor cores.
+const LARGE_SIDE: usize = 8;
 
 pub(crate) struct Tiled;
 
@@ -99,6 +103,22 @@ fn has_cuts(context: &Context, wavefront: &Wavefront) -> bool {
     !wavefront.sums(nests) && packed_weights(context, member) == 0 && cuts.count() > 1
 }
 
+/// Whether it only reduces over matmuls of many rows, as attention does, in a precision that warpgroups take.
+fn suits_tensor_cores(context: &Context, step: &Step) -> bool {
+    let nest = &context.schedule.nests.nests[step.member.nest];
+    let (row_axes, _) = step.member.rows_and_cells(&context.schedule.nests);
+    let shared = points(row_axes.iter().map(|&axis| &nest.axes[axis].extent), &context.sizes);
+    let is_large = |value: NodeId| {
+        let shape = &nest.cell[value].shape;
+        shape.rows().saturating_mul(shared).min(shape.width()) >= LARGE_SIDE
+    };
+    matches!(context.request.precision, Precision::F16 | Precision::Bf16)
+        && context.request.target.has_warpgroups()
+        && packed_weights(context, &step.member) == 0
+        && (step.states.is_empty() || step.stores.iter().all(|store| store.is_final))
+        && nest.matmuls().any(|(matmul, left, _)| is_large(left) && is_large(matmul))
+}
+
 fn candidates(
     context: &Context,
     step: Step,
@@ -111,6 +131,7 @@ fn candidates(
         let [_, k, n] = nest.cell[matrix].shape.as_matrix().expect("verified");
         ensure!(k * n <= LARGEST_MATRIX, "its weights are too large for one block");
     }
+    ensure!(!suits_tensor_cores(context, &step), "tensor cores suit its matmuls better");
     let accesses = step.cell.values().filter_map(|node| node.memory()).flat_map(|source| source.accesses());
     ensure!(accesses.count() + 2 * step.stores.len() <= MOST_PARAMETERS, "it has too many arrays");
     let tile = Rc::new(Tile::new(step)?);

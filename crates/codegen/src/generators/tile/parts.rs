@@ -45,7 +45,7 @@ impl BlockParts {
             let tensors = Formula::product(member.free_axes().chain(time).map(|axis| axes[axis].extent));
             let elements = tile.step.cell[tile.step.stores[store].value].shape.elements();
             let bytes = &tensors * (count * elements * value.dtype.bytes());
-            let scratch = plan.scratch(Scratch::workspace("parts", pointer(value.dtype), bytes));
+            let scratch = plan.scratch(Scratch::overwritten("parts", pointer(value.dtype), bytes));
             let run = if value.dtype.words() == 1 { 1 << (elements | 4).trailing_zeros() } else { 1 };
             Some((id, Parts { scratch, store, count, elements, run, tensors }))
         });
