@@ -10,7 +10,7 @@ use common::trial::Trial;
 use common::{both, fused, gallery};
 use levels::{Case, order};
 use rayon::prelude::*;
-use wavefold::models::Kind;
+use wavefold::models::{Direction, Kind, Stack};
 use wavefold::{
     Array, Arrays, Device, Gradient, IntTensor, List, Model, Options, PictureFormat, Scenario, Stage, Tensor,
     dims,
@@ -160,6 +160,19 @@ fn one_element_of_a_long_fixed_list_needs_no_nest_for_each_other() {
     assert_eq!(trial.check_slopes(), Ok(1));
     assert!(Case::of_gradient(&trial).schedule.nests.nests.len() < 10);
     check_on_cpu(&trial);
+}
+
+#[test]
+fn the_gradient_of_a_wide_layers_input_is_right_outside_its_recurrence() {
+    let trial = |stack: Stack| Trial::of_stack(&stack.input_width(128), 2, 3);
+    let trials = [
+        trial(Stack::new(Kind::Lstm, 192, 1).ragged()).gradient(),
+        trial(Stack::new(Kind::Gru, 256, 1).direction(Direction::Bidirectional)).gradient(),
+        trial(Stack::new(Kind::Lstm, 192, 2)).gradient_with(|all| all.checkpoint_over("length")).unwrap(),
+    ];
+    trials.into_par_iter().for_each(|Trial { name, model, inputs, .. }| {
+        assert_eq!(Case::new((model, inputs)).compare(), Ok(()), "{name}");
+    });
 }
 
 #[test]

@@ -42,7 +42,7 @@ fn gpu_gradients_of_stacks_agree_with_the_interpreter() {
 #[ignore = "needs a GPU"]
 fn gpu_gradients_of_wide_layers_in_both_directions_agree_with_the_interpreter() {
     let trials = [(Kind::Lstm, 198), (Kind::Gru, 256)].into_iter().flat_map(|(kind, hidden)| {
-        let stack = Stack::new(kind, hidden, 1).input_width(30).direction(Direction::Bidirectional);
+        let stack = Stack::new(kind, hidden, 1).input_width(130).direction(Direction::Bidirectional);
         let trial = Trial::of_stack(&stack, 5, 3).gradient();
         [Precision::F16, Precision::Tf32].map(|precision| trial.precision(precision))
     });

@@ -45,8 +45,8 @@ impl Gpu {
     pub(crate) fn is_capturing(&self) -> Result<bool> {
         use sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as NONE;
         let mut status = NONE;
-        // SAFETY: the stream is alive.
         self.on_stream(|stream| {
+            // SAFETY: the stream is alive.
             unsafe { sys::cuStreamIsCapturing(stream, &mut status) }.check("query a stream")
         })?;
         Ok(status != NONE)
