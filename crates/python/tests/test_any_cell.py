@@ -55,7 +55,7 @@ def weights_that_are_computed_and_detached(new, to):
     w = new(WIDTH)
 
     def cell(h, x):
-        gain, shifted = w.exp(), torch.ones_like(w).add_(w)
+        gain, shifted = w.double().exp().to(x.dtype), torch.ones_like(w).add_(w)
         with torch.no_grad():
             offset = x * gain * shifted
         return torch.max(h * gain.detach(), gain * x) * shifted.detach() + offset, h

@@ -225,6 +225,17 @@ def on_its_own(is_traced: bool) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def plain_conversions() -> Iterator[None]:
+    """The tensors that `torch.compile` traces with have a `to` that fails where their mode is hidden."""
+    kind: Any = torch._subclasses.functional_tensor.FunctionalTensor
+    own, kind.to = kind.to, Tensor.to
+    try:
+        yield
+    finally:
+        kind.to = own
+
+
 def without_autocast() -> contextlib.AbstractContextManager[Any]:
     guard: contextlib.AbstractContextManager[Any] = torch._C._DisableAutocast()
     return guard

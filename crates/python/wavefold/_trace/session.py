@@ -51,6 +51,8 @@ class Recording:
         has_gradient = torch.is_grad_enabled()
         with contextlib.ExitStack() as stack:
             stack.enter_context(internals.on_its_own(is_traced=self._fake_mode is not None))
+            if self._fake_mode is not None:
+                stack.enter_context(internals.plain_conversions())
             stack.enter_context(torch.set_grad_enabled(has_gradient))
             stack.enter_context(self._noticing_seeds())
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
