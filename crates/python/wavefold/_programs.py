@@ -120,7 +120,7 @@ class Program:
         first = inputs[0]
         assert first is not None
         split = self._split(wanted)
-        host = split and split._hosts.get(self._key(first, operands))
+        host = None if split is None else split._hosts.get(self._key(first, operands))
         if host is None:
             # A call that was warmed up without gradients may be captured with them.
             if split is None or _is_capturing(first.device):
@@ -149,7 +149,7 @@ class Program:
     def found_saved(self, memory: Tensor, wanted: Flags, operands: torch.dtype) -> Saved | None:
         """From the memory alone, which is all that a traced forward pass hands on."""
         split = self._split(wanted)
-        return split and Saved(memory, split._host(memory, operands))
+        return None if split is None else Saved(memory, split._host(memory, operands))
 
     def run_gradient(
         self,
