@@ -153,6 +153,20 @@ def test_calls_that_are_replayed_see_every_update(width, length):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("how", ["compile", "checkpoint"])
+def test_the_precision_may_change_between_the_passes(how, poisoned):
+    (ours, theirs), x = pair("cuda", "GRU", 72, 1), random(LENGTH, BATCH, 72, device="cuda")
+    wanted = gradients(theirs(x), [x, *theirs.parameters()])
+    torch.compiler.reset()
+    run = torch.compile(ours, backend="aot_eager")
+    for is_tf32 in (True, False):
+        torch.backends.cudnn.allow_tf32 = is_tf32
+        got = run(x) if how == "compile" else torch.utils.checkpoint.checkpoint(ours, x, use_reentrant=False)
+        torch.backends.cudnn.allow_tf32 = not is_tf32
+        assert_close(gradients(got, [x, *ours.parameters()]), wanted, 1e-2)
+
+
+@pytest.mark.gpu
 def test_batch_sizes_share_their_kernels(tmp_path, monkeypatch):
     monkeypatch.setenv("WAVEFOLD_CACHE_DIR", str(tmp_path))
     ours, theirs = pair("cuda", "RNN", 40, 1)

@@ -20,9 +20,17 @@ def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
     exec("\n".join(blocks), {})
 
 
-def test_two_processes_reach_the_weights_of_one_on_the_joined_batch(tmp_path):
+def test_distributed_training_reaches_the_weights_of_one_process_on_the_joined_batch(device, tmp_path):
+    # NCCL gives each process a GPU of its own.
+    count = 2 if device == "cpu" else 1
     script, saved = ROOT / "examples/torch/distributed.py", tmp_path / "weights.pt"
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "WORLD_SIZE": "2"}
+    environment = {
+        **os.environ,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "WORLD_SIZE": str(count),
+    }
+    environment |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {"LOCAL_RANK": "0"}
     command = [
         sys.executable,
         script,
@@ -33,9 +41,9 @@ def test_two_processes_reach_the_weights_of_one_on_the_joined_batch(tmp_path):
         "--rendezvous",
         (tmp_path / "store").as_uri(),
     ]
-    processes = [subprocess.Popen(command, env={**environment, "RANK": str(rank)}) for rank in range(2)]
+    processes = [subprocess.Popen(command, env={**environment, "RANK": str(rank)}) for rank in range(count)]
     try:
-        assert [process.wait(timeout=300) for process in processes] == [0, 0]
+        assert [process.wait(timeout=300) for process in processes] == [0] * count
     finally:
         for process in processes:
             process.kill()
@@ -46,4 +54,5 @@ def test_two_processes_reach_the_weights_of_one_on_the_joined_batch(tmp_path):
     untrained = model.rnn.weight_hh_l0.detach().clone()
     example["train"](model, steps=5, rank=0, processes=1, device=torch.device("cpu"))
     assert error(model.rnn.weight_hh_l0, untrained) > 1e-3
-    assert_close(torch.load(saved), model.state_dict(), 1e-5)
+    # The example leaves tf32 on.
+    assert_close(torch.load(saved), model.state_dict(), 1e-5 if device == "cpu" else 1e-2)

@@ -10,7 +10,7 @@ from torch import Tensor
 from . import _operators
 from ._cache import program_of
 from ._operators import mark_outputs, spread
-from ._programs import Program, Saved, are_given
+from ._programs import Program, are_given
 from ._torch_internals import (
     is_batched_gradient,
     is_functorch_active,
@@ -41,7 +41,7 @@ def call(
     """
     assert inputs[0] is not None
     if is_functorch_active():
-        raise NotImplementedError("wavefold does not support the transforms of torch.func, such as vmap")
+        raise NotImplementedError("a compiled wavefold call does not support the transforms of torch.func")
     if is_traced(inputs[0]):
         return _operators.call(text, cast(list[Tensor], list(inputs)), dtype, operands)
     return call_eagerly(text, inputs, dtype, operands, plain)
@@ -131,7 +131,7 @@ class _Eager(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         if plain is not None and _needs_plain(gradients):
             return None, None, None, None, *_plain_gradients(plain, inputs, gradients, reached)
-        saved = host and Saved(memory, host)
+        saved = host and program.found_saved(memory, wanted, operands, host)
         run = functools.partial(program.run_gradient, inputs, gradients, wanted, dtype, operands, saved)
         results = _Final.apply(run, *inputs, *gradients) if torch.is_grad_enabled() else run()  # type: ignore[no-untyped-call]
         return None, None, None, None, *spread(results, reached)

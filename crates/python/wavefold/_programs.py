@@ -123,7 +123,7 @@ class Program:
         host = None if split is None else split._hosts.get(self._key(first, operands))
         if host is None:
             # A call that was warmed up without gradients may be captured with them.
-            if split is None or _is_capturing(first.device):
+            if split is None or room is None and _is_capturing(first.device):
                 return self.run(inputs, dtype, operands), None
             host = split._host(first, operands)
         outputs = host.forward(inputs, dtype, room)
@@ -146,10 +146,25 @@ class Program:
             self._saved[precision] = self._native.saved_arrays(precision)
         return self._saved[precision]
 
-    def found_saved(self, memory: Tensor, wanted: Flags, operands: torch.dtype) -> Saved | None:
-        """From the memory alone, which is all that a traced forward pass hands on."""
-        split = self._split(wanted)
-        return None if split is None else Saved(memory, split._host(memory, operands))
+    def found_saved(
+        self, memory: Tensor, wanted: Flags, operands: torch.dtype, host: _native.Hosted | None = None
+    ) -> Saved | None:
+        """From the memory, and the host of the first forward pass if that is known.
+
+        Each precision lays the memory out in its own way, and PyTorch's flags may have changed since the
+        forward pass, or before a checkpoint ran it again. In doubt nothing is found, and it is run once more.
+        """
+        if (split := self._split(wanted)) is None:
+            return None
+        if host is not None and len(split._hosts) == 1:
+            return Saved(memory, host)
+        key = self._key(memory, operands)
+        is_flagged = memory.is_cuda and operands not in _HALVES
+        keys = [(key[0], "f32"), (key[0], "tf32")] if is_flagged else [key]
+        hosts = [split._hosts[it] for it in keys if it in split._hosts]
+        if len(hosts) == 1:
+            return Saved(memory, hosts[0])
+        return Saved(memory, host) if host is not None and host is split._hosts.get(key) else None
 
     def run_gradient(
         self,

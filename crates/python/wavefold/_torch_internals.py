@@ -112,6 +112,7 @@ def let_dynamo_trace(kind: type[torch.nn.Module]) -> None:
 
 # What tracing a cell needs.
 
+TENSOR_BASE: Any = torch._C.TensorBase
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 without_torch_functions: Any = torch._C.DisableTorchFunction
 without_dispatch_modes: Any = _python_dispatch._disable_current_modes
@@ -248,6 +249,14 @@ def fake_mode_of(tensors: Sequence[Tensor]) -> Any:
 
 def is_same_generator(a: Any, b: Any) -> bool:
     return bool(a._cdata == b._cdata)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def has_function_modes() -> bool:
+    return torch._C._len_torch_function_stack() > 0
 
 
 def memory_of(tensor: Tensor) -> int:

@@ -7,9 +7,9 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from .._torch_internals import is_fake
 from . import values
 from .libraries import is_native
 from .snapshots import Change, variable_contents
@@ -137,6 +137,6 @@ def _are_equal(first: Any, second: Any) -> bool:
     if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
         return False
     # Under torch.export they have no numbers.
-    if first.is_meta or isinstance(first, torch._subclasses.FakeTensor):
+    if first.is_meta or is_fake(first):
         return True
     return bool(((first == second) | (first.isnan() & second.isnan())).all())

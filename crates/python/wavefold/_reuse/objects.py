@@ -17,11 +17,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._torch_internals import TENSOR_BASE, without_torch_functions
 from . import code, libraries, snapshots, values
 from .bytecode import ANY
 from .graph import Graph, Node, Table
 
-_TRANSPARENT = {object, types.SimpleNamespace, threading.local, torch._C.TensorBase, np.ndarray}
+_TRANSPARENT = {object, types.SimpleNamespace, threading.local, TENSOR_BASE, np.ndarray}
 _TRANSPARENT |= {*values.FIELDS, *values.MAPPINGS, *values.SEQUENCES}
 # What these do depends on the class that they are in.
 _ACCESSORS = (types.GetSetDescriptorType, types.MemberDescriptorType, type(vars(snapshots.Place)["text"]))
@@ -197,7 +198,7 @@ def _describe_tensor(graph: Graph, node: Node) -> None:
     def follow(name: str) -> None:
         graph.is_complete &= name not in _UNCHECKED_OF_TENSORS
         if name == "grad":
-            with torch._C.DisableTorchFunction():
+            with without_torch_functions():
                 gradient = _gradient(tensor)
             graph.reach(guard.call(_gradient, variable), gradient, node.place.attribute(name))
 

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from .._torch_internals import has_function_modes
 from . import libraries, values
 from .bytecode import ANY, Path, line_of, mentions, nested
 from .code import globals_table
@@ -227,4 +228,4 @@ class Watch:
 
 def _default_device() -> torch.device | None:
     # A default device is a mode, and asking for it is slow.
-    return torch.get_default_device() if torch._C._len_torch_function_stack() else None
+    return torch.get_default_device() if has_function_modes() else None
