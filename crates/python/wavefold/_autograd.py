@@ -172,4 +172,7 @@ class _Final(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> None:
-        raise NotImplementedError("wavefold cannot differentiate twice")
+        raise NotImplementedError(
+            "wavefold cannot differentiate twice a cell that draws random numbers, has a gradient of its own "
+            "or changes a tensor from outside; use the plain loop"
+        )

@@ -158,3 +158,13 @@ def _backward_from_saved(
 
 
 _run_saving.register_autograd(_backward_from_saved, setup_context=_remember_saved)
+
+
+def _refuse_second_derivative(*_: Any) -> None:
+    raise NotImplementedError(
+        "a compiled or exported wavefold call has no second derivative; call it directly"
+    )
+
+
+_run_gradient.register_autograd(_refuse_second_derivative)
+_run_backward.register_autograd(_refuse_second_derivative)

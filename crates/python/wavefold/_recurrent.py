@@ -80,6 +80,11 @@ class Recurrent(UncachedRNN):
             is_ragged,
         )
 
+    def __prepare_scriptable__(self) -> None:
+        raise NotImplementedError(
+            "TorchScript cannot hold wavefold's modules; load the state dict into torch.nn's"
+        )
+
     def _stack(self) -> Stack:
         return Stack(*self._settings(self.batch_first, False))
 
