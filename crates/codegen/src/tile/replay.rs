@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use wavefold_ir::nests::{Access, BufferId, BufferKind, Cell, Nests, Node, NodeId, NodeKind, Source};
 use wavefold_ir::schedule::{Member, Schedule, Stage};
-use wavefold_ir::{Affine, Op, replacing};
+use wavefold_ir::{Affine, Binary, Op, replacing};
 
 use super::step::{Checkpoint, Origin, State, Step, Store, Target};
 
@@ -72,11 +72,24 @@ impl<'a> Merger<'a> {
         });
         let largest_input = inputs.map(|(_, node)| node.shape.elements()).max().unwrap_or(1);
         let readers = nests.readers();
-        let dropped = BTreeSet::from_iter(saved.keys().copied().filter(|&buffer| {
-            nests.buffers[buffer].ty.shape.elements() >= LARGE * largest_input
-                && !readers[buffer].is_empty()
-                && readers[buffer].iter().all(|reader| reader.nest == backward.member.nest)
-        }));
+        let only_reader = |buffer: BufferId| {
+            let nest = readers[buffer].first()?.nest;
+            let is_large = nests.buffers[buffer].ty.shape.elements() >= LARGE * largest_input;
+            (is_large && readers[buffer].iter().all(|reader| reader.nest == nest)).then_some(nest)
+        };
+        // A forward pass keeps checkpoints for one backward pass only.
+        let mut others =
+            saved.keys().filter_map(|&it| only_reader(it)).filter(|&it| it != backward.member.nest);
+        // The gradient of a maximum finds it by equality, which a value that is computed again may just miss.
+        let mut equalities =
+            backward.cell.values().filter(|node| node.op() == Some(&Op::Binary(Binary::Equal)));
+        if others.any(|nest| !nests.nests[nest].carries.is_empty())
+            || equalities.any(|node| node.shape.elements() >= LARGE * largest_input)
+        {
+            return None;
+        }
+        let is_dropped = |&buffer: &BufferId| only_reader(buffer) == Some(backward.member.nest);
+        let dropped = BTreeSet::from_iter(saved.keys().copied().filter(is_dropped));
         let (cell, copies, replayed) = Default::default();
         (!dropped.is_empty()).then_some(Self {
             nests,

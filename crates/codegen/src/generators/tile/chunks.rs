@@ -172,8 +172,10 @@ impl Writer<'_> {
                     });
                     turns.each(code, |code, step, later| {
                         let moment = Moment { step: (!is_once).then(|| step.clone()), ..chunk.start.clone() };
-                        let from = first
-                            .map_or_else(|| at(code, &moment.t()), |(first, pitch)| first + later * pitch);
+                        let from = first.map_or_else(
+                            || at(code, &moment.t()),
+                            |(first, pitch)| first + wf("Index").call(exprs![later]) * pitch,
+                        );
                         let to = tile.address(|dimension| piece.along(dimension, &moment));
                         let copy = wf("fetch")
                             .of(exprs![run * value.dtype.held_as().bytes()])
