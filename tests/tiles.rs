@@ -31,15 +31,15 @@ fn has_tile_launches(trial: &Trial, target: &Target, count: usize) -> Outcome {
     }
 }
 
-fn families() -> Vec<Trial> {
-    [owned::small(32, 200), owned::matrices([4, 200, 4, 64])].concat()
+fn families(small_batch: usize) -> Vec<Trial> {
+    [owned::small(small_batch, 200), owned::matrices([4, 200, 4, 64])].concat()
 }
 
 #[test]
 fn each_family_is_one_launch_on_any_architecture() {
     for arch in ["sm_90a", "sm_86"] {
         let target = Target::named(arch).unwrap();
-        check_all(families().into_iter().chain([owned::walk()]), |trial| {
+        check_all(families(32).into_iter().chain([owned::walk()]), |trial| {
             has_tile_launches(trial, &target, 1)
         });
     }
@@ -47,7 +47,8 @@ fn each_family_is_one_launch_on_any_architecture() {
 
 #[test]
 fn each_backward_pass_is_one_more() {
-    check_all(families(), |trial| has_tile_launches(&trial.gradient(), &hopper(), 2));
+    // A backward pass is linear, so that of an elementwise cell with few rows runs parallel over time instead.
+    check_all(families(2048), |trial| has_tile_launches(&trial.gradient(), &hopper(), 2));
 }
 
 #[test]
