@@ -23,7 +23,13 @@ pub(super) fn reorder(body: &Body) -> Body {
             let Use { value: new_id, axes } = &new[arg.value];
             Use { value: *new_id, axes: bound(axes, &body.values[arg.value].axes, &arg.axes) }
         });
-        let mut made = reorderer.body.add(Value { args: args.collect(), ..value.clone() });
+        let mut op = value.op.clone();
+        if let Operation::Move { units, .. } = &mut op {
+            // A product in another order may list its axes in another order.
+            let source = value.args[0].value;
+            *units = bound(&new[source].axes, &body.values[source].axes, units);
+        }
+        let mut made = reorderer.body.add(Value { op, args: args.collect(), ..value.clone() });
         if is_product(value) && is_needed_as_such(body, value, &users[id]) {
             made = reorderer.cheapest(made);
             reorderer.paid.extend(reorderer.unpaid(made.value));
@@ -67,8 +73,8 @@ fn is_needed_as_such(body: &Body, value: &Value, users: &[ValueId]) -> bool {
     users.iter().any(|&user| !is_product(&body.values[user])) || is_sum(value) && !is_matmul && !is_inner_sum
 }
 
-/// Some of a value's `own` axes, under the names that a user has `given` to those.
-fn bound(axes: &[Axis], own: &[Axis], given: &[Axis]) -> Vec<Axis> {
+/// For some of a value's `own` axes, what a user has `given` to each of those, such as its name.
+fn bound<T: Copy>(axes: &[Axis], own: &[Axis], given: &[T]) -> Vec<T> {
     axes.iter().map(|axis| given[own.iter().position(|it| it == axis).expect("it is one of them")]).collect()
 }
 
