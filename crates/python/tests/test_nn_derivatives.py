@@ -84,10 +84,15 @@ def test_a_gradient_penalty(kind, options, is_packed, dropout, device):
     torch.manual_seed(1)
     slope, got = penalty_gradients(module, x, as_input)
     assert_close(slope, compiled_gradients(x)[0], 6e-5)
-    step = 1e-3 / slope.norm().item()
-    above, below = (compiled_gradients(x + sign * step * slope.detach()) for sign in (1, -1))
-    wanted = [(a - b).flatten() / step for a, b in zip(above, below, strict=True)]
-    assert_close(torch.cat([it.flatten() for it in got]), torch.cat(wanted), 2e-2)
+
+    def difference(distance):
+        step = distance / slope.norm().item()
+        above, below = (compiled_gradients(x + sign * step * slope.detach()) for sign in (1, -1))
+        return torch.cat([(a - b).flatten() / step for a, b in zip(above, below, strict=True)])
+
+    # Extrapolated, since norms of a few units curve too sharply for one difference.
+    wanted = (4 * difference(2e-4) - difference(4e-4)) / 3
+    assert_close(torch.cat([it.flatten() for it in got]), wanted, 2e-2)
 
 
 @pytest.mark.parametrize(("kind", "options"), MODULES[:4])
