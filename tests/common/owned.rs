@@ -10,13 +10,16 @@ use super::trial::{ANY, Trial, Way};
 
 pub const TILE: Way = Way { generator: Some("tile"), ..ANY };
 
-/// The shapes of a cell's tensors, and its step from states, inputs and weights.
+/// From states, inputs and weights, the next states and a result.
+type Step = fn(&[Tensor], &[Tensor], &[Tensor]) -> (Vec<Tensor>, Tensor);
+
+/// The shapes of a cell's tensors, and its step.
 struct Cell {
     name: &'static str,
     states: Vec<Vec<usize>>,
     inputs: Vec<Vec<usize>>,
     weights: Vec<Vec<usize>>,
-    step: fn(&[Tensor], &[Tensor], &[Tensor]) -> (Vec<Tensor>, Tensor),
+    step: Step,
 }
 
 impl Cell {

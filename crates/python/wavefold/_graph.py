@@ -22,8 +22,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-
 from ._layout import Layout, Shape, broadcast_shape, padded
 
 UNARY = frozenset(
@@ -45,22 +43,6 @@ ON_MATRICES = frozenset(
 
 _VARYING = frozenset("x shared_x row_input carry cotangent random step length row".split())
 _STOPS_GRADIENTS = frozenset("detach floor round detsign".split())
-
-DTYPES = {
-    torch.bool: "bool",
-    torch.uint8: "u8",
-    torch.int8: "i8",
-    torch.uint16: "u16",
-    torch.int16: "i16",
-    torch.uint32: "u32",
-    torch.int32: "i32",
-    torch.uint64: "u64",
-    torch.int64: "i64",
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.float32: "f32",
-    torch.float64: "f64",
-}
 
 
 @dataclass(frozen=True, eq=False, repr=False)

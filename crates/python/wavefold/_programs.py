@@ -12,24 +12,9 @@ from torch import Tensor
 from torch.backends import cudnn
 
 from . import _native
+from ._dtypes import DTYPE_NAMES
 from ._torch_internals import allows_tf32, current_stream_handle, is_cudnn_enabled
 
-# As the native module spells them.
-DTYPE_NAMES = {
-    torch.bool: "bool",
-    torch.uint8: "u8",
-    torch.int8: "i8",
-    torch.uint16: "u16",
-    torch.int16: "i16",
-    torch.uint32: "u32",
-    torch.int32: "i32",
-    torch.uint64: "u64",
-    torch.int64: "i64",
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.float32: "f32",
-    torch.float64: "f64",
-}
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _HALVES = torch.float16, torch.bfloat16
 

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from ._compile import Options
-from ._graph import DTYPES
+from ._dtypes import DTYPE_NAMES
 from ._step import NUMBERS, Cell
 from ._trees import leaves, rebuilt
 
 # A carry for each layer, the top one's `ys`, and for a loop that can end early the steps that it took.
 Results = tuple[list[Any], Any, Tensor | None]
 
-_DTYPES = frozenset([*DTYPES, torch.complex64, torch.complex128])
+_DTYPES = frozenset([*DTYPE_NAMES, torch.complex64, torch.complex128])
 
 
 class Request(NamedTuple):

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from .._graph import DTYPES, Input, Layer, Node
+from .._dtypes import DTYPE_NAMES
+from .._graph import Input, Layer, Node
 from .._lower import Lowered, lower
 from .._problems import Problem, refusal
 from .._tape import Enter, Leave, Tape
@@ -165,7 +166,7 @@ class _Assembler:
                 rows.xs.insert(0, Node(-1, "x", (), (1,), "bool", (None,), False, True, False))
             dtypes = [carries[node.attributes[0].value].dtype for node in layer.carries]
             dtypes += [it.dtype for it in ys for _ in it.outputs] if layer is layers[-1] else []
-            names = [DTYPES[it.to_real()] for it in dtypes]
+            names = [DTYPE_NAMES[it.to_real()] for it in dtypes]
             descriptions.append(
                 describe(rows, names + [node.dtype for node in layer.ys[len(names) - len(layer.carries) :]])
             )

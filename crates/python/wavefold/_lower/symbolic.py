@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import _torch_internals as internals
-from .._graph import DTYPES, Graph, Node, computed_as
+from .._dtypes import DTYPE_NAMES
+from .._graph import Graph, Node, computed_as
 from .._layout import broadcast_shape
 from .._problems import Line, Unsupported
 from .slots import Own, Slot
@@ -60,9 +61,9 @@ class Symbolic(Tensor):
 
 def name_of(dtype: torch.dtype) -> str:
     """That of its numbers, or of their two parts."""
-    if dtype.to_real() not in DTYPES:
+    if dtype.to_real() not in DTYPE_NAMES:
         raise Unsupported(f"there is no {dtype} here; compute in a wider dtype")
-    return DTYPES[dtype.to_real()]
+    return DTYPE_NAMES[dtype.to_real()]
 
 
 def held_as(dtype: torch.dtype) -> str:

@@ -7,10 +7,9 @@ use wavefold_ir::Sizes;
 use wavefold_ir::nests::BufferKind;
 use wavefold_ir::schedule::Schedule;
 
-use super::loaded::Loaded;
+use super::loaded::{Loaded, launch_shape};
 use super::parallel::in_parallel;
 use super::probe::{Probe, architecture};
-use super::queue::launch_shape;
 use crate::cuda::{Compiled, Gpu, LaunchShape, compile_cached};
 use crate::{Error, Result};
 

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use wavefold_codegen::{KernelId, Plan};
+use wavefold_codegen::{KernelId, Launch, Plan};
 use wavefold_ir::{Arena, Sizes};
 
 use super::labels::Labels;
 use crate::Result;
-use crate::cuda::{Blas, Compiled, Function, Gpu};
+use crate::cuda::{Blas, Compiled, Function, Gpu, LaunchShape};
+use crate::error::narrow;
 
 /// Larger clusters have to be allowed.
 const LARGEST_PORTABLE_CLUSTER: usize = 8;
@@ -56,4 +57,17 @@ impl Loaded {
     pub fn with_plan(&self, plan: Plan, tuned_for: Sizes) -> Self {
         Self { labels: Labels::new(&plan), plan, tuned_for, kernels: self.kernels.clone() }
     }
+}
+
+/// That of a launch which waits for the one before it to end.
+pub(super) fn launch_shape(plan: &Plan, launch: &Launch) -> Result<LaunchShape> {
+    let blocks = plan.kernels[launch.kernel].blocks;
+    Ok(LaunchShape {
+        grid: [narrow::<i32, _>("the number of blocks", launch.blocks)? as u32, 1, 1],
+        threads: blocks.threads as u32,
+        shared_bytes: blocks.shared_bytes as u32,
+        cluster: blocks.cluster as u32,
+        cooperative: blocks.cooperative,
+        overlap_previous: false,
+    })
 }

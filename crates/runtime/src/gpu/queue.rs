@@ -7,11 +7,10 @@ use std::collections::BTreeSet;
 use wavefold_codegen::{Command, KernelId, Launch, LibraryMatmul, Parameter, Plan, Storage};
 use wavefold_ir::{Precision, Sizes};
 
-use super::loaded::Loaded;
+use super::loaded::{Loaded, launch_shape};
 use super::transfer::Transfers;
 use crate::Result;
 use crate::cuda::{Gpu, LaunchShape, Matrix, Operands, Product};
-use crate::error::narrow;
 
 /// A segment may become a graph, and the driver is slow to prepare a larger one.
 const LARGEST_SEGMENT: usize = 4096;
@@ -183,17 +182,4 @@ impl Step {
             Self::Transfers(transfers) => unsafe { transfers.run(gpu, &addresses.storage) },
         }
     }
-}
-
-/// That of a launch which waits for the one before it to end.
-pub(super) fn launch_shape(plan: &Plan, launch: &Launch) -> Result<LaunchShape> {
-    let blocks = plan.kernels[launch.kernel].blocks;
-    Ok(LaunchShape {
-        grid: [narrow::<i32, _>("the number of blocks", launch.blocks)? as u32, 1, 1],
-        threads: blocks.threads as u32,
-        shared_bytes: blocks.shared_bytes as u32,
-        cluster: blocks.cluster as u32,
-        cooperative: blocks.cooperative,
-        overlap_previous: false,
-    })
 }

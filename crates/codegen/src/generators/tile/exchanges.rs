@@ -6,9 +6,9 @@ use wavefold_ir::{Binary, Number, Op, Reduction};
 
 use super::layout::{Exchange, WARP};
 use super::placement::exchange_shape;
-use super::shared::{Dimension, SharedTile};
+use super::shared::Dimension;
 use super::thread::{Indices, digits_of};
-use super::values::{Held, Writer, applied, loaded, number};
+use super::values::{Held, Pending, Writer, applied, loaded, number};
 use crate::cell::lanes;
 use crate::cuda::{Expr, exprs, wf};
 use crate::emit::KernelBuilder;
@@ -16,11 +16,6 @@ use crate::tile::{Axis, Operation, ValueId};
 
 /// This many independent instructions hide the latency of each.
 const CHAINS: usize = 4;
-
-pub(super) struct Pending {
-    tile: SharedTile,
-    has_arrived: bool,
-}
 
 /// Reduces some terms of a thread, which has this many `others` to interleave with.
 pub(super) fn reduced(

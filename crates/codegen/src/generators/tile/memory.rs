@@ -4,7 +4,7 @@ use wavefold_ir::nests::Nests;
 
 use super::shared::Dimension;
 use super::thread::{Indices, Row};
-use super::values::{Held, Moment, Writer, loaded};
+use super::values::{Cursor, Held, Moment, Writer, loaded};
 use crate::cell::faults;
 use crate::cuda::{Expr, exprs, pointer, wf};
 use crate::emit::KernelBuilder;
@@ -25,12 +25,6 @@ pub(super) fn tensor_elements(nests: &Nests, origin: &Origin) -> usize {
 pub(super) struct Destination {
     pub tensor: Expr,
     pub is_wanted: Expr,
-}
-
-/// Where the thread's first register goes in this step.
-pub(super) struct Cursor {
-    address: Expr,
-    pitch: Expr,
 }
 
 impl<'a> Writer<'a> {

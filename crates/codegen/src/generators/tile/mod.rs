@@ -12,6 +12,7 @@
 //!
 //! Nothing is atomic, and no block waits for another.
 
+mod add_parts;
 mod chunks;
 mod cost;
 mod exchanges;

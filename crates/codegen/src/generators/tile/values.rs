@@ -5,8 +5,6 @@ use std::collections::HashMap;
 use wavefold_ir::{Binary, DType, Number, Op, Unary};
 
 use super::cost::Pace;
-use super::exchanges::Pending;
-use super::memory::Cursor;
 use super::parts::BlockParts;
 use super::placement::Placement;
 use super::shared::{Allocator, Dimension, SharedTile};
@@ -36,6 +34,18 @@ pub(super) struct Moment {
     pub first: Expr,
     /// Within the chunk. None outside the loop.
     pub step: Option<Expr>,
+}
+
+/// An exchange through shared memory that has begun.
+pub(super) struct Pending {
+    pub tile: SharedTile,
+    pub has_arrived: bool,
+}
+
+/// Where the thread's first register goes in this step.
+pub(super) struct Cursor {
+    pub address: Expr,
+    pub pitch: Expr,
 }
 
 /// What a kernel has so far. Its methods are in the files for each kind of value.
