@@ -93,8 +93,6 @@ def _text(item: Any) -> str:
         return '"' + item + '"'
     if isinstance(item, bool):
         return "true" if item else "false"
-    if isinstance(item, Tensor):
-        raise NotImplementedError("wavefold.scan does not support torch.jit.trace; use torch.export")
     if torch.compiler.is_dynamo_compiling() or isinstance(item, torch.SymInt | torch.SymFloat):
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 

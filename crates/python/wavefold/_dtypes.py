@@ -18,3 +18,4 @@ DTYPE_NAMES = {
     torch.float32: "f32",
     torch.float64: "f64",
 }
+HALVES = torch.float16, torch.bfloat16

@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.backends import cudnn
 
 from . import _native
-from ._dtypes import DTYPE_NAMES
+from ._dtypes import DTYPE_NAMES, HALVES
 from ._torch_internals import allows_tf32, current_stream_handle, is_cudnn_enabled
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-_HALVES = torch.float16, torch.bfloat16
 
 # All that are on GPUs, each with its device and program. A program may die at any time, as while its kernels
 # run or a graph is captured, so they are unloaded only when the next is loaded.
@@ -120,7 +119,7 @@ class Program:
             return 0
         sizes, precision = (
             self._sizes(first),
-            DTYPE_NAMES[operands] if first.is_cuda and operands in _HALVES else "f32",
+            DTYPE_NAMES[operands] if first.is_cuda and operands in HALVES else "f32",
         )
         arrays = split._saved_arrays(precision)
         padding = _native.ALIGNMENT * (len(arrays) + 1)
@@ -144,7 +143,7 @@ class Program:
         if host is not None and len(split._hosts) == 1:
             return Saved(memory, host)
         key = self._key(memory, operands)
-        is_flagged = memory.is_cuda and operands not in _HALVES
+        is_flagged = memory.is_cuda and operands not in HALVES
         keys = [(key[0], "f32"), (key[0], "tf32")] if is_flagged else [key]
         hosts = [split._hosts[it] for it in keys if it in split._hosts]
         if len(hosts) == 1:
@@ -221,7 +220,7 @@ def are_given(tensors: Sequence[Tensor | None]) -> Flags:
 
 def gpu_precision(operands: torch.dtype, is_stack: bool) -> str:
     """That of products on a GPU: what the PyTorch code that a module or a scan replaces would use."""
-    if operands in _HALVES:
+    if operands in HALVES:
         return DTYPE_NAMES[operands]
     # cuBLAS and cuDNN obey the environment whatever PyTorch asks of them.
     if operands is not torch.float32 or _native.forbids_tf32():

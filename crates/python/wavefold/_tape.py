@@ -50,6 +50,11 @@ class Call(NamedTuple):
     is_autocast: bool
     line: Line | None
 
+    def by_value(self, results: Any) -> dict[int, Any]:
+        """What its operator has returned, under the values that it defines."""
+        pairs = zip(self.outputs, flat(results), strict=False)
+        return {value: result for value, result in pairs if value is not None}
+
 
 class Literal(NamedTuple):
     """A tensor that a cell made from Python's numbers."""

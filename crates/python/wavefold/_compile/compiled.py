@@ -121,9 +121,10 @@ class Compiled:
         outputs = call(self.text, inputs, torch.float32, self.operands, plain)
         lasts = {value: self._taken(it, outputs, None, rows) for value, it in self.carries.items()}
         for value, tensor in originals.items():
-            (tensor.detach() if tensor.requires_grad else tensor).copy_(
-                lasts[value].detach() if tensor.requires_grad else lasts[value]
-            )
+            if tensor.requires_grad:
+                tensor.detach().copy_(lasts[value].detach())
+            else:
+                tensor.copy_(lasts[value])
         ys = [self._taken(it, outputs, steps, rows) for it in self.ys]
         return Returned([lasts[value] for value in self.inits], ys, lasts.get(STEPS_TAKEN.value))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._dtypes import DTYPE_NAMES
+from .._dtypes import DTYPE_NAMES, HALVES
 from .._graph import Input, Layer, Node
 from .._lower import Lowered, lower
 from .._problems import Problem, refusal
@@ -22,7 +22,6 @@ from .replay import can_replay
 from .rows import for_one_row
 
 _FROM_ANOTHER_CELL = "a cell uses a value that another cell made or changes; pass it on in `y`"
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def problems_of(tape: Tape) -> list[Problem]:
@@ -54,7 +53,7 @@ def result_dtypes(step: Sequence[Sequence[Any]], is_autocast: bool) -> list[torc
     xs, inits, carries, ys = ([it.dtype for it in tensors] for tensors in step)
     if not is_autocast:
         return [*carries, *ys]
-    alike = {*_HALVES, torch.float32}
+    alike = {*HALVES, torch.float32}
     given = {*xs, *inits} & alike
     usual = given.pop() if len(given) == 1 else torch.float32
     kept = [start if {start, end} <= alike else end for start, end in zip(inits, carries, strict=True)]
@@ -200,4 +199,4 @@ class _Assembler:
     def _operands(self, results: Sequence[Result]) -> torch.dtype:
         """The dtype of all products, if they share a half one."""
         dtypes = self._lowered.product_dtypes or {it.dtype for it in results if it.dtype.is_floating_point}
-        return next(iter(dtypes)) if len(dtypes) == 1 and dtypes <= {*_HALVES} else torch.float32
+        return next(iter(dtypes)) if len(dtypes) == 1 and dtypes <= {*HALVES} else torch.float32

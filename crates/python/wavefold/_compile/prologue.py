@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch_internals as internals
-from .._tape import Call, GeneratorRef, Literal, Ref, Tape, flat, invariant_steps, mapped, reads
+from .._tape import Call, GeneratorRef, Literal, Ref, Tape, invariant_steps, mapped, reads
 
 aten = torch.ops.aten
 
@@ -50,13 +50,7 @@ class Prologue:
                         results = step.op(*args, **kwargs)
                 else:
                     results = step.op(*args, **kwargs)
-                tensors.update(
-                    {
-                        it: result
-                        for it, result in zip(step.outputs, flat(results), strict=False)
-                        if it is not None
-                    }
-                )
+                tensors.update(step.by_value(results))
 
 
 def _is_needed(call: Call, needed: set[int], tape: Tape) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _torch_internals as internals
 from .._loop import loop
-from .._tape import Call, CustomGradient, Enter, Leave, Literal, Ref, Tape, flat, invariant_steps, mapped
+from .._tape import Call, CustomGradient, Enter, Leave, Literal, Ref, Tape, invariant_steps, mapped
 
 
 def can_replay(tape: Tape) -> bool:
@@ -96,7 +96,5 @@ class Replay:
         # A tensor that is given may have other strides than it had on the tape.
         is_view = call.op in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
         with torch.set_grad_enabled(call.has_gradient):
-            results = flat((torch.reshape if is_view else call.op)(*args, **kwargs))
-        self._values.update(
-            {it: result for it, result in zip(call.outputs, results, strict=False) if it is not None}
-        )
+            results = (torch.reshape if is_view else call.op)(*args, **kwargs)
+        self._values.update(call.by_value(results))

@@ -8,6 +8,7 @@ import torch
 
 from .. import _schemas as schemas
 from .. import _torch_internals as internals
+from .._dtypes import HALVES
 from .._graph import Custom, Graph, Input, Layer, Node
 from .._problems import Problem, Unsupported
 from .._tape import (
@@ -36,7 +37,6 @@ _FREE = {aten.clone, aten._unsafe_view, aten.arange, aten.scalar_tensor} | {
     for stem in ("zeros", "ones", "full", "empty")
     for name in (stem, f"{stem}_like", f"new_{stem}")
 }
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 @dataclass
@@ -162,7 +162,7 @@ class _Lowering:
             shape, dtype = self._tape.metas[value][:2]
             is_known = dtype.to_real() in (torch.float32, torch.float64) or not dtype.is_floating_point
             self._values[value] = torch.zeros(
-                shape, dtype=dtype if is_known or dtype in _HALVES else torch.float32
+                shape, dtype=dtype if is_known or dtype in HALVES else torch.float32
             )  # type: ignore[assignment]
 
     def _call(self, call: Call) -> None:
@@ -197,7 +197,7 @@ class _Lowering:
 
     def _rounded(self, source: Any, dtype: torch.dtype) -> Any:
         """A cast that the user wrote rounds. Those inside PyTorch's definitions do not."""
-        if dtype not in _HALVES or not isinstance(source, Symbolic) or source.dtype == dtype:
+        if dtype not in HALVES or not isinstance(source, Symbolic) or source.dtype == dtype:
             return source
         return wrap(dtype, self._context.graph.cast(nodes_of(source)[0], name_of(dtype)))
 

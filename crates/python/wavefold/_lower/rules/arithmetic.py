@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._graph import UNARY
-from ..symbolic import check, common_dtype, elementwise, floating, graph, node, nodes_of, rule, straight, wrap
+from ..symbolic import check, common_dtype, elementwise, floating, graph, node, rule, straight, wrap
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -53,10 +53,6 @@ def _function(name: str, x: Tensor) -> Tensor:
 
 for _name in UNARY - {"detach"}:
     rule(getattr(aten, _name).default)(functools.partial(_function, _name))
-
-
-def is_number(operand: Any, number: float) -> bool:
-    return bool((nodes_of(operand)[0].number if isinstance(operand, Tensor) else operand) == number)
 
 
 @rule(aten.add)
