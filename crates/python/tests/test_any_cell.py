@@ -439,3 +439,10 @@ def test_torch_func_runs_the_loop():
 
     got, wanted = (torch.func.grad(loss, argnums=1)(run, w) for run in (wavefold.scan, loop))
     assert_close(got, wanted)
+
+
+def test_second_derivatives_where_only_an_imaginary_part_has_the_batch():
+    w, xs = random(WIDTH), random(STEPS, BATCH, WIDTH)
+    cell = lambda h, x: (h + x, torch.complex(w.expand(2 * BATCH, WIDTH), torch.cat([h, x])))  # noqa: E731
+    got, wanted = (second_derivatives(run(cell, xs[0], xs), [w, xs]) for run in (wavefold.scan, loop))
+    assert_close(got, wanted, 2e-4)

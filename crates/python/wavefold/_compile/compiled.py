@@ -52,6 +52,10 @@ class Result(NamedTuple):
     # That of its second part, which may hold the batch where the first does not.
     imaginary: Placement | None = None
 
+    def parts(self) -> list[tuple[int, Placement]]:
+        """Each of its outputs, with how that lies."""
+        return list(zip(self.outputs, (self.placement, self.imaginary or self.placement), strict=False))
+
 
 class Returned(NamedTuple):
     carries: list[Tensor]
@@ -164,11 +168,7 @@ class Compiled:
             return outputs[result.outputs[0]]
         if not result.outputs:
             return self._empty(result, steps, outputs[0].device, rows)
-        parts = [
-            self._placed(outputs[at], placement, steps, rows)
-            for at, placement in zip(result.outputs, (result.placement, result.imaginary), strict=False)
-            if placement is not None
-        ]
+        parts = [self._placed(outputs[at], placement, steps, rows) for at, placement in result.parts()]
         return torch.complex(*parts) if result.dtype.is_complex else parts[0]
 
     def _placed(self, tensor: Tensor, placement: Placement, steps: Any, rows: Any) -> Tensor:
@@ -203,8 +203,8 @@ class Compiled:
         ]:
             tensor = tensor.to(result.dtype)
             parts = (tensor.real, tensor.imag) if tensor.is_complex() else (tensor,)
-            for position, real in zip(result.outputs, parts, strict=False):
-                real = result.placement.to_rows(real, leading, rows)
+            for (position, placement), real in zip(result.parts(), parts, strict=False):
+                real = placement.to_rows(real, leading, rows)
                 outputs[position] = real.transpose(0, 1) if leading and self.is_batch_first else real
         return [outputs[position] for position in sorted(outputs)]
 
