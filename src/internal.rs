@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use wavefold_codegen::{Plan, Ranges, Ranked, Target};
+pub use wavefold_codegen::Target;
+use wavefold_codegen::{Plan, Ranges, Ranked};
 pub use wavefold_dsl::raw;
 use wavefold_ir::Sizes;
 use wavefold_ir::program::{InputId, Program};

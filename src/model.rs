@@ -285,7 +285,7 @@ impl Model {
             if !rule.allows(sizes[*size]) {
                 let (operator, name) =
                     (label.name.as_deref().unwrap_or_default(), &self.program.sizes[*size]);
-                let line = label.location.map(|line| format!("\n  at {line}")).unwrap_or_default();
+                let line = label.location.as_ref().map(|line| format!("\n  at {line}")).unwrap_or_default();
                 return Err(Error::input(format!(
                     "`{operator}` needs a length that is {rule}, but `{name}` is {}{line}",
                     sizes[*size]

@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use wavefold_ir::program::{Condition, Relation, View};
+use wavefold_ir::program::{Condition, Place, Relation, View};
 use wavefold_ir::{Affine, DType, Extent, Type};
 pub use wavefold_ir::{Layout, Op, Reduction};
 
@@ -41,7 +41,7 @@ pub fn abandon() {
 
 /// Names what is being traced. A call that fails says this rather than a line of Rust.
 pub fn set_subject(subject: &str) {
-    record(|recorder| Ok(recorder.subject.replace(subject.into())));
+    record(|recorder| Ok(recorder.subject.replace(Place::Named(subject.into()))));
 }
 
 /// The type of a value.
@@ -244,7 +244,7 @@ pub fn show(sum: &Affine) -> Outcome<String> {
 /// Refuses any call whose sizes do not stand in this relation.
 pub fn require(left: Affine, relation: Relation, right: Affine) -> Outcome<()> {
     recorded(|recorder| {
-        let subject = recorder.place();
+        let subject = recorder.place().to_string();
         let conditions = &mut recorder.program.conditions;
         if !conditions.iter().any(|old| (&old.left, old.relation, &old.right) == (&left, relation, &right)) {
             conditions.push(Condition { left, relation, right, subject });

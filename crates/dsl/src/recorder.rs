@@ -9,7 +9,7 @@ use std::panic::Location;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use wavefold_ir::program::{FaultId, InputId, Label, Program, Statement, Value, ValueId};
+use wavefold_ir::program::{FaultId, InputId, Label, Place, Program, Statement, Value, ValueId};
 use wavefold_ir::{Arena, Op, Type, join};
 
 use crate::limits::{MAX_NESTING, MAX_STATEMENTS, MAX_TENSOR_ELEMENTS, element_count};
@@ -69,7 +69,7 @@ pub(crate) struct Recorder {
     /// The line of the operation being recorded.
     pub line: Line,
     /// What an importer is translating, which stands in for that line when a call fails.
-    pub subject: Option<String>,
+    pub subject: Option<Place>,
     error: Option<TraceError>,
 }
 
@@ -178,8 +178,8 @@ impl Recorder {
     }
 
     /// Where the operation being recorded comes from, for a message.
-    pub fn place(&self) -> String {
-        self.subject.clone().unwrap_or_else(|| self.line.to_string())
+    pub fn place(&self) -> Place {
+        self.subject.clone().unwrap_or(Place::Line(self.line))
     }
 
     /// A way for a call to fail, with the place of the operation being recorded.
@@ -242,7 +242,7 @@ impl Recorder {
             return refuse(problem, "merge some levels");
         }
         self.ended.push(None);
-        Ok(self.program.values.push(Value { ty, label: Label { name: None, location: Some(self.line) } }))
+        Ok(self.program.values.push(Value { ty, label: Label { name: None, location: Some(self.place()) } }))
     }
 
     /// A new value that lasts until the innermost open loop ends.

@@ -184,7 +184,7 @@ impl<'a> Viewer<'a> {
                 "`pad` or `slice` the list first",
             ),
             Extent::Named(size) => {
-                let label = Label { name: Some(self.operator.into()), location: Some(self.recorder.line) };
+                let label = Label { name: Some(self.operator.into()), location: Some(self.recorder.place()) };
                 self.recorder.program.requirements.push(Requirement { size, rule, label });
                 Ok(())
             }

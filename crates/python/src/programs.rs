@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
 use serde_json::{Value, from_str, from_value};
-use wavefold::internal::{self, Interface, bad_argument};
+use wavefold::internal::{self, Described, Interface, bad_argument};
 use wavefold::models::{Direction, Kind, Stack};
-use wavefold::{Device, Options, Result};
+use wavefold::{Device, Options, Result, Scenario, Stage};
 
 use crate::calls::Hosted;
 use crate::tensors::Torch;
@@ -71,6 +71,39 @@ impl Program {
     fn saved_arrays(&self, py: Python, precision: &str) -> PyResult<Vec<(usize, Vec<String>)>> {
         let arrays = detached(py, || Ok(self.0.saved_arrays(precision.parse()?)))?;
         Ok(arrays.into_iter().map(|array| (array.bytes, array.sizes)).collect())
+    }
+
+    /// Every level of compiling it for a typical card, given the dtype and shape of each input.
+    fn levels(
+        &self,
+        py: Python,
+        inputs: Vec<Option<(String, Vec<usize>)>>,
+        dtype: &str,
+        precision: &str,
+    ) -> PyResult<BTreeMap<&'static str, String>> {
+        detached(py, || {
+            let dense = |(dtype, shape): (String, _)| Described {
+                dtype: dtype.parse().unwrap(),
+                shape,
+                strides: None,
+                is_aligned: true,
+            };
+            let inputs = Vec::from_iter(inputs.into_iter().map(|input| input.map(dense)));
+            let target = internal::Target::named("sm_90a").unwrap();
+            let plan = self.0.plan(
+                &inputs,
+                dtype.parse().unwrap(),
+                &Options::new().precision(precision.parse()?),
+                &target,
+            )?;
+            let level = |stage| self.0.model().inspect(stage, &Scenario::new());
+            Ok(BTreeMap::from([
+                ("program", level(Stage::Program)?),
+                ("schedule", level(Stage::Schedule)?),
+                ("plan", plan.to_string()),
+                ("cu", plan.cuda()),
+            ]))
+        })
     }
 
     fn host(&self, py: Python, torch: Py<Torch>, precision: &str) -> PyResult<Hosted> {

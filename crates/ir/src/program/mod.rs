@@ -4,6 +4,7 @@ mod condition;
 mod differentiate;
 mod gradient_rule;
 mod interpret;
+mod label;
 mod print;
 mod reduction;
 mod statement;
@@ -11,12 +12,12 @@ mod verify;
 mod view;
 
 use std::collections::BTreeSet;
-use std::panic::Location;
 
 pub use condition::{Condition, Relation};
 pub use differentiate::{Cause, Derivative, Obstacle, differentiate, smooth_inputs, zeros_can_seed};
 pub use gradient_rule::GradientRule;
 pub use interpret::interpret;
+pub use label::{Label, Place};
 pub use reduction::{ListReduction, Summand};
 pub use view::View;
 
@@ -35,15 +36,6 @@ id!(
     /// An output of the program.
     OutputId, "out"
 );
-
-/// What the user called a value and where they made it. It never affects meaning.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Label {
-    /// The user's name for the value: arbitrary text.
-    pub name: Option<String>,
-    /// The user's line.
-    pub location: Option<&'static Location<'static>>,
-}
 
 /// The type and label of a value.
 #[derive(Clone, Debug)]

@@ -7,14 +7,14 @@
 //! Nothing waits for a call, and the replay of a graph runs no host code at all. So a call that fails on the device
 //! spoils all its results, and leaves the cause for the next call to report.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use wavefold_codegen::{Command, Parameter, Plan, Ranges, Request, Storage};
 use wavefold_ir::Sizes;
-use wavefold_ir::nests::{BufferId, BufferKind};
+use wavefold_ir::nests::BufferKind;
 use wavefold_ir::program::InputId;
 use wavefold_ir::schedule::Schedule;
 
@@ -142,33 +142,21 @@ impl GpuHost {
 
     fn load_plan(&self, signature: &Signature) -> Result<Arc<Loaded>> {
         self.compiler.typical_sizes(&signature.sizes)?;
-        let mut sizes = signature.sizes.map(|&size| planned_size(size));
-        self.compiler.schedule.nests.formulas.apply(&mut sizes);
-        let typical = self.compiler.typical_sizes(&sizes.map(|&size| size.max(1)))?;
-        let narrow_arrays = self.narrow_arrays(signature);
+        let (request, sizes) = planned_for(&self.compiler.schedule, &self.compiler.request, signature);
+        let typical = self.compiler.typical_sizes(&sizes)?;
         let mut all = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
-        let suits =
-            |it: &&Arc<Loaded>| it.tuned_for == typical && it.plan.request.narrow_arrays == narrow_arrays;
+        let suits = |it: &&Arc<Loaded>| {
+            it.tuned_for == typical && it.plan.request.narrow_arrays == request.narrow_arrays
+        };
         if let Some(known) = all.iter().find(suits) {
             return Ok(known.clone());
         }
-        let plan =
-            self.compiler.plan_as(Request { narrow_arrays, ..self.compiler.request.clone() }, &typical)?;
+        let plan = self.compiler.plan_as(request, &typical)?;
         if plan.uses_library() {
             return Err(Error::InvalidArgument("cuBLAS cannot follow a foreign call's stream".into()));
         }
         let loaded = self.compiler.load(plan, typical, all.iter().map(Arc::as_ref))?;
         Ok(all.push_mut(Arc::new(loaded)).clone())
-    }
-
-    fn narrow_arrays(&self, signature: &Signature) -> BTreeSet<BufferId> {
-        let Some(narrow) = narrow_dtype(self.compiler.request.precision) else { return BTreeSet::new() };
-        let buffers = self.compiler.schedule.nests.buffers.iter().filter(|(_, buffer)| match buffer.kind {
-            BufferKind::Input(input) => signature.input_dtypes[input] == Some(narrow),
-            BufferKind::Output(output) => signature.output_dtypes[output] == Some(narrow),
-            _ => false,
-        });
-        buffers.map(|(id, _)| id).collect()
     }
 
     /// Queues a call that this has prepared. It reports, once, an earlier one that has failed on the device.
@@ -215,6 +203,21 @@ impl GpuCall {
         }
         Ok(Addresses { error_flag: self.error_flag.map_or(0, |position| storage[position]), storage })
     }
+}
+
+/// What the planner is asked for calls of a signature, and at which sizes.
+pub fn planned_for(schedule: &Schedule, request: &Request, signature: &Signature) -> (Request, Sizes) {
+    let mut sizes = signature.sizes.map(|&size| planned_size(size));
+    schedule.nests.formulas.apply(&mut sizes);
+    let narrow = narrow_dtype(request.precision);
+    let is_narrow = |dtype| narrow.is_some() && dtype == narrow;
+    let buffers = schedule.nests.buffers.iter().filter(|(_, buffer)| match buffer.kind {
+        BufferKind::Input(input) => is_narrow(signature.input_dtypes[input]),
+        BufferKind::Output(output) => is_narrow(signature.output_dtypes[output]),
+        _ => false,
+    });
+    let narrow_arrays = buffers.map(|(id, _)| id).collect();
+    (Request { narrow_arrays, ..request.clone() }, sizes.map(|&size| size.max(1)))
 }
 
 /// The size whose plan serves this one. Round sizes, which people choose, have their own, and the others share a few.

@@ -22,7 +22,7 @@ mod weights;
 
 pub use error_flag::Receipt;
 pub use executor::{Call, Executor};
-pub use foreign::{GpuCall, GpuHost};
+pub use foreign::{GpuCall, GpuHost, planned_for};
 pub use placement::FOREIGN_ALIGNMENT;
 pub use probe::target;
 pub use profile::{KernelProfile, KernelResources};

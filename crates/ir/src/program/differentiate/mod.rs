@@ -122,7 +122,7 @@ impl Backward {
                 continue;
             }
             let result = statement.results()[0];
-            self.out.location = self.out.program.values[result].label.location;
+            self.out.location = self.out.program.values[result].label.location.clone();
             let Some((gradient, guards)) = self.take_guarded(result) else { continue };
             match statement {
                 Statement::Tensor { op, args, .. } => self.operation(op, args, result, gradient, &guards),

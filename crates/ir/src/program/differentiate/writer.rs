@@ -1,15 +1,14 @@
 //! Appends statements to a program, within loops that it opens and closes.
 
 use std::collections::HashMap;
-use std::panic::Location;
 
-use crate::program::{Carry, Elements, Label, Loop, Program, Statement, Value, ValueId, View};
+use crate::program::{Carry, Elements, Label, Loop, Place, Program, Statement, Value, ValueId, View};
 use crate::{Affine, Binary, DType, Extent, Layout, Number, Op, Shape, Type};
 
 pub(super) struct Writer {
     pub program: Program,
     /// The user's line that new values are attributed to.
-    pub location: Option<&'static Location<'static>>,
+    pub location: Option<Place>,
     /// The top level, and then each open loop.
     scopes: Vec<Scope>,
     /// How many loops were open around each value that was defined here.
@@ -75,8 +74,10 @@ impl Writer {
     }
 
     pub fn define_at(&mut self, depth: usize, ty: Type) -> ValueId {
-        let value =
-            self.program.values.push(Value { ty, label: Label { name: None, location: self.location } });
+        let value = self
+            .program
+            .values
+            .push(Value { ty, label: Label { name: None, location: self.location.clone() } });
         self.depths.insert(value, depth);
         value
     }

@@ -8,20 +8,19 @@ mod guards;
 mod stretch;
 
 use std::collections::HashSet;
-use std::panic::Location;
 
 pub(super) use self::guards::SharedGuards;
 use self::stretch::{Dropped, Face, Phase, Stretch};
 use super::writer::Writer;
-use crate::program::{Carry, Elements, Loop, Program, Statement, View};
+use crate::program::{Carry, Elements, Loop, Place, Program, Statement, View};
 use crate::{Affine, Extent, SizeId};
 
 /// Why a program cannot be run a chunk at a time, and the user's line that it comes from.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub struct Obstacle {
     pub cause: Cause,
-    pub location: Option<&'static Location<'static>>,
+    pub location: Option<Place>,
 }
 
 /// A way in which a step can need more than its own elements and the step before it.
@@ -134,7 +133,7 @@ fn attempt(
             None => {
                 let back = rest.need(out, Face::Piece, output)?;
                 let level = time_level(&out.ty(output).lists, time).expect("it has pieces");
-                let front = out.move_level(collected[id]?, 1 + level, 1);
+                let front = out.move_level(collected[id].clone()?, 1 + level, 1);
                 let parts = [out.flatten(front), out.move_level(back, level, 0)];
                 let joined = out.view(View::Join(time), &parts);
                 out.move_level(joined, 0, level)

@@ -88,7 +88,7 @@ impl<'a> Stretch<'a> {
     }
 
     pub fn need(&self, out: &Writer, face: Face, old: ValueId) -> Result<ValueId, Obstacle> {
-        let known = || self.obstacles.get(&old).copied();
+        let known = || self.obstacles.get(&old).cloned();
         self.get(face, old).ok_or_else(|| known().unwrap_or_else(|| blame(out, Cause::Whole, old)))
     }
 
@@ -98,7 +98,7 @@ impl<'a> Stretch<'a> {
 
     /// What stands in the way of one value does so for another that is made of it.
     fn inherit(&mut self, from: ValueId, to: ValueId) {
-        self.obstacles.extend(self.obstacles.get(&from).map(|&obstacle| (to, obstacle)));
+        self.obstacles.extend(self.obstacles.get(&from).map(|obstacle| (to, obstacle.clone())));
     }
 
     fn body(&mut self, out: &mut Writer, body: &[Statement]) -> Result<(), Obstacle> {
@@ -217,7 +217,7 @@ impl<'a> Stretch<'a> {
                 self.name(face, read.element, element);
             }
             for carry in &old.carries {
-                if let Some(&obstacle) = self.dropped.get(&(self.phase, face, carry.current)) {
+                if let Some(obstacle) = self.dropped.get(&(self.phase, face, carry.current)).cloned() {
                     self.obstacles.insert(carry.current, obstacle);
                 } else if let Some(initial) = self.get(face, carry.initial) {
                     let current = out.define_like(carry.current, out.ty(initial).clone());
@@ -268,5 +268,5 @@ impl<'a> Stretch<'a> {
 }
 
 fn blame(out: &Writer, cause: Cause, value: ValueId) -> Obstacle {
-    Obstacle { cause, location: out.program.values[value].label.location }
+    Obstacle { cause, location: out.program.values[value].label.location.clone() }
 }
