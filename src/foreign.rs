@@ -1,6 +1,7 @@
 //! A model as another framework sees it: a list of arrays in, weights among them, and a list of arrays out.
 
 mod hosted;
+mod inspect;
 
 use wavefold_codegen::least_saved;
 use wavefold_ir::program::{InputId, OutputId, Program, Split, ValueId, smooth_inputs, zeros_can_seed};

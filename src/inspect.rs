@@ -8,6 +8,8 @@ use wavefold_ir::Sizes;
 use crate::error::{Error, Result, choose, quoted};
 use crate::{Model, Options, pipeline};
 
+/// The architecture that is planned for when none is given.
+pub(crate) const DEFAULT_ARCH: &str = "sm_90a";
 /// What a run-time size is taken to be when it is not given.
 const DEFAULT_SIZE: usize = 64;
 
@@ -26,21 +28,24 @@ pub enum Stage {
     Plan,
     /// The source of those kernels.
     Cuda,
+    /// The plan in a few plain lines: how each loop runs, and why not in a faster way.
+    Summary,
 }
 
 impl Stage {
     /// Every stage, in the order that the compiler passes through them.
     pub const ALL: &[Self] = strum::VariantArray::VARIANTS;
 
-    /// This stage of a model. Only the stages that depend on a GPU call `plan`.
-    pub(crate) fn show(self, model: &Model, plan: impl FnOnce() -> Result<Plan>) -> Result<String> {
+    /// This stage of a model. Only the stages that depend on a GPU call `plan`, which also gives the call's sizes.
+    pub(crate) fn show(self, model: &Model, plan: impl FnOnce() -> Result<(Plan, Sizes)>) -> Result<String> {
         Ok(match self {
             Self::Program => model.program().to_string(),
             Self::Nests => model.schedule().nests.to_string(),
             // A schedule refers to its nests and buffers by number.
             Self::Schedule => format!("{}\n{}", model.schedule().nests, model.schedule()),
-            Self::Plan => plan()?.to_string(),
-            Self::Cuda => plan()?.cuda(),
+            Self::Plan => plan()?.0.to_string(),
+            Self::Cuda => plan()?.0.cuda(),
+            Self::Summary => plan().map(|(plan, sizes)| plan.summary(&sizes))?,
         })
     }
 }
@@ -57,7 +62,7 @@ pub struct Scenario {
 impl Scenario {
     /// A typical `sm_90a` card, the default options, and 64 for every run-time size.
     pub fn new() -> Self {
-        Self { arch: "sm_90a".into(), options: Options::new(), sizes: Vec::new() }
+        Self { arch: DEFAULT_ARCH.into(), options: Options::new(), sizes: Vec::new() }
     }
 
     /// Plans for a typical card of this architecture, such as `sm_80`.
@@ -101,7 +106,7 @@ impl Model {
         let arch = choose("architecture", &scenario.arch, &Target::ARCHITECTURES)?;
         let target = Target::named(arch).expect("every listed architecture has a typical card");
         let (request, sizes) = (pipeline::request(self, &scenario.options, target), self.sizes_in(scenario)?);
-        stage.show(self, || pipeline::plan(self, &request, &sizes))
+        stage.show(self, || Ok((pipeline::plan(self, &request, &sizes)?, sizes)))
     }
 
     pub(crate) fn sizes_in(&self, scenario: &Scenario) -> Result<Sizes> {

@@ -2,8 +2,7 @@
 
 use std::path::Path;
 
-pub use wavefold_codegen::Target;
-use wavefold_codegen::{Plan, Ranges, Ranked};
+use wavefold_codegen::{Plan, Ranges, Ranked, Target};
 pub use wavefold_dsl::raw;
 use wavefold_ir::Sizes;
 use wavefold_ir::program::{InputId, Program};
@@ -18,7 +17,7 @@ pub use crate::foreign::{Described, Hosted, Interface, Part, Prepared, SavedArra
 pub use crate::import::Imported;
 pub use crate::peer::{Candidate, Job, Peer, Rules, Turn};
 pub use crate::report::Subject;
-pub use crate::run::DeviceChoice;
+pub use crate::run::{DeviceChoice, ModelFile, Opened, Opening};
 use crate::{Array, Arrays, Device, Error, Import, Model, Options, Result, Runner, pipeline};
 
 /// An [`Error::Argument`].

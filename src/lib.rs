@@ -39,8 +39,8 @@ pub use options::{Options, Strategy};
 pub use ports::Port;
 pub use precision::Precision;
 pub use run::{
-    Device, DeviceArray, DeviceArrays, KernelProfile, KernelResources, Profile, Role, Runner, Stream, Tuning,
-    TuningProgress, TuningTrial,
+    Device, DeviceArray, DeviceArrays, KernelProfile, KernelResources, Profile, Role, Runner, SharedRunner,
+    Stream, Tuning, TuningProgress, TuningTrial,
 };
 pub use train::{Optimizer, Trainer, TrainingProgress};
 #[doc(inline)]
@@ -56,7 +56,7 @@ const _: () = {
     const fn is_sent<T: Send>() {}
     const fn is_shared<T: Send + Sync>() {}
     is_sent::<(Runner, Stream, Trainer)>();
-    is_shared::<(Model, Device, Arrays, DeviceArrays, Error)>();
+    is_shared::<(Model, Device, Arrays, DeviceArrays, SharedRunner, Error)>();
 };
 
 #[cfg(doctest)]

@@ -266,6 +266,9 @@ fn inspect_lists_the_ports_and_takes_sizes_from_inputs() {
     let project = Project::new();
     project.save_bare("bare", &project.read("model"));
     assert!(project.succeed("inspect bare --batch-first").0.contains("inputs\n  input [batch, length, 3]\n"));
+    let (overview, _) = project.succeed("inspect gru --shape 8,128,30,2");
+    assert!(overview.contains("length = 30, batch = 8:\nA call takes 1 launch.\n"), "{overview}");
+    assert!(overview.contains(") runs resident"), "{overview}");
     assert!(project.succeed("inspect model --stage plan --inputs inputs").0.contains("batch = 2"));
     assert!(
         project.succeed("inspect model --stage plan --inputs inputs --size batch=9").0.contains("batch = 9")

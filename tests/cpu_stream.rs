@@ -1,43 +1,13 @@
 //! Streams: their results, their refusals, and that a step never calls the allocator.
 
+#[path = "common/allocator.rs"]
+mod allocator;
 mod common;
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
+use allocator::allocator_calls;
 use common::random::{random_nests, random_tangle};
 use wavefold::models::{Kind, Stack};
 use wavefold::{Array, Arrays, Device, IntTensor, Model, Options, Runner, Tensor, dims};
-
-thread_local! {
-    static ALLOCATOR_CALLS: Cell<usize> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATOR_CALLS.set(ALLOCATOR_CALLS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, data: *mut u8, layout: Layout) {
-        ALLOCATOR_CALLS.set(ALLOCATOR_CALLS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(data, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-fn allocator_calls(work: impl FnOnce()) -> usize {
-    let before = ALLOCATOR_CALLS.get();
-    work();
-    ALLOCATOR_CALLS.get() - before
-}
 
 fn load(model: &Model) -> Runner {
     model.load(&Device::cpu(), &Options::new()).unwrap()
@@ -119,6 +89,36 @@ fn streams_on_many_threads_each_give_what_one_long_call_does() {
                     assert_eq!(stream.output("output").unwrap(), expected);
                 }
             });
+        }
+    });
+}
+
+#[test]
+fn a_reset_starts_again_from_the_first_state() {
+    let stack = Stack::new(Kind::Gru, 8, 2);
+    let inputs = stack.random_inputs(2, 3, 2).unwrap();
+    let mut stream = load_stack(&stack).stream(&inputs, &[("h_0", "h_n")]).unwrap();
+    stream.step().unwrap();
+    let first = stream.output("output").unwrap().to_vec();
+    stream.step().unwrap();
+    assert_ne!(stream.output("output").unwrap(), first);
+    assert_eq!(allocator_calls(|| stream.reset()), 0);
+    stream.step().unwrap();
+    assert_eq!(stream.output("output").unwrap(), first);
+}
+
+#[test]
+fn calls_of_a_shared_runner_from_many_threads_give_the_bits_of_lone_calls() {
+    let stack = Stack::new(Kind::Lstm, 48, 2);
+    let mut runner = load_stack(&stack);
+    let calls = Vec::from_iter((1..5).map(|rows| {
+        let inputs = stack.random_inputs(rows, 40, rows as u64).unwrap();
+        (runner.run(&inputs).unwrap(), inputs)
+    }));
+    let shared = runner.into_shared();
+    std::thread::scope(|scope| {
+        for (wanted, inputs) in &calls {
+            scope.spawn(|| (0..20).for_each(|_| assert_eq!(shared.run(inputs).unwrap(), *wanted)));
         }
     });
 }

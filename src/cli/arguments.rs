@@ -24,7 +24,7 @@ pub enum Command {
         #[arg(long, value_name = "[NAME=]FILE", required = true)]
         output: Vec<OsString>,
     },
-    /// List a model's inputs and outputs, or print one stage of compiling it; needs no GPU
+    /// List a model's inputs and outputs and say how it runs, or print one stage of compiling it; needs no GPU
     Inspect(Inspect),
     /// Show where the time and memory of a call go
     Profile {

@@ -1,8 +1,8 @@
-//! `wavefold inspect`: what a model takes and returns, or one stage of compiling it.
+//! `wavefold inspect`: what a model takes and returns and how it runs, or one stage of compiling it.
 
 use wavefold::internal::bad_argument;
 use wavefold::models::{Kind, Stack};
-use wavefold::{Arrays, Dim, Model, PictureFormat, Port, Result, Scenario, internal};
+use wavefold::{Arrays, Dim, Model, PictureFormat, Port, Result, Scenario, Stage, internal};
 use wavefold_ir::join;
 
 use crate::arguments::{FormatChoice, Inspect, Shape};
@@ -11,25 +11,33 @@ pub fn inspect(arguments: &Inspect) -> Result<String> {
     let inputs = arguments.inputs.read()?;
     let model = open(arguments, &inputs)?;
     arguments.inputs.check_named(&model)?;
-    let Some(stage) = arguments.stage else {
-        let list = |ports: Vec<Port>| -> String { ports.iter().map(|port| format!("  {port}\n")).collect() };
-        let needs: String = internal::doubts(&model).map(|doubt| format!("note: {doubt}\n")).collect();
-        return Ok(format!(
-            "{}\ninputs\n{}outputs\n{}{needs}",
-            model.name(),
-            list(model.inputs()),
-            list(model.outputs())
-        ));
+    let scenario = || -> Result<Scenario> {
+        arguments.inputs.check_taken(&model, &inputs)?;
+        let scenario = Scenario::new().arch(&arguments.arch).options(&arguments.compilation.options());
+        let sizes = sizes(arguments, &model, &inputs)?.into_iter();
+        Ok(sizes.fold(scenario, |scenario, (name, size)| scenario.size(name, size)))
     };
-    arguments.inputs.check_taken(&model, &inputs)?;
-    let scenario = Scenario::new().arch(&arguments.arch).options(&arguments.compilation.options());
-    let sizes = sizes(arguments, &model, &inputs)?;
-    let scenario = sizes.into_iter().fold(scenario, |scenario, (name, size)| scenario.size(name, size));
+    let Some(stage) = arguments.stage else {
+        return Ok(overview(&model, || model.inspect(Stage::Summary, &scenario()?)));
+    };
+    let scenario = scenario()?;
     match arguments.format {
         FormatChoice::Text => model.inspect(stage, &scenario),
         FormatChoice::Svg => model.draw(stage, PictureFormat::Svg, &scenario),
         FormatChoice::Dot => model.draw(stage, PictureFormat::Dot, &scenario),
     }
+}
+
+/// The inputs and outputs are listed even if the model cannot be planned, since they help to find out why.
+fn overview(model: &Model, summary: impl FnOnce() -> Result<String>) -> String {
+    let list = |ports: Vec<Port>| -> String { ports.iter().map(|port| format!("  {port}\n")).collect() };
+    let mut rest: String = internal::doubts(model).map(|doubt| format!("note: {doubt}\n")).collect();
+    match summary() {
+        Ok(summary) => rest += &format!("\n{summary}"),
+        Err(problem) if rest.is_empty() => rest = format!("note: there is no plan for a GPU: {problem}\n"),
+        Err(_) => {}
+    }
+    format!("{}\ninputs\n{}outputs\n{}{rest}", model.name(), list(model.inputs()), list(model.outputs()))
 }
 
 fn open(Inspect { model: path, shape, compilation, .. }: &Inspect, inputs: &Arrays) -> Result<Model> {

@@ -183,15 +183,23 @@ pub(crate) fn read(path: &Path) -> Result<(Content, Vec<u8>), String> {
     if path.is_dir() {
         return Err(explain_folder(path));
     }
-    let unreadable = |error: io::Error| format!("cannot read it: {error}");
-    let (file, mut bytes) = (File::open(path).map_err(unreadable)?, Vec::new());
-    (&file).take(content::HEAD_BYTES).read_to_end(&mut bytes).map_err(unreadable)?;
+    let file = File::open(path).map_err(unreadable)?;
+    read_from(&file, file.metadata().map_err(unreadable)?.len())
+}
+
+fn unreadable(error: io::Error) -> String {
+    format!("cannot read it: {error}")
+}
+
+/// The same from anywhere. `size` is what it is known to hold.
+pub(crate) fn read_from(mut file: impl Read, size: u64) -> Result<(Content, Vec<u8>), String> {
+    let mut bytes = Vec::new();
+    file.by_ref().take(content::HEAD_BYTES).read_to_end(&mut bytes).map_err(unreadable)?;
     let content = Content::of(&bytes)?;
     let check = |size: u64| match size > MAX_BYTES {
         true => Err(format!("the file is beyond the limit of {} GiB", MAX_BYTES >> 30)),
         false => Ok(()),
     };
-    let size = file.metadata().map_err(unreadable)?.len();
     check(size)?;
     bytes
         .try_reserve_exact(size as usize)

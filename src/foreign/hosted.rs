@@ -2,14 +2,13 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use wavefold_codegen::{Plan, Ranges, Target};
 use wavefold_ir::program::{Program, ValueId};
 use wavefold_ir::{Arena, DType, Extent, Id, Sizes};
 use wavefold_runtime::foreign::{CpuCall, CpuHost, Lent, Pass, Piece, Signature, Strided};
-use wavefold_runtime::gpu::{GpuCall, GpuHost, planned_for};
+use wavefold_runtime::gpu::{GpuCall, GpuHost};
 
 use super::{Interface, Part};
-use crate::{Device, Error, Model, Options, Result, pipeline};
+use crate::{Device, Error, Options, Result, pipeline};
 
 /// An interface on a device.
 pub struct Hosted {
@@ -144,32 +143,8 @@ impl Prepared {
 }
 
 impl Interface {
-    /// The plan that a GPU like `target` gets for calls with such inputs. It compiles nothing.
-    ///
-    /// `inputs` are those of the forward pass, and `dtype` is as for [`Hosted::prepare`].
-    pub fn plan(
-        &self,
-        inputs: &[Option<Described>],
-        dtype: DType,
-        options: &Options,
-        target: &Target,
-    ) -> Result<Plan> {
-        let (model, schedule) = (&self.model, self.model.schedule());
-        let (signature, _) = self.signature(Pass::Forward { room: usize::MAX }, inputs, dtype)?;
-        let request = pipeline::request(model, options, target.clone());
-        let (request, sizes) = planned_for(schedule, &request, &signature);
-        let mut ranges = Ranges::new(&schedule.nests, &|input| model.weight_data(input));
-        ranges.forget_weights();
-        wavefold_codegen::plan(schedule, &ranges, &request, &sizes).map_err(Error::argument)
-    }
-
-    /// The model behind it.
-    pub fn model(&self) -> &Model {
-        &self.model
-    }
-
     /// That of a pass, with its outputs.
-    fn signature(
+    pub(super) fn signature(
         &self,
         pass: Pass,
         given: &[Option<Described>],

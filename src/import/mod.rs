@@ -101,8 +101,21 @@ impl Import {
         Ok(self.read(path.as_ref())?.model)
     }
 
+    /// Reads the model from what its file holds. An ONNX graph must have its weights within it.
+    ///
+    /// A problem is an [`Error::File`] whose path is `<bytes>`.
+    pub fn from_bytes(&self, bytes: &[u8]) -> Result<Model> {
+        let imported = files::read_from(bytes, bytes.len() as u64).and_then(|file| self.decode(file, None));
+        Ok(imported.map_err(|problem| Error::file(Path::new("<bytes>"), problem))?.model)
+    }
+
     pub(crate) fn read(&self, path: &Path) -> Result<Imported> {
-        let model = files::read(path).and_then(|(content, bytes)| match content {
+        let imported = files::read(path).and_then(|file| self.decode(file, Some(path)));
+        imported.map_err(|problem| Error::file(path, problem))
+    }
+
+    fn decode(&self, (content, bytes): (Content, Vec<u8>), path: Option<&Path>) -> Result<Imported, String> {
+        match content {
             Content::Safetensors => torch::read(&bytes, self),
             Content::Checkpoint => torch::read(&checkpoint::to_safetensors(&bytes, Part::StateDict)?, self),
             Content::Onnx => {
@@ -112,8 +125,7 @@ impl Import {
             Content::Npy | Content::Npz => {
                 Err("this file holds NumPy arrays, but a model must be safetensors or ONNX, or a PyTorch checkpoint".into())
             }
-        });
-        model.map_err(|problem| Error::file(path, problem))
+        }
     }
 
     /// The shape of an input in the example call.

@@ -9,8 +9,8 @@ use super::Imported;
 use crate::Model;
 use crate::model::{Shapes, Variants};
 
-/// The model in the bytes of the file at `path`.
-pub(super) fn read(bytes: Vec<u8>, path: &Path, example: &Example) -> Result<Imported, String> {
+/// The model in the bytes of a file, with its `path` if it has one.
+pub(super) fn read(bytes: Vec<u8>, path: Option<&Path>, example: &Example) -> Result<Imported, String> {
     let graph = Graph::decode(bytes, path)?;
     let shapes = Vec::from_iter(example.iter().map(|(name, shape)| (&**name, &shape[..])));
     let fixed = |is_fixed| graph.trace_fixed(example, is_fixed).map(Model::recorded);

@@ -20,7 +20,7 @@ pub(super) struct CpuEngine {
     model: Model,
     /// Where the outputs go. A GPU leaves its empty calls to the CPU.
     device: Device,
-    executor: Executor,
+    executor: Arc<Executor>,
     threads: usize,
     /// The code and memory of the latest call, for the next one of its size.
     latest: Mutex<Option<Call>>,
@@ -32,7 +32,7 @@ impl CpuEngine {
         Ok(Self {
             model: model.clone(),
             device: device.clone(),
-            executor: Executor::new(schedule, Vectors::chosen()?, &|input| model.weight_data(input))?,
+            executor: Executor::new(schedule, Vectors::chosen()?, &|input| model.weight_data(input))?.into(),
             threads: if threads == 0 { available_parallelism().map_or(1, usize::from) } else { threads },
             latest: Mutex::new(None),
         })
@@ -46,10 +46,16 @@ impl CpuEngine {
         Ok(Self {
             model: model.clone(),
             device: self.device.clone(),
-            executor,
+            executor: executor.into(),
             threads: self.threads,
             latest,
         })
+    }
+
+    /// Another engine on the same packed weights, whose calls stay on their caller's thread.
+    pub fn on_one_thread(&self) -> Self {
+        let (model, device, executor) = (self.model.clone(), self.device.clone(), self.executor.clone());
+        Self { model, device, executor, threads: 1, latest: Mutex::new(None) }
     }
 
     pub fn stream(&self, sizes: &Sizes, inputs: &Arrays, carries: &[(&str, &str)]) -> Result<Stream> {

@@ -14,8 +14,7 @@ use crate::{Array, Arrays, Error, Model, Options, Precision, Result, Stage, pipe
 
 /// A model with its weights on a device, ready to be called. [`Model::load`] makes one.
 ///
-/// It can be moved to another thread. To call one model from several threads at once, load it for each.
-/// On the CPU each has threads of its own, so limit those with [`Options::threads`] or use [`Stream`]s.
+/// It can be moved to another thread. To call it from several at once, [share](Self::into_shared) it, or use [`Stream`]s.
 pub struct Runner {
     /// On a GPU, with the weights that it was loaded with.
     model: Model,
@@ -59,20 +58,24 @@ impl Model {
             Some(cuda) => Engine::Gpu(GpuEngine::new(cuda, self, options)?),
             None => Engine::Cpu(Arc::new(CpuEngine::new(device, self, schedule, options.threads)?)),
         };
-        Ok(Runner {
-            model: self.clone(),
+        Ok(Runner { scheduling_ms, ..Runner::new(self, device, engine, options) })
+    }
+}
+
+impl Runner {
+    fn new(model: &Model, device: &Device, engine: Engine, options: &Options) -> Self {
+        Self {
+            model: model.clone(),
             device: device.clone(),
             engine,
             planned: None,
             empty: None,
             options: options.clone(),
             variants: Vec::new(),
-            scheduling_ms,
-        })
+            scheduling_ms: 0.0,
+        }
     }
-}
 
-impl Runner {
     /// Computes the outputs: uploads the inputs, runs, waits and downloads.
     pub fn run(&mut self, inputs: &Arrays) -> Result<Arrays> {
         let mut outputs = DeviceArrays::new();
@@ -187,7 +190,9 @@ impl Runner {
 
     /// One stage of the compiler as text. The plan and the CUDA are those of the latest call or `prepare`.
     pub fn inspect(&self, stage: Stage) -> Result<String> {
-        stage.show(&self.model, || self.with_plan(Plan::clone))
+        stage.show(&self.model, || {
+            self.with_plan(|plan| (plan.clone(), self.planned.as_ref().unwrap_or(&plan.sizes).clone()))
+        })
     }
 
     /// Whether the plan of the latest call or `prepare` runs every recurrence resident.
@@ -215,6 +220,13 @@ impl Runner {
     /// Copies a call's inputs to the device, in the model's dtypes.
     pub(crate) fn upload(&self, inputs: &Arrays) -> Result<DeviceArrays> {
         self.device.upload(&self.model.convert_inputs(inputs)?)
+    }
+
+    /// On the CPU, another runner on the same weights, whose calls stay on their caller's thread.
+    pub(super) fn on_one_thread(&self) -> Option<Self> {
+        let Engine::Cpu(cpu) = &self.engine else { return None };
+        let engine = Engine::Cpu(Arc::new(cpu.on_one_thread()));
+        Some(Self::new(&self.model, &self.device, engine, &self.options.clone().threads(1)))
     }
 
     pub(super) fn model(&self) -> &Model {

@@ -23,6 +23,8 @@ pub struct Stream {
     /// The outputs that are not held as `f32`, rounded to it. The others are empty.
     outputs_as_f32: Outputs,
     carries: Vec<(InputId, OutputId)>,
+    /// The words that each carried input started with.
+    starts: Vec<Vec<f32>>,
 }
 
 /// The numbers of one input. A weight has none.
@@ -68,6 +70,7 @@ impl Stream {
         let arrays = model.complete(call.sizes(), given)?;
         let own = |(id, array)| if model.weight(id).is_some() { Input::default() } else { Input::new(array) };
         let carries = carries.iter().map(|&(input, output)| carry(model, call.sizes(), input, output));
+        let carries = carries.collect::<Result<Vec<_>>>()?;
         let mut stream = Self {
             model: model.clone(),
             inputs: arrays.iter().map(own).collect(),
@@ -76,7 +79,8 @@ impl Stream {
                 1 => Vec::new(),
                 words => vec![f32::NAN; spec.words() / words],
             }),
-            carries: carries.collect::<Result<_>>()?,
+            starts: carries.iter().map(|&(input, _)| arrays[input].words().into()).collect(),
+            carries,
             call,
         };
         // A rehearsal touches all memory, so that the first step takes no page faults. That step reports a bad input.
@@ -140,6 +144,14 @@ impl Stream {
             flush_subnormals(words, *dtype);
         }
         Ok(())
+    }
+
+    /// Starts a new sequence: each carried input gets the value that the stream was made with.
+    pub fn reset(&mut self) {
+        for (&(id, _), start) in self.carries.iter().zip(&self.starts) {
+            self.inputs[id].words.copy_from_slice(start);
+            self.inputs[id].is_lent = false;
+        }
     }
 
     /// The numbers that the latest step gave for this output, as `f32`; zeros before the first.

@@ -28,6 +28,9 @@ pub(crate) trait Generator {
     /// What users call a stage that it runs.
     fn name(&self) -> &'static str;
 
+    /// How it runs a loop, in plain words that follow "it runs".
+    fn manner(&self) -> &'static str;
+
     /// The CUDA that only its kernels call.
     fn prelude(&self) -> &'static [&'static str] {
         &[]

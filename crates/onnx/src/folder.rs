@@ -11,14 +11,16 @@ use wavefold_dsl::raw::Outcome;
 use crate::proto;
 
 pub(crate) struct Folder {
-    model: PathBuf,
+    /// None for a model that came as bytes.
+    model: Option<PathBuf>,
     opened: Mutex<BTreeSet<PathBuf>>,
 }
 
 impl Folder {
-    pub fn of(model: &Path) -> Self {
+    pub fn of(model: Option<&Path>) -> Self {
         // It may be read again after the working directory has changed.
-        Self { model: std::path::absolute(model).unwrap_or_else(|_| model.into()), opened: Mutex::default() }
+        let model = model.map(|model| std::path::absolute(model).unwrap_or_else(|_| model.into()));
+        Self { model, opened: Mutex::default() }
     }
 
     /// The files that have been read.
@@ -42,7 +44,10 @@ impl Folder {
         }
 
         let unreadable = |error| format!("cannot read its external data `{location}`: {error}");
-        let path = self.find(location).map_err(unreadable)?;
+        let model = self.model.as_deref().ok_or_else(|| {
+            format!("its data is in the file `{location}`, so the model must be opened by its path")
+        })?;
+        let path = Self::find(model, location).map_err(unreadable)?;
         let path =
             path.ok_or_else(|| format!("its external data `{location}` lies outside the model's folder"))?;
         // Opening a pipe would wait for a writer.
@@ -64,15 +69,15 @@ impl Folder {
 
     /// The file at a location, unless it lies outside. A model that is a link also has the folder that it leads to:
     /// download caches link a model and its data into one folder of blobs.
-    fn find(&self, location: &str) -> io::Result<Option<PathBuf>> {
+    fn find(model: &Path, location: &str) -> io::Result<Option<PathBuf>> {
         if !Path::new(location)
             .components()
             .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
         {
             return Ok(None);
         }
-        let named = Path::new(".").join(self.model.parent().unwrap_or(&self.model)).canonicalize()?;
-        let target = self.model.canonicalize().ok();
+        let named = Path::new(".").join(model.parent().unwrap_or(model)).canonicalize()?;
+        let target = model.canonicalize().ok();
         let real = target.as_deref().and_then(Path::parent).unwrap_or(&named);
         let path = named.join(location).canonicalize().or_else(|_| real.join(location).canonicalize())?;
         Ok((path.starts_with(&named) || path.starts_with(real)).then_some(path))

@@ -50,8 +50,8 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// From the bytes of the file at `path`, beside which its external data lies.
-    pub fn decode(bytes: Vec<u8>, path: &Path) -> Outcome<Self> {
+    /// From the bytes of a file. Its external data lies beside `path`, and without one it can have none.
+    pub fn decode(bytes: Vec<u8>, path: Option<&Path>) -> Outcome<Self> {
         let mut file = wire::decode(bytes)?;
         let graph = file.graph.take().ok_or("the ONNX file is incomplete: it has no graph")?;
         let opset = survey::check(&file, &graph)?;

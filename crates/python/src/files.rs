@@ -1,61 +1,69 @@
 //! Models from files, run on the bytes of NumPy arrays.
 
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
 
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyByteArray;
 use wavefold::internal::{
-    DeviceChoice, array_from_bytes, bad_argument, for_numpy, numpy_dtype, write_numbers,
+    ModelFile, Opened, Opening, array_from_bytes, bad_argument, for_numpy, numpy_dtype, write_numbers,
 };
-use wavefold::{Arrays, Import, Model, Options, Port};
+use wavefold::{Arrays, Port};
 
 use crate::{Length, detached, exception, lengths};
 
 /// The name, the shape, NumPy's code of the dtype, and the little-endian bytes of each array.
 type Named<Bytes> = Vec<(String, Vec<usize>, String, Bytes)>;
 
-#[pyclass(frozen)]
-pub struct Runner {
-    model: Model,
-    runner: Mutex<wavefold::Runner>,
-    #[pyo3(get)]
-    device: String,
+/// The shape of a model's input or output, and whether a call may leave it out.
+type Described = (String, Vec<Length>, bool);
+
+#[derive(FromPyObject)]
+enum File {
+    Bytes(PyBackedBytes),
+    Path(PathBuf),
 }
+
+#[pyclass(frozen)]
+pub struct Runner(Opened);
 
 #[pymethods]
 impl Runner {
     #[new]
     fn new(
         py: Python,
-        path: PathBuf,
+        file: File,
         options: (String, String, usize),
         import: (Option<String>, Option<bool>, Option<String>),
         example: Named<PyBuffer<u8>>,
     ) -> PyResult<Self> {
         let ((device, precision, threads), (module, batch_first, nonlinearity)) = (options, import);
-        let example = arrays(py, example)?;
-        detached(py, || {
-            let choice = device.parse::<DeviceChoice>();
-            let device =
-                choice.map_err(|hint| bad_argument(format!("unknown device `{device}`; {hint}")))?.open()?;
-            let options = Options::new().precision(precision.parse()?).threads(threads);
-            let import = module.into_iter().fold(Import::new(), Import::module);
-            let import = batch_first.into_iter().fold(import, Import::batch_first);
-            let import = nonlinearity
-                .map(|name| name.parse())
-                .transpose()?
-                .into_iter()
-                .fold(import, Import::nonlinearity);
-            let model = import.inputs_like(&example).open(path)?;
-            Ok(Self { runner: Mutex::new(model.load(&device, &options)?), model, device: device.to_string() })
-        })
+        let opening = Opening {
+            device: Some(&device),
+            precision: Some(&precision),
+            threads,
+            module: module.as_deref(),
+            batch_first,
+            nonlinearity: nonlinearity.as_deref(),
+            inputs_like: arrays(py, example)?,
+        };
+        let file = match &file {
+            File::Bytes(bytes) => ModelFile::Bytes(bytes),
+            File::Path(path) => ModelFile::Path(path),
+        };
+        detached(py, || opening.open(file).map(Self))
     }
 
-    fn ports(&self) -> [Vec<(String, Vec<Length>)>; 2] {
-        let described = |port: Port| (port.name, lengths(port.dims));
-        [self.model.inputs(), self.model.outputs()].map(|ports| ports.into_iter().map(described).collect())
+    #[getter]
+    fn device(&self) -> String {
+        self.0.device.to_string()
+    }
+
+    fn ports(&self) -> [Vec<Described>; 2] {
+        let described = |port: Port| (port.name, lengths(port.dims), port.is_optional);
+        [self.0.model.inputs(), self.0.model.outputs()]
+            .map(|ports| ports.into_iter().map(described).collect())
     }
 
     fn run<'py>(
@@ -64,8 +72,7 @@ impl Runner {
         inputs: Named<PyBuffer<u8>>,
     ) -> PyResult<Named<Bound<'py, PyByteArray>>> {
         let inputs = arrays(py, inputs)?;
-        let outputs =
-            detached(py, || self.runner.lock().unwrap_or_else(PoisonError::into_inner).run(&inputs))?;
+        let outputs = detached(py, || self.0.runner.run(&inputs))?;
         let copies = outputs.iter().map(|(name, array)| {
             let (array, code) = for_numpy(array);
             let size = array.shape().iter().product::<usize>() * array.dtype().bytes();

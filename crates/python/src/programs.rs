@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
 use serde_json::{Value, from_str, from_value};
-use wavefold::internal::{self, Described, Interface, bad_argument};
+use wavefold::internal::{self, Interface, bad_argument};
 use wavefold::models::{Direction, Kind, Stack};
-use wavefold::{Device, Options, Result, Scenario, Stage};
+use wavefold::{Device, Options, Result};
 
 use crate::calls::Hosted;
 use crate::tensors::Torch;
@@ -73,44 +73,27 @@ impl Program {
         Ok(arrays.into_iter().map(|array| (array.bytes, array.sizes)).collect())
     }
 
-    /// Every level of compiling it for a typical card, given the dtype and shape of each input.
-    fn levels(
+    /// The text of every stage, by its name, for a call with these tensors.
+    fn inspect<'py>(
         &self,
-        py: Python,
-        inputs: Vec<Option<(String, Vec<usize>)>>,
-        dtype: &str,
+        torch: Bound<'py, Torch>,
+        inputs: Vec<Option<Bound<'py, PyAny>>>,
+        dtype: Bound<'py, PyAny>,
         precision: &str,
-    ) -> PyResult<BTreeMap<&'static str, String>> {
-        detached(py, || {
-            let dense = |(dtype, shape): (String, _)| Described {
-                dtype: dtype.parse().unwrap(),
-                shape,
-                strides: None,
-                is_aligned: true,
-            };
-            let inputs = Vec::from_iter(inputs.into_iter().map(|input| input.map(dense)));
-            let target = internal::Target::named("sm_90a").unwrap();
-            let plan = self.0.plan(
-                &inputs,
-                dtype.parse().unwrap(),
-                &Options::new().precision(precision.parse()?),
-                &target,
-            )?;
-            let level = |stage| self.0.model().inspect(stage, &Scenario::new());
-            Ok(BTreeMap::from([
-                ("program", level(Stage::Program)?),
-                ("schedule", level(Stage::Schedule)?),
-                ("plan", plan.to_string()),
-                ("cu", plan.cuda()),
-            ]))
-        })
+    ) -> PyResult<BTreeMap<String, String>> {
+        let (py, torch) = (torch.py(), torch.get());
+        let inputs = inputs.into_iter().map(|it| it.map(|it| Ok(torch.input(it)?.described)).transpose());
+        let (inputs, dtype, gpu) = (inputs.collect::<PyResult<Vec<_>>>()?, torch.dtype(&dtype)?, torch.gpu);
+        let stages = detached(py, || {
+            self.0.inspect(&inputs, dtype, &opened(gpu)?, &Options::new().precision(precision.parse()?))
+        });
+        Ok(stages?.into_iter().map(|(stage, text)| (stage.to_string(), text)).collect())
     }
 
     fn host(&self, py: Python, torch: Py<Torch>, precision: &str) -> PyResult<Hosted> {
         let gpu = torch.get().gpu;
         let hosted = detached(py, || {
-            let device = gpu.map_or(Ok(Device::cpu()), opened)?;
-            internal::Hosted::new(&self.0, &device, &Options::new().precision(precision.parse()?))
+            internal::Hosted::new(&self.0, &opened(gpu)?, &Options::new().precision(precision.parse()?))
         });
         Ok(Hosted::new(hosted?, torch))
     }
@@ -132,9 +115,10 @@ fn stack((kind, sizes, flags, dropout, weights): StackDescription) -> Result<Int
     Interface::of_stack(stack.input_width(input).dropout(dropout), has_biases, is_batch_first, &weights)
 }
 
-/// A GPU stays open, since closing it would wait for all its work.
-fn opened(index: usize) -> Result<Device> {
+/// The GPU of this number, or else the CPU. A GPU stays open, since closing it would wait for all its work.
+fn opened(gpu: Option<usize>) -> Result<Device> {
     static OPEN: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
+    let Some(index) = gpu else { return Ok(Device::cpu()) };
     Ok(match OPEN.lock().unwrap_or_else(PoisonError::into_inner).entry(index) {
         Entry::Occupied(known) => known.get().clone(),
         Entry::Vacant(none) => none.insert(Device::cuda_at(index)?).clone(),

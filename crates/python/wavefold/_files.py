@@ -8,10 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import _native
+from ._stream import Ports, Stream
 
 
 class Model:
-    """A model on a device, as `load` returns it. Calls from several threads take turns."""
+    """A model on a device, as `load` returns it.
+
+    Several threads may call it at once. On the CPU their calls run side by side, and on a GPU they take
+    turns.
+    """
 
     def __init__(self, runner: _native.Runner) -> None:
         if not isinstance(runner, _native.Runner):
@@ -21,12 +26,12 @@ class Model:
     @property
     def inputs(self) -> dict[str, tuple[int | str, ...]]:
         """The shape of each input. A dimension that may change from call to call is a name."""
-        return {name: tuple(dims) for name, dims in self._runner.ports()[0]}
+        return {name: tuple(dims) for name, dims, _ in self._runner.ports()[0]}
 
     @property
     def outputs(self) -> dict[str, tuple[int | str, ...]]:
         """The same for each output."""
-        return {name: tuple(dims) for name, dims in self._runner.ports()[1]}
+        return {name: tuple(dims) for name, dims, _ in self._runner.ports()[1]}
 
     def __call__(self, /, **inputs: ArrayLike) -> dict[str, NDArray[Any]]:
         """Computes every output, in its own dtype. NumPy has no bfloat16, so that comes as float32.
@@ -37,12 +42,21 @@ class Model:
         outputs = self._runner.run(_flattened(inputs))
         return {name: np.frombuffer(data, dtype).reshape(shape) for name, shape, dtype, data in outputs}
 
+    def stream(self, carries: Mapping[str, str], /, **inputs: ArrayLike) -> Stream:
+        """Calls that hand the model's state on, for a sequence that arrives in chunks.
+
+        `carries` maps each input that is state to the output that it takes after each call. `inputs` are
+        the first values of the state, which is otherwise zeros, and any inputs that never change.
+        """
+        optional = {name for name, _, is_optional in self._runner.ports()[0] if is_optional}
+        return Stream(self, Ports(self.inputs, self.outputs, optional), carries, inputs)
+
     def __repr__(self) -> str:
         return f"<wavefold.Model from {self.inputs} to {self.outputs} on {self._runner.device}>"
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | bytes | bytearray | memoryview,
     *,
     device: str = "auto",
     precision: Literal["f32", "tf32", "f16", "bf16"] = "f32",
@@ -54,6 +68,8 @@ def load(
 ) -> Model:
     """Opens an ONNX graph, or the state dict of an LSTM, GRU or RNN from safetensors or `torch.save`.
 
+    `path` names the file, or is the bytes that it holds.
+
     `device` is "auto", "cpu", "cuda" or "cuda:N". `precision` applies to a GPU, and `threads` to the CPU,
     which otherwise uses all its cores. `inputs_like` holds one call's inputs, and settles what the file
     leaves open, such as whether a state dict takes `lengths`.
@@ -62,8 +78,11 @@ def load(
     of the recurrent module, if the file also holds other tensors. A batched input needs `batch_first`, True
     or False, and a plain RNN needs its `nonlinearity`.
     """
-    # This raises the kind of OSError that Python's own functions would.
-    os.stat(path)
+    if isinstance(path, memoryview):
+        path = path.tobytes()
+    elif not isinstance(path, bytes | bytearray):
+        # This raises the kind of OSError that Python's own functions would.
+        os.stat(path)
     if threads is not None and threads < 0:
         raise ValueError(f"threads must be at least 0, but is {threads}")
     options = (str(device), precision, threads or 0), (module, batch_first, nonlinearity)

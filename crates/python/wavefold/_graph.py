@@ -23,6 +23,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ._layout import Layout, Shape, broadcast_shape, padded
+from ._problems import Line
 
 UNARY = frozenset(
     "neg abs sigmoid tanh exp log sqrt rsqrt expm1 log1p erf floor round sin cos tan asin acos atan sinh "
@@ -60,6 +61,8 @@ class Node:
     varies: bool
     # Whether it follows from a cotangent, and so belongs to a backward pass.
     is_backward: bool
+    # Where the user first wrote it.
+    line: Line | None = None
 
     @property
     def size(self) -> int:
@@ -144,6 +147,8 @@ class Graph:
         """While the batch is among the dimensions, two tensors of zeros may differ in which that is."""
         self._has_batch = has_batch
         self._known: dict[Any, Node] = {}
+        # That of the nodes which are made now.
+        self.line: Line | None = None
 
     def add(
         self,
@@ -153,6 +158,7 @@ class Graph:
         dtype: str,
         *attributes: Any,
         is_active: bool = False,
+        line: Line | None = None,
     ) -> Node:
         key = op, *[it.index for it in args], tuple(shape), dtype, repr(attributes)
         if self._has_batch and op in ("constant", "iota") and math.prod(shape) > 1:
@@ -163,14 +169,16 @@ class Graph:
             varies = op in _VARYING or any(it.varies for it in args)
             flags = is_active or passes, varies, is_backward
             self._known[key] = Node(
-                len(self._known), op, tuple(args), tuple(shape), dtype, attributes, *flags
+                len(self._known), op, tuple(args), tuple(shape), dtype, attributes, *flags, line or self.line
             )
         return self._known[key]
 
     def like(self, node: Node, args: Sequence[Node], shape: Shape | None = None) -> Node:
         """The same operation on other arguments."""
         shape = node.shape if shape is None else shape
-        return self.add(node.op, args, shape, node.dtype, *node.attributes, is_active=node.is_active)
+        return self.add(
+            node.op, args, shape, node.dtype, *node.attributes, is_active=node.is_active, line=node.line
+        )
 
     def constant(self, number: Any, dtype: str, shape: Sequence[int] = ()) -> Node:
         return self.add("constant", [], shape, dtype, float(number) if dtype[0] == "f" else int(number))

@@ -186,6 +186,16 @@ class Program:
             self._splits[wanted] = Program(native, self._is_stack) if native and native.is_split() else None
         return self._splits[wanted]
 
+    def inspect(
+        self, inputs: Sequence[Tensor | None], wanted: Flags, dtype: torch.dtype, operands: torch.dtype
+    ) -> dict[str, str]:
+        """The compiler's stages for a GPU, with the backward pass of the inputs `wanted`."""
+        assert inputs[0] is not None
+        reach = self.reach(wanted)
+        native = self._native.gradient(*reach, True) if any(reach.inputs) else self._native
+        precision = gpu_precision(operands, self._is_stack)
+        return native.inspect(_tensors_on(inputs[0].device), inputs, dtype, precision)
+
     def _key(self, like: Tensor, operands: torch.dtype) -> tuple[object, ...]:
         if like.is_cuda:
             return like.get_device(), gpu_precision(operands, self._is_stack)
@@ -199,9 +209,7 @@ class Program:
         return hosted
 
     def _new_host(self, device: torch.device, operands: torch.dtype) -> _native.Hosted:
-        if device.type not in ("cpu", "cuda"):
-            raise RuntimeError(f"wavefold runs on the CPU and on CUDA, but the input is on {device}")
-        tensors = _native.Torch(device, DTYPE_NAMES, current_stream_handle)
+        tensors = _tensors_on(device)
         if device.type == "cpu":
             return self._native.host(tensors, "f32")
         if _is_capturing(device):
@@ -228,6 +236,12 @@ def gpu_precision(operands: torch.dtype, is_stack: bool) -> str:
     # Without cuDNN, PyTorch's recurrent modules are loops of plain products.
     replaces_cudnn = is_stack and is_cudnn_enabled() and cudnn.is_available()  # type: ignore[no-untyped-call]
     return "tf32" if allows_tf32("rnn" if replaces_cudnn else "matmul") else "f32"
+
+
+def _tensors_on(device: torch.device) -> _native.Torch:
+    if device.type not in ("cpu", "cuda"):
+        raise RuntimeError(f"wavefold runs on the CPU and on CUDA, but the input is on {device}")
+    return _native.Torch(device, DTYPE_NAMES, current_stream_handle)
 
 
 def _is_capturing(device: torch.device) -> bool:

@@ -12,6 +12,7 @@ from . import _onnx, _plain
 from ._autograd import Plain, autocast_dtype, call, call_eagerly, describe, is_traced, new_seed
 from ._stack import Signature, Stack
 from ._torch_internals import UncachedRNN, is_transformed, let_dynamo_trace
+from ._watch import ProgramCall, watcher
 
 _is_torchscript_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
@@ -142,6 +143,8 @@ class Recurrent(UncachedRNN):
             settings, autocast_dtype(input), weights[0].dtype, (input.shape, input.dtype), *signatures
         )
         inputs = _program_inputs(stack, input, states, lengths, weights)
+        if watch := watcher.get():
+            watch(ProgramCall(text, inputs, dtype, dtype, ()))
         outputs = call_eagerly(text, inputs, dtype, dtype, plain)
         return outputs[0], outputs[1:]
 

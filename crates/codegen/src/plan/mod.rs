@@ -8,6 +8,7 @@ mod print;
 pub mod protocol;
 mod scratch;
 mod stages;
+mod summary;
 mod verify;
 mod whole;
 

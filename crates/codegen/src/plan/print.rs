@@ -15,9 +15,9 @@ impl Work {
             lines.push(format!("or, with up to {} steps:", short.longest));
             lines.extend(short.work.lines().iter().map(|line| format!("  {line}")));
         }
-        // Nobody wonders why the fastest kind of kernel was chosen.
-        let rejections = self.rejections.iter().filter(|_| !self.layout.is_resident);
-        lines.extend(rejections.map(|Rejection { way, reason }| format!("  not {way}, because {reason}")));
+        lines.extend(
+            self.faster_ways().map(|Rejection { way, reason, .. }| format!("  not {way}, because {reason}")),
+        );
         lines
     }
 }

@@ -40,6 +40,8 @@ pub struct Work {
     /// Its waits and signals, if its warps have different roles.
     pub protocol: Option<Protocol>,
     pub(crate) launches: Vec<HostStatement>,
+    /// How its generator runs a loop, in plain words.
+    pub(crate) manner: &'static str,
     /// Its lines in the plan's report.
     pub(crate) notes: Vec<String>,
 }
@@ -51,6 +53,8 @@ pub struct Rejection {
     pub way: &'static str,
     /// What follows "because".
     pub reason: String,
+    /// Whether a generator cannot run the stage at all. Otherwise the way did not pay.
+    pub is_refusal: bool,
 }
 
 /// A second way to run a recurrence, which starts sooner.
@@ -64,6 +68,18 @@ pub struct ShortCalls {
 }
 
 impl Work {
+    /// Itself, or what runs instead if the call is short.
+    pub(super) fn in_call(&self, bindings: &Bindings) -> &Self {
+        let short = self.short_calls.as_ref();
+        let short = short.filter(|short| bindings.count(&short.length.into()) <= short.longest);
+        short.map_or(self, |short| &short.work)
+    }
+
+    /// The rejections that a user may wonder about. Nobody wonders why the fastest kind of kernel was chosen.
+    pub(super) fn faster_ways(&self) -> impl Iterator<Item = &Rejection> {
+        self.rejections.iter().filter(|_| !self.layout.is_resident)
+    }
+
     /// Every kernel that it may launch, those for short calls aside.
     pub fn kernels(&self) -> BTreeSet<KernelId> {
         let launched = launches::flattened(&self.launches).into_iter().filter_map(|statement| {
@@ -83,10 +99,7 @@ pub(super) fn expand(stages: &[PlannedStage], bindings: &mut Bindings, commands:
     for stage in stages {
         match stage {
             PlannedStage::Work(work) => {
-                let short = work.short_calls.as_ref();
-                let short = short.filter(|short| bindings.count(&short.length.into()) <= short.longest);
-                let launches = short.map_or(&work.launches, |short| &short.work.launches);
-                launches::expand(launches, bindings, commands);
+                launches::expand(&work.in_call(bindings).launches, bindings, commands);
             }
             PlannedStage::Enclosed => {}
             PlannedStage::Loop { index, extent, body } => {

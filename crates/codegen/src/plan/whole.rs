@@ -43,7 +43,7 @@ pub(crate) struct BufferUse {
     pub holds_weights: bool,
 }
 
-fn expanded(stages: &[PlannedStage], sizes: &Sizes) -> Vec<Command> {
+pub(super) fn expanded(stages: &[PlannedStage], sizes: &Sizes) -> Vec<Command> {
     let mut commands = Vec::new();
     stages::expand(stages, &mut Bindings::new(sizes), &mut commands);
     commands

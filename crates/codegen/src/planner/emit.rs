@@ -64,7 +64,8 @@ impl Emitter {
             let mut plan = PlanBuilder::new(context, &mut self.emitted, loops);
             candidate.emit(&mut plan);
             let layout = Layout { is_rewritten: choice.is_rewritten, ..candidate.layout() };
-            Work { layout, is_recurrent: is_recurrent(&choice.wavefront), ..plan.finish() }
+            let is_recurrent = is_recurrent(&choice.wavefront);
+            Work { layout, is_recurrent, manner: generator.manner(), ..plan.finish() }
         };
         let usual = work(&choice.entry);
         let short_calls = choice.for_short_calls.as_ref().map(|&ShortWay { ref entry, length, longest }| {

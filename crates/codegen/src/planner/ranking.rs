@@ -83,7 +83,9 @@ impl Ranking {
                     let available = candidates.into_iter().filter(|candidate| is_available(&**candidate));
                     ranking.entries.extend(available.filter_map(|it| Entry::new(context, generator, it)));
                 }
-                Err(reason) => ranking.rejections.push(Rejection { way: generator.name(), reason }),
+                Err(reason) => {
+                    ranking.rejections.push(Rejection { way: generator.name(), reason, is_refusal: true })
+                }
             }
         }
         ranking.charge_for_neighbours(context);
@@ -153,7 +155,7 @@ impl Ranking {
         let others = GENERATORS.iter().map(|it| it.name()).filter(|&name| name != chosen.generator.name());
         let slower = others.filter_map(|way| {
             let best = self.entries.iter().find(|entry| entry.generator.name() == way)?;
-            Some(Rejection { way, reason: slower(best.us, chosen.us) })
+            Some(Rejection { way, reason: slower(best.us, chosen.us), is_refusal: false })
         });
         self.rejections.iter().cloned().chain(slower).collect()
     }

@@ -105,7 +105,11 @@ pub(super) fn enter(
             None => offer.entries(context, wavefront).map(|entries| ranking.add(entries)),
             Some(length) => offer.enter_as_at(length, context, wavefront, ranking),
         };
-        rejections.extend(outcome.err().map(|reason| Rejection { way: offer.rewrite.name, reason }));
+        rejections.extend(outcome.err().map(|reason| Rejection {
+            way: offer.rewrite.name,
+            reason,
+            is_refusal: false,
+        }));
     }
     rejections
 }

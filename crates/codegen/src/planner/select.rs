@@ -117,7 +117,7 @@ fn choose(
     decisions: &Decisions,
 ) -> Result<Choice, String> {
     let Some(entry) = ranking.at(rank(context, wavefront, ranking, decisions)) else {
-        let refused = ranking.rejections.first().map(|Rejection { way, reason }| refusal(way, reason));
+        let refused = ranking.rejections.first().map(|Rejection { way, reason, .. }| refusal(way, reason));
         return Err(refused.unwrap_or_else(|| "no kernel for one of the model's stages fits this GPU".into()));
     };
     let decision = decisions.of(wavefront.members[0].nest);

@@ -18,6 +18,9 @@ pub struct Layer {
     /// One for each `carry` among the operations.
     pub carries: Vec<Returned>,
     pub ys: Vec<Returned>,
+    /// The user's line of each operation. Only a description that is to be explained has them.
+    #[serde(default)]
+    pub lines: Vec<Option<String>>,
 }
 
 #[derive(Deserialize, PartialEq, Default)]

@@ -32,6 +32,7 @@ pub fn migrated(layers: Vec<FirstLayer>) -> Description {
         operations: operations.into_iter().map(operation).collect(),
         carries: returned(carries),
         ys: returned(ys),
+        lines: Vec::new(),
     };
     Description { is_batch_first: false, is_reversed: false, layers: layers.into_iter().map(layer).collect() }
 }

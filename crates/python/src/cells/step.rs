@@ -35,6 +35,7 @@ impl Evaluator<'_> {
     /// Only the forward pass checks its indices.
     fn define(&mut self, at: usize, is_forward: bool) -> Option<()> {
         let operation = self.layer.operations.get(at)?;
+        self.layer.lines.get(at).into_iter().flatten().for_each(|line| raw::set_subject(line));
         if operation.op == "custom" {
             self.values[at] = Some(self.with_gradient(operation)?);
             return Some(());

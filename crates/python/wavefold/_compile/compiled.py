@@ -12,6 +12,7 @@ from .._autograd import call, new_seed
 from .._graph import Input
 from .._tape import Tape
 from .._torch_internals import memory_of
+from .._watch import Lines, ProgramCall, watcher
 from .endings import HAS_ENDED, LENGTHS, STEPS_TAKEN
 from .placement import Placement
 from .prologue import Prologue
@@ -69,6 +70,7 @@ class Compiled:
     """Two are equal if they differ at most in their batch size."""
 
     text: str
+    lines: Lines = dataclasses.field(compare=False)
     options: Options = dataclasses.field(compare=False)
     # The batch size that it was traced at, which is 1 if the cells have no batch.
     rows: int = dataclasses.field(compare=False)
@@ -122,6 +124,8 @@ class Compiled:
         if self.generators:
             inputs.append(self._seed(captured, inputs[0]))
         plain = None if self.tape is None else functools.partial(self._replayed, self.tape, steps, rows)
+        if watch := watcher.get():
+            watch(ProgramCall(self.text, inputs, torch.float32, self.operands, self.lines))
         outputs = call(self.text, inputs, torch.float32, self.operands, plain)
         lasts = {value: self._taken(it, outputs, None, rows) for value, it in self.carries.items()}
         for value, tensor in originals.items():

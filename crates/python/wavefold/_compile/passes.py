@@ -11,6 +11,7 @@ from .._graph import Input, Layer, Node
 from .._lower import Lowered, lower
 from .._problems import Problem, refusal
 from .._tape import Enter, Leave, Tape
+from .._watch import Lines
 from .batch import Batch, Ties
 from .compiled import Compiled, Feed, Options, Result
 from .description import LEAVES, describe, in_order
@@ -83,7 +84,7 @@ class _Assembler:
         self._is_batch_first = self._options.dim == 1 and bool(bottom.xs) and self._has_rows(bottom.xs[0])
         self._is_batch_first &= all(it.axis == -len(it.shape) and it.shape[0] == 1 for it in sequences)
         carries, ys = self._results(layers)
-        descriptions, feeds = self._descriptions(layers, carries, ys)
+        descriptions, lines, feeds = self._descriptions(layers, carries, ys)
         settings = {
             "is_batch_first": self._is_batch_first,
             "is_reversed": self._options.reverse,
@@ -91,6 +92,7 @@ class _Assembler:
         }
         return Compiled(
             text=json.dumps(["graphs", settings], separators=(",", ":")),
+            lines=lines,
             options=self._options,
             rows=self._batch.size,
             is_batch_first=self._is_batch_first,
@@ -157,8 +159,8 @@ class _Assembler:
 
     def _descriptions(
         self, layers: list[Layer], carries: dict[int, Result], ys: list[Result]
-    ) -> tuple[list[dict[str, Any]], list[Feed]]:
-        descriptions, feeds = [], []
+    ) -> tuple[list[dict[str, Any]], Lines, list[Feed]]:
+        descriptions, lines, feeds = [], [], []
         for layer in layers:
             rows = for_one_row(layer, self._batch, is_bottom=layer is layers[0])
             if layer is layers[0] and not (rows.xs and rows.xs[0].op == "x"):
@@ -169,6 +171,7 @@ class _Assembler:
             descriptions.append(
                 describe(rows, names + [node.dtype for node in layer.ys[len(names) - len(layer.carries) :]])
             )
+            lines.append([node.line for node in in_order(rows)])
             originals = {
                 node.attributes[0]: node for node in layer.nodes() if node.op in ("x", "carry", "input")
             }
@@ -178,7 +181,7 @@ class _Assembler:
                 if node.op in LEAVES and (layer is layers[0] or node.op != "x")
             ]
             feeds += [self._feed(node, originals.get(node.attributes[0])) for node in fed]
-        return descriptions, feeds
+        return descriptions, lines, feeds
 
     def _feed(self, leaf: Node, original: Node | None) -> Feed:
         if original is None:

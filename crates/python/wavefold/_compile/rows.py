@@ -44,7 +44,7 @@ class _Rewriter:
 
     def node(self, node: Node, args: list[Node]) -> Node:
         graph, shape = self.graph, row_shape(node, self._batch)
-        is_per_row = node in self._batch.places
+        is_per_row, graph.line = node in self._batch.places, node.line
         match node.op:
             case "x" if self._is_bottom and not is_per_row and self._batch.size > 1:
                 return self._leaf("shared_x", node, shape)

@@ -149,13 +149,13 @@ class _Lowering:
         return is_free and not any(metas[it].memory in self._written for it in reads(maker))
 
     def _call_or_complain(self, call: Call) -> None:
-        line, self._context.line = self._context.line, call.line
+        line, self._context.graph.line = self._context.graph.line, call.line
         try:
             self._call(call)
         except Unsupported as reason:
             self._result.problems.append(Problem(schemas.name_of(call.op), str(reason), call.line))
             self._bind_zeros(call)
-        self._context.line = line
+        self._context.graph.line = line
 
     def _bind_zeros(self, call: Call) -> None:
         for value in _present(call.outputs):

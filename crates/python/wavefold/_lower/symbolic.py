@@ -12,7 +12,7 @@ from .. import _torch_internals as internals
 from .._dtypes import DTYPE_NAMES
 from .._graph import Graph, Node, computed_as
 from .._layout import broadcast_shape
-from .._problems import Line, Unsupported
+from .._problems import Unsupported
 from .slots import Own, Slot
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
@@ -23,8 +23,6 @@ class Context:
     """What the rules of one lowering share."""
 
     graph: Graph = field(default_factory=lambda: Graph(has_batch=True))
-    # That of the operator on the tape which is being lowered.
-    line: Line | None = None
     checks: list[Node] = field(default_factory=list)
     # How many of each the rules have made.
     draws: int = 0
@@ -172,7 +170,7 @@ def straight(source: Tensor, value: Tensor) -> Tensor:
 
 
 def placed(message: str) -> str:
-    line = current.get().line
+    line = graph().line
     return f"{message}\n  at {line}" if line else message
 
 

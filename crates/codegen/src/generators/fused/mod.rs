@@ -42,6 +42,10 @@ impl Generator for Fused {
         "fused"
     }
 
+    fn manner(&self) -> &'static str {
+        "fused with the work around it, storing only its results"
+    }
+
     fn prelude(&self) -> &'static [&'static str] {
         &[include_str!("fragments.cuh")]
     }

@@ -55,6 +55,10 @@ impl Generator for Linear {
         "linear"
     }
 
+    fn manner(&self) -> &'static str {
+        "parallel over time, since it is linear in its state"
+    }
+
     fn prelude(&self) -> &'static [&'static str] {
         &[include_str!("linear.cuh")]
     }

@@ -33,6 +33,10 @@ impl Generator for Reductions {
         "reductions"
     }
 
+    fn manner(&self) -> &'static str {
+        "as large sums over all rows and steps"
+    }
+
     fn prelude(&self) -> &'static [&'static str] {
         &[include_str!("reductions.cuh")]
     }

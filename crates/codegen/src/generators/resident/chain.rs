@@ -188,11 +188,8 @@ impl Cell {
                     );
                 }
                 NodeKind::Op(Op::Columns(_) | Op::Concat, _) => {}
-                NodeKind::Op(
-                    op @ (Op::Gather | Op::Scatter { .. } | Op::RunningSum { .. } | Op::ArgSort),
-                    _,
-                ) => {
-                    return Err(format!("`{}` is a {} within a row", name(), op.name()));
+                NodeKind::Op(Op::Gather | Op::Scatter { .. } | Op::RunningSum { .. } | Op::ArgSort, _) => {
+                    return Err(format!("`{}`{} mixes the columns of a row", name(), node.label.at()));
                 }
                 _ => {
                     ensure!(node.is_rowwise(), "`{}` joins or rearranges columns", name());

@@ -82,6 +82,10 @@ impl Generator for Resident {
         "resident"
     }
 
+    fn manner(&self) -> &'static str {
+        "resident, with its weights on chip for all steps"
+    }
+
     fn prelude(&self) -> &'static [&'static str] {
         &[
             include_str!("prelude/resident.cuh"),

@@ -51,6 +51,10 @@ impl Generator for Stepped {
         "stepped"
     }
 
+    fn manner(&self) -> &'static str {
+        "stepped, with launches of its own for each step"
+    }
+
     fn prelude(&self) -> &'static [&'static str] {
         &[include_str!("rows.cuh")]
     }

@@ -67,6 +67,10 @@ impl Generator for Tiled {
         "tile"
     }
 
+    fn manner(&self) -> &'static str {
+        "as a tile kernel, with its state in registers for all steps"
+    }
+
     fn prelude(&self) -> &'static [&'static str] {
         &[include_str!("tile.cuh")]
     }

@@ -1,0 +1,119 @@
+"""Says how a scan or a module runs on a GPU."""
+
+import contextlib
+import copy
+import functools
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from . import _native, nn
+from ._convert import convert
+from ._programs import Program
+from ._scan import scan, scan_layers, scan_until
+from ._watch import ProgramCall, watcher
+
+_RECURRENT = torch.nn.RNNBase, nn.LayerNormLSTM
+_ON_THE_CPU = "The tensors are on the CPU, which runs the loops itself. A GPU would run them as follows.\n"
+_NOTHING = (
+    "This call compiles nothing: it has no scan or wavefold module with work to do, or only ones that run as "
+    "plain loops, as modules do in float64.\n"
+)
+
+
+class Explanation:
+    """What `explain` returns. Print it to read how each loop runs, and why not in a faster way."""
+
+    def __init__(self, heading: str, calls: Sequence[Mapping[str, str]]) -> None:
+        self._heading, self._calls = heading, calls
+
+    @property
+    def cuda(self) -> str:
+        """The kernels' source."""
+        return self.stage("cuda")
+
+    def stage(self, name: str) -> str:
+        """One level of the compiler: "program", "nests", "schedule", "plan", "cuda" or "summary"."""
+        for stages in self._calls:
+            if name not in stages:
+                raise ValueError(f"unknown stage `{name}`; choose from {', '.join(stages)}")
+        return "\n".join(stages[name] for stages in self._calls)
+
+    def __repr__(self) -> str:
+        return (self._heading + self.stage("summary")).rstrip()
+
+
+def explain(subject: Any, /, *args: Any, **options: Any) -> Explanation:
+    """Says how loops run on a GPU, why a faster way was ruled out and at which line, and gives their CUDA.
+
+        explain(cell, init, xs, **options)    as `scan`; with `done` as `scan_until`
+        explain(cells, inits, xs, **options)  as `scan_layers`
+        explain(lstm, input, hx)              an LSTM, GRU or RNN, wavefold's or torch.nn's
+        explain(model, x)                     every scan and module that a model or a function calls
+        explain(lambda: model(x, y))          the same with other arguments
+
+    Only the last two forms run anything. None needs a GPU: tensors on the CPU get the plan of an H100. The
+    backward pass is explained too if the call would have one.
+    """
+    calls: list[ProgramCall] = []
+    is_scan = len(args) > 1 or bool({"xs", "length"} & set(options))
+    if not is_scan and not isinstance(subject, _RECURRENT):
+        with _watching(calls.append):
+            subject(*args, **options)
+    else:
+        try:
+            with _watching(_stop), torch.random.fork_rng(_open_gpus()):
+                _caller(subject, options)(*args, **options)
+        except _Stopped as stopped:
+            calls.append(stopped.args[0])
+    if not calls:
+        return Explanation(_NOTHING, [])
+    # A model may call one scan many times.
+    distinct = {(it.text, *[None if x is None else x.shape for x in it.inputs]): it for it in calls}
+    is_on_cpu = any(it.inputs[0] is not None and it.inputs[0].is_cpu for it in calls)
+    return Explanation(_ON_THE_CPU if is_on_cpu else "", [_stages(it) for it in distinct.values()])
+
+
+class _Stopped(BaseException):
+    """Carries a call out, so that it is not made."""
+
+
+def _stop(call: ProgramCall) -> None:
+    raise _Stopped(call)
+
+
+@contextlib.contextmanager
+def _watching(watch: Callable[[ProgramCall], None]) -> Iterator[None]:
+    def with_modes(call: ProgramCall) -> None:
+        # By the time that it is explained, a `no_grad` around it has ended.
+        detached = [it if it is None else it.detach() for it in call.inputs]
+        watch(call if torch.is_grad_enabled() else call._replace(inputs=detached))
+
+    token = watcher.set(with_modes)
+    try:
+        yield
+    finally:
+        watcher.reset(token)
+
+
+def _open_gpus() -> range:
+    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
+
+
+def _caller(subject: Any, options: Mapping[str, Any]) -> Callable[..., Any]:
+    if isinstance(subject, _RECURRENT):
+        return convert(copy.copy(subject))
+    if isinstance(subject, list | tuple | torch.nn.ModuleList):
+        return functools.partial(scan_layers, subject)
+    return functools.partial(scan_until if "done" in options else scan, subject)
+
+
+def _stages(call: ProgramCall) -> dict[str, str]:
+    kind, details = json.loads(call.text)
+    for at, lines in enumerate(call.lines):
+        details["layers"][at]["lines"] = [line and str(line) for line in lines]
+    program = Program(_native.Program(json.dumps([kind, details])), kind == "stack")
+    wanted = tuple(it is not None and it.requires_grad for it in call.inputs)
+    return program.inspect(call.inputs, wanted, call.dtype, call.operands)
