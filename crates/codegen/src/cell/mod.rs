@@ -4,3 +4,4 @@ pub mod faults;
 pub mod lanes;
 pub mod matmuls;
 pub mod pre_tiled;
+pub mod scalars;

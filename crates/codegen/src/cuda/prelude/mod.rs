@@ -13,12 +13,13 @@ use super::kernel::Kernel;
 use super::warpgroups::Instruction;
 
 /// What all generators share. Each file may call those before it.
-const SHARED: [&str; 10] = [
+const SHARED: [&str; 11] = [
     include_str!("scalars.cuh"),
     include_str!("lanes.cuh"),
     include_str!("indices.cuh"),
     include_str!("formats.cuh"),
     include_str!("matmuls.cuh"),
+    include_str!("blocks.cuh"),
     include_str!("stepped.cuh"),
     include_str!("waits.cuh"),
     include_str!("warpgroups.cuh"),

@@ -89,6 +89,14 @@ template <class T> WF T pow(T base, T exponent) {
   }
 }
 
+// As exact as its arguments are, and without branches.
+WF float fast_pow(float base, float exponent) {
+  const float size = fabsf(base), whole = truncf(exponent);
+  float power = size == 1 || exponent == 0 ? 1 : exp2f(exponent * __log2f(size));
+  if (whole == exponent && truncf(whole / 2) != whole / 2) power = copysignf(power, base);
+  return base < 0 && size < __int_as_float(0x7f800000) && whole != exponent ? __int_as_float(0x7fffffff) : power;
+}
+
 // Comparisons and choices. A boolean is the float 0 or 1, and a NaN is passed on.
 template <class T> WF float less(T a, T b) { return a < b ? 1.f : 0.f; }
 template <class T> WF float equal(T a, T b) { return a == b ? 1.f : 0.f; }

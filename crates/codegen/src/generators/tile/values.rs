@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use wavefold_ir::{Binary, DType, Number, Op, Unary};
+use wavefold_ir::{Number, Op};
 
 use super::cost::Pace;
 use super::parts::BlockParts;
@@ -10,8 +10,9 @@ use super::placement::Placement;
 use super::shared::{Allocator, Dimension, SharedTile};
 use super::thread::{Indices, Thread};
 use super::work::Facts;
-use crate::cell::{faults, lanes};
-use crate::cuda::{Expr, exprs, function, identifier, literal, number_type, wf};
+use crate::cell::faults;
+pub(super) use crate::cell::scalars::{applied, loaded, number};
+use crate::cuda::{Expr, exprs, identifier, number_type, wf};
 use crate::emit::KernelBuilder;
 use crate::tile::{Axis, Operation, Origin, Value, ValueId};
 
@@ -90,31 +91,6 @@ impl Moment {
         } else {
             self.step.clone().unwrap_or(Expr::Int(0))
         }
-    }
-}
-
-pub(super) fn number(number: Number) -> Expr {
-    let literal = literal(number.scalar, number.dtype);
-    if number.dtype.is_integer() { number_type(number.dtype).call(exprs![literal]) } else { literal }
-}
-
-/// A number from memory, in the type that it is computed in.
-pub(super) fn loaded(held: Expr, dtype: DType) -> Expr {
-    if dtype.bytes() == dtype.held_as().bytes() { held } else { number_type(dtype).call(exprs![held]) }
-}
-
-/// An elementwise operation on single numbers.
-pub(super) fn applied(code: &KernelBuilder, op: &Op, dtype: DType, args: Vec<Expr>) -> Expr {
-    let is_fast = dtype == DType::F32 && !code.context.divides_exactly;
-    match op {
-        Op::Binary(Binary::Div) if is_fast => wf("quotient").call(args),
-        // The compiler makes products of the usual constant powers.
-        Op::Binary(Binary::Pow) if is_fast && !matches!(args[1], Expr::Float(_)) => wf("fast_pow").call(args),
-        // Its error is that of rounding its argument.
-        Op::Unary(Unary::Exp) if dtype == DType::F32 => wf("fast_exp").call(args),
-        Op::Check(_) => args[0].clone(),
-        _ if dtype.is_integer() || *op == Op::Binary(Binary::Div) => function(op).call(args),
-        _ => lanes::elementwise(code.context, op, dtype, args),
     }
 }
 

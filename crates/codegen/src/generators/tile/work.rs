@@ -1,9 +1,10 @@
 //! Counts what one thread does in a step, for the cost model.
 
-use wavefold_ir::{Arena, Binary, DType, Op, Unary};
+use wavefold_ir::{Arena, Binary, Op};
 
 use super::layout::{Exchange, Layout, WARP};
 use super::placement::Placement;
+pub(super) use crate::cell::scalars::instructions;
 use crate::hardware::costs::tile as costs;
 use crate::tile::{Operation, Target, Tile, Value, ValueId};
 
@@ -18,23 +19,6 @@ pub(super) struct Work {
     pub longest_clocks: f64,
     /// The most that are in use at once, beside those that last from step to step.
     pub registers: usize,
-}
-
-/// The instructions of an operation on one number, and how many of them are special functions.
-pub(super) fn instructions(op: &Op, dtype: DType) -> (f64, f64) {
-    let (plain, special) = match op {
-        Op::Unary(Unary::Neg | Unary::Abs) => (0.2, 0.0),
-        Op::Unary(Unary::Exp | Unary::Rsqrt) => (2.0, 1.0),
-        Op::Unary(Unary::Sigmoid) => (4.0, 2.0),
-        Op::Unary(Unary::Tanh) => (14.0, 2.0),
-        Op::Unary(Unary::Sqrt) | Op::Binary(Binary::Div) => (8.0, 1.0),
-        Op::Unary(Unary::Floor | Unary::Round) | Op::Cast(_) => (1.0, 1.0),
-        Op::Unary(_) | Op::Binary(Binary::Hash | Binary::Fmod | Binary::Atan2) => (26.0, 1.0),
-        Op::Binary(Binary::Pow) => (14.0, 2.0),
-        _ => (1.0, 0.0),
-    };
-    let is_dear = dtype == DType::F64 && special > 0.0;
-    (plain * dtype.words() as f64 + if is_dear { 40.0 } else { 0.0 }, special)
 }
 
 /// What counting needs of a tile, whatever its layout.
