@@ -133,6 +133,7 @@ fn random_operations_cover_every_operation_and_dtype() {
         Op::RunningSum { is_reversed } => 13 + usize::from(*is_reversed),
         Op::Reduce(how) => 15 + *how as usize,
         Op::Scatter { how, .. } => 17 + *how as usize,
+        Op::Matrix(..) => unreachable!("only a rewrite makes it, which has tests of its own"),
     };
     assert_eq!(BTreeSet::from_iter(ops.iter().map(kind)), BTreeSet::from_iter(0..19));
 }

@@ -21,7 +21,10 @@ pub use dtype::DType;
 pub use ids::entity_impl;
 pub use ids::{Arena, Id};
 pub use numbers::{Data, Number, Scalar};
-pub use op::{Argument, Binary, GradientRuleId, Layout, Op, Reduction, Unary, apply};
+pub use op::{
+    Argument, Binary, Decay, Feedback, GradientRuleId, Layout, MatrixOperand, MatrixResult, MatrixStep, Op,
+    Reduction, Unary, apply,
+};
 pub use sizes::{Formula, Formulas};
 pub use types::{Extent, Precision, Shape, SizeId, Sizes, Type};
 

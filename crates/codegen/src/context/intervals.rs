@@ -102,6 +102,7 @@ fn of_operation(nest: &Nest, node: &Node, op: &Op, known: &Arena<NodeId, Interva
         | Op::Reduce(Reduction::Max)
         | Op::Check(_)
         | Op::CustomGradient { .. } => arg(0),
+        Op::Matrix(..) => ANY,
         Op::Gather => arg(0).hull(ZERO),
         Op::Select => arg(1).hull(arg(2)),
         Op::MatMul | Op::Concat | Op::Reduce(Reduction::Sum) | Op::RunningSum { .. } | Op::Scatter { .. } => {

@@ -164,6 +164,7 @@ impl Flattener {
                     .map(|arg| along(arg, [(1, 0), (width, usize::from(shapes[arg].width() > 1))]));
                 self.compute(Some(Operation::Map(op.clone())), &Vec::from_iter(spreads), 1, dtype)
             }
+            Op::Matrix(..) => unreachable!("only the chunked generator is asked to run it"),
             Op::CustomGradient { .. } => unreachable!("only a Program has it"),
         }
     }

@@ -50,7 +50,7 @@ impl Nest {
             NodeKind::Op(Op::MatMul, _) => Some(if position == 0 { Cut::Operand } else { Cut::Matrix }),
             NodeKind::Op(Op::Reduce(_), _) | NodeKind::ListReduction(..) => Some(Cut::Reduction),
             NodeKind::Op(Op::Concat, _) => Some(Cut::Concat),
-            NodeKind::Op(Op::Rearrange(_), _) => Some(Cut::Rearrange),
+            NodeKind::Op(Op::Rearrange(_) | Op::Matrix(..), _) => Some(Cut::Rearrange),
             NodeKind::Op(Op::Gather, _) => Some(if position == 0 { Cut::Rearrange } else { Cut::Index }),
             NodeKind::Op(Op::RunningSum { .. } | Op::ArgSort | Op::Scatter { .. }, _) => Some(Cut::Row),
             NodeKind::Lookup(_) => Some(Cut::Index),

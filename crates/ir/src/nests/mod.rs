@@ -91,6 +91,11 @@ pub struct Reader {
 }
 
 impl Nests {
+    /// What must follow a pass: only what is needed, with producers first and the carries up to date.
+    pub fn pruned(self) -> Self {
+        prune::prune(self)
+    }
+
     /// The nest and value that fill each temporary.
     pub fn writers(&self) -> Arena<BufferId, Option<(NestId, NodeId)>> {
         let mut writers = self.buffers.map(|_| None);

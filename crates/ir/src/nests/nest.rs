@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::{Access, Buffer, BufferId, BufferKind, Cell, Lookup, Node, NodeId, NodeKind, Pin, Source};
 use crate::program::ListReduction;
-use crate::{Affine, Arena, Extent, Op, Type, id};
+use crate::{Affine, Arena, Extent, MatrixStep, Op, Type, id};
 
 id!(
     /// A loop nest.
@@ -72,6 +72,13 @@ impl Nest {
         if let NodeKind::ListReduction(reduction, args) = &last.kind { Some((reduction, args)) } else { None }
     }
 
+    /// The matrix step that it takes along its last axis, forwards or backwards. It then shares no stage with others.
+    pub fn matrix_step(&self) -> Option<&MatrixStep> {
+        self.cell
+            .values()
+            .find_map(|node| if let Op::Matrix(step, _) = node.op()? { Some(step) } else { None })
+    }
+
     /// How many of its axes index what it writes: all, unless it sums over some.
     pub fn levels(&self) -> usize {
         self.list_reduction().map_or(self.axes.len(), |(reduction, _)| reduction.levels())
@@ -98,7 +105,7 @@ impl Nest {
     }
 
     /// The roots and what they are computed from, looking into only the values that `expands` accepts.
-    pub(super) fn needed(
+    pub fn needed(
         &self,
         roots: impl IntoIterator<Item = NodeId>,
         expands: impl Fn(NodeId) -> bool,
@@ -132,7 +139,7 @@ impl Nest {
     }
 
     /// Stores a value at every point, in a new temporary.
-    pub(super) fn store(&mut self, value: NodeId, buffers: &mut Arena<BufferId, Buffer>) -> Access {
+    pub fn store(&mut self, value: NodeId, buffers: &mut Arena<BufferId, Buffer>) -> Access {
         let node = &self.cell[value];
         let name = node.label.name.clone().unwrap_or_else(|| node.op().map_or("copy".into(), Op::name));
         let ty = Type {

@@ -1,6 +1,6 @@
 //! What each tensor operation computes. Floats are computed in f64, whatever their dtype.
 
-use super::{Binary, FaultId, Op};
+use super::{Binary, FaultId, Op, matrix};
 use crate::{DType, Scalar, Shape};
 
 /// A tensor with its numbers.
@@ -56,6 +56,7 @@ pub fn apply(op: &Op, args: &[Argument], shape: &Shape) -> Result<Vec<Scalar>, F
                 }
                 result.extend(sums);
             }
+            Op::Matrix(step, which) => return Ok(matrix::apply(step, *which, args)),
             Op::ArgSort => result.extend(sorted_columns(args[0].row(r), dtype)),
             Op::Gather => {
                 let element = |index: Scalar| args[0].row(r).get(usize::try_from(index.integer()).ok()?);

@@ -74,7 +74,7 @@ impl Layout {
     }
 
     /// The dimensions without those of length 1, and with neighbours merged wherever one continues the other.
-    fn runs(&self) -> Vec<(usize, usize)> {
+    pub fn runs(&self) -> Vec<(usize, usize)> {
         let mut runs: Vec<(usize, usize)> = Vec::new();
         for &(length, stride) in self.dimensions.iter().filter(|&&(length, _)| length != 1) {
             match runs.last_mut() {

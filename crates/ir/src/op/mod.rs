@@ -3,6 +3,7 @@
 mod definition;
 mod elementwise;
 mod layout;
+mod matrix;
 mod special;
 
 use std::fmt;
@@ -10,6 +11,7 @@ use std::fmt;
 pub use self::definition::{Argument, apply};
 pub use self::elementwise::{Binary, Unary};
 pub use self::layout::Layout;
+pub use self::matrix::{Decay, Feedback, MatrixOperand, MatrixResult, MatrixStep};
 use crate::{DType, Number, Scalar, Shape, id, join};
 
 id!(
@@ -104,6 +106,8 @@ pub enum Op {
     /// Only a Program has it.
     #[allow(missing_docs)]
     CustomGradient { rule: GradientRuleId, inputs: usize },
+    /// One result of a matrix state's step, in f32. Only a program that was rewritten to run in chunks has it.
+    Matrix(MatrixStep, MatrixResult),
 }
 
 impl Op {
@@ -115,6 +119,7 @@ impl Op {
             (Self::CustomGradient { inputs, .. }, [x, rest @ ..]) if *inputs <= rest.len() => {
                 Ok((*x).clone())
             }
+            (Self::Matrix(step, result), _) => step.result_shape(*result, args),
             (Self::Columns(width), []) => Ok(Shape(vec![*width])),
             (Self::Rearrange(layout), [x]) if layout.lies_within(x) => Ok(layout.shape()),
             (Self::Binary(_), [_, _]) | (Self::Select, [_, _, _]) => {
@@ -186,6 +191,7 @@ impl Op {
             Self::Select => only_if(is_mask(args[0]), common(&args[1..])?),
             Self::Check(_) => only_if(is_mask(args[0]), args[0]),
             Self::Concat => common(args),
+            Self::Matrix(..) => only_if(args.iter().all(|arg| arg.computed_as() == DType::F32), DType::F32),
             Self::MatMul | Self::Reduce(Reduction::Sum) | Self::RunningSum { .. } => {
                 common(args).map(counted)
             }
@@ -219,6 +225,7 @@ impl Op {
             Self::Gather => "gather".into(),
             Self::Scatter { how, .. } => format!("scatter_{how:?}").to_lowercase(),
             Self::CustomGradient { .. } => "custom_gradient".into(),
+            Self::Matrix(_, result) => result.to_string(),
         }
     }
 }
@@ -237,6 +244,7 @@ impl fmt::Display for Op {
             Self::Cast(dtype) => write!(f, "cast to {dtype}"),
             Self::Slice { start, width } => write!(f, "slice {start}..{}", start + width),
             Self::RunningSum { is_reversed: true } => f.write_str("running_sum from the end"),
+            Self::Matrix(step, result @ MatrixResult::Before) => write!(f, "{result} ({step})"),
             Self::CustomGradient { rule, .. } => write!(f, "custom_gradient by {rule}"),
             Self::Rearrange(Layout { start, dimensions }) => {
                 write!(

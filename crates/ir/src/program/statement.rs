@@ -7,7 +7,7 @@ use crate::{Extent, Op, Unary};
 
 impl Statement {
     /// The values that it defines for the statements after it.
-    pub(super) fn results(&self) -> Vec<ValueId> {
+    pub fn results(&self) -> Vec<ValueId> {
         match self {
             Self::Tensor { result, .. }
             | Self::View { result, .. }
@@ -35,7 +35,7 @@ impl Statement {
     }
 
     /// All the values from before it that it names.
-    pub(super) fn uses(&self) -> Vec<ValueId> {
+    pub fn uses(&self) -> Vec<ValueId> {
         let inside = if let Self::Loop(looped) = self { looped.outside_values() } else { Vec::new() };
         [self.args(), inside].concat()
     }
@@ -57,7 +57,7 @@ impl Statement {
     }
 
     /// The same statement, which is no loop, with another result and other arguments.
-    pub(super) fn renamed(&self, result: ValueId, args: &[ValueId]) -> Self {
+    pub fn renamed(&self, result: ValueId, args: &[ValueId]) -> Self {
         match self.clone() {
             Self::Tensor { op, .. } => Self::Tensor { result, op, args: args.into() },
             Self::View { view, .. } => Self::View { result, view, args: args.into() },
@@ -72,7 +72,7 @@ impl Statement {
 
 impl Loop {
     /// A loop that does nothing yet.
-    pub(super) fn over(extent: Extent) -> Self {
+    pub fn over(extent: Extent) -> Self {
         Self {
             extent,
             dilation: 1,
@@ -82,6 +82,11 @@ impl Loop {
             results: Vec::new(),
             is_checkpointed: false,
         }
+    }
+
+    /// Whether it is nothing but a [matrix step](Op::Matrix), which every pass must leave as it is.
+    pub fn is_matrix_scan(&self) -> bool {
+        self.body.iter().any(|statement| matches!(statement, Statement::Tensor { op: Op::Matrix(..), .. }))
     }
 
     /// The values that it defines for its body and in it.

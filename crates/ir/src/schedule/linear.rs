@@ -70,7 +70,8 @@ impl Schedule {
             LinearScan { nest, time, carries: carries.cloned().collect() }
         });
         let scans = scans.collect();
-        let schedule = Self { nests, prepare: self.prepare.clone(), run, rings }.verified_after("separate");
+        let schedule = Self { nests, prepare: self.prepare.clone(), run, rings, alternatives: Vec::new() }
+            .verified_after("separate");
         Some(Separated { schedule, stages: stage..stage + stages.len(), scans })
     }
 }

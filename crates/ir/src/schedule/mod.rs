@@ -9,6 +9,8 @@ mod stages;
 mod storage;
 mod verify;
 
+use std::sync::Arc;
+
 pub use aliasing::{Alias, Aliases, Place, Sharing};
 pub use linear::Separated;
 
@@ -40,7 +42,7 @@ pub fn schedule_in(order: Order, mut nests: Nests) -> Schedule {
     let arranged = |group: &[NestId]| stages::arrange(order, &nests, group);
     let (prepare, run) = (arranged(&once), [arranged(&first), arranged(&rest)].concat());
     let rings = storage::assign(&mut nests, prepare.iter().chain(&run));
-    Schedule { nests, prepare, run, rings }.verified_after("schedule")
+    Schedule { nests, prepare, run, rings, alternatives: Vec::new() }.verified_after("schedule")
 }
 
 /// Nests with an order of execution.
@@ -54,6 +56,9 @@ pub struct Schedule {
     pub run: Vec<Stage>,
     /// The temporaries of which only a window is stored.
     pub rings: Arena<BufferId, Option<Ring>>,
+    /// Schedules of other algorithms for the same results, which a planner may prefer. Their inputs, weights and
+    /// outputs are the same buffers.
+    pub alternatives: Vec<Arc<Self>>,
 }
 
 /// Work that ends before the next stage begins.

@@ -34,9 +34,11 @@ fn stages(
     let is_reduction =
         |cycle: &[NestId]| nests.nests[cycle[0]].list_reduction().is_some() && !is_chunked(cycle);
     let is_straight = |member: &Member| member.normal.iter().sum::<i64>() <= 1;
+    let has_matrix_step = |group: &[NestId]| group.iter().any(|&it| nests.nests[it].matrix_step().is_some());
     let find = |group: &[NestId]| {
         hyperplane::find(nests, group, &within(group, dependences), bound)
             .filter(|found| order == Order::Wavefront || found.members.iter().all(is_straight))
+            .filter(|found| !has_matrix_step(group) || matches!(&found.members[..], [it] if is_straight(it)))
     };
     let (mut waiting, mut done, mut stages) = (graph.cycles(), nests.nests.map(|_| false), Vec::new());
     while !waiting.is_empty() {
@@ -151,8 +153,14 @@ fn sequential(
         (is_shared && remaining.len() < dependences.len())
             .then(|| Stage::Loop { extent, body: stages(order, nests, cycle, &remaining, &inner) })
     };
-    classes
-        .carrying
+    // A matrix step wants all its steps at once.
+    let is_matrix_time = |&class: &usize| {
+        let mut steps = cycle.iter().filter(|&&nest| nests.nests[nest].matrix_step().is_some());
+        steps.any(|&nest| classes.of(nest, nests.nests[nest].axes.len() - 1) == class)
+    };
+    let mut carrying = Vec::from_iter(classes.carrying.iter().copied());
+    carrying.sort_by_key(is_matrix_time);
+    carrying
         .iter()
         .find_map(loop_along)
         .unwrap_or_else(|| panic!("bug in wavefold: no loop orders {cycle:?}\n{nests}"))

@@ -62,7 +62,7 @@ fn can_underflow(op: &Op) -> bool {
         Op::Select | Op::Columns(_) | Op::Rearrange(_) | Op::Slice { .. } | Op::Concat => false,
         Op::Unary(op) => *op != Unary::Abs,
         Op::Binary(op) => !matches!(op, Binary::Max | Binary::Min | Binary::Less | Binary::Equal),
-        Op::MatMul | Op::Reduce(_) | Op::RunningSum { .. } | Op::Scatter { .. } => true,
+        Op::MatMul | Op::Reduce(_) | Op::RunningSum { .. } | Op::Scatter { .. } | Op::Matrix(..) => true,
     }
 }
 

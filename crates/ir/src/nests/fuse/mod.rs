@@ -49,6 +49,7 @@ fn next_pair(nests: &Nests) -> Option<(NestId, NestId)> {
             && nests.nests[a].extents() == nests.nests[b].extents()
             && !has_position(&nests.nests[a])
             && [a, b].iter().all(|&nest| nests.nests[nest].list_reduction().is_none())
+            && [a, b].iter().all(|&nest| nests.nests[nest].matrix_step().is_none())
             && nests.chunks_of(a) == nests.chunks_of(b)
             && pays(a, b)
             && is_legal(nests, &dependences, a, b)

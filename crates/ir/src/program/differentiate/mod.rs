@@ -13,6 +13,7 @@ mod elementwise;
 mod layouts;
 mod lift;
 mod loops;
+mod matrix;
 mod operations;
 mod primals;
 mod terms;
@@ -116,6 +117,7 @@ impl Backward {
 
     /// Writes the adjoints of some statements. Their loops get further results, for what must be saved.
     fn body(&mut self, forward: &mut [Statement]) {
+        self.matrix_step(forward);
         for statement in forward.iter_mut().rev() {
             if let Statement::Loop(looped) = statement {
                 self.adjoint_of_loop(looped);

@@ -48,6 +48,8 @@ impl Backward {
                 | Op::CustomGradient { .. } => {
                     unreachable!("no gradient passes through `{op}` here")
                 }
+                // Only the state before a step, since `matrix_step` has taken the gradients of the others.
+                Op::Matrix(..) => d,
                 Op::Cast(_) => self.out.converted(d, self.out.ty(arg).dtype),
                 &Op::RunningSum { is_reversed } => {
                     self.out.apply(Op::RunningSum { is_reversed: !is_reversed }, &[d])

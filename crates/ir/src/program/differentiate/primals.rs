@@ -158,6 +158,7 @@ fn cheapest_cut(
             Statement::Tensor {
                 op:
                     Op::MatMul
+                    | Op::Matrix(..)
                     | Op::Reduce(_)
                     | Op::RunningSum { .. }
                     | Op::ArgSort
