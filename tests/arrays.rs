@@ -179,7 +179,7 @@ fn a_stream_carries_exactly_and_converts_what_it_is_lent() {
 
     stream.set_input("count", &[0, LARGE]).unwrap();
     assert_refused(stream.set_input("count", &[7.0, 0.5]), "0.5 is not a whole number");
-    assert_refused(stream.set_input("count", &[7]), "has 2 numbers, but the slice has 1");
+    assert_refused(stream.set_input("count", &[7]), "has 2 numbers, not 1");
     stream.step().unwrap();
     stream.read_output("next_count", &mut counts).unwrap();
     assert_eq!(counts, [1, LARGE + 2]);

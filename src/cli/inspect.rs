@@ -18,7 +18,10 @@ pub fn inspect(arguments: &Inspect) -> Result<String> {
         Ok(sizes.fold(scenario, |scenario, (name, size)| scenario.size(name, size)))
     };
     let Some(stage) = arguments.stage else {
-        return Ok(overview(&model, || model.inspect(Stage::Summary, &scenario()?)));
+        let summary = scenario().and_then(|scenario| model.inspect(Stage::Summary, &scenario));
+        // Whoever gives sizes wants the summary.
+        let is_optional = arguments.size.is_empty();
+        return Ok(overview(&model, if is_optional { summary } else { Ok(summary?) }));
     };
     let scenario = scenario()?;
     match arguments.format {
@@ -29,10 +32,10 @@ pub fn inspect(arguments: &Inspect) -> Result<String> {
 }
 
 /// The inputs and outputs are listed even if the model cannot be planned, since they help to find out why.
-fn overview(model: &Model, summary: impl FnOnce() -> Result<String>) -> String {
+fn overview(model: &Model, summary: Result<String>) -> String {
     let list = |ports: Vec<Port>| -> String { ports.iter().map(|port| format!("  {port}\n")).collect() };
     let mut rest: String = internal::doubts(model).map(|doubt| format!("note: {doubt}\n")).collect();
-    match summary() {
+    match summary {
         Ok(summary) => rest += &format!("\n{summary}"),
         Err(problem) if rest.is_empty() => rest = format!("note: there is no plan for a GPU: {problem}\n"),
         Err(_) => {}

@@ -135,7 +135,7 @@ fn choose_prefix<'a>(keys: &[Key<'a>], wanted: Option<&str>) -> Result<&'a str, 
     match (&prefixes[..], wanted) {
         ([], _) => {
             Err("found no recurrent module: no tensor has a name like `weight_ih_l0` or `weight_ih`, as \
-                        those of `torch.nn.LSTM`, `GRU`, `RNN` and their cells do"
+                        those of `torch.nn.LSTM`, `GRU`, `RNN` and their cells do unless they are quantised"
                 .into())
         }
         ([only], None) => Ok(only),
@@ -146,7 +146,8 @@ fn choose_prefix<'a>(keys: &[Key<'a>], wanted: Option<&str>) -> Result<&'a str, 
         (_, Some(wanted)) => {
             let found = prefixes.iter().find(|&&prefix| prefix.strip_suffix('.') == Some(wanted));
             let found = found.or_else(|| prefixes.iter().find(|&&prefix| prefix == wanted)).copied();
-            found.ok_or_else(|| format!("found no recurrent module `{wanted}`; the file holds {names}"))
+            let held = if prefixes == [""] { "one without a prefix, so name none" } else { &names };
+            found.ok_or_else(|| format!("found no recurrent module `{wanted}`; the file holds {held}"))
         }
     }
 }

@@ -19,9 +19,9 @@ use crate::{Array, Arrays};
 const MAX_BIDIRECTIONAL_DEPTH: usize = 64;
 
 const UNKNOWN_NONLINEARITY: &str = "the state dict does not record the RNN's activation; give `--nonlinearity tanh` \
-    or `relu` (`nonlinearity` in Python and Rust)";
+    or `relu` (`nonlinearity` in Python, Rust and C)";
 const UNKNOWN_ORDER: &str = "the state dict does not record whether the batch or the length comes first; give \
-    `--batch-first` or `--length-first` (`batch_first` true or false in Python and Rust)";
+    `--batch-first` or `--length-first` (`batch_first` true or false in Python and Rust, `order` in C)";
 const UNKNOWN_ROWS: &str = "the rows of a cell's two-dimensional input could be a batch or the steps of a sequence; \
     give [1, batch, width] or [length, 1, width], with `--length-first` (`batch_first` false in Python and Rust)";
 

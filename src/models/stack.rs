@@ -110,7 +110,12 @@ impl Stack {
     pub fn model(&self, weights: &Arrays) -> Result<Model> {
         check_untransposed(&weights.metadata)?;
         self.check_weights(weights)?;
-        Ok(Model::trace(|io| ports::define(io, self, weights))?.with_name(&self.kind.to_string()))
+        let model = Model::trace(|io| {
+            // The library's own lines would tell a user nothing.
+            wavefold_dsl::raw::set_subject(&format!("the {} layers", self.kind));
+            ports::define(io, self, weights)
+        });
+        Ok(model?.with_name(&self.kind.to_string()))
     }
 
     pub(super) fn check_weights(&self, weights: &Arrays) -> Result<()> {

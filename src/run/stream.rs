@@ -209,9 +209,7 @@ fn flush_subnormals(words: &mut [f32], dtype: DType) {
 
 fn check_count(role: &str, name: &str, wanted: usize, given: usize) -> Result<()> {
     if wanted != given {
-        return Err(Error::argument(format!(
-            "{role} `{name}` has {wanted} numbers, but the slice has {given}"
-        )));
+        return Err(Error::argument(format!("{role} `{name}` has {wanted} numbers, not {given}")));
     }
     Ok(())
 }

@@ -129,7 +129,10 @@ pub unsafe extern "C" fn wavefold_outputs_get(
         // SAFETY: the header's rule for pointers.
         let (outputs, name) = unsafe { (reference(outputs, "outputs")?, text(name, "name")?) };
         let found = outputs.0.iter().find(|output| output.name.as_bytes() == name.as_bytes());
-        let found = found.ok_or_else(|| bad_argument(format!("there is no output `{name}`")))?;
+        let found = found.ok_or_else(|| {
+            let names = Vec::from_iter(outputs.0.iter().map(|it| format!("`{}`", it.name.to_string_lossy())));
+            bad_argument(format!("there is no output `{name}` among [{}]", names.join(", ")))
+        })?;
         let described = Tensor {
             name: found.name.as_ptr(),
             dtype: Dtype::code_of(found.dtype),

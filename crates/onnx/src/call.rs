@@ -179,7 +179,8 @@ impl<'a> Call<'a> {
         };
         let known = value.as_known().ok_or_else(|| {
             format!(
-                "its `{name}` depends on the values of the inputs, but must follow from constants and shapes"
+                "its `{name}` depends on the values of the inputs, but must follow from constants and shapes; \
+                 return the whole tensor and that value, and use it outside the graph"
             )
         })?;
         if known.count() > MOST_OPERANDS {

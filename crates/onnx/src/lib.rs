@@ -16,6 +16,7 @@ mod movement;
 mod ops;
 mod proto;
 mod size;
+mod sorting;
 mod stored;
 mod survey;
 mod term;
@@ -53,8 +54,9 @@ impl Graph {
     /// From the bytes of a file. Its external data lies beside `path`, and without one it can have none.
     pub fn decode(bytes: Vec<u8>, path: Option<&Path>) -> Outcome<Self> {
         let mut file = wire::decode(bytes)?;
-        let graph = file.graph.take().ok_or("the ONNX file is incomplete: it has no graph")?;
+        let mut graph = file.graph.take().ok_or("the ONNX file is incomplete: it has no graph")?;
         let opset = survey::check(&file, &graph)?;
+        sorting::sort(&mut graph);
         Ok(Self {
             graph,
             functions: file.functions,

@@ -64,7 +64,7 @@ def test_bytes_that_are_no_whole_model_are_refused(tmp_path, monkeypatch):
 
 def test_chunks_of_any_length_give_what_one_call_does(lstm, device):
     model = loaded(lstm, device)
-    whole, stream = model(input=SIGNAL), model.stream(CARRIES)
+    whole, stream = model(input=SIGNAL, h_0=None), model.stream()
     for _ in range(2):
         chunks = [stream(input=chunk)["output"] for chunk in np.split(SIGNAL, [1, 2, 7])]
         np.testing.assert_allclose(np.concatenate(chunks), whole["output"], atol=1e-5)
@@ -102,6 +102,11 @@ def test_a_streams_mistakes_are_named(lstm):
     for mistake, kind, message in [
         (lambda: model.stream({"h": "h_n"}), ValueError, "no input `h` among"),
         (lambda: model.stream({"h_0": "h"}), ValueError, "no output `h` among"),
+        (lambda: model.stream({"h_0": "h_n"}), ValueError, "`c_0` is not carried"),
+        (lambda: model.stream({"h_0": "h_n", "input": "c_n"}), ValueError, "`c_n` .* cannot be carried"),
+        (lambda: unsized.stream(), TypeError, "must be a dict"),
+        (lambda: model(SIGNAL), TypeError, "by name, which are: input, h_0, c_0"),
+        (lambda: wavefold.load(io.BytesIO()), TypeError, "a path or a file's bytes"),
         (lambda: model.stream(["h_0"]), TypeError, "must be a dict"),
         (
             lambda: unsized.stream({"state": "next"})(x=[[1, 2]]),

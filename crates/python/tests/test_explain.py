@@ -65,10 +65,11 @@ def test_every_kind_of_scan_is_explained():
     for explanation in [
         wavefold.explain([cell, cell], [init, init], xs),
         wavefold.explain(cell, init, xs, done=lambda h: h.sum(-1) > 3),
+        wavefold.explain(cell, init, xs, lengths=range(16), reverse=True),
         wavefold.explain(lambda h, _: (h.sin(), h), init, length=50),
     ]:
         assert "length = 50" in str(explanation)
-        assert "A loop" in str(explanation)
+        assert f"A loop (at {__file__}" in str(explanation)
 
 
 @pytest.mark.parametrize("kind", [wavefold.nn.LSTM, wavefold.nn.LayerNormLSTM, torch.nn.GRU])
@@ -87,7 +88,9 @@ def test_a_model_is_explained_by_its_distinct_calls():
         for _ in range(3):
             xs = wavefold.scan(cell, init, lstm(xs)[0])[1]
 
-    assert str(wavefold.explain(model, xs)).count("A call takes") == 2
+    text = str(wavefold.explain(model, xs))
+    assert text.count("A call takes") == text.count(f"The call at {place_in(model, 'scan(')}") == 2
+    assert "A loop (at the lstm layers)" in text
     assert "compiles nothing" in str(wavefold.explain(torch.nn.Linear(16, 16), xs))
 
 

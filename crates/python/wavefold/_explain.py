@@ -11,6 +11,8 @@ import torch
 
 from . import _native, nn
 from ._convert import convert
+from ._files import Model
+from ._problems import users_line
 from ._programs import Program
 from ._scan import scan, scan_layers, scan_until
 from ._watch import ProgramCall, watcher
@@ -18,16 +20,16 @@ from ._watch import ProgramCall, watcher
 _RECURRENT = torch.nn.RNNBase, nn.LayerNormLSTM
 _ON_THE_CPU = "The tensors are on the CPU, which runs the loops itself. A GPU would run them as follows.\n"
 _NOTHING = (
-    "This call compiles nothing: it has no scan or wavefold module with work to do, or only ones that run as "
-    "plain loops, as modules do in float64.\n"
+    "This call compiles nothing. It has no scan or module of wavefold's, or only ones that run as plain "
+    "loops, as modules do in float64. `wavefold.convert` makes torch.nn's recurrent modules wavefold's."
 )
 
 
 class Explanation:
     """What `explain` returns. Print it to read how each loop runs, and why not in a faster way."""
 
-    def __init__(self, heading: str, calls: Sequence[Mapping[str, str]]) -> None:
-        self._heading, self._calls = heading, calls
+    def __init__(self, text: str, calls: Sequence[Mapping[str, str]]) -> None:
+        self._text, self._calls = text, calls
 
     @property
     def cuda(self) -> str:
@@ -42,7 +44,7 @@ class Explanation:
         return "\n".join(stages[name] for stages in self._calls)
 
     def __repr__(self) -> str:
-        return (self._heading + self.stage("summary")).rstrip()
+        return self._text
 
 
 def explain(subject: Any, /, *args: Any, **options: Any) -> Explanation:
@@ -57,6 +59,8 @@ def explain(subject: Any, /, *args: Any, **options: Any) -> Explanation:
     Only the last two forms run anything. None needs a GPU: tensors on the CPU get the plan of an H100. The
     backward pass is explained too if the call would have one.
     """
+    if isinstance(subject, Model):
+        raise TypeError("explain takes PyTorch's cells and modules; for a file, run `wavefold inspect FILE`")
     calls: list[ProgramCall] = []
     is_scan = len(args) > 1 or bool({"xs", "length"} & set(options))
     if not is_scan and not isinstance(subject, _RECURRENT):
@@ -72,8 +76,14 @@ def explain(subject: Any, /, *args: Any, **options: Any) -> Explanation:
         return Explanation(_NOTHING, [])
     # A model may call one scan many times.
     distinct = {(it.text, *[None if x is None else x.shape for x in it.inputs]): it for it in calls}
+    stages = [_stages(it) for it in distinct.values()]
+    parts = [it["summary"] for it in stages]
+    if len(parts) > 1:
+        parts = [
+            f"The call at {it.caller}\n{part}" for it, part in zip(distinct.values(), parts, strict=True)
+        ]
     is_on_cpu = any(it.inputs[0] is not None and it.inputs[0].is_cpu for it in calls)
-    return Explanation(_ON_THE_CPU if is_on_cpu else "", [_stages(it) for it in distinct.values()])
+    return Explanation((_ON_THE_CPU if is_on_cpu else "") + "\n".join(parts).rstrip(), stages)
 
 
 class _Stopped(BaseException):
@@ -89,6 +99,7 @@ def _watching(watch: Callable[[ProgramCall], None]) -> Iterator[None]:
     def with_modes(call: ProgramCall) -> None:
         # By the time that it is explained, a `no_grad` around it has ended.
         detached = [it if it is None else it.detach() for it in call.inputs]
+        call = call._replace(caller=users_line())
         watch(call if torch.is_grad_enabled() else call._replace(inputs=detached))
 
     token = watcher.set(with_modes)

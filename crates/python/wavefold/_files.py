@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Never
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -33,22 +33,25 @@ class Model:
         """The same for each output."""
         return {name: tuple(dims) for name, dims, _ in self._runner.ports()[1]}
 
-    def __call__(self, /, **inputs: ArrayLike) -> dict[str, NDArray[Any]]:
+    def __call__(self, /, *unnamed: Never, **inputs: ArrayLike | None) -> dict[str, NDArray[Any]]:
         """Computes every output, in its own dtype. NumPy has no bfloat16, so that comes as float32.
 
         An input is converted to the dtype that the model takes. Give a name that is no identifier as
         `**{name: array}`.
         """
+        if unnamed:
+            raise TypeError(f"a model takes its inputs by name, which are: {', '.join(self.inputs)}")
         outputs = self._runner.run(_flattened(inputs))
         return {name: np.frombuffer(data, dtype).reshape(shape) for name, shape, dtype, data in outputs}
 
-    def stream(self, carries: Mapping[str, str], /, **inputs: ArrayLike) -> Stream:
+    def stream(self, carries: Mapping[str, str] | None = None, /, **inputs: ArrayLike) -> Stream:
         """Calls that hand the model's state on, for a sequence that arrives in chunks.
 
-        `carries` maps each input that is state to the output that it takes after each call. `inputs` are
-        the first values of the state, which is otherwise zeros, and any inputs that never change.
+        `carries` maps each input that is state to the output that it takes after each call. A state dict
+        needs none. `inputs` are the first values of the state, which is otherwise zeros, and any inputs that
+        never change.
         """
-        optional = {name for name, _, is_optional in self._runner.ports()[0] if is_optional}
+        optional = [name for name, _, is_optional in self._runner.ports()[0] if is_optional]
         return Stream(self, Ports(self.inputs, self.outputs, optional), carries, inputs)
 
     def __repr__(self) -> str:
@@ -81,6 +84,8 @@ def load(
     if isinstance(path, memoryview):
         path = path.tobytes()
     elif not isinstance(path, bytes | bytearray):
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"load takes a path or a file's bytes, but got a {type(path).__name__}")
         # This raises the kind of OSError that Python's own functions would.
         os.stat(path)
     if threads is not None and threads < 0:
@@ -89,9 +94,13 @@ def load(
     return Model(_native.Runner(path, *options, _flattened(inputs_like or {})))
 
 
-def _flattened(arrays: Mapping[str, ArrayLike]) -> list[tuple[str, tuple[int, ...], str, NDArray[np.uint8]]]:
+def _flattened(
+    arrays: Mapping[str, ArrayLike | None],
+) -> list[tuple[str, tuple[int, ...], str, NDArray[np.uint8]]]:
     flattened = []
     for name, given in arrays.items():
+        if given is None:
+            continue
         array = np.asarray(given)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"input `{name}` must hold real numbers, but its dtype is {array.dtype}")

@@ -168,8 +168,9 @@ class Graph:
             is_backward = op == "cotangent" or op != "custom" and any(it.is_backward for it in args)
             varies = op in _VARYING or any(it.varies for it in args)
             flags = is_active or passes, varies, is_backward
+            line = line or self.line or next((it.line for it in reversed(args) if it.line), None)
             self._known[key] = Node(
-                len(self._known), op, tuple(args), tuple(shape), dtype, attributes, *flags, line or self.line
+                len(self._known), op, tuple(args), tuple(shape), dtype, attributes, *flags, line
             )
         return self._known[key]
 

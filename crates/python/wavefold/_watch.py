@@ -19,6 +19,8 @@ class ProgramCall(NamedTuple):
     dtype: torch.dtype
     operands: torch.dtype
     lines: Lines
+    # The line that makes the call.
+    caller: Line | None = None
 
 
 watcher: ContextVar[Callable[[ProgramCall], None] | None] = ContextVar("watcher", default=None)

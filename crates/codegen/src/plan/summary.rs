@@ -1,6 +1,6 @@
 //! A plan in a few plain lines: how each loop runs, and why not in a faster way.
 
-use wavefold_ir::schedule::{Stage, Wavefront};
+use wavefold_ir::schedule::{Member, Stage, Wavefront};
 use wavefold_ir::{Sizes, join};
 
 use super::commands::Command;
@@ -35,6 +35,7 @@ impl Plan {
                     lines
                 }));
             }
+            loops.dedup();
             let untold = loops.len().saturating_sub(MOST_LOOPS);
             lines.extend(loops.into_iter().take(MOST_LOOPS).flatten().map(|line| format!("  {line}")));
             lines.extend((untold > 0).then(|| format!("  The plan has {untold} more loops.")));
@@ -58,17 +59,26 @@ impl Plan {
                     lines[0].push('.');
                     lines
                 });
-                let own = format!("A loop of {} iterations runs them one after another", extent.get(sizes));
+                let (place, count) = (self.place(stage.members()), extent.get(sizes));
+                let own = format!(
+                    "A loop{place} runs its {count} iterations one after another, each as several stages"
+                );
                 Some([own].into_iter().chain(inner.map(|line| format!("  {line}"))).collect())
             }
             _ => None,
         }
     }
 
+    /// Where the user computes what these nests carry, or else what they store.
+    fn place<'a>(&self, members: impl IntoIterator<Item = &'a Member>) -> String {
+        let nests = Vec::from_iter(members.into_iter().map(|member| &self.schedule.nests.nests[member.nest]));
+        let carried = nests.iter().flat_map(|nest| nest.carries.iter().map(|carry| &nest.cell[carry.next]));
+        let stored = nests.iter().flat_map(|nest| nest.writes.iter().map(|write| &nest.cell[write.value]));
+        carried.chain(stored).map(|node| node.label.at()).find(|place| !place.is_empty()).unwrap_or_default()
+    }
+
     fn tell_work(&self, wavefront: &Wavefront, work: &Work, sizes: &Sizes) -> Vec<String> {
-        let nests = wavefront.members.iter().map(|member| &self.schedule.nests.nests[member.nest]);
-        let carried = nests.flat_map(|nest| nest.carries.iter().map(|carry| &nest.cell[carry.next].label));
-        let place = carried.map(|label| label.at()).find(|place| !place.is_empty()).unwrap_or_default();
+        let place = self.place(&wavefront.members);
         let running = work.in_call(&Bindings::new(sizes));
         let mut lines = vec![format!("A loop{place} runs {}", running.manner)];
         if !std::ptr::eq(running, work) {

@@ -23,6 +23,7 @@ mod scatter;
 mod sequence;
 mod shapes;
 mod slicing;
+mod spectrum;
 
 use wavefold_dsl::raw::Outcome;
 
@@ -92,6 +93,7 @@ fn standard(name: &str) -> Option<Operator> {
 
         "MatMul" => Single(products::matmul),
         "Gemm" => Single(products::gemm),
+        "STFT" => Single(spectrum::short_time_transform),
         "Det" => Single(products::determinant),
         "Einsum" => Single(einsum::einsum),
         "Conv" => Single(convolution::conv),
@@ -115,6 +117,8 @@ fn standard(name: &str) -> Option<Operator> {
         "Transpose" => Single(shapes::transpose),
         "Expand" => Single(shapes::expand),
         "Tile" => Single(shapes::tile),
+        "DepthToSpace" => Single(shapes::depth_to_space),
+        "SpaceToDepth" => Single(shapes::space_to_depth),
         "Slice" => Single(slicing::slice),
         "Split" => Several(slicing::split),
         "Concat" => Single(slicing::concat),

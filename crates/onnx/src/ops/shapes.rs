@@ -3,7 +3,7 @@
 use wavefold_dsl::raw::Outcome;
 
 use crate::call::{self, Call};
-use crate::size::{Size, show};
+use crate::size::{Size, show, sizes};
 use crate::value::Value;
 
 pub(super) fn reshape(call: &Call) -> Outcome<Value> {
@@ -74,4 +74,32 @@ pub(super) fn tile(call: &Call) -> Outcome<Value> {
         shape.insert(axis, count.dimension()?);
         call.flattened(&call.expanded(&x.unsqueezed(axis), &shape)?, axis..axis + 2)
     })
+}
+
+pub(super) fn depth_to_space(call: &Call) -> Outcome<Value> {
+    let (x, block) = image_and_block(call)?;
+    let depth = x.length(1)? / block / block;
+    // The channels are cut into the rows and columns of a block, and the depth that remains.
+    let (lengths, order) = match call.text_or("mode", "DCR")? {
+        "DCR" => ([block, block, depth], [0, 3, 4, 1, 5, 2]),
+        "CRD" => ([depth, block, block], [0, 1, 4, 2, 5, 3]),
+        mode => return Err(format!("its `mode` of `{mode}` is unknown")),
+    };
+    let shape = [vec![x.size(0)], sizes(&lengths), vec![x.size(2), x.size(3)]].concat();
+    let blocks = call.transposed(&call.reshaped(x, &shape, None)?, &order)?;
+    call.flattened(&call.flattened(&blocks, 4..6)?, 2..4)
+}
+
+pub(super) fn space_to_depth(call: &Call) -> Outcome<Value> {
+    let (x, block) = image_and_block(call)?;
+    let blocks = call.divided(&call.divided(x, 3, block)?, 2, block)?;
+    call.flattened(&call.transposed(&blocks, &[0, 3, 5, 1, 2, 4])?, 1..4)
+}
+
+fn image_and_block<'a>(call: &'a Call) -> Outcome<(&'a Value, usize)> {
+    match (call.input(0)?, call.required_int("blocksize")?) {
+        (x, _) if x.rank() != 4 => Err(format!("its input must have 4 axes, but is {}", show(&x.shape()))),
+        (x, block @ 1..=0xffff) => Ok((x, block as usize)),
+        (_, block) => Err(format!("its `blocksize` is {block}")),
+    }
 }
