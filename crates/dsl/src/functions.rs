@@ -47,14 +47,14 @@ impl Tensor {
     /// The exponentials of each row, divided by their sum, without overflow.
     #[track_caller]
     pub fn softmax(self) -> Self {
-        let powers = (self - self.row_max()).exp();
+        let powers = (self - self.detach().row_max()).exp();
         powers / powers.row_sum()
     }
 
     /// The logarithm of [`softmax`](Self::softmax), without underflow.
     #[track_caller]
     pub fn log_softmax(self) -> Self {
-        let shifted = self - self.row_max();
+        let shifted = self - self.detach().row_max();
         shifted - shifted.exp().row_sum().log()
     }
 

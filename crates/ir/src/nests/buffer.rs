@@ -14,6 +14,7 @@ id!(
 pub struct Buffer {
     /// Derived from the user's text; not unique.
     pub name: String,
+    /// Unless it is a temporary, a nest may see each of its tensors as one row instead.
     pub ty: Type,
     pub kind: BufferKind,
     /// Whether it holds one of [`Program::may_round`](crate::program::Program::may_round).

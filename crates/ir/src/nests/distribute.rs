@@ -17,6 +17,7 @@ pub(super) fn distribute(nests: &mut Nests) {
             writers: &writers,
             id,
             fixed,
+            is_given: nest.reads_only(|buffer| writers[buffer].is_none_or(|(writer, _)| writer != id)),
             cell: Cell::default(),
             new_ids: Arena::default(),
         };
@@ -41,6 +42,8 @@ struct Rewriter<'a> {
     id: NestId,
     /// Whether each value of the old cell is made of weights.
     fixed: Arena<NodeId, bool>,
+    /// Whether each needs nothing that the nest itself writes.
+    is_given: Arena<NodeId, bool>,
     cell: Cell,
     new_ids: Arena<NodeId, NodeId>,
 }
@@ -51,8 +54,9 @@ impl Rewriter<'_> {
         let (Some(Op::MatMul), &[left, matrix]) = (node.op(), node.args()) else { return None };
         (self.fixed[matrix] && !self.fixed[left]).then_some(())?;
         let matrix = self.new_ids[matrix];
-        let value =
-            self.of_parts(left, matrix, &node.label).or_else(|| self.of_reset(left, matrix, &node.label))?;
+        let value = (self.of_parts(left, matrix, &node.label))
+            .or_else(|| self.of_reset(left, matrix, &node.label))
+            .or_else(|| self.of_masked(left, matrix, &node.label))?;
         self.cell[value].label = node.label.clone();
         Some(value)
     }
@@ -138,5 +142,18 @@ impl Rewriter<'_> {
             false => self.add(Op::MatMul, vec![self.new_ids[side], matrix], label),
         });
         Some(self.add(Op::Select, vec![self.new_ids[mask], yes, no], label))
+    }
+
+    /// `(m·h)·W = m·(h·W)`, where `h` is a carry and `m` one number from memory, such as `1 - done`.
+    fn of_masked(&mut self, left: NodeId, matrix: NodeId, label: &Label) -> Option<NodeId> {
+        let nest = &self.nests.nests[self.id];
+        let (Some(Op::Binary(Binary::Mul)), &[a, b]) = (nest.cell[left].op(), nest.cell[left].args()) else {
+            return None;
+        };
+        let is_mask = |mask: NodeId| nest.cell[mask].shape.elements() == 1 && self.is_given[mask];
+        let is_state = |state: NodeId| nest.carry(state).is_some() && nest.cell[state].shape == nest.cell[left].shape;
+        let [mask, state] = [[a, b], [b, a]].into_iter().find(|&[mask, state]| is_mask(mask) && is_state(state))?;
+        let product = self.add(Op::MatMul, vec![self.new_ids[state], matrix], label);
+        Some(self.add(Op::Binary(Binary::Mul), vec![self.new_ids[mask], product], label))
     }
 }

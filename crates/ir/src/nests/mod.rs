@@ -22,6 +22,7 @@ mod peel;
 mod print;
 mod prune;
 mod ragged;
+mod reshape;
 mod roll;
 mod simplify;
 mod sink;
@@ -43,13 +44,14 @@ pub use ragged::RowLength;
 pub use source::{Access, Pin, Source};
 pub use split::Sides;
 
-use crate::program::{FaultId, Program, Split};
+use crate::program::{FaultId, Program, Split, normalize};
 use crate::{Arena, Formulas, SizeId, Verify};
 
 /// Turns a verified program into as few nests as its dependences allow.
 pub fn lower(program: &Program) -> Nests {
     type Pass = fn(&mut Nests);
-    let passes: [(&str, Pass); 8] = [
+    let passes: [(&str, Pass); 9] = [
+        ("reshape", reshape::reshape),
         ("fuse", fuse::fuse),
         ("tabulate", tabulate::tabulate),
         ("distribute", distribute::distribute),
@@ -60,7 +62,7 @@ pub fn lower(program: &Program) -> Nests {
         ("peel", peel::peel),
     ];
     let finish = |nests, pass| prune::prune(nests).verified_after(pass);
-    passes.into_iter().fold(finish(flatten::flatten(program), "flatten"), |mut nests, (name, pass)| {
+    passes.into_iter().fold(finish(flatten::flatten(&normalize(program)), "flatten"), |mut nests, (name, pass)| {
         pass(&mut nests);
         finish(nests, name)
     })

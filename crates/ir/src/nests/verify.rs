@@ -28,8 +28,11 @@ impl Nests {
     fn verify_nest(&self, nest: &Nest) -> Result<(), String> {
         let check = |access: &Access, node: &Node| {
             let ty = &self.buffers[access.buffer].ty;
+            let is_seen_as_row = !self.is_temporary(access.buffer)
+                && node.shape.rows() == 1
+                && node.shape.elements() == ty.shape.elements();
             ensure!(
-                (&ty.shape, ty.dtype) == (&node.shape, node.dtype) && ty.lists.len() == access.index.len(),
+                (ty.shape == node.shape || is_seen_as_row) && ty.dtype == node.dtype && ty.lists.len() == access.index.len(),
                 "{} has another type",
                 access.buffer
             );

@@ -73,6 +73,11 @@ impl Layout {
         self.start == other.start && self.runs() == other.runs()
     }
 
+    /// Whether it takes consecutive elements of a row of this shape, and not all.
+    pub(crate) fn is_part_of_row(&self, row: &Shape) -> bool {
+        matches!(self.runs()[..], [] | [(_, 1)]) && self.shape().elements() < row.width()
+    }
+
     /// The dimensions without those of length 1, and with neighbours merged wherever one continues the other.
     pub fn runs(&self) -> Vec<(usize, usize)> {
         let mut runs: Vec<(usize, usize)> = Vec::new();

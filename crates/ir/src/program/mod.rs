@@ -5,6 +5,7 @@ mod differentiate;
 mod gradient_rule;
 mod interpret;
 mod label;
+mod normalize;
 mod print;
 mod reduction;
 mod statement;
@@ -18,6 +19,7 @@ pub use differentiate::{Cause, Derivative, Obstacle, differentiate, smooth_input
 pub use gradient_rule::GradientRule;
 pub use interpret::interpret;
 pub use label::{Label, Place};
+pub use normalize::normalize;
 pub use reduction::{ListReduction, Summand};
 pub use view::View;
 

@@ -56,6 +56,17 @@ impl Statement {
         [looped].into_iter().chain(looped.body.iter().flat_map(Self::loops)).collect()
     }
 
+    /// Replaces each value that it names and does not define, also within a loop.
+    pub(super) fn rename_uses(&mut self, rename: &impl Fn(ValueId) -> ValueId) {
+        match self {
+            Self::Tensor { args, .. } | Self::View { args, .. } | Self::ListReduction { args, .. } => {
+                args.iter_mut().for_each(|arg| *arg = rename(*arg));
+            }
+            Self::Lookup { list, index, .. } => (*list, *index) = (rename(*list), rename(*index)),
+            Self::Loop(looped) => looped.rename_uses(rename),
+        }
+    }
+
     /// The same statement, which is no loop, with another result and other arguments.
     pub fn renamed(&self, result: ValueId, args: &[ValueId]) -> Self {
         match self.clone() {
@@ -96,10 +107,21 @@ impl Loop {
         given.chain(self.body.iter().flat_map(Statement::results)).collect()
     }
 
+    /// The values that an iteration carries on or yields.
+    pub(super) fn leaving(&self) -> impl Iterator<Item = ValueId> {
+        self.carries.iter().map(|it| it.next).chain(self.results.iter().map(|it| it.element))
+    }
+
+    pub(super) fn rename_uses(&mut self, rename: &impl Fn(ValueId) -> ValueId) {
+        self.reads.iter_mut().for_each(|read| read.list = rename(read.list));
+        self.carries.iter_mut().for_each(|it| (it.initial, it.next) = (rename(it.initial), rename(it.next)));
+        self.body.iter_mut().for_each(|statement| statement.rename_uses(rename));
+        self.results.iter_mut().for_each(|result| result.element = rename(result.element));
+    }
+
     /// The values from before it that its iterations name.
     pub(super) fn outside_values(&self) -> Vec<ValueId> {
-        let leaving = self.carries.iter().map(|it| it.next).chain(self.results.iter().map(|it| it.element));
-        let named: BTreeSet<_> = self.body.iter().flat_map(Statement::uses).chain(leaving).collect();
+        let named: BTreeSet<_> = self.body.iter().flat_map(Statement::uses).chain(self.leaving()).collect();
         named.difference(&self.own_values()).copied().collect()
     }
 }

@@ -4,6 +4,7 @@
 mod index;
 mod loops;
 mod outputs;
+mod reshapes;
 mod views;
 
 use std::collections::HashMap;
@@ -31,6 +32,7 @@ pub(super) fn flatten(program: &Program) -> Nests {
         nodes: HashMap::new(),
         origins: 0,
         aliases: HashMap::new(),
+        reshaped: HashMap::new(),
         positions: HashMap::new(),
     };
     for (id, input) in program.inputs.iter() {
@@ -68,6 +70,8 @@ struct Flattener<'a> {
     origins: usize,
     /// A carry's buffer, and where in a temporary the same values turned out to be.
     aliases: HashMap<BufferId, Access>,
+    /// For each temporary that holds a reshape of a row, where that row is.
+    reshaped: HashMap<BufferId, Access>,
     /// The list 0, 1, 2… of each length.
     positions: HashMap<Extent, Source>,
 }
@@ -158,15 +162,18 @@ impl Flattener<'_> {
     }
 
     fn tensor(&mut self, result: ValueId, op: &Op, args: &[ValueId]) {
+        if let Some(source) = self.without_reshape(result, op, args) {
+            return self.sources[result] = Some(source);
+        }
         // A copy of the first argument, with or without a gradient.
         let is_copy = match op {
             Op::Unary(Unary::Detach) | Op::CustomGradient { .. } => true,
             &Op::Cast(to) => to == self.program.ty(args[0]).dtype.computed_as(),
             _ => false,
         };
-        let args = if is_copy { &args[..1] } else { args };
-        self.close_if_chosen(args);
-        let args = Vec::from_iter(args.iter().map(|&arg| self.node(arg)));
+        let values = if is_copy { &args[..1] } else { args };
+        self.close_if_chosen(values);
+        let args = Vec::from_iter(values.iter().map(|&arg| self.node(arg)));
         let access = match op {
             _ if is_copy => self.store(result, args[0]),
             Op::Constant(number, shape) => {
@@ -176,6 +183,7 @@ impl Flattener<'_> {
             }
             _ => self.compute(result, NodeKind::Op(op.clone(), args)),
         };
+        self.note_reshape(access.buffer, op, values);
         self.sources[result] = Some(Source::At(access));
     }
 

@@ -36,6 +36,7 @@ impl Flattener<'_> {
 
     /// Has the nest that computes `held` also store it in `target`, if each tensor goes to one place.
     fn write_from_producer(&mut self, held: &Access, target: &Access, ty: &Type) -> Option<()> {
+        let held = &self.before_reshape(held).unwrap_or_else(|| held.clone());
         let (nest, value) = self.out.nests.values_mut().find_map(|nest| {
             let value = nest.writes.iter().find(|write| write.target.buffer == held.buffer)?.value;
             Some((nest, value))

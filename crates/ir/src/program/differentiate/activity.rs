@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use petgraph::graphmap::DiGraphMap;
 use petgraph::visit::{Dfs, Reversed};
 
-use super::operations::passes_gradient;
 use crate::program::{InputId, OutputId, Program, Statement, ValueId};
 use crate::{Arena, Binary, Op, Reduction, Unary};
 
@@ -73,7 +72,7 @@ fn has_constant_slopes(op: &Op) -> bool {
 fn edges(body: &[Statement]) -> Vec<(ValueId, ValueId)> {
     let of = |statement: &Statement| match statement {
         Statement::Tensor { result, op, args } => {
-            let smooth = args.iter().enumerate().filter(|&(position, _)| passes_gradient(op, position));
+            let smooth = args.iter().enumerate().filter(|&(position, _)| op.passes_gradient(position));
             smooth.map(|(_, &arg)| (arg, *result)).collect()
         }
         Statement::View { result, args, .. } | Statement::ListReduction { result, args, .. } => {

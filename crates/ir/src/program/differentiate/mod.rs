@@ -27,7 +27,7 @@ use self::checkpoint::SharedGuards;
 pub use self::checkpoint::{Cause, Obstacle};
 use self::terms::{Cotangent, Term};
 use self::writer::Writer;
-use super::{Input, InputId, Output, OutputId, Program, Statement, Summand, ValueId};
+use super::{Input, InputId, Output, OutputId, Program, Statement, Summand, ValueId, normalize};
 use crate::{DType, Extent, SizeId, Verify};
 
 /// Which gradients a program should return.
@@ -44,7 +44,7 @@ pub struct Derivative {
 /// Adds the backward pass to a verified program. Its inputs and outputs keep their ids.
 pub fn differentiate(program: &Program, derivative: &Derivative) -> Result<Program, Obstacle> {
     let time = derivative.checkpoint.map(|size| checkpoint::time_of(program, size)).transpose()?;
-    let mut program = lift::lift(program.clone(), time.map(Extent::Named)).verified_after("lift");
+    let mut program = lift::lift(normalize(program), time.map(Extent::Named)).verified_after("lift");
     let mut shared = SharedGuards::default();
     if let Some(time) = time {
         program = checkpoint::cut(&program, time, &mut shared)?.verified_after("checkpoint");

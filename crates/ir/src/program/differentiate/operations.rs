@@ -7,18 +7,20 @@ use super::terms::Term;
 use crate::program::{GradientRule, Summand, ValueId};
 use crate::{Binary, Op, Reduction, Unary};
 
-/// Whether a gradient reaches the argument at this position. None passes through jumps.
-pub(super) fn passes_gradient(op: &Op, position: usize) -> bool {
-    match op {
-        Op::Unary(Unary::Floor | Unary::Round | Unary::Trigamma | Unary::Detach)
-        | Op::Binary(Binary::Less | Binary::Equal)
-        | Op::ArgSort
-        | Op::Check(_) => false,
-        Op::Cast(dtype) => dtype.is_float(),
-        Op::Binary(Binary::CopySign) | Op::Gather | Op::Scatter { .. } => position == 0,
-        Op::CustomGradient { inputs, .. } => (1..=*inputs).contains(&position),
-        Op::Select => position > 0,
-        _ => true,
+impl Op {
+    /// Whether a gradient reaches the argument at this position. None passes through jumps.
+    pub(in crate::program) fn passes_gradient(&self, position: usize) -> bool {
+        match self {
+            Self::Unary(Unary::Floor | Unary::Round | Unary::Trigamma | Unary::Detach)
+            | Self::Binary(Binary::Less | Binary::Equal)
+            | Self::ArgSort
+            | Self::Check(_) => false,
+            Self::Cast(dtype) => dtype.is_float(),
+            Self::Binary(Binary::CopySign) | Self::Gather | Self::Scatter { .. } => position == 0,
+            Self::CustomGradient { inputs, .. } => (1..=*inputs).contains(&position),
+            Self::Select => position > 0,
+            _ => true,
+        }
     }
 }
 
@@ -36,7 +38,7 @@ impl Backward {
             return self.by_rule(&self.out.program.gradient_rules[rule].clone(), args, d, guards);
         }
         for (position, &arg) in args.iter().enumerate() {
-            if !self.is_active(arg) || !passes_gradient(op, position) {
+            if !self.is_active(arg) || !op.passes_gradient(position) {
                 continue;
             }
             let (shape, mut guards) = (self.out.shape(arg), guards.to_vec());
@@ -75,6 +77,11 @@ impl Backward {
                         guards.extend((!guards.contains(&chosen)).then_some(chosen));
                         d
                     }
+                }
+                Op::Rearrange(layout) if shape.rows() == 1 && layout.is_part_of_row(&shape) => {
+                    let piece = self.out.reshape(d, &shape.with_width(layout.shape().elements()));
+                    self.add_piece(arg, layout.start, piece, &guards);
+                    continue;
                 }
                 Op::Rearrange(layout) => self.out.unarrange(d, layout, &shape),
                 Op::MatMul if position == 0 => {
