@@ -150,6 +150,10 @@ def print_table(rows: dict[str, dict[str, Timing]]) -> None:
             gains = [min(it.peer_ms / it.ms, LARGEST_SPEED_UP) for it in own if not math.isnan(it.peer_ms)]
             if gains:
                 print(f"| {family} | {mode} | {statistics.geometric_mean(gains):.1f} | {min(gains):.1f} |")
+    for mode in MODES:
+        times = [it[mode].ms for name, it in rows.items() if zoo.FAMILY[name] == "spellings"]
+        if len(times) > 1:
+            print(f"\nThe slowest spelling over the fastest, {mode}: {max(times) / min(times):.2f}")
 
 
 def main() -> None:
