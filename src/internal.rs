@@ -30,6 +30,11 @@ pub fn program(model: &Model) -> &Program {
     model.program()
 }
 
+/// The model with another program, which has the same inputs.
+pub fn with_program(model: &Model, program: Program) -> Model {
+    model.with_program(program)
+}
+
 /// The numbers of an input, if it is a weight.
 pub fn weight(model: &Model, input: InputId) -> Option<&Array> {
     model.weight(input)

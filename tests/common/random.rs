@@ -3,9 +3,11 @@
 mod linear;
 mod nests;
 mod operations;
+mod spellings;
 mod stack;
 mod tangle;
 mod tiles;
+mod views;
 
 use rand::Rng;
 use rand::rngs::SmallRng;
@@ -48,6 +50,16 @@ pub fn random_operations(seed: u64) -> (Model, Arrays) {
 /// A cell with a few small matrices of state. It may be reset, ragged or reversed.
 pub fn random_tiles(seed: u64) -> (Model, Arrays) {
     tiles::generate(seed)
+}
+
+/// One or two layers of a gated cell. Those with the same `cell` compute the same, with the same arrays.
+pub fn random_spelling(cell: u64, spelling: u64) -> (Model, Arrays) {
+    spellings::generate(cell, spelling)
+}
+
+/// A recurrence that is mostly views and joins. It may be ragged, and is then padded with NaN.
+pub fn random_views(seed: u64) -> (Model, Arrays) {
+    views::generate(seed)
 }
 
 pub const ALL_OPERATIONS: usize = operations::PERIOD;

@@ -150,9 +150,12 @@ impl Rewriter<'_> {
         let (Some(Op::Binary(Binary::Mul)), &[a, b]) = (nest.cell[left].op(), nest.cell[left].args()) else {
             return None;
         };
-        let is_mask = |mask: NodeId| nest.cell[mask].shape.elements() == 1 && self.is_given[mask];
-        let is_state = |state: NodeId| nest.carry(state).is_some() && nest.cell[state].shape == nest.cell[left].shape;
-        let [mask, state] = [[a, b], [b, a]].into_iter().find(|&[mask, state]| is_mask(mask) && is_state(state))?;
+        let is_mask =
+            |mask: NodeId| nest.cell[mask].shape.elements() == 1 && self.is_given[mask] && !self.fixed[mask];
+        let is_state =
+            |state: NodeId| nest.carry(state).is_some() && nest.cell[state].shape == nest.cell[left].shape;
+        let [mask, state] =
+            [[a, b], [b, a]].into_iter().find(|&[mask, state]| is_mask(mask) && is_state(state))?;
         let product = self.add(Op::MatMul, vec![self.new_ids[state], matrix], label);
         Some(self.add(Op::Binary(Binary::Mul), vec![self.new_ids[mask], product], label))
     }

@@ -1,14 +1,10 @@
 //! Moves a value out of the loops that it does not depend on, and work on weights out of the call altogether.
-//! The matmul of a very wide input also leaves its recurrence.
 //! Needs producers before consumers. Leaves the matrix of a matmul a plain read wherever it can.
 
 use std::collections::{BTreeSet, HashMap};
 
 use super::{Access, BufferId, Graph, Nest, NestId, Nests, NodeId, NodeKind, Source};
 use crate::{Affine, Arena, Binary, Extent, Op, join};
-
-/// A recurrence multiplies inputs up to this width itself, which saves a trip through memory.
-const WIDEST_INPUT: usize = 512;
 
 /// A tensor of this many numbers stays in its loop if it is so many times as large as what it is made from.
 const LARGE_TENSOR: usize = 1024;
@@ -37,19 +33,7 @@ pub(super) fn hoist(nests: &mut Nests) {
                 continue;
             }
             let mut hoisted = HashMap::new();
-            // What another recurrence writes arrives step by step, so its matmul stays in their wavefront.
-            let is_whole = |buffer: BufferId| {
-                is_ready(buffer)
-                    && writers
-                        .get(buffer)
-                        .copied()
-                        .flatten()
-                        .is_none_or(|(nest, _)| !graph.is_recurrent(nest))
-            };
-            let invariants = invariants(nests, id, &is_ready, &constant);
-            let mut wide = wide_matmuls(&nests.nests[id], is_whole);
-            wide.retain(|(value, ..)| invariants.iter().all(|(other, ..)| other != value));
-            for (value, axes, is_constant) in invariants.into_iter().chain(wide) {
+            for (value, axes, is_constant) in invariants(nests, id, &is_ready, &constant) {
                 let access = move_out(nests, id, value, &axes);
                 if is_constant && nests.nests[id].cell[value].label.name.is_none() {
                     name_after_weights(nests, access.buffer);
@@ -136,19 +120,6 @@ fn too_large_to_store(nest: &Nest) -> Arena<NodeId, bool> {
         is_large && node.shape.elements() >= MOST_GROWTH * largest_input[id] && !in_matrices.contains(&id)
     });
     each.collect()
-}
-
-/// The matmuls of a recurrence's inputs that dwarf those of its state, and so are better done for all steps at once.
-fn wide_matmuls(nest: &Nest, is_whole: impl Fn(BufferId) -> bool) -> Vec<(NodeId, Vec<usize>, bool)> {
-    let (whole, axes) = (nest.reads_only(is_whole), nest.varying_axes());
-    let (ahead, recurrent): (Vec<_>, Vec<_>) = nest.matmuls().partition(|&(matmul, ..)| whole[matmul]);
-    let Some(state) = recurrent.iter().map(|&(_, left, _)| nest.cell[left].shape.width()).max() else {
-        return Vec::new();
-    };
-    let wide = ahead.into_iter().filter(|&(matmul, left, _)| {
-        nest.cell[left].shape.width() > WIDEST_INPUT.max(2 * state) && axes[matmul].len() == nest.axes.len()
-    });
-    wide.map(|(matmul, ..)| (matmul, Vec::from_iter(0..nest.axes.len()), false)).collect()
 }
 
 /// Adds the weights that the latest nest reads to the name of its buffer, so that two joins of matrices differ.

@@ -62,10 +62,13 @@ pub fn lower(program: &Program) -> Nests {
         ("peel", peel::peel),
     ];
     let finish = |nests, pass| prune::prune(nests).verified_after(pass);
-    passes.into_iter().fold(finish(flatten::flatten(&normalize(program)), "flatten"), |mut nests, (name, pass)| {
-        pass(&mut nests);
-        finish(nests, name)
-    })
+    passes.into_iter().fold(
+        finish(flatten::flatten(&normalize(program)), "flatten"),
+        |mut nests, (name, pass)| {
+            pass(&mut nests);
+            finish(nests, name)
+        },
+    )
 }
 
 /// A graph of nests. Each tensor of a buffer is written once, so only true dependences order them.

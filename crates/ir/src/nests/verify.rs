@@ -32,7 +32,9 @@ impl Nests {
                 && node.shape.rows() == 1
                 && node.shape.elements() == ty.shape.elements();
             ensure!(
-                (ty.shape == node.shape || is_seen_as_row) && ty.dtype == node.dtype && ty.lists.len() == access.index.len(),
+                (ty.shape == node.shape || is_seen_as_row)
+                    && ty.dtype == node.dtype
+                    && ty.lists.len() == access.index.len(),
                 "{} has another type",
                 access.buffer
             );

@@ -22,7 +22,8 @@ impl Flattener<'_> {
         };
         let is_there = source.accesses().all(fits);
         // A value that the open cell has yet to store can be found only if it is no choice.
-        let is_stored = source.as_access().is_some() || source.accesses().all(|it| !self.out.is_temporary(it.buffer));
+        let is_stored =
+            source.as_access().is_some() || source.accesses().all(|it| !self.out.is_temporary(it.buffer));
         (is_there && is_stored && !self.program.may_round.contains(&result)).then_some(source)
     }
 

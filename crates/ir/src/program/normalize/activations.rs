@@ -80,7 +80,9 @@ fn activation(editor: &mut Editor, function: Unary, argument: ValueId, factor: f
 
 /// With `e = exp(x)`: `1 / (e + 1)`, `e / (e + 1)` and `(e - 1) / (e + 1)`, each times any number.
 fn from_quotient(editor: &mut Editor, operation: &Operation) -> Option<ValueId> {
-    let (Op::Binary(Binary::Div), &[above, below]) = (&operation.op, &operation.args[..]) else { return None };
+    let (Op::Binary(Binary::Div), &[above, below]) = (&operation.op, &operation.args[..]) else {
+        return None;
+    };
     let below = Scaled::of(editor, below);
     let exponent = below.argument_of(editor, Unary::Exp)?;
     (below.scale == below.offset && below.scale.is_normal()).then_some(())?;
@@ -110,11 +112,13 @@ fn from_other_activation(editor: &mut Editor, value: ValueId) -> Option<ValueId>
 fn as_interpolation(editor: &mut Editor, operation: &Operation) -> Option<ValueId> {
     let &[first, second] = &operation.args[..] else { return None };
     match operation.op {
-        Op::Binary(Binary::Add) => [[first, second], [second, first]].into_iter().find_map(|[number, term]| {
-            editor.constant(number)?;
-            let negated = editor.args_of(term, &Op::Unary(Unary::Neg))?[0];
-            Some(editor.binary(Binary::Sub, number, negated))
-        }),
+        Op::Binary(Binary::Add) => {
+            [[first, second], [second, first]].into_iter().find_map(|[number, term]| {
+                editor.constant(number)?;
+                let negated = editor.args_of(term, &Op::Unary(Unary::Neg))?[0];
+                Some(editor.binary(Binary::Sub, number, negated))
+            })
+        }
         Op::Binary(Binary::Sub) => {
             let &[left, right] = editor.args_of(second, &Op::Binary(Binary::Mul))? else { return None };
             [[left, right], [right, left]].into_iter().find_map(|[weight, difference]| {

@@ -121,7 +121,9 @@ impl Indices {
         let shape = rows.iter().map(|index| index.length).chain([count(blocks) * count(summed)]).collect();
         let left = editor.take(data.tensor, Selection::new(data.selection.start(), runs), &Shape(shape));
         let runs = [blocks, summed, columns].into_iter().flatten().map(|it| (it.length, it.in_weights));
-        let shape = Shape([blocks, summed, columns][usize::from(blocks.is_empty())..].iter().map(|it| count(it)).collect());
+        let shape = Shape(
+            [blocks, summed, columns][usize::from(blocks.is_empty())..].iter().map(|it| count(it)).collect(),
+        );
         let matrix = editor.take(weights.tensor, Selection::new(weights.selection.start(), runs), &shape);
         editor.apply(Op::MatMul, &[left, matrix])
     }

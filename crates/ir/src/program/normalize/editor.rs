@@ -47,7 +47,8 @@ impl Editor {
         }
         match statement {
             Statement::Tensor { result, op, args } => {
-                self.operations.insert(*result, Operation { result: *result, op: op.clone(), args: args.clone() });
+                self.operations
+                    .insert(*result, Operation { result: *result, op: op.clone(), args: args.clone() });
             }
             Statement::Loop(looped) => self.note_elements(looped),
             _ => {}
@@ -228,7 +229,8 @@ impl Editor {
         if let [only] = parts {
             return *only;
         }
-        let as_row = |&part: &ValueId| self.reshape(part, &self.shape(part).with_width(self.shape(part).width()));
+        let as_row =
+            |&part: &ValueId| self.reshape(part, &self.shape(part).with_width(self.shape(part).width()));
         let rows = Vec::from_iter(parts.iter().map(as_row));
         self.apply(Op::Concat, &rows)
     }
@@ -250,7 +252,9 @@ impl Editor {
                 && !self.is_weight(*result)
             {
                 self.work_on(*result);
-                if let Some(new) = rule(self, &Operation { result: *result, op: op.clone(), args: args.clone() }) {
+                if let Some(new) =
+                    rule(self, &Operation { result: *result, op: op.clone(), args: args.clone() })
+                {
                     self.inherit_name(new, *result);
                     names.insert(*result, new);
                     continue;

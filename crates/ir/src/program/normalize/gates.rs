@@ -60,12 +60,15 @@ pub(super) fn join(editor: &mut Editor, looped: &mut Loop) {
         return;
     }
     // A join is written where its first gate was, and needs the weights of the later ones there.
-    looped.body.sort_by_key(|statement| !statement.results().iter().all(|&value| editor.is_weight(value)) || statement.results().is_empty());
+    looped.body.sort_by_key(|statement| {
+        !statement.results().iter().all(|&value| editor.is_weight(value)) || statement.results().is_empty()
+    });
     let (mut written, mut names) = (HashMap::new(), HashMap::new());
     editor.rewrite(looped, |editor, operation| {
         let (gate, mut terms) = (operation.result, Vec::new());
         for &at in sums_of_gate.get(&gate)? {
-            let whole = *written.entry(at).or_insert_with(|| write_sum(editor, &sums[at], &mut gates, &names));
+            let whole =
+                *written.entry(at).or_insert_with(|| write_sum(editor, &sums[at], &mut gates, &names));
             let before = sums[at][0].members.iter().take_while(|member| member.gate != gate);
             let start = before.map(|member| editor.shape(member.gate).width()).sum();
             terms.push(editor.slice(whole, start, editor.shape(gate).width()));

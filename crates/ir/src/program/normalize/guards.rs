@@ -37,12 +37,17 @@ impl Guards {
         for statement in looped.body.iter().rev() {
             let Statement::Tensor { result, op, args } = statement else {
                 // A look-up can fail, and so can an inner loop.
-                let shared = if needs_gradient { guards.shared(&statement.results()) } else { Some(Vec::new()) };
-                shared.iter().for_each(|shared| statement.uses().iter().for_each(|&it| guards.meet(it, shared)));
+                let shared =
+                    if needs_gradient { guards.shared(&statement.results()) } else { Some(Vec::new()) };
+                shared
+                    .iter()
+                    .for_each(|shared| statement.uses().iter().for_each(|&it| guards.meet(it, shared)));
                 continue;
             };
             let is_check = matches!(op, Op::Check(_));
-            let Some(own) = (if is_check { Some(Vec::new()) } else { guards.shared(&[*result]) }) else { continue };
+            let Some(own) = (if is_check { Some(Vec::new()) } else { guards.shared(&[*result]) }) else {
+                continue;
+            };
             (own.len() <= MOST_GUARDS).then_some(())?;
             for (position, &arg) in args.iter().enumerate() {
                 let mut all = own.clone();

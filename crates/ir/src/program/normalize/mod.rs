@@ -11,6 +11,7 @@ mod fission;
 mod flow;
 mod gates;
 mod guards;
+mod matrices;
 mod operands;
 mod rows;
 mod selection;
@@ -46,8 +47,12 @@ fn normalize_body(editor: &mut Editor, stacked: &Stacked, body: Vec<Statement>) 
 }
 
 fn normalize_loop(editor: &mut Editor, stacked: &Stacked, mut looped: Loop) -> Vec<Statement> {
+    if looped.is_matrix_scan() {
+        return vec![Statement::Loop(looped)];
+    }
     looped.body = normalize_body(editor, stacked, std::mem::take(&mut looped.body));
     editor.rewrite(&mut looped, contractions::as_matmul);
+    editor.rewrite(&mut looped, matrices::factor);
     let carries_tensors = looped.carries.iter().all(|carry| editor.ty(carry.current).lists.is_empty());
     if looped.carries.is_empty() || !carries_tensors {
         editor.rewrite(&mut looped, activations::by_name);

@@ -34,7 +34,10 @@ pub(super) fn distribute(editor: &mut Editor, operation: &Operation) -> Option<V
             let row = editor.take(matrix, rows, &Shape(vec![columns]));
             editor.binary(Binary::Mul, part, row)
         } else {
-            let (part, rows) = (editor.reshape(part, &Shape(vec![width])), editor.take(matrix, rows, &Shape(vec![width, columns])));
+            let (part, rows) = (
+                editor.reshape(part, &Shape(vec![width])),
+                editor.take(matrix, rows, &Shape(vec![width, columns])),
+            );
             editor.apply(Op::MatMul, &[part, rows])
         };
         sum = Some(sum.map_or(term, |sum| editor.binary(Binary::Add, sum, term)));

@@ -69,7 +69,10 @@ impl<'a> Fission<'a> {
 
     fn statements(&self, stage: usize) -> impl Iterator<Item = &'a Statement> {
         let (body, stages) = (&self.looped.body, self.stages);
-        body.iter().enumerate().filter(move |&(at, _)| stages.of_statement(at) == Some(stage)).map(|(_, it)| it)
+        body.iter()
+            .enumerate()
+            .filter(move |&(at, _)| stages.of_statement(at) == Some(stage))
+            .map(|(_, it)| it)
     }
 
     fn carries(&self, stage: usize) -> impl Iterator<Item = &'a Carry> {
@@ -107,7 +110,8 @@ impl<'a> Fission<'a> {
         new.carries.extend(self.carries(stage));
         new.results.extend(self.results(stage));
         new.dilation = if new.carries.is_empty() { 1 } else { self.looped.dilation };
-        for (&value, border) in self.borders.iter_mut().filter(|(it, _)| self.stages.of(**it) == Some(stage)) {
+        for (&value, border) in self.borders.iter_mut().filter(|(it, _)| self.stages.of(**it) == Some(stage))
+        {
             editor.work_on(value);
             let element = border.guarded(editor, value, &names);
             let list = editor.define(editor.ty(element).list(new.extent));

@@ -33,7 +33,11 @@ impl Stacked {
         }
         // A running sum or count is no layer.
         let is_layer = |looped: &&&Loop| {
-            looped.carries.iter().map(|it| program.ty(it.current)).any(|ty| ty.lists.is_empty() && ty.shape.elements() > 1)
+            looped
+                .carries
+                .iter()
+                .map(|it| program.ty(it.current))
+                .any(|ty| ty.lists.is_empty() && ty.shape.elements() > 1)
         };
         let layers = || loops.iter().filter(is_layer);
         Self {

@@ -9,17 +9,19 @@ use petgraph::algo::kosaraju_scc;
 use petgraph::graphmap::DiGraphMap;
 
 use super::Stacked;
+use crate::Op;
 use crate::program::normalize::editor::Editor;
 use crate::program::normalize::flow::Flow;
 use crate::program::normalize::selection::Selection;
 use crate::program::{Loop, Statement, ValueId};
-use crate::Op;
 
 /// A matmul with shorter sums costs less where it is than its result does in memory.
 const SHORTEST_SUM: usize = 16;
 /// So does one with sums shorter than this, and a result wider than that.
 const SHORT_SUM: usize = 64;
 const WIDE_RESULT: usize = 1024;
+/// A recurrence multiplies a narrower input itself, or one of up to twice its own width. That saves a trip through memory.
+const WIDE_INPUT: usize = 512;
 
 pub(super) struct Stages {
     /// None for cheap work on inputs and weights, which every loop that needs it repeats.
@@ -35,6 +37,8 @@ struct Item {
     args: Vec<usize>,
     /// The numbers in its result and its largest argument that is no weight.
     size: usize,
+    /// For a matmul by weights, the width of its operand.
+    operand: usize,
     is_carry: bool,
     is_in_cycle: bool,
     leads_to_carry: bool,
@@ -59,6 +63,7 @@ impl Stages {
         let in_cycles = || items.iter().filter(|item| item.is_in_cycle);
         let is_plain = !in_cycles().any(|item| item.is_irregular);
         let is_gated = is_plain && in_cycles().any(|item| item.is_large_matmul);
+        let state = in_cycles().map(|item| item.operand).max().filter(|&width| width > 0);
         let mut freed = assign_layers(&mut items, &order);
 
         let last = 2 * items.iter().map(|item| item.layer).max()? + 2;
@@ -66,19 +71,20 @@ impl Stages {
         let may_leave_after = !is_plain || !stacked.has_scan_above(looped);
         let leaves = |item: &Item| item.is_large_matmul || is_gated && item.is_irregular;
         for (at, item) in items.iter().enumerate().filter(|(_, item)| !item.leads_to_carry) {
-            let starts = may_leave_after && leaves(item) && !item.is_repeatable;
+            let starts = may_leave_after && leaves(item) && item.follows.is_some();
             freed += if starts { item.size } else { 0 };
             stages[at] = (starts || item.args.iter().any(|&arg| stages[arg] == Some(last))).then_some(last);
         }
         let is_first = !stacked.has_scan_below(looped);
         let early = early_inputs(&items, |item, follows_matmul| {
-            let is_deep = follows_matmul && is_first && item.layer == 0;
-            let leaves = !is_plain && item.is_large_matmul || is_gated && item.is_irregular || is_deep;
+            let is_wide = item.operand >= WIDE_INPUT && state.is_some_and(|state| item.operand > 2 * state);
+            let is_heavy = (follows_matmul || is_wide && item.is_large_matmul) && is_first && item.layer == 0;
+            let leaves = !is_plain && item.is_large_matmul || is_gated && item.is_irregular || is_heavy;
             freed += if leaves { item.size } else { 0 };
             leaves
         });
-        for (at, item) in items.iter().enumerate().filter(|(at, _)| stages[*at].is_none()).collect::<Vec<_>>() {
-            if item.follows == Some(item.layer) || early[at] {
+        for (at, item) in items.iter().enumerate() {
+            if stages[at].is_none() && (item.follows == Some(item.layer) || early[at]) {
                 stages[at] = Some(2 * item.layer + usize::from(!early[at]));
             }
         }
@@ -86,8 +92,10 @@ impl Stages {
 
         let carries = looped.carries.iter().map(|carry| vec![carry.current]);
         let results = looped.body.iter().map(Statement::results).chain(carries).zip(&stages);
-        let of_values = results.flat_map(|(values, &stage)| values.into_iter().filter_map(move |it| Some((it, stage?))));
-        let all = Self { of_values: of_values.collect(), of_statements: stages[..looped.body.len()].into(), freed };
+        let of_values =
+            results.flat_map(|(values, &stage)| values.into_iter().filter_map(move |it| Some((it, stage?))));
+        let all =
+            Self { of_values: of_values.collect(), of_statements: stages[..looped.body.len()].into(), freed };
         (all.all().len() > 1).then_some(all)
     }
 
@@ -117,7 +125,9 @@ fn items(editor: &Editor, looped: &Loop) -> Vec<Item> {
         let args = Vec::from_iter(uses.iter().filter_map(|value| makers.get(value).copied()));
         let mut item = match statement {
             Statement::Tensor { result, op, .. } => operation(editor, *result, op, &uses),
-            Statement::View { result, .. } => Item { is_repeatable: editor.is_weight(*result), ..Item::default() },
+            Statement::View { result, .. } => {
+                Item { is_repeatable: editor.is_weight(*result), ..Item::default() }
+            }
             _ => Item { is_irregular: !matches!(statement, Statement::Lookup { .. }), ..Item::default() },
         };
         item.is_repeatable &= args.iter().all(|&arg| items.get(arg).is_some_and(|it| it.is_repeatable));
@@ -143,7 +153,8 @@ fn operation(editor: &Editor, result: ValueId, op: &Op, args: &[ValueId]) -> Ite
     let data = args.iter().filter(|&&arg| !editor.is_weight(arg));
     let largest = data.map(|&arg| editor.elements(arg)).max().unwrap_or(0);
     let shape = editor.shape(result);
-    let is_reshape = editor.as_view(result).is_some_and(|(source, it)| it == Selection::whole(editor.shape(source)));
+    let is_reshape =
+        editor.as_view(result).is_some_and(|(source, it)| it == Selection::whole(editor.shape(source)));
     let is_regular = match op {
         _ if is_reshape => true,
         _ if shape.rows() > 1 => false,
@@ -158,6 +169,7 @@ fn operation(editor: &Editor, result: ValueId, op: &Op, args: &[ValueId]) -> Ite
     let is_cheap = op.is_elementwise() && !matches!(op, Op::Check(_)) || matches!(op, Op::Slice { .. });
     Item {
         size: largest + shape.elements(),
+        operand: editor.as_linear(result).map_or(0, |[operand, _]| editor.shape(operand).width()),
         is_repeatable: is_reshape || is_cheap && is_regular,
         is_large_matmul: editor.as_linear(result).is_some_and(is_large),
         is_reduction: matches!(op, Op::Reduce(_) | Op::MatMul),
@@ -201,7 +213,10 @@ fn assign_layers(items: &mut [Item], groups: &[Vec<usize>]) -> usize {
 ///
 /// `leaves` is told whether the item reduces what a large matmul has made, as a norm or a second matmul does.
 fn early_inputs(items: &[Item], mut leaves: impl FnMut(&Item, bool) -> bool) -> Vec<bool> {
-    let is_input = |item: &Item| item.leads_to_carry && item.follows != Some(item.layer) && !item.is_repeatable;
+    let is_input = |item: &Item| {
+        let is_ahead = item.follows.is_none() || item.leads_to_carry && item.follows != Some(item.layer);
+        is_ahead && !item.is_repeatable
+    };
     let (mut early, mut holds_product) = (vec![false; items.len()], vec![false; items.len()]);
     let inputs = Vec::from_iter(items.iter().enumerate().filter(|(_, item)| is_input(item)));
     for &(at, item) in &inputs {
@@ -223,7 +238,8 @@ fn early_inputs(items: &[Item], mut leaves: impl FnMut(&Item, bool) -> bool) -> 
     }
     for &(at, item) in &inputs {
         let is_ready = |&arg: &usize| early[arg] || items[arg].is_repeatable;
-        early[at] |= item.can_follow && item.args.iter().all(is_ready) && item.args.iter().any(|&arg| early[arg]);
+        early[at] |=
+            item.can_follow && item.args.iter().all(is_ready) && item.args.iter().any(|&arg| early[arg]);
     }
     early
 }
@@ -233,6 +249,8 @@ fn place_before_users(items: &[Item], stages: &mut [Option<usize>]) {
     let mut earliest: Vec<Option<usize>> = vec![None; items.len()];
     for (at, item) in items.iter().enumerate().rev().filter(|(_, item)| !item.is_repeatable) {
         let stage = *stages[at].get_or_insert(earliest[at].unwrap_or(2 * item.layer + 1));
-        item.args.iter().for_each(|&arg| earliest[arg] = Some(earliest[arg].map_or(stage, |it| it.min(stage))));
+        item.args
+            .iter()
+            .for_each(|&arg| earliest[arg] = Some(earliest[arg].map_or(stage, |it| it.min(stage))));
     }
 }

@@ -68,7 +68,8 @@ impl Divisions {
             match statement.results()[..] {
                 [result] if shapes.is_view(result) => {}
                 [result] if shapes.is_divided(result) => {
-                    let operation = editor.operation(result).expect("only operations and carries are divided");
+                    let operation =
+                        editor.operation(result).expect("only operations and carries are divided");
                     failed.extend(all.divide(editor, shapes, operation).is_none().then_some(result));
                 }
                 _ => statement.uses().into_iter().for_each(|used| all.demand_as_it_was(editor, shapes, used)),
@@ -128,7 +129,9 @@ impl Divisions {
 
 /// What each part of a carry becomes.
 pub(super) fn next_parts(shapes: &Shapes, carry: &Carry, division: &Division) -> Option<Vec<Ingredient>> {
-    (0..division.parts.len()).map(|part| Ingredient::new(shapes, carry.next, division.selection(part)?, None)).collect()
+    (0..division.parts.len())
+        .map(|part| Ingredient::new(shapes, carry.next, division.selection(part)?, None))
+        .collect()
 }
 
 /// A join's elements with those of each argument together. If it has several rows, its arguments are equally wide.

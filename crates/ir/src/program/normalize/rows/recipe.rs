@@ -33,7 +33,8 @@ impl Ingredient {
     /// A value in its own shape.
     pub fn as_it_was(editor: &Editor, shapes: &Shapes, value: ValueId) -> Self {
         let shape = editor.shape(value);
-        Self::new(shapes, value, Selection::whole(shape), Some(shape.clone())).expect("a view is its own whole")
+        Self::new(shapes, value, Selection::whole(shape), Some(shape.clone()))
+            .expect("a view is its own whole")
     }
 
     pub fn row(shapes: &Shapes, value: ValueId, selection: Selection) -> Option<Self> {

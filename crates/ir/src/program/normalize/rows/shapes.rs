@@ -37,7 +37,9 @@ impl Shapes {
         let flow = Flow::new(looped);
         let has_rows = |value: ValueId| editor.shape(value).rows() > 1;
         let is_gated = operations(editor, looped).any(|it| {
-            editor.as_linear(it.result).is_some() && !has_rows(it.result) && flow.role(it.result) == Role::Core
+            editor.as_linear(it.result).is_some()
+                && !has_rows(it.result)
+                && flow.role(it.result) == Role::Core
         });
         let carries = looped.carries.iter().map(|carry| carry.current);
         let free = operations(editor, looped).map(|it| it.result).chain(carries).collect();

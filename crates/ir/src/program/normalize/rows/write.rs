@@ -23,7 +23,8 @@ pub(super) fn write(editor: &mut Editor, looped: &mut Loop, shapes: &Shapes, div
     let after = editor.finish();
 
     let currents = old_carries.iter().zip(&carries).filter(|(old, _)| shapes.is_divided(old.current));
-    let parts = currents.map(|(old, new)| (old.current, new.iter().map(|it| it.current).enumerate().collect()));
+    let parts =
+        currents.map(|(old, new)| (old.current, new.iter().map(|it| it.current).enumerate().collect()));
     let mut writer = Writer { editor, shapes, divisions, parts: parts.collect(), inputs: HashMap::new() };
     std::mem::take(&mut looped.body).into_iter().for_each(|statement| writer.statement(statement));
     for (old, new) in old_carries.iter().zip(&mut carries) {
@@ -32,7 +33,9 @@ pub(super) fn write(editor: &mut Editor, looped: &mut Loop, shapes: &Shapes, div
             new[0].next = writer.as_it_was(old.next);
             continue;
         };
-        for (carry, part) in new.iter_mut().zip(next_parts(shapes, old, division).expect("they were demanded")) {
+        for (carry, part) in
+            new.iter_mut().zip(next_parts(shapes, old, division).expect("they were demanded"))
+        {
             let shape = Some(writer.editor.shape(carry.current).clone());
             carry.next = writer.get(&Ingredient { shape, ..part });
         }
