@@ -17,12 +17,11 @@ use wavefold_ir::{Op, Shape, ensure};
 #[derive(Debug, PartialEq)]
 struct Recurrence {
     layout: Layout,
-    layers: Vec<Layers>,
+    layers: Vec<Layer>,
 }
 
-#[derive(Debug, PartialEq)]
-struct Layers {
-    count: usize,
+#[derive(Clone, Debug, PartialEq)]
+struct Layer {
     /// Whether each matmul is of an input, its gates and its format.
     matmuls: Vec<(bool, usize, Format)>,
     exchanges: usize,
@@ -31,11 +30,11 @@ struct Layers {
 fn recurrences(trial: &Trial) -> Outcome<Vec<Recurrence>> {
     let plan = trial.plan(&hopper())?;
     let each = plan.work().into_iter().filter(|work| work.is_recurrent).map(|work| {
-        let layers = work.cells.iter().map(|cell| {
+        let layers = work.cells.iter().flat_map(|cell| {
             let mut matmuls =
                 Vec::from_iter(cell.matmuls.iter().map(|it| (it.is_input, it.gates, it.format)));
             matmuls.sort_by_key(|&(is_input, gates, _)| (is_input, gates));
-            Layers { count: cell.layers.len(), matmuls, exchanges: cell.exchanged.len() }
+            vec![Layer { matmuls, exchanges: cell.exchanged.len() }; cell.layers.len()]
         });
         Recurrence { layout: work.layout, layers: layers.collect() }
     });
@@ -47,13 +46,18 @@ fn spelled(cell: u64, spelling: u64) -> Trial {
     Trial::new(name, random_spelling(cell, spelling)).strategy(Strategy::Auto)
 }
 
+/// Not that of the mask, which a product has and a select lacks.
+fn gradient(trial: &Trial) -> Trial {
+    trial.gradient_with(|all| all.inputs(["xs", "first"])).unwrap()
+}
+
 #[test]
 fn spellings_of_one_cell_get_one_plan() {
     check_all(0..10, |&cell| {
         let first = spelled(cell, 100 * cell);
-        let wanted = [recurrences(&first)?, recurrences(&first.gradient())?];
+        let wanted = [recurrences(&first)?, recurrences(&gradient(&first))?];
         for other in (1..5).map(|spelling| spelled(cell, 100 * cell + spelling)) {
-            let got = [recurrences(&other)?, recurrences(&other.gradient())?];
+            let got = [recurrences(&other)?, recurrences(&gradient(&other))?];
             if got != wanted {
                 return Err(format!("{other} has {got:?}, but {first} has {wanted:?}").into());
             }
@@ -67,9 +71,7 @@ fn spellings_of_one_cell_get_the_same_values_and_gradients() {
     check_all(0..12, |&cell| {
         let [first, other] = [0, 1].map(|spelling| spelled(cell, 100 * cell + spelling));
         first.compare(&Case::new((other.model.clone(), other.inputs.clone())).execute().0)?;
-        // A mask's product has a slope with respect to the mask, and a select has none.
-        let [first, other] = [first, other].map(|it| it.gradient_with(|all| all.inputs(["xs", "first"])));
-        let (first, Trial { model, inputs, .. }) = (first?, other?);
+        let (first, Trial { model, inputs, .. }) = (gradient(&first), gradient(&other));
         Ok(first.compare(&Case::new((model, inputs)).execute().0)?)
     });
 }

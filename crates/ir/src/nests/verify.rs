@@ -29,7 +29,7 @@ impl Nests {
         let check = |access: &Access, node: &Node| {
             let ty = &self.buffers[access.buffer].ty;
             let is_seen_as_row = !self.is_temporary(access.buffer)
-                && node.shape.rows() == 1
+                && node.shape.0.len() <= 1
                 && node.shape.elements() == ty.shape.elements();
             ensure!(
                 (ty.shape == node.shape || is_seen_as_row)

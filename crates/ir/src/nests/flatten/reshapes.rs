@@ -18,7 +18,7 @@ impl Flattener<'_> {
             source.redirect(&mut |access| Source::At(self.before_reshape(access).unwrap_or(access.clone())));
         let fits = |access: &Access| match self.out.is_temporary(access.buffer) {
             true => self.out.buffers[access.buffer].ty.shape == *shape,
-            false => shape.rows() == 1,
+            false => shape.0.len() <= 1,
         };
         let is_there = source.accesses().all(fits);
         // A value that the open cell has yet to store can be found only if it is no choice.
@@ -30,7 +30,7 @@ impl Flattener<'_> {
     /// Remembers where the argument of a reshape lies, if that is a row which some nest computes.
     pub(super) fn note_reshape(&mut self, buffer: BufferId, op: &Op, args: &[ValueId]) {
         if self.is_reshape(op, args)
-            && self.program.ty(args[0]).shape.rows() == 1
+            && self.program.ty(args[0]).shape.0.len() <= 1
             && let Source::At(row) = self.source(args[0]).redirect(&mut |it| resolve(&self.aliases, it))
             && self.out.is_temporary(row.buffer)
         {
