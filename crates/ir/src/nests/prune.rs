@@ -66,7 +66,8 @@ fn compact(nest: &mut Nest, is_live: &Arena<NodeId, bool>) {
     let mut new_ids = nest.cell.map(|_| None);
     for (id, node) in nest.cell.iter().filter(|(id, _)| is_live[*id]) {
         let node = node.renumbered(|arg| new_ids[arg].expect("live values have live arguments"));
-        new_ids[id] = Some(*known.entry(node.kind.clone()).or_insert_with(|| cell.push(node)));
+        new_ids[id] =
+            Some(*known.entry((node.kind.clone(), node.shape.clone())).or_insert_with(|| cell.push(node)));
     }
     for write in &mut nest.writes {
         write.value = new_ids[write.value].expect("live buffers hold live values");

@@ -51,7 +51,7 @@ impl Statement {
     }
 
     /// The loop that it is, if it is one, and all within that.
-    pub(super) fn loops(&self) -> Vec<&Loop> {
+    pub fn loops(&self) -> Vec<&Loop> {
         let Self::Loop(looped) = self else { return Vec::new() };
         [looped].into_iter().chain(looped.body.iter().flat_map(Self::loops)).collect()
     }

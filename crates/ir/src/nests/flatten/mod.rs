@@ -7,7 +7,7 @@ mod outputs;
 mod reshapes;
 mod views;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use self::index::{LEVEL, element};
 use super::{
@@ -33,6 +33,7 @@ pub(super) fn flatten(program: &Program) -> Nests {
         origins: 0,
         aliases: HashMap::new(),
         reshaped: HashMap::new(),
+        used_in_shape: reshapes::used_in_shape(program),
         positions: HashMap::new(),
     };
     for (id, input) in program.inputs.iter() {
@@ -72,6 +73,7 @@ struct Flattener<'a> {
     aliases: HashMap<BufferId, Access>,
     /// For each temporary that holds a reshape of a row, where that row is.
     reshaped: HashMap<BufferId, Access>,
+    used_in_shape: HashSet<ValueId>,
     /// The list 0, 1, 2… of each length.
     positions: HashMap<Extent, Source>,
 }
