@@ -2,8 +2,8 @@
 
 use super::hyperplane::{self, Bound, Classes};
 use super::{Member, Order, Stage, Wavefront};
-use crate::Affine;
 use crate::nests::{Dependence, Graph, NestId, Nests};
+use crate::{Affine, Extent};
 
 /// A wavefront is one launch per hyperplane with code for each member, so its members are limited.
 const MOST_MEMBERS: usize = 16;
@@ -75,6 +75,7 @@ fn stages(
                     || !is_ready(cycle, &grown)
                     || is_ready(cycle, &[])
                     || has_dominant_readout(nests, &graph, &trial)
+                    || parts_unlike_cells(nests, &graph, &trial)
                 {
                     continue;
                 }
@@ -109,6 +110,20 @@ fn has_dominant_readout(nests: &Nests, graph: &Graph, group: &[NestId]) -> bool 
     let (readouts, cells): (Vec<_>, Vec<_>) =
         group.iter().filter(|&&id| graph.is_recurrent(id)).map(weigh).partition(|it| it.1);
     readouts.iter().max().zip(cells.iter().max()).is_some_and(|(readout, cell)| readout.0 > cell.0)
+}
+
+/// Whether a parallel matmul leads to or from a recurrence with a matrix for each row, such as a state or a memory.
+/// That runs best in a kernel of its own, and the matmul for all steps at once.
+fn parts_unlike_cells(nests: &Nests, graph: &Graph, group: &[NestId]) -> bool {
+    let (recurrences, parallel): (Vec<NestId>, Vec<_>) =
+        group.iter().partition(|&&id| graph.is_recurrent(id));
+    let has_own_matrix = |&id: &NestId| {
+        let (nest, varying) = (&nests.nests[id], nests.nests[id].varying_axes());
+        let is_per_row = |&axis: &usize| matches!(nest.axes[axis].extent, Extent::Named(_));
+        nest.cell.iter().any(|(value, node)| node.shape.rows() > 1 && varying[value].iter().any(is_per_row))
+    };
+    parallel.iter().any(|&id| nests.nests[id].matmuls().next().is_some())
+        && recurrences.iter().any(has_own_matrix)
 }
 
 /// Whether the newcomers follow their producers step by step, rather than wait for their end.

@@ -5,12 +5,16 @@
 //! row_sum(W * h)                      =>    column(matmul(h, transpose(W)))
 //! matmul(repeat(h, 4), four blocks)   =>    matmul(h, the blocks side by side)
 //! ```
+//!
+//! A tensor that stays the same throughout a scan, such as attention's memory, counts as weights where one row meets
+//! it. Its gradient is then one matmul after the loop, and no sum that every step adds to.
 
 use std::cmp::Reverse;
 
 use super::editor::{Editor, Operation};
+use super::flow::followers;
 use super::selection::Selection;
-use crate::program::ValueId;
+use crate::program::{Loop, ValueId};
 use crate::{Binary, Op, Reduction, Shape};
 
 /// A matrix with a shorter side gains nothing from tensor cores, which would round its products.
@@ -41,15 +45,30 @@ struct Indices {
     summed: Vec<Index>,
 }
 
-pub(super) fn as_matmul(editor: &mut Editor, operation: &Operation) -> Option<ValueId> {
+pub(super) fn as_matmuls(editor: &mut Editor, looped: &mut Loop) {
+    let given =
+        looped.reads.iter().map(|read| read.element).chain(looped.carries.iter().map(|it| it.current));
+    let (changing, first_new) = (followers(looped, given), editor.program.values.next_key());
+    let is_scan = !looped.carries.is_empty();
+    let is_stationary = |value: ValueId| is_scan && value < first_new && !changing.contains(&value);
+    editor.rewrite(looped, |editor, operation| as_matmul(editor, operation, &is_stationary));
+}
+
+fn as_matmul(
+    editor: &mut Editor,
+    operation: &Operation,
+    is_stationary: &impl Fn(ValueId) -> bool,
+) -> Option<ValueId> {
     editor.ty(operation.result).dtype.is_float().then_some(())?;
     let ([mut data, mut weights], terms) = factors(editor, operation)?;
-    let is_swapped = editor.is_weight(data.tensor);
+    let steadiness = |it: &Factor| (editor.is_weight(it.tensor), is_stationary(it.tensor));
+    let is_swapped = steadiness(&data) > steadiness(&weights);
     if is_swapped {
         std::mem::swap(&mut data, &mut weights);
     }
-    editor.is_weight(weights.tensor).then_some(())?;
     let mut indices = Indices::new(&data.selection, &weights.selection, terms)?;
+    let is_memory = steadiness(&weights) > steadiness(&data) && count(&indices.rows) == 1;
+    (editor.is_weight(weights.tensor) || is_memory).then_some(())?;
     let is_permuted = !indices.summed.is_sorted_by_key(|index| Reverse(index.in_data));
     let is_normal = operation.op == Op::MatMul
         && !is_swapped

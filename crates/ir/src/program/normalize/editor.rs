@@ -110,6 +110,16 @@ impl Editor {
         Some((args[0], selection))
     }
 
+    /// The earliest tensor that has just the same elements in the same order.
+    pub fn without_reshapes(&self, mut value: ValueId) -> ValueId {
+        while let Some((source, selection)) = self.as_view(value)
+            && selection == Selection::whole(self.shape(source))
+        {
+            value = source;
+        }
+        value
+    }
+
     /// The same elements, in the earliest tensor that strides can find them in.
     pub fn through_views(&self, mut value: ValueId, mut selection: Selection) -> (ValueId, Selection) {
         while let Some((source, inner)) = self.as_view(value)
@@ -199,6 +209,12 @@ impl Editor {
 
     pub fn reshape(&mut self, value: ValueId, shape: &Shape) -> ValueId {
         self.take(value, Selection::whole(shape), shape)
+    }
+
+    /// Defines an old value anew, for the sake of its users outside the loop.
+    pub fn define_by_reshape(&mut self, old: ValueId, elements: ValueId) {
+        let op = Op::Rearrange(Layout::dense(self.shape(old)));
+        self.push(Statement::Tensor { result: old, op, args: vec![elements] });
     }
 
     /// By the cheapest operation.

@@ -21,12 +21,7 @@ pub(super) struct Flow {
 
 impl Flow {
     pub fn new(looped: &Loop) -> Self {
-        let mut follows_carry = HashSet::from_iter(looped.carries.iter().map(|carry| carry.current));
-        for statement in &looped.body {
-            if statement.uses().iter().any(|value| follows_carry.contains(value)) {
-                follows_carry.extend(statement.results());
-            }
-        }
+        let follows_carry = followers(looped, looped.carries.iter().map(|carry| carry.current));
         let faces = looped.carries.iter().flat_map(|carry| [carry.current, carry.next]);
         let mut leads_to_carry = HashSet::from_iter(faces);
         for statement in looped.body.iter().rev() {
@@ -48,6 +43,17 @@ impl Flow {
     pub fn leads_to_carry(&self, value: ValueId) -> bool {
         self.leads_to_carry.contains(&value)
     }
+}
+
+/// Some values, and all that a loop's body computes from them.
+pub(super) fn followers(looped: &Loop, starts: impl IntoIterator<Item = ValueId>) -> HashSet<ValueId> {
+    let mut found = HashSet::from_iter(starts);
+    for statement in &looped.body {
+        if statement.uses().iter().any(|value| found.contains(value)) {
+            found.extend(statement.results());
+        }
+    }
+    found
 }
 
 /// How often each value is named in a loop's body, or leaves it.

@@ -11,15 +11,24 @@ mod fission;
 mod flow;
 mod gates;
 mod guards;
+mod heads;
 mod matrices;
 mod operands;
 mod rows;
 mod selection;
+mod stacks;
 
 use self::editor::Editor;
 use self::fission::Stacked;
 use super::{Loop, Program, Statement};
 use crate::Verify;
+
+/// What takes the initial values of a loop's carries apart, and what puts their last values together.
+#[derive(Default)]
+struct Ends {
+    before: Vec<Statement>,
+    after: Vec<Statement>,
+}
 
 /// The same function in normal form. Its inputs and outputs keep their ids and types.
 pub fn normalize(program: &Program) -> Program {
@@ -51,14 +60,17 @@ fn normalize_loop(editor: &mut Editor, stacked: &Stacked, mut looped: Loop) -> V
         return vec![Statement::Loop(looped)];
     }
     looped.body = normalize_body(editor, stacked, std::mem::take(&mut looped.body));
-    editor.rewrite(&mut looped, contractions::as_matmul);
+    contractions::as_matmuls(editor, &mut looped);
     editor.rewrite(&mut looped, matrices::factor);
     let carries_tensors = looped.carries.iter().all(|carry| editor.ty(carry.current).lists.is_empty());
     if looped.carries.is_empty() || !carries_tensors {
         editor.rewrite(&mut looped, activations::by_name);
         return vec![Statement::Loop(looped)];
     }
-    let ends = rows::rewrite(editor, &mut looped);
+    let mut ends = Ends::default();
+    editor.rewrite(&mut looped, heads::as_blocks);
+    stacks::unstack(editor, &mut looped, &mut ends);
+    rows::rewrite(editor, &mut looped, &mut ends);
     editor.rewrite(&mut looped, activations::by_name);
     editor.rewrite(&mut looped, operands::distribute);
     operands::merge_chains(editor, &mut looped);

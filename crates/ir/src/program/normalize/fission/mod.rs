@@ -10,6 +10,7 @@
 //! The matmuls of a map are done for all steps at once, and scans that follow each other share a wavefront. What
 //! passes between two of the loops is a *border*, and is stored for every step.
 
+mod items;
 mod stacked;
 mod stages;
 
@@ -34,6 +35,7 @@ pub(super) fn split(editor: &mut Editor, stacked: &Stacked, looped: Loop) -> Vec
 struct Fission<'a> {
     looped: &'a Loop,
     stages: &'a Stages,
+    last: usize,
     borders: BTreeMap<ValueId, Border>,
 }
 
@@ -50,10 +52,11 @@ struct Border {
 impl<'a> Fission<'a> {
     /// None if the borders would cost too much, or cannot be guarded.
     fn new(editor: &Editor, looped: &'a Loop, stages: &'a Stages) -> Option<Self> {
-        let mut fission = Self { looped, stages, borders: BTreeMap::new() };
+        let mut fission = Self { looped, stages, last: *stages.all().last()?, borders: BTreeMap::new() };
         let (of_values, of_gradients) =
             (Guards::of_values(editor, looped)?, Guards::of_gradients(editor, looped)?);
-        for stage in stages.all() {
+        // From the last, since a border's guards can be borders of earlier stages.
+        for stage in stages.all().into_iter().rev() {
             for value in fission.named_by(stage) {
                 let Some(own) = stages.of(value).filter(|&own| own < stage) else { continue };
                 let guards = of_gradients.of(value).to_vec();
@@ -82,13 +85,15 @@ impl<'a> Fission<'a> {
 
     /// A result that any loop could compute is the last one's.
     fn results(&self, stage: usize) -> impl Iterator<Item = &'a Elements> {
-        let stages = self.stages;
-        self.looped.results.iter().filter(move |it| stages.of(it.element).unwrap_or(stages.last()) == stage)
+        let (stages, last) = (self.stages, self.last);
+        self.looped.results.iter().filter(move |it| stages.of(it.element).unwrap_or(last) == stage)
     }
 
     fn named_by(&self, stage: usize) -> HashSet<ValueId> {
         let leaving = self.carries(stage).map(|it| it.next).chain(self.results(stage).map(|it| it.element));
-        self.statements(stage).flat_map(Statement::uses).chain(leaving).collect()
+        let own = self.borders.iter().filter(|(value, _)| self.stages.of(**value) == Some(stage));
+        let masks = own.flat_map(|(_, border)| &border.guards).map(|guard| guard.mask);
+        self.statements(stage).flat_map(Statement::uses).chain(leaving).chain(masks).collect()
     }
 
     fn write(&mut self, editor: &mut Editor, stage: usize) -> Loop {
@@ -127,8 +132,7 @@ impl<'a> Fission<'a> {
     /// Has a new loop read all the old one's lists and the borders that it needs, and returns its names for them.
     fn read(&self, editor: &mut Editor, stage: usize, new: &mut Loop) -> Names {
         let (named, mut names) = (self.named_by(stage), HashMap::new());
-        let is_needed = |value: &ValueId| named.contains(value) || self.guards_use(stage, *value);
-        let borders = self.borders.iter().filter(|(value, _)| is_needed(value));
+        let borders = self.borders.iter().filter(|(value, _)| named.contains(value));
         let borders = borders.filter_map(|(&element, border)| Some(Elements { list: border.list?, element }));
         for Elements { list, element } in self.looped.reads.iter().copied().chain(borders) {
             names.insert(element, editor.define_like(element));
@@ -136,11 +140,6 @@ impl<'a> Fission<'a> {
         }
         editor.note_elements(new);
         names
-    }
-
-    fn guards_use(&self, stage: usize, mask: ValueId) -> bool {
-        let own = self.borders.iter().filter(|(value, _)| self.stages.of(**value) == Some(stage));
-        own.flat_map(|(_, border)| &border.guards).any(|guard| guard.mask == mask)
     }
 }
 

@@ -21,6 +21,7 @@ mod write;
 
 use self::demands::Divisions;
 use self::shapes::Shapes;
+use super::Ends;
 use super::editor::Editor;
 use crate::Op;
 use crate::program::{Loop, Statement};
@@ -28,27 +29,19 @@ use crate::program::{Loop, Statement};
 /// How often the analysis may start again after it has found values that must stay.
 const MOST_ATTEMPTS: usize = 6;
 
-/// What takes the initial values of a loop's carries apart, and what puts their last values together.
-#[derive(Default)]
-pub(super) struct Ends {
-    pub before: Vec<Statement>,
-    pub after: Vec<Statement>,
-}
-
-pub(super) fn rewrite(editor: &mut Editor, looped: &mut Loop) -> Ends {
+pub(super) fn rewrite(editor: &mut Editor, looped: &mut Loop, ends: &mut Ends) {
     let is_spelled = |statement: &Statement| {
         matches!(statement, Statement::Tensor { result, op, .. } if !editor.is_weight(*result)
             && (matches!(op, Op::Rearrange(_) | Op::Concat) || editor.shape(*result).0.len() > 1))
     };
     if !looped.body.iter().any(is_spelled) {
-        return Ends::default();
+        return;
     }
     let mut shapes = Shapes::new(editor, looped);
     for _ in 0..MOST_ATTEMPTS {
         match Divisions::new(editor, looped, &shapes) {
-            Ok(divisions) => return write::write(editor, looped, &shapes, &divisions),
+            Ok(divisions) => return write::write(editor, looped, &shapes, &divisions, ends),
             Err(failed) => shapes.keep(editor, looped, failed),
         }
     }
-    Ends::default()
 }

@@ -2,25 +2,31 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::Ends;
 use super::demands::{Divisions, next_parts};
 use super::division::Division;
 use super::recipe::{Ingredient, Recipe};
 use super::shapes::Shapes;
+use crate::program::normalize::Ends;
 use crate::program::normalize::editor::{Editor, Names, renamed};
 use crate::program::normalize::selection::Selection;
 use crate::program::{Carry, Loop, Statement, ValueId};
-use crate::{Layout, Op, Shape, Type};
+use crate::{Shape, Type};
 
 /// The new value of each part that is needed, by its position.
 type Parts = BTreeMap<usize, ValueId>;
 
-pub(super) fn write(editor: &mut Editor, looped: &mut Loop, shapes: &Shapes, divisions: &Divisions) -> Ends {
+pub(super) fn write(
+    editor: &mut Editor,
+    looped: &mut Loop,
+    shapes: &Shapes,
+    divisions: &Divisions,
+    ends: &mut Ends,
+) {
     let old_carries = std::mem::take(&mut looped.carries);
     let mut carries = Vec::from_iter(old_carries.iter().map(|old| divide_carry(editor, divisions, old)));
-    let before = editor.finish();
+    ends.before.extend(editor.finish());
     old_carries.iter().zip(&carries).for_each(|(old, new)| join_last(editor, divisions, old, new));
-    let after = editor.finish();
+    ends.after.splice(0..0, editor.finish());
 
     let currents = old_carries.iter().zip(&carries).filter(|(old, _)| shapes.is_divided(old.current));
     let parts =
@@ -46,7 +52,6 @@ pub(super) fn write(editor: &mut Editor, looped: &mut Loop, shapes: &Shapes, div
     }
     looped.carries = carries.concat();
     editor.finish_loop(looped);
-    Ends { before, after }
 }
 
 /// A carry for each part. Their next values are still to be filled in.
@@ -71,11 +76,10 @@ fn join_last(editor: &mut Editor, divisions: &Divisions, old: &Carry, new: &[Car
         return;
     }
     editor.work_on(old.last);
-    let (order, shape) = (&divisions.of[&old.current].order, editor.shape(old.last).clone());
+    let order = &divisions.of[&old.current].order;
     let joined = editor.concat(&Vec::from_iter(new.iter().map(|carry| carry.last)));
     let whole = editor.take(joined, order.inverse(), &Shape(vec![order.len()]));
-    let op = Op::Rearrange(Layout::dense(&shape));
-    editor.push(Statement::Tensor { result: old.last, op, args: vec![whole] });
+    editor.define_by_reshape(old.last, whole);
 }
 
 struct Writer<'a> {
