@@ -23,8 +23,9 @@ pub(super) fn generate(seed: u64) -> (Model, Arrays) {
     let model = Model::trace(|io| {
         let rows: List<List<Tensor>> = io.input("xs", dims!["batch", "length", INPUT]);
         let lengths: List<IntTensor> = io.input("lengths", dims!["batch"]);
-        let mut maker = Maker { io, rng, pool: Vec::new(), weights: 0 };
+        let mut maker = Maker { io, rng, pool: Vec::new(), memory: None, weights: 0 };
         let results = rows.zip(lengths).map(|(xs, length)| {
+            maker.memory = Some((xs.at(0).slice(0..16).unsqueeze(1) + xs.at(0).slice(16..32)).tanh() * 0.25);
             let count = maker.rng.random_range(1..=3);
             let first = Vec::from_iter((0..count).map(|_| {
                 let shape = maker.any_shape();
@@ -53,6 +54,8 @@ struct Maker<'a> {
     io: &'a Io,
     rng: SmallRng,
     pool: Vec<Tensor>,
+    /// A matrix of the row's own.
+    memory: Option<Tensor>,
     weights: usize,
 }
 
@@ -120,7 +123,7 @@ impl Maker<'_> {
         let (other, x) = (self.pick(), if x.shape().is_empty() { x.flatten() } else { x });
         let (shape, columns) = (x.shape(), *SIZES.choose(&mut self.rng).unwrap());
         let (axis, row) = (self.rng.random_range(0..shape.len()), x.flatten());
-        match self.rng.random_range(0..14) {
+        match self.rng.random_range(0..17) {
             0 => x * self.fit(other, &shape),
             1 => x + self.fit(other, &shape[axis..]),
             2 => x * self.weight(&shape[axis..]),
@@ -143,6 +146,13 @@ impl Maker<'_> {
                     (self.matrix(&[16, 16]), [[16, 1], [1, 16]].choose(&mut self.rng).unwrap());
                 self.fit(x, &[16]).matmul(matrix * self.fit(other, along))
             }
+            13 => self.fit(x, &[2, 16]).softmax_along(0).sum(0).matmul(self.matrix(&[16, 16])),
+            14 => {
+                let (row, matrix) = (self.fit(x, &[32]), self.matrix(&[48, 16]));
+                let heads = row.split::<2>().map(|head| head.matmul(self.matrix(&[16, 16])));
+                (Tensor::concat([Tensor::concat(heads), row.slice(0..16)]) * 0.5).tanh().matmul(matrix)
+            }
+            15 => (self.memory.unwrap() * self.fit(x, &[16])).sum(-1),
             _ => (x.exp() + 1.0).pow(-1.0) + x.exp() / (x.exp() + 1.0) + (x.tanh() + 1.0) * 0.5,
         }
     }

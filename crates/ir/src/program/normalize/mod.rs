@@ -72,7 +72,7 @@ fn normalize_loop(editor: &mut Editor, stacked: &Stacked, mut looped: Loop) -> V
     stacks::unstack(editor, &mut looped, &mut ends);
     rows::rewrite(editor, &mut looped, &mut ends);
     editor.rewrite(&mut looped, activations::by_name);
-    editor.rewrite(&mut looped, operands::distribute);
+    operands::distribute(editor, &mut looped);
     operands::merge_chains(editor, &mut looped);
     let mut loops = fission::split(editor, stacked, looped);
     loops.iter_mut().for_each(|looped| gates::join(editor, looped));

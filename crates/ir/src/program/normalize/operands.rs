@@ -5,6 +5,8 @@
 //! (x·A + a)·B         =>    x·(A·B) + a·B            where that is no more work
 //! ```
 
+use std::collections::HashMap;
+
 use super::editor::{Editor, Operation};
 use super::flow::use_counts;
 use super::selection::Selection;
@@ -13,6 +15,8 @@ use crate::{Binary, Op, Shape};
 
 /// More parts than this are better copied into one operand.
 const MOST_PARTS: usize = 4;
+/// How many elementwise operations may lie between a join and its matmul.
+const DEEPEST: usize = 3;
 
 /// The operand and the matrix, if a value is one row of data times a dense matrix of weights.
 fn as_row_times_matrix(editor: &Editor, value: ValueId) -> Option<[ValueId; 2]> {
@@ -22,10 +26,39 @@ fn as_row_times_matrix(editor: &Editor, value: ValueId) -> Option<[ValueId; 2]> 
     editor.as_linear(value).filter(is_plain)
 }
 
-pub(super) fn distribute(editor: &mut Editor, operation: &Operation) -> Option<ValueId> {
-    let [operand, matrix] = as_row_times_matrix(editor, operation.result)?;
-    let parts = editor.args_of(operand, &Op::Concat)?.to_vec();
-    (parts.len() <= MOST_PARTS).then_some(())?;
+pub(super) fn distribute(editor: &mut Editor, looped: &mut Loop) {
+    let mut known = HashMap::new();
+    editor.rewrite(looped, |editor, operation| {
+        let [operand, matrix] = as_row_times_matrix(editor, operation.result)?;
+        let parts = known.entry(operand).or_insert_with(|| parts(editor, operand, DEEPEST));
+        sum_of_products(editor, parts.clone()?, matrix)
+    });
+}
+
+/// Those of a join, or of elementwise work on one, such as dropout.
+fn parts(editor: &mut Editor, row: ValueId, depth: usize) -> Option<Vec<ValueId>> {
+    let Operation { op, args, .. } = editor.operation(row).filter(|_| !editor.is_weight(row))?.clone();
+    if op == Op::Concat {
+        return (args.len() <= MOST_PARTS).then_some(args);
+    }
+    (op.is_elementwise() && !matches!(op, Op::Check(_))).then_some(())?;
+    let wide = Vec::from_iter(args.iter().copied().filter(|&arg| editor.elements(arg) > 1));
+    let (join, own) = wide.iter().find_map(|&arg| Some((arg, parts(editor, arg, depth.checked_sub(1)?)?)))?;
+    let mut start = 0;
+    let each = own.into_iter().map(|part| {
+        let width = editor.elements(part);
+        let args = Vec::from_iter(args.iter().map(|&arg| match wide.contains(&arg) {
+            _ if arg == join => part,
+            true => editor.slice(arg, start, width),
+            false => arg,
+        }));
+        start += width;
+        editor.apply(op.clone(), &args)
+    });
+    Some(each.collect())
+}
+
+fn sum_of_products(editor: &mut Editor, parts: Vec<ValueId>, matrix: ValueId) -> Option<ValueId> {
     let (columns, mut start, mut sum) = (editor.shape(matrix).width(), 0, None);
     for part in parts {
         let width = editor.elements(part);

@@ -1,6 +1,6 @@
 //! How some elements of an operation's result are computed as one row, from some elements of its arguments.
 
-use super::shapes::Shapes;
+use super::shapes::{Shapes, is_across_gates};
 use crate::program::ValueId;
 use crate::program::normalize::editor::{Editor, Operation};
 use crate::program::normalize::selection::Selection;
@@ -10,7 +10,7 @@ use crate::{Op, Shape};
 const WIDEST_REPEAT: usize = 1 << 14;
 
 pub(super) struct Recipe {
-    /// None if the elements are those of its only ingredient.
+    /// None if the elements are those of its only ingredient. A binary operation combines any number, from the first.
     pub op: Option<Op>,
     pub ingredients: Vec<Ingredient>,
 }
@@ -57,6 +57,12 @@ impl Recipe {
             Op::MatMul if editor.is_weight(args[1]) => columns(editor, shapes, [args[0], args[1]], wanted)?,
             Op::MatMul if is_whole => {
                 vec![whole_row(&args[0])?, Ingredient::as_it_was(editor, shapes, args[1])]
+            }
+            Op::Reduce(how) if is_across_gates(editor, op, args[0]) => {
+                let (rows, width) = (editor.shape(args[0]).rows(), editor.shape(args[0]).width());
+                let column = |at| Ingredient::row(shapes, args[0], wanted.after(&Selection::new(at, [(rows, width)]))?);
+                let ingredients = (0..width).map(column).collect::<Option<_>>()?;
+                return Some(Self { op: Some(Op::Binary(how.combine())), ingredients });
             }
             Op::Reduce(_) if wanted.len() == 1 => {
                 let (row, width) = (wanted.start(), editor.shape(args[0]).width());

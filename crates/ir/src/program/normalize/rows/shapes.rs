@@ -6,10 +6,10 @@ use crate::program::normalize::editor::{Editor, Operation};
 use crate::program::normalize::flow::{Flow, Role, reachable};
 use crate::program::normalize::selection::Selection;
 use crate::program::{Loop, Statement, ValueId};
-use crate::{Op, Shape};
+use crate::{Op, Reduction, Shape, Unary};
 
-/// A reduction of so few rows may become one for each, as for a norm of each gate.
-const MOST_REDUCED_ROWS: usize = 8;
+/// A reduction along or across so few rows may become an operation for each, as for a norm of each gate.
+const MOST_GATES: usize = 8;
 /// A part of this many elements is worth its own operations, whatever it was cut from.
 pub(super) const WIDE_PART: usize = 16;
 
@@ -174,16 +174,25 @@ impl Shapes {
     }
 }
 
+/// Whether a reduction combines a few long columns, which elementwise operations can do.
+pub(super) fn is_across_gates(editor: &Editor, reduction: &Op, arg: ValueId) -> bool {
+    // An elementwise maximum would not share its gradient among equal elements.
+    let source = editor.through_views(arg, Selection::whole(editor.shape(arg))).0;
+    let has_no_gradient = editor.args_of(source, &Op::Unary(Unary::Detach)).is_some();
+    let (shape, is_sum) = (editor.shape(arg), *reduction == Op::Reduce(Reduction::Sum));
+    (2..=MOST_GATES).contains(&shape.width()) && shape.rows() >= WIDE_PART && (is_sum || has_no_gradient)
+}
+
 /// Whether an operation other than a matmul of one row can work on plain rows.
 fn can_be_rows(editor: &Editor, Operation { result, op, args }: &Operation, is_gated: bool) -> bool {
     let shapes = Vec::from_iter(args.iter().map(|&arg| editor.shape(arg)));
     let is_one_row = shapes.iter().all(|shape| shape.rows() == 1);
-    let is_few_rows = |shape: &Shape| shape.rows() <= MOST_REDUCED_ROWS && shape.width() >= WIDE_PART;
+    let is_few_rows = |shape: &Shape| shape.rows() <= MOST_GATES && shape.width() >= WIDE_PART;
     match op {
         _ if editor.is_weight(*result) => true,
         Op::Rearrange(_) | Op::Slice { .. } => true,
         Op::Concat => is_one_row || shapes.iter().all(|shape| *shape == shapes[0]),
-        Op::Reduce(_) => is_one_row || is_gated && is_few_rows(shapes[0]),
+        Op::Reduce(_) => is_one_row || is_gated && (is_few_rows(shapes[0]) || is_across_gates(editor, op, args[0])),
         Op::RunningSum { .. } | Op::ArgSort | Op::Gather | Op::Scatter { .. } => is_one_row,
         _ => op.is_elementwise(),
     }

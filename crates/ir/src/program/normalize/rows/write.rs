@@ -10,7 +10,7 @@ use crate::program::normalize::Ends;
 use crate::program::normalize::editor::{Editor, Names, renamed};
 use crate::program::normalize::selection::Selection;
 use crate::program::{Carry, Loop, Statement, ValueId};
-use crate::{Shape, Type};
+use crate::{Op, Shape, Type};
 
 /// The new value of each part that is needed, by its position.
 type Parts = BTreeMap<usize, ValueId>;
@@ -116,7 +116,11 @@ impl Writer<'_> {
 
     fn follow(&mut self, recipe: &Recipe, width: usize) -> ValueId {
         let args = Vec::from_iter(recipe.ingredients.iter().map(|ingredient| self.get(ingredient)));
-        let value = recipe.op.clone().map_or(args[0], |op| self.editor.apply(op, &args));
+        let value = match recipe.op.clone() {
+            None => args[0],
+            Some(Op::Binary(op)) => args[1..].iter().fold(args[0], |all, &arg| self.editor.binary(op, all, arg)),
+            Some(op) => self.editor.apply(op, &args),
+        };
         if self.editor.elements(value) == width {
             return value;
         }
