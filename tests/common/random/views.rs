@@ -123,7 +123,7 @@ impl Maker<'_> {
         let (other, x) = (self.pick(), if x.shape().is_empty() { x.flatten() } else { x });
         let (shape, columns) = (x.shape(), *SIZES.choose(&mut self.rng).unwrap());
         let (axis, row) = (self.rng.random_range(0..shape.len()), x.flatten());
-        match self.rng.random_range(0..17) {
+        match self.rng.random_range(0..18) {
             0 => x * self.fit(other, &shape),
             1 => x + self.fit(other, &shape[axis..]),
             2 => x * self.weight(&shape[axis..]),
@@ -153,6 +153,11 @@ impl Maker<'_> {
                 (Tensor::concat([Tensor::concat(heads), row.slice(0..16)]) * 0.5).tanh().matmul(matrix)
             }
             15 => (self.memory.unwrap() * self.fit(x, &[16])).sum(-1),
+            16 => {
+                let half = self.fit(other, &[16, 8]);
+                let matrix = [Tensor::concat([half, half]), half.matmul(self.matrix(&[8, 16]))];
+                self.fit(x, &[16]).matmul(*matrix.choose(&mut self.rng).unwrap()) * 0.25
+            }
             _ => (x.exp() + 1.0).pow(-1.0) + x.exp() / (x.exp() + 1.0) + (x.tanh() + 1.0) * 0.5,
         }
     }

@@ -69,7 +69,8 @@ impl Matrix {
         } else if editor.is_weight(tensor) {
             return Some(Self::Weights(Part { tensor, selection }));
         }
-        let Operation { op, args, .. } = editor.operation(tensor).filter(|it| it.args.len() == 2)?;
+        let Operation { op, args, .. } =
+            editor.operation(tensor).filter(|it| matches!(it.op, Op::Binary(_)))?;
         let [a, b] = [args[0], args[1]].map(|arg| {
             let facing = selection.after(&Selection::broadcast(editor.shape(arg), editor.shape(tensor)))?;
             Self::new(editor, arg, facing, [k, n], depth.checked_sub(1)?)

@@ -101,7 +101,9 @@ impl Divisions {
                 let joined = by_arguments(editor, operation);
                 vec![joined.clone().cut_for(&demands), joined]
             }
-            Op::Reduce(_) if !is_across_gates(editor, &operation.op, operation.args[0]) => vec![Division::whole(elements).cut_at(0..elements)],
+            Op::Reduce(_) if !is_across_gates(editor, &operation.op, operation.args[0]) => {
+                vec![Division::whole(elements).cut_at(0..elements)]
+            }
             _ => {
                 let ordered = Division::ordered_for(elements, &demands);
                 let cut = shapes.is_jointed(result).then(|| ordered.clone().cut_for(&demands));

@@ -60,7 +60,9 @@ impl Recipe {
             }
             Op::Reduce(how) if is_across_gates(editor, op, args[0]) => {
                 let (rows, width) = (editor.shape(args[0]).rows(), editor.shape(args[0]).width());
-                let column = |at| Ingredient::row(shapes, args[0], wanted.after(&Selection::new(at, [(rows, width)]))?);
+                let column = |at| {
+                    Ingredient::row(shapes, args[0], wanted.after(&Selection::new(at, [(rows, width)]))?)
+                };
                 let ingredients = (0..width).map(column).collect::<Option<_>>()?;
                 return Some(Self { op: Some(Op::Binary(how.combine())), ingredients });
             }

@@ -192,7 +192,9 @@ fn can_be_rows(editor: &Editor, Operation { result, op, args }: &Operation, is_g
         _ if editor.is_weight(*result) => true,
         Op::Rearrange(_) | Op::Slice { .. } => true,
         Op::Concat => is_one_row || shapes.iter().all(|shape| *shape == shapes[0]),
-        Op::Reduce(_) => is_one_row || is_gated && (is_few_rows(shapes[0]) || is_across_gates(editor, op, args[0])),
+        Op::Reduce(_) => {
+            is_one_row || is_gated && (is_few_rows(shapes[0]) || is_across_gates(editor, op, args[0]))
+        }
         Op::RunningSum { .. } | Op::ArgSort | Op::Gather | Op::Scatter { .. } => is_one_row,
         _ => op.is_elementwise(),
     }

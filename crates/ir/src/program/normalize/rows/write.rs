@@ -118,7 +118,9 @@ impl Writer<'_> {
         let args = Vec::from_iter(recipe.ingredients.iter().map(|ingredient| self.get(ingredient)));
         let value = match recipe.op.clone() {
             None => args[0],
-            Some(Op::Binary(op)) => args[1..].iter().fold(args[0], |all, &arg| self.editor.binary(op, all, arg)),
+            Some(Op::Binary(op)) => {
+                args[1..].iter().fold(args[0], |all, &arg| self.editor.binary(op, all, arg))
+            }
             Some(op) => self.editor.apply(op, &args),
         };
         if self.editor.elements(value) == width {
