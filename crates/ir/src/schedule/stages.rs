@@ -112,8 +112,8 @@ fn has_dominant_readout(nests: &Nests, graph: &Graph, group: &[NestId]) -> bool 
     readouts.iter().max().zip(cells.iter().max()).is_some_and(|(readout, cell)| readout.0 > cell.0)
 }
 
-/// Whether a parallel matmul leads to or from a recurrence with a matrix for each row, such as a state or a memory.
-/// That runs best in a kernel of its own, and the matmul for all steps at once.
+/// Whether a parallel matmul leads to or from a recurrence that multiplies nothing, or has a matrix for each row, such as
+/// a state or a memory. That runs best in a kernel of its own, and the matmul for all steps at once.
 fn parts_unlike_cells(nests: &Nests, graph: &Graph, group: &[NestId]) -> bool {
     let (recurrences, parallel): (Vec<NestId>, Vec<_>) =
         group.iter().partition(|&&id| graph.is_recurrent(id));
@@ -122,8 +122,8 @@ fn parts_unlike_cells(nests: &Nests, graph: &Graph, group: &[NestId]) -> bool {
         let is_per_row = |&axis: &usize| matches!(nest.axes[axis].extent, Extent::Named(_));
         nest.cell.iter().any(|(value, node)| node.shape.rows() > 1 && varying[value].iter().any(is_per_row))
     };
-    parallel.iter().any(|&id| nests.nests[id].matmuls().next().is_some())
-        && recurrences.iter().any(has_own_matrix)
+    let multiplies = |&id: &NestId| nests.nests[id].matmuls().next().is_some();
+    parallel.iter().any(multiplies) && recurrences.iter().any(|id| !multiplies(id) || has_own_matrix(id))
 }
 
 /// Whether the newcomers follow their producers step by step, rather than wait for their end.

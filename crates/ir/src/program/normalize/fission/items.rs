@@ -34,6 +34,7 @@ pub(super) struct Item {
     /// Whether it multiplies one row by weights, and is worth storing the result of.
     pub is_large_matmul: bool,
     pub is_reduction: bool,
+    pub is_reshape: bool,
     /// Whether it is more than threads that each hold a column of one row can do.
     pub is_irregular: bool,
     /// Whether it is elementwise on other items and weights, and makes nothing larger of them.
@@ -105,7 +106,8 @@ fn operation(editor: &Editor, result: ValueId, op: &Op, args: &[ValueId]) -> Ite
             && (sum >= SHORT_SUM || shape.width() <= WIDE_RESULT),
         is_reduction: matches!(op, Op::Reduce(_) | Op::MatMul),
         is_irregular: !is_regular,
-        can_follow: op.is_elementwise() && shape.elements() <= largest,
+        is_reshape,
+        can_follow: is_reshape || op.is_elementwise() && shape.elements() <= largest,
         ..Item::default()
     }
 }

@@ -89,7 +89,9 @@ impl Stages {
                 } else if early[at] {
                     Some(2 * item.layer)
                 } else {
-                    (item.follows == Some(item.layer)).then_some(2 * item.layer + 1)
+                    // A reshape goes with its users, so that a border is a plain row.
+                    (item.follows == Some(item.layer) && !(is_output && item.is_reshape))
+                        .then_some(2 * item.layer + 1)
                 };
         }
         place_before_users(&items, &mut stages);
