@@ -26,11 +26,7 @@ pub(crate) struct Packing {
     pub gates: usize,
     /// The length of the sums, padding included.
     pub depth: usize,
-    /// If the matrix is block-diagonal, each run of this many units may keep only the rows that face it.
-    pub window: Option<usize>,
-    /// If each thread sends several columns of the operand: how many, and how far apart. They arrive in turns of 8 units.
-    pub weave: Option<[usize; 2]>,
-    /// Whether a lone gate keeps the second half of each step where a second gate would be, rather than zeros.
+    /// Whether the last of an odd number of gates has its second fragment of each step where another gate would be.
     pub is_folded: bool,
 }
 
@@ -46,7 +42,13 @@ impl Packing {
 
     /// The 16-byte fragments of weights that each thread of a unit multiplies by.
     pub fn fragments(self) -> usize {
-        self.steps() * self.pairs() * if self.is_folded { 1 } else { 2 }
+        self.steps() * (2 * self.pairs() - usize::from(self.is_folded))
+    }
+
+    /// Whether the prelude's `multiply` adds odd and even steps apart, for a tile of these rows in a block of these warps.
+    pub fn alternates(self, rows: usize, warps: usize) -> bool {
+        (self.format, self.engine) == (Format::SplitF16, Engine::Warp)
+            && rows.div_ceil(8) * self.pairs() * warps.div_ceil(4) <= 2
     }
 
     pub fn ty(self) -> Expr {
@@ -68,6 +70,13 @@ pub(crate) struct Matmul {
     pub gates: Vec<Lane>,
     /// The axes along which the weights differ.
     pub axes: Vec<usize>,
+}
+
+/// Whose weights a thread packs.
+pub(crate) struct Packer<'a> {
+    pub point: &'a [Expr],
+    pub head: &'a Expr,
+    pub unit: &'a Expr,
 }
 
 /// The axes along which a matmul's matrix differs, if it is made of f32 weights that can be packed ahead.
@@ -121,8 +130,6 @@ impl Matmul {
             engine,
             gates: self.gates.len(),
             depth: format.padded(self.depth, steps),
-            window: None,
-            weave: None,
             is_folded: false,
         }
     }
@@ -135,8 +142,23 @@ impl Matmul {
 
     /// Adds the kernel that packs the weights for `warps` warps of 8 units, and returns where they go.
     pub fn pack(&self, plan: &mut PlanBuilder, nest: &Nest, packing: Packing, warps: usize) -> ScratchId {
+        self.pack_columns(plan, nest, packing, [1, warps], |code, Packer { point, unit, .. }| {
+            let column = |gate: &Lane| column(code, nest, gate.node, point, gate.column.index(unit), None);
+            self.gates.iter().map(column).collect()
+        })
+    }
+
+    /// The same for each of some heads, with the column of each gate that `columns` gives.
+    pub fn pack_columns(
+        &self,
+        plan: &mut PlanBuilder,
+        nest: &Nest,
+        packing: Packing,
+        [heads, warps]: [usize; 2],
+        columns: impl FnOnce(&mut KernelBuilder, Packer) -> Vec<Expr>,
+    ) -> ScratchId {
         let matrix = lanes::name(plan.context, nest, self.matrix(nest));
-        let blocks = warps
+        let blocks = heads * warps
             * self
                 .axes
                 .iter()
@@ -151,15 +173,9 @@ impl Matmul {
         let warp = code.index("warp", "blockIdx.x".into());
         let unit = code.typed("int", "unit", &warp % warps * 8 + wf("lane").call(Vec::new()) / 4);
         let mut point = vec![Expr::Int(0); nest.axes.len()];
-        split_index(&mut code, nest, &self.axes, &warp / warps, &mut point);
-        let columns = self.gates.iter().map(|gate| {
-            let skipped = packing.window.map(|window| &unit / window * window);
-            let column = column(&mut code, nest, gate.node, &point, gate.column.index(&unit), skipped);
-            let column = packing
-                .weave
-                .map_or(column.clone(), |[parts, units]| column.dot("woven").call(exprs![parts, units]));
-            code.constant("gate", column)
-        });
+        split_index(&mut code, nest, &self.axes, &warp / (heads * warps), &mut point);
+        let columns = columns(&mut code, Packer { point: &point, head: &(&warp / warps % heads), unit: &unit });
+        let columns = columns.into_iter().map(|column| code.constant("gate", column));
         let columns = Expr::List(columns.collect());
         let target = code.storage(packed);
         code.run(packing.ty().scoped("pack").of(exprs![packers]).call(exprs![target, warp, columns]));

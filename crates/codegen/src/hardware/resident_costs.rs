@@ -44,6 +44,10 @@ constants! {
     split_k_clocks = 120.0;
     /// The speed at which those parts pass through shared memory.
     split_k_bytes_per_clock = 56.0;
+    /// Finding the scales of a phase's operands, and the two meetings.
+    rescaling_clocks = 230.0;
+    /// The speed at which those operands are rewritten.
+    rescaled_bytes_per_clock = 50.0;
 
     /// How much longer elementwise work takes than it occupies a scheduler.
     elementwise_factor = 1.22;

@@ -40,6 +40,10 @@ pub struct Layout {
     pub split_k: Option<usize>,
     /// Whether operands from memory are tiled ahead, and arrive by bulk copies.
     pub has_pre_tiled_operands: bool,
+    /// Whether operands that have no bound get a scale for each row at each step.
+    pub rescales: bool,
+    /// The heads that run apart from each other, as the rows of the batch do.
+    pub heads: Option<usize>,
     /// Whether it skips the steps beyond a tile's longest row.
     pub skips_idle_steps: bool,
 }

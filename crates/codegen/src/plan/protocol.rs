@@ -45,8 +45,10 @@ pub struct Layer {
 pub enum Action {
     /// Waits until the producers have delivered the iteration.
     AwaitInbox,
-    /// Reads the iteration's inputs.
+    /// Reads the iteration's inputs that are used element by element.
     ReadInbox,
+    /// Reads the others, for their matmuls.
+    MultiplyInputs,
     /// Gives the inbox slot back.
     ReleaseInbox,
     /// Contributes to an exchange.
@@ -56,6 +58,12 @@ pub enum Action {
     /// Waits for everyone's contribution of the previous iteration or, if they are copied, of the sub-tile's previous
     /// step.
     AwaitPrevious(usize),
+    /// Tells the block's other warps the largest number of each row, in its share of an exchange that has arrived.
+    FindLargest(usize),
+    /// Reads what they all found, and rewrites its share in place.
+    Rescale(usize),
+    /// Waits for the block's other compute warps.
+    Meet,
     /// Reads an exchange: of this iteration, or if it is carried, of the sub-tile's previous step.
     Use(usize),
     /// Adds up the K slices of this matmul.

@@ -1,10 +1,10 @@
-//! Splits the parallel work off a recurrence: the matmuls of its inputs or, if its carries are updated elementwise
-//! and linearly, all but that update.
+//! Splits the parallel work off a recurrence: the matmuls and the like of its inputs and its results or, if its carries
+//! are updated elementwise and linearly, all but that update.
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::{Access, Carry, Nest, NestId, Nests, Node, NodeId, Write};
-use crate::{Affine, Arena, Binary, Op, Unary};
+use super::{Access, BufferKind, Carry, Nest, NestId, Nests, Node, NodeId, Write};
+use crate::{Affine, Arena, Binary, Layout, Op, Unary};
 
 /// A nest of reads, slices and elementwise operations, whose carries and writes all have one shape.
 ///
@@ -26,9 +26,9 @@ pub(crate) enum Piece {
 }
 
 impl Nests {
-    /// Splits a nest into the matmuls that need no carry, and then the rest. It may read its own results as for
-    /// [`split_linear`](Self::split_linear).
-    pub(crate) fn split_inputs(
+    /// Splits a nest into the matmuls and the like that need no carry, its recurrence, and those that no carry needs. It
+    /// may read its own results as for [`split_linear`](Self::split_linear).
+    pub(crate) fn split_parallel(
         &mut self,
         id: NestId,
         time: usize,
@@ -39,16 +39,44 @@ impl Nests {
         if all.is_empty() {
             return Some(vec![Piece::Parallel(id)]);
         }
-        let (uses, writes) = (nest.carries_used(&all), std::mem::take(&mut nest.writes));
-        let is_ahead = |value: NodeId| nest.cell[value].op() == Some(&Op::MatMul) && uses[value].is_empty();
-        let needed = nest.needed(writes.iter().map(|write| write.value), |value| !is_ahead(value));
-        let ahead: Vec<_> = needed.into_iter().filter(|&value| is_ahead(value)).collect();
-        let stored: HashMap<_, _> =
-            ahead.into_iter().map(|value| (value, nest.store(value, &mut self.buffers))).collect();
-        let before =
-            (!stored.is_empty()).then(|| self.nests.push(nest.part(&nest.writes, &[], &HashMap::new())));
-        self.nests[id] = nest.part(&writes, &[], &stored);
-        Some(before.map(Piece::Parallel).into_iter().chain([Piece::Recurrence(id)]).collect())
+        let (uses, is_recurrent) = (nest.carries_used(&all), nest.recurrent_values(time));
+        let mixes = nest.cell.map(|node| mixes_columns(node) && !is_reshape(&nest, node));
+        let can_wait = |write: &Write| {
+            let later = nest.needed([write.value], |value| !is_recurrent[value]);
+            let is_carried = all.iter().any(|carry| carry.buffer == write.target.buffer);
+            !is_carried && later.into_iter().any(|value| mixes[value] && !is_recurrent[value] && !uses[value].is_empty())
+        };
+        let (late, own): (Vec<_>, Vec<_>) = nest.writes.iter().cloned().partition(can_wait);
+        let is_ahead = |value: NodeId| mixes[value] && uses[value].is_empty();
+        let ahead = nest.needed(own.iter().map(|write| write.value), |value| !is_ahead(value));
+        let left = nest.needed(late.iter().map(|write| write.value), |value| !is_recurrent[value]);
+
+        nest.writes.clear();
+        let ahead = ahead.into_iter().filter(|&value| is_ahead(value));
+        let mut stored = HashMap::from_iter(ahead.map(|value| (value, nest.store(value, &mut self.buffers))));
+        let mut pieces = vec![Piece::Recurrence(id)];
+        if !stored.is_empty() {
+            pieces.insert(0, Piece::Parallel(self.nests.push(nest.part(&nest.writes, &[], &HashMap::new()))));
+        }
+        nest.writes = own;
+        let left = left.into_iter().filter(|&value| is_recurrent[value]);
+        let left = Vec::from_iter(left.map(|value| (value, self.stored_whole(&mut nest, value))));
+        self.nests[id] = nest.part(&nest.writes, &[], &stored);
+        if !late.is_empty() {
+            stored.extend(left);
+            pieces.push(Piece::Parallel(self.nests.push(nest.part(&late, &[], &stored))));
+        }
+        Some(pieces)
+    }
+
+    /// Where a later nest finds a value of every point. It is stored anew unless it is exported already.
+    fn stored_whole(&mut self, nest: &mut Nest, value: NodeId) -> Access {
+        let is_whole = |write: &&Write| {
+            let is_export = self.buffers[write.target.buffer].kind == BufferKind::Export;
+            write.value == value && is_export && write.target.index == Affine::identity(nest.axes.len())
+        };
+        let known = nest.writes.iter().find(is_whole).map(|write| write.target.clone());
+        known.unwrap_or_else(|| nest.store(value, &mut self.buffers))
     }
 
     /// Splits a nest into pieces that run one after another. None, with the nests spoilt, if a carry is not linear.
@@ -137,7 +165,26 @@ fn is_local(node: &Node) -> bool {
             .is_some_and(|op| op.is_elementwise() || matches!(op, Op::Constant(..) | Op::Slice { .. }))
 }
 
+/// Whether a column of a value needs other columns of its arguments than its own, or a row of a table.
+fn mixes_columns(node: &Node) -> bool {
+    !is_local(node) && !matches!(node.op(), Some(Op::Columns(_) | Op::Concat))
+}
+
+/// Whether a value only has another shape than its argument. That of a matmul is better stored with it.
+fn is_reshape(nest: &Nest, node: &Node) -> bool {
+    matches!(node.op(), Some(Op::Rearrange(layout))
+        if layout.takes_same(&Layout::dense(&node.shape)) && nest.cell[node.args()[0]].op() != Some(&Op::MatMul))
+}
+
 impl Nest {
+    /// Whether each value lies on a way from a carry along `time` to the next value of one.
+    pub fn recurrent_values(&self, time: usize) -> Arena<NodeId, bool> {
+        let carries = Vec::from_iter(self.carries.iter().filter(|carry| carry.axis == time).cloned());
+        let uses = self.carries_used(&carries);
+        let needed = self.needed(carries.iter().flat_map(|carry| [carry.read, carry.next]), |_| true);
+        self.cell.ids().map(|value| needed.contains(&value) && !uses[value].is_empty()).collect()
+    }
+
     fn carries_used(&self, carries: &[Carry]) -> Uses {
         let mut uses: Uses = self.cell.map(|_| BTreeSet::new());
         carries.iter().for_each(|carry| uses[carry.read] = [carry.read].into());

@@ -23,9 +23,10 @@ impl Schedule {
         self.take_apart(stage, Nests::split_linear).filter(|separated| !separated.scans.is_empty())
     }
 
-    /// Takes this stage of `run` apart so that each layer multiplies its inputs for all steps, and then runs its steps.
+    /// Takes this stage of `run` apart so that each layer multiplies its inputs for all steps, runs its steps, and
+    /// then multiplies its results.
     pub fn layer_by_layer(&self, stage: usize) -> Option<Separated> {
-        self.take_apart(stage, Nests::split_inputs)
+        self.take_apart(stage, Nests::split_parallel)
     }
 
     fn take_apart(&self, stage: usize, split: Split) -> Option<Separated> {

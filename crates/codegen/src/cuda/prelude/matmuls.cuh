@@ -5,13 +5,8 @@ extern __shared__ __align__(128) char shared[];
 // One column of a matrix that may be block-diagonal. Columns past the edge are zero.
 struct Column {
   const float* top;
-  int stride, first, depth, parts = 1, units = 1 << 30;
-  // For an operand whose parts, of `units` columns each, take turns of eight.
-  WF Column woven(int parts, int units) const { return {top, stride, first, depth, parts, units}; }
-  WF float operator[](int at) const {
-    const int unit = at / (8 * parts) * 8 + at % 8, k = at / 8 % parts * units + unit;
-    return unit < units && k >= first && k < first + depth ? top[(Index)k * stride] : 0;
-  }
+  int stride, first, depth;
+  WF float operator[](int k) const { return k >= first && k < first + depth ? top[(Index)k * stride] : 0; }
 };
 template <int BLOCKS, int K, int COLUMNS> WF Column column(const float* matrix, int index, int skipped = 0) {
   return {matrix + index % COLUMNS + (Index)skipped * COLUMNS, COLUMNS, index / COLUMNS * K - skipped, index < BLOCKS * COLUMNS ? K : 0};
@@ -19,13 +14,14 @@ template <int BLOCKS, int K, int COLUMNS> WF Column column(const float* matrix, 
 
 // The weights of WARPS warps, one or a warpgroup, are [step][pair of gates][2] fragments, then [pair of gates] scales.
 // One warp's fragment has each lane's four words together. A warpgroup's is laid out as a tile of 64 rows.
-// If FOLDED, a lone gate has one fragment for each step, with the step's halves in place of two gates.
+// If FOLDED, the last gate has no partner. Its two fragments of a step are then one, in which they stand for two gates.
 template <class Format_, int GATES_, int K_, int WARPS_, bool FOLDED_> struct Packing {
   static constexpr bool FOLDED = FOLDED_;
   using Format = Format_;
   static constexpr int GATES = GATES_, K = K_, WARPS = WARPS_, PAIRS = (GATES + 1) / 2;
   static constexpr int STEP = 32 / Format::PARTS, STEPS = (K + STEP - 1) / STEP;
-  static constexpr int FRAGMENTS = STEPS * PAIRS * (FOLDED ? 1 : 2);
+  static constexpr int PER_STEP = 2 * PAIRS - FOLDED, FRAGMENTS = STEPS * PER_STEP;
+  static WF constexpr bool is_folded(int pair) { return FOLDED && pair == PAIRS - 1; }
   template <class T> static WF T* of_warps(T* packed, Index warp) { return packed + warp / WARPS * (FRAGMENTS + PAIRS) * WARPS * 32; }
   static WF int word_at(int warp, int index) { return WARPS == 1 ? lane() * 4 + index : index / 2 * 256 + (warp % 4 * 2 + index % 2) * 32 + lane(); }
 
@@ -50,12 +46,13 @@ template <class Format_, int GATES_, int K_, int WARPS_, bool FOLDED_> struct Pa
   }
 
   // The block's warps take turns along the sum, since weights that are being trained are packed for every call.
-  template <int PACKERS> static WF void pack(uint4* packed, Index warp, const Column (&columns)[GATES]) {
+  template <int PACKERS, class Source> static WF void pack(uint4* packed, Index warp, const Source (&columns)[GATES]) {
     const int packer = threadIdx.x / 32;
     const auto put = [&](int fragment, int index, u32 word) { ((u32*)(of_warps(packed, warp) + fragment * WARPS * 32))[word_at(warp, index)] = word; };
 #pragma unroll 1
     for (int pair = 0; pair < PAIRS; pair++) {
-      const Column both[2] = {columns[2 * pair], 2 * pair + 1 < GATES ? columns[2 * pair + 1] : Column{}};
+      const Source both[2] = {columns[2 * pair], 2 * pair + 1 < GATES ? columns[2 * pair + 1] : Source{}};
+      const bool folds = is_folded(pair);
       float unscale[2] = {1, 1};
       if constexpr (Format::SCALED) WF_UNROLLED(gate, 2) {
         __shared__ float found[8][4 * PACKERS];
@@ -71,9 +68,9 @@ template <class Format_, int GATES_, int K_, int WARPS_, bool FOLDED_> struct Pa
       }
       if (packer == 0) WF_UNROLLED(gate, 2) put(FRAGMENTS + pair, gate, __float_as_uint(unscale[gate]));
 #pragma unroll 1
-      for (int i = packer * (1 + FOLDED); i < 2 * STEPS; i += PACKERS * (1 + FOLDED)) {
-        const auto weight = [&](int gate, int k) { return both[FOLDED ? 0 : gate][i / 2 * STEP + FOLDED * gate * 16 + k] * inverse(unscale[gate]); };
-        WF_UNROLLED(index, 4) put(FOLDED ? i / 2 : (i / 2 * PAIRS + pair) * 2 + i % 2, index, word(i % 2, index, weight));
+      for (int i = packer * (1 + folds); i < 2 * STEPS; i += PACKERS * (1 + folds)) {
+        const auto weight = [&](int gate, int k) { return (folds ? both[0] : both[gate])[i / 2 * STEP + k] * inverse(folds ? unscale[0] : unscale[gate]); };
+        WF_UNROLLED(index, 4) put(i / 2 * PER_STEP + 2 * pair + i % 2, index, word(folds ? index % 2 : i % 2, index, weight));
       }
     }
   }
@@ -191,25 +188,40 @@ WF Gates<Packed::GATES, Tile::LANES> multiply(Tile tile, Fragment fragment, Gate
   constexpr int GROUPS = (Tile::ROWS + 7) / 8, PAIRS = Packed::PAIRS;
   // With fewer than four sums a tensor core waits for its own results, so each is then split in two.
   constexpr bool TWO_SUMS = Format::TENSOR_CORES && (Format::EXTRA != 1 || Packed::FOLDED || (GROUPS * PAIRS * RIVALS < 4 && STEPS > 1));
-  float sum[GROUPS][PAIRS][4] = {}, extra[GROUPS][PAIRS][4] = {};
+  // A split format adds to its second sums twice in a step, so it may need yet more: one set for odd steps, one for even.
+  constexpr int SETS = Format::EXTRA != 1 && GROUPS * PAIRS * RIVALS <= 2 && STEPS > 2 ? 2 : 1;
+  float sum[SETS][GROUPS][PAIRS][4] = {}, extra[SETS][GROUPS][PAIRS][4] = {};
   WF_UNROLLED(g, Packed::GATES) WF_UNROLLED(j, Tile::LANES) {
-    sum[j / 2][g / 2][g % 2 * 2 + j % 2] = Format::TENSOR_CORES ? start[g].at[j] : start[g].partial_sum;
+    sum[0][j / 2][g / 2][g % 2 * 2 + j % 2] = Format::TENSOR_CORES ? start[g].at[j] : start[g].partial_sum;
   }
   WF_UNROLLED(step, STEPS) {
-    uint4 a[PAIRS * 2];
-    WF_UNROLLED(i, PAIRS * 2) a[i] = !Packed::FOLDED ? fragment(step * PAIRS * 2 + i) : i == 0 ? fragment(step) : a[0];
+    uint4 a[Packed::PER_STEP];
+    WF_UNROLLED(i, Packed::PER_STEP) a[i] = fragment(step * Packed::PER_STEP + i);
     WF_UNROLLED(n, GROUPS) {
       const u32 planes = tile.own_piece + Tile::HEADER + step * 4 * Tile::PLANE + n * 128;
       const uint4 b = Format::TENSOR_CORES ? load_matrices(planes) : load_piece(planes);
-      WF_UNROLLED(p, PAIRS) Format::multiply(sum[n][p], TWO_SUMS ? extra[n][p] : sum[n][p], a[2 * p], a[2 * p + 1], b);
+      WF_UNROLLED(p, PAIRS) {
+        float(&first)[4] = sum[step % SETS][n][p], (&second)[4] = TWO_SUMS ? extra[step % SETS][n][p] : first;
+        if constexpr (Packed::FOLDED) if (Packed::is_folded(p)) {
+          mma(typename Format::Element(), first, a[2 * p], b.x, b.y), mma(typename Format::Element(), second, a[2 * p], b.z, b.w);
+          continue;
+        }
+        Format::multiply(first, second, a[2 * p], a[(2 * p + 1) % Packed::PER_STEP], b);
+      }
     }
   }
   Gates<Packed::GATES, Tile::LANES> result;
   WF_UNROLLED(g, Packed::GATES) WF_UNROLLED(j, Tile::LANES) {
-    float total = sum[j / 2][g / 2][g % 2 * 2 + j % 2];
-    if constexpr (TWO_SUMS) total = fmaf(extra[j / 2][g / 2][(g + Packed::FOLDED) % 2 * 2 + j % 2], Format::EXTRA, total);
+    const auto of = [&](auto& sums, int gate) {
+      const int at = gate % 2 * 2 + j % 2;
+      return SETS == 1 ? sums[0][j / 2][g / 2][at] : sums[0][j / 2][g / 2][at] + sums[SETS - 1][j / 2][g / 2][at];
+    };
+    float total = of(sum, g);
+    // In place of a second gate, a folded one has the second half of each step, or the remainders of its weights.
+    const float rest = !Packed::is_folded(g / 2) ? of(extra, g) : Format::PARTS == 1 ? of(extra, 1) : of(extra, 0) + of(sum, 1);
+    if constexpr (TWO_SUMS) total = fmaf(rest, Format::EXTRA, total);
     if constexpr (!Format::TENSOR_CORES) {
-      result.gate[g].partial_sum = total += sum[0][g / 2][g % 2 * 2 + 1];
+      result.gate[g].partial_sum = total += sum[0][0][g / 2][g % 2 * 2 + 1];
       total += swapped(total, 1);
       total += swapped(total, 2);
     }

@@ -7,7 +7,8 @@ use wavefold_ir::nests::{BufferId, Lookup, Nest, NestId, NodeId, NodeKind, Sourc
 use wavefold_ir::schedule::{Member, Wavefront};
 use wavefold_ir::{Affine, Arena, DType, Extent, Op, ensure, replacing};
 
-use crate::cell::lanes;
+use super::heads::HeadView;
+use super::mention;
 use crate::cell::matmuls::packable;
 use crate::context::{Context, reduction_beyond_f32};
 
@@ -18,12 +19,15 @@ pub(super) struct Chain {
     pub length: Extent,
     /// The extents that span the batch.
     pub batch: Vec<Extent>,
+    /// Each has groups of its own.
+    pub heads: usize,
 }
 
 /// A nest, whose layers follow each other in the chain.
 #[derive(Clone, Debug)]
 pub(super) struct Cell {
     pub nest: NestId,
+    pub view: HeadView,
     pub member: Member,
     /// The writes that something outside the chain reads.
     pub results: Vec<Write>,
@@ -69,19 +73,14 @@ type Writers = Arena<BufferId, Option<(NestId, NodeId)>>;
 
 impl Chain {
     /// The chain, or what stands in its way.
-    pub fn new(context: &Context, wavefront: &Wavefront) -> Result<Self, String> {
+    pub fn new(context: &Context, wavefront: &Wavefront, heads: usize) -> Result<Self, String> {
         let nests = &context.schedule.nests;
         let writers =
             nests.writers().map(|writer| writer.filter(|(nest, _)| wavefront.member(*nest).is_some()));
         let mut cells: Vec<Cell> = Vec::new();
         for member in &wavefront.members {
-            cells.push(Cell::new(
-                context,
-                wavefront,
-                member,
-                &writers,
-                cells.last().map_or(0, |cell| cell.layers.end),
-            )?);
+            let first_layer = cells.last().map_or(0, |cell| cell.layers.end);
+            cells.push(Cell::new(context, wavefront, member, &writers, first_layer, heads)?);
         }
         let extents = |cell: &Cell| {
             let axes = &nests.nests[cell.nest].axes;
@@ -97,18 +96,15 @@ impl Chain {
         for index in 0..cells.len() {
             let nest = &nests.nests[cells[index].nest];
             let mut feeds = vec![BTreeMap::new(); cells[index].layers.len()];
-            for (id, node) in nest.cell.iter().filter(|(_, node)| node.shape.rows() == 1) {
-                let Some(source) = node.source() else { continue };
+            for (id, node) in nest.cell.iter() {
+                let Some(source) = node.source().filter(|_| cells[index].view.is_row[id]) else { continue };
                 if let Some(carried) = cells[index].carried(nest, id, &writers) {
                     cells[index].reads.insert(id, carried);
                     continue;
                 }
-                let unsuitable = || {
-                    format!(
-                        "`{}` comes neither from the previous step nor from the layer below",
-                        lanes::name(context, nest, id)
-                    )
-                };
+                let name = || mention(context, nest, id);
+                let unsuitable =
+                    || format!("{} comes neither from the previous step nor from the layer below", name());
                 let origins =
                     (0..feeds.len()).map(|own_layer| origin(&cells, index, own_layer, source, &writers));
                 let origins: Vec<_> = origins.collect::<Option<_>>().ok_or_else(unsuitable)?;
@@ -116,13 +112,8 @@ impl Chain {
                 cells[index].reads.insert(id, read);
                 for (feeds, origin) in feeds.iter_mut().zip(origins) {
                     if let Origin::Below(cell, value) = origin {
-                        let name = || lanes::name(context, nest, id);
-                        ensure!(
-                            node.dtype == DType::F32,
-                            "`{}` passes between layers as {}",
-                            name(),
-                            node.dtype
-                        );
+                        ensure!(node.dtype == DType::F32, "{} passes between layers as {}", name(), node.dtype);
+                        ensure!(heads == 1, "{} passes between layers that have heads", name());
                         feeds.insert(id, (cell, value));
                     }
                 }
@@ -134,7 +125,7 @@ impl Chain {
                 }
             }
         }
-        Ok(Self { cells, runs, length, batch })
+        Ok(Self { cells, runs, length, batch, heads })
     }
 
     pub fn layers(&self) -> usize {
@@ -164,6 +155,7 @@ impl Cell {
         member: &Member,
         writers: &Writers,
         first_layer: usize,
+        heads: usize,
     ) -> Result<Self, String> {
         let nest: &Nest = &context.schedule.nests.nests[member.nest];
         let time = member.sweep.ok_or("a part of it takes no steps")?;
@@ -174,43 +166,28 @@ impl Cell {
             _ => return Err("its cells do not form one stack of a fixed depth".into()),
         };
         let is_of_layer = |axis: &usize| others.contains(axis) || member.bound.contains(axis);
-        let computed = nest.cell.iter().filter(|(_, node)| node.source().is_none()).map(|(id, _)| id);
-        for id in computed.chain(nest.writes.iter().map(|write| write.value)) {
-            let node = &nest.cell[id];
-            let name = || lanes::name(context, nest, id);
-            ensure!(node.shape.rows() == 1, "`{}` has the shape {}, and is not one row", name(), node.shape);
+        for (matmul, _, matrix) in nest.matmuls() {
+            let (dtype, name) = (nest.cell[matmul].dtype, || mention(context, nest, matrix));
+            ensure!(dtype == DType::F32, "the matrix {} is {dtype}", name());
+            let stays = packable(context, nest, matmul).is_some_and(|axes| axes.iter().all(is_of_layer));
+            ensure!(stays, "the matrix {} is not a weight of its layer", name());
+        }
+        for (id, node) in nest.cell.iter() {
+            let name = || mention(context, nest, id);
             match &node.kind {
-                NodeKind::Lookup(Lookup { source, .. }) => {
-                    ensure!(
-                        is_outside(source, writers) && source.axes().iter().all(is_of_layer),
-                        "`{}` is looked up in a list that differs by row or by step",
-                        name()
-                    );
-                }
-                NodeKind::Op(Op::Columns(_) | Op::Concat, _) => {}
+                NodeKind::Lookup(Lookup { source, .. }) => { ensure!(
+                    is_outside(source, writers) && source.axes().iter().all(is_of_layer),
+                    "{} is looked up in a list that differs by row or by step",
+                    name()
+                ); }
                 NodeKind::Op(Op::Gather | Op::Scatter { .. } | Op::RunningSum { .. } | Op::ArgSort, _) => {
-                    return Err(format!("`{}`{} mixes the columns of a row", name(), node.label.at()));
+                    return Err(format!("{} mixes the columns of a row", name()));
                 }
-                _ => {
-                    ensure!(node.is_rowwise(), "`{}` joins or rearranges columns", name());
-                }
+                _ => {}
             }
         }
         if let Some(reduction) = reduction_beyond_f32(&context.schedule.nests, nest) {
-            return Err(format!(
-                "`{}` is a reduction that f32 cannot hold",
-                lanes::name(context, nest, reduction)
-            ));
-        }
-        for (matmul, _, matrix) in nest.matmuls() {
-            let dtype = nest.cell[matmul].dtype;
-            ensure!(dtype == DType::F32, "the matrix `{}` is {dtype}", lanes::name(context, nest, matrix));
-            let stays = packable(context, nest, matmul).is_some_and(|axes| axes.iter().all(is_of_layer));
-            ensure!(
-                stays,
-                "the matrix `{}` is not a weight of its layer",
-                lanes::name(context, nest, matrix)
-            );
+            return Err(format!("{} is a reduction that f32 cannot hold", mention(context, nest, reduction)));
         }
         let nests = &context.schedule.nests;
         let is_result = |write: &&Write| {
@@ -222,6 +199,7 @@ impl Cell {
         };
         Ok(Self {
             nest: member.nest,
+            view: HeadView::new(context, nest, heads)?,
             member: member.clone(),
             results: nest.writes.iter().filter(is_result).cloned().collect(),
             time,

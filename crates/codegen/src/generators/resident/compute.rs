@@ -3,48 +3,52 @@
 use std::collections::BTreeMap;
 
 use wavefold_ir::nests::{Nest, NodeId, NodeKind};
-use wavefold_ir::{Affine, DType, Op};
+use wavefold_ir::{DType, Op};
 
 use super::chain::{Cell, Read};
-use super::exchanges;
 use super::frame::Frame;
 use super::iteration::{Iteration, Part};
-use super::placement::{Placement, Weights};
-use super::ragged::idle_value;
+use super::placement::Placement;
+use super::results::Now;
+use super::units::Segment;
+use super::{exchanges, weights};
 use crate::cell::faults;
-use crate::cell::lanes::{self, Column, Lane, Store, Values};
+use crate::cell::lanes::{self, Column, Lane, Values};
 use crate::cell::matmuls::Matmul;
-use crate::cuda::{Engine, Expr, Format, Instruction, exprs, held_type, number_type, pointer, wf};
+use crate::cuda::{Expr, Format, exprs, held_type, number_type, pointer, wf};
 use crate::emit::KernelBuilder;
 use crate::plan::protocol::Action;
 use crate::plan::{Formula, Scope, Scratch};
 use crate::storage::ScratchId;
 
-struct Writer<'w> {
-    frame: &'w Frame<'w>,
+pub(super) struct Writer<'w> {
+    pub frame: &'w Frame<'w>,
     index: usize,
-    cell: &'w Cell,
-    nest: &'w Nest,
-    iteration: &'w Iteration,
+    pub cell: &'w Cell,
+    pub nest: &'w Nest,
+    pub iteration: &'w Iteration,
     placement: &'w Placement,
-    values: Values<'w>,
+    pub values: Values<'w>,
     own_layer: Expr,
-    unit: Expr,
+    pub unit: Expr,
     inbox: Expr,
     /// What goes to the layer above, and the value that it takes.
     outlets: Vec<(Expr, NodeId)>,
     weights: Vec<Expr>,
     exchanges: Vec<Expr>,
+    /// By exchange: what rescales it, and the tile that this has made in the current iteration.
+    rescalings: BTreeMap<usize, Expr>,
+    rescaled: BTreeMap<usize, Expr>,
     /// The registers of each carried lane, and the lane that refills them.
-    carries: Vec<(Lane, Expr, Lane)>,
+    pub carries: Vec<(Lane, Expr, Lane)>,
     /// Where each carry waits for the next chunk of steps, as `[parity][own_layer][row][column]`.
-    parked: BTreeMap<NodeId, ScratchId>,
+    pub parked: BTreeMap<NodeId, ScratchId>,
 }
 
 pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, index: usize) {
     let (resident, block) = (frame.resident, &frame.block);
     let (cell, iteration, group) = (&resident.chain.cells[index], &resident.iterations[index], frame.group());
-    let nest = &code.context.schedule.nests.nests[cell.nest];
+    let nest = &cell.view.nest;
     code.comment(format!(
         "Layers {} to {}: the weights and the state stay on chip.",
         cell.layers.start,
@@ -63,13 +67,14 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, index: usize) {
         unit: code.typed("int", "unit", block.dot("unit").call(Vec::new())),
         inbox: frame.inbox(code, index),
         outlets: Vec::new(),
-        weights: Vec::new(),
+        weights: weights::load(code, frame, index, &point),
         exchanges: Vec::new(),
+        rescalings: BTreeMap::new(),
+        rescaled: BTreeMap::new(),
         carries: Vec::new(),
         parked: BTreeMap::new(),
     };
-    writer.load_weights(code, &point);
-    writer.open_tables(code, &point);
+    writer.load_constants(code, &point);
     writer.load_state(code, &point);
     writer.open_outlets(code);
     let first_storing_iteration = writer.first_storing_iteration(code, &point);
@@ -83,9 +88,8 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, index: usize) {
             let value = lanes::filled(DType::I64, Expr::from("int").call(exprs![position]));
             writer.values.define(code, Lane::new(nest, node, Column::Unit(0)), value);
         }
-        iteration.actions(group).into_iter().for_each(|action| writer.act(code, action, now));
-        writer.check(code, now);
-        writer.finish_iteration(code, now, point, now.at_least(&first_storing_iteration));
+        let may_store = now.at_least(&first_storing_iteration);
+        writer.iterate(code, Now { iteration: now, point, may_store: &may_store });
     });
     let finished = [block.dot("idle_iterations") + block.dot("iterations"), block.dot("all_iterations")];
     code.when(idles_last.into(), |code| writer.idle(code, &point, finished));
@@ -103,48 +107,23 @@ impl<'w> Writer<'w> {
     }
 
     fn width(&self, node: NodeId) -> usize {
-        self.nest.cell[node].shape.width()
+        self.cell.view.span(node)
     }
 
     fn dtype(&self, node: NodeId) -> DType {
         self.nest.cell[node].dtype
     }
 
-    fn load_weights(&mut self, code: &mut KernelBuilder, point: &[Expr]) {
-        let group = self.frame.group();
-        for (matmul, &Weights { packing, held, at }) in
-            self.iteration.matmuls.iter().zip(&self.placement.weights)
-        {
-            let packed = matmul.pack(code.plan, self.nest, packing, group.units() / 8);
-            if group.engine == Engine::Warpgroup {
-                code.plan.use_instruction(Instruction::new(packing.format, group.rows));
-            }
-            let args = exprs![
-                &self.frame.block,
-                code.storage(packed),
-                code.flat_index(self.nest, &matmul.axes, point)
-            ];
-            let weights = wf("Weights").of(exprs!["Block", packing.ty(), held, at]).call(args);
-            self.weights.push(code.constant(&self.name(code, matmul.matrix(self.nest), "on chip"), weights));
-        }
-        for &lane in self
-            .iteration
-            .lanes
-            .iter()
-            .filter(|lane| self.cell.reads.get(&lane.node) == Some(&Read::Constant))
-        {
-            let column = wf("least").call(exprs![lane.column.index(&self.unit), self.width(lane.node) - 1]);
-            let address =
-                code.source(self.nest.cell[lane.node].source().expect("constants are reads"), point);
-            self.values.define(code, lane, lanes::filled(self.dtype(lane.node), address.at(column)));
-        }
-    }
-
-    /// Prepares what follows from where a value lies: the numbers of columns, and tables to look rows up in.
-    fn open_tables(&mut self, code: &mut KernelBuilder, point: &[Expr]) {
+    /// Prepares what is the same at each step: biases and the like, the numbers of columns, and tables to look rows up in.
+    fn load_constants(&mut self, code: &mut KernelBuilder, point: &[Expr]) {
         for &lane in &self.iteration.lanes {
-            let column = wf("least").call(exprs![lane.column.index(&self.unit), self.width(lane.node) - 1]);
+            let column = wf("least").call(exprs![lane.column.index(&self.unit), self.width(lane.node) - 1])
+                + self.frame.head_start(self.cell, lane.node);
             match &self.nest.cell[lane.node].kind {
+                NodeKind::Read(source) if self.cell.reads[&lane.node] == Read::Constant => {
+                    let number = code.source(source, point).at(column);
+                    self.values.define(code, lane, lanes::filled(self.dtype(lane.node), number));
+                }
                 NodeKind::Op(Op::Columns(_), _) => {
                     self.values.define(code, lane, lanes::filled(DType::I64, column));
                 }
@@ -165,7 +144,7 @@ impl<'w> Writer<'w> {
             let Read::Carry { next, initial } = read else { continue };
             let (mut address, dtype) = (code.source(initial, point), self.dtype(node));
             if self.frame.is_chunked() {
-                let bytes = 2 * self.cell.layers.len() * self.width(node) * dtype.held_as().bytes();
+                let bytes = 2 * self.cell.layers.len() * self.nest.cell[node].shape.elements() * dtype.held_as().bytes();
                 let scratch = Scratch::workspace(
                     self.name(code, node, "parked"),
                     pointer(dtype),
@@ -174,6 +153,7 @@ impl<'w> Writer<'w> {
                 self.parked.insert(node, code.plan.scratch(scratch));
                 address = self.frame.first_step.equals(0).select(address, self.parking(code, node, 0));
             }
+            let address = address + self.frame.head_start(self.cell, node);
             let start = code.constant(&self.name(code, *next, "at start"), address.of_row());
             for &lane in self.iteration.lanes.iter().filter(|lane| lane.node == node) {
                 let ty = match dtype {
@@ -196,44 +176,66 @@ impl<'w> Writer<'w> {
         {
             code.run(name.dot("start_from").call(exprs![&starts[&exchange.node]]));
         }
+        for (&index, &largest) in &self.placement.largest {
+            let (exchange, group) = (self.iteration.exchanges[index], self.frame.group());
+            let width = match exchange.parts {
+                1 => group.window().unwrap_or(self.width(exchange.node)),
+                parts => parts * group.units(),
+            };
+            let rescaling = wf("Rescaling").of(exprs!["Block", width.div_ceil(8), largest]).call(exprs![block]);
+            self.rescalings.insert(index, code.constant(&self.name(code, exchange.node, "rescaling"), rescaling));
+        }
     }
 
     /// The row of a carry that the previous launch left, or with `ahead` that this one leaves.
-    fn parking(&self, code: &mut KernelBuilder, node: NodeId, ahead: usize) -> Expr {
+    pub fn parking(&self, code: &mut KernelBuilder, node: NodeId, ahead: usize) -> Expr {
         let own_layer = (&self.frame.first_step / self.frame.layout.chunk + ahead) % 2
             * self.cell.layers.len()
             + &self.own_layer;
-        code.storage(self.parked[&node]) + (own_layer * &self.frame.rows + Expr::row()) * self.width(node)
+        code.storage(self.parked[&node]) + (own_layer * &self.frame.rows + Expr::row()) * self.nest.cell[node].shape.elements()
     }
 
-    fn recall_carries(&mut self, code: &mut KernelBuilder) {
+    pub fn recall_carries(&mut self, code: &mut KernelBuilder) {
         for (lane, registers, _) in &self.carries {
             self.values.define(code, *lane, registers.dot("previous").call(Vec::new()));
         }
     }
 
-    /// Iterations in which no row has work: they only store zeros and the state as it stands.
-    fn idle(&mut self, code: &mut KernelBuilder, point: &[Expr], [from, to]: [Expr; 2]) {
-        let working = std::mem::replace(&mut self.values, Values::new(self.nest));
-        code.comment("No row of the tile has these steps.");
-        code.repeat(wf("u32"), "idle iteration", [from, to, 1.into()], |code, iteration| {
-            self.recall_carries(code);
-            let is_result = |lane: &&Lane| self.nest.writes.iter().any(|write| write.value == lane.node);
-            for &lane in self.iteration.lanes.iter().filter(is_result) {
-                let idle = idle_value(&code.context.schedule.nests, self.cell, lane.node);
-                let value = self.values.compute(code, Lane::new(self.nest, idle, lane.column));
-                self.values.set(lane, value);
+    /// Whatever does not need an exchange is done while that is on its way.
+    fn iterate(&mut self, code: &mut KernelBuilder, now: Now) {
+        let (iteration, group) = (self.iteration, self.frame.group());
+        // The results of the phases before this one have been stored.
+        let mut stored = 0;
+        for action in iteration.actions(group) {
+            if let Action::Await(_) | Action::AwaitPrevious(_) = action {
+                for &lane in iteration.lanes.iter().filter(|lane| !iteration.is_late[lane.node]) {
+                    self.values.compute(code, lane);
+                }
             }
-            let point = self.frame.point_at(code, self.cell, point, iteration.clone());
-            self.finish_iteration(code, &iteration, &point, true.into());
-        });
-        self.values = working;
+            // A flag that is raised for a copy would have to wait for the stores.
+            if let (Action::Await(index), false) = (action, group.scope == Scope::Copied) {
+                let due = stored..iteration.exchanges[index].phase;
+                self.store(code, now, |write| due.contains(&iteration.phases[write.value]));
+                stored = due.end;
+            }
+            self.act(code, action, now.iteration);
+        }
+        self.check(code, now.iteration);
+        self.store(code, now, |write| iteration.phases[write.value] >= stored);
+        self.move_on(code, now);
+    }
+
+    /// The tile that an exchange has brought for this iteration.
+    fn arrived(&self, index: usize, now: &Expr) -> Expr {
+        let is_carried = self.iteration.exchanges[index].phase == 0;
+        self.exchanges[index].dot(if is_carried { "previous" } else { "current" }).call(exprs![now])
     }
 
     fn act(&mut self, code: &mut KernelBuilder, action: Action, now: &Expr) {
         match action {
             Action::AwaitInbox => code.run(self.inbox.dot("wait").call(exprs![now])),
             Action::ReadInbox => self.read_inbox(code, now),
+            Action::MultiplyInputs => self.multiply_inputs(code, now),
             Action::ReleaseInbox => code.run(self.inbox.dot("release").call(exprs![now])),
             Action::Await(index) => code.run(self.exchanges[index].dot("wait").call(exprs![now])),
             Action::AwaitPrevious(index) => {
@@ -245,6 +247,15 @@ impl<'w> Writer<'w> {
                 let args = if is_reduction { exprs![now, value] } else { exprs![now, &self.unit, value] };
                 code.run(self.exchanges[index].dot("send").call(args));
             }
+            Action::FindLargest(index) => {
+                code.run(self.rescalings[&index].dot("find_largest").call(exprs![self.arrived(index, now)]));
+            }
+            Action::Rescale(index) => {
+                let tile = self.rescalings[&index].dot("rescale").call(exprs![self.arrived(index, now)]);
+                let name = self.name(code, self.iteration.exchanges[index].node, "rescaled");
+                self.rescaled.insert(index, code.constant(&name, tile));
+            }
+            Action::Meet => code.run(self.frame.block.dot("meet").call(Vec::new())),
             Action::Use(index) => {
                 let (exchange, name) = (self.iteration.exchanges[index], self.exchanges[index].clone());
                 if exchange.is_reduction {
@@ -252,11 +263,8 @@ impl<'w> Writer<'w> {
                     let total = lanes::converted(total, DType::F32, self.dtype(exchange.node));
                     self.values.define(code, Lane { node: exchange.node, column: Column::Fixed(0) }, total);
                 } else {
-                    self.multiply(
-                        code,
-                        exchange.node,
-                        name.dot(if exchange.phase == 0 { "previous" } else { "current" }).call(exprs![now]),
-                    );
+                    let tile = self.rescaled.remove(&index).unwrap_or_else(|| self.arrived(index, now));
+                    self.multiply(code, exchange.node, tile);
                 }
             }
             Action::ReduceKSlices(index) => self.split_k_reduction(code, &self.iteration.matmuls[index]),
@@ -273,17 +281,7 @@ impl<'w> Writer<'w> {
         for (&delivery, &offset) in self.iteration.inbox.iter().zip(&self.placement.deliveries) {
             let lanes = self.iteration.lanes.iter().filter(|lane| lane.node == delivery.stream);
             match delivery.part {
-                Part::Operand => {
-                    let runs = self.frame.resident.chain.runs.iter();
-                    let runs = runs
-                        .filter(|run| run.cell == self.index && !run.feeds.contains_key(&delivery.stream));
-                    let is_from_memory = runs
-                        .map(|run| self.frame.is_in(&self.cell.layers, 0, &run.layers))
-                        .fold(false.into(), Expr::or);
-                    let tile =
-                        self.inbox.dot("tile").of(exprs![self.placement.delivered(delivery).ty(), offset]);
-                    self.multiply(code, delivery.stream, tile.call(exprs![now, is_from_memory]));
-                }
+                Part::Operand => {}
                 Part::Own(first) => {
                     let element = match self.cell.element_bytes(code.context, delivery.stream) {
                         2 => Format::new(code.context.request.precision, false).ty().scoped("Element"),
@@ -307,6 +305,18 @@ impl<'w> Writer<'w> {
                     }
                 }
             }
+        }
+    }
+
+    fn multiply_inputs(&mut self, code: &mut KernelBuilder, now: &Expr) {
+        let deliveries = self.iteration.inbox.iter().zip(&self.placement.deliveries);
+        for (&delivery, &offset) in deliveries.filter(|(delivery, _)| delivery.part == Part::Operand) {
+            let runs = self.frame.resident.chain.runs.iter();
+            let runs = runs.filter(|run| run.cell == self.index && !run.feeds.contains_key(&delivery.stream));
+            let is_from_memory =
+                runs.map(|run| self.frame.is_in(&self.cell.layers, 0, &run.layers)).fold(false.into(), Expr::or);
+            let tile = self.inbox.dot("tile").of(exprs![self.placement.delivered(delivery).ty(), offset]);
+            self.multiply(code, delivery.stream, tile.call(exprs![now, is_from_memory]));
         }
     }
 
@@ -348,11 +358,9 @@ impl<'w> Writer<'w> {
         gates.into_iter().enumerate().for_each(|(at, gate)| self.values.set(gate, totals.at(at)));
     }
 
-    /// Whether the thread holds a column of a value, in the lane that starts at `start`.
-    fn in_row(&self, node: NodeId, start: usize) -> Expr {
-        let (resident, group) = (self.frame.resident, self.frame.group());
-        let columns = resident.units.min(self.width(node) - start);
-        if columns == group.units() { true.into() } else { self.unit.less(columns) }
+    /// Whether the thread holds a column of a segment.
+    pub fn holds(&self, Segment { columns, .. }: Segment) -> Expr {
+        if columns == self.frame.group().units() { true.into() } else { self.unit.less(columns) }
     }
 
     fn contribution(&mut self, code: &mut KernelBuilder, index: usize) -> Expr {
@@ -360,32 +368,17 @@ impl<'w> Writer<'w> {
         let how = match self.nest.cell[exchange.node].op() {
             Some(&Op::Reduce(how)) if exchange.is_reduction => lanes::reduction(how),
             _ => {
-                let lanes = lanes::covering(self.nest, exchange.sent, self.frame.resident.units);
-                let mut parts = Vec::from_iter(lanes.map(|(_, lane)| self.values.compute(code, lane)));
-                return if exchange.parts > 1 { Expr::List(parts) } else { parts.remove(0) };
+                let segments = self.iteration.segments[exchange.node].iter();
+                let sent = segments.map(|segment| Lane { node: exchange.sent, ..segment.lane });
+                return Expr::List(sent.map(|lane| self.values.compute(code, lane)).collect());
             }
         };
         let nothing = Expr::from("Value").call(exprs![how.scoped("nothing").call(Vec::new())]);
-        lanes::covering(self.nest, exchange.sent, self.frame.resident.units).fold(
-            nothing,
-            |total, (start, lane)| {
-                let term =
-                    lanes::converted(self.values.compute(code, lane), self.dtype(lane.node), DType::F32);
-                let args = exprs![total, self.in_row(exchange.sent, start), term];
-                code.constant("part", wf("include").of(exprs![&how]).call(args))
-            },
-        )
-    }
-
-    fn check(&mut self, code: &mut KernelBuilder, now: &Expr) {
-        let rows = self.frame.block.dot("own_rows").call(exprs![now]);
-        for (id, node) in self.nest.cell.iter() {
-            let Some(&Op::Check(fault)) = node.op() else { continue };
-            for (start, lane) in lanes::covering(self.nest, id, self.frame.resident.units) {
-                let holds = self.values.compute(code, lane);
-                faults::check(code, fault, &rows, self.in_row(id, start), holds);
-            }
-        }
+        self.iteration.segments[exchange.sent].iter().fold(nothing, |total, &segment| {
+            let term = self.values.compute(code, segment.lane);
+            let term = lanes::converted(term, self.dtype(exchange.sent), DType::F32);
+            code.constant("part", wf("include").of(exprs![&how]).call(exprs![total, self.holds(segment), term]))
+        })
     }
 
     fn open_outlets(&mut self, code: &mut KernelBuilder) {
@@ -412,56 +405,6 @@ impl<'w> Writer<'w> {
                 let outlet = code.constant(&self.name(code, node, "outlet"), outlet.call(args));
                 self.outlets.push((outlet, node));
             }
-        }
-    }
-
-    /// The first iteration at which the layer may store anything. Most layers then skip all stores with one branch.
-    fn first_storing_iteration(&self, code: &mut KernelBuilder, point: &[Expr]) -> Expr {
-        let last_step = (self.cell.time, Affine::from(self.frame.resident.chain.length) - 1);
-        let early = self.cell.results.iter().filter(|write| !write.only_at.contains(&last_step));
-        let stores_early = early.map(|write| {
-            let pins = write
-                .only_at
-                .iter()
-                .filter(|(axis, value)| self.cell.is_fixed(*axis) && value.axes().count() == 0);
-            code.pins_hold(&Vec::from_iter(pins.cloned()), point)
-        });
-        let late = self.frame.block.dot("iterations") - self.frame.group().subtiles;
-        let iteration = stores_early.fold(false.into(), Expr::or).select(Expr::Int(0), late);
-        code.constant("first storing iteration", wf("in_register").call(exprs![iteration]))
-    }
-
-    /// Stores results, if `may_store`, and moves the carries on.
-    fn finish_iteration(&mut self, code: &mut KernelBuilder, now: &Expr, point: &[Expr], may_store: Expr) {
-        let mut targets = Vec::new();
-        for write in &self.cell.results {
-            targets.push((
-                write.value,
-                code.address(&write.target, point),
-                code.pins_hold(&write.only_at, point),
-            ));
-        }
-        for (&node, read) in self.cell.reads.iter().filter(|(node, _)| self.parked.contains_key(node)) {
-            if let Read::Carry { next, .. } = read {
-                let is_last = point[self.cell.time].equals(&self.frame.first_step + &self.frame.steps - 1);
-                targets.push((*next, self.parking(code, node, 1), is_last));
-            }
-        }
-        let mut stores = Vec::new();
-        for (node, address, condition) in targets {
-            for (start, lane) in lanes::covering(self.nest, node, self.frame.resident.units) {
-                let (value, in_row) = (self.values.compute(code, lane), self.in_row(node, start));
-                let (address, condition) = (address.clone(), condition.clone());
-                stores.push(Store { address, condition, column: &self.unit + start, in_row, value });
-            }
-        }
-        code.when(may_store, |code| {
-            let rows = code.constant("rows", self.frame.block.dot("own_rows").call(exprs![now]));
-            stores.into_iter().for_each(|store| store.write(code, &rows));
-        });
-        for (_, registers, next) in &self.carries {
-            let value = self.values.compute(code, *next);
-            code.run(registers.dot("keep").call(exprs![value]));
         }
     }
 }

@@ -5,7 +5,7 @@ use wavefold_ir::{Binary, Op, Precision, Unary};
 
 use super::chain::Run;
 use super::group::Group;
-use super::iteration::Iteration;
+use super::iteration::{Exchange, Iteration};
 use super::placement::{Placement, Weights};
 use super::recurrence::Recurrence;
 use crate::cell::matmuls::packed_weights;
@@ -16,9 +16,24 @@ use crate::hardware::costs::resident::{FEWEST_WEIGHTS_APART, LARGE_TILE_BYTES, L
 use crate::hardware::costs::{CLOCKS_PER_US, conversion_us, instruction_clocks};
 use crate::plan::Scope;
 
-/// Whether running a layer at a time is worth pricing.
-pub(super) fn has_large_layers(context: &Context, wavefront: &Wavefront) -> bool {
-    wavefront.members.iter().any(|member| packed_weights(context, member) >= FEWEST_WEIGHTS_APART)
+/// Whether it is worth pricing to run a layer at a time, with only what its carries need inside the recurrence.
+pub(super) fn may_gain_apart(context: &Context, wavefront: &Wavefront) -> bool {
+    let Ok(recurrences) = Recurrence::all(context, wavefront) else {
+        return wavefront.members.iter().any(|member| packed_weights(context, member) > 0);
+    };
+    let is_large = wavefront.members.iter().any(|member| packed_weights(context, member) >= FEWEST_WEIGHTS_APART);
+    let Recurrence { chain, iterations, .. } = &recurrences[0];
+    let is_burdened = chain.cells.iter().zip(iterations).any(|(cell, iteration)| {
+        let nest = &cell.view.nest;
+        let is_recurrent = nest.recurrent_values(cell.time);
+        let weights = |wanted: bool| -> usize {
+            let matmuls = nest.matmuls().filter(|&(matmul, ..)| is_recurrent[matmul] == wanted);
+            matmuls.map(|(_, _, matrix)| nest.cell[matrix].shape.elements()).sum()
+        };
+        let is_needless = |exchange: &Exchange| !is_recurrent[exchange.node];
+        weights(false) > weights(true) || iteration.exchanges.iter().any(is_needless)
+    });
+    is_large || is_burdened && chain.runs.iter().all(|run| run.feeds.is_empty())
 }
 
 /// The layers and the tiles of the batch that run at once, and the steps of a launch that has several passes.
@@ -61,7 +76,7 @@ impl<'a> Pipeline<'a> {
         let layers = recurrence.chain.runs.iter().map(|run| {
             let (iteration, placement) = (&recurrence.iterations[run.cell], &placements[run.cell]);
             let layer = Layer { costs: &context.request.target.resident_costs, iteration, placement, group };
-            let nest = &context.schedule.nests.nests[recurrence.chain.cells[run.cell].nest];
+            let nest = &recurrence.chain.cells[run.cell].view.nest;
             let operations = iteration.lanes.iter().filter_map(|lane| nest.cell[lane.node].op());
             let issued = operations.map(|op| layer.issue_clocks(op, context.request.precision)).sum();
             layer.clocks(issued, layer.loading_clocks(run, producer_set))
@@ -73,7 +88,7 @@ impl<'a> Pipeline<'a> {
         });
         let converted = group
             .copies_inputs
-            .then(|| recurrence.typical_rows as f64 * recurrence.converted_width(context) as f64);
+            .then(|| recurrence.typical_rows as f64 * recurrence.converted_width() as f64);
         Self { context, recurrence, group, slowest, converted }
     }
 
@@ -87,7 +102,7 @@ impl<'a> Pipeline<'a> {
 
     fn call_us(&self, Spread { layers, tiles, chunk }: Spread, steps: usize) -> f64 {
         let (target, group) = (&self.context.request.target, self.group);
-        let waves = self.recurrence.typical_rows.div_ceil(group.rows * group.subtiles).div_ceil(tiles);
+        let waves = self.recurrence.tiles(group.rows * group.subtiles).div_ceil(tiles);
         let each = if layers < self.recurrence.chain.layers() { steps.min(chunk) } else { steps };
         let launches = waves as f64 * steps as f64 / each as f64;
         let converting = self.converted.map_or(0.0, |numbers| {
@@ -130,12 +145,13 @@ impl Layer<'_> {
             fragments += (weights.packing.fragments() / group.k_slices) as f64;
         }
         let elementwise = costs.elementwise_factor * self.rivals() * (group.lanes() as f64 * issued);
-        let phases = iteration.exchanges.last().map_or(0, |last| last.phase) as f64;
         let reductions = iteration.exchanges.iter().filter(|exchange| exchange.is_reduction).count() as f64;
         let is_single_row = group.rows == 1 && group.engine == Engine::Warp;
         let fixed = costs.iteration_clocks + if is_single_row { costs.single_row_clocks } else { 0.0 };
-        let exchange = self.exchange_clocks();
-        let others = fixed + of_state + elementwise + costs.reduction_clocks * reductions + phases * exchange;
+        let exchange = self.exchange_clocks(0);
+        let phases: f64 = (1..=iteration.last_phase()).map(|phase| self.exchange_clocks(phase)).sum();
+        let rescaling: f64 = (0..=iteration.last_phase()).map(|phase| self.rescaling_clocks(phase)).sum();
+        let others = fixed + of_state + elementwise + costs.reduction_clocks * reductions + phases + rescaling;
 
         // The part of a carried exchange that holds the compute warps up even when they have other work.
         let exposed = match group.scope {
@@ -143,7 +159,8 @@ impl Layer<'_> {
             Scope::Cluster => costs.cluster_exposed_part,
             Scope::ThroughL2 => 1.0,
         };
-        let busy = others + of_inputs + exposed * exchange;
+        let hidden = if iteration.defers_inputs() { (1.0 - exposed) * self.exchange_clocks(1) } else { 0.0 };
+        let busy = others + (of_inputs - hidden).max(0.0) + exposed * exchange;
         let (waiting, fetching) = match group.scope {
             Scope::Copied => (
                 others + exchange,
@@ -167,21 +184,30 @@ impl Layer<'_> {
         self.placement.exchanges.iter().map(|region| region.bytes).sum::<usize>() as f64
     }
 
-    /// Of an average exchange.
-    fn exchange_clocks(&self) -> f64 {
+    fn rescaling_clocks(&self, phase: usize) -> f64 {
+        let rescaled = self.iteration.in_phase(phase).filter(|&at| self.iteration.is_rescaled(at, self.group));
+        match rescaled.map(|at| self.placement.exchanges[at].bytes).sum() {
+            0usize => 0.0,
+            bytes => self.costs.rescaling_clocks + bytes as f64 / self.costs.rescaled_bytes_per_clock,
+        }
+    }
+
+    /// Of all exchanges of a phase.
+    fn exchange_clocks(&self, phase: usize) -> f64 {
         let &Self { costs, iteration, placement, group } = self;
-        let (bytes, blocks) =
-            (self.sent_bytes() / iteration.exchanges.len().max(1) as f64, group.blocks as f64);
+        let bytes = iteration.in_phase(phase).map(|at| placement.exchanges[at].bytes).sum::<usize>() as f64;
+        let blocks = group.blocks as f64;
         match group.scope {
+            _ if bytes == 0.0 => 0.0,
             Scope::OneBlock => 0.0,
             Scope::Cluster => {
                 // Each word of a thread is a store to each peer.
-                let sent = iteration.exchanges.iter().map(|it| {
+                let sent = iteration.in_phase(phase).map(|at| iteration.exchanges[at]).map(|it| {
                     if it.is_reduction { 1 } else { it.parts * words(placement.format(it.node), group) }
                 });
                 costs.cluster_clocks
                     + costs.cluster_clocks_per_block * blocks
-                    + costs.cluster_store_clocks * (blocks - 1.0) * sent.max().unwrap_or(0) as f64
+                    + costs.cluster_store_clocks * (blocks - 1.0) * sent.sum::<usize>() as f64
                     + bytes / costs.cluster_bytes_per_clock
             }
             Scope::ThroughL2 if placement.marked.is_empty() => {
@@ -198,7 +224,7 @@ impl Layer<'_> {
 
     fn loading_clocks(&self, run: &Run, producer_set: usize) -> f64 {
         let (bytes, producer_set) =
-            (self.placement.loaded_bytes(self.iteration, run, self.group), producer_set as f64);
+            (self.placement.loaded_bytes(self.iteration, run), producer_set as f64);
         let is_slow = run.feeds.is_empty() && bytes > LARGE_TILE_BYTES;
         let bytes = bytes as f64 * if is_slow { self.costs.large_tile_factor } else { 1.0 };
         (bytes / LOAD_BYTES / producer_set).ceil() * producer_set / self.group.inbox_producers() as f64
@@ -224,10 +250,13 @@ impl Layer<'_> {
             Format::SplitTf32 => costs.split_tf32_fragment_clocks,
             _ => costs.plain_fragment_clocks,
         };
-        let (row_groups, uses) = (group.rows.div_ceil(8) as f64, if packing.is_folded { 2.0 } else { 1.0 });
+        // A folded fragment takes two instructions, where two others take two or, if they are split, three.
+        let folded = if packing.is_folded { (packing.steps() / group.k_slices) as f64 } else { 0.0 };
+        let uses = own + folded * if packing.format == Format::SplitF16 { 1.0 / 3.0 } else { 1.0 };
+        let row_groups = group.rows.div_ceil(8) as f64;
         let loads = (packing.steps() / group.k_slices) as f64 * row_groups + own - held;
         let factor = costs.warp_matmul_factor + costs.warp_matmul_factor_per_rival * self.rivals();
-        factor * own * uses * row_groups * fragment
+        factor * uses * row_groups * fragment
             + (costs.fragment_load_clocks + costs.fragment_load_clocks_per_warp * group.warps() as f64)
                 * loads
     }

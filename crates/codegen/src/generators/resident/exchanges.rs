@@ -1,40 +1,46 @@
 //! The prelude's objects for a cell's exchanges, and the all-gather warps that forward them when they are copied.
 
 use wavefold_ir::Op;
+use wavefold_ir::nests::NodeId;
 
 use super::frame::Frame;
+use super::iteration::Iteration;
 use crate::cell::lanes;
-use crate::cuda::{Expr, exprs, wf};
+use crate::cuda::{Expr, Format, exprs, wf};
 use crate::emit::KernelBuilder;
 
 /// Declares one for each exchange of a cell.
 pub(super) fn open(code: &mut KernelBuilder, frame: &Frame, cell: usize) -> Vec<Expr> {
-    let (resident, group) = (frame.resident, frame.group());
-    let (nest, placement) =
-        (&code.context.schedule.nests.nests[resident.chain.cells[cell].nest], &frame.layout.placements[cell]);
-    let exchanges =
-        resident.iterations[cell].exchanges.iter().zip(&placement.exchanges).map(|(exchange, region)| {
-            let node = &nest.cell[exchange.node];
-            let (kind, form) = match node.op() {
-                Some(&Op::Reduce(how)) if exchange.is_reduction => {
-                    ("Reduction", exprs!["Block", lanes::reduction(how)])
+    let (iteration, group) = (&frame.resident.iterations[cell], frame.group());
+    let (nest, placement) = (&frame.resident.chain.cells[cell].view.nest, &frame.layout.placements[cell]);
+    let exchanges = iteration.exchanges.iter().zip(&placement.exchanges).enumerate().map(|(index, (exchange, region))| {
+        let mut start = region.at;
+        let (kind, form) = match nest.cell[exchange.node].op() {
+            Some(&Op::Reduce(how)) if exchange.is_reduction => ("Reduction", exprs!["Block", lanes::reduction(how)]),
+            _ => {
+                let mut format = placement.format(exchange.node);
+                if iteration.is_rescaled(index, group) {
+                    start += format.tile_bytes(group.rows, 0);
+                    format = Format::Whole;
                 }
-                _ if exchange.parts > 1 => (
-                    "WideOperand",
-                    exprs!["Block", placement.format(exchange.node).ty(), node.shape.width(), resident.units],
-                ),
-                _ => {
-                    let width = group.window().unwrap_or(node.shape.width());
-                    let is_marked = placement.marked.contains(&exchange.node);
-                    ("Operand", exprs!["Block", placement.format(exchange.node).ty(), width, is_marked])
-                }
-            };
-            let place =
-                exprs![group.slots(exchange.phase == 0), region.at, region.bytes, region.first_barrier];
-            let value = wf(kind).of([form, place].concat()).call(exprs![&frame.block, frame.exchanged(code)]);
-            code.constant(&format!("{} exchange", lanes::name(code.context, nest, exchange.node)), value)
-        });
+                let parts = match group.window() {
+                    Some(window) => wf("Parts").of(exprs![0, window]),
+                    None => parts(iteration, exchange.node),
+                };
+                ("Operand", exprs!["Block", format.ty(), parts, placement.marked.contains(&exchange.node)])
+            }
+        };
+        let place = exprs![group.slots(exchange.phase == 0), start, region.bytes, region.first_barrier];
+        let value = wf(kind).of([form, place].concat()).call(exprs![&frame.block, frame.exchanged(code)]);
+        code.constant(&format!("{} exchange", lanes::name(code.context, nest, exchange.node)), value)
+    });
     exchanges.collect()
+}
+
+/// The prelude's type for the segments of an operand.
+pub(super) fn parts(iteration: &Iteration, operand: NodeId) -> Expr {
+    let ends = iteration.segments[operand].iter().map(|segment| segment.start + segment.columns);
+    wf("Parts").of([0].into_iter().chain(ends).map(Expr::from).collect())
 }
 
 pub(super) fn write_all_gather_warps(code: &mut KernelBuilder, frame: &Frame, cell: usize) {

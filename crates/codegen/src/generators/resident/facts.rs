@@ -54,6 +54,9 @@ fn record_cell(plan: &mut PlanBuilder, recurrence: &Recurrence, layout: &Layout,
     if !exchanged.is_empty() {
         plan.note(format!("    exchanges {}", join(exchanged.iter().map(|it| &it.name), ", ")));
     }
+    if recurrence.chain.heads > 1 {
+        plan.note(format!("    runs each of {} heads in batch tiles of its own", recurrence.chain.heads));
+    }
     if recurrence.ends.is_some() {
         plan.note("    skips the steps beyond a tile's longest row");
     }
@@ -71,7 +74,7 @@ fn protocol(recurrence: &Recurrence, layout: &Layout) -> Protocol {
             compute: iteration.actions(group),
             exchanges: carried.map(|is| (group.slots(is), if is { group.subtiles } else { 0 })).collect(),
             is_fed: !run.feeds.is_empty(),
-            copies_inputs: layout.placements[run.cell].loaded_bytes(iteration, run, group)
+            copies_inputs: layout.placements[run.cell].loaded_bytes(iteration, run)
                 < layout.placements[run.cell].inbox.bytes,
         }
     });

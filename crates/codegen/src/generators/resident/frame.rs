@@ -93,6 +93,11 @@ impl Frame<'_> {
         code.storage(all) + group * group_bytes + flag_bytes
     }
 
+    /// The columns of a value that come before those of the block's head.
+    pub fn head_start(&self, cell: &Cell, value: NodeId) -> Expr {
+        self.block.dot("head") * cell.view.strides[value]
+    }
+
     /// A cell's point at step 0, with its row axes in terms of [`Expr::row`], and its layer.
     /// The block's iterations are then those that have work.
     pub fn locate(&self, code: &mut KernelBuilder, index: usize) -> (Vec<Expr>, Expr) {

@@ -31,6 +31,8 @@ pub(super) struct Group {
     pub inbox: usize,
     /// Whether operands from memory are converted ahead, once for all blocks, and arrive by bulk copies.
     pub copies_inputs: bool,
+    /// Whether operands without a bound get a scale for each row where they arrive, so that they can be two f16 parts.
+    pub rescales: bool,
 }
 
 impl Group {
@@ -70,6 +72,7 @@ impl Group {
                     subtiles: 1,
                     inbox: 4,
                     copies_inputs: false,
+                    rescales: false,
                 };
                 let mut variants: Vec<_> =
                     scopes.iter().filter(|it| it.1).map(|&(scope, _)| Self { scope, ..plain }).collect();
@@ -218,7 +221,8 @@ impl fmt::Display for Group {
             "a group is {blocks} blocks of {} compute warps, exchanging through {means}",
             self.warps()
         )?;
-        writeln!(f, "a block has {} units, multiplied by {engine} with a split-K of {k_slices}", 8 * octets)?;
+        let scales = if self.rescales { ", after rescaling" } else { "" };
+        writeln!(f, "a block has {} units, multiplied by {engine} with a split-K of {k_slices}{scales}", 8 * octets)?;
         write!(f, "a batch tile is {subtiles} sub-tiles of {rows} rows, with an inbox of {inbox}{inputs}")
     }
 }

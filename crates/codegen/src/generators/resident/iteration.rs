@@ -2,20 +2,24 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use wavefold_ir::Op;
-use wavefold_ir::nests::{Cut, Nest, NodeId, Use};
+use wavefold_ir::nests::{Cut, Nest, NodeId, NodeKind, Use};
+use wavefold_ir::{Arena, Op};
 
 use super::chain::{Chain, Read};
-use super::group::Group;
-use crate::cell::lanes::{self, Column, Lane, Uses};
+use super::units::{Seams, Segment};
+use crate::cell::lanes::{Column, Lane, Uses};
 use crate::cell::matmuls::{self, Matmul};
 use crate::context::Context;
-use crate::plan::Scope;
-use crate::plan::protocol::Action;
 
 #[derive(Clone, Debug)]
 pub(super) struct Iteration {
     pub lanes: BTreeSet<Lane>,
+    /// Of each value that is a row.
+    pub segments: Arena<NodeId, Vec<Segment>>,
+    /// The exchanges of its own iteration that each value waits for, one after another.
+    pub phases: Arena<NodeId, usize>,
+    /// Whether each value needs a matmul, a reduction or a look-up, rather than just the inputs and carries.
+    pub is_late: Arena<NodeId, bool>,
     pub matmuls: Vec<Matmul>,
     /// For each gate, the terms that are only ever added to it, so that its sum can start from them.
     pub addends: BTreeMap<Lane, Vec<Lane>>,
@@ -55,42 +59,43 @@ pub(super) struct Exchange {
     pub is_reduction: bool,
     /// The columns of an operand that each thread sends.
     pub parts: usize,
+    /// Whether an operand could be multiplied in two f16 parts, if only its rows had scales.
+    pub lacks_scale: bool,
 }
 
 impl Iteration {
-    pub fn new(context: &Context, chain: &Chain, index: usize, units: usize) -> Self {
+    pub fn new(context: &Context, chain: &Chain, index: usize, seams: &Seams, units: usize) -> Self {
         let cell = &chain.cells[index];
-        let nest = &context.schedule.nests.nests[cell.nest];
+        let nest = &cell.view.nest;
+        let segments: Arena<NodeId, _> = (nest.cell.ids())
+            .map(|id| if cell.view.is_row[id] { seams.segments(cell, id, units) } else { Vec::new() })
+            .collect();
+        let covering = |node: NodeId| segments[node].iter().map(|segment| segment.lane);
         let next_of = |node: NodeId| {
             if let Some(Read::Carry { next, .. }) = cell.reads.get(&node) { Some(*next) } else { None }
         };
         let is_stream = |node: NodeId| matches!(cell.reads.get(&node), Some(Read::Stream(_)));
 
         let stored = cell.results.iter().map(|write| write.value);
-        let carried = cell.reads.keys().filter_map(|&node| next_of(node));
-        let roots: Vec<_> = stored
-            .chain(carried)
-            .chain(chain.handed_over(index))
-            .chain(nest.cell.ids().filter(|&id| matches!(nest.cell[id].op(), Some(Op::Check(_)))))
-            .flat_map(|node| lanes::covering(nest, node, units))
-            .map(|(_, lane)| lane)
-            .collect();
+        let checks = nest.cell.ids().filter(|&id| matches!(nest.cell[id].op(), Some(Op::Check(_))));
+        let carried = cell.reads.keys().filter_map(|&node| Some((node, next_of(node)?)));
+        let carried = carried.flat_map(|(carry, next)| covering(carry).map(move |lane| Lane { node: next, ..lane }));
+        let roots = Vec::from_iter(stored.chain(chain.handed_over(index)).chain(checks).flat_map(covering).chain(carried));
         let needs = |lane: Lane| match (nest.cell[lane.node].op(), nest.cell[lane.node].args()) {
             (Some(Op::MatMul), &[left, _]) if is_stream(left) || next_of(left).is_some() => Vec::new(),
-            (Some(Op::MatMul | Op::Reduce(_)), &[row, ..]) => {
-                lanes::covering(nest, row, units).map(|(_, lane)| lane).collect()
-            }
+            (Some(Op::MatMul | Op::Reduce(_)), &[row, ..]) => covering(row).collect(),
             (None, [_]) => vec![lane.index(nest)],
             (None, _) => Vec::from_iter(next_of(lane.node).map(|node| Lane { node, ..lane })),
             _ => lane.arguments(nest),
         };
         let uses = Uses::new(roots, needs);
         let lanes = uses.lanes();
-        let matmuls = Matmul::among(context, nest, lanes.iter().copied());
+        let mut matmuls = Matmul::among(context, nest, lanes.iter().copied());
+        matmuls.iter_mut().for_each(|matmul| matmul.depth = cell.view.span(matmul.operand));
         let gates = matmuls.iter().flat_map(|matmul| &matmul.gates);
         let addends = gates.map(|&gate| (gate, addends(nest, gate, &uses))).collect();
 
-        // The exchanges of its own iteration that each value waits for. Streams and carries arrive whole.
+        // Streams and carries arrive whole.
         let phase = nest.phases(|Use { value, cut, .. }| match cut {
             Some(Cut::Row | Cut::Rearrange) => unreachable!("a chain has no such operation"),
             Some(Cut::Operand) => usize::from(!is_stream(value) && next_of(value).is_none()),
@@ -105,7 +110,8 @@ impl Iteration {
                 node,
                 sent: next_of(node).unwrap_or(node),
                 is_reduction: false,
-                parts: matmul.depth.div_ceil(units),
+                parts: segments[node].len(),
+                lacks_scale: false,
             }
         });
         let reductions = lanes
@@ -118,6 +124,7 @@ impl Iteration {
             sent: nest.cell[node].args()[0],
             is_reduction: true,
             parts: 1,
+            lacks_scale: false,
         });
         let exchanges = Vec::from_iter(operands.chain(reductions).collect::<BTreeSet<_>>());
 
@@ -131,7 +138,11 @@ impl Iteration {
             wanted.filter(|&(node, _)| is_stream(node)).map(|(stream, part)| Delivery { stream, part });
         let inbox = Vec::from_iter(inbox.collect::<BTreeSet<_>>());
 
-        let mut iteration = Self { lanes, matmuls, addends, chained: BTreeMap::new(), inbox, exchanges };
+        let is_late = nest.analyse(|node, is_late| {
+            matches!(node.kind, NodeKind::Op(Op::MatMul | Op::Reduce(_), _) | NodeKind::Lookup(_))
+                || node.args().iter().any(|&arg| is_late[arg])
+        });
+        let mut iteration = Self { lanes, segments, phases: phase, is_late, matmuls, addends, chained: BTreeMap::new(), inbox, exchanges };
         let multiplied = iteration.exchanges.iter().filter(|it| !it.is_reduction).map(|it| it.node);
         let in_order = iteration
             .operands()
@@ -156,6 +167,11 @@ impl Iteration {
         self.operands().any(|stream| stream == matmul.operand)
     }
 
+    /// What brings a matmul its operand, unless that is an input.
+    pub fn exchange_of(&self, matmul: &Matmul) -> Option<&Exchange> {
+        self.exchanges.iter().find(|exchange| !exchange.is_reduction && exchange.node == matmul.operand)
+    }
+
     /// The gates of a matmul that no later one starts from.
     pub fn finished(&self, matmul: &Matmul) -> impl Iterator<Item = Lane> {
         matmul.gates.iter().copied().filter(|gate| self.chained.values().all(|earlier| earlier != gate))
@@ -163,59 +179,13 @@ impl Iteration {
 
     /// The units of a head, if each needs nothing of the others: all that is exchanged meets only diagonal blocks.
     pub fn head(&self, nest: &Nest, units: usize) -> Option<usize> {
-        self.exchanges.iter().all(|exchange| !exchange.is_reduction).then_some(())?;
+        self.exchanges.iter().all(|exchange| !exchange.is_reduction && exchange.parts == 1).then_some(())?;
         let exchanged = self.matmuls.iter().filter(|matmul| !self.is_of_input(matmul));
         let heads = exchanged.flat_map(|matmul| &matmul.gates).map(|gate| {
             let [blocks, depth, columns] = nest.cell[nest.cell[gate.node].args()[1]].shape.as_matrix()?;
             (gate.column == Column::Unit(0) && depth == columns && blocks * depth == units).then_some(depth)
         });
         heads.reduce(|a, b| a.filter(|_| a == b))?
-    }
-
-    /// The exchanges in the order in which they are sent.
-    pub fn sent(&self, group: Group) -> impl Iterator<Item = usize> {
-        self.actions(group)
-            .into_iter()
-            .filter_map(|action| if let Action::Send(index) = action { Some(index) } else { None })
-    }
-
-    pub fn actions(&self, group: Group) -> Vec<Action> {
-        let in_phase = |phase: usize| {
-            (0..self.exchanges.len()).filter(move |&index| self.exchanges[index].phase == phase)
-        };
-        // A carried exchange is awaited as late as it can be, so that it arrives meanwhile: with several sub-tiles
-        // the previous iteration is another one's.
-        let awaits = || in_phase(0).map(Action::AwaitPrevious);
-        let awaits_own = group.subtiles == 1 || group.scope == Scope::Copied;
-        let mut actions = vec![Action::AwaitInbox, Action::ReadInbox, Action::ReleaseInbox];
-        actions.extend(awaits().filter(|_| awaits_own).chain(in_phase(0).map(Action::Use)));
-        for phase in 1..=self.exchanges.last().map_or(0, |last| last.phase) {
-            actions.extend(
-                [Action::Send, Action::Await, Action::Use]
-                    .into_iter()
-                    .flat_map(|act| in_phase(phase).map(act)),
-            );
-        }
-        actions.extend(awaits().filter(|_| !awaits_own).chain(in_phase(0).map(Action::Send)));
-        actions.push(Action::HandOver);
-        actions
-            .into_iter()
-            .flat_map(|action| [action].into_iter().chain(self.split_k_reductions_after(action, group)))
-            .collect()
-    }
-
-    fn split_k_reductions_after(&self, action: Action, group: Group) -> impl Iterator<Item = Action> {
-        let is_done = move |matmul: &Matmul| match action {
-            Action::ReleaseInbox => self.is_of_input(matmul),
-            Action::Use(index) => {
-                !self.exchanges[index].is_reduction && self.exchanges[index].node == matmul.operand
-            }
-            _ => false,
-        };
-        let reduce_k_slices = self.matmuls.iter().enumerate().filter(move |(_, matmul)| {
-            group.k_slices > 1 && is_done(matmul) && self.finished(matmul).next().is_some()
-        });
-        reduce_k_slices.map(|(index, _)| Action::ReduceKSlices(index))
     }
 }
 
@@ -229,20 +199,4 @@ fn addends(nest: &Nest, mut value: Lane, uses: &Uses) -> Vec<Lane> {
         value = user;
     }
     terms
-}
-
-/// The barriers and slots that a group needs for some cells.
-impl Group {
-    /// The slots of all exchanges, in the cell that has most.
-    pub fn all_slots(self, iterations: &[Iteration]) -> usize {
-        let slots = |iteration: &Iteration| {
-            iteration.exchanges.iter().map(|exchange| self.slots(exchange.phase == 0)).sum()
-        };
-        iterations.iter().map(slots).max().unwrap_or(0)
-    }
-
-    /// The barriers that come first in shared memory.
-    pub fn barriers(self, iterations: &[Iteration]) -> usize {
-        2 * self.inbox + self.barriers_per_slot() * self.all_slots(iterations)
-    }
 }

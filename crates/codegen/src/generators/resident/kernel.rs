@@ -23,7 +23,7 @@ pub(super) fn write(
     let (group, target, memory) =
         (layout.group, &plan.context.request.target, Memory::new(plan, resident, layout));
     let mut code = KernelBuilder::new(plan);
-    code.describe_ownership(&ownership(layout));
+    code.describe_ownership(&ownership(layout, resident.chain.heads));
     // The launches pass the integers in this order.
     let [tiles, first_tile, first_step, steps] =
         ["tiles", "first tile", "first step", "steps"].map(|hint| code.integer(hint));
@@ -44,7 +44,8 @@ pub(super) fn write(
         inbox,
         layout.producer_set,
         scope,
-        engine != Engine::Fma
+        engine != Engine::Fma,
+        resident.chain.heads
     ];
     let ty = code.alias("Block", wf("Block").of(shape));
     code.alias("Value", wf("Lanes").of(exprs![group.lanes()]));
@@ -81,7 +82,7 @@ pub(super) fn write(
     )
 }
 
-fn ownership(layout: &Layout) -> String {
+fn ownership(layout: &Layout, heads: usize) -> String {
     let Group { blocks, octets, k_slices, rows, subtiles, scope, .. } = layout.group;
     let turns = if subtiles > 1 {
         format!(", of which it takes {rows} through a step in each iteration")
@@ -105,8 +106,9 @@ fn ownership(layout: &Layout) -> String {
     } else {
         format!("{k_slices} compute warps, which split each sum,")
     };
+    let head = if heads > 1 { "one head of " } else { "" };
     format!(
-        "{owner} owns one layer and {all_rows} rows of the batch{turns}. \
+        "{owner} owns {head}one layer and {all_rows} rows of the batch{turns}. \
          A block owns {} units, with {warps} for every 8. A thread holds all the gates of one unit, in {} rows. \
          Producer warps bring each iteration's input into the block's inbox. {exchange}",
         8 * octets,

@@ -19,7 +19,7 @@ pub(super) fn emit(plan: &mut PlanBuilder, recurrence: &Recurrence, layout: &Lay
 
     let (rows, length) =
         (Formula::product(recurrence.chain.batch.iter().copied()), Formula::from(recurrence.chain.length));
-    let all_tiles = rows.div_ceil(layout.group.rows * layout.group.subtiles);
+    let all_tiles = rows.div_ceil(layout.group.rows * layout.group.subtiles) * recurrence.chain.heads;
     let chunk = if recurrence.passes(layout) > 1 { layout.chunk.into() } else { length.clone() };
     plan.for_each([0.into(), all_tiles, layout.tiles.into()], |plan, first_tile| {
         plan.for_each([0.into(), length.clone(), chunk.clone()], |plan, first_step| {
@@ -44,8 +44,7 @@ fn conversions(
             recurrence.iterations[run.cell].operands().filter(|stream| !run.feeds.contains_key(stream))
         {
             let Read::Stream(Some(memory)) = &cell.reads[&stream] else { continue };
-            let width = plan.context.schedule.nests.nests[cell.nest].cell[stream].shape.width();
-            let form = layout.group.form(placement.format(stream), width);
+            let form = layout.group.form(placement.format(stream), cell.view.span(stream));
             conversions
                 .entry((run.cell, stream))
                 .or_insert_with(|| Conversion::new(plan, &cell.member, memory.clone(), form));

@@ -9,12 +9,15 @@ use super::group::Group;
 use super::placement::Placement;
 use super::recurrence::Recurrence;
 use crate::context::Context;
+use crate::cuda::Engine;
 
 /// The iterations that a ring between two layers holds: enough to cover the delay of its readers' reports.
 pub(super) const RING: usize = 16;
 /// When layers take several passes, each hands all steps of its launch to the next. These bound that memory.
 const LONGEST_CHUNK: usize = 128;
 const MOST_CHUNK_BYTES: usize = 16 << 20;
+/// Sums that are longer than this always repay the rescaling of their operands.
+const LONGEST_UNSCALED_SUM: usize = 256;
 
 #[derive(Clone, Debug)]
 pub(super) struct Layout {
@@ -32,21 +35,25 @@ pub(super) struct Layout {
 impl Recurrence {
     /// Every layout that fits.
     pub fn layouts(&self, context: &Context) -> Vec<Layout> {
-        let (nests, batch) = (&context.schedule.nests.nests, self.typical_rows);
-        let heads = self
-            .chain
-            .cells
-            .iter()
-            .zip(&self.iterations)
-            .map(|(cell, iteration)| iteration.head(&nests[cell.nest], self.units));
-        let head = heads.reduce(|a, b| a.filter(|_| a == b)).flatten();
+        let cells = || self.chain.cells.iter().map(|cell| &cell.view.nest);
+        let heads = cells().zip(&self.iterations).map(|(nest, iteration)| iteration.head(nest, self.units));
+        let head = heads.reduce(|a, b| a.filter(|_| a == b)).flatten().filter(|_| self.chain.heads == 1);
         // K slices that own no rows compute on with partial sums, which a look-up would report as a bad index.
-        let mut nodes = self.chain.cells.iter().flat_map(|cell| nests[cell.nest].cell.values());
+        let mut nodes = cells().flat_map(|nest| nest.cell.values());
         let looks_up = nodes.any(|node| matches!(node.kind, NodeKind::Lookup(_)));
-        let converted = self.converted_width(context);
-        let groups = Group::all(&context.request.target, self.units, head, batch).into_iter();
-        let groups = groups
-            .filter(|group| (group.k_slices == 1 || !looks_up) && (converted > 0 || !group.copies_inputs));
+        let converts = self.converted_width() > 0 && self.chain.heads == 1;
+        let groups = Group::all(&context.request.target, self.units, head, self.typical_rows).into_iter();
+        let groups = groups.filter(|group| (group.k_slices == 1 || !looks_up) && (converts || !group.copies_inputs));
+        let unscaled = self.iterations.iter().flat_map(|it| &it.exchanges).filter(|it| it.lacks_scale);
+        let longest = unscaled.map(|exchange| exchange.parts * self.units).max();
+        let groups = groups.flat_map(|group| {
+            let settings: &[bool] = match longest.filter(|_| group.engine != Engine::Fma) {
+                None => &[false],
+                Some(..=LONGEST_UNSCALED_SUM) if group.engine == Engine::Warp => &[false, true],
+                Some(_) => &[true],
+            };
+            settings.iter().map(move |&rescales| Group { rescales, ..group })
+        });
         let with_deepest_inbox = |group: Group| {
             (2..=group.inbox).rev().find_map(|inbox| self.lay_out(context, Group { inbox, ..group }))
         };
@@ -61,11 +68,11 @@ impl Recurrence {
         let loads = chain
             .runs
             .iter()
-            .map(|run| placements[run.cell].loaded_bytes(&self.iterations[run.cell], run, group));
+            .map(|run| placements[run.cell].loaded_bytes(&self.iterations[run.cell], run));
         let producer_set = group.producer_set(loads.max()?);
         let pipeline = Pipeline::new(context, self, group, &placements, producer_set);
         let room = group.resident(&context.request.target);
-        let all_tiles = self.typical_rows.div_ceil(group.rows * group.subtiles);
+        let all_tiles = self.tiles(group.rows * group.subtiles);
         let iteration_bytes = placements.iter().map(|placement| placement.link_bytes).max()?;
         let spreads = (1..=chain.layers().min(room)).map(|layers| {
             let tiles = all_tiles.div_ceil(all_tiles.div_ceil(room / layers));

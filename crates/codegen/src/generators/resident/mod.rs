@@ -34,6 +34,7 @@
 //! Nsight Compute cannot launch a kernel that is both cooperative and clustered: profile one layer, or use
 //! `--no-clusters`.
 
+mod actions;
 mod chain;
 mod compute;
 mod cost;
@@ -41,6 +42,7 @@ mod exchanges;
 mod facts;
 mod frame;
 mod group;
+mod heads;
 mod iteration;
 mod kernel;
 mod launches;
@@ -49,16 +51,19 @@ mod placement;
 mod producer;
 mod ragged;
 mod recurrence;
+mod results;
 mod units;
+mod weights;
 
 use std::fmt;
 use std::rc::Rc;
 
 use wavefold_ir::ensure;
-use wavefold_ir::nests::NestId;
+use wavefold_ir::nests::{Nest, NestId, NodeId};
 use wavefold_ir::schedule::{Separated, Wavefront};
 
 use self::recurrence::Recurrence;
+use crate::cell::lanes;
 use crate::context::Context;
 use crate::emit::PlanBuilder;
 use crate::generator::{Candidate, Generator, Offer, Rewrite, is_recurrent};
@@ -77,6 +82,11 @@ fn is_wanted(context: &Context, wavefront: &Wavefront) -> bool {
     is_recurrent(wavefront) && matches!(context.request.strategy, Strategy::Auto | Strategy::Resident)
 }
 
+/// A value, as the reasons that users read name it.
+fn mention(context: &Context, nest: &Nest, value: NodeId) -> String {
+    format!("`{}`{}", lanes::name(context, nest, value), nest.cell[value].label.at())
+}
+
 impl Generator for Resident {
     fn name(&self) -> &'static str {
         "resident"
@@ -91,6 +101,7 @@ impl Generator for Resident {
             include_str!("prelude/resident.cuh"),
             include_str!("prelude/weights.cuh"),
             include_str!("prelude/exchanges.cuh"),
+            include_str!("prelude/rescaling.cuh"),
             include_str!("prelude/layers.cuh"),
         ]
     }
@@ -99,17 +110,18 @@ impl Generator for Resident {
         if !is_wanted(context, wavefront) {
             return Ok(Vec::new());
         }
-        let recurrence = Rc::new(Recurrence::new(context, wavefront)?);
-        let layouts = recurrence.layouts(context);
-        ensure!(!layouts.is_empty(), "{}", recurrence.too_large());
-        Ok(layouts
-            .into_iter()
-            .map(|layout| Rc::new(ResidentCandidate { recurrence: recurrence.clone(), layout }) as _)
-            .collect())
+        let recurrences = Vec::from_iter(Recurrence::all(context, wavefront)?.into_iter().map(Rc::new));
+        let candidates = recurrences.iter().flat_map(|recurrence| {
+            let layouts = recurrence.layouts(context).into_iter();
+            layouts.map(|layout| Rc::new(ResidentCandidate { recurrence: recurrence.clone(), layout }) as _)
+        });
+        let candidates = Vec::from_iter(candidates);
+        ensure!(!candidates.is_empty(), "{}", recurrences[0].too_large());
+        Ok(candidates)
     }
 
     fn rewrite(&self, context: &Context, wavefront: &Wavefront, position: usize) -> Option<Rewrite> {
-        (is_wanted(context, wavefront) && cost::has_large_layers(context, wavefront)).then_some(())?;
+        (is_wanted(context, wavefront) && cost::may_gain_apart(context, wavefront)).then_some(())?;
         let Separated { schedule, stages, .. } = context.schedule.layer_by_layer(position)?;
         Some(Rewrite {
             name: "a layer at a time",
@@ -139,6 +151,8 @@ impl Candidate for ResidentCandidate {
             block_units: Some(8 * group.octets),
             split_k: Some(group.k_slices),
             has_pre_tiled_operands: group.copies_inputs,
+            rescales: group.rescales,
+            heads: Some(self.recurrence.chain.heads),
             skips_idle_steps: self.recurrence.ends.is_some(),
             ..Layout::default()
         }
@@ -146,6 +160,12 @@ impl Candidate for ResidentCandidate {
 
     fn emit(&self, plan: &mut PlanBuilder) {
         launches::emit(plan, &self.recurrence, &self.layout);
+    }
+
+    fn needs_plain_buffers(&self) -> bool {
+        // 16-bit numbers are read in whole octets.
+        let mut strides = self.recurrence.chain.cells.iter().flat_map(|cell| cell.view.strides.values());
+        strides.any(|stride| !stride.is_multiple_of(8))
     }
 
     fn is_safe_in_place(&self, context: &Context, nest: NestId) -> bool {

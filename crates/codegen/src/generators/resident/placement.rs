@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use wavefold_ir::nests::{Nest, NodeId};
+use wavefold_ir::nests::NodeId;
 
 use super::chain::{Cell, Read, Run};
-use super::group::Group;
-use super::iteration::{Delivery, Exchange, Iteration, Part};
+use super::group::{Group, MOST_WARPS};
+use super::iteration::{Delivery, Iteration, Part};
 use super::recurrence::{Recurrence, sent};
 use crate::cell::lanes::Lane;
 use crate::cell::matmuls::Packing;
@@ -28,7 +28,11 @@ pub(super) struct Placement {
     /// The same within a slot of the link from the layer below, and the bytes of that slot, both without tags.
     pub links: Vec<usize>,
     pub link_bytes: usize,
+    /// Whether each delivery from memory is a plain copy, which the producers need not wait for.
+    pub is_copied: Vec<bool>,
     pub exchanges: Vec<Region>,
+    /// For each exchange that is rescaled, where the warps gather the largest number of each row.
+    pub largest: BTreeMap<usize, usize>,
     /// The operands that cross L2 with a mark in a spare bit, rather than beside a tag.
     pub marked: Vec<NodeId>,
     pub tiles_end: usize,
@@ -60,8 +64,10 @@ impl Placement {
     pub fn new(context: &Context, recurrence: &Recurrence, index: usize, group: Group) -> Option<Self> {
         let (cell, iteration, target) =
             (&recurrence.chain.cells[index], &recurrence.iterations[index], &context.request.target);
-        let nest = &context.schedule.nests.nests[cell.nest];
-        let width = |node: NodeId| nest.cell[node].shape.width();
+        let nest = &cell.view.nest;
+        let width = |node: NodeId| cell.view.span(node);
+        let rescaled = Vec::from_iter((0..iteration.exchanges.len()).filter(|&at| iteration.is_rescaled(at, group)));
+        let is_rescaled = |operand: NodeId| rescaled.iter().any(|&at| iteration.exchanges[at].node == operand);
         let format = |fits: bool| {
             if group.engine == Engine::Fma {
                 Format::Fma
@@ -70,13 +76,13 @@ impl Placement {
             }
         };
         let formats: BTreeMap<_, _> =
-            recurrence.fit_f16[index].iter().map(|(&operand, &fits)| (operand, format(fits))).collect();
+            recurrence.fit_f16[index].iter().map(|(&operand, &fits)| (operand, format(fits || is_rescaled(operand)))).collect();
         (group.engine != Engine::Warpgroup || formats.values().all(|format| format.suits_warpgroups()))
             .then_some(())?;
 
         let at = (8 * group.barriers(&recurrence.iterations)).next_multiple_of(128);
         let (mut inbox, mut deliveries) = (Region { at, bytes: 0, first_barrier: 0 }, Vec::new());
-        let (mut links, mut link_bytes) = (Vec::new(), 0);
+        let (mut links, mut link_bytes, mut is_copied) = (Vec::new(), 0, Vec::new());
         for &Delivery { stream, part } in &iteration.inbox {
             let bytes = match part {
                 Part::Rows => {
@@ -85,6 +91,11 @@ impl Placement {
                 Part::Own(_) => group.rows * (group.octets * 8 * cell.element_bytes(context, stream) + 16),
                 Part::Operand => group.form(formats[&stream], width(stream)).tile_bytes(),
             };
+            is_copied.push(match part {
+                Part::Rows => cell.element_bytes(context, stream) > 2,
+                Part::Own(_) => true,
+                Part::Operand => group.copies_inputs,
+            });
             deliveries.push(inbox.bytes);
             links.push(link_bytes);
             inbox.bytes += bytes;
@@ -111,6 +122,11 @@ impl Placement {
             end += group.slots(exchange.phase == 0) * bytes;
             first_barrier += group.slots(exchange.phase == 0) * group.barriers_per_slot();
         }
+        let mut largest = BTreeMap::new();
+        for &at in &rescaled {
+            largest.insert(at, end);
+            end += (group.rows * MOST_WARPS * size_of::<f32>()).next_multiple_of(128);
+        }
 
         let has_spare_bit = |operand: &NodeId| {
             matches!(formats[operand], Format::PlainF16 | Format::PlainBf16)
@@ -122,23 +138,20 @@ impl Placement {
 
         let packings = iteration.matmuls.iter().map(|matmul| {
             let packing = matmul.packing(formats[&matmul.operand], group.engine, group.k_slices);
-            let is_plain = matches!(packing.format, Format::PlainF16 | Format::PlainBf16);
-            let packing = Packing {
-                is_folded: is_plain && packing.gates == 1 && group.engine == Engine::Warp,
-                ..packing
+            let is_folded = match packing.format {
+                Format::PlainF16 | Format::PlainBf16 => packing.gates == 1,
+                Format::SplitF16 => packing.gates % 2 == 1,
+                _ => false,
             };
-            let exchange = iteration.exchanges.iter().find(|it| it.node == matmul.operand && it.parts > 1);
-            if let Some(&Exchange { parts, .. }) = exchange {
-                let depth = packing.format.padded(parts * group.units(), group.k_slices);
-                return Packing { depth, weave: Some([parts, recurrence.units]), ..packing };
-            }
-            match group.window().filter(|_| !iteration.is_of_input(matmul)) {
-                Some(window) => Packing {
-                    depth: packing.format.padded(window, group.k_slices),
-                    window: Some(window),
-                    ..packing
-                },
-                None => packing,
+            let depth = match iteration.exchange_of(matmul) {
+                Some(exchange) if exchange.parts > 1 => exchange.parts * group.units(),
+                Some(_) => group.window().unwrap_or(matmul.depth),
+                None => matmul.depth,
+            };
+            Packing {
+                depth: packing.format.padded(depth, group.k_slices),
+                is_folded: is_folded && group.engine == Engine::Warp,
+                ..packing
             }
         });
         let packings: Vec<_> = packings.collect();
@@ -154,7 +167,7 @@ impl Placement {
 
         let mut spare = group
             .registers(target)
-            .checked_sub(working_registers(nest, cell, iteration, &packings, group))?
+            .checked_sub(working_registers(cell, iteration, &packings, group))?
             / 4;
         // Matmuls share the registers evenly, so that none is held up by shared memory alone.
         let mut waiting = packings.iter().map(|packing| packing.fragments() / group.k_slices).sum::<usize>();
@@ -172,7 +185,9 @@ impl Placement {
             deliveries,
             links,
             link_bytes,
+            is_copied,
             exchanges,
+            largest,
             marked,
             tiles_end,
             split_k_reduction_bytes,
@@ -191,27 +206,22 @@ impl Placement {
     }
 
     /// The bytes of each iteration that pass through the registers of a run's producers.
-    pub fn loaded_bytes(&self, iteration: &Iteration, run: &Run, group: Group) -> usize {
-        let ends = self.deliveries.iter().skip(1).chain([&self.inbox.bytes]);
-        let sized = iteration.inbox.iter().zip(self.deliveries.iter().zip(ends));
-        let loaded = sized.filter(|(delivery, _)| match delivery.part {
-            Part::Rows => true,
-            Part::Own(_) => run.feeds.contains_key(&delivery.stream),
-            Part::Operand => !group.copies_inputs || run.feeds.contains_key(&delivery.stream),
-        });
-        loaded.map(|(_, (start, end))| end - start).sum()
+    pub fn loaded_bytes(&self, iteration: &Iteration, run: &Run) -> usize {
+        let end = |at: usize| self.deliveries.get(at + 1).copied().unwrap_or(self.inbox.bytes);
+        let is_loaded = |&at: &usize| !self.is_copied[at] || run.feeds.contains_key(&iteration.inbox[at].stream);
+        (0..self.deliveries.len()).filter(is_loaded).map(|at| end(at) - self.deliveries[at]).sum()
     }
 }
 
 /// An estimate of the registers that a thread needs beside its weights.
 fn working_registers(
-    nest: &Nest,
     cell: &Cell,
     iteration: &Iteration,
     packings: &[Packing],
     group: Group,
 ) -> usize {
     const ADDRESSES_AND_COUNTERS: usize = 28;
+    let nest = &cell.view.nest;
     let (mut per_row, mut per_thread, mut in_flight) = (0, 0, 0);
     for lane in &iteration.lanes {
         let is_short = cell.short_length == Some(lane.node);
@@ -236,6 +246,7 @@ fn working_registers(
         let (format, sums) = (packing.format, 2 * packing.pairs() * summed_rows);
         let is_short = sums < 16 && group.engine != Engine::Warpgroup;
         let second_sums = if format == Format::SplitF16 || is_short || packing.is_folded { sums } else { 0 };
+        let second_sums = second_sums + if packing.alternates(group.rows, group.warps()) { 2 * sums } else { 0 };
         let fragments = packing.pairs()
             * match format {
                 _ if group.engine == Engine::Warpgroup => 2,

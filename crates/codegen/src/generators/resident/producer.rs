@@ -3,14 +3,14 @@
 use super::chain::{Read, Run};
 use super::frame::Frame;
 use super::iteration::{Delivery, Part};
-use crate::cuda::{Expr, exprs, wf};
+use crate::cuda::{Expr, exprs};
 use crate::emit::KernelBuilder;
 use crate::plan::protocol::ProducerAction;
 
 pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, run: &Run) {
     let (chain, placement) = (&frame.resident.chain, &frame.layout.placements[run.cell]);
     let cell = &chain.cells[run.cell];
-    let nest = &code.context.schedule.nests.nests[cell.nest];
+    let nest = &cell.view.nest;
     let from = if run.feeds.is_empty() { "memory" } else { "the layer below" };
     code.comment(format!(
         "Producers of layers {} to {}: fill the inbox from {from}.",
@@ -56,7 +56,7 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, run: &Run) {
                     for (at, &delivery) in deliveries.iter().enumerate() {
                         let (offset, linked) = (placement.deliveries[at], placement.links[at]);
                         let (Delivery { stream, part }, width) =
-                            (delivery, nest.cell[delivery.stream].shape.width());
+                            (delivery, cell.view.span(delivery.stream));
                         let words = nest.cell[stream].dtype.words();
                         let rows = exprs![placement.delivered(delivery).ty(), width * words, offset];
                         let pre_tiled =
@@ -69,21 +69,28 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, run: &Run) {
                                 ("receive", [rows, exprs![linked]].concat(), below.clone())
                             }
                             (_, _, Some(pre_tiled), _) => ("copy", exprs![offset], pre_tiled.at(code, point)),
-                            (Read::Stream(Some(memory)), .., Part::Own(first)) => (
-                                "load_own",
-                                exprs![width, first, offset],
-                                code.source(memory, point).of_row(),
-                            ),
                             (Read::Stream(Some(memory)), ..) => {
-                                let row = code.source(memory, point);
-                                let row = if words > 1 { wf("as_words").call(exprs![row]) } else { row };
-                                ("load", rows, row.of_row())
+                                let row = code.source(memory, point) + frame.head_start(cell, stream);
+                                let together = 16 / cell.element_bytes(code.context, stream);
+                                let is_aligned = cell.view.is_aligned(stream, together);
+                                let (how, form) = match part {
+                                    Part::Own(first) => {
+                                        let is_aligned = is_aligned && first.is_multiple_of(together);
+                                        ("load_own", exprs![width, first, is_aligned, offset])
+                                    }
+                                    Part::Rows if placement.is_copied[at] => {
+                                        ("load_rows", exprs![width, is_aligned, offset])
+                                    }
+                                    _ => ("load", rows),
+                                };
+                                (how, form, row.of_row())
                             }
                             _ => unreachable!("a stream comes from below or from memory"),
                         };
                         code.run(inbox.dot(how).of(form).call(exprs![iteration, from]));
                     }
-                    if deliveries.iter().any(|delivery| matches!(delivery.part, Part::Own(_))) {
+                    let mut copies = deliveries.iter().zip(&placement.is_copied);
+                    if copies.any(|(delivery, &is_copied)| is_copied && delivery.part != Part::Operand) {
                         code.run(inbox.dot("expect_own").call(exprs![iteration]));
                     }
                 }

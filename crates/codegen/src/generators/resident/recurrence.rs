@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use wavefold_ir::ensure;
+use wavefold_ir::{Precision};
 use wavefold_ir::nests::{NodeId, Source};
 use wavefold_ir::schedule::Wavefront;
 
 use super::chain::{Cell, Chain, Read};
 use super::iteration::{Iteration, Part};
 use super::ragged::Ends;
-use super::units;
-use crate::cell::lanes;
+use super::units::{self, Seams};
+use super::{heads, mention};
 use crate::context::{Context, points};
 
 /// A producer warp holds a whole row of an operand in registers to find its scale.
@@ -26,38 +26,63 @@ pub(super) struct Recurrence {
     /// For each cell, whether each operand may be held in f16 with a scale.
     pub fit_f16: Vec<BTreeMap<NodeId, bool>>,
     pub units: usize,
+    /// For each cell.
+    seams: Vec<Seams>,
     /// The rows of the batch and the steps that its layouts are chosen for.
     pub typical_rows: usize,
     pub typical_steps: usize,
 }
 
 impl Recurrence {
-    /// Fails with the reason why the wavefront cannot be resident.
-    pub fn new(context: &Context, wavefront: &Wavefront) -> Result<Self, String> {
-        let (mut chain, nests) = (Chain::new(context, wavefront)?, &context.schedule.nests.nests);
-        let ends = Ends::take_from(&context.schedule.nests, &mut chain);
-        let (units, cells) = (units::count(context, &chain)?, 0..chain.cells.len());
-        let iterations: Vec<_> =
-            cells.clone().map(|cell| Iteration::new(context, &chain, cell, units)).collect();
-        for (nest, iteration) in chain.cells.iter().map(|cell| &nests[cell.nest]).zip(&iterations) {
-            units::check_joins(context, nest, &iteration.lanes, units)?;
-            let carried = iteration
-                .exchanges
-                .iter()
-                .filter(|exchange| exchange.phase == 0)
-                .map(|exchange| exchange.node);
-            for node in iteration.operands().chain(carried) {
-                ensure!(
-                    nest.cell[node].shape.width() <= WIDEST_STREAM,
-                    "`{}` is wider than {WIDEST_STREAM}",
-                    lanes::name(context, nest, node)
-                );
-            }
+    /// Every way to see a wavefront: whole or head by head, and with each number of units. Fails with the reason why it
+    /// cannot be resident.
+    pub fn all(context: &Context, wavefront: &Wavefront) -> Result<Vec<Self>, String> {
+        let whole = Self::with_heads(context, wavefront, 1);
+        let Some(heads) = heads::count(&context.schedule.nests.nests[wavefront.members[0].nest]) else {
+            return whole;
+        };
+        match (whole, Self::with_heads(context, wavefront, heads)) {
+            (Ok(whole), apart) => Ok([whole, apart.unwrap_or_default()].concat()),
+            (Err(_), apart) => apart,
         }
-        let fit_f16 = cells.map(|cell| fit_f16(context, &chain, cell, &iterations[cell])).collect();
+    }
+
+    fn with_heads(context: &Context, wavefront: &Wavefront, heads: usize) -> Result<Vec<Self>, String> {
+        let mut chain = Chain::new(context, wavefront, heads)?;
+        let ends = Ends::take_from(&context.schedule.nests, &mut chain);
+        let seams: Vec<_> = chain.cells.iter().map(|cell| Seams::new(context, cell)).collect::<Result<_, _>>()?;
+        let choices = units::choices(context, &chain, &seams)?.into_iter();
+        choices.map(|units| Self::new(context, chain.clone(), ends.clone(), seams.clone(), units)).collect()
+    }
+
+    fn new(
+        context: &Context,
+        chain: Chain,
+        ends: Option<Vec<Ends>>,
+        seams: Vec<Seams>,
+        units: usize,
+    ) -> Result<Self, String> {
+        let (mut iterations, mut fit) = (Vec::new(), Vec::new());
+        for (index, Cell { view, .. }) in chain.cells.iter().enumerate() {
+            let mut iteration = Iteration::new(context, &chain, index, &seams[index], units);
+            if let Some(wide) = iteration.operands().find(|&stream| view.span(stream) > WIDEST_STREAM) {
+                return Err(format!("the input {} is wider than {WIDEST_STREAM}", mention(context, &view.nest, wide)));
+            }
+            let fits = fit_f16(context, &chain, index, &iteration);
+            for exchange in iteration.exchanges.iter_mut().filter(|exchange| !exchange.is_reduction) {
+                exchange.lacks_scale = context.request.precision == Precision::F32 && !fits[&exchange.node];
+            }
+            iterations.push(iteration);
+            fit.push(fits);
+        }
         let (typical_rows, typical_steps) =
             (points(&chain.batch, &context.sizes), chain.length.get(&context.sizes));
-        Ok(Self { chain, iterations, ends, fit_f16, units, typical_rows, typical_steps })
+        Ok(Self { chain, iterations, ends, fit_f16: fit, units, seams, typical_rows, typical_steps })
+    }
+
+    /// The groups that a layer needs, each for this many rows of one head.
+    pub fn tiles(&self, rows: usize) -> usize {
+        self.typical_rows.div_ceil(rows).saturating_mul(self.chain.heads)
     }
 
     /// Why it has no layout.
@@ -69,26 +94,27 @@ impl Recurrence {
     }
 
     /// The numbers in each row and step of the operands that come from memory.
-    pub fn converted_width(&self, context: &Context) -> usize {
+    pub fn converted_width(&self) -> usize {
         let widths = self.chain.runs.iter().flat_map(|run| {
             let cell = &self.chain.cells[run.cell];
             let operands =
                 self.iterations[run.cell].operands().filter(|stream| !run.feeds.contains_key(stream));
             let operands = operands.filter(|stream| matches!(cell.reads[stream], Read::Stream(Some(_))));
-            operands.map(|stream| {
-                run.layers.len() * context.schedule.nests.nests[cell.nest].cell[stream].shape.width()
-            })
+            operands.map(|stream| run.layers.len() * cell.view.span(stream))
         });
         widths.sum()
     }
 
     /// Whether whatever a cell overwrites is read once, by the block that then overwrites it.
     pub fn reads_before_overwriting(&self, context: &Context, cell: usize) -> bool {
-        let nest = &context.schedule.nests.nests[self.chain.cells[cell].nest];
+        let nest = &self.chain.cells[cell].view.nest;
+        let is_even = self.chain.heads == 1 && self.seams[cell].are_even(self.units);
         self.iterations[cell].inbox.iter().all(|delivery| {
             let read = nest.cell[delivery.stream].source().and_then(Source::as_access);
-            read.is_none_or(|access| !context.buffers.is_overwritten(access.buffer))
-                || matches!(delivery.part, Part::Own(first) if first.is_multiple_of(self.units))
+            read.filter(|access| context.buffers.is_overwritten(access.buffer)).is_none_or(|access| {
+                let (_, column) = context.buffers.locate(access);
+                is_even && matches!(delivery.part, Part::Own(first) if (column + first).is_multiple_of(self.units))
+            })
         })
     }
 }
@@ -96,7 +122,7 @@ impl Recurrence {
 /// Whether each operand of a cell may be held in f16 with a scale, in precisions that promise more range.
 fn fit_f16(context: &Context, chain: &Chain, index: usize, iteration: &Iteration) -> BTreeMap<NodeId, bool> {
     let cell = &chain.cells[index];
-    let nest = &context.schedule.nests.nests[cell.nest];
+    let nest = &cell.view.nest;
     let fits = |operand: NodeId| {
         // What comes from memory gets a scale per row; what a cell computes must make do with the fixed one.
         let computed: Vec<_> = match cell.reads.get(&operand) {

@@ -116,14 +116,39 @@ template <class Block, int SLICE, int HEADER, int SLOTS, int START, int BYTES, i
   }
 };
 
+// The columns of an operand, cut at some BOUNDS into parts. A thread has one column of each.
+template <int... BOUNDS> struct Parts {
+  static constexpr int COUNT = sizeof...(BOUNDS) - 1;
+  static WF constexpr int start(int part) {
+    int at = 0, found = 0;
+    ((found = at++ == part ? BOUNDS : found), ...);
+    return found;
+  }
+  static WF constexpr int columns(int part) { return start(part + 1) - start(part); }
+};
+
+// An octet sends its parts side by side. This is a column of weights in the same order.
+template <class Parts> struct Woven {
+  Column column = {};
+  WF Woven() {}
+  WF Woven(Column column) : column(column) {}
+  WF float operator[](int at) const {
+    const int unit = at / (8 * Parts::COUNT) * 8 + at % 8, part = at / 8 % Parts::COUNT;
+    return unit < Parts::columns(part) ? column[Parts::start(part) + unit] : 0;
+  }
+};
+
 // An exchange of the operand of a matmul. A carried one is read a step after it was sent.
-template <class Block, class Format, int WIDTH, bool IS_MARKED, int SLOTS, int START, int BYTES, int FIRST_BARRIER, class Tile = Tile<Format, Block::ROWS>>
-struct Operand : Exchange<Block, Tile::SLICE, Tile::HEADER, SLOTS, START, BYTES, FIRST_BARRIER, IS_MARKED> {
+template <class Block, class Format, class Parts, bool IS_MARKED, int SLOTS, int START, int BYTES, int FIRST_BARRIER, class Tile = Tile<Format, Block::ROWS>>
+struct Operand : Exchange<Block, Parts::COUNT * Tile::SLICE, Tile::HEADER, SLOTS, START, BYTES, FIRST_BARRIER, IS_MARKED> {
+  static constexpr int PARTS = Parts::COUNT, WIDTH = Parts::start(PARTS);
   WF Operand(const Block& block, char* through_l2)
-      : Operand::Exchange(block, through_l2, Operand::octet(block) * Tile::SLICE + block.first_own_row() * 16 + 4 * in_register(Tile::own_word())) {}
-  WF void send(u32 iteration, int unit, Lanes<Block::LANES> x) const {
-    if (WIDTH < Operand::PEERS * Block::OCTETS * 8 && unit >= WIDTH) x = Lanes<Block::LANES>(0);
-    Tile::encode(x, [&](int index, u32 word) { this->put(iteration, index, word); });
+      : Operand::Exchange(block, through_l2, Operand::octet(block) * PARTS * Tile::SLICE + block.first_own_row() * 16 + 4 * in_register(Tile::own_word())) {}
+  WF void send(u32 iteration, int unit, const Lanes<Block::LANES> (&parts)[PARTS]) const {
+    WF_UNROLLED(part, PARTS) {
+      const bool is_padding = Parts::columns(part) < Operand::PEERS * Block::OCTETS * 8 && unit >= Parts::columns(part);
+      Tile::encode(is_padding ? Lanes<Block::LANES>(0) : parts[part], [&](int index, u32 word) { this->put(iteration, part * Tile::SLICE / 4 + index, word); });
+    }
     this->publish(iteration);
   }
   WF Tile current(u32 iteration) const { return this->block.template tile_at<Format>(this->slot(iteration)); }
@@ -131,32 +156,35 @@ struct Operand : Exchange<Block, Tile::SLICE, Tile::HEADER, SLOTS, START, BYTES,
     return this->block.template tile_at<Format>(this->slot(iteration + SLOTS - Block::SUBTILES), iteration < Block::SUBTILES);
   }
 
+  // A warp holds the rows that it converts in its registers, if they are short and in one part.
   template <class At> WF void start_from(At at) const {
-    constexpr int COUNT = rows_per_job(Block::ROWS, WIDTH, Block::WARPS), JOBS = Block::ROWS / COUNT;
+    constexpr bool IS_HELD = PARTS == 1 && WIDTH <= 1024;
+    constexpr int COUNT = IS_HELD ? rows_per_job(Block::ROWS, WIDTH, Block::WARPS) : 1, JOBS = Block::ROWS / COUNT;
 #pragma unroll 1
     for (int job = this->block.warp; job < Block::SUBTILES * JOBS; job += Block::WARPS) {
       const auto row_at = [&](int row) { return at(this->block.row(job / JOBS, row)) + this->block.rank / Operand::PEERS * WIDTH; };
-      previous(job / JOBS).template fill<COUNT, WIDTH, WIDTH % 4 == 0>(job % JOBS * COUNT, row_at);
+      if constexpr (IS_HELD) previous(job / JOBS).template fill<COUNT, WIDTH, WIDTH % 4 == 0>(job % JOBS * COUNT, row_at);
+      else weave_row(previous(job / JOBS), job % JOBS, row_at(job % JOBS));
     }
   }
-};
 
-// The same for an operand that is not carried, of which each thread has a column in every UNITS. An octet sends its parts
-// side by side, and the weights are woven to match.
-template <class Block, class Format, int WIDTH, int UNITS, int SLOTS, int START, int BYTES, int FIRST_BARRIER,
-          class Tile = Tile<Format, Block::ROWS>, int PARTS = (WIDTH + UNITS - 1) / UNITS>
-struct WideOperand : Exchange<Block, PARTS * Tile::SLICE, Tile::HEADER, SLOTS, START, BYTES, FIRST_BARRIER> {
-  WF WideOperand(const Block& block, char* through_l2)
-      : WideOperand::Exchange(block, through_l2, block.octet() * PARTS * Tile::SLICE + block.first_own_row() * 16 + 4 * in_register(Tile::own_word())) {}
-  WF void send(u32 iteration, int unit, const Lanes<Block::LANES> (&parts)[PARTS]) const {
-    WF_UNROLLED(part, PARTS) {
-      const int columns = least(UNITS, WIDTH - part * UNITS);
-      const bool is_padding = columns < Block::BLOCKS * Block::OCTETS * 8 && unit >= columns;
-      Tile::encode(is_padding ? Lanes<Block::LANES>(0) : parts[part], [&](int index, u32 word) { this->put(iteration, part * Tile::SLICE / 4 + index, word); });
+  template <class Number> static WF void weave_row(Tile tile, int row, const Number* source) {
+    float scale = 1;
+    if constexpr (Format::SCALED) {
+      Lanes<1> largest(0);
+      for (int column = lane(); column < WIDTH; column += 32) largest.at[0] = fmaxf(largest.at[0], fabsf(source[column]));
+      const float unscale = unscale_for(across_warp<Max, 1>(largest).at[0]);
+      shared_at<float>(tile.start + 4 * row) = unscale;
+      scale = inverse(unscale);
     }
-    this->publish(iteration);
+#pragma unroll 1
+    for (int octet = lane(); octet < Operand::PAYLOAD / Tile::SLICE; octet += 32) {
+      const int part = octet % PARTS, first = octet / PARTS * 8;
+      Octet x;
+      WF_UNROLLED(i, 8) if (first + i < Parts::columns(part)) x.at[i] = source[Parts::start(part) + first + i];
+      WF_UNROLLED(i, Format::PARTS) shared_at<uint4>(tile.start + Tile::HEADER + octet * Tile::SLICE + i * Tile::PLANE + row * 16) = x.piece<Format>(i, scale);
+    }
   }
-  WF Tile current(u32 iteration) const { return this->block.template tile_at<Format>(this->slot(iteration)); }
 };
 
 // An exchange of each warp's part of a row reduction. A thread's rows are padded to a power of two, N.

@@ -72,9 +72,6 @@ template <class Block, int START, class Link> struct OwnOutlet {
   }
 };
 
-// A row of wider numbers is copied bit for bit, as if it had two floats for each.
-template <class Number> WF const float* as_words(const Number* row) { return (const float*)row; }
-
 // The inputs of the next few iterations, in slots of BYTES from byte START on. Sets of producers take iterations in turn,
 // and the members of a set take jobs in turn.
 template <class Block, int START, int BYTES> struct Inbox {
@@ -126,10 +123,21 @@ template <class Block, int START, int BYTES> struct Inbox {
     });
   }
 
-  // Brings only the block's own units of the columns from FIRST on, and does not wait for them.
-  template <int WIDTH, int FIRST, int OFFSET, class At> WF void load_own(u32 iteration, At at) const {
-    constexpr int SIZE = sizeof(*at(0)), MOST = 16 / SIZE;
-    constexpr int EACH = WIDTH % MOST == 0 && FIRST % MOST == 0 ? MOST : 1, PER_ROW = Block::OCTETS * 8 / EACH;
+  // Brings whole rows bit for bit, and does not wait for them.
+  template <int WIDTH, bool ALIGNED, int OFFSET, class At> WF void load_rows(u32 iteration, At at) const {
+    constexpr int EACH = ALIGNED ? 16 : 4, PER_ROW = WIDTH * sizeof(*at(0)) / EACH;
+#pragma unroll 1
+    for (int i = threadIdx.x % (32 * Block::PRODUCER_SET); i < Block::ROWS * PER_ROW; i += 32 * Block::PRODUCER_SET) {
+      const int row = i / PER_ROW, byte = i % PER_ROW * EACH;
+      const u32 target = slot(iteration) + OFFSET + (byte / 16 * Block::ROWS + row) * 16 + byte % 16;
+      const char* const source = (const char*)at(block.row(iteration, row)) + byte;
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(target), "l"(source), "n"(EACH) : "memory");
+    }
+  }
+
+  // The same for only the block's own units of the columns from FIRST on.
+  template <int WIDTH, int FIRST, bool ALIGNED, int OFFSET, class At> WF void load_own(u32 iteration, At at) const {
+    constexpr int SIZE = sizeof(*at(0)), EACH = ALIGNED ? 16 / SIZE : 1, PER_ROW = Block::OCTETS * 8 / EACH;
 #pragma unroll 1
     for (int i = threadIdx.x % (32 * Block::PRODUCER_SET); i < Block::ROWS * PER_ROW; i += 32 * Block::PRODUCER_SET) {
       const int own = i % PER_ROW * EACH, column = least<int>(FIRST + block.rank * Block::OCTETS * 8 + own, WIDTH - EACH);

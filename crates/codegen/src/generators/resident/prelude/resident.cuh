@@ -10,16 +10,18 @@ template <int REGISTERS> WF void take_registers() { asm volatile("setmaxnreg.inc
 // A block's place in the launch. It runs one layer after another, each in a pass, if they are more than the groups.
 // Shared memory starts with the barriers: the inbox's full, its empty, and those of the exchanges.
 // It has OCTETS octets of 8 units, and K_SLICES warps for each. Those of them that are owners divide its rows.
-template <int BLOCKS_, int OCTETS_, int K_SLICES_, int ROWS_, int SUBTILES_, int INBOX_, int PRODUCER_SET_, Scope SCOPE_, bool TENSOR_CORES> struct Block {
+// Neighbouring tiles are the HEADS of the same rows.
+template <int BLOCKS_, int OCTETS_, int K_SLICES_, int ROWS_, int SUBTILES_, int INBOX_, int PRODUCER_SET_, Scope SCOPE_, bool TENSOR_CORES, int HEADS_> struct Block {
   static constexpr int BLOCKS = BLOCKS_, OCTETS = OCTETS_, K_SLICES = K_SLICES_, ROWS = ROWS_, SUBTILES = SUBTILES_, INBOX = INBOX_, PRODUCER_SET = PRODUCER_SET_;
   static constexpr int WARPS = OCTETS * K_SLICES, OWNERS = least(K_SLICES, (ROWS + 7) / 8);
-  static constexpr int LANES = ROWS == 1 ? 1 : ROWS / OWNERS / 4, COUNTERS = 32;
+  static constexpr int LANES = ROWS == 1 ? 1 : ROWS / OWNERS / 4, COUNTERS = 32, HEADS = HEADS_;
   static constexpr Scope SCOPE = SCOPE_;
   u32 rank, tile, tiles, position, all_iterations, memory, own_piece, own_split_piece;
   // The iterations that have work, after some that have none.
   u32 iterations = all_iterations, idle_iterations = 0;
   int warp, own_row, own_stored;
   Index first_row, rows;
+  int head;
   // Tags count from the iterations of all earlier launches, then from those of this launch's earlier passes.
   u32 epoch, passed = 0;
   // A cache line per block: the epoch, and the tag of the last iteration received.
@@ -32,7 +34,8 @@ template <int BLOCKS_, int OCTETS_, int K_SLICES_, int ROWS_, int SUBTILES_, int
         own_piece(in_register(memory + (TENSOR_CORES ? Tile<Whole, ROWS>::piece_offset() : Tile<Fma, ROWS>::piece_offset()))),
         own_split_piece(in_register(memory + Tile<SplitF16, ROWS>::piece_offset())),
         warp(__shfl_sync(~0u, threadIdx.x / 32, 0) - PRODUCERS), own_row(in_register(first_own_row() + Tile<Whole, ROWS>::row(0))),
-        first_row((first_tile + tile) * (ROWS * SUBTILES)), rows(rows), counters(all_counters + blockIdx.x * COUNTERS), spin_limit(spin_limit) {
+        first_row((first_tile + tile) / HEADS * (ROWS * SUBTILES)), rows(rows), head((first_tile + tile) % HEADS),
+        counters(all_counters + blockIdx.x * COUNTERS), spin_limit(spin_limit) {
     own_stored = in_register(is_owner() && (ROWS > 1 || lane() % 4 == 0) ? least<Index>(rows - first_row, ROWS * SUBTILES) - own_row : 0);
     epoch = peek(counters);
   }

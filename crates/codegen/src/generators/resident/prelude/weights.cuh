@@ -17,7 +17,7 @@ template <class Block, class Packed, int HELD, int START> struct Weights {
   static WF constexpr bool is_held(int i) { return held_before(i + 1) > held_before(i); }
 
   WF Weights(const Block& block, const uint4* packed, Index layer) {
-    const Index warp = layer * (Block::BLOCKS * Block::OCTETS) + block.octet();
+    const Index warp = (layer * Block::HEADS + block.head) * (Block::BLOCKS * Block::OCTETS) + block.octet();
     const uint4* const fragments = Packed::of_warps(packed, warp) + block.k_slice() * FRAGMENTS * Packed::WARPS * 32;
     const u32 first = START + block.warp / Packed::WARPS * (FRAGMENTS - HELD) * FRAGMENT_BYTES, own = threadIdx.x % (32 * Packed::WARPS);
     others = Packed::WARPS == 1 ? in_register(block.memory + first + own * 16) : block.memory + first;

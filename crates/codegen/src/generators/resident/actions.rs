@@ -1,0 +1,95 @@
+//! The order in which a compute warp waits, multiplies and sends. Kernels are written from it, and checked on it.
+
+use super::group::Group;
+use super::iteration::Iteration;
+use crate::cell::matmuls::Matmul;
+use crate::plan::Scope;
+use crate::plan::protocol::Action;
+
+impl Iteration {
+    pub fn last_phase(&self) -> usize {
+        self.exchanges.last().map_or(0, |last| last.phase)
+    }
+
+    pub fn in_phase(&self, phase: usize) -> impl Iterator<Item = usize> {
+        (0..self.exchanges.len()).filter(move |&index| self.exchanges[index].phase == phase)
+    }
+
+    /// Whether an operand is sent in f32, and gets its scales where it arrives.
+    pub fn is_rescaled(&self, exchange: usize, group: Group) -> bool {
+        group.rescales && self.exchanges[exchange].lacks_scale
+    }
+
+    /// Whether the inputs are multiplied while the first phase's values are on their way, as no carried one is.
+    pub fn defers_inputs(&self) -> bool {
+        self.exchanges.first().is_some_and(|first| first.phase == 1)
+            && self.in_phase(1).all(|index| !self.is_late[self.exchanges[index].sent])
+    }
+
+    /// The exchanges in the order in which they are sent.
+    pub fn sent(&self, group: Group) -> impl Iterator<Item = usize> {
+        self.actions(group)
+            .into_iter()
+            .filter_map(|action| if let Action::Send(index) = action { Some(index) } else { None })
+    }
+
+    pub fn actions(&self, group: Group) -> Vec<Action> {
+        // A carried exchange is awaited as late as it can be, so that it arrives meanwhile: with several sub-tiles
+        // the previous iteration is another one's.
+        let awaits = || self.in_phase(0).map(Action::AwaitPrevious);
+        let awaits_own = group.subtiles == 1 || group.scope == Scope::Copied;
+        let of_inputs = || {
+            let reductions = self.split_k_reductions(group, |matmul| self.is_of_input(matmul));
+            [Action::MultiplyInputs, Action::ReleaseInbox].into_iter().chain(reductions)
+        };
+        let mut actions = vec![Action::AwaitInbox, Action::ReadInbox];
+        actions.extend(of_inputs().filter(|_| !self.defers_inputs()));
+        actions.extend(awaits().filter(|_| awaits_own).chain(self.uses(0, group)));
+        for phase in 1..=self.last_phase() {
+            actions.extend(self.in_phase(phase).map(Action::Send));
+            actions.extend(of_inputs().filter(|_| phase == 1 && self.defers_inputs()));
+            actions.extend(self.in_phase(phase).map(Action::Await).chain(self.uses(phase, group)));
+        }
+        actions.extend(awaits().filter(|_| !awaits_own).chain(self.in_phase(0).map(Action::Send)));
+        actions.push(Action::HandOver);
+        actions
+    }
+
+    /// What follows the arrival of a phase's values.
+    fn uses(&self, phase: usize, group: Group) -> Vec<Action> {
+        let rescaled = Vec::from_iter(self.in_phase(phase).filter(|&index| self.is_rescaled(index, group)));
+        let mut actions = Vec::new();
+        for act in [Action::FindLargest, Action::Rescale].into_iter().filter(|_| !rescaled.is_empty()) {
+            actions.extend(rescaled.iter().copied().map(act).chain([Action::Meet]));
+        }
+        for index in self.in_phase(phase) {
+            let exchange = self.exchanges[index];
+            let is_done = move |matmul: &Matmul| !exchange.is_reduction && exchange.node == matmul.operand;
+            actions.extend([Action::Use(index)].into_iter().chain(self.split_k_reductions(group, is_done)));
+        }
+        actions
+    }
+
+    fn split_k_reductions(&self, group: Group, is_done: impl Fn(&Matmul) -> bool) -> impl Iterator<Item = Action> {
+        let reduced = self.matmuls.iter().enumerate().filter(move |(_, matmul)| {
+            group.k_slices > 1 && is_done(matmul) && self.finished(matmul).next().is_some()
+        });
+        reduced.map(|(index, _)| Action::ReduceKSlices(index))
+    }
+}
+
+/// The barriers and slots that a group needs for some cells.
+impl Group {
+    /// The slots of all exchanges, in the cell that has most.
+    pub fn all_slots(self, iterations: &[Iteration]) -> usize {
+        let slots = |iteration: &Iteration| {
+            iteration.exchanges.iter().map(|exchange| self.slots(exchange.phase == 0)).sum()
+        };
+        iterations.iter().map(slots).max().unwrap_or(0)
+    }
+
+    /// The barriers that come first in shared memory.
+    pub fn barriers(self, iterations: &[Iteration]) -> usize {
+        2 * self.inbox + self.barriers_per_slot() * self.all_slots(iterations)
+    }
+}
