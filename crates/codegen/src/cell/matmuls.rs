@@ -26,7 +26,7 @@ pub(crate) struct Packing {
     pub gates: usize,
     /// The length of the sums, padding included.
     pub depth: usize,
-    /// Whether the last of an odd number of gates has its second fragment of each step where another gate would be.
+    /// Whether the last of an odd number of gates takes one fragment in each step, rather than two that are half zeros.
     pub is_folded: bool,
 }
 
@@ -73,6 +73,7 @@ pub(crate) struct Matmul {
 }
 
 /// Whose weights a thread packs.
+#[derive(Clone, Copy)]
 pub(crate) struct Packer<'a> {
     pub point: &'a [Expr],
     pub head: &'a Expr,

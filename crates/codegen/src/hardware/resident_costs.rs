@@ -44,6 +44,8 @@ constants! {
     split_k_clocks = 120.0;
     /// The speed at which those parts pass through shared memory.
     split_k_bytes_per_clock = 56.0;
+    /// The meeting before partial sums are scattered, and adding them up after.
+    scatter_clocks = 130.0;
     /// Finding the scales of a phase's operands, and the two meetings.
     rescaling_clocks = 230.0;
     /// The speed at which those operands are rewritten.

@@ -42,6 +42,8 @@ pub struct Layout {
     pub has_pre_tiled_operands: bool,
     /// Whether operands that have no bound get a scale for each row at each step.
     pub rescales: bool,
+    /// Whether blocks exchange the partial sums of some matmuls, rather than their operands.
+    pub scatters: bool,
     /// The heads that run apart from each other, as the rows of the batch do.
     pub heads: Option<usize>,
     /// Whether it skips the steps beyond a tile's longest row.

@@ -34,6 +34,8 @@ pub struct Layer {
     pub compute: Vec<Action>,
     /// The slots of each exchange, and how many iterations after it was sent it is used.
     pub exchanges: Vec<(usize, usize)>,
+    /// The exchanges that stay within each block, whatever the scope of the others.
+    pub scattered: Vec<usize>,
     /// Whether it gets values from the layer below.
     pub is_fed: bool,
     /// Whether some of its inputs land after the producers have moved on.
@@ -66,6 +68,13 @@ pub enum Action {
     Meet,
     /// Reads an exchange: of this iteration, or if it is carried, of the sub-tile's previous step.
     Use(usize),
+    /// Sends each block of the group its partial sums of the operands that have stayed in this one. The first of those
+    /// lends its barriers.
+    ScatterSums(usize),
+    /// Waits for everyone's. Through L2, adding them up does that.
+    AwaitSums(usize),
+    /// Adds up those of the warp's own units.
+    AddSums(usize),
     /// Adds up the K slices of this matmul.
     ReduceKSlices(usize),
     /// Sends values to the layer above.

@@ -63,6 +63,7 @@ template <class Type, bool IS_SCALED> struct Half {
     mma(Type(), sum, a0, b.x, b.y);
     mma(Type(), extra, a1, b.z, b.w);
   }
+  static WF void multiply_folded(float (&sum)[4], float (&extra)[4], uint4 a, uint4 b) { multiply(sum, extra, a, a, b); }
 };
 using PlainF16 = Half<F16, false>;
 using PlainBf16 = Half<Bf16, false>;
@@ -85,6 +86,7 @@ struct SplitF16 {
     mma(F16(), sum, high, b.x, b.y);
     mma(F16(), extra, low, b.x, b.y);
   }
+  static WF void multiply_folded(float (&sum)[4], float (&extra)[4], uint4 a, uint4 b) { Half<F16, true>::multiply_folded(sum, extra, a, b); }
 };
 
 // Values as they are.
@@ -129,5 +131,8 @@ struct Fma : Whole {
   static WF void multiply(float (&sum)[4], float (&)[4], uint4 a0, uint4 a1, uint4 b) {
     add(sum[0], a0.x, b.x), add(sum[1], a0.y, b.y), add(sum[0], a0.z, b.z), add(sum[1], a0.w, b.w);
     add(sum[2], a1.x, b.x), add(sum[3], a1.y, b.y), add(sum[2], a1.z, b.z), add(sum[3], a1.w, b.w);
+  }
+  static WF void multiply_folded(float (&sum)[4], float (&)[4], uint4 a, uint4 b) {
+    add(sum[0], a.x, b.x), add(sum[1], a.y, b.y), add(sum[0], a.z, b.z), add(sum[1], a.w, b.w);
   }
 };

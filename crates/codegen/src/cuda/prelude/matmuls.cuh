@@ -14,7 +14,7 @@ template <int BLOCKS, int K, int COLUMNS> WF Column column(const float* matrix, 
 
 // The weights of WARPS warps, one or a warpgroup, are [step][pair of gates][2] fragments, then [pair of gates] scales.
 // One warp's fragment has each lane's four words together. A warpgroup's is laid out as a tile of 64 rows.
-// If FOLDED, the last gate has no partner. Its two fragments of a step are then one, in which they stand for two gates.
+// If FOLDED, the last gate has no partner, and one fragment for each step. On tensor cores its two halves stand for two gates.
 template <class Format_, int GATES_, int K_, int WARPS_, bool FOLDED_> struct Packing {
   static constexpr bool FOLDED = FOLDED_;
   using Format = Format_;
@@ -70,7 +70,7 @@ template <class Format_, int GATES_, int K_, int WARPS_, bool FOLDED_> struct Pa
 #pragma unroll 1
       for (int i = packer * (1 + folds); i < 2 * STEPS; i += PACKERS * (1 + folds)) {
         const auto weight = [&](int gate, int k) { return (folds ? both[0] : both[gate])[i / 2 * STEP + k] * inverse(folds ? unscale[0] : unscale[gate]); };
-        WF_UNROLLED(index, 4) put(i / 2 * PER_STEP + 2 * pair + i % 2, index, word(folds ? index % 2 : i % 2, index, weight));
+        WF_UNROLLED(index, 4) put(i / 2 * PER_STEP + 2 * pair + i % 2, index, word(folds && Format::TENSOR_CORES ? index % 2 : i % 2, index, weight));
       }
     }
   }
@@ -203,7 +203,7 @@ WF Gates<Packed::GATES, Tile::LANES> multiply(Tile tile, Fragment fragment, Gate
       WF_UNROLLED(p, PAIRS) {
         float(&first)[4] = sum[step % SETS][n][p], (&second)[4] = TWO_SUMS ? extra[step % SETS][n][p] : first;
         if constexpr (Packed::FOLDED) if (Packed::is_folded(p)) {
-          mma(typename Format::Element(), first, a[2 * p], b.x, b.y), mma(typename Format::Element(), second, a[2 * p], b.z, b.w);
+          Format::multiply_folded(first, second, a[2 * p], b);
           continue;
         }
         Format::multiply(first, second, a[2 * p], a[(2 * p + 1) % Packed::PER_STEP], b);
@@ -212,7 +212,7 @@ WF Gates<Packed::GATES, Tile::LANES> multiply(Tile tile, Fragment fragment, Gate
   }
   Gates<Packed::GATES, Tile::LANES> result;
   WF_UNROLLED(g, Packed::GATES) WF_UNROLLED(j, Tile::LANES) {
-    const auto of = [&](auto& sums, int gate) {
+    const auto of = [&](const float (&sums)[SETS][GROUPS][PAIRS][4], int gate) {
       const int at = gate % 2 * 2 + j % 2;
       return SETS == 1 ? sums[0][j / 2][g / 2][at] : sums[0][j / 2][g / 2][at] + sums[SETS - 1][j / 2][g / 2][at];
     };

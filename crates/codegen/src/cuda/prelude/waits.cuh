@@ -73,6 +73,10 @@ WF void put_tagged(char* first, int index, u32 word, u32 tag, u32 is_wanted = tr
   asm volatile("{.reg .b64 t; .reg .pred p; setp.ne.u32 p, %3, 0; mov.b64 t, {%1, %2}; @p st.relaxed.gpu.global.b64 [%0], t;}"
                ::"l"(first + index * 8), "r"(word), "r"(tag), "r"(is_wanted) : "memory");
 }
+WF void put_two_tagged(char* target, u32 first, u32 second, u32 tag) {
+  asm volatile("{.reg .b64 a, b; mov.b64 a, {%1, %3}; mov.b64 b, {%2, %3}; st.relaxed.gpu.global.v2.b64 [%0], {a, b};}"
+               ::"l"(target), "r"(first), "r"(second), "r"(tag) : "memory");
+}
 WF uint4 get_two_tagged(const char* source) {
   uint4 r;
   asm volatile("{.reg .b64 a, b; ld.relaxed.gpu.global.v2.b64 {a, b}, [%4]; mov.b64 {%0, %1}, a; mov.b64 {%2, %3}, b;}"

@@ -42,13 +42,25 @@ impl Iteration {
             let reductions = self.split_k_reductions(group, |matmul| self.is_of_input(matmul));
             [Action::MultiplyInputs, Action::ReleaseInbox].into_iter().chain(reductions)
         };
+        let deferred = |phase: usize| of_inputs().filter(move |_| phase == 1 && self.defers_inputs());
         let mut actions = vec![Action::AwaitInbox, Action::ReadInbox];
         actions.extend(of_inputs().filter(|_| !self.defers_inputs()));
         actions.extend(awaits().filter(|_| awaits_own).chain(self.uses(0, group)));
         for phase in 1..=self.last_phase() {
             actions.extend(self.in_phase(phase).map(Action::Send));
-            actions.extend(of_inputs().filter(|_| phase == 1 && self.defers_inputs()));
-            actions.extend(self.in_phase(phase).map(Action::Await).chain(self.uses(phase, group)));
+            let scattering = self.scattering(phase);
+            if scattering.is_none() {
+                actions.extend(deferred(phase));
+            }
+            // One meeting serves all that stays within the block.
+            let stays = |&index: &usize| group.scope == Scope::OneBlock || self.exchanges[index].is_scattered;
+            let (staying, crossing): (Vec<_>, Vec<_>) = self.in_phase(phase).partition(stays);
+            actions.extend(staying.into_iter().take(1).chain(crossing).map(Action::Await));
+            actions.extend(self.uses(phase, group));
+            if let Some(index) = scattering {
+                actions.extend([Action::ScatterSums(index)].into_iter().chain(deferred(phase)));
+                actions.extend([Action::AwaitSums(index), Action::AddSums(index)]);
+            }
         }
         actions.extend(awaits().filter(|_| !awaits_own).chain(self.in_phase(0).map(Action::Send)));
         actions.push(Action::HandOver);
@@ -71,10 +83,13 @@ impl Iteration {
     }
 
     fn split_k_reductions(&self, group: Group, is_done: impl Fn(&Matmul) -> bool) -> impl Iterator<Item = Action> {
-        let reduced = self.matmuls.iter().enumerate().filter(move |(_, matmul)| {
-            group.k_slices > 1 && is_done(matmul) && self.finished(matmul).next().is_some()
-        });
-        reduced.map(|(index, _)| Action::ReduceKSlices(index))
+        let is_due = move |&at: &usize| is_done(&self.matmuls[at]) && self.split_k_gates(&self.matmuls[at], group) > 0;
+        (0..self.matmuls.len()).filter(is_due).map(Action::ReduceKSlices)
+    }
+
+    /// The gates of a matmul whose K slices are added up after it.
+    pub fn split_k_gates(&self, matmul: &Matmul, group: Group) -> usize {
+        if group.k_slices > 1 && !self.is_scattered(matmul) { self.finished(matmul).count() } else { 0 }
     }
 }
 

@@ -34,11 +34,13 @@ pub(super) struct Writer<'w> {
     inbox: Expr,
     /// What goes to the layer above, and the value that it takes.
     outlets: Vec<(Expr, NodeId)>,
-    weights: Vec<Expr>,
+    pub weights: Vec<Expr>,
     exchanges: Vec<Expr>,
-    /// By exchange: what rescales it, and the tile that this has made in the current iteration.
+    /// By exchange: what rescales it, and what scatters its phase's sums.
     rescalings: BTreeMap<usize, Expr>,
-    rescaled: BTreeMap<usize, Expr>,
+    pub sums: BTreeMap<usize, Expr>,
+    /// The tile of each operand that has been exchanged.
+    pub tiles: BTreeMap<NodeId, Expr>,
     /// The registers of each carried lane, and the lane that refills them.
     pub carries: Vec<(Lane, Expr, Lane)>,
     /// Where each carry waits for the next chunk of steps, as `[parity][own_layer][row][column]`.
@@ -70,7 +72,8 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, index: usize) {
         weights: weights::load(code, frame, index, &point),
         exchanges: Vec::new(),
         rescalings: BTreeMap::new(),
-        rescaled: BTreeMap::new(),
+        sums: exchanges::open_sums(code, frame, index),
+        tiles: BTreeMap::new(),
         carries: Vec::new(),
         parked: BTreeMap::new(),
     };
@@ -102,7 +105,7 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, index: usize) {
 }
 
 impl<'w> Writer<'w> {
-    fn name(&self, code: &KernelBuilder, node: NodeId, suffix: &str) -> String {
+    pub fn name(&self, code: &KernelBuilder, node: NodeId, suffix: &str) -> String {
         format!("{} {suffix}", lanes::name(code.context, self.nest, node))
     }
 
@@ -178,10 +181,7 @@ impl<'w> Writer<'w> {
         }
         for (&index, &largest) in &self.placement.largest {
             let (exchange, group) = (self.iteration.exchanges[index], self.frame.group());
-            let width = match exchange.parts {
-                1 => group.window().unwrap_or(self.width(exchange.node)),
-                parts => parts * group.units(),
-            };
+            let width = exchange.depth(self.width(exchange.node), group);
             let rescaling = wf("Rescaling").of(exprs!["Block", width.div_ceil(8), largest]).call(exprs![block]);
             self.rescalings.insert(index, code.constant(&self.name(code, exchange.node, "rescaling"), rescaling));
         }
@@ -207,14 +207,17 @@ impl<'w> Writer<'w> {
         // The results of the phases before this one have been stored.
         let mut stored = 0;
         for action in iteration.actions(group) {
-            if let Action::Await(_) | Action::AwaitPrevious(_) = action {
-                for &lane in iteration.lanes.iter().filter(|lane| !iteration.is_late[lane.node]) {
-                    self.values.compute(code, lane);
-                }
+            let awaited = match action {
+                Action::Await(index) if iteration.exchanges[index].is_scattered => None,
+                Action::Await(index) | Action::AwaitPrevious(index) | Action::AwaitSums(index) => Some(index),
+                _ => None,
+            };
+            for &lane in iteration.lanes.iter().filter(|lane| awaited.is_some() && !iteration.is_late[lane.node]) {
+                self.values.compute(code, lane);
             }
             // A flag that is raised for a copy would have to wait for the stores.
-            if let (Action::Await(index), false) = (action, group.scope == Scope::Copied) {
-                let due = stored..iteration.exchanges[index].phase;
+            if let Some(index) = awaited.filter(|_| group.scope != Scope::Copied) {
+                let due = stored..iteration.exchanges[index].phase.max(stored);
                 self.store(code, now, |write| due.contains(&iteration.phases[write.value]));
                 stored = due.end;
             }
@@ -252,8 +255,8 @@ impl<'w> Writer<'w> {
             }
             Action::Rescale(index) => {
                 let tile = self.rescalings[&index].dot("rescale").call(exprs![self.arrived(index, now)]);
-                let name = self.name(code, self.iteration.exchanges[index].node, "rescaled");
-                self.rescaled.insert(index, code.constant(&name, tile));
+                let operand = self.iteration.exchanges[index].node;
+                self.tiles.insert(operand, code.constant(&self.name(code, operand, "rescaled"), tile));
             }
             Action::Meet => code.run(self.frame.block.dot("meet").call(Vec::new())),
             Action::Use(index) => {
@@ -263,10 +266,16 @@ impl<'w> Writer<'w> {
                     let total = lanes::converted(total, DType::F32, self.dtype(exchange.node));
                     self.values.define(code, Lane { node: exchange.node, column: Column::Fixed(0) }, total);
                 } else {
-                    let tile = self.rescaled.remove(&index).unwrap_or_else(|| self.arrived(index, now));
-                    self.multiply(code, exchange.node, tile);
+                    let arrived = self.arrived(index, now);
+                    let tile = self.tiles.entry(exchange.node).or_insert(arrived).clone();
+                    if !exchange.is_scattered {
+                        self.multiply(code, exchange.node, tile);
+                    }
                 }
             }
+            Action::ScatterSums(index) => self.scatter(code, index, now),
+            Action::AwaitSums(index) => code.run(self.sums[&index].dot("wait").call(exprs![now])),
+            Action::AddSums(index) => self.add_sums(code, index, now),
             Action::ReduceKSlices(index) => self.split_k_reduction(code, &self.iteration.matmuls[index]),
             Action::HandOver => {
                 for (outlet, node) in &self.outlets {

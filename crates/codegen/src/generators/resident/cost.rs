@@ -8,7 +8,7 @@ use super::group::Group;
 use super::iteration::{Exchange, Iteration};
 use super::placement::{Placement, Weights};
 use super::recurrence::Recurrence;
-use crate::cell::matmuls::packed_weights;
+use crate::cell::matmuls::{Packing, packed_weights};
 use crate::context::Context;
 use crate::cuda::{Engine, Format};
 use crate::hardware::ResidentCosts;
@@ -137,12 +137,12 @@ impl Layer<'_> {
         // Matmuls of inputs can run while the state is on its way.
         let (mut of_inputs, mut of_state, mut fragments) = (0.0, 0.0, 0.0);
         for (matmul, &weights) in iteration.matmuls.iter().zip(&placement.weights) {
-            let is_split = group.k_slices > 1 && iteration.finished(matmul).next().is_some();
+            let is_split = iteration.split_k_gates(matmul, group) > 0;
             let adding = costs.split_k_clocks
                 + placement.split_k_reduction_bytes as f64 / costs.split_k_bytes_per_clock;
             let total = if iteration.is_of_input(matmul) { &mut of_inputs } else { &mut of_state };
-            *total += self.matmul_clocks(weights) + if is_split { adding } else { 0.0 };
-            fragments += (weights.packing.fragments() / group.k_slices) as f64;
+            *total += self.matmul_clocks(weights, iteration.at_once(matmul, weights.packing)) + if is_split { adding } else { 0.0 };
+            fragments += weights.fragments() as f64;
         }
         let elementwise = costs.elementwise_factor * self.rivals() * (group.lanes() as f64 * issued);
         let reductions = iteration.exchanges.iter().filter(|exchange| exchange.is_reduction).count() as f64;
@@ -195,19 +195,22 @@ impl Layer<'_> {
     /// Of all exchanges of a phase.
     fn exchange_clocks(&self, phase: usize) -> f64 {
         let &Self { costs, iteration, placement, group } = self;
-        let bytes = iteration.in_phase(phase).map(|at| placement.exchanges[at].bytes).sum::<usize>() as f64;
-        let blocks = group.blocks as f64;
-        match group.scope {
+        let gathered = || iteration.in_phase(phase).filter(|&at| !iteration.exchanges[at].is_scattered);
+        let sums = iteration.sums(phase).count();
+        let bytes = gathered().map(|at| placement.exchanges[at].bytes).sum::<usize>() + group.scattered_bytes(sums);
+        let (bytes, blocks) = (bytes as f64, group.blocks as f64);
+        let adding = if sums > 0 { costs.scatter_clocks } else { 0.0 };
+        adding + match group.scope {
             _ if bytes == 0.0 => 0.0,
             Scope::OneBlock => 0.0,
             Scope::Cluster => {
                 // Each word of a thread is a store to each peer.
-                let sent = iteration.in_phase(phase).map(|at| iteration.exchanges[at]).map(|it| {
+                let sent = gathered().map(|at| iteration.exchanges[at]).map(|it| {
                     if it.is_reduction { 1 } else { it.parts * words(placement.format(it.node), group) }
                 });
                 costs.cluster_clocks
                     + costs.cluster_clocks_per_block * blocks
-                    + costs.cluster_store_clocks * (blocks - 1.0) * sent.sum::<usize>() as f64
+                    + costs.cluster_store_clocks * (blocks - 1.0) * (sent.sum::<usize>() + (sums * group.lanes()).div_ceil(4)) as f64
                     + bytes / costs.cluster_bytes_per_clock
             }
             Scope::ThroughL2 if placement.marked.is_empty() => {
@@ -232,9 +235,10 @@ impl Layer<'_> {
     }
 
     /// One matmul of one iteration, by all warps of a block.
-    fn matmul_clocks(&self, Weights { packing, held, .. }: Weights) -> f64 {
-        let &Self { costs, group, .. } = self;
-        let (own, held) = ((packing.fragments() / group.k_slices) as f64, held as f64);
+    fn matmul_clocks(&self, weights: Weights, at_once: Packing) -> f64 {
+        let (&Self { costs, group, .. }, packing) = (self, weights.packing);
+        let (own, held) = (weights.fragments() as f64, weights.held as f64);
+        let (steps, turns) = ((packing.steps() / weights.k_slices) as f64, packing.gates.div_ceil(at_once.gates) as f64);
         if group.engine == Engine::Warpgroup {
             let each = held * instruction_clocks(group.rows, true)
                 + (own - held) * instruction_clocks(group.rows, false);
@@ -242,7 +246,7 @@ impl Layer<'_> {
                 2 => costs.split_warpgroup_matmul_factor,
                 _ => costs.warpgroup_matmul_factor,
             };
-            return costs.warpgroup_matmul_clocks + self.rivals() * each * factor;
+            return turns * costs.warpgroup_matmul_clocks + self.rivals() * each * factor;
         }
         let fragment = match packing.format {
             Format::Fma => costs.fma_fragment_clocks,
@@ -250,11 +254,15 @@ impl Layer<'_> {
             Format::SplitTf32 => costs.split_tf32_fragment_clocks,
             _ => costs.plain_fragment_clocks,
         };
-        // A folded fragment takes two instructions, where two others take two or, if they are split, three.
-        let folded = if packing.is_folded { (packing.steps() / group.k_slices) as f64 } else { 0.0 };
-        let uses = own + folded * if packing.format == Format::SplitF16 { 1.0 / 3.0 } else { 1.0 };
+        // On tensor cores a folded fragment takes two instructions. Any other takes one, or if it is split, one and a half.
+        let more_if_folded = match packing.format {
+            Format::Fma => 0.0,
+            Format::SplitF16 => 1.0 / 3.0,
+            _ => 1.0,
+        };
+        let uses = own + if packing.is_folded { steps * more_if_folded } else { 0.0 };
         let row_groups = group.rows.div_ceil(8) as f64;
-        let loads = (packing.steps() / group.k_slices) as f64 * row_groups + own - held;
+        let loads = turns * steps * row_groups + own - held;
         let factor = costs.warp_matmul_factor + costs.warp_matmul_factor_per_rival * self.rivals();
         factor * uses * row_groups * fragment
             + (costs.fragment_load_clocks + costs.fragment_load_clocks_per_warp * group.warps() as f64)

@@ -1,5 +1,7 @@
 //! The prelude's objects for a cell's exchanges, and the all-gather warps that forward them when they are copied.
 
+use std::collections::BTreeMap;
+
 use wavefold_ir::Op;
 use wavefold_ir::nests::NodeId;
 
@@ -8,6 +10,7 @@ use super::iteration::Iteration;
 use crate::cell::lanes;
 use crate::cuda::{Expr, Format, exprs, wf};
 use crate::emit::KernelBuilder;
+use crate::plan::Scope;
 
 /// Declares one for each exchange of a cell.
 pub(super) fn open(code: &mut KernelBuilder, frame: &Frame, cell: usize) -> Vec<Expr> {
@@ -27,7 +30,8 @@ pub(super) fn open(code: &mut KernelBuilder, frame: &Frame, cell: usize) -> Vec<
                     Some(window) => wf("Parts").of(exprs![0, window]),
                     None => parts(iteration, exchange.node),
                 };
-                ("Operand", exprs!["Block", format.ty(), parts, placement.marked.contains(&exchange.node)])
+                let scope = scope(if exchange.is_scattered { Scope::OneBlock } else { group.scope });
+                ("Operand", exprs!["Block", scope, format.ty(), parts, placement.marked.contains(&exchange.node)])
             }
         };
         let place = exprs![group.slots(exchange.phase == 0), start, region.bytes, region.first_barrier];
@@ -35,6 +39,27 @@ pub(super) fn open(code: &mut KernelBuilder, frame: &Frame, cell: usize) -> Vec<
         code.constant(&format!("{} exchange", lanes::name(code.context, nest, exchange.node)), value)
     });
     exchanges.collect()
+}
+
+/// Declares one for the partial sums of each phase that has any, by the exchange that stands for them.
+pub(super) fn open_sums(code: &mut KernelBuilder, frame: &Frame, cell: usize) -> BTreeMap<usize, Expr> {
+    let (iteration, nest) = (&frame.resident.iterations[cell], &frame.resident.chain.cells[cell].view.nest);
+    let each = frame.layout.placements[cell].sums.iter().map(|(&index, region)| {
+        let exchange = iteration.exchanges[index];
+        let form = exprs!["Block", iteration.sums(exchange.phase).count(), region.at, region.first_barrier];
+        let sums = wf("PartialSums").of(form).call(exprs![&frame.block, frame.polled_sums(code)]);
+        (index, code.constant(&format!("{} sums", lanes::name(code.context, nest, exchange.node)), sums))
+    });
+    each.collect()
+}
+
+pub(super) fn scope(scope: Scope) -> Expr {
+    wf(match scope {
+        Scope::OneBlock => "ONE_BLOCK",
+        Scope::Cluster => "CLUSTER",
+        Scope::ThroughL2 => "THROUGH_L2",
+        Scope::Copied => "COPIED",
+    })
 }
 
 /// The prelude's type for the segments of an operand.

@@ -35,7 +35,7 @@ fn record_cell(plan: &mut PlanBuilder, recurrence: &Recurrence, layout: &Layout,
     let mut matmuls = Vec::new();
     for (matmul, weights) in iteration.matmuls.iter().zip(&placement.weights) {
         let (operand, format, gates) = (name(matmul.operand), weights.packing.format, matmul.gates.len());
-        let percent = 100 * weights.held * layout.group.k_slices / weights.packing.fragments();
+        let percent = 100 * weights.held / weights.fragments();
         let role = match cell.reads.get(&matmul.operand) {
             Some(Read::Stream(_)) => "input",
             Some(_) => "state",
@@ -73,6 +73,7 @@ fn protocol(recurrence: &Recurrence, layout: &Layout) -> Protocol {
             producer: ProducerAction::ALL.into(),
             compute: iteration.actions(group),
             exchanges: carried.map(|is| (group.slots(is), if is { group.subtiles } else { 0 })).collect(),
+            scattered: (0..iteration.exchanges.len()).filter(|&at| iteration.exchanges[at].is_scattered).collect(),
             is_fed: !run.feeds.is_empty(),
             copies_inputs: layout.placements[run.cell].loaded_bytes(iteration, run)
                 < layout.placements[run.cell].inbox.bytes,

@@ -55,7 +55,8 @@ impl Memory {
         let link_bytes = 2 * fed.map(|run| layout.placements[run.cell].link_bytes).max().unwrap_or(0);
         let buffers = if resident.passes(layout) > 1 { 2 * layout.tiles } else { 0 };
         let flag_bytes = group.all_slots(&resident.iterations) * group.blocks * COUNTER_BYTES;
-        let group_bytes = flag_bytes + 2 * layout.tiles_end();
+        let sum_bytes = layout.placements.iter().map(|placement| placement.polled_sum_bytes).max().unwrap_or(0);
+        let group_bytes = flag_bytes + 2 * (layout.tiles_end() + group.blocks * sum_bytes);
         let mut workspace =
             |name: &str, pointer, bytes: usize| plan.scratch(Scratch::workspace(name, pointer, bytes));
         Self {
@@ -91,6 +92,11 @@ impl Frame<'_> {
         let Some((all, flag_bytes, group_bytes)) = self.memory.exchanged else { return "nullptr".into() };
         let group = wf("Index").call(exprs![&self.layer * self.layout.tiles + self.block.dot("tile")]);
         code.storage(all) + group * group_bytes + flag_bytes
+    }
+
+    /// Where the partial sums that go through L2 follow those.
+    pub fn polled_sums(&self, code: &mut KernelBuilder) -> Expr {
+        self.exchanged(code) + if self.memory.exchanged.is_some() { 2 * self.layout.tiles_end() } else { 0 }
     }
 
     /// The columns of a value that come before those of the block's head.

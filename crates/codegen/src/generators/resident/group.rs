@@ -33,6 +33,8 @@ pub(super) struct Group {
     pub copies_inputs: bool,
     /// Whether operands without a bound get a scale for each row where they arrive, so that they can be two f16 parts.
     pub rescales: bool,
+    /// Whether blocks exchange the partial sums of some matmuls, rather than their operands.
+    pub scatters: bool,
 }
 
 impl Group {
@@ -73,6 +75,7 @@ impl Group {
                     inbox: 4,
                     copies_inputs: false,
                     rescales: false,
+                    scatters: false,
                 };
                 let mut variants: Vec<_> =
                     scopes.iter().filter(|it| it.1).map(|&(scope, _)| Self { scope, ..plain }).collect();
@@ -99,6 +102,10 @@ impl Group {
             && (self.k_slices == 1 || self.engine != Engine::Fma)
             // Each barrier must always be watched by the same all-gather warp.
             && (self.scope != Scope::Copied || self.subtiles.is_multiple_of(self.all_gather_warps()))
+    }
+
+    pub fn can_scatter(self) -> bool {
+        matches!(self.scope, Scope::Cluster | Scope::ThroughL2) && self.rows > 1 && self.k_slices <= self.blocks
     }
 
     pub fn warps(self) -> usize {
@@ -216,9 +223,10 @@ impl fmt::Display for Group {
             Engine::Warpgroup => "warpgroups",
         };
         let inputs = if self.copies_inputs { ", copied from pre-tiled inputs" } else { "" };
+        let sums = if self.scatters { "partial sums " } else { "" };
         writeln!(
             f,
-            "a group is {blocks} blocks of {} compute warps, exchanging through {means}",
+            "a group is {blocks} blocks of {} compute warps, exchanging {sums}through {means}",
             self.warps()
         )?;
         let scales = if self.rescales { ", after rescaling" } else { "" };

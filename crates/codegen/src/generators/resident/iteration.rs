@@ -23,11 +23,19 @@ pub(super) struct Iteration {
     pub matmuls: Vec<Matmul>,
     /// For each gate, the terms that are only ever added to it, so that its sum can start from them.
     pub addends: BTreeMap<Lane, Vec<Lane>>,
-    /// What is used instead under split-K, since every K slice would add those terms.
+    /// What is used instead for sums that are split between warps or blocks, since each would add those terms.
     pub chained: BTreeMap<Lane, Lane>,
     pub inbox: Vec<Delivery>,
     /// In the order of their phases.
     pub exchanges: Vec<Exchange>,
+}
+
+/// How a layer's work is divided among the threads of a group.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Division {
+    pub units: usize,
+    /// Whether blocks exchange partial sums instead of operands, in each phase in which those are no more.
+    pub scatters: bool,
 }
 
 /// A stream in the form that one kind of use needs.
@@ -61,14 +69,16 @@ pub(super) struct Exchange {
     pub parts: usize,
     /// Whether an operand could be multiplied in two f16 parts, if only its rows had scales.
     pub lacks_scale: bool,
+    /// Whether an operand stays in its block, which multiplies its own columns and [scatters](super::scatter) the sums.
+    pub is_scattered: bool,
 }
 
 impl Iteration {
-    pub fn new(context: &Context, chain: &Chain, index: usize, seams: &Seams, units: usize) -> Self {
+    pub fn new(context: &Context, chain: &Chain, index: usize, seams: &Seams, division: Division) -> Self {
         let cell = &chain.cells[index];
         let nest = &cell.view.nest;
         let segments: Arena<NodeId, _> = (nest.cell.ids())
-            .map(|id| if cell.view.is_row[id] { seams.segments(cell, id, units) } else { Vec::new() })
+            .map(|id| if cell.view.is_row[id] { seams.segments(cell, id, division.units) } else { Vec::new() })
             .collect();
         let covering = |node: NodeId| segments[node].iter().map(|segment| segment.lane);
         let next_of = |node: NodeId| {
@@ -112,6 +122,7 @@ impl Iteration {
                 is_reduction: false,
                 parts: segments[node].len(),
                 lacks_scale: false,
+                is_scattered: false,
             }
         });
         let reductions = lanes
@@ -125,6 +136,7 @@ impl Iteration {
             is_reduction: true,
             parts: 1,
             lacks_scale: false,
+            is_scattered: false,
         });
         let exchanges = Vec::from_iter(operands.chain(reductions).collect::<BTreeSet<_>>());
 
@@ -143,13 +155,29 @@ impl Iteration {
                 || node.args().iter().any(|&arg| is_late[arg])
         });
         let mut iteration = Self { lanes, segments, phases: phase, is_late, matmuls, addends, chained: BTreeMap::new(), inbox, exchanges };
-        let multiplied = iteration.exchanges.iter().filter(|it| !it.is_reduction).map(|it| it.node);
-        let in_order = iteration
-            .operands()
-            .chain(multiplied)
-            .flat_map(|node| iteration.matmuls.iter().filter(move |it| it.operand == node));
-        iteration.chained = matmuls::chained(nest, in_order, &uses);
+        for phase in (1..=iteration.last_phase()).filter(|_| division.scatters) {
+            iteration.scatter_if_no_more(nest, phase, &uses);
+        }
+        let gathered = iteration.exchanges.iter().filter(|it| !it.is_reduction && !it.is_scattered);
+        let in_order = iteration.operands().chain(gathered.map(|it| it.node));
+        let chained = matmuls::chained(nest, in_order.flat_map(|operand| iteration.matmuls_of(operand)), &uses);
+        iteration.chained.extend(chained);
         iteration
+    }
+
+    fn scatter_if_no_more(&mut self, nest: &Nest, phase: usize, uses: &Uses) {
+        let operands = Vec::from_iter(self.in_phase(phase).filter(|&at| !self.exchanges[at].is_reduction));
+        let matmuls = || operands.iter().flat_map(|&at| self.matmuls_of(self.exchanges[at].node));
+        let chained = matmuls::chained(nest, matmuls(), uses);
+        let sums = matmuls().map(|matmul| matmul.gates.len()).sum::<usize>() - chained.len();
+        if sums <= operands.iter().map(|&at| self.exchanges[at].parts).sum() {
+            self.chained.extend(chained);
+            operands.into_iter().for_each(|at| self.exchanges[at].is_scattered = true);
+        }
+    }
+
+    pub fn matmuls_of(&self, operand: NodeId) -> impl Iterator<Item = &Matmul> {
+        self.matmuls.iter().filter(move |matmul| matmul.operand == operand)
     }
 
     /// The streams that are multiplied.

@@ -28,12 +28,6 @@ pub(super) fn write(
     let [tiles, first_tile, first_step, steps] =
         ["tiles", "first tile", "first step", "steps"].map(|hint| code.integer(hint));
     let loops = resident.chain.cells[0].member.bound.iter().map(|_| code.integer("loop index")).collect();
-    let scope = wf(match group.scope {
-        Scope::OneBlock => "ONE_BLOCK",
-        Scope::Cluster => "CLUSTER",
-        Scope::ThroughL2 => "THROUGH_L2",
-        Scope::Copied => "COPIED",
-    });
     let Group { blocks, octets, k_slices, rows, subtiles, inbox, engine, .. } = group;
     let shape = exprs![
         blocks,
@@ -43,7 +37,7 @@ pub(super) fn write(
         subtiles,
         inbox,
         layout.producer_set,
-        scope,
+        exchanges::scope(group.scope),
         engine != Engine::Fma,
         resident.chain.heads
     ];

@@ -44,6 +44,8 @@ impl Recurrence {
         let converts = self.converted_width() > 0 && self.chain.heads == 1;
         let groups = Group::all(&context.request.target, self.units, head, self.typical_rows).into_iter();
         let groups = groups.filter(|group| (group.k_slices == 1 || !looks_up) && (converts || !group.copies_inputs));
+        let scatters = self.scatters();
+        let groups = groups.filter(|group| !scatters || group.can_scatter()).map(|group| Group { scatters, ..group });
         let unscaled = self.iterations.iter().flat_map(|it| &it.exchanges).filter(|it| it.lacks_scale);
         let longest = unscaled.map(|exchange| exchange.parts * self.units).max();
         let groups = groups.flat_map(|group| {

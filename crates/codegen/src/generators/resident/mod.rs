@@ -52,6 +52,7 @@ mod producer;
 mod ragged;
 mod recurrence;
 mod results;
+mod scatter;
 mod units;
 mod weights;
 
@@ -102,6 +103,7 @@ impl Generator for Resident {
             include_str!("prelude/weights.cuh"),
             include_str!("prelude/exchanges.cuh"),
             include_str!("prelude/rescaling.cuh"),
+            include_str!("prelude/scatter.cuh"),
             include_str!("prelude/layers.cuh"),
         ]
     }
@@ -152,6 +154,7 @@ impl Candidate for ResidentCandidate {
             split_k: Some(group.k_slices),
             has_pre_tiled_operands: group.copies_inputs,
             rescales: group.rescales,
+            scatters: group.scatters,
             heads: Some(self.recurrence.chain.heads),
             skips_idle_steps: self.recurrence.ends.is_some(),
             ..Layout::default()

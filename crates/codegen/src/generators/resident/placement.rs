@@ -9,13 +9,15 @@ use super::group::{Group, MOST_WARPS};
 use super::iteration::{Delivery, Iteration, Part};
 use super::recurrence::{Recurrence, sent};
 use crate::cell::lanes::Lane;
-use crate::cell::matmuls::Packing;
+use crate::cell::matmuls::{Matmul, Packing};
 use crate::context::Context;
 use crate::cuda::{Engine, Format};
 use crate::plan::Scope;
 
 /// A reduction spreads a thread's rows over the lanes of its warp.
 const MOST_REDUCED_LANES: usize = 8;
+/// The gates of all its targets that one warp multiplies.
+const MOST_SCATTERED_GATES: usize = 32;
 
 /// Where one cell keeps things. Positions are bytes into shared memory.
 #[derive(Clone, Debug)]
@@ -33,6 +35,10 @@ pub(super) struct Placement {
     pub exchanges: Vec<Region>,
     /// For each exchange that is rescaled, where the warps gather the largest number of each row.
     pub largest: BTreeMap<usize, usize>,
+    /// Where partial sums arrive, by the exchange that stands for them. Through L2, that is no part of shared memory.
+    pub sums: BTreeMap<usize, Region>,
+    /// What those that go through L2 take there, without tags.
+    pub polled_sum_bytes: usize,
     /// The operands that cross L2 with a mark in a spare bit, rather than beside a tag.
     pub marked: Vec<NodeId>,
     pub tiles_end: usize,
@@ -54,9 +60,18 @@ pub(super) struct Region {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Weights {
     pub packing: Packing,
+    /// The warps that divide its steps.
+    pub k_slices: usize,
     /// The fragments of each thread that are in registers, and where the others lie.
     pub held: usize,
     pub at: usize,
+}
+
+impl Weights {
+    /// Of each thread.
+    pub fn fragments(self) -> usize {
+        self.packing.fragments() / self.k_slices
+    }
 }
 
 impl Placement {
@@ -114,13 +129,20 @@ impl Placement {
                 (group.lanes() <= MOST_REDUCED_LANES).then_some(())?;
                 group.units() / 8 * group.owners() * group.lanes().next_power_of_two() * 16
             } else {
-                group
-                    .form(formats[&exchange.node], group.window().unwrap_or(exchange.parts * group.units()))
-                    .tile_bytes()
+                let (format, width) = (formats[&exchange.node], exchange.width(group));
+                format.tile_bytes(group.rows, format.padded(width, exchange.k_slices(group)))
             };
             exchanges.push(Region { at: end, bytes, first_barrier });
             end += group.slots(exchange.phase == 0) * bytes;
             first_barrier += group.slots(exchange.phase == 0) * group.barriers_per_slot();
+        }
+        let (mut sums, mut polled_sum_bytes) = (BTreeMap::new(), 0);
+        for phase in 1..=iteration.last_phase() {
+            let Some(index) = iteration.scattering(phase) else { continue };
+            let bytes = group.scattered_bytes(iteration.sums(phase).count());
+            let taken = if group.scope == Scope::Cluster { &mut end } else { &mut polled_sum_bytes };
+            sums.insert(index, Region { at: *taken, bytes, ..exchanges[index] });
+            *taken += group.slots(false) * bytes;
         }
         let mut largest = BTreeMap::new();
         for &at in &rescaled {
@@ -133,30 +155,13 @@ impl Placement {
                 && context.ranges.is_within_one(cell.nest, sent(context, cell, *operand))
         };
         let polled =
-            iteration.exchanges.iter().filter(|it| group.scope == Scope::ThroughL2 && !it.is_reduction);
+            iteration.exchanges.iter().filter(|it| group.scope == Scope::ThroughL2 && !it.is_reduction && !it.is_scattered);
         let marked = polled.map(|exchange| exchange.node).filter(has_spare_bit).collect();
 
-        let packings = iteration.matmuls.iter().map(|matmul| {
-            let packing = matmul.packing(formats[&matmul.operand], group.engine, group.k_slices);
-            let is_folded = match packing.format {
-                Format::PlainF16 | Format::PlainBf16 => packing.gates == 1,
-                Format::SplitF16 => packing.gates % 2 == 1,
-                _ => false,
-            };
-            let depth = match iteration.exchange_of(matmul) {
-                Some(exchange) if exchange.parts > 1 => exchange.parts * group.units(),
-                Some(_) => group.window().unwrap_or(matmul.depth),
-                None => matmul.depth,
-            };
-            Packing {
-                depth: packing.format.padded(depth, group.k_slices),
-                is_folded: is_folded && group.engine == Engine::Warp,
-                ..packing
-            }
-        });
-        let packings: Vec<_> = packings.collect();
-        let reduce_k_slices =
-            iteration.matmuls.iter().map(|matmul| iteration.finished(matmul).count()).max().unwrap_or(0);
+        let weights = iteration.matmuls.iter().map(|matmul| weights(iteration, matmul, formats[&matmul.operand], group));
+        let mut weights = Vec::from_iter(weights);
+        weights.iter().all(|it| it.packing.gates <= MOST_SCATTERED_GATES).then_some(())?;
+        let reduce_k_slices = iteration.matmuls.iter().map(|it| iteration.split_k_gates(it, group)).max().unwrap_or(0);
         let split_k_reduction_bytes = (group.k_slices - 1)
             * group.octets
             * group.owners()
@@ -167,15 +172,14 @@ impl Placement {
 
         let mut spare = group
             .registers(target)
-            .checked_sub(working_registers(cell, iteration, &packings, group))?
+            .checked_sub(working_registers(cell, iteration, &weights, group))?
             / 4;
         // Matmuls share the registers evenly, so that none is held up by shared memory alone.
-        let mut waiting = packings.iter().map(|packing| packing.fragments() / group.k_slices).sum::<usize>();
-        let mut weights = Vec::new();
-        for packing in packings {
-            let fragments = packing.fragments() / group.k_slices;
+        let mut waiting = weights.iter().map(|it| it.fragments()).sum::<usize>();
+        for weights in &mut weights {
+            let fragments = weights.fragments();
             let held = fragments.min(spare * fragments / waiting);
-            weights.push(Weights { packing, held, at: end });
+            (weights.held, weights.at) = (held, end);
             (spare, waiting) = (spare - held, waiting - fragments);
             end += (fragments - held) * group.warps() * 32 * 16;
         }
@@ -188,6 +192,8 @@ impl Placement {
             is_copied,
             exchanges,
             largest,
+            sums,
+            polled_sum_bytes,
             marked,
             tiles_end,
             split_k_reduction_bytes,
@@ -213,11 +219,27 @@ impl Placement {
     }
 }
 
+/// The weights of a matmul, before they have their places.
+fn weights(iteration: &Iteration, matmul: &Matmul, format: Format, group: Group) -> Weights {
+    let exchange = iteration.exchange_of(matmul);
+    let k_slices = exchange.map_or(group.k_slices, |exchange| exchange.k_slices(group));
+    let depth = exchange.map_or(matmul.depth, |exchange| exchange.depth(matmul.depth, group));
+    let gates = matmul.gates.len() * if iteration.is_scattered(matmul) { group.targets() } else { 1 };
+    let is_folded = match format {
+        Format::PlainF16 | Format::PlainBf16 => gates == 1 && group.engine == Engine::Warp,
+        Format::SplitF16 => gates % 2 == 1 && group.engine == Engine::Warp,
+        Format::Fma => gates % 2 == 1,
+        _ => false,
+    };
+    let packing = Packing { format, engine: group.engine, gates, depth: format.padded(depth, k_slices), is_folded };
+    Weights { packing, k_slices, held: 0, at: 0 }
+}
+
 /// An estimate of the registers that a thread needs beside its weights.
 fn working_registers(
     cell: &Cell,
     iteration: &Iteration,
-    packings: &[Packing],
+    weights: &[Weights],
     group: Group,
 ) -> usize {
     const ADDRESSES_AND_COUNTERS: usize = 28;
@@ -242,10 +264,11 @@ fn working_registers(
         |lane: &&Lane| !is_next(lane.node) && cell.results.iter().any(|write| write.value == lane.node);
     per_row += 2 * iteration.lanes.iter().filter(is_stored).count().saturating_sub(1);
     let summed_rows = group.rows.div_ceil(4);
-    for (matmul, packing) in iteration.matmuls.iter().zip(packings) {
+    for (matmul, weights) in iteration.matmuls.iter().zip(weights) {
+        let packing = iteration.at_once(matmul, weights.packing);
         let (format, sums) = (packing.format, 2 * packing.pairs() * summed_rows);
         let is_short = sums < 16 && group.engine != Engine::Warpgroup;
-        let second_sums = if format == Format::SplitF16 || is_short || packing.is_folded { sums } else { 0 };
+        let second_sums = if format == Format::SplitF16 || is_short || packing.is_folded && format != Format::Fma { sums } else { 0 };
         let second_sums = second_sums + if packing.alternates(group.rows, group.warps()) { 2 * sums } else { 0 };
         let fragments = packing.pairs()
             * match format {
@@ -258,11 +281,11 @@ fn working_registers(
         let is_reused = !format.is_scaled() && (group.k_slices > 1 || group.engine == Engine::Warpgroup);
         let reused =
             matmul.gates.iter().filter(|gate| is_reused && iteration.chained.contains_key(gate)).count();
-        per_thread += sums - reused * summed_rows + if format.is_scaled() { packing.gates } else { 0 };
+        per_thread += sums - reused * summed_rows + if format.is_scaled() { weights.packing.gates } else { 0 };
         in_flight = in_flight.max(second_sums + fragments);
     }
     // A warp polls for up to 2 KiB at once, and the tags double that.
-    let parts = iteration.exchanges.iter().map(|exchange| exchange.parts).max().unwrap_or(1);
+    let parts = iteration.exchanges.iter().map(|exchange| if exchange.is_scattered { 1 } else { exchange.parts }).max().unwrap_or(1);
     let polled = (group.rows * parts * group.units() / group.warps() / 32).min(32);
     let polled = if group.scope == Scope::ThroughL2 { polled + polled / 2 } else { 0 };
     ADDRESSES_AND_COUNTERS + per_row * group.lanes() + per_thread + in_flight.max(polled)

@@ -7,7 +7,7 @@ use wavefold_ir::nests::{NodeId, Source};
 use wavefold_ir::schedule::Wavefront;
 
 use super::chain::{Cell, Chain, Read};
-use super::iteration::{Iteration, Part};
+use super::iteration::{Division, Iteration, Part};
 use super::ragged::Ends;
 use super::units::{self, Seams};
 use super::{heads, mention};
@@ -51,8 +51,14 @@ impl Recurrence {
         let mut chain = Chain::new(context, wavefront, heads)?;
         let ends = Ends::take_from(&context.schedule.nests, &mut chain);
         let seams: Vec<_> = chain.cells.iter().map(|cell| Seams::new(context, cell)).collect::<Result<_, _>>()?;
-        let choices = units::choices(context, &chain, &seams)?.into_iter();
-        choices.map(|units| Self::new(context, chain.clone(), ends.clone(), seams.clone(), units)).collect()
+        let mut all = Vec::new();
+        for units in units::choices(context, &chain, &seams)? {
+            for scatters in [false, true] {
+                let recurrence = Self::new(context, chain.clone(), ends.clone(), seams.clone(), Division { units, scatters })?;
+                all.extend((recurrence.scatters() == scatters).then_some(recurrence));
+            }
+        }
+        Ok(all)
     }
 
     fn new(
@@ -60,11 +66,11 @@ impl Recurrence {
         chain: Chain,
         ends: Option<Vec<Ends>>,
         seams: Vec<Seams>,
-        units: usize,
+        division: Division,
     ) -> Result<Self, String> {
         let (mut iterations, mut fit) = (Vec::new(), Vec::new());
         for (index, Cell { view, .. }) in chain.cells.iter().enumerate() {
-            let mut iteration = Iteration::new(context, &chain, index, &seams[index], units);
+            let mut iteration = Iteration::new(context, &chain, index, &seams[index], division);
             if let Some(wide) = iteration.operands().find(|&stream| view.span(stream) > WIDEST_STREAM) {
                 return Err(format!("the input {} is wider than {WIDEST_STREAM}", mention(context, &view.nest, wide)));
             }
@@ -77,7 +83,11 @@ impl Recurrence {
         }
         let (typical_rows, typical_steps) =
             (points(&chain.batch, &context.sizes), chain.length.get(&context.sizes));
-        Ok(Self { chain, iterations, ends, fit_f16: fit, units, seams, typical_rows, typical_steps })
+        Ok(Self { chain, iterations, ends, fit_f16: fit, units: division.units, seams, typical_rows, typical_steps })
+    }
+
+    pub fn scatters(&self) -> bool {
+        self.iterations.iter().flat_map(|iteration| &iteration.exchanges).any(|exchange| exchange.is_scattered)
     }
 
     /// The groups that a layer needs, each for this many rows of one head.

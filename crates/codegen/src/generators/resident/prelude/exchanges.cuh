@@ -32,8 +32,8 @@ template <int BYTES, int PARTS> WF void copy_marked(u32 target, const char* sour
 //
 // A warp waits for round n - 1 before it sends round n, which frees the oldest slot. When rounds are copied, though,
 // each sub-tile has one slot here and two in L2, and waits for its own rounds only.
-template <class Block, int SLICE, int HEADER, int SLOTS, int START, int BYTES, int FIRST_BARRIER, bool IS_MARKED = false> struct Exchange {
-  static constexpr int PEERS = Block::SCOPE == ONE_BLOCK ? 1 : Block::BLOCKS, PAYLOAD = SLICE * PEERS * Block::OCTETS;
+template <class Block, Scope SCOPE, int SLICE, int HEADER, int SLOTS, int START, int BYTES, int FIRST_BARRIER, bool IS_MARKED = false> struct Exchange {
+  static constexpr int PEERS = SCOPE == ONE_BLOCK ? 1 : Block::BLOCKS, PAYLOAD = SLICE * PEERS * Block::OCTETS;
   const Block& block;
   // The group's memory in L2 has flags before this address, and slots from it on.
   char* through_l2;
@@ -50,17 +50,17 @@ template <class Block, int SLICE, int HEADER, int SLOTS, int START, int BYTES, i
   WF u32 mark(u32 round) const { return (marks >> round % SLOTS ^ round / SLOTS) % 2 * MARK; }
   static WF int octet(const Block& block) { return PEERS == 1 ? block.own_octet() : block.octet(); }
   static WF u32 slot(u32 round) { return START + round % SLOTS * BYTES; }
-  WF Barrier barrier(u32 round) const { return block.barrier(FIRST_BARRIER + round % SLOTS * (Block::SCOPE == COPIED ? 2 : 1)); }
+  WF Barrier barrier(u32 round) const { return block.barrier(FIRST_BARRIER + round % SLOTS * (SCOPE == COPIED ? 2 : 1)); }
   WF Barrier landed(u32 round) const { return {barrier(round).address + 8}; }
-  WF char* in_l2(u32 round) const { return through_l2 + 2 * START + (Block::SCOPE == COPIED ? round % (2 * SLOTS) : round % SLOTS * 2) * BYTES; }
+  WF char* in_l2(u32 round) const { return through_l2 + 2 * START + (SCOPE == COPIED ? round % (2 * SLOTS) : round % SLOTS * 2) * BYTES; }
 
   WF void put(u32 round, int index, u32 word) const {
     if (!block.is_owner()) return;
     if constexpr (IS_MARKED) return post((u32*)(in_l2(round) + own) + index, marked(word, mark(round)));
-    if constexpr (Block::SCOPE == THROUGH_L2) return put_tagged(in_l2(round) + 2 * own, index, word, block.tag(round));
-    if constexpr (Block::SCOPE == COPIED) return void(((u32*)(in_l2(round) + own))[index] = word);
+    if constexpr (SCOPE == THROUGH_L2) return put_tagged(in_l2(round) + 2 * own, index, word, block.tag(round));
+    if constexpr (SCOPE == COPIED) return void(((u32*)(in_l2(round) + own))[index] = word);
     const u32 first = block.memory + own + HEADER + slot(round);
-    if constexpr (Block::SCOPE == CLUSTER) WF_UNROLLED(other, Block::BLOCKS - 1) {
+    if constexpr (SCOPE == CLUSTER) WF_UNROLLED(other, Block::BLOCKS - 1) {
       asm volatile("{.reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
                    " add.u32 to, to, %4; st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %3, [barrier];}"
                    ::"r"(first), "r"(barrier(round).address), "r"((block.rank + 1 + other) % Block::BLOCKS), "r"(word), "r"(4 * index) : "memory");
@@ -70,8 +70,8 @@ template <class Block, int SLICE, int HEADER, int SLOTS, int START, int BYTES, i
 
   // Follows the warp's last `put` of a round.
   WF void publish(u32 round) const {
-    if constexpr (Block::SCOPE == CLUSTER) barrier(round).arrive_expecting(expected);
-    if constexpr (Block::SCOPE == COPIED) barrier(round).arrive();
+    if constexpr (SCOPE == CLUSTER) barrier(round).arrive_expecting(expected);
+    if constexpr (SCOPE == COPIED) barrier(round).arrive();
   }
 
   // An all-gather warp raises the block's flag once its warps have published, waits for all flags, and copies the round
@@ -95,7 +95,7 @@ template <class Block, int SLICE, int HEADER, int SLOTS, int START, int BYTES, i
   }
 
   WF void wait(u32 round) const {
-    if constexpr (Block::SCOPE == THROUGH_L2) {
+    if constexpr (SCOPE == THROUGH_L2) {
       constexpr int AT_ONCE = (IS_MARKED ? 4096 : 2048) * Block::WARPS, TURNS = (PAYLOAD + AT_ONCE - 1) / AT_ONCE, PARTS = TURNS * Block::WARPS;
 #pragma unroll 1
       for (int turn = 0; turn < TURNS; turn++) {
@@ -104,14 +104,14 @@ template <class Block, int SLICE, int HEADER, int SLOTS, int START, int BYTES, i
         else TaggedCopy<PAYLOAD, PARTS>::run(target, in_l2(round), part, block.tag(round), block.spin_limit);
       }
     }
-    if constexpr (Block::SCOPE == CLUSTER) barrier(round).wait_for_cluster(round / SLOTS);
-    else if constexpr (Block::SCOPE == COPIED) landed(round).wait(round / SLOTS);
+    if constexpr (SCOPE == CLUSTER) barrier(round).wait_for_cluster(round / SLOTS);
+    else if constexpr (SCOPE == COPIED) landed(round).wait(round / SLOTS);
     else Block::meet();
   }
 
   WF void wait_for_previous(u32 round) const {
-    if constexpr (Block::SCOPE == COPIED) wait(round + SLOTS);
-    else if constexpr (Block::SCOPE != THROUGH_L2) wait(round + 2 * SLOTS - 1);
+    if constexpr (SCOPE == COPIED) wait(round + SLOTS);
+    else if constexpr (SCOPE != THROUGH_L2) wait(round + 2 * SLOTS - 1);
     else if (round > 0) wait(round - 1);
   }
 };
@@ -127,26 +127,27 @@ template <int... BOUNDS> struct Parts {
   static WF constexpr int columns(int part) { return start(part + 1) - start(part); }
 };
 
-// An octet sends its parts side by side. This is a column of weights in the same order.
+// An octet sends its parts side by side. This is a column of weights in the same order, from some unit on.
 template <class Parts> struct Woven {
   Column column = {};
+  int first_unit = 0;
   WF Woven() {}
-  WF Woven(Column column) : column(column) {}
+  WF Woven(Column column, int first_unit = 0) : column(column), first_unit(first_unit) {}
   WF float operator[](int at) const {
-    const int unit = at / (8 * Parts::COUNT) * 8 + at % 8, part = at / 8 % Parts::COUNT;
+    const int unit = first_unit + at / (8 * Parts::COUNT) * 8 + at % 8, part = at / 8 % Parts::COUNT;
     return unit < Parts::columns(part) ? column[Parts::start(part) + unit] : 0;
   }
 };
 
 // An exchange of the operand of a matmul. A carried one is read a step after it was sent.
-template <class Block, class Format, class Parts, bool IS_MARKED, int SLOTS, int START, int BYTES, int FIRST_BARRIER, class Tile = Tile<Format, Block::ROWS>>
-struct Operand : Exchange<Block, Parts::COUNT * Tile::SLICE, Tile::HEADER, SLOTS, START, BYTES, FIRST_BARRIER, IS_MARKED> {
+template <class Block, Scope SCOPE, class Format, class Parts, bool IS_MARKED, int SLOTS, int START, int BYTES, int FIRST_BARRIER, class Tile = Tile<Format, Block::ROWS>>
+struct Operand : Exchange<Block, SCOPE, Parts::COUNT * Tile::SLICE, Tile::HEADER, SLOTS, START, BYTES, FIRST_BARRIER, IS_MARKED> {
   static constexpr int PARTS = Parts::COUNT, WIDTH = Parts::start(PARTS);
   WF Operand(const Block& block, char* through_l2)
       : Operand::Exchange(block, through_l2, Operand::octet(block) * PARTS * Tile::SLICE + block.first_own_row() * 16 + 4 * in_register(Tile::own_word())) {}
   WF void send(u32 iteration, int unit, const Lanes<Block::LANES> (&parts)[PARTS]) const {
     WF_UNROLLED(part, PARTS) {
-      const bool is_padding = Parts::columns(part) < Operand::PEERS * Block::OCTETS * 8 && unit >= Parts::columns(part);
+      const bool is_padding = Parts::columns(part) < (Block::SCOPE == ONE_BLOCK ? 1 : Block::BLOCKS) * Block::OCTETS * 8 && unit >= Parts::columns(part);
       Tile::encode(is_padding ? Lanes<Block::LANES>(0) : parts[part], [&](int index, u32 word) { this->put(iteration, part * Tile::SLICE / 4 + index, word); });
     }
     this->publish(iteration);
@@ -189,7 +190,7 @@ struct Operand : Exchange<Block, Parts::COUNT * Tile::SLICE, Tile::HEADER, SLOTS
 
 // An exchange of each warp's part of a row reduction. A thread's rows are padded to a power of two, N.
 template <class Block, class How, int SLOTS, int START, int BYTES, int FIRST_BARRIER, int N = Block::LANES == 6 ? 8 : Block::LANES>
-struct Reduction : Exchange<Block, 16 * N * Block::OWNERS, 0, SLOTS, START, BYTES, FIRST_BARRIER> {
+struct Reduction : Exchange<Block, Block::SCOPE, 16 * N * Block::OWNERS, 0, SLOTS, START, BYTES, FIRST_BARRIER> {
   // Each owner's rows have a section of the payload.
   static constexpr int SECTION = Reduction::PAYLOAD / Block::OWNERS;
   static WF int section(const Block& block) { return block.k_slice() % Block::OWNERS * SECTION; }

@@ -1,12 +1,13 @@
 // Weights on chip. Several warps can own the same units, each with a K slice of every sum.
 
 // A warp's weights: HELD fragments in registers, the others in shared memory from byte START on.
-// The two kinds alternate, so that loads are under way while the tensor cores work.
-template <class Block, class Packed, int HELD, int START> struct Weights {
+// The two kinds alternate, so that loads are under way while the tensor cores work. The warps of an octet take K_SLICES of
+// the same sums, or else each has sums of its own.
+template <class Block, class Packed, int K_SLICES, int HELD, int START> struct Weights {
   using Format = typename Packed::Format;
   using Operand = Tile<Format, Block::ROWS>;
-  using Result = Gates<Packed::GATES, Operand::LANES>;
-  static constexpr int STEPS = Packed::STEPS / Block::K_SLICES, FRAGMENTS = Packed::FRAGMENTS / Block::K_SLICES;
+  template <int COUNT> using Result = Gates<COUNT, Operand::LANES>;
+  static constexpr int STEPS = Packed::STEPS / K_SLICES, FRAGMENTS = Packed::FRAGMENTS / K_SLICES, SETS = Block::K_SLICES / K_SLICES;
   static constexpr int FRAGMENT_BYTES = Packed::WARPS * 512;
   uint4 held[HELD ? HELD : 1];
   // Of the lane, or of the warpgroup.
@@ -17,11 +18,12 @@ template <class Block, class Packed, int HELD, int START> struct Weights {
   static WF constexpr bool is_held(int i) { return held_before(i + 1) > held_before(i); }
 
   WF Weights(const Block& block, const uint4* packed, Index layer) {
-    const Index warp = (layer * Block::HEADS + block.head) * (Block::BLOCKS * Block::OCTETS) + block.octet();
-    const uint4* const fragments = Packed::of_warps(packed, warp) + block.k_slice() * FRAGMENTS * Packed::WARPS * 32;
+    const int k_slice = block.k_slice() % K_SLICES;
+    const Index warp = ((layer * Block::HEADS + block.head) * SETS + block.k_slice() % SETS) * (Block::BLOCKS * Block::OCTETS) + block.octet();
+    const uint4* const fragments = Packed::of_warps(packed, warp) + k_slice * FRAGMENTS * Packed::WARPS * 32;
     const u32 first = START + block.warp / Packed::WARPS * (FRAGMENTS - HELD) * FRAGMENT_BYTES, own = threadIdx.x % (32 * Packed::WARPS);
     others = Packed::WARPS == 1 ? in_register(block.memory + first + own * 16) : block.memory + first;
-    first_plane = block.k_slice() * STEPS * 4 * Operand::PLANE;
+    first_plane = k_slice * STEPS * 4 * Operand::PLANE;
     WF_UNROLLED(i, FRAGMENTS) {
       const uint4* const fragment = fragments + i * Packed::WARPS * 32;
       const u32 target = block.memory + first + own * 16 + (i - held_before(i)) * FRAGMENT_BYTES;
@@ -31,30 +33,36 @@ template <class Block, class Packed, int HELD, int START> struct Weights {
     if constexpr (Format::SCALED) WF_UNROLLED(g, Packed::GATES) unscale[g] = Packed::unscale(packed, warp, g);
   }
 
-  // The warp's K slice of a matmul. Each gate's sum begins with its entry of `start`.
-  WF Result times(Operand tile, Result start = {}) const {
+  // The warp's K slice of a matmul, for COUNT gates from an even one on. Each gate's sum begins with its entry of `start`.
+  template <int FIRST = 0, int COUNT = Packed::GATES> WF Result<COUNT> times(Operand tile, Result<COUNT> start = {}) const {
     if constexpr (!Format::SCALED) {
-      return unscaled(tile, start);
+      return unscaled<FIRST, COUNT>(tile, start);
     } else {
-      Result result = unscaled(tile, {});
+      Result<COUNT> result = unscaled<FIRST, COUNT>(tile, {});
       Lanes<Operand::LANES> of_row(1 / BOUNDED_SCALE);
       if (tile.has_row_scales) WF_UNROLLED(j, Operand::LANES) of_row.at[j] = shared_at<float>(tile.start + 4 * Operand::row(j));
-      WF_UNROLLED(g, Packed::GATES) result.gate[g] = result[g] * (of_row * Lanes<Operand::LANES>(unscale[g])) + start[g];
+      WF_UNROLLED(g, COUNT) result.gate[g] = result[g] * (of_row * Lanes<Operand::LANES>(unscale[FIRST + g])) + start[g];
       return result;
     }
   }
 
-  WF Result unscaled(Operand tile, Result start) const {
+  template <int FIRST, int COUNT> WF Result<COUNT> unscaled(Operand tile, Result<COUNT> start) const {
+    using Taken = Packing<Format, COUNT, Packed::K, Packed::WARPS, Packed::FOLDED && FIRST + COUNT == Packed::GATES>;
+    const auto among_all = [](int taken) { return taken / Taken::PER_STEP * Packed::PER_STEP + FIRST + taken % Taken::PER_STEP; };
     if constexpr (Packed::WARPS == 1) {
-      const auto fragment = [&](int i) { return is_held(i) ? held[held_before(i)] : load_piece(others + (i - held_before(i)) * 512); };
+      const auto fragment = [&](int taken) {
+        const int i = among_all(taken);
+        return is_held(i) ? held[held_before(i)] : load_piece(others + (i - held_before(i)) * 512);
+      };
       tile.own_piece += first_plane;
-      return multiply<Packed, STEPS, (Block::WARPS + 3) / 4>(tile, fragment, start);
+      return multiply<Taken, STEPS, (Block::WARPS + 3) / 4>(tile, fragment, start);
     } else {
-      GroupSums<Packed, Block::ROWS> sums(start);
+      GroupSums<Taken, Block::ROWS> sums(start);
       // The shuffles show the compiler that all lanes agree, which keeps the descriptors in uniform registers.
       const Descriptor in_shared(__shfl_sync(~0u, others, 0)), operand(__shfl_sync(~0u, tile.start + Operand::HEADER + first_plane, 0));
       fence_shared_tiles();
-      sums.template add<STEPS>(operand, [&](int i, float (&sum)[Block::ROWS / 2], Index planes) {
+      sums.template add<STEPS>(operand, [&](int taken, float (&sum)[Block::ROWS / 2], Index planes) {
+        const int i = among_all(taken);
         if (is_held(i)) group_mma(typename Format::Element(), sum, held[held_before(i)], planes);
         else group_mma(typename Format::Element(), sum, in_shared.fragment(i - held_before(i)), planes);
       });
