@@ -16,6 +16,7 @@ mod gpu {
     mod linear;
     mod operations;
     mod other_gpus;
+    mod shapes;
     mod sharing;
     mod tiles;
     mod timing;

@@ -9,8 +9,8 @@ use std::sync::Mutex;
 
 use common::failures::{Outcome, check_all};
 use common::suites::{self, hopper};
-use common::trial::{ANY, Exchange, Trial};
-use common::{backward, wide};
+use common::trial::{ANY, Exchange, Trial, Way};
+use common::{backward, shapes, wide};
 use interleave::Kind::{DeadBarrier, Deadlock, OverwriteBeforeRead, ReadBeforeWrite};
 use interleave::{Guard, Launch};
 use wavefold::models::{Kind, Stack};
@@ -130,6 +130,13 @@ const RUNAWAY: &str = "--+-+-+";
 fn backward_passes_are_safe() {
     check_all(backward::layouts(&hopper()), |trial| {
         check_in_passes_too(&shrunk(protocols(trial)?.pop().ok_or("it has no backward pass")?))
+    });
+}
+
+#[test]
+fn uneven_cells_and_heads_are_safe() {
+    check_all(shapes::in_every_way(&hopper()), |trial| {
+        protocols(trial)?.into_iter().try_for_each(|protocol| check_in_passes_too(&shrunk(protocol)))
     });
 }
 
@@ -272,6 +279,43 @@ fn a_removed_meeting_of_k_slices_is_caught() {
     });
     assert_caught_in(cases.to_vec(), &[OverwriteBeforeRead], omit(Guard::MeetBeforeReducing));
     assert_caught_in(cases.to_vec(), &[ReadBeforeWrite], omit(Guard::MeetAfterReducing));
+}
+
+/// The last recurrence of a trial, in one way.
+fn case_of(trial: &Trial, exchange: Exchange, way: Way) -> Case {
+    let protocol = protocols(&trial.laid_out_so(&hopper(), exchange, way)).unwrap().pop().unwrap();
+    Case { exchange, launch: Launch::new(Protocol { octets: 2, ..shrunk(protocol) }) }
+}
+
+#[test]
+fn a_removed_meeting_of_a_rescaling_is_caught() {
+    let cases = EXCHANGES.map(|exchange| {
+        let trial = Trial::of_kind(Kind::RnnRelu, [8, exchange.hidden_size(), 1, 1]);
+        case_of(&trial, exchange, ANY.rescaled().split_k(1))
+    });
+    for meeting in 0..2 {
+        let remove = in_every_layer(|layer| {
+            let first = layer.compute.iter().position(|&action| action == Action::Meet).unwrap();
+            assert_eq!(layer.compute.remove(first + 2 * meeting), Action::Meet);
+        });
+        assert_caught_in(cases.to_vec(), &[ReadBeforeWrite], |launch| remove(&mut launch.protocol));
+    }
+}
+
+#[test]
+fn a_broken_exchange_of_partial_sums_is_caught() {
+    let trial = Trial::of_kind(Kind::Lstm, [16, 104, 1, 1]).precision(Precision::F16).gradient();
+    let [cluster, l2] = [Exchange::Cluster, Exchange::L2]
+        .map(|exchange| [1, 2].map(|parts| case_of(&trial, exchange, ANY.scattered().split_k(parts))));
+    let both = [cluster.clone(), l2].concat();
+    let no_wait = without(|it| matches!(it, Action::AwaitSums(_)));
+    assert_caught_in(cluster.to_vec(), &[ReadBeforeWrite], |launch| no_wait(&mut launch.protocol));
+    let no_meeting = without(|it| matches!(it, Action::Await(_)));
+    assert_caught_in(both.clone(), &[ReadBeforeWrite], |launch| no_meeting(&mut launch.protocol));
+    // A block that is a round ahead also ends the barrier's round early, which can show first.
+    let one_slot = in_every_layer(|layer| layer.exchanges[0].0 = 1);
+    let kinds = [OverwriteBeforeRead, ReadBeforeWrite, Deadlock];
+    assert_caught_in(both, &kinds, |launch| one_slot(&mut launch.protocol));
 }
 
 #[test]

@@ -13,6 +13,7 @@ pub mod linear;
 pub mod operations;
 pub mod owned;
 pub mod random;
+pub mod shapes;
 pub mod suites;
 pub mod training;
 pub mod trial;

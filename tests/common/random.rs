@@ -1,5 +1,6 @@
 //! Seeded random models, each with inputs for it.
 
+mod heads;
 mod linear;
 mod nests;
 mod operations;
@@ -8,6 +9,7 @@ mod stack;
 mod tangle;
 mod tiles;
 mod views;
+mod uneven;
 
 use rand::Rng;
 use rand::rngs::SmallRng;
@@ -29,6 +31,17 @@ pub fn random_stack(seed: u64) -> (Model, Arrays) {
 /// One or two such layers of a given size.
 pub fn random_wide_stack(seed: u64, hidden: usize) -> (Model, Arrays) {
     stack::generate(seed, Some(hidden))
+}
+
+/// A cell whose values have unrelated widths up to `widest`, and are joined and sliced anywhere. It has several matmuls in
+/// a row, and may have a mask, parameters for each row and a readout.
+pub fn random_uneven(seed: u64, widest: usize) -> (Model, Arrays) {
+    uneven::generate(seed, widest)
+}
+
+/// A gated cell of a few heads with this many units each. Three consecutive seeds spell it in three ways.
+pub fn random_heads(seed: u64, units: usize) -> (Model, Arrays) {
+    heads::generate(seed, units)
 }
 
 /// Awkwardly nested loops with tame arithmetic.

@@ -52,6 +52,9 @@ pub struct Way {
     pub split_k: Option<usize>,
     pub has_pre_tiled_operands: bool,
     pub is_rewritten: bool,
+    pub rescales: bool,
+    pub scatters: bool,
+    pub has_heads_apart: bool,
 }
 
 pub const ANY: Way = Way {
@@ -64,6 +67,9 @@ pub const ANY: Way = Way {
     split_k: None,
     has_pre_tiled_operands: false,
     is_rewritten: false,
+    rescales: false,
+    scatters: false,
+    has_heads_apart: false,
 };
 
 impl Way {
@@ -93,6 +99,14 @@ impl Way {
         Self { split_k: Some(parts), ..self }
     }
 
+    pub const fn rescaled(self) -> Self {
+        Self { rescales: true, ..self }
+    }
+
+    pub const fn scattered(self) -> Self {
+        Self { scatters: true, ..self }
+    }
+
     pub fn holds_for(&self, layout: &Layout) -> bool {
         fn agrees<T: PartialEq>(wanted: Option<T>, found: Option<T>) -> bool {
             wanted.is_none() || wanted == found
@@ -106,6 +120,9 @@ impl Way {
             && agrees(self.split_k, layout.split_k)
             && (layout.has_pre_tiled_operands || !self.has_pre_tiled_operands)
             && (layout.is_rewritten || !self.is_rewritten)
+            && (layout.rescales || !self.rescales)
+            && (layout.scatters || !self.scatters)
+            && (layout.heads > Some(1) || !self.has_heads_apart)
     }
 }
 
@@ -121,6 +138,9 @@ impl fmt::Display for Way {
             self.split_k.map(|count| format!("split in {count}")),
             self.has_pre_tiled_operands.then(|| "pre-tiled".into()),
             self.is_rewritten.then(|| "rewritten".into()),
+            self.rescales.then(|| "rescaled".into()),
+            self.scatters.then(|| "scattered".into()),
+            self.has_heads_apart.then(|| "heads apart".into()),
         ];
         f.write_str(&join(facts.into_iter().flatten(), ", "))
     }

@@ -16,7 +16,7 @@ impl Writer<'_> {
 
     /// A warp that owns no part only arrives.
     pub fn send(&mut self, exchange: usize, part: Option<usize>, iteration: Iteration) {
-        let (own, scope, mut copies) = (self.block, self.protocol.scope, 0);
+        let (own, scope, mut copies) = (self.block, self.scope(exchange), 0);
         let barrier = Barrier::Exchange { exchange, slot: iteration % self.shape(exchange).0 };
         if let Some(part) = part {
             for block in self.blocks_of(self.layer).filter(|&block| block != own && scope == Scope::Cluster) {
@@ -37,7 +37,7 @@ impl Writer<'_> {
     pub fn receive(&mut self, exchange: usize, warp: usize, iteration: Iteration) {
         let (slots, stamp) = (self.shape(exchange).0, self.stamp(iteration));
         let (slot, round) = (iteration.rem_euclid(slots), iteration.div_euclid(slots));
-        match self.protocol.scope {
+        match self.scope(exchange) {
             Scope::OneBlock => self.meet(Meeting::ComputeWarps),
             Scope::Cluster => self.wait(Barrier::Exchange { exchange, slot }, round),
             Scope::Copied => self.wait(Barrier::Landed { exchange, slot }, round),
@@ -47,6 +47,42 @@ impl Writer<'_> {
                     self.access(Step::Write, self.exchanged(self.block, exchange, iteration, part), stamp);
                 }
                 self.meet(Meeting::ComputeWarps);
+            }
+        }
+    }
+
+    /// Reads what has arrived for an iteration, and returns the iteration that sent it.
+    fn read_arrived(&mut self, exchange: usize, iteration: Iteration) -> Iteration {
+        let sent = iteration - self.shape(exchange).1;
+        for part in self.needed_parts(exchange) {
+            self.access(Step::Read, self.exchanged(self.block, exchange, sent, part), self.stamp(sent));
+        }
+        sent
+    }
+
+    /// A warp's share of a slot, once that has been rewritten.
+    fn rescaled(&self, exchange: usize, sent: Iteration, warp: usize) -> Word {
+        Word::Rescaled { block: self.block, exchange, slot: sent.rem_euclid(self.shape(exchange).0), warp }
+    }
+
+    pub fn find_largest(&mut self, exchange: usize, warp: usize, iteration: Iteration) {
+        self.read_arrived(exchange, iteration);
+        self.access(Step::Write, Word::Largest { block: self.block, exchange, warp }, self.stamp(iteration));
+    }
+
+    pub fn rescale(&mut self, exchange: usize, own: usize, iteration: Iteration) {
+        for warp in 0..self.warps() {
+            self.access(Step::Read, Word::Largest { block: self.block, exchange, warp }, self.stamp(iteration));
+        }
+        let sent = self.read_arrived(exchange, iteration);
+        self.access(Step::Write, self.rescaled(exchange, sent, own), self.stamp(iteration));
+    }
+
+    pub fn use_exchange(&mut self, exchange: usize, iteration: Iteration) {
+        let sent = self.read_arrived(exchange, iteration);
+        if self.protocol.layers[self.layer].compute.contains(&Action::Rescale(exchange)) {
+            for warp in 0..self.warps() {
+                self.access(Step::Read, self.rescaled(exchange, sent, warp), self.stamp(iteration));
             }
         }
     }

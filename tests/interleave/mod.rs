@@ -3,6 +3,7 @@
 mod exchanges;
 mod machine;
 mod script;
+mod sums;
 mod writer;
 
 use rand::rngs::SmallRng;

@@ -45,6 +45,9 @@ pub enum Word {
     Inbox { block: usize, slot: Iteration, part: usize },
     Exchange { block: usize, exchange: usize, slot: Iteration, part: usize },
     InL2 { layer: usize, exchange: usize, slot: Iteration, part: usize },
+    Largest { block: usize, exchange: usize, warp: usize },
+    Rescaled { block: usize, exchange: usize, slot: Iteration, warp: usize },
+    Sums { layer: usize, block: usize, exchange: usize, slot: Iteration, distance: usize, octet: usize },
     Flag { block: usize, exchange: usize, slot: Iteration },
     ReduceKSlices { block: usize, warp: usize, owner: usize },
 }

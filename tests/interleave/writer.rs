@@ -235,7 +235,7 @@ impl Writer<'_> {
         let (slot, own) = (iteration % inbox, self.part_of(warp));
         match action {
             Action::AwaitInbox => self.wait(Barrier::Full { slot }, iteration / inbox),
-            Action::ReadInbox => {
+            Action::ReadInbox | Action::MultiplyInputs => {
                 for part in 0..self.parts() {
                     self.access(Step::Read, Word::Inbox { block, slot, part }, self.stamp(iteration));
                 }
@@ -254,12 +254,13 @@ impl Writer<'_> {
                 warp,
                 10 * self.stamp(iteration) + self.split_k_reductions_before(product),
             ),
-            Action::Use(exchange) => {
-                let sent = iteration - self.shape(exchange).1;
-                for part in self.needed_parts() {
-                    self.access(Step::Read, self.exchanged(block, exchange, sent, part), self.stamp(sent));
-                }
-            }
+            Action::FindLargest(exchange) => self.find_largest(exchange, warp, iteration),
+            Action::Rescale(exchange) => self.rescale(exchange, warp, iteration),
+            Action::Meet => self.meet(Meeting::ComputeWarps),
+            Action::Use(exchange) => self.use_exchange(exchange, iteration),
+            Action::ScatterSums(exchange) => self.scatter_sums(exchange, warp, iteration),
+            Action::AwaitSums(exchange) => self.await_sums(exchange, iteration),
+            Action::AddSums(exchange) => self.add_sums(exchange, warp, iteration),
             Action::HandOver => {
                 if let Some(own) = own.filter(|_| self.is_fed(self.layer + 1)) {
                     self.use_link(Step::Write, self.layer + 1, iteration, own);
@@ -398,8 +399,13 @@ impl Writer<'_> {
         (warp < owning).then_some(self.block % self.protocol.blocks * owning + warp)
     }
 
-    fn needed_parts(&self) -> Vec<usize> {
-        match self.protocol.scope {
+    pub fn scope(&self, exchange: usize) -> Scope {
+        let stays = self.protocol.layers[self.layer].scattered.contains(&exchange);
+        if stays { Scope::OneBlock } else { self.protocol.scope }
+    }
+
+    pub fn needed_parts(&self, exchange: usize) -> Vec<usize> {
+        match self.scope(exchange) {
             Scope::OneBlock => (0..self.warps()).filter_map(|warp| self.part_of(warp)).collect(),
             _ => (0..self.parts()).collect(),
         }

@@ -76,13 +76,6 @@ impl Lane {
     }
 }
 
-/// The lanes that cover a value with `units` threads, each with the first column that it holds.
-pub(crate) fn covering(nest: &Nest, node: NodeId, units: usize) -> impl Iterator<Item = (usize, Lane)> {
-    (0..nest.cell[node].shape.width())
-        .step_by(units)
-        .map(move |start| (start, Lane::new(nest, node, Column::Unit(start))))
-}
-
 /// The roots and everything that they need.
 pub(crate) fn closure(
     roots: impl IntoIterator<Item = Lane>,
