@@ -291,12 +291,14 @@ fn case_of(trial: &Trial, exchange: Exchange, way: Way) -> Case {
 fn a_removed_meeting_of_a_rescaling_is_caught() {
     let cases = EXCHANGES.map(|exchange| {
         let trial = Trial::of_kind(Kind::RnnRelu, [8, exchange.hidden_size(), 1, 1]);
-        case_of(&trial, exchange, ANY.rescaled().split_k(1))
+        case_of(&trial, exchange, ANY.rescaled().split_k(1).gathered())
     });
-    for meeting in 0..2 {
+    let (within_block, across_blocks) = cases.split_at(1);
+    let damages = [(within_block, Action::Measure(0)), (across_blocks, Action::FindLargest(0)), (across_blocks, Action::Rescale(0))];
+    for (cases, before) in damages {
         let remove = in_every_layer(|layer| {
-            let first = layer.compute.iter().position(|&action| action == Action::Meet).unwrap();
-            assert_eq!(layer.compute.remove(first + 2 * meeting), Action::Meet);
+            let at = layer.compute.iter().position(|&action| action == before).unwrap();
+            assert_eq!(layer.compute.remove(at + 1), Action::Meet);
         });
         assert_caught_in(cases.to_vec(), &[ReadBeforeWrite], |launch| remove(&mut launch.protocol));
     }

@@ -42,6 +42,7 @@ pub fn layouts(target: &Target) -> Vec<Trial> {
         let hidden = if exchange == Exchange::SharedMemory { 24 } else { rotate(&[104, 100], turn / 2) };
         let trial = Trial::of_kind(kind, [35, hidden, 6, 3])
             .precision(rotate(&[Precision::F16, Precision::Bf16], turn));
+        let way = if turn < ways.len() { way.gathered() } else { way };
         trial.gradient().laid_out_so(target, exchange, way)
     });
     trials.collect()

@@ -14,17 +14,17 @@ use super::trial::{ANY, Trial, Way};
 /// Their number is coprime to the other choices'.
 pub const WAYS: [Way; 13] = [
     ANY.through(Cluster).scattered().split_k(1),
-    ANY.through(L2).rescaled().split_k(2),
+    ANY.through(L2).rescaled().gathered().split_k(2),
     ANY.through(SharedMemory).by(Fma),
     ANY.through(L2).scattered().split_k(2).rows(16),
-    ANY.through(Cluster).rescaled().subtiles(2),
+    ANY.through(Cluster).rescaled().gathered().subtiles(2),
     ANY.through(BulkCopies).rescaled(),
     ANY.through(Cluster).scattered().split_k(4).rows(8),
     ANY.by(Warpgroup).rescaled(),
     ANY.through(L2).scattered().subtiles(2),
     ANY.by(Warp).rows(1).rescaled(),
     ANY.by(Warpgroup).scattered(),
-    ANY.through(SharedMemory).by(Warp),
+    ANY.through(SharedMemory).rescaled(),
     ANY.through(Cluster).by(Fma),
 ];
 
@@ -37,7 +37,7 @@ pub fn in_every_way(target: &Target) -> Vec<Trial> {
             true => Trial::new(format!("random_heads({seed}, {width})"), random_heads(seed as u64, width)),
             false => Trial::new(format!("random_uneven({seed}, {width})"), random_uneven(seed as u64 / 2, width)),
         };
-        let trial = if way.scatters || seed % 5 == 0 { trial.gradient() } else { trial };
+        let trial = if way.scatters == Some(true) || seed % 5 == 0 { trial.gradient() } else { trial };
         let trial = trial.precision(if way.rescales { Precision::F32 } else { rotate(Precision::ALL, seed / 3) });
         let mut ways = (seed..seed + WAYS.len()).map(|turn| Way { has_heads_apart, ..rotate(&WAYS, turn) });
         ways.find_map(|way| trial.run_so(target, way)).unwrap_or(trial)
@@ -48,10 +48,10 @@ pub fn in_every_way(target: &Target) -> Vec<Trial> {
 /// Narrow random cells and their gradients, as the planner would run them.
 pub fn narrow(count: u64) -> impl Iterator<Item = Trial> {
     let trials = (100..100 + count).flat_map(|seed| {
-        let width = rotate(&[5, 8, 18, 40], seed as usize);
+        let (width, units) = rotate(&[(5, 25), (8, 32), (18, 28), (40, 40)], seed as usize);
         [
             Trial::new(format!("random_uneven({seed}, {width})"), random_uneven(seed, width)),
-            Trial::new(format!("random_heads({seed}, {width})"), random_heads(seed, width)),
+            Trial::new(format!("random_heads({seed}, {units})"), random_heads(seed, units)),
         ]
     });
     trials.flat_map(|trial| [trial.gradient(), trial])

@@ -53,7 +53,7 @@ pub struct Way {
     pub has_pre_tiled_operands: bool,
     pub is_rewritten: bool,
     pub rescales: bool,
-    pub scatters: bool,
+    pub scatters: Option<bool>,
     pub has_heads_apart: bool,
 }
 
@@ -68,7 +68,7 @@ pub const ANY: Way = Way {
     has_pre_tiled_operands: false,
     is_rewritten: false,
     rescales: false,
-    scatters: false,
+    scatters: None,
     has_heads_apart: false,
 };
 
@@ -104,7 +104,11 @@ impl Way {
     }
 
     pub const fn scattered(self) -> Self {
-        Self { scatters: true, ..self }
+        Self { scatters: Some(true), ..self }
+    }
+
+    pub const fn gathered(self) -> Self {
+        Self { scatters: Some(false), ..self }
     }
 
     pub fn holds_for(&self, layout: &Layout) -> bool {
@@ -121,7 +125,7 @@ impl Way {
             && (layout.has_pre_tiled_operands || !self.has_pre_tiled_operands)
             && (layout.is_rewritten || !self.is_rewritten)
             && (layout.rescales || !self.rescales)
-            && (layout.scatters || !self.scatters)
+            && agrees(self.scatters, Some(layout.scatters))
             && (layout.heads > Some(1) || !self.has_heads_apart)
     }
 }
@@ -139,7 +143,7 @@ impl fmt::Display for Way {
             self.has_pre_tiled_operands.then(|| "pre-tiled".into()),
             self.is_rewritten.then(|| "rewritten".into()),
             self.rescales.then(|| "rescaled".into()),
-            self.scatters.then(|| "scattered".into()),
+            self.scatters.map(|scatters| if scatters { "scattered" } else { "gathered" }.into()),
             self.has_heads_apart.then(|| "heads apart".into()),
         ];
         f.write_str(&join(facts.into_iter().flatten(), ", "))

@@ -5,7 +5,7 @@ use wavefold_codegen::Engine;
 
 use super::harness::{Loaded, agrees, agrees_repeatedly, check_on_gpu, target};
 use crate::common::shapes;
-use crate::common::trial::ANY;
+use crate::common::trial::{ANY, Exchange};
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
@@ -23,8 +23,9 @@ fn gpu_narrow_uneven_cells_and_heads_agree_with_the_interpreter() {
 #[ignore = "needs a GPU"]
 fn gpu_rescaled_rows_keep_their_precision_at_any_magnitude() {
     let scale = |row: usize, step: usize| if row == 4 { 0.0 } else { 10f32.powi(((7 * row + 5 * step) % 13) as i32 * 4 - 24) };
-    let trials = [(40, 8), (100, 1), (1030, 8)].map(|(units, rows)| {
-        let way = ANY.by(Engine::Warp).rows(rows).rescaled();
+    let trials = [(40, ANY), (100, ANY.rows(1).through(Exchange::L2)), (100, ANY.scattered()), (1030, ANY.gathered())];
+    let trials = trials.map(|(units, way)| {
+        let way = way.by(Engine::Warp).rescaled();
         shapes::unbounded(units, scale).run_so(&target(), way).expect("it can be rescaled")
     });
     check_on_gpu(trials, |trial| {

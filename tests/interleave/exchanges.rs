@@ -65,15 +65,23 @@ impl Writer<'_> {
         Word::Rescaled { block: self.block, exchange, slot: sent.rem_euclid(self.shape(exchange).0), warp }
     }
 
-    pub fn find_largest(&mut self, exchange: usize, warp: usize, iteration: Iteration) {
-        self.read_arrived(exchange, iteration);
+    pub fn post_largest(&mut self, exchange: usize, warp: usize, iteration: Iteration) {
         self.access(Step::Write, Word::Largest { block: self.block, exchange, warp }, self.stamp(iteration));
     }
 
-    pub fn rescale(&mut self, exchange: usize, own: usize, iteration: Iteration) {
+    pub fn read_largest(&mut self, exchange: usize, iteration: Iteration) {
         for warp in 0..self.warps() {
             self.access(Step::Read, Word::Largest { block: self.block, exchange, warp }, self.stamp(iteration));
         }
+    }
+
+    pub fn find_largest(&mut self, exchange: usize, warp: usize, iteration: Iteration) {
+        self.read_arrived(exchange, iteration);
+        self.post_largest(exchange, warp, iteration);
+    }
+
+    pub fn rescale(&mut self, exchange: usize, own: usize, iteration: Iteration) {
+        self.read_largest(exchange, iteration);
         let sent = self.read_arrived(exchange, iteration);
         self.access(Step::Write, self.rescaled(exchange, sent, own), self.stamp(iteration));
     }

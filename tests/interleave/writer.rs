@@ -241,7 +241,13 @@ impl Writer<'_> {
                 }
             }
             Action::ReleaseInbox => self.arrive(Barrier::Empty { slot }, 0),
-            Action::Send(exchange) => self.send(exchange, own, iteration),
+            Action::Measure(exchange) => self.post_largest(exchange, warp, iteration),
+            Action::Send(exchange) => {
+                if self.protocol.layers[self.layer].compute.contains(&Action::Measure(exchange)) {
+                    self.read_largest(exchange, iteration);
+                }
+                self.send(exchange, own, iteration);
+            }
             Action::Await(exchange) => self.receive(exchange, warp, iteration),
             Action::AwaitPrevious(exchange) => match self.protocol.scope {
                 Scope::Copied => {

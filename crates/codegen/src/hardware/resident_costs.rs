@@ -45,16 +45,26 @@ constants! {
     /// The speed at which those parts pass through shared memory.
     split_k_bytes_per_clock = 56.0;
     /// The meeting before partial sums are scattered, and adding them up after.
-    scatter_clocks = 130.0;
-    /// Finding the scales of a phase's operands, and the two meetings.
-    rescaling_clocks = 230.0;
-    /// The speed at which those operands are rewritten.
-    rescaled_bytes_per_clock = 50.0;
+    scatter_clocks = 300.0;
+    /// Each two of them that a thread sends and polls for through L2.
+    polled_sum_clocks = 90.0;
+    /// The meeting at which a phase's operands get their scales.
+    rescaling_clocks = 200.0;
+    /// What each row of a thread adds, for each operand that is measured before it is sent.
+    measured_row_clocks = 25.0;
+    /// What each operand adds that is rewritten where it arrives.
+    rewriting_clocks = 200.0;
+    /// The speed of that.
+    rewritten_bytes_per_clock = 35.0;
 
     /// How much longer elementwise work takes than it occupies a scheduler.
     elementwise_factor = 1.22;
     /// One warp's addition, multiplication or choice.
     arithmetic_clocks = 1.0;
+    /// Its store of a result.
+    store_clocks = 8.0;
+    /// Its load of an input's own column, with the copy that brought it.
+    own_load_clocks = 8.0;
     /// Its division or transcendental function.
     transcendental_clocks = 16.0;
     /// Its sigmoid or tanh in the half precisions.

@@ -53,7 +53,9 @@ pub enum Action {
     MultiplyInputs,
     /// Gives the inbox slot back.
     ReleaseInbox,
-    /// Contributes to an exchange.
+    /// Tells the block's other warps the largest number of each row, in what it is about to send to just them.
+    Measure(usize),
+    /// Contributes to an exchange. If that was measured, it first reads what all warps found.
     Send(usize),
     /// Waits for everyone's contribution of this iteration.
     Await(usize),

@@ -102,9 +102,8 @@ struct Octet {
     return x;
   }
   WF float largest() const {
-    float most = 0;
-    WF_UNROLLED(i, 8) most = fmaxf(most, fabsf(at[i]));
-    return most;
+    const auto of_two = [&](int i) { return fmaxf(fabsf(at[i]), fabsf(at[i + 1])); };
+    return fmaxf(fmaxf(of_two(0), of_two(2)), fmaxf(of_two(4), of_two(6)));
   }
   template <class Format> WF uint4 piece(int part, float scale) const {
     const auto word = [&](int i) {

@@ -15,7 +15,12 @@ impl Iteration {
         (0..self.exchanges.len()).filter(move |&index| self.exchanges[index].phase == phase)
     }
 
-    /// Whether an operand is sent in f32, and gets its scales where it arrives.
+    /// Whether only its own block gets an exchange.
+    pub fn stays(&self, exchange: usize, group: Group) -> bool {
+        group.scope == Scope::OneBlock || self.exchanges[exchange].is_scattered
+    }
+
+    /// Whether an operand gets a scale for each row at each step: before it is sent if it stays, and else on arrival.
     pub fn is_rescaled(&self, exchange: usize, group: Group) -> bool {
         group.rescales && self.exchanges[exchange].lacks_scale
     }
@@ -36,7 +41,8 @@ impl Iteration {
     pub fn actions(&self, group: Group) -> Vec<Action> {
         // A carried exchange is awaited as late as it can be, so that it arrives meanwhile: with several sub-tiles
         // the previous iteration is another one's.
-        let awaits = || self.in_phase(0).map(Action::AwaitPrevious);
+        let awaited = if group.scope == Scope::OneBlock { 1 } else { self.exchanges.len() };
+        let awaits = || self.in_phase(0).take(awaited).map(Action::AwaitPrevious);
         let awaits_own = group.subtiles == 1 || group.scope == Scope::Copied;
         let of_inputs = || {
             let reductions = self.split_k_reductions(group, |matmul| self.is_of_input(matmul));
@@ -47,14 +53,13 @@ impl Iteration {
         actions.extend(of_inputs().filter(|_| !self.defers_inputs()));
         actions.extend(awaits().filter(|_| awaits_own).chain(self.uses(0, group)));
         for phase in 1..=self.last_phase() {
-            actions.extend(self.in_phase(phase).map(Action::Send));
+            actions.extend(self.sends(phase, group));
             let scattering = self.scattering(phase);
             if scattering.is_none() {
                 actions.extend(deferred(phase));
             }
             // One meeting serves all that stays within the block.
-            let stays = |&index: &usize| group.scope == Scope::OneBlock || self.exchanges[index].is_scattered;
-            let (staying, crossing): (Vec<_>, Vec<_>) = self.in_phase(phase).partition(stays);
+            let (staying, crossing): (Vec<_>, Vec<_>) = self.in_phase(phase).partition(|&index| self.stays(index, group));
             actions.extend(staying.into_iter().take(1).chain(crossing).map(Action::Await));
             actions.extend(self.uses(phase, group));
             if let Some(index) = scattering {
@@ -62,14 +67,23 @@ impl Iteration {
                 actions.extend([Action::AwaitSums(index), Action::AddSums(index)]);
             }
         }
-        actions.extend(awaits().filter(|_| !awaits_own).chain(self.in_phase(0).map(Action::Send)));
+        actions.extend(awaits().filter(|_| !awaits_own).chain(self.sends(0, group)));
         actions.push(Action::HandOver);
+        actions
+    }
+
+    fn sends(&self, phase: usize, group: Group) -> Vec<Action> {
+        let measured = self.in_phase(phase).filter(|&index| self.is_rescaled(index, group) && self.stays(index, group));
+        let mut actions = Vec::from_iter(measured.map(Action::Measure));
+        actions.extend((!actions.is_empty()).then_some(Action::Meet));
+        actions.extend(self.in_phase(phase).map(Action::Send));
         actions
     }
 
     /// What follows the arrival of a phase's values.
     fn uses(&self, phase: usize, group: Group) -> Vec<Action> {
-        let rescaled = Vec::from_iter(self.in_phase(phase).filter(|&index| self.is_rescaled(index, group)));
+        let rescaled = self.in_phase(phase).filter(|&index| self.is_rescaled(index, group) && !self.stays(index, group));
+        let rescaled = Vec::from_iter(rescaled);
         let mut actions = Vec::new();
         for act in [Action::FindLargest, Action::Rescale].into_iter().filter(|_| !rescaled.is_empty()) {
             actions.extend(rescaled.iter().copied().map(act).chain([Action::Meet]));

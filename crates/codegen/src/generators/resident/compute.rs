@@ -35,9 +35,9 @@ pub(super) struct Writer<'w> {
     /// What goes to the layer above, and the value that it takes.
     outlets: Vec<(Expr, NodeId)>,
     pub weights: Vec<Expr>,
-    exchanges: Vec<Expr>,
-    /// By exchange: what rescales it, and what scatters its phase's sums.
-    rescalings: BTreeMap<usize, Expr>,
+    pub exchanges: Vec<Expr>,
+    /// By exchange: what finds its scales, and what scatters its phase's sums.
+    pub scales: BTreeMap<usize, Expr>,
     pub sums: BTreeMap<usize, Expr>,
     /// The tile of each operand that has been exchanged.
     pub tiles: BTreeMap<NodeId, Expr>,
@@ -71,7 +71,7 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, index: usize) {
         outlets: Vec::new(),
         weights: weights::load(code, frame, index, &point),
         exchanges: Vec::new(),
-        rescalings: BTreeMap::new(),
+        scales: exchanges::open_scales(code, frame, index),
         sums: exchanges::open_sums(code, frame, index),
         tiles: BTreeMap::new(),
         carries: Vec::new(),
@@ -113,7 +113,7 @@ impl<'w> Writer<'w> {
         self.cell.view.span(node)
     }
 
-    fn dtype(&self, node: NodeId) -> DType {
+    pub fn dtype(&self, node: NodeId) -> DType {
         self.nest.cell[node].dtype
     }
 
@@ -179,12 +179,6 @@ impl<'w> Writer<'w> {
         {
             code.run(name.dot("start_from").call(exprs![&starts[&exchange.node]]));
         }
-        for (&index, &largest) in &self.placement.largest {
-            let (exchange, group) = (self.iteration.exchanges[index], self.frame.group());
-            let width = exchange.depth(self.width(exchange.node), group);
-            let rescaling = wf("Rescaling").of(exprs!["Block", width.div_ceil(8), largest]).call(exprs![block]);
-            self.rescalings.insert(index, code.constant(&self.name(code, exchange.node, "rescaling"), rescaling));
-        }
     }
 
     /// The row of a carry that the previous launch left, or with `ahead` that this one leaves.
@@ -228,12 +222,6 @@ impl<'w> Writer<'w> {
         self.move_on(code, now);
     }
 
-    /// The tile that an exchange has brought for this iteration.
-    fn arrived(&self, index: usize, now: &Expr) -> Expr {
-        let is_carried = self.iteration.exchanges[index].phase == 0;
-        self.exchanges[index].dot(if is_carried { "previous" } else { "current" }).call(exprs![now])
-    }
-
     fn act(&mut self, code: &mut KernelBuilder, action: Action, now: &Expr) {
         match action {
             Action::AwaitInbox => code.run(self.inbox.dot("wait").call(exprs![now])),
@@ -244,35 +232,12 @@ impl<'w> Writer<'w> {
             Action::AwaitPrevious(index) => {
                 code.run(self.exchanges[index].dot("wait_for_previous").call(exprs![now]))
             }
-            Action::Send(index) => {
-                let value = self.contribution(code, index);
-                let is_reduction = self.iteration.exchanges[index].is_reduction;
-                let args = if is_reduction { exprs![now, value] } else { exprs![now, &self.unit, value] };
-                code.run(self.exchanges[index].dot("send").call(args));
-            }
-            Action::FindLargest(index) => {
-                code.run(self.rescalings[&index].dot("find_largest").call(exprs![self.arrived(index, now)]));
-            }
-            Action::Rescale(index) => {
-                let tile = self.rescalings[&index].dot("rescale").call(exprs![self.arrived(index, now)]);
-                let operand = self.iteration.exchanges[index].node;
-                self.tiles.insert(operand, code.constant(&self.name(code, operand, "rescaled"), tile));
-            }
+            Action::Measure(index) => self.measure(code, index),
+            Action::Send(index) => self.send(code, index, now),
+            Action::FindLargest(index) => self.find_largest(code, index, now),
+            Action::Rescale(index) => self.rescale(code, index, now),
             Action::Meet => code.run(self.frame.block.dot("meet").call(Vec::new())),
-            Action::Use(index) => {
-                let (exchange, name) = (self.iteration.exchanges[index], self.exchanges[index].clone());
-                if exchange.is_reduction {
-                    let total = name.dot("total").call(exprs![now]);
-                    let total = lanes::converted(total, DType::F32, self.dtype(exchange.node));
-                    self.values.define(code, Lane { node: exchange.node, column: Column::Fixed(0) }, total);
-                } else {
-                    let arrived = self.arrived(index, now);
-                    let tile = self.tiles.entry(exchange.node).or_insert(arrived).clone();
-                    if !exchange.is_scattered {
-                        self.multiply(code, exchange.node, tile);
-                    }
-                }
-            }
+            Action::Use(index) => self.use_exchange(code, index, now),
             Action::ScatterSums(index) => self.scatter(code, index, now),
             Action::AwaitSums(index) => code.run(self.sums[&index].dot("wait").call(exprs![now])),
             Action::AddSums(index) => self.add_sums(code, index, now),
@@ -329,7 +294,7 @@ impl<'w> Writer<'w> {
         }
     }
 
-    fn multiply(&mut self, code: &mut KernelBuilder, operand: NodeId, tile: Expr) {
+    pub fn multiply(&mut self, code: &mut KernelBuilder, operand: NodeId, tile: Expr) {
         let is_split = self.frame.group().k_slices > 1;
         for (matmul, weights) in
             self.iteration.matmuls.iter().zip(&self.weights).filter(|(matmul, _)| matmul.operand == operand)
@@ -370,24 +335,6 @@ impl<'w> Writer<'w> {
     /// Whether the thread holds a column of a segment.
     pub fn holds(&self, Segment { columns, .. }: Segment) -> Expr {
         if columns == self.frame.group().units() { true.into() } else { self.unit.less(columns) }
-    }
-
-    fn contribution(&mut self, code: &mut KernelBuilder, index: usize) -> Expr {
-        let exchange = self.iteration.exchanges[index];
-        let how = match self.nest.cell[exchange.node].op() {
-            Some(&Op::Reduce(how)) if exchange.is_reduction => lanes::reduction(how),
-            _ => {
-                let segments = self.iteration.segments[exchange.node].iter();
-                let sent = segments.map(|segment| Lane { node: exchange.sent, ..segment.lane });
-                return Expr::List(sent.map(|lane| self.values.compute(code, lane)).collect());
-            }
-        };
-        let nothing = Expr::from("Value").call(exprs![how.scoped("nothing").call(Vec::new())]);
-        self.iteration.segments[exchange.sent].iter().fold(nothing, |total, &segment| {
-            let term = self.values.compute(code, segment.lane);
-            let term = lanes::converted(term, self.dtype(exchange.sent), DType::F32);
-            code.constant("part", wf("include").of(exprs![&how]).call(exprs![total, self.holds(segment), term]))
-        })
     }
 
     fn open_outlets(&mut self, code: &mut KernelBuilder) {

@@ -3,9 +3,9 @@
 use wavefold_ir::schedule::Wavefront;
 use wavefold_ir::{Binary, Op, Precision, Unary};
 
-use super::chain::Run;
+use super::chain::{Cell, Run};
 use super::group::Group;
-use super::iteration::{Exchange, Iteration};
+use super::iteration::{Exchange, Iteration, Part};
 use super::placement::{Placement, Weights};
 use super::recurrence::Recurrence;
 use crate::cell::matmuls::{Packing, packed_weights};
@@ -78,7 +78,8 @@ impl<'a> Pipeline<'a> {
             let layer = Layer { costs: &context.request.target.resident_costs, iteration, placement, group };
             let nest = &recurrence.chain.cells[run.cell].view.nest;
             let operations = iteration.lanes.iter().filter_map(|lane| nest.cell[lane.node].op());
-            let issued = operations.map(|op| layer.issue_clocks(op, context.request.precision)).sum();
+            let issued: f64 = operations.map(|op| layer.issue_clocks(op, context.request.precision)).sum();
+            let issued = issued + layer.access_clocks(&recurrence.chain.cells[run.cell]);
             layer.clocks(issued, layer.loading_clocks(run, producer_set))
         });
         let slowest = layers.fold(LayerClocks::default(), |a, b| LayerClocks {
@@ -175,6 +176,14 @@ impl Layer<'_> {
         }
     }
 
+    /// What one row's loads from the inbox and stores add, beyond the one of each that any iteration has.
+    fn access_clocks(&self, cell: &Cell) -> f64 {
+        let at_each_step = cell.results.iter().filter(|write| write.only_at.iter().all(|(axis, _)| *axis != cell.time));
+        let stores: usize = at_each_step.map(|write| self.iteration.segments[write.value].len()).sum();
+        let loads = self.iteration.inbox.iter().filter(|delivery| delivery.part != Part::Operand).count();
+        self.costs.store_clocks * stores.saturating_sub(1) as f64 + self.costs.own_load_clocks * loads.saturating_sub(1) as f64
+    }
+
     /// The warps that share a scheduler.
     fn rivals(&self) -> f64 {
         self.group.warps().div_ceil(4) as f64
@@ -185,11 +194,13 @@ impl Layer<'_> {
     }
 
     fn rescaling_clocks(&self, phase: usize) -> f64 {
-        let rescaled = self.iteration.in_phase(phase).filter(|&at| self.iteration.is_rescaled(at, self.group));
-        match rescaled.map(|at| self.placement.exchanges[at].bytes).sum() {
-            0usize => 0.0,
-            bytes => self.costs.rescaling_clocks + bytes as f64 / self.costs.rescaled_bytes_per_clock,
-        }
+        let &Self { costs, iteration, placement, group } = self;
+        let rescaled = Vec::from_iter(iteration.in_phase(phase).filter(|&at| iteration.is_rescaled(at, group)));
+        let each = rescaled.iter().map(|&at| match iteration.stays(at, group) {
+            true => costs.measured_row_clocks * self.rivals() * group.lanes() as f64,
+            false => costs.rewriting_clocks + placement.exchanges[at].bytes as f64 / costs.rewritten_bytes_per_clock,
+        });
+        if rescaled.is_empty() { 0.0 } else { costs.rescaling_clocks + each.sum::<f64>() }
     }
 
     /// Of all exchanges of a phase.
@@ -199,7 +210,8 @@ impl Layer<'_> {
         let sums = iteration.sums(phase).count();
         let bytes = gathered().map(|at| placement.exchanges[at].bytes).sum::<usize>() + group.scattered_bytes(sums);
         let (bytes, blocks) = (bytes as f64, group.blocks as f64);
-        let adding = if sums > 0 { costs.scatter_clocks } else { 0.0 };
+        let polls = if group.scope == Scope::ThroughL2 { group.blocks * sums * group.lanes() / 2 } else { 0 };
+        let adding = if sums > 0 { costs.scatter_clocks } else { 0.0 } + costs.polled_sum_clocks * polls as f64;
         adding + match group.scope {
             _ if bytes == 0.0 => 0.0,
             Scope::OneBlock => 0.0,

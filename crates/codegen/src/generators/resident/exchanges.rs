@@ -22,7 +22,7 @@ pub(super) fn open(code: &mut KernelBuilder, frame: &Frame, cell: usize) -> Vec<
             Some(&Op::Reduce(how)) if exchange.is_reduction => ("Reduction", exprs!["Block", lanes::reduction(how)]),
             _ => {
                 let mut format = placement.format(exchange.node);
-                if iteration.is_rescaled(index, group) {
+                if iteration.is_rescaled(index, group) && !iteration.stays(index, group) {
                     start += format.tile_bytes(group.rows, 0);
                     format = Format::Whole;
                 }
@@ -39,6 +39,23 @@ pub(super) fn open(code: &mut KernelBuilder, frame: &Frame, cell: usize) -> Vec<
         code.constant(&format!("{} exchange", lanes::name(code.context, nest, exchange.node)), value)
     });
     exchanges.collect()
+}
+
+/// Declares what finds the scales of each exchange that is rescaled.
+pub(super) fn open_scales(code: &mut KernelBuilder, frame: &Frame, cell: usize) -> BTreeMap<usize, Expr> {
+    let (iteration, view, group) = (&frame.resident.iterations[cell], &frame.resident.chain.cells[cell].view, frame.group());
+    let each = frame.layout.placements[cell].largest.iter().map(|(&index, &largest)| {
+        let exchange = iteration.exchanges[index];
+        let ty = if iteration.stays(index, group) {
+            wf("ScalesBeforeSending").of(exprs!["Block", largest])
+        } else {
+            let octets = exchange.depth(view.span(exchange.node), group).div_ceil(8);
+            wf("ScalesOnArrival").of(exprs!["Block", octets, largest])
+        };
+        let name = format!("{} scales", lanes::name(code.context, &view.nest, exchange.node));
+        (index, code.constant(&name, ty.call(exprs![&frame.block])))
+    });
+    each.collect()
 }
 
 /// Declares one for the partial sums of each phase that has any, by the exchange that stands for them.

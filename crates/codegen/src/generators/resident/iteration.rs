@@ -73,8 +73,23 @@ pub(super) struct Exchange {
     pub is_scattered: bool,
 }
 
+impl Exchange {
+    /// The value in whose segments it is sent.
+    pub fn divided(self) -> NodeId {
+        if self.is_reduction { self.sent } else { self.node }
+    }
+}
+
 impl Iteration {
     pub fn new(context: &Context, chain: &Chain, index: usize, seams: &Seams, division: Division) -> Self {
+        let is_carry = |node: NodeId| matches!(chain.cells[index].reads.get(&node), Some(Read::Carry { .. }));
+        let scatters_carries = |it: &Self| it.exchanges.iter().all(|exchange| exchange.is_scattered || !is_carry(exchange.node));
+        let sending = |sends_ahead| Self::sending(context, chain, index, seams, division, sends_ahead);
+        division.scatters.then(|| sending(false)).filter(scatters_carries).unwrap_or_else(|| sending(true))
+    }
+
+    /// With `sends_ahead`, the step that computes a carried operand also sends it. Otherwise the one that uses it does.
+    fn sending(context: &Context, chain: &Chain, index: usize, seams: &Seams, division: Division, sends_ahead: bool) -> Self {
         let cell = &chain.cells[index];
         let nest = &cell.view.nest;
         let segments: Arena<NodeId, _> = (nest.cell.ids())
@@ -85,6 +100,7 @@ impl Iteration {
             if let Some(Read::Carry { next, .. }) = cell.reads.get(&node) { Some(*next) } else { None }
         };
         let is_stream = |node: NodeId| matches!(cell.reads.get(&node), Some(Read::Stream(_)));
+        let sent_ahead = |node: NodeId| next_of(node).filter(|_| sends_ahead);
 
         let stored = cell.results.iter().map(|write| write.value);
         let checks = nest.cell.ids().filter(|&id| matches!(nest.cell[id].op(), Some(Op::Check(_))));
@@ -92,7 +108,7 @@ impl Iteration {
         let carried = carried.flat_map(|(carry, next)| covering(carry).map(move |lane| Lane { node: next, ..lane }));
         let roots = Vec::from_iter(stored.chain(chain.handed_over(index)).chain(checks).flat_map(covering).chain(carried));
         let needs = |lane: Lane| match (nest.cell[lane.node].op(), nest.cell[lane.node].args()) {
-            (Some(Op::MatMul), &[left, _]) if is_stream(left) || next_of(left).is_some() => Vec::new(),
+            (Some(Op::MatMul), &[left, _]) if is_stream(left) || sent_ahead(left).is_some() => Vec::new(),
             (Some(Op::MatMul | Op::Reduce(_)), &[row, ..]) => covering(row).collect(),
             (None, [_]) => vec![lane.index(nest)],
             (None, _) => Vec::from_iter(next_of(lane.node).map(|node| Lane { node, ..lane })),
@@ -105,10 +121,10 @@ impl Iteration {
         let gates = matmuls.iter().flat_map(|matmul| &matmul.gates);
         let addends = gates.map(|&gate| (gate, addends(nest, gate, &uses))).collect();
 
-        // Streams and carries arrive whole.
+        // Streams arrive whole, and so does what was sent ahead.
         let phase = nest.phases(|Use { value, cut, .. }| match cut {
             Some(Cut::Row | Cut::Rearrange) => unreachable!("a chain has no such operation"),
-            Some(Cut::Operand) => usize::from(!is_stream(value) && next_of(value).is_none()),
+            Some(Cut::Operand) => usize::from(!is_stream(value) && sent_ahead(value).is_none()),
             Some(Cut::Reduction) => 1,
             // Matrices are weights, a thread holds its unit of every part of a concatenation, and has each index.
             Some(Cut::Matrix | Cut::Concat | Cut::Index) | None => 0,
@@ -118,7 +134,7 @@ impl Iteration {
             Exchange {
                 phase: phase[matmul.gates[0].node],
                 node,
-                sent: next_of(node).unwrap_or(node),
+                sent: sent_ahead(node).unwrap_or(node),
                 is_reduction: false,
                 parts: segments[node].len(),
                 lacks_scale: false,

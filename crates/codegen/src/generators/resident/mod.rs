@@ -52,6 +52,7 @@ mod producer;
 mod ragged;
 mod recurrence;
 mod results;
+mod rounds;
 mod scatter;
 mod units;
 mod weights;

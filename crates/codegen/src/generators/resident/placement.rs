@@ -152,7 +152,7 @@ impl Placement {
 
         let has_spare_bit = |operand: &NodeId| {
             matches!(formats[operand], Format::PlainF16 | Format::PlainBf16)
-                && context.ranges.is_within_one(cell.nest, sent(context, cell, *operand))
+                && context.ranges.is_within_one(cell.nest, sent(context, cell, iteration, *operand))
         };
         let polled =
             iteration.exchanges.iter().filter(|it| group.scope == Scope::ThroughL2 && !it.is_reduction && !it.is_scattered);

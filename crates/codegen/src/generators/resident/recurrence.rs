@@ -142,7 +142,7 @@ fn fit_f16(context: &Context, chain: &Chain, index: usize, iteration: &Iteration
                 .filter(|run| run.cell == index)
                 .filter_map(|run| run.feeds.get(&operand).copied())
                 .collect(),
-            _ => vec![(index, sent(context, cell, operand))],
+            _ => vec![(index, sent(context, cell, iteration, operand))],
         };
         let mut matmuls = nest.matmuls().filter(|&(_, left, _)| left == operand);
         computed.is_empty()
@@ -153,9 +153,10 @@ fn fit_f16(context: &Context, chain: &Chain, index: usize, iteration: &Iteration
 }
 
 /// The value that a cell computes for one of its own operands.
-pub(super) fn sent(context: &Context, cell: &Cell, operand: NodeId) -> NodeId {
+pub(super) fn sent(context: &Context, cell: &Cell, iteration: &Iteration, operand: NodeId) -> NodeId {
     let nests = &context.schedule.nests;
-    match cell.reads.get(&operand) {
+    let is_sent_ahead = iteration.in_phase(0).any(|index| iteration.exchanges[index].node == operand);
+    match cell.reads.get(&operand).filter(|_| is_sent_ahead) {
         // What a row carries beyond its end may be its initial state, but this cell's matmuls of that go unused.
         Some(Read::Carry { next, .. }) if nests.row_length(cell.nest).is_some_and(|row| row.is_forward) => {
             nests.nests[cell.nest].cell[*next].args()[1]

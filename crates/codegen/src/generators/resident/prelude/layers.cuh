@@ -137,15 +137,22 @@ template <class Block, int START, int BYTES> struct Inbox {
 
   // The same for only the block's own units of the columns from FIRST on.
   template <int WIDTH, int FIRST, bool ALIGNED, int OFFSET, class At> WF void load_own(u32 iteration, At at) const {
-    constexpr int SIZE = sizeof(*at(0)), EACH = ALIGNED ? 16 / SIZE : 1, PER_ROW = Block::OCTETS * 8 / EACH;
+    constexpr int SIZE = sizeof(*at(0)), EACH = ALIGNED ? 16 / SIZE : 1, PER_ROW = Block::OCTETS * 8 / EACH, THREADS = 32 * Block::PRODUCER_SET;
+    // Finding a row takes far longer than a copy, so a thread takes several pieces of one.
+    constexpr int SHARING = Block::ROWS == 1 ? THREADS : ALIGNED && THREADS == 32 ? 4 : THREADS == 128 ? 16 : 8;
+    const int first = threadIdx.x % SHARING * EACH;
 #pragma unroll 1
-    for (int i = threadIdx.x % (32 * Block::PRODUCER_SET); i < Block::ROWS * PER_ROW; i += 32 * Block::PRODUCER_SET) {
-      const int own = i % PER_ROW * EACH, column = least<int>(FIRST + block.rank * Block::OCTETS * 8 + own, WIDTH - EACH);
-      const u32 target = slot(iteration) + OFFSET + i / PER_ROW * PITCH<SIZE> + own * SIZE;
-      const auto* const source = at(block.row(iteration, i / PER_ROW)) + column;
-      // No asynchronous copy is as small as one 16-bit number.
-      if constexpr (SIZE * EACH == 2) shared_at<unsigned short>(target) = source->bits;
-      else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(target), "l"(source), "n"(SIZE * EACH) : "memory");
+    for (int row = threadIdx.x % THREADS / SHARING; row < Block::ROWS; row += THREADS / SHARING) {
+      const auto* const start = at(block.row(iteration, row));
+      WF_UNROLLED(piece, (PER_ROW + SHARING - 1) / SHARING) {
+        const int own = first + piece * SHARING * EACH;
+        if (PER_ROW % SHARING != 0 && own >= PER_ROW * EACH) break;
+        const u32 target = slot(iteration) + OFFSET + row * PITCH<SIZE> + own * SIZE;
+        const auto* const source = start + least<int>(FIRST + block.rank * Block::OCTETS * 8 + own, WIDTH - EACH);
+        // No asynchronous copy is as small as one 16-bit number.
+        if constexpr (SIZE * EACH == 2) shared_at<unsigned short>(target) = source->bits;
+        else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(target), "l"(source), "n"(SIZE * EACH) : "memory");
+      }
     }
   }
   WF void expect_own(u32 iteration) const { full(iteration).expect_own_copies(); }
