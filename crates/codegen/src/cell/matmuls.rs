@@ -170,8 +170,9 @@ impl Matmul {
 
         let packers = (2 * packing.steps()).min(MOST_PACKERS);
         let mut code = KernelBuilder::new(plan);
-        code.describe_ownership("A block packs the weights of 8 units, which one warp will own.");
-        let warp = code.index("warp", "blockIdx.x".into());
+        code.describe_ownership("A block packs two gates of 8 units, which one warp will own.");
+        let block = Expr::from("blockIdx.x");
+        let warp = code.index("warp", &block / packing.pairs());
         let unit = code.typed("int", "unit", &warp % warps * 8 + wf("lane").call(Vec::new()) / 4);
         let mut point = vec![Expr::Int(0); nest.axes.len()];
         split_index(&mut code, nest, &self.axes, &warp / (heads * warps), &mut point);
@@ -179,10 +180,10 @@ impl Matmul {
         let columns = columns.into_iter().map(|column| code.constant("gate", column));
         let columns = Expr::List(columns.collect());
         let target = code.storage(packed);
-        code.run(packing.ty().scoped("pack").of(exprs![packers]).call(exprs![target, warp, columns]));
+        code.run(packing.ty().scoped("pack").of(exprs![packers]).call(exprs![target, warp, block % packing.pairs(), columns]));
         let about = format!("Packs {matrix} into the fragments that each thread multiplies by.");
         let kernel = code.finish("pack", about, Role::Gather, Blocks::of(32 * packers));
-        plan.launch_for_weights(kernel, blocks);
+        plan.launch_for_weights(kernel, blocks * packing.pairs());
         packed
     }
 }

@@ -8,7 +8,8 @@
 //!
 //! The middle column is for resident kernels and warpgroups; a stepped operand that is gathered counts as coming from
 //! memory. Weights get a power-of-two scale for each column, and inputs and initial states one for each row. Computed
-//! operands get a fixed scale, which needs them to be proven within ±2.
+//! operands get a fixed scale, which needs them to be proven within ±2. A resident kernel can instead find a scale for
+//! each row at each step, which moves any operand that it exchanges to the middle column.
 //!
 //! Weights are the left operand of `mma.sync`, two gates of eight units in each instruction. The batch is the N
 //! dimension, so a tile can be as small as 8 rows. A tile of one row is given eight times, or uses FMA. On Hopper four

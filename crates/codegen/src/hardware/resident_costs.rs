@@ -45,13 +45,13 @@ constants! {
     /// The speed at which those parts pass through shared memory.
     split_k_bytes_per_clock = 56.0;
     /// The meeting before partial sums are scattered, and adding them up after.
-    scatter_clocks = 300.0;
+    scatter_clocks = 330.0;
     /// Each two of them that a thread sends and polls for through L2.
     polled_sum_clocks = 90.0;
     /// The meeting at which a phase's operands get their scales.
     rescaling_clocks = 200.0;
     /// What each row of a thread adds, for each operand that is measured before it is sent.
-    measured_row_clocks = 25.0;
+    measured_row_clocks = 50.0;
     /// What each operand adds that is rewritten where it arrives.
     rewriting_clocks = 200.0;
     /// The speed of that.
@@ -97,7 +97,7 @@ constants! {
     cluster_clocks = 185.0;
     /// What each of its blocks adds.
     cluster_clocks_per_block = 7.0;
-    /// A thread's store of one word to one peer.
+    /// A thread's store to one peer.
     cluster_store_clocks = 9.5;
     /// The speed of that exchange.
     cluster_bytes_per_clock = 36.0;

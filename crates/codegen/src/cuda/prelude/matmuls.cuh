@@ -45,33 +45,38 @@ template <class Format_, int GATES_, int K_, int WARPS_, bool FOLDED_> struct Pa
     }
   }
 
-  // The block's warps take turns along the sum, since weights that are being trained are packed for every call.
-  template <int PACKERS, class Source> static WF void pack(uint4* packed, Index warp, const Source (&columns)[GATES]) {
+  // Weights that are being trained are packed for every call. So the block's warps take turns along the sum, and each has
+  // several loads under way.
+  template <int PACKERS, class Source> static WF void pack(uint4* packed, Index warp, int pair, const Source (&columns)[GATES]) {
     const int packer = threadIdx.x / 32;
     const auto put = [&](int fragment, int index, u32 word) { ((u32*)(of_warps(packed, warp) + fragment * WARPS * 32))[word_at(warp, index)] = word; };
-#pragma unroll 1
-    for (int pair = 0; pair < PAIRS; pair++) {
-      const Source both[2] = {columns[2 * pair], 2 * pair + 1 < GATES ? columns[2 * pair + 1] : Source{}};
-      const bool folds = is_folded(pair);
-      float unscale[2] = {1, 1};
-      if constexpr (Format::SCALED) WF_UNROLLED(gate, 2) {
-        __shared__ float found[8][4 * PACKERS];
-        const int turn = packer * 4 + lane() % 4;
-        float largest = 0;
-#pragma unroll 1
-        for (int k = turn; k < K; k += 4 * PACKERS) largest = fmaxf(largest, fabsf(both[gate][k]));
-        __syncthreads();
-        found[lane() / 4][turn] = largest;
-        __syncthreads();
-        for (float other : found[lane() / 4]) largest = fmaxf(largest, other);
-        unscale[gate] = unscale_for(largest);
+    const bool folds = is_folded(pair);
+    Source both[2] = {};
+    WF_UNROLLED(gate, GATES) if (gate / 2 == pair) both[gate % 2] = columns[gate];
+    if (folds) both[1] = both[0];
+    float unscale[2] = {1, 1};
+    if constexpr (Format::SCALED) {
+      __shared__ float found[2][8][PACKERS];
+      Lanes<2> largest(0);
+#pragma unroll 4
+      for (int k = packer * 4 + lane() % 4; k < K; k += 4 * PACKERS) WF_UNROLLED(gate, 2) largest.at[gate] = fmaxf(largest.at[gate], fabsf(both[gate][k]));
+      WF_UNROLLED(gate, 2) {
+        for (int lanes = 1; lanes < 4; lanes *= 2) largest.at[gate] = fmaxf(largest.at[gate], swapped(largest.at[gate], lanes));
+        if (lane() % 4 == 0) found[gate][lane() / 4][packer] = largest.at[gate];
       }
-      if (packer == 0) WF_UNROLLED(gate, 2) put(FRAGMENTS + pair, gate, __float_as_uint(unscale[gate]));
-#pragma unroll 1
-      for (int i = packer * (1 + folds); i < 2 * STEPS; i += PACKERS * (1 + folds)) {
-        const auto weight = [&](int gate, int k) { return (folds ? both[0] : both[gate])[i / 2 * STEP + k] * inverse(folds ? unscale[0] : unscale[gate]); };
-        WF_UNROLLED(index, 4) put(i / 2 * PER_STEP + 2 * pair + i % 2, index, word(folds && Format::TENSOR_CORES ? index % 2 : i % 2, index, weight));
+      __syncthreads();
+      WF_UNROLLED(gate, 2) {
+        for (float other : found[gate][lane() / 4]) largest.at[gate] = fmaxf(largest.at[gate], other);
+        unscale[gate] = unscale_for(largest.at[gate]);
       }
+    }
+    if (packer == 0) WF_UNROLLED(gate, 2) put(FRAGMENTS + pair, gate, __float_as_uint(unscale[gate]));
+#pragma unroll 2
+    for (int i = packer * (1 + folds); i < 2 * STEPS; i += PACKERS * (1 + folds)) {
+      const auto weight = [&](int gate, int k) { return (gate ? both[1] : both[0])[i / 2 * STEP + k] * inverse(gate ? unscale[1] : unscale[0]); };
+      u32 words[4];
+      WF_UNROLLED(index, 4) words[index] = word(folds && Format::TENSOR_CORES ? index % 2 : i % 2, index, weight);
+      WF_UNROLLED(index, 4) put(i / 2 * PER_STEP + 2 * pair + i % 2, index, words[index]);
     }
   }
 };

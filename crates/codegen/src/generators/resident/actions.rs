@@ -3,6 +3,7 @@
 use super::group::Group;
 use super::iteration::Iteration;
 use crate::cell::matmuls::Matmul;
+use crate::cuda::Format;
 use crate::plan::Scope;
 use crate::plan::protocol::Action;
 
@@ -22,7 +23,9 @@ impl Iteration {
 
     /// Whether an operand gets a scale for each row at each step: before it is sent if it stays, and else on arrival.
     pub fn is_rescaled(&self, exchange: usize, group: Group) -> bool {
-        group.rescales && self.exchanges[exchange].lacks_scale
+        // Only two parts fill the place of the f32 that has arrived.
+        let is_possible = |format: Format| format.parts() == 2 || self.stays(exchange, group);
+        group.rescales && self.exchanges[exchange].if_scaled.is_some_and(is_possible)
     }
 
     /// Whether the inputs are multiplied while the first phase's values are on their way, as no carried one is.

@@ -216,9 +216,10 @@ impl Layer<'_> {
             _ if bytes == 0.0 => 0.0,
             Scope::OneBlock => 0.0,
             Scope::Cluster => {
-                // Each word of a thread is a store to each peer.
-                let sent = gathered().map(|at| iteration.exchanges[at]).map(|it| {
-                    if it.is_reduction { 1 } else { it.parts * words(placement.format(it.node), group) }
+                let sent = gathered().map(|at| match iteration.exchanges[at] {
+                    Exchange { is_reduction: true, .. } => 1,
+                    Exchange { parts, .. } if iteration.is_rescaled(at, group) => parts * stores(Format::Whole, group),
+                    Exchange { parts, node, .. } => parts * stores(placement.format(node), group),
                 });
                 costs.cluster_clocks
                     + costs.cluster_clocks_per_block * blocks
@@ -294,7 +295,7 @@ impl Layer<'_> {
     }
 }
 
-/// The words in which a thread sends its part of an operand.
-fn words(format: Format, group: Group) -> usize {
-    if format.suits_warpgroups() { group.lanes().div_ceil(2) * format.parts() } else { group.lanes() }
+/// The stores in which a thread sends its part of an operand to each peer. Each takes two rows.
+fn stores(format: Format, group: Group) -> usize {
+    group.lanes().div_ceil(2) * if format == Format::SplitF16 { 2 } else { 1 }
 }

@@ -31,7 +31,7 @@ pub(super) struct Group {
     pub inbox: usize,
     /// Whether operands from memory are converted ahead, once for all blocks, and arrive by bulk copies.
     pub copies_inputs: bool,
-    /// Whether operands without a bound get a scale for each row at each step, so that they can be two f16 parts.
+    /// Whether operands without a bound get a scale for each row at each step, so that they can be held in f16.
     pub rescales: bool,
     /// Whether blocks exchange the partial sums of some matmuls, rather than their operands.
     pub scatters: bool,

@@ -10,6 +10,7 @@ use super::units::{Seams, Segment};
 use crate::cell::lanes::{Column, Lane, Uses};
 use crate::cell::matmuls::{self, Matmul};
 use crate::context::Context;
+use crate::cuda::Format;
 
 #[derive(Clone, Debug)]
 pub(super) struct Iteration {
@@ -56,7 +57,7 @@ pub(super) enum Part {
 }
 
 /// A value that every warp of a group contributes to and needs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Exchange {
     /// 0 for a carried operand, which the previous step sent.
     pub phase: usize,
@@ -67,8 +68,8 @@ pub(super) struct Exchange {
     pub is_reduction: bool,
     /// The columns of an operand that each thread sends.
     pub parts: usize,
-    /// Whether an operand could be multiplied in two f16 parts, if only its rows had scales.
-    pub lacks_scale: bool,
+    /// The faster format that an operand could have, if only its rows had scales.
+    pub if_scaled: Option<Format>,
     /// Whether an operand stays in its block, which multiplies its own columns and [scatters](super::scatter) the sums.
     pub is_scattered: bool,
 }
@@ -137,7 +138,7 @@ impl Iteration {
                 sent: sent_ahead(node).unwrap_or(node),
                 is_reduction: false,
                 parts: segments[node].len(),
-                lacks_scale: false,
+                if_scaled: None,
                 is_scattered: false,
             }
         });
@@ -151,10 +152,12 @@ impl Iteration {
             sent: nest.cell[node].args()[0],
             is_reduction: true,
             parts: 1,
-            lacks_scale: false,
+            if_scaled: None,
             is_scattered: false,
         });
-        let exchanges = Vec::from_iter(operands.chain(reductions).collect::<BTreeSet<_>>());
+        let mut exchanges = Vec::from_iter(operands.chain(reductions));
+        exchanges.sort_by_key(|exchange| (exchange.phase, exchange.node, exchange.is_reduction));
+        exchanges.dedup();
 
         let part = |lane: &Lane| match lane.column {
             Column::Unit(first) if first == 0 || !chain.is_fed(index, lane.node) => Part::Own(first),

@@ -9,14 +9,14 @@ use super::group::Group;
 use super::placement::Placement;
 use super::recurrence::Recurrence;
 use crate::context::Context;
-use crate::cuda::Engine;
+use crate::cuda::{Engine, Format};
 
 /// The iterations that a ring between two layers holds: enough to cover the delay of its readers' reports.
 pub(super) const RING: usize = 16;
 /// When layers take several passes, each hands all steps of its launch to the next. These bound that memory.
 const LONGEST_CHUNK: usize = 128;
 const MOST_CHUNK_BYTES: usize = 16 << 20;
-/// Sums that are longer than this always repay the rescaling of their operands.
+/// In f32, sums that are longer than this always repay the rescaling of their operands.
 const LONGEST_UNSCALED_SUM: usize = 256;
 
 #[derive(Clone, Debug)]
@@ -46,20 +46,25 @@ impl Recurrence {
         let groups = groups.filter(|group| (group.k_slices == 1 || !looks_up) && (converts || !group.copies_inputs));
         let scatters = self.scatters();
         let groups = groups.filter(|group| !scatters || group.can_scatter()).map(|group| Group { scatters, ..group });
-        let unscaled = self.iterations.iter().flat_map(|it| &it.exchanges).filter(|it| it.lacks_scale);
-        let longest = unscaled.map(|exchange| exchange.parts * self.units).max();
-        let groups = groups.flat_map(|group| {
-            let settings: &[bool] = match longest.filter(|_| group.engine != Engine::Fma) {
-                None => &[false],
-                Some(..=LONGEST_UNSCALED_SUM) if group.engine == Engine::Warp => &[false, true],
-                Some(_) => &[true],
-            };
-            settings.iter().map(move |&rescales| Group { rescales, ..group })
-        });
+        let groups = groups.flat_map(|group| self.rescalings(group).iter().map(move |&rescales| Group { rescales, ..group }));
         let with_deepest_inbox = |group: Group| {
             (2..=group.inbox).rev().find_map(|inbox| self.lay_out(context, Group { inbox, ..group }))
         };
         groups.filter_map(with_deepest_inbox).collect()
+    }
+
+    /// Whether a group is tried with scales for its unbounded operands, and without.
+    fn rescalings(&self, group: Group) -> &'static [bool] {
+        let rescaled = self.iterations.iter().flat_map(|iteration| {
+            let is_rescaled = move |&index: &usize| iteration.is_rescaled(index, Group { rescales: true, ..group });
+            (0..iteration.exchanges.len()).filter(is_rescaled).map(|index| iteration.exchanges[index])
+        });
+        let splits = rescaled.clone().any(|exchange| exchange.if_scaled == Some(Format::SplitF16));
+        match rescaled.map(|exchange| exchange.parts * self.units).max().filter(|_| group.engine != Engine::Fma) {
+            None => &[false],
+            Some(longest) if group.engine == Engine::Warpgroup || splits && longest > LONGEST_UNSCALED_SUM => &[true],
+            Some(_) => &[false, true],
+        }
     }
 
     /// With the fastest split of the GPU between layers and tiles. None if a cell does not fit.

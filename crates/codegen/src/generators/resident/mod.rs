@@ -1,7 +1,7 @@
 //! The resident generator: a whole wavefront in one launch, with the weights on chip throughout.
 //!
-//! Where layers are too large to share the chip, it also offers to run them one at a time, each after a matmul of
-//! its inputs for all steps.
+//! It also offers to run layers one at a time, with whatever needs no carry done before for all steps, and whatever no
+//! carry needs after. That suits layers that are too large to share the chip, wide inputs, and work that it cannot do.
 //!
 //! It needs a chain of layers, each of which reads only its own previous step and the layer below. A cell may also look
 //! rows up in a table, so a decoder that feeds its choice back is one launch. A *group* of blocks owns one layer and one
@@ -12,15 +12,18 @@
 //! - **Split-K.** Up to 8 warps can own the same units, each with a slice of every sum, so that more weights fit in
 //!   registers. They add up through shared memory, and divide the rows.
 //! - **Phases.** The cell is cut wherever a value is needed whole: as an operand, or in a row reduction. An LSTM has one
-//!   exchange in each step, and a projected LSTM two. The gradient of a split is a join, of which a thread holds its
-//!   unit of every part. It sends them in one exchange, in an order that the packed weights follow.
+//!   exchange in each step, and a projected LSTM two. Of a join or a wide value, a thread holds a column in each
+//!   [segment](units). It sends them in one exchange, in an order that the packed weights follow.
+//! - **Partial sums.** Where a matmul's results are fewer than its operand, as in a gradient, blocks can
+//!   [exchange those](scatter) instead.
+//! - **Scales.** An operand that has no bound gets a scale for each row at each step, and is then held in f16.
 //! - **Exchanges** go through shared memory within a block, by `st.async` within a cluster, and otherwise through L2.
 //!   Small tiles cross L2 as tagged words that readers poll. In f16 and bf16, values within ±1 carry a one-bit mark in
 //!   their exponent instead, which halves the bytes. Large tiles are written plainly behind a flag for each block, and
 //!   two producers become *all-gather warps* that fetch them by bulk copies. The input's matmul, or another sub-tile of
 //!   the batch, runs while the state is in flight.
-//! - **Heads.** If all that a cell exchanges meets only a block-diagonal matrix, blocks can hold whole heads and
-//!   exchange nothing.
+//! - **Heads** that need nothing of each other [have groups of their own](heads). If only the layer above mixes them,
+//!   the blocks of one group can still hold whole heads, and exchange nothing.
 //! - **Between layers** lies a ring of 16 iterations in L2. Each word travels with a tag in one 64-bit access and
 //!   readers poll the data itself, so there are no fences. Readers report progress, which holds the writer back.
 //! - **Passes.** With more layers than groups, a group takes one layer after another, so the pipeline fills only once.

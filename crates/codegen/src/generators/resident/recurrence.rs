@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use wavefold_ir::{Precision};
 use wavefold_ir::nests::{NodeId, Source};
 use wavefold_ir::schedule::Wavefront;
 
@@ -12,6 +11,7 @@ use super::ragged::Ends;
 use super::units::{self, Seams};
 use super::{heads, mention};
 use crate::context::{Context, points};
+use crate::cuda::Format;
 
 /// A producer warp holds a whole row of an operand in registers to find its scale.
 const WIDEST_STREAM: usize = 1024;
@@ -76,7 +76,8 @@ impl Recurrence {
             }
             let fits = fit_f16(context, &chain, index, &iteration);
             for exchange in iteration.exchanges.iter_mut().filter(|exchange| !exchange.is_reduction) {
-                exchange.lacks_scale = context.request.precision == Precision::F32 && !fits[&exchange.node];
+                let scaled = Format::new(context.request.precision, true);
+                exchange.if_scaled = (scaled.is_scaled() && !fits[&exchange.node]).then_some(scaled);
             }
             iterations.push(iteration);
             fit.push(fits);

@@ -27,6 +27,24 @@ template <int BYTES, int PARTS> WF void copy_marked(u32 target, const char* sour
   WF_UNROLLED(round, ROUNDS) shared_at<uint4>(target + offset(round)) = got[round];
 }
 
+// The same place in the shared memory of another block of the cluster.
+WF u32 in_peer(u32 address, u32 rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+// A barrier there counts the bytes as they land.
+WF void store_in_peer(u32 address, u32 barrier, u32 x) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %2, [%1];" ::"r"(address), "r"(barrier), "r"(x) : "memory");
+}
+WF void store_in_peer(u32 address, u32 barrier, uint2 x) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];"
+               ::"r"(address), "r"(barrier), "r"(x.x), "r"(x.y) : "memory");
+}
+WF void store_in_peer(u32 address, u32 barrier, uint4 x) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+               ::"r"(address), "r"(barrier), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
+}
+
 // Gives every block of the group a SLICE of bytes for each of its octets. SLOTS rounds are alive at once, BYTES apart
 // from byte START on. Blocks that exchange within themselves, as the heads of a block-diagonal matmul can, have no peers.
 //
@@ -59,13 +77,15 @@ template <class Block, Scope SCOPE, int SLICE, int HEADER, int SLOTS, int START,
     if constexpr (IS_MARKED) return post((u32*)(in_l2(round) + own) + index, marked(word, mark(round)));
     if constexpr (SCOPE == THROUGH_L2) return put_tagged(in_l2(round) + 2 * own, index, word, block.tag(round));
     if constexpr (SCOPE == COPIED) return void(((u32*)(in_l2(round) + own))[index] = word);
+    put_in_shared(round, index, word);
+  }
+  template <class Words> WF void put_in_shared(u32 round, int index, Words words) const {
     const u32 first = block.memory + own + HEADER + slot(round);
     if constexpr (SCOPE == CLUSTER) WF_UNROLLED(other, Block::BLOCKS - 1) {
-      asm volatile("{.reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
-                   " add.u32 to, to, %4; st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %3, [barrier];}"
-                   ::"r"(first), "r"(barrier(round).address), "r"((block.rank + 1 + other) % Block::BLOCKS), "r"(word), "r"(4 * index) : "memory");
+      const u32 rank = (block.rank + 1 + other) % Block::BLOCKS;
+      store_in_peer(in_peer(first, rank) + 4 * index, in_peer(barrier(round).address, rank), words);
     }
-    shared_at<u32>(first + 4 * index) = word;
+    shared_at<Words>(first + 4 * index) = words;
   }
 
   // Follows the warp's last `put` of a round.
@@ -148,9 +168,19 @@ struct Operand : Exchange<Block, SCOPE, Parts::COUNT * Tile::SLICE, Tile::HEADER
   WF void send(u32 iteration, int unit, const Lanes<Block::LANES> (&parts)[PARTS]) const {
     WF_UNROLLED(part, PARTS) {
       const bool is_padding = Parts::columns(part) < (Block::SCOPE == ONE_BLOCK ? 1 : Block::BLOCKS) * Block::OCTETS * 8 && unit >= Parts::columns(part);
-      Tile::encode(is_padding ? Lanes<Block::LANES>(0) : parts[part], [&](int index, u32 word) { this->put(iteration, part * Tile::SLICE / 4 + index, word); });
+      const auto x = is_padding ? Lanes<Block::LANES>(0) : parts[part];
+      if constexpr (SCOPE == CLUSTER && !Format::PAIRED && Block::ROWS > 1) send_in_pairs(iteration, part * Tile::SLICE / 4, x);
+      else Tile::encode(x, [&](int index, u32 word) { this->put(iteration, part * Tile::SLICE / 4 + index, word); });
     }
     this->publish(iteration);
+  }
+  // Two neighbouring units swap a row each, so that a store to a peer has two words, and a warp's leaves no gaps.
+  WF void send_in_pairs(u32 iteration, int first, Lanes<Block::LANES> x) const {
+    const bool is_odd = lane() & 4;
+    WF_UNROLLED(n, Block::LANES / 2) {
+      const u32 upper = Format::word(x.at[2 * n]), lower = Format::word(x.at[2 * n + 1]), other = swapped(is_odd ? upper : lower, 4);
+      if (this->block.is_owner()) this->put_in_shared(iteration, first + n * 32 + is_odd * 3, is_odd ? make_uint2(other, lower) : make_uint2(upper, other));
+    }
   }
   WF Tile current(u32 iteration) const { return this->block.template tile_at<Format>(this->slot(iteration)); }
   WF Tile previous(u32 iteration) const {

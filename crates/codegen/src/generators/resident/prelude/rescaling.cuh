@@ -1,4 +1,4 @@
-// Operands that have no bound get a scale for each row at each step, so that they can be two f16 parts.
+// Operands that have no bound get a scale for each row at each step, so that they can be held in f16.
 
 // Where the warps of a block gather the largest number of each row: as [half of the warps][row][warp] from byte START on.
 template <class Block, int START> struct LargestOfRows {
@@ -18,7 +18,6 @@ template <class Block, int START> struct LargestOfRows {
 // For an operand that stays in its block. The warps agree on the scales while it is still in their registers.
 template <class Block, int START> struct ScalesBeforeSending {
   using Largest = LargestOfRows<Block, START>;
-  using Split = Tile<SplitF16, Block::ROWS>;
   const Block& block;
   u32 own_row;
   WF ScalesBeforeSending(const Block& block) : block(block), own_row(Largest::of_row(block, block.own_row)) {}
@@ -31,7 +30,7 @@ template <class Block, int START> struct ScalesBeforeSending {
   }
 
   // Notes the scales in the tile that is about to be sent, and returns what turns the thread's values into bounded ones.
-  WF Lanes<Block::LANES> settle(Split tile) const {
+  template <class Tile> WF Lanes<Block::LANES> settle(Tile tile) const {
     Lanes<Block::LANES> unscale, scale;
     WF_UNROLLED(j, Block::LANES) unscale.at[j] = Largest::template unscale<Block::OCTETS>(own_row + Rows<Block::LANES>::offset(j) * 16);
     WF_UNROLLED(j, Block::LANES) {
@@ -40,11 +39,11 @@ template <class Block, int START> struct ScalesBeforeSending {
     }
     return scale;
   }
-  static WF Split scaled(Split tile) { return {tile.start, tile.own_piece, true}; }
+  template <class Tile> static WF Tile scaled(Tile tile) { return {tile.start, tile.own_piece, true}; }
 };
 
-// For an operand from several blocks. It arrives in f32, and each block rewrites it. Eight numbers of a row take the same
-// bytes in both formats, so a thread converts them where they are. The tile has OCTETS of them in each row.
+// For an operand from several blocks. It arrives in f32, and each block rewrites it in two parts. Eight numbers of a row
+// take the same bytes in both formats, so a thread converts them where they are. A row has OCTETS of them.
 template <class Block, int OCTETS, int START> struct ScalesOnArrival {
   using Largest = LargestOfRows<Block, START>;
   using Arrived = Tile<Whole, Block::ROWS>;

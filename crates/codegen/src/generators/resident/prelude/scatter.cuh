@@ -23,25 +23,15 @@ template <class Block, int GATES, int START, int FIRST_BARRIER> struct PartialSu
     const u32 distance = target * Block::K_SLICES + block.k_slice();
     if ((target + 1) * Block::K_SLICES > Block::BLOCKS && distance >= Block::BLOCKS) return;
     const u32 ahead = block.rank + 1 + distance, rank = ahead < Block::BLOCKS ? ahead : ahead - Block::BLOCKS;
+    [[maybe_unused]] u32 address, counter;
+    if constexpr (!IS_POLLED) address = in_peer(in_shared(round), rank), counter = in_peer(barrier(round).address, rank);
     WF_UNROLLED(owner, Block::OWNERS) WF_UNROLLED(piece, PIECES) {
       u32 x[4] = {};
       WF_UNROLLED(i, EACH) x[i] = __float_as_uint(sums[(piece * EACH + i) / Block::LANES].at[owner * Block::LANES + (piece * EACH + i) % Block::LANES]);
       const u32 offset = distance * SOURCE + owner * SHARE + piece * PIECE;
       if constexpr (IS_POLLED) put_two_tagged(in_l2(round, rank) + 2 * offset, x[0], x[1], block.tag(round));
-      else store_in_peer(in_peer(in_shared(round), rank) + offset, x, in_peer(barrier(round).address, rank));
-    }
-  }
-  static WF u32 in_peer(u32 address, u32 rank) {
-    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-    return address;
-  }
-  static WF void store_in_peer(u32 address, const u32 (&x)[4], u32 counted_by) {
-    if constexpr (EACH == 4) {
-      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
-                   ::"r"(address), "r"(counted_by), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
-    } else {
-      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];"
-                   ::"r"(address), "r"(counted_by), "r"(x[0]), "r"(x[1]) : "memory");
+      else if constexpr (EACH == 2) store_in_peer(address + offset, counter, make_uint2(x[0], x[1]));
+      else store_in_peer(address + offset, counter, make_uint4(x[0], x[1], x[2], x[3]));
     }
   }
 
@@ -67,18 +57,19 @@ template <class Block, int GATES, int START, int FIRST_BARRIER> struct PartialSu
     float total[WORDS] = {};
     if (block.is_owner()) WF_UNROLLED(turn, (ALL + AT_ONCE - 1) / AT_ONCE) {
       uint4 got[AT_ONCE];
+      const int count = least(AT_ONCE, ALL - turn * AT_ONCE);
+      if constexpr (IS_POLLED) {
 #pragma unroll 1
-      for (u32 tries = 0;;) {
-        bool all_fresh = true;
-        WF_UNROLLED(i, least(AT_ONCE, ALL - turn * AT_ONCE)) {
-          const u32 at = offset(turn * AT_ONCE + i);
-          got[i] = IS_POLLED ? get_two_tagged(in_l2(round, block.rank) + 2 * at) : load_sums(in_shared(round) + at);
+        for (u32 tries = 0;;) {
+          bool all_fresh = true;
+          WF_UNROLLED(i, count) got[i] = get_two_tagged(in_l2(round, block.rank) + 2 * offset(turn * AT_ONCE + i));
+          WF_UNROLLED(i, count) all_fresh &= got[i].y == block.tag(round) && got[i].w == block.tag(round);
+          if (__all_sync(~0u, all_fresh) || !block.spin_limit.allows(++tries)) break;
         }
-        if (!IS_POLLED) break;
-        WF_UNROLLED(i, least(AT_ONCE, ALL - turn * AT_ONCE)) all_fresh &= got[i].y == block.tag(round) && got[i].w == block.tag(round);
-        if (__all_sync(~0u, all_fresh) || !block.spin_limit.allows(++tries)) break;
+      } else {
+        WF_UNROLLED(i, count) got[i] = load_sums(in_shared(round) + offset(turn * AT_ONCE + i));
       }
-      WF_UNROLLED(i, least(AT_ONCE, ALL - turn * AT_ONCE)) {
+      WF_UNROLLED(i, count) {
         const u32 x[4] = {got[i].x, EACH == 2 ? got[i].z : got[i].y, got[i].z, got[i].w};
         WF_UNROLLED(j, EACH) total[(turn * AT_ONCE + i) % PIECES * EACH + j] += __uint_as_float(x[j]);
       }
