@@ -62,7 +62,7 @@ constants! {
     /// One warp's addition, multiplication or choice.
     arithmetic_clocks = 1.0;
     /// Its store of a result.
-    store_clocks = 8.0;
+    store_clocks = 5.0;
     /// Its load of an input's own column, with the copy that brought it.
     own_load_clocks = 8.0;
     /// Its division or transcendental function.

@@ -225,6 +225,11 @@ impl Cell {
         Some(axis) == self.layer_axis || self.member.bound.contains(&axis)
     }
 
+    /// Whether a layer makes a write at every step and in every row, or else not at all.
+    pub fn stores_throughout(&self, write: &Write) -> bool {
+        write.only_at.iter().all(|(axis, value)| self.is_fixed(*axis) && value.axes().count() == 0)
+    }
+
     /// This cell's point at a layer, in the axes of `reader`, at the reader's step.
     fn point_seen_from(&self, reader: &Self, own_layer: usize) -> Vec<Affine> {
         let mut point = vec![Affine::from(own_layer as i64); self.member.normal.len()];

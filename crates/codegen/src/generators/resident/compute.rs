@@ -43,6 +43,8 @@ pub(super) struct Writer<'w> {
     pub tiles: BTreeMap<NodeId, Expr>,
     /// The registers of each carried lane, and the lane that refills them.
     pub carries: Vec<(Lane, Expr, Lane)>,
+    /// By their results' positions.
+    pub cursors: BTreeMap<usize, Expr>,
     /// Where each carry waits for the next chunk of steps, as `[parity][own_layer][row][column]`.
     pub parked: BTreeMap<NodeId, ScratchId>,
 }
@@ -75,11 +77,13 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, index: usize) {
         sums: exchanges::open_sums(code, frame, index),
         tiles: BTreeMap::new(),
         carries: Vec::new(),
+        cursors: BTreeMap::new(),
         parked: BTreeMap::new(),
     };
     writer.load_constants(code, &point);
     writer.load_state(code, &point);
     writer.open_outlets(code);
+    writer.open_cursors(code, &point);
     let first_storing_iteration = writer.first_storing_iteration(code, &point);
     code.run(block.dot("start").call(Vec::new()));
     let [idles_first, idles_last] = resident.ends.as_ref().map_or([false; 2], |ends| ends[index].sides(cell));

@@ -50,7 +50,9 @@ impl HeadView {
         given.cell.ids().filter(|&id| is_row[id]).try_for_each(|id| finder.visit(id))?;
         given.carries.iter().for_each(|carry| finder.link(carry.read, carry.next));
         let strides = finder.strides()?;
-        Ok(Self { nest: finder.nest, heads, strides, is_row })
+        let mut nest = finder.nest;
+        skip_reshapes_of_operands(&mut nest);
+        Ok(Self { nest, heads, strides, is_row })
     }
 
     /// The columns from a head's first one of a value to its last.
@@ -70,6 +72,18 @@ impl HeadView {
             return MatrixStrides { rows: 0, columns: 0 };
         }
         MatrixStrides { rows: self.strides[node.args()[0]], columns: self.strides[matmul] }
+    }
+}
+
+/// A carry or an input is then itself the operand, and can arrive ahead.
+fn skip_reshapes_of_operands(nest: &mut Nest) {
+    for (matmul, mut left, matrix) in Vec::from_iter(nest.matmuls()) {
+        while let (Some(Op::Slice { .. }), &[whole]) = (nest.cell[left].op(), nest.cell[left].args())
+            && nest.cell[whole].shape.elements() == nest.cell[left].shape.elements()
+        {
+            left = whole;
+        }
+        nest.cell[matmul].kind = NodeKind::Op(Op::MatMul, vec![left, matrix]);
     }
 }
 

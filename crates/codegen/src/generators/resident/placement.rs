@@ -262,7 +262,10 @@ fn working_registers(
         |value| cell.reads.values().any(|read| matches!(read, Read::Carry { next, .. } if *next == value));
     let is_stored =
         |lane: &&Lane| !is_next(lane.node) && cell.results.iter().any(|write| write.value == lane.node);
-    per_row += 2 * iteration.lanes.iter().filter(is_stored).count().saturating_sub(1);
+    per_row += iteration.lanes.iter().filter(is_stored).count().saturating_sub(1);
+    // Each further cursor, and each operand's scales.
+    per_thread += 2 * cell.results.iter().filter(|write| cell.stores_throughout(write)).count().saturating_sub(1);
+    per_thread += 3 * (0..iteration.exchanges.len()).filter(|&index| iteration.is_rescaled(index, group)).count();
     let summed_rows = group.rows.div_ceil(4);
     for (matmul, weights) in iteration.matmuls.iter().zip(weights) {
         let packing = iteration.at_once(matmul, weights.packing);

@@ -37,15 +37,47 @@ impl Writer<'_> {
         code.constant("first storing iteration", wf("in_register").call(exprs![iteration]))
     }
 
+    /// Declares a cursor for each result that is stored at every step, at addresses that are evenly spaced.
+    pub fn open_cursors(&mut self, code: &mut KernelBuilder, point: &[Expr]) {
+        let (cell, block) = (self.cell, &self.frame.block);
+        let [row] = cell.rows[..] else { return };
+        let mut first = point.to_vec();
+        (first[row], first[cell.time]) = (block.dot("first_row") + block.dot("own_row"), self.frame.first_step.clone());
+        for (index, write) in cell.results.iter().enumerate().filter(|(_, write)| cell.stores_throughout(write)) {
+            let Some((by_row, by_step)) = code.pitch(&write.target, row).zip(code.pitch(&write.target, cell.time)) else {
+                continue;
+            };
+            let start = code.address(&write.target, &first) + self.frame.head_start(cell, write.value) + &self.unit;
+            let cursor = wf("cursor").of(exprs!["Block"]).call(exprs![start, by_row, by_step]);
+            self.cursors.insert(index, code.variable(&self.name(code, write.value, "cursor"), cursor));
+        }
+    }
+
     /// Stores the results that are `due`.
     pub fn store(&mut self, code: &mut KernelBuilder, now: Now, due: impl Fn(&Write) -> bool) {
-        let mut stores = Vec::new();
-        for write in self.cell.results.iter().filter(|write| due(write)) {
-            let address = code.address(&write.target, now.point) + self.frame.head_start(self.cell, write.value);
-            let condition = code.pins_hold(&write.only_at, now.point);
-            stores.extend(self.stores(code, [write.value; 2], address, condition));
+        let due = Vec::from_iter(self.cell.results.iter().enumerate().filter(|(_, write)| due(write)));
+        // The values are declared outside the branch, since others may need them.
+        for segment in due.iter().flat_map(|(_, write)| &self.iteration.segments[write.value]) {
+            self.values.compute(code, segment.lane);
         }
-        self.write_stores(code, now, stores);
+        code.when(now.may_store.clone().and((!due.is_empty()).into()), |code| {
+            let rows = code.constant("rows", self.frame.block.dot("own_rows").call(exprs![now.iteration]));
+            for (index, write) in due {
+                let condition = code.pins_hold(&write.only_at, now.point);
+                let Some(cursor) = self.cursors.get(&index) else {
+                    let address = code.address(&write.target, now.point) + self.frame.head_start(self.cell, write.value);
+                    self.stores(code, [write.value; 2], address, condition).into_iter().for_each(|it| it.write(code, &rows));
+                    continue;
+                };
+                code.when(condition, |code| {
+                    for &segment in &self.iteration.segments[write.value] {
+                        let args = exprs![&rows, segment.start, self.holds(segment), self.values.get(segment.lane)];
+                        code.run(cursor.dot("store").call(args));
+                    }
+                    code.run(cursor.dot("move_on").call(exprs![now.iteration]));
+                });
+            }
+        });
     }
 
     /// Hands the carries to the next step, which may be in the next launch.
@@ -58,7 +90,10 @@ impl Writer<'_> {
                 stores.extend(self.stores(code, [node, next], address, is_last));
             }
         }
-        self.write_stores(code, now, stores);
+        code.when(now.may_store.clone().and((!stores.is_empty()).into()), |code| {
+            let rows = code.constant("rows", self.frame.block.dot("own_rows").call(exprs![now.iteration]));
+            stores.into_iter().for_each(|store| store.write(code, &rows));
+        });
         for (_, registers, next) in &self.carries {
             let value = self.values.compute(code, *next);
             code.run(registers.dot("keep").call(exprs![value]));
@@ -75,16 +110,6 @@ impl Writer<'_> {
             value: self.values.compute(code, Lane { node: value, ..segment.lane }),
         });
         each.collect()
-    }
-
-    fn write_stores(&self, code: &mut KernelBuilder, now: Now, stores: Vec<Store>) {
-        if stores.is_empty() {
-            return;
-        }
-        code.when(now.may_store.clone(), |code| {
-            let rows = code.constant("rows", self.frame.block.dot("own_rows").call(exprs![now.iteration]));
-            stores.into_iter().for_each(|store| store.write(code, &rows));
-        });
     }
 
     pub fn check(&mut self, code: &mut KernelBuilder, iteration: &Expr) {

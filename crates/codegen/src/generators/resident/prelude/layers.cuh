@@ -139,7 +139,7 @@ template <class Block, int START, int BYTES> struct Inbox {
   template <int WIDTH, int FIRST, bool ALIGNED, int OFFSET, class At> WF void load_own(u32 iteration, At at) const {
     constexpr int SIZE = sizeof(*at(0)), EACH = ALIGNED ? 16 / SIZE : 1, PER_ROW = Block::OCTETS * 8 / EACH, THREADS = 32 * Block::PRODUCER_SET;
     // Finding a row takes far longer than a copy, so a thread takes several pieces of one.
-    constexpr int SHARING = Block::ROWS == 1 ? THREADS : ALIGNED && THREADS == 32 ? 4 : THREADS == 128 ? 16 : 8;
+    constexpr int SHARING = Block::ROWS == 1 ? THREADS : THREADS == 128 ? 16 : 8;
     const int first = threadIdx.x % SHARING * EACH;
 #pragma unroll 1
     for (int row = threadIdx.x % THREADS / SHARING; row < Block::ROWS; row += THREADS / SHARING) {

@@ -114,6 +114,22 @@ WF constexpr int rows_per_job(int rows, int width, int warps) {
   return count;
 }
 
+// Where a thread stores a result in each iteration. Moving this on takes far fewer instructions than finding each address.
+template <class Block, class T> struct Cursor {
+  T* at;
+  Index row_pitch, step_pitch;
+  template <class Number> WF void store(const Rows<Block::LANES>& rows, int column, bool in_row, Lanes<Block::LANES, Number> x) const {
+    WF_UNROLLED(j, Block::LANES) if (in_row && rows.offset(j) < rows.stored) at[rows.offset(j) * row_pitch + column] = x.at[j];
+  }
+  WF void move_on(u32 iteration) {
+    const Index to_next_subtile = Block::ROWS * row_pitch;
+    at += iteration % Block::SUBTILES < Block::SUBTILES - 1 ? to_next_subtile : step_pitch - (Block::SUBTILES - 1) * to_next_subtile;
+  }
+};
+template <class Block, class T> WF Cursor<Block, T> cursor(T* first, Index row_pitch, Index step_pitch) {
+  return {in_register(first), row_pitch, step_pitch};
+}
+
 // A value kept in registers from one step to the next, for each sub-tile in turn.
 template <class Block, int WIDTH, class T = float> struct Carry {
   Lanes<Block::LANES, T> queue[Block::SUBTILES];
