@@ -4,7 +4,7 @@ mod common;
 
 use common::failures::{Outcome, check_all};
 use common::suites::{self, STEPPED, hopper};
-use common::trial::{ANY, Exchange, Trial};
+use common::trial::{ANY, Exchange, Trial, Way};
 use common::{operations, wide};
 use rayon::prelude::*;
 use wavefold::models::{Direction, Kind, Stack};
@@ -249,14 +249,16 @@ fn assert_falls_back(trial: &Trial, reason: &str) {
 
 #[test]
 fn the_plan_says_why_it_is_not_resident() {
-    assert_falls_back(&Trial::of_kind(Kind::Lstm, [8, 1100, 1, 1]), "is wider than 1024");
+    assert_falls_back(&Trial::of_kind(Kind::Lstm, [8, 2100, 1, 1]), "is wider than 1024");
 
     let model = Model::trace(|io| {
         let matrices: List<Tensor> = io.input("transitions", dims!["length", 4, 4]);
         io.output("state", matrices.fold(Tensor::full([4], 1.0), |state, matrix| state.matmul(matrix)));
     });
     let inputs = Arrays::from([("transitions", Array::zeros([5, 4, 4]))]);
-    assert_falls_back(&Trial::new("chain", (model.unwrap(), inputs)), "`transitions` is not a weight");
+    let chain = Trial::new("chain", (model.unwrap(), inputs));
+    assert_falls_back(&chain, "the matrix `transitions` (at tests/planning.rs:");
+    assert_falls_back(&chain, "is not a weight");
 }
 
 #[test]
@@ -266,9 +268,10 @@ fn the_plan_says_why_it_is_not_fused() {
     assert!(rejection(&exact, "fused").contains("f16 or bf16"));
 }
 
-/// The formats of the operands when the products are on tensor cores.
+/// The formats of the operands when the products are on tensor cores, and no scales are found at each step.
 fn formats(trial: &Trial, precision: Precision) -> Vec<Format> {
-    let trial = trial.precision(precision).laid_out(&hopper(), Exchange::SharedMemory, true);
+    let way = Way { rescales: Some(false), ..ANY.by(Engine::Warp) };
+    let trial = trial.precision(precision).laid_out_so(&hopper(), Exchange::SharedMemory, way);
     let mut formats =
         Vec::from_iter(cells(&trial).into_iter().flat_map(|cell| cell.matmuls).map(|it| it.format));
     formats.sort_by_key(|&format| format as usize);

@@ -294,7 +294,11 @@ fn a_removed_meeting_of_a_rescaling_is_caught() {
         case_of(&trial, exchange, ANY.rescaled().split_k(1).gathered())
     });
     let (within_block, across_blocks) = cases.split_at(1);
-    let damages = [(within_block, Action::Measure(0)), (across_blocks, Action::FindLargest(0)), (across_blocks, Action::Rescale(0))];
+    let damages = [
+        (within_block, Action::Measure(0)),
+        (across_blocks, Action::FindLargest(0)),
+        (across_blocks, Action::Rescale(0)),
+    ];
     for (cases, before) in damages {
         let remove = in_every_layer(|layer| {
             let at = layer.compute.iter().position(|&action| action == before).unwrap();

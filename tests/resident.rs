@@ -21,7 +21,11 @@ fn layouts(trial: &Trial) -> Vec<Layout> {
 }
 
 fn last_cell(plan: &Plan) -> CellLayout {
-    plan.work().into_iter().flat_map(|work| work.cells.clone()).next_back().unwrap_or_else(|| panic!("{plan}"))
+    plan.work()
+        .into_iter()
+        .flat_map(|work| work.cells.clone())
+        .next_back()
+        .unwrap_or_else(|| panic!("{plan}"))
 }
 
 fn is_resident(trial: &Trial) -> Outcome {
@@ -36,10 +40,12 @@ fn layer<const N: usize>(
 ) -> Trial {
     let model = Model::trace(|io| {
         let batch: List<List<Tensor>> = io.input("input", dims!["batch", "length", input]);
-        let weights = std::array::from_fn(|at| io.weight(&format!("w{at}"), &noise(&format!("w{at}"), &shapes[at])));
+        let weights =
+            std::array::from_fn(|at| io.weight(&format!("w{at}"), &noise(&format!("w{at}"), &shapes[at])));
         io.output("output", batch.map(|xs| xs.scan(Tensor::zeros([128]), |h, x| step(h, x, weights)).1));
     });
-    Trial::new("layer", (model.unwrap(), [("input", noise("input", &[8, 3, input]))].into())).strategy(Strategy::Auto)
+    Trial::new("layer", (model.unwrap(), [("input", noise("input", &[8, 3, input]))].into()))
+        .strategy(Strategy::Auto)
 }
 
 #[test]
@@ -60,7 +66,10 @@ fn heads_too_large_for_a_block_run_apart() {
     for seed in 0..3 {
         let trial = Trial::new("heads", common::random::random_heads(seed, 192)).strategy(Strategy::Auto);
         let layouts = layouts(&trial.gradient());
-        assert!(layouts.iter().all(|layout| layout.is_resident && layout.heads > Some(1)), "{seed}: {layouts:?}");
+        assert!(
+            layouts.iter().all(|layout| layout.is_resident && layout.heads > Some(1)),
+            "{seed}: {layouts:?}"
+        );
     }
 }
 
@@ -76,7 +85,8 @@ fn a_long_unbounded_operand_is_rescaled_to_two_f16_parts() {
 #[test]
 fn the_gradient_of_many_gates_exchanges_partial_sums() {
     let stack = Stack::new(Kind::Lstm, 256, 1).input_width(8);
-    let scatters = layouts(&Trial::of_stack(&stack, 256, 3).gradient()).into_iter().map(|layout| layout.scatters);
+    let scatters =
+        layouts(&Trial::of_stack(&stack, 256, 3).gradient()).into_iter().map(|layout| layout.scatters);
     assert_eq!(Vec::from_iter(scatters), [false, true]);
 }
 
@@ -120,8 +130,11 @@ fn a_refusal_names_the_value_and_its_line() {
     let shifted = layer(128, [[128, 128]], |h, x, [u]| {
         (Tensor::concat([(x + h.matmul(u)).slice(0..1), h.slice(0..127)]).named("delayed"), h)
     });
-    let mixed = layer(128, [[128, 128]], |h, x, [u]| ((x + h.matmul(u)).cumsum(-1).named("running").tanh(), h));
-    for (trial, reason) in [(shifted, "shifts its columns at each step"), (mixed, "mixes the columns of a row")] {
+    let mixed =
+        layer(128, [[128, 128]], |h, x, [u]| ((x + h.matmul(u)).cumsum(-1).named("running").tanh(), h));
+    for (trial, reason) in
+        [(shifted, "shifts its columns at each step"), (mixed, "mixes the columns of a row")]
+    {
         let refusal = trial.strategy(Strategy::Resident).plan(&hopper()).unwrap_err().to_string();
         assert!(refusal.contains(reason) && refusal.contains("` (at tests/resident.rs:"), "{refusal}");
     }

@@ -8,8 +8,8 @@ mod spellings;
 mod stack;
 mod tangle;
 mod tiles;
-mod views;
 mod uneven;
+mod views;
 
 use rand::Rng;
 use rand::rngs::SmallRng;

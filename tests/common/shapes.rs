@@ -35,10 +35,16 @@ pub fn in_every_way(target: &Target) -> Vec<Trial> {
         let has_heads_apart = seed % 2 == 1;
         let trial = match has_heads_apart {
             true => Trial::new(format!("random_heads({seed}, {width})"), random_heads(seed as u64, width)),
-            false => Trial::new(format!("random_uneven({seed}, {width})"), random_uneven(seed as u64 / 2, width)),
+            false => {
+                Trial::new(format!("random_uneven({seed}, {width})"), random_uneven(seed as u64 / 2, width))
+            }
         };
         let trial = if way.scatters == Some(true) || seed % 5 == 0 { trial.gradient() } else { trial };
-        let trial = trial.precision(if way.rescales { Precision::F32 } else { rotate(Precision::ALL, seed / 3) });
+        let trial = trial.precision(if way.rescales.is_some() {
+            Precision::F32
+        } else {
+            rotate(Precision::ALL, seed / 3)
+        });
         let mut ways = (seed..seed + WAYS.len()).map(|turn| Way { has_heads_apart, ..rotate(&WAYS, turn) });
         ways.find_map(|way| trial.run_so(target, way)).unwrap_or(trial)
     });
@@ -70,6 +76,8 @@ pub fn unbounded(units: usize, scale: impl Fn(usize, usize) -> f32) -> Trial {
         io.output("output", rows.map(|xs| xs.scan(Tensor::zeros([units]), step).1));
     });
     let numbers = noise("input", &[batch, length, units]);
-    let input = Array::from_fn(numbers.shape(), |at| numbers.data()[at] * scale(at / units / length, at / units % length));
+    let input = Array::from_fn(numbers.shape(), |at| {
+        numbers.data()[at] * scale(at / units / length, at / units % length)
+    });
     Trial::new("unbounded", (model.unwrap(), [("input", input)].into()))
 }

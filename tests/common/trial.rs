@@ -52,7 +52,7 @@ pub struct Way {
     pub split_k: Option<usize>,
     pub has_pre_tiled_operands: bool,
     pub is_rewritten: bool,
-    pub rescales: bool,
+    pub rescales: Option<bool>,
     pub scatters: Option<bool>,
     pub has_heads_apart: bool,
 }
@@ -67,7 +67,7 @@ pub const ANY: Way = Way {
     split_k: None,
     has_pre_tiled_operands: false,
     is_rewritten: false,
-    rescales: false,
+    rescales: None,
     scatters: None,
     has_heads_apart: false,
 };
@@ -100,7 +100,7 @@ impl Way {
     }
 
     pub const fn rescaled(self) -> Self {
-        Self { rescales: true, ..self }
+        Self { rescales: Some(true), ..self }
     }
 
     pub const fn scattered(self) -> Self {
@@ -124,7 +124,7 @@ impl Way {
             && agrees(self.split_k, layout.split_k)
             && (layout.has_pre_tiled_operands || !self.has_pre_tiled_operands)
             && (layout.is_rewritten || !self.is_rewritten)
-            && (layout.rescales || !self.rescales)
+            && agrees(self.rescales, Some(layout.rescales))
             && agrees(self.scatters, Some(layout.scatters))
             && (layout.heads > Some(1) || !self.has_heads_apart)
     }
@@ -142,7 +142,7 @@ impl fmt::Display for Way {
             self.split_k.map(|count| format!("split in {count}")),
             self.has_pre_tiled_operands.then(|| "pre-tiled".into()),
             self.is_rewritten.then(|| "rewritten".into()),
-            self.rescales.then(|| "rescaled".into()),
+            self.rescales.map(|rescales| if rescales { "rescaled" } else { "unscaled" }.into()),
             self.scatters.map(|scatters| if scatters { "scattered" } else { "gathered" }.into()),
             self.has_heads_apart.then(|| "heads apart".into()),
         ];

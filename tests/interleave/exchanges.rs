@@ -71,7 +71,11 @@ impl Writer<'_> {
 
     pub fn read_largest(&mut self, exchange: usize, iteration: Iteration) {
         for warp in 0..self.warps() {
-            self.access(Step::Read, Word::Largest { block: self.block, exchange, warp }, self.stamp(iteration));
+            self.access(
+                Step::Read,
+                Word::Largest { block: self.block, exchange, warp },
+                self.stamp(iteration),
+            );
         }
     }
 

@@ -31,8 +31,10 @@ impl Writer<'_> {
     }
 
     pub fn add_sums(&mut self, exchange: usize, warp: usize, iteration: Iteration) {
-        let (&Protocol { blocks, octets, owners, .. }, layer, block) = (self.protocol, self.layer, self.block);
-        let (slot, step) = (iteration % self.shape(exchange).0, if self.is_cluster() { Step::Read } else { Step::Poll });
+        let (&Protocol { blocks, octets, owners, .. }, layer, block) =
+            (self.protocol, self.layer, self.block);
+        let (slot, step) =
+            (iteration % self.shape(exchange).0, if self.is_cluster() { Step::Read } else { Step::Poll });
         for distance in (0..blocks).filter(|_| warp / octets < owners) {
             let word = Word::Sums { layer, block, exchange, slot, distance, octet: warp % octets };
             self.access(step, word, self.stamp(iteration));

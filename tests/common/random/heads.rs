@@ -30,9 +30,16 @@ const GATES: usize = 3;
 
 pub fn generate(seed: u64, units: usize) -> (Model, Arrays) {
     let rng = &mut SmallRng::seed_from_u64(seed);
-    let (spelling, heads) = ([Spelling::Flat, Spelling::Rows, Spelling::Shared][seed as usize % 3], rng.random_range(2..=3));
+    let (spelling, heads) =
+        ([Spelling::Flat, Spelling::Rows, Spelling::Shared][seed as usize % 3], rng.random_range(2..=3));
     let shape = if spelling == Spelling::Flat { vec![heads * units] } else { vec![heads, units] };
-    let cell = Cell { spelling, heads, units, shape, projected: rng.random_bool(0.5).then(|| rng.random_range(1..=20)) };
+    let cell = Cell {
+        spelling,
+        heads,
+        units,
+        shape,
+        projected: rng.random_bool(0.5).then(|| rng.random_range(1..=20)),
+    };
     let (batch, length) = (rng.random_range(17..=20), rng.random_range(3..=4));
     let inputs = Arrays::from([
         ("input", noise(rng, &[batch, length, cell.input_width()], 1.0)),
@@ -58,7 +65,9 @@ impl Cell {
         let mut matrix = |name: &str, shape: &[usize]| -> Tensor { io.weight(name, &matrices(rng, shape)) };
         let w = self.projected.map(|width| matrix("w", &[width, GATES * heads * units]));
         let u = match spelling {
-            Spelling::Flat => (0..GATES).map(|gate| matrix(&format!("u{gate}"), &[heads, units, units])).collect(),
+            Spelling::Flat => {
+                (0..GATES).map(|gate| matrix(&format!("u{gate}"), &[heads, units, units])).collect()
+            }
             Spelling::Rows => vec![matrix("u", &[heads, units, GATES * units])],
             Spelling::Shared => vec![matrix("u", &[units, GATES * units])],
         };

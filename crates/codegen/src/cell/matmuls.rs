@@ -159,7 +159,8 @@ impl Matmul {
         columns: impl FnOnce(&mut KernelBuilder, Packer) -> Vec<Expr>,
     ) -> ScratchId {
         let matrix = lanes::name(plan.context, nest, self.matrix(nest));
-        let blocks = heads * warps
+        let blocks = heads
+            * warps
             * self
                 .axes
                 .iter()
@@ -176,11 +177,17 @@ impl Matmul {
         let unit = code.typed("int", "unit", &warp % warps * 8 + wf("lane").call(Vec::new()) / 4);
         let mut point = vec![Expr::Int(0); nest.axes.len()];
         split_index(&mut code, nest, &self.axes, &warp / (heads * warps), &mut point);
-        let columns = columns(&mut code, Packer { point: &point, head: &(&warp / warps % heads), unit: &unit });
+        let columns =
+            columns(&mut code, Packer { point: &point, head: &(&warp / warps % heads), unit: &unit });
         let columns = columns.into_iter().map(|column| code.constant("gate", column));
         let columns = Expr::List(columns.collect());
         let target = code.storage(packed);
-        code.run(packing.ty().scoped("pack").of(exprs![packers]).call(exprs![target, warp, block % packing.pairs(), columns]));
+        code.run(packing.ty().scoped("pack").of(exprs![packers]).call(exprs![
+            target,
+            warp,
+            block % packing.pairs(),
+            columns
+        ]));
         let about = format!("Packs {matrix} into the fragments that each thread multiplies by.");
         let kernel = code.finish("pack", about, Role::Gather, Blocks::of(32 * packers));
         plan.launch_for_weights(kernel, blocks * packing.pairs());

@@ -44,7 +44,10 @@ impl Nests {
         let can_wait = |write: &Write| {
             let later = nest.needed([write.value], |value| !is_recurrent[value]);
             let is_carried = all.iter().any(|carry| carry.buffer == write.target.buffer);
-            !is_carried && later.into_iter().any(|value| mixes[value] && !is_recurrent[value] && !uses[value].is_empty())
+            !is_carried
+                && later
+                    .into_iter()
+                    .any(|value| mixes[value] && !is_recurrent[value] && !uses[value].is_empty())
         };
         let (late, own): (Vec<_>, Vec<_>) = nest.writes.iter().cloned().partition(can_wait);
         let is_ahead = |value: NodeId| mixes[value] && uses[value].is_empty();

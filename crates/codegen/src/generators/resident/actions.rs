@@ -62,7 +62,8 @@ impl Iteration {
                 actions.extend(deferred(phase));
             }
             // One meeting serves all that stays within the block.
-            let (staying, crossing): (Vec<_>, Vec<_>) = self.in_phase(phase).partition(|&index| self.stays(index, group));
+            let (staying, crossing): (Vec<_>, Vec<_>) =
+                self.in_phase(phase).partition(|&index| self.stays(index, group));
             actions.extend(staying.into_iter().take(1).chain(crossing).map(Action::Await));
             actions.extend(self.uses(phase, group));
             if let Some(index) = scattering {
@@ -76,7 +77,8 @@ impl Iteration {
     }
 
     fn sends(&self, phase: usize, group: Group) -> Vec<Action> {
-        let measured = self.in_phase(phase).filter(|&index| self.is_rescaled(index, group) && self.stays(index, group));
+        let measured =
+            self.in_phase(phase).filter(|&index| self.is_rescaled(index, group) && self.stays(index, group));
         let mut actions = Vec::from_iter(measured.map(Action::Measure));
         actions.extend((!actions.is_empty()).then_some(Action::Meet));
         actions.extend(self.in_phase(phase).map(Action::Send));
@@ -85,7 +87,8 @@ impl Iteration {
 
     /// What follows the arrival of a phase's values.
     fn uses(&self, phase: usize, group: Group) -> Vec<Action> {
-        let rescaled = self.in_phase(phase).filter(|&index| self.is_rescaled(index, group) && !self.stays(index, group));
+        let rescaled =
+            self.in_phase(phase).filter(|&index| self.is_rescaled(index, group) && !self.stays(index, group));
         let rescaled = Vec::from_iter(rescaled);
         let mut actions = Vec::new();
         for act in [Action::FindLargest, Action::Rescale].into_iter().filter(|_| !rescaled.is_empty()) {
@@ -99,8 +102,13 @@ impl Iteration {
         actions
     }
 
-    fn split_k_reductions(&self, group: Group, is_done: impl Fn(&Matmul) -> bool) -> impl Iterator<Item = Action> {
-        let is_due = move |&at: &usize| is_done(&self.matmuls[at]) && self.split_k_gates(&self.matmuls[at], group) > 0;
+    fn split_k_reductions(
+        &self,
+        group: Group,
+        is_done: impl Fn(&Matmul) -> bool,
+    ) -> impl Iterator<Item = Action> {
+        let is_due =
+            move |&at: &usize| is_done(&self.matmuls[at]) && self.split_k_gates(&self.matmuls[at], group) > 0;
         (0..self.matmuls.len()).filter(is_due).map(Action::ReduceKSlices)
     }
 

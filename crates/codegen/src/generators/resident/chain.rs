@@ -112,7 +112,12 @@ impl Chain {
                 cells[index].reads.insert(id, read);
                 for (feeds, origin) in feeds.iter_mut().zip(origins) {
                     if let Origin::Below(cell, value) = origin {
-                        ensure!(node.dtype == DType::F32, "{} passes between layers as {}", name(), node.dtype);
+                        ensure!(
+                            node.dtype == DType::F32,
+                            "{} passes between layers as {}",
+                            name(),
+                            node.dtype
+                        );
                         ensure!(heads == 1, "{} passes between layers that have heads", name());
                         feeds.insert(id, (cell, value));
                     }
@@ -175,11 +180,13 @@ impl Cell {
         for (id, node) in nest.cell.iter() {
             let name = || mention(context, nest, id);
             match &node.kind {
-                NodeKind::Lookup(Lookup { source, .. }) => { ensure!(
-                    is_outside(source, writers) && source.axes().iter().all(is_of_layer),
-                    "{} is looked up in a list that differs by row or by step",
-                    name()
-                ); }
+                NodeKind::Lookup(Lookup { source, .. }) => {
+                    ensure!(
+                        is_outside(source, writers) && source.axes().iter().all(is_of_layer),
+                        "{} is looked up in a list that differs by row or by step",
+                        name()
+                    );
+                }
                 NodeKind::Op(Op::Gather | Op::Scatter { .. } | Op::RunningSum { .. } | Op::ArgSort, _) => {
                     return Err(format!("{} mixes the columns of a row", name()));
                 }

@@ -151,7 +151,10 @@ impl<'w> Writer<'w> {
             let Read::Carry { next, initial } = read else { continue };
             let (mut address, dtype) = (code.source(initial, point), self.dtype(node));
             if self.frame.is_chunked() {
-                let bytes = 2 * self.cell.layers.len() * self.nest.cell[node].shape.elements() * dtype.held_as().bytes();
+                let bytes = 2
+                    * self.cell.layers.len()
+                    * self.nest.cell[node].shape.elements()
+                    * dtype.held_as().bytes();
                 let scratch = Scratch::workspace(
                     self.name(code, node, "parked"),
                     pointer(dtype),
@@ -190,7 +193,8 @@ impl<'w> Writer<'w> {
         let own_layer = (&self.frame.first_step / self.frame.layout.chunk + ahead) % 2
             * self.cell.layers.len()
             + &self.own_layer;
-        code.storage(self.parked[&node]) + (own_layer * &self.frame.rows + Expr::row()) * self.nest.cell[node].shape.elements()
+        code.storage(self.parked[&node])
+            + (own_layer * &self.frame.rows + Expr::row()) * self.nest.cell[node].shape.elements()
     }
 
     pub fn recall_carries(&mut self, code: &mut KernelBuilder) {
@@ -210,7 +214,9 @@ impl<'w> Writer<'w> {
                 Action::Await(index) | Action::AwaitPrevious(index) | Action::AwaitSums(index) => Some(index),
                 _ => None,
             };
-            for &lane in iteration.lanes.iter().filter(|lane| awaited.is_some() && !iteration.is_late[lane.node]) {
+            for &lane in
+                iteration.lanes.iter().filter(|lane| awaited.is_some() && !iteration.is_late[lane.node])
+            {
                 self.values.compute(code, lane);
             }
             // A flag that is raised for a copy would have to wait for the stores.
@@ -291,8 +297,9 @@ impl<'w> Writer<'w> {
         for (&delivery, &offset) in deliveries.filter(|(delivery, _)| delivery.part == Part::Operand) {
             let runs = self.frame.resident.chain.runs.iter();
             let runs = runs.filter(|run| run.cell == self.index && !run.feeds.contains_key(&delivery.stream));
-            let is_from_memory =
-                runs.map(|run| self.frame.is_in(&self.cell.layers, 0, &run.layers)).fold(false.into(), Expr::or);
+            let is_from_memory = runs
+                .map(|run| self.frame.is_in(&self.cell.layers, 0, &run.layers))
+                .fold(false.into(), Expr::or);
             let tile = self.inbox.dot("tile").of(exprs![self.placement.delivered(delivery).ty(), offset]);
             self.multiply(code, delivery.stream, tile.call(exprs![now, is_from_memory]));
         }

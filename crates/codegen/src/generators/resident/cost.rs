@@ -21,7 +21,8 @@ pub(super) fn may_gain_apart(context: &Context, wavefront: &Wavefront) -> bool {
     let Ok(recurrences) = Recurrence::all(context, wavefront) else {
         return wavefront.members.iter().any(|member| packed_weights(context, member) > 0);
     };
-    let is_large = wavefront.members.iter().any(|member| packed_weights(context, member) >= FEWEST_WEIGHTS_APART);
+    let is_large =
+        wavefront.members.iter().any(|member| packed_weights(context, member) >= FEWEST_WEIGHTS_APART);
     let Recurrence { chain, iterations, .. } = &recurrences[0];
     let is_burdened = chain.cells.iter().zip(iterations).any(|(cell, iteration)| {
         let nest = &cell.view.nest;
@@ -87,9 +88,8 @@ impl<'a> Pipeline<'a> {
             hop: a.hop.max(b.hop),
             step: a.step.max(b.step),
         });
-        let converted = group
-            .copies_inputs
-            .then(|| recurrence.typical_rows as f64 * recurrence.converted_width() as f64);
+        let converted =
+            group.copies_inputs.then(|| recurrence.typical_rows as f64 * recurrence.converted_width() as f64);
         Self { context, recurrence, group, slowest, converted }
     }
 
@@ -142,7 +142,8 @@ impl Layer<'_> {
             let adding = costs.split_k_clocks
                 + placement.split_k_reduction_bytes as f64 / costs.split_k_bytes_per_clock;
             let total = if iteration.is_of_input(matmul) { &mut of_inputs } else { &mut of_state };
-            *total += self.matmul_clocks(weights, iteration.at_once(matmul, weights.packing)) + if is_split { adding } else { 0.0 };
+            *total += self.matmul_clocks(weights, iteration.at_once(matmul, weights.packing))
+                + if is_split { adding } else { 0.0 };
             fragments += weights.fragments() as f64;
         }
         let elementwise = costs.elementwise_factor * self.rivals() * (group.lanes() as f64 * issued);
@@ -152,7 +153,8 @@ impl Layer<'_> {
         let exchange = self.exchange_clocks(0);
         let phases: f64 = (1..=iteration.last_phase()).map(|phase| self.exchange_clocks(phase)).sum();
         let rescaling: f64 = (0..=iteration.last_phase()).map(|phase| self.rescaling_clocks(phase)).sum();
-        let others = fixed + of_state + elementwise + costs.reduction_clocks * reductions + phases + rescaling;
+        let others =
+            fixed + of_state + elementwise + costs.reduction_clocks * reductions + phases + rescaling;
 
         // The part of a carried exchange that holds the compute warps up even when they have other work.
         let exposed = match group.scope {
@@ -181,7 +183,8 @@ impl Layer<'_> {
         let at_each_step = cell.results.iter().filter(|write| cell.stores_throughout(write));
         let stores: usize = at_each_step.map(|write| self.iteration.segments[write.value].len()).sum();
         let loads = self.iteration.inbox.iter().filter(|delivery| delivery.part != Part::Operand).count();
-        self.costs.store_clocks * stores.saturating_sub(1) as f64 + self.costs.own_load_clocks * loads.saturating_sub(1) as f64
+        self.costs.store_clocks * stores.saturating_sub(1) as f64
+            + self.costs.own_load_clocks * loads.saturating_sub(1) as f64
     }
 
     /// The warps that share a scheduler.
@@ -195,10 +198,14 @@ impl Layer<'_> {
 
     fn rescaling_clocks(&self, phase: usize) -> f64 {
         let &Self { costs, iteration, placement, group } = self;
-        let rescaled = Vec::from_iter(iteration.in_phase(phase).filter(|&at| iteration.is_rescaled(at, group)));
+        let rescaled =
+            Vec::from_iter(iteration.in_phase(phase).filter(|&at| iteration.is_rescaled(at, group)));
         let each = rescaled.iter().map(|&at| match iteration.stays(at, group) {
             true => costs.measured_row_clocks * self.rivals() * group.lanes() as f64,
-            false => costs.rewriting_clocks + placement.exchanges[at].bytes as f64 / costs.rewritten_bytes_per_clock,
+            false => {
+                costs.rewriting_clocks
+                    + placement.exchanges[at].bytes as f64 / costs.rewritten_bytes_per_clock
+            }
         });
         if rescaled.is_empty() { 0.0 } else { costs.rescaling_clocks + each.sum::<f64>() }
     }
@@ -208,39 +215,45 @@ impl Layer<'_> {
         let &Self { costs, iteration, placement, group } = self;
         let gathered = || iteration.in_phase(phase).filter(|&at| !iteration.exchanges[at].is_scattered);
         let sums = iteration.sums(phase).count();
-        let bytes = gathered().map(|at| placement.exchanges[at].bytes).sum::<usize>() + group.scattered_bytes(sums);
+        let bytes =
+            gathered().map(|at| placement.exchanges[at].bytes).sum::<usize>() + group.scattered_bytes(sums);
         let (bytes, blocks) = (bytes as f64, group.blocks as f64);
         let polls = if group.scope == Scope::ThroughL2 { group.blocks * sums * group.lanes() / 2 } else { 0 };
-        let adding = if sums > 0 { costs.scatter_clocks } else { 0.0 } + costs.polled_sum_clocks * polls as f64;
-        adding + match group.scope {
-            _ if bytes == 0.0 => 0.0,
-            Scope::OneBlock => 0.0,
-            Scope::Cluster => {
-                let sent = gathered().map(|at| match iteration.exchanges[at] {
-                    Exchange { is_reduction: true, .. } => 1,
-                    Exchange { parts, .. } if iteration.is_rescaled(at, group) => parts * stores(Format::Whole, group),
-                    Exchange { parts, node, .. } => parts * stores(placement.format(node), group),
-                });
-                costs.cluster_clocks
-                    + costs.cluster_clocks_per_block * blocks
-                    + costs.cluster_store_clocks * (blocks - 1.0) * (sent.sum::<usize>() + (sums * group.lanes()).div_ceil(4)) as f64
-                    + bytes / costs.cluster_bytes_per_clock
+        let adding =
+            if sums > 0 { costs.scatter_clocks } else { 0.0 } + costs.polled_sum_clocks * polls as f64;
+        adding
+            + match group.scope {
+                _ if bytes == 0.0 => 0.0,
+                Scope::OneBlock => 0.0,
+                Scope::Cluster => {
+                    let sent = gathered().map(|at| match iteration.exchanges[at] {
+                        Exchange { is_reduction: true, .. } => 1,
+                        Exchange { parts, .. } if iteration.is_rescaled(at, group) => {
+                            parts * stores(Format::Whole, group)
+                        }
+                        Exchange { parts, node, .. } => parts * stores(placement.format(node), group),
+                    });
+                    costs.cluster_clocks
+                        + costs.cluster_clocks_per_block * blocks
+                        + costs.cluster_store_clocks
+                            * (blocks - 1.0)
+                            * (sent.sum::<usize>() + (sums * group.lanes()).div_ceil(4)) as f64
+                        + bytes / costs.cluster_bytes_per_clock
+                }
+                Scope::ThroughL2 if placement.marked.is_empty() => {
+                    costs.l2_clocks + bytes / costs.tagged_bytes_per_clock
+                }
+                Scope::ThroughL2 => costs.l2_clocks + bytes / costs.marked_bytes_per_clock,
+                Scope::Copied => {
+                    costs.copied_clocks
+                        + costs.copied_clocks_per_block * blocks
+                        + bytes / costs.copied_bytes_per_clock
+                }
             }
-            Scope::ThroughL2 if placement.marked.is_empty() => {
-                costs.l2_clocks + bytes / costs.tagged_bytes_per_clock
-            }
-            Scope::ThroughL2 => costs.l2_clocks + bytes / costs.marked_bytes_per_clock,
-            Scope::Copied => {
-                costs.copied_clocks
-                    + costs.copied_clocks_per_block * blocks
-                    + bytes / costs.copied_bytes_per_clock
-            }
-        }
     }
 
     fn loading_clocks(&self, run: &Run, producer_set: usize) -> f64 {
-        let (bytes, producer_set) =
-            (self.placement.loaded_bytes(self.iteration, run), producer_set as f64);
+        let (bytes, producer_set) = (self.placement.loaded_bytes(self.iteration, run), producer_set as f64);
         let is_slow = run.feeds.is_empty() && bytes > LARGE_TILE_BYTES;
         let bytes = bytes as f64 * if is_slow { self.costs.large_tile_factor } else { 1.0 };
         (bytes / LOAD_BYTES / producer_set).ceil() * producer_set / self.group.inbox_producers() as f64
@@ -251,7 +264,8 @@ impl Layer<'_> {
     fn matmul_clocks(&self, weights: Weights, at_once: Packing) -> f64 {
         let (&Self { costs, group, .. }, packing) = (self, weights.packing);
         let (own, held) = (weights.fragments() as f64, weights.held as f64);
-        let (steps, turns) = ((packing.steps() / weights.k_slices) as f64, packing.gates.div_ceil(at_once.gates) as f64);
+        let (steps, turns) =
+            ((packing.steps() / weights.k_slices) as f64, packing.gates.div_ceil(at_once.gates) as f64);
         if group.engine == Engine::Warpgroup {
             let each = held * instruction_clocks(group.rows, true)
                 + (own - held) * instruction_clocks(group.rows, false);

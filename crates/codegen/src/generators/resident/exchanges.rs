@@ -16,34 +16,42 @@ use crate::plan::Scope;
 pub(super) fn open(code: &mut KernelBuilder, frame: &Frame, cell: usize) -> Vec<Expr> {
     let (iteration, group) = (&frame.resident.iterations[cell], frame.group());
     let (nest, placement) = (&frame.resident.chain.cells[cell].view.nest, &frame.layout.placements[cell]);
-    let exchanges = iteration.exchanges.iter().zip(&placement.exchanges).enumerate().map(|(index, (exchange, region))| {
-        let mut start = region.at;
-        let (kind, form) = match nest.cell[exchange.node].op() {
-            Some(&Op::Reduce(how)) if exchange.is_reduction => ("Reduction", exprs!["Block", lanes::reduction(how)]),
-            _ => {
-                let mut format = placement.format(exchange.node);
-                if iteration.is_rescaled(index, group) && !iteration.stays(index, group) {
-                    start += format.tile_bytes(group.rows, 0);
-                    format = Format::Whole;
+    let exchanges = iteration.exchanges.iter().zip(&placement.exchanges).enumerate().map(
+        |(index, (exchange, region))| {
+            let mut start = region.at;
+            let (kind, form) = match nest.cell[exchange.node].op() {
+                Some(&Op::Reduce(how)) if exchange.is_reduction => {
+                    ("Reduction", exprs!["Block", lanes::reduction(how)])
                 }
-                let parts = match group.window() {
-                    Some(window) => wf("Parts").of(exprs![0, window]),
-                    None => parts(iteration, exchange.node),
-                };
-                let scope = scope(if exchange.is_scattered { Scope::OneBlock } else { group.scope });
-                ("Operand", exprs!["Block", scope, format.ty(), parts, placement.marked.contains(&exchange.node)])
-            }
-        };
-        let place = exprs![group.slots(exchange.phase == 0), start, region.bytes, region.first_barrier];
-        let value = wf(kind).of([form, place].concat()).call(exprs![&frame.block, frame.exchanged(code)]);
-        code.constant(&format!("{} exchange", lanes::name(code.context, nest, exchange.node)), value)
-    });
+                _ => {
+                    let mut format = placement.format(exchange.node);
+                    if iteration.is_rescaled(index, group) && !iteration.stays(index, group) {
+                        start += format.tile_bytes(group.rows, 0);
+                        format = Format::Whole;
+                    }
+                    let parts = match group.window() {
+                        Some(window) => wf("Parts").of(exprs![0, window]),
+                        None => parts(iteration, exchange.node),
+                    };
+                    let scope = scope(if exchange.is_scattered { Scope::OneBlock } else { group.scope });
+                    (
+                        "Operand",
+                        exprs!["Block", scope, format.ty(), parts, placement.marked.contains(&exchange.node)],
+                    )
+                }
+            };
+            let place = exprs![group.slots(exchange.phase == 0), start, region.bytes, region.first_barrier];
+            let value = wf(kind).of([form, place].concat()).call(exprs![&frame.block, frame.exchanged(code)]);
+            code.constant(&format!("{} exchange", lanes::name(code.context, nest, exchange.node)), value)
+        },
+    );
     exchanges.collect()
 }
 
 /// Declares what finds the scales of each exchange that is rescaled.
 pub(super) fn open_scales(code: &mut KernelBuilder, frame: &Frame, cell: usize) -> BTreeMap<usize, Expr> {
-    let (iteration, view, group) = (&frame.resident.iterations[cell], &frame.resident.chain.cells[cell].view, frame.group());
+    let (iteration, view, group) =
+        (&frame.resident.iterations[cell], &frame.resident.chain.cells[cell].view, frame.group());
     let each = frame.layout.placements[cell].largest.iter().map(|(&index, &largest)| {
         let exchange = iteration.exchanges[index];
         let ty = if iteration.stays(index, group) {

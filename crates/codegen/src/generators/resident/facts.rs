@@ -73,7 +73,9 @@ fn protocol(recurrence: &Recurrence, layout: &Layout) -> Protocol {
             producer: ProducerAction::ALL.into(),
             compute: iteration.actions(group),
             exchanges: carried.map(|is| (group.slots(is), if is { group.subtiles } else { 0 })).collect(),
-            scattered: (0..iteration.exchanges.len()).filter(|&at| iteration.exchanges[at].is_scattered).collect(),
+            scattered: (0..iteration.exchanges.len())
+                .filter(|&at| iteration.exchanges[at].is_scattered)
+                .collect(),
             is_fed: !run.feeds.is_empty(),
             copies_inputs: layout.placements[run.cell].loaded_bytes(iteration, run)
                 < layout.placements[run.cell].inbox.bytes,

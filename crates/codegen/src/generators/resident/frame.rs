@@ -55,7 +55,8 @@ impl Memory {
         let link_bytes = 2 * fed.map(|run| layout.placements[run.cell].link_bytes).max().unwrap_or(0);
         let buffers = if resident.passes(layout) > 1 { 2 * layout.tiles } else { 0 };
         let flag_bytes = group.all_slots(&resident.iterations) * group.blocks * COUNTER_BYTES;
-        let sum_bytes = layout.placements.iter().map(|placement| placement.polled_sum_bytes).max().unwrap_or(0);
+        let sum_bytes =
+            layout.placements.iter().map(|placement| placement.polled_sum_bytes).max().unwrap_or(0);
         let group_bytes = flag_bytes + 2 * (layout.tiles_end() + group.blocks * sum_bytes);
         let mut workspace =
             |name: &str, pointer, bytes: usize| plan.scratch(Scratch::workspace(name, pointer, bytes));

@@ -105,7 +105,9 @@ impl Group {
     }
 
     pub fn can_scatter(self) -> bool {
-        matches!(self.scope, Scope::Cluster | Scope::ThroughL2) && self.rows > 1 && self.k_slices <= self.blocks
+        matches!(self.scope, Scope::Cluster | Scope::ThroughL2)
+            && self.rows > 1
+            && self.k_slices <= self.blocks
     }
 
     pub fn warps(self) -> usize {
@@ -230,7 +232,11 @@ impl fmt::Display for Group {
             self.warps()
         )?;
         let scales = if self.rescales { ", after rescaling" } else { "" };
-        writeln!(f, "a block has {} units, multiplied by {engine} with a split-K of {k_slices}{scales}", 8 * octets)?;
+        writeln!(
+            f,
+            "a block has {} units, multiplied by {engine} with a split-K of {k_slices}{scales}",
+            8 * octets
+        )?;
         write!(f, "a batch tile is {subtiles} sub-tiles of {rows} rows, with an inbox of {inbox}{inputs}")
     }
 }

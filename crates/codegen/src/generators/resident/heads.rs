@@ -42,11 +42,13 @@ impl HeadView {
             Some(Op::MatMul) => &node.args()[..1],
             _ => node.args(),
         });
-        let (written, carried) = (given.writes.iter().map(|it| it.value), given.carries.iter().map(|it| it.read));
+        let (written, carried) =
+            (given.writes.iter().map(|it| it.value), given.carries.iter().map(|it| it.read));
         let computed = given.cell.ids().filter(|&id| given.cell[id].source().is_none());
         arguments.copied().chain(written).chain(carried).chain(computed).for_each(|id| is_row[id] = true);
 
-        let mut finder = Finder { context, given, nest: given.clone(), heads, demands: Vec::new(), links: Vec::new() };
+        let mut finder =
+            Finder { context, given, nest: given.clone(), heads, demands: Vec::new(), links: Vec::new() };
         given.cell.ids().filter(|&id| is_row[id]).try_for_each(|id| finder.visit(id))?;
         given.carries.iter().for_each(|carry| finder.link(carry.read, carry.next));
         let strides = finder.strides()?;
@@ -62,7 +64,8 @@ impl HeadView {
 
     /// Whether each head's part of a value starts at a multiple of these columns, and so does each row of the batch.
     pub fn is_aligned(&self, value: NodeId, columns: usize) -> bool {
-        self.nest.cell[value].shape.elements().is_multiple_of(columns) && self.strides[value].is_multiple_of(columns)
+        self.nest.cell[value].shape.elements().is_multiple_of(columns)
+            && self.strides[value].is_multiple_of(columns)
     }
 
     /// From one head's weights of a matmul to the next one's.
@@ -174,8 +177,11 @@ impl Finder<'_> {
     /// None unless each head takes some neighbouring columns, or repeats a single one.
     fn rearrangement(&mut self, id: NodeId, layout: &Layout) -> Option<()> {
         let (arg, heads, start) = (self.given.cell[id].args()[0], self.heads, layout.start);
-        let takes = |dimensions: &[(usize, usize)]| layout.takes_same(&Layout { start, dimensions: dimensions.into() });
-        let (elements, width, of_arg) = (self.shape(id).elements(), self.shape(id).width(), self.shape(arg).elements());
+        let takes = |dimensions: &[(usize, usize)]| {
+            layout.takes_same(&Layout { start, dimensions: dimensions.into() })
+        };
+        let (elements, width, of_arg) =
+            (self.shape(id).elements(), self.shape(id).width(), self.shape(arg).elements());
         if of_arg == 1 {
             return Some(());
         }
@@ -185,7 +191,8 @@ impl Finder<'_> {
         let stride = layout.position(width).checked_sub(start)?;
         let is_repeated = self.has_row_per_head(arg) && of_arg == heads && takes(&[(heads, 1), (width, 0)]);
         let stays_within = stride == 0 || start % (heads * stride) + width <= stride;
-        (is_repeated || stays_within && takes(&[(heads, stride), (width, 1)])).then(|| self.demand(arg, stride))
+        (is_repeated || stays_within && takes(&[(heads, stride), (width, 1)]))
+            .then(|| self.demand(arg, stride))
     }
 
     fn strides(&self) -> Result<Arena<NodeId, usize>, String> {
@@ -201,7 +208,11 @@ impl Finder<'_> {
             let is_even = |columns: usize| stride == 0 || columns.is_multiple_of(self.heads * stride);
             let fits = self.has_row_per_head(value) || is_even(start) && is_even(node.shape.elements());
             let known = strides[value].replace(stride);
-            ensure!(fits && known.is_none_or(|known| known == stride), "{} mixes its heads", self.mention(value));
+            ensure!(
+                fits && known.is_none_or(|known| known == stride),
+                "{} mixes its heads",
+                self.mention(value)
+            );
             waiting.extend(linked[value].iter().filter(|_| known.is_none()).map(|&other| (other, stride)));
         }
         Ok(strides.map(|stride| stride.unwrap_or(0)))

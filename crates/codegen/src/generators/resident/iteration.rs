@@ -84,17 +84,27 @@ impl Exchange {
 impl Iteration {
     pub fn new(context: &Context, chain: &Chain, index: usize, seams: &Seams, division: Division) -> Self {
         let is_carry = |node: NodeId| matches!(chain.cells[index].reads.get(&node), Some(Read::Carry { .. }));
-        let scatters_carries = |it: &Self| it.exchanges.iter().all(|exchange| exchange.is_scattered || !is_carry(exchange.node));
+        let scatters_carries =
+            |it: &Self| it.exchanges.iter().all(|exchange| exchange.is_scattered || !is_carry(exchange.node));
         let sending = |sends_ahead| Self::sending(context, chain, index, seams, division, sends_ahead);
         division.scatters.then(|| sending(false)).filter(scatters_carries).unwrap_or_else(|| sending(true))
     }
 
     /// With `sends_ahead`, the step that computes a carried operand also sends it. Otherwise the one that uses it does.
-    fn sending(context: &Context, chain: &Chain, index: usize, seams: &Seams, division: Division, sends_ahead: bool) -> Self {
+    fn sending(
+        context: &Context,
+        chain: &Chain,
+        index: usize,
+        seams: &Seams,
+        division: Division,
+        sends_ahead: bool,
+    ) -> Self {
         let cell = &chain.cells[index];
         let nest = &cell.view.nest;
         let segments: Arena<NodeId, _> = (nest.cell.ids())
-            .map(|id| if cell.view.is_row[id] { seams.segments(cell, id, division.units) } else { Vec::new() })
+            .map(
+                |id| if cell.view.is_row[id] { seams.segments(cell, id, division.units) } else { Vec::new() },
+            )
             .collect();
         let covering = |node: NodeId| segments[node].iter().map(|segment| segment.lane);
         let next_of = |node: NodeId| {
@@ -106,8 +116,11 @@ impl Iteration {
         let stored = cell.results.iter().map(|write| write.value);
         let checks = nest.cell.ids().filter(|&id| matches!(nest.cell[id].op(), Some(Op::Check(_))));
         let carried = cell.reads.keys().filter_map(|&node| Some((node, next_of(node)?)));
-        let carried = carried.flat_map(|(carry, next)| covering(carry).map(move |lane| Lane { node: next, ..lane }));
-        let roots = Vec::from_iter(stored.chain(chain.handed_over(index)).chain(checks).flat_map(covering).chain(carried));
+        let carried =
+            carried.flat_map(|(carry, next)| covering(carry).map(move |lane| Lane { node: next, ..lane }));
+        let roots = Vec::from_iter(
+            stored.chain(chain.handed_over(index)).chain(checks).flat_map(covering).chain(carried),
+        );
         let needs = |lane: Lane| match (nest.cell[lane.node].op(), nest.cell[lane.node].args()) {
             (Some(Op::MatMul), &[left, _]) if is_stream(left) || sent_ahead(left).is_some() => Vec::new(),
             (Some(Op::MatMul | Op::Reduce(_)), &[row, ..]) => covering(row).collect(),
@@ -173,13 +186,24 @@ impl Iteration {
             matches!(node.kind, NodeKind::Op(Op::MatMul | Op::Reduce(_), _) | NodeKind::Lookup(_))
                 || node.args().iter().any(|&arg| is_late[arg])
         });
-        let mut iteration = Self { lanes, segments, phases: phase, is_late, matmuls, addends, chained: BTreeMap::new(), inbox, exchanges };
+        let mut iteration = Self {
+            lanes,
+            segments,
+            phases: phase,
+            is_late,
+            matmuls,
+            addends,
+            chained: BTreeMap::new(),
+            inbox,
+            exchanges,
+        };
         for phase in (1..=iteration.last_phase()).filter(|_| division.scatters) {
             iteration.scatter_if_no_more(nest, phase, &uses);
         }
         let gathered = iteration.exchanges.iter().filter(|it| !it.is_reduction && !it.is_scattered);
         let in_order = iteration.operands().chain(gathered.map(|it| it.node));
-        let chained = matmuls::chained(nest, in_order.flat_map(|operand| iteration.matmuls_of(operand)), &uses);
+        let chained =
+            matmuls::chained(nest, in_order.flat_map(|operand| iteration.matmuls_of(operand)), &uses);
         iteration.chained.extend(chained);
         iteration
     }

@@ -43,10 +43,14 @@ impl Recurrence {
         let looks_up = nodes.any(|node| matches!(node.kind, NodeKind::Lookup(_)));
         let converts = self.converted_width() > 0 && self.chain.heads == 1;
         let groups = Group::all(&context.request.target, self.units, head, self.typical_rows).into_iter();
-        let groups = groups.filter(|group| (group.k_slices == 1 || !looks_up) && (converts || !group.copies_inputs));
+        let groups =
+            groups.filter(|group| (group.k_slices == 1 || !looks_up) && (converts || !group.copies_inputs));
         let scatters = self.scatters();
-        let groups = groups.filter(|group| !scatters || group.can_scatter()).map(|group| Group { scatters, ..group });
-        let groups = groups.flat_map(|group| self.rescalings(group).iter().map(move |&rescales| Group { rescales, ..group }));
+        let groups =
+            groups.filter(|group| !scatters || group.can_scatter()).map(|group| Group { scatters, ..group });
+        let groups = groups.flat_map(|group| {
+            self.rescalings(group).iter().map(move |&rescales| Group { rescales, ..group })
+        });
         let with_deepest_inbox = |group: Group| {
             (2..=group.inbox).rev().find_map(|inbox| self.lay_out(context, Group { inbox, ..group }))
         };
@@ -56,13 +60,22 @@ impl Recurrence {
     /// Whether a group is tried with scales for its unbounded operands, and without.
     fn rescalings(&self, group: Group) -> &'static [bool] {
         let rescaled = self.iterations.iter().flat_map(|iteration| {
-            let is_rescaled = move |&index: &usize| iteration.is_rescaled(index, Group { rescales: true, ..group });
+            let is_rescaled =
+                move |&index: &usize| iteration.is_rescaled(index, Group { rescales: true, ..group });
             (0..iteration.exchanges.len()).filter(is_rescaled).map(|index| iteration.exchanges[index])
         });
         let splits = rescaled.clone().any(|exchange| exchange.if_scaled == Some(Format::SplitF16));
-        match rescaled.map(|exchange| exchange.parts * self.units).max().filter(|_| group.engine != Engine::Fma) {
+        match rescaled
+            .map(|exchange| exchange.parts * self.units)
+            .max()
+            .filter(|_| group.engine != Engine::Fma)
+        {
             None => &[false],
-            Some(longest) if group.engine == Engine::Warpgroup || splits && longest > LONGEST_UNSCALED_SUM => &[true],
+            Some(longest)
+                if group.engine == Engine::Warpgroup || splits && longest > LONGEST_UNSCALED_SUM =>
+            {
+                &[true]
+            }
             Some(_) => &[false, true],
         }
     }
@@ -72,10 +85,8 @@ impl Recurrence {
         let (chain, cells) = (&self.chain, 0..self.chain.cells.len());
         let placements: Vec<_> =
             cells.map(|cell| Placement::new(context, self, cell, group)).collect::<Option<_>>()?;
-        let loads = chain
-            .runs
-            .iter()
-            .map(|run| placements[run.cell].loaded_bytes(&self.iterations[run.cell], run));
+        let loads =
+            chain.runs.iter().map(|run| placements[run.cell].loaded_bytes(&self.iterations[run.cell], run));
         let producer_set = group.producer_set(loads.max()?);
         let pipeline = Pipeline::new(context, self, group, &placements, producer_set);
         let room = group.resident(&context.request.target);

@@ -81,8 +81,10 @@ impl Placement {
             (&recurrence.chain.cells[index], &recurrence.iterations[index], &context.request.target);
         let nest = &cell.view.nest;
         let width = |node: NodeId| cell.view.span(node);
-        let rescaled = Vec::from_iter((0..iteration.exchanges.len()).filter(|&at| iteration.is_rescaled(at, group)));
-        let is_rescaled = |operand: NodeId| rescaled.iter().any(|&at| iteration.exchanges[at].node == operand);
+        let rescaled =
+            Vec::from_iter((0..iteration.exchanges.len()).filter(|&at| iteration.is_rescaled(at, group)));
+        let is_rescaled =
+            |operand: NodeId| rescaled.iter().any(|&at| iteration.exchanges[at].node == operand);
         let format = |fits: bool| {
             if group.engine == Engine::Fma {
                 Format::Fma
@@ -90,8 +92,10 @@ impl Placement {
                 Format::new(context.request.precision, fits)
             }
         };
-        let formats: BTreeMap<_, _> =
-            recurrence.fit_f16[index].iter().map(|(&operand, &fits)| (operand, format(fits || is_rescaled(operand)))).collect();
+        let formats: BTreeMap<_, _> = recurrence.fit_f16[index]
+            .iter()
+            .map(|(&operand, &fits)| (operand, format(fits || is_rescaled(operand))))
+            .collect();
         (group.engine != Engine::Warpgroup || formats.values().all(|format| format.suits_warpgroups()))
             .then_some(())?;
 
@@ -154,14 +158,20 @@ impl Placement {
             matches!(formats[operand], Format::PlainF16 | Format::PlainBf16)
                 && context.ranges.is_within_one(cell.nest, sent(context, cell, iteration, *operand))
         };
-        let polled =
-            iteration.exchanges.iter().filter(|it| group.scope == Scope::ThroughL2 && !it.is_reduction && !it.is_scattered);
+        let polled = iteration
+            .exchanges
+            .iter()
+            .filter(|it| group.scope == Scope::ThroughL2 && !it.is_reduction && !it.is_scattered);
         let marked = polled.map(|exchange| exchange.node).filter(has_spare_bit).collect();
 
-        let weights = iteration.matmuls.iter().map(|matmul| weights(iteration, matmul, formats[&matmul.operand], group));
+        let weights = iteration
+            .matmuls
+            .iter()
+            .map(|matmul| weights(iteration, matmul, formats[&matmul.operand], group));
         let mut weights = Vec::from_iter(weights);
         weights.iter().all(|it| it.packing.gates <= MOST_SCATTERED_GATES).then_some(())?;
-        let reduce_k_slices = iteration.matmuls.iter().map(|it| iteration.split_k_gates(it, group)).max().unwrap_or(0);
+        let reduce_k_slices =
+            iteration.matmuls.iter().map(|it| iteration.split_k_gates(it, group)).max().unwrap_or(0);
         let split_k_reduction_bytes = (group.k_slices - 1)
             * group.octets
             * group.owners()
@@ -170,10 +180,8 @@ impl Placement {
         let tiles_end = end.next_multiple_of(128);
         end = tiles_end + split_k_reduction_bytes;
 
-        let mut spare = group
-            .registers(target)
-            .checked_sub(working_registers(cell, iteration, &weights, group))?
-            / 4;
+        let mut spare =
+            group.registers(target).checked_sub(working_registers(cell, iteration, &weights, group))? / 4;
         // Matmuls share the registers evenly, so that none is held up by shared memory alone.
         let mut waiting = weights.iter().map(|it| it.fragments()).sum::<usize>();
         for weights in &mut weights {
@@ -214,7 +222,8 @@ impl Placement {
     /// The bytes of each iteration that pass through the registers of a run's producers.
     pub fn loaded_bytes(&self, iteration: &Iteration, run: &Run) -> usize {
         let end = |at: usize| self.deliveries.get(at + 1).copied().unwrap_or(self.inbox.bytes);
-        let is_loaded = |&at: &usize| !self.is_copied[at] || run.feeds.contains_key(&iteration.inbox[at].stream);
+        let is_loaded =
+            |&at: &usize| !self.is_copied[at] || run.feeds.contains_key(&iteration.inbox[at].stream);
         (0..self.deliveries.len()).filter(is_loaded).map(|at| end(at) - self.deliveries[at]).sum()
     }
 }
@@ -231,17 +240,13 @@ fn weights(iteration: &Iteration, matmul: &Matmul, format: Format, group: Group)
         Format::Fma => gates % 2 == 1,
         _ => false,
     };
-    let packing = Packing { format, engine: group.engine, gates, depth: format.padded(depth, k_slices), is_folded };
+    let packing =
+        Packing { format, engine: group.engine, gates, depth: format.padded(depth, k_slices), is_folded };
     Weights { packing, k_slices, held: 0, at: 0 }
 }
 
 /// An estimate of the registers that a thread needs beside its weights.
-fn working_registers(
-    cell: &Cell,
-    iteration: &Iteration,
-    weights: &[Weights],
-    group: Group,
-) -> usize {
+fn working_registers(cell: &Cell, iteration: &Iteration, weights: &[Weights], group: Group) -> usize {
     const ADDRESSES_AND_COUNTERS: usize = 28;
     let nest = &cell.view.nest;
     let (mut per_row, mut per_thread, mut in_flight) = (0, 0, 0);
@@ -264,15 +269,23 @@ fn working_registers(
         |lane: &&Lane| !is_next(lane.node) && cell.results.iter().any(|write| write.value == lane.node);
     per_row += iteration.lanes.iter().filter(is_stored).count().saturating_sub(1);
     // Each further cursor, and each operand's scales.
-    per_thread += 2 * cell.results.iter().filter(|write| cell.stores_throughout(write)).count().saturating_sub(1);
-    per_thread += 3 * (0..iteration.exchanges.len()).filter(|&index| iteration.is_rescaled(index, group)).count();
+    per_thread +=
+        2 * cell.results.iter().filter(|write| cell.stores_throughout(write)).count().saturating_sub(1);
+    per_thread +=
+        3 * (0..iteration.exchanges.len()).filter(|&index| iteration.is_rescaled(index, group)).count();
     let summed_rows = group.rows.div_ceil(4);
     for (matmul, weights) in iteration.matmuls.iter().zip(weights) {
         let packing = iteration.at_once(matmul, weights.packing);
         let (format, sums) = (packing.format, 2 * packing.pairs() * summed_rows);
         let is_short = sums < 16 && group.engine != Engine::Warpgroup;
-        let second_sums = if format == Format::SplitF16 || is_short || packing.is_folded && format != Format::Fma { sums } else { 0 };
-        let second_sums = second_sums + if packing.alternates(group.rows, group.warps()) { 2 * sums } else { 0 };
+        let second_sums =
+            if format == Format::SplitF16 || is_short || packing.is_folded && format != Format::Fma {
+                sums
+            } else {
+                0
+            };
+        let second_sums =
+            second_sums + if packing.alternates(group.rows, group.warps()) { 2 * sums } else { 0 };
         let fragments = packing.pairs()
             * match format {
                 _ if group.engine == Engine::Warpgroup => 2,
@@ -284,11 +297,17 @@ fn working_registers(
         let is_reused = !format.is_scaled() && (group.k_slices > 1 || group.engine == Engine::Warpgroup);
         let reused =
             matmul.gates.iter().filter(|gate| is_reused && iteration.chained.contains_key(gate)).count();
-        per_thread += sums - reused * summed_rows + if format.is_scaled() { weights.packing.gates } else { 0 };
+        per_thread +=
+            sums - reused * summed_rows + if format.is_scaled() { weights.packing.gates } else { 0 };
         in_flight = in_flight.max(second_sums + fragments);
     }
     // A warp polls for up to 2 KiB at once, and the tags double that.
-    let parts = iteration.exchanges.iter().map(|exchange| if exchange.is_scattered { 1 } else { exchange.parts }).max().unwrap_or(1);
+    let parts = iteration
+        .exchanges
+        .iter()
+        .map(|exchange| if exchange.is_scattered { 1 } else { exchange.parts })
+        .max()
+        .unwrap_or(1);
     let polled = (group.rows * parts * group.units() / group.warps() / 32).min(32);
     let polled = if group.scope == Scope::ThroughL2 { polled + polled / 2 } else { 0 };
     ADDRESSES_AND_COUNTERS + per_row * group.lanes() + per_thread + in_flight.max(polled)

@@ -55,8 +55,7 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, run: &Run) {
                     let deliveries = &frame.resident.iterations[run.cell].inbox;
                     for (at, &delivery) in deliveries.iter().enumerate() {
                         let (offset, linked) = (placement.deliveries[at], placement.links[at]);
-                        let (Delivery { stream, part }, width) =
-                            (delivery, cell.view.span(delivery.stream));
+                        let (Delivery { stream, part }, width) = (delivery, cell.view.span(delivery.stream));
                         let words = nest.cell[stream].dtype.words();
                         let rows = exprs![placement.delivered(delivery).ty(), width * words, offset];
                         let pre_tiled =

@@ -50,11 +50,18 @@ impl Recurrence {
     fn with_heads(context: &Context, wavefront: &Wavefront, heads: usize) -> Result<Vec<Self>, String> {
         let mut chain = Chain::new(context, wavefront, heads)?;
         let ends = Ends::take_from(&context.schedule.nests, &mut chain);
-        let seams: Vec<_> = chain.cells.iter().map(|cell| Seams::new(context, cell)).collect::<Result<_, _>>()?;
+        let seams: Vec<_> =
+            chain.cells.iter().map(|cell| Seams::new(context, cell)).collect::<Result<_, _>>()?;
         let mut all = Vec::new();
         for units in units::choices(context, &chain, &seams)? {
             for scatters in [false, true] {
-                let recurrence = Self::new(context, chain.clone(), ends.clone(), seams.clone(), Division { units, scatters })?;
+                let recurrence = Self::new(
+                    context,
+                    chain.clone(),
+                    ends.clone(),
+                    seams.clone(),
+                    Division { units, scatters },
+                )?;
                 all.extend((recurrence.scatters() == scatters).then_some(recurrence));
             }
         }
@@ -72,7 +79,10 @@ impl Recurrence {
         for (index, Cell { view, .. }) in chain.cells.iter().enumerate() {
             let mut iteration = Iteration::new(context, &chain, index, &seams[index], division);
             if let Some(wide) = iteration.operands().find(|&stream| view.span(stream) > WIDEST_STREAM) {
-                return Err(format!("the input {} is wider than {WIDEST_STREAM}", mention(context, &view.nest, wide)));
+                return Err(format!(
+                    "the input {} is wider than {WIDEST_STREAM}",
+                    mention(context, &view.nest, wide)
+                ));
             }
             let fits = fit_f16(context, &chain, index, &iteration);
             for exchange in iteration.exchanges.iter_mut().filter(|exchange| !exchange.is_reduction) {
@@ -84,11 +94,23 @@ impl Recurrence {
         }
         let (typical_rows, typical_steps) =
             (points(&chain.batch, &context.sizes), chain.length.get(&context.sizes));
-        Ok(Self { chain, iterations, ends, fit_f16: fit, units: division.units, seams, typical_rows, typical_steps })
+        Ok(Self {
+            chain,
+            iterations,
+            ends,
+            fit_f16: fit,
+            units: division.units,
+            seams,
+            typical_rows,
+            typical_steps,
+        })
     }
 
     pub fn scatters(&self) -> bool {
-        self.iterations.iter().flat_map(|iteration| &iteration.exchanges).any(|exchange| exchange.is_scattered)
+        self.iterations
+            .iter()
+            .flat_map(|iteration| &iteration.exchanges)
+            .any(|exchange| exchange.is_scattered)
     }
 
     /// The groups that a layer needs, each for this many rows of one head.

@@ -42,12 +42,18 @@ impl Writer<'_> {
         let (cell, block) = (self.cell, &self.frame.block);
         let [row] = cell.rows[..] else { return };
         let mut first = point.to_vec();
-        (first[row], first[cell.time]) = (block.dot("first_row") + block.dot("own_row"), self.frame.first_step.clone());
-        for (index, write) in cell.results.iter().enumerate().filter(|(_, write)| cell.stores_throughout(write)) {
-            let Some((by_row, by_step)) = code.pitch(&write.target, row).zip(code.pitch(&write.target, cell.time)) else {
+        (first[row], first[cell.time]) =
+            (block.dot("first_row") + block.dot("own_row"), self.frame.first_step.clone());
+        for (index, write) in
+            cell.results.iter().enumerate().filter(|(_, write)| cell.stores_throughout(write))
+        {
+            let Some((by_row, by_step)) =
+                code.pitch(&write.target, row).zip(code.pitch(&write.target, cell.time))
+            else {
                 continue;
             };
-            let start = code.address(&write.target, &first) + self.frame.head_start(cell, write.value) + &self.unit;
+            let start =
+                code.address(&write.target, &first) + self.frame.head_start(cell, write.value) + &self.unit;
             let cursor = wf("cursor").of(exprs!["Block"]).call(exprs![start, by_row, by_step]);
             self.cursors.insert(index, code.variable(&self.name(code, write.value, "cursor"), cursor));
         }
@@ -65,13 +71,17 @@ impl Writer<'_> {
             for (index, write) in due {
                 let condition = code.pins_hold(&write.only_at, now.point);
                 let Some(cursor) = self.cursors.get(&index) else {
-                    let address = code.address(&write.target, now.point) + self.frame.head_start(self.cell, write.value);
-                    self.stores(code, [write.value; 2], address, condition).into_iter().for_each(|it| it.write(code, &rows));
+                    let address = code.address(&write.target, now.point)
+                        + self.frame.head_start(self.cell, write.value);
+                    self.stores(code, [write.value; 2], address, condition)
+                        .into_iter()
+                        .for_each(|it| it.write(code, &rows));
                     continue;
                 };
                 code.when(condition, |code| {
                     for &segment in &self.iteration.segments[write.value] {
-                        let args = exprs![&rows, segment.start, self.holds(segment), self.values.get(segment.lane)];
+                        let args =
+                            exprs![&rows, segment.start, self.holds(segment), self.values.get(segment.lane)];
                         code.run(cursor.dot("store").call(args));
                     }
                     code.run(cursor.dot("move_on").call(exprs![now.iteration]));
@@ -85,7 +95,8 @@ impl Writer<'_> {
         let mut stores = Vec::new();
         for (&node, read) in &self.cell.reads {
             if let (&Read::Carry { next, .. }, true) = (read, self.parked.contains_key(&node)) {
-                let is_last = now.point[self.cell.time].equals(&self.frame.first_step + &self.frame.steps - 1);
+                let is_last =
+                    now.point[self.cell.time].equals(&self.frame.first_step + &self.frame.steps - 1);
                 let address = self.parking(code, node, 1) + self.frame.head_start(self.cell, node);
                 stores.extend(self.stores(code, [node, next], address, is_last));
             }
@@ -101,7 +112,13 @@ impl Writer<'_> {
     }
 
     /// Of a value, in the segments of one `like` it.
-    fn stores(&mut self, code: &mut KernelBuilder, [like, value]: [NodeId; 2], address: Expr, condition: Expr) -> Vec<Store> {
+    fn stores(
+        &mut self,
+        code: &mut KernelBuilder,
+        [like, value]: [NodeId; 2],
+        address: Expr,
+        condition: Expr,
+    ) -> Vec<Store> {
         let each = self.iteration.segments[like].iter().map(|&segment| Store {
             address: address.clone(),
             condition: condition.clone(),

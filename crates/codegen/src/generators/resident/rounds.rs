@@ -20,15 +20,20 @@ impl Writer<'_> {
 
     /// Combines those of some parts that the thread really holds.
     fn combined(&self, code: &mut KernelBuilder, index: usize, how: Reduction, parts: Vec<Expr>) -> Expr {
-        let (how, segments) = (lanes::reduction(how), &self.iteration.segments[self.iteration.exchanges[index].divided()]);
+        let (how, segments) =
+            (lanes::reduction(how), &self.iteration.segments[self.iteration.exchanges[index].divided()]);
         let nothing = Expr::from("Value").call(exprs![how.scoped("nothing").call(Vec::new())]);
         segments.iter().zip(parts).fold(nothing, |total, (&segment, part)| {
-            code.constant("part", wf("include").of(exprs![&how]).call(exprs![total, self.holds(segment), part]))
+            code.constant(
+                "part",
+                wf("include").of(exprs![&how]).call(exprs![total, self.holds(segment), part]),
+            )
         })
     }
 
     pub fn measure(&mut self, code: &mut KernelBuilder, index: usize) {
-        let magnitudes = self.parts(code, index).into_iter().map(|part| wf("abs").call(exprs![part])).collect();
+        let magnitudes =
+            self.parts(code, index).into_iter().map(|part| wf("abs").call(exprs![part])).collect();
         let largest = self.combined(code, index, Reduction::Max, magnitudes);
         code.run(self.scales[&index].dot("measure").call(exprs![largest]));
     }
@@ -40,7 +45,9 @@ impl Writer<'_> {
             let own = self.combined(code, index, how, parts);
             return code.run(send.call(exprs![now, own]));
         }
-        if let Some(scales) = self.scales.get(&index).filter(|_| self.iteration.stays(index, self.frame.group())) {
+        if let Some(scales) =
+            self.scales.get(&index).filter(|_| self.iteration.stays(index, self.frame.group()))
+        {
             let tile = self.exchanges[index].dot("current").call(exprs![now]);
             let scale = code.constant("scale", scales.dot("settle").call(exprs![tile]));
             parts = parts.into_iter().map(|part| part * &scale).collect();

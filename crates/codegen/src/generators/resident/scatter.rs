@@ -31,7 +31,9 @@ impl Iteration {
     /// The matmuls of a phase that are scattered, in the order in which they run, as positions among all.
     pub fn scattered(&self, phase: usize) -> impl Iterator<Item = usize> {
         let operands = self.in_phase(phase).map(|index| self.exchanges[index]).filter(|it| it.is_scattered);
-        operands.flat_map(move |it| (0..self.matmuls.len()).filter(move |&at| self.matmuls[at].operand == it.node))
+        operands.flat_map(move |it| {
+            (0..self.matmuls.len()).filter(move |&at| self.matmuls[at].operand == it.node)
+        })
     }
 
     /// The gates that they yield.
@@ -47,7 +49,10 @@ impl Iteration {
     /// The part of a matmul's weights that is multiplied at once.
     pub fn at_once(&self, matmul: &Matmul, whole: Packing) -> Packing {
         match self.exchange_of(matmul).filter(|exchange| exchange.is_scattered) {
-            Some(exchange) => Packing { gates: whole.gates.min(matmul.gates.len() * self.targets_at_once(exchange.phase)), ..whole },
+            Some(exchange) => Packing {
+                gates: whole.gates.min(matmul.gates.len() * self.targets_at_once(exchange.phase)),
+                ..whole
+            },
             None => whole,
         }
     }
@@ -91,7 +96,9 @@ impl Writer<'_> {
         for targets in (0..all).step_by(at_once).map(|first| first..all.min(first + at_once)) {
             let partial = self.multiply_for(code, phase, targets.clone());
             for target in targets {
-                let sums = Expr::List(self.iteration.sums(phase).map(|gate| partial[&(target, gate)].clone()).collect());
+                let sums = Expr::List(
+                    self.iteration.sums(phase).map(|gate| partial[&(target, gate)].clone()).collect(),
+                );
                 code.run(self.sums[&index].dot("send").call(exprs![now, target, Expr::List(vec![sums])]));
             }
         }
@@ -99,17 +106,25 @@ impl Writer<'_> {
     }
 
     /// The partial sum of each target and gate.
-    fn multiply_for(&self, code: &mut KernelBuilder, phase: usize, targets: Range<usize>) -> BTreeMap<(usize, Lane), Expr> {
+    fn multiply_for(
+        &self,
+        code: &mut KernelBuilder,
+        phase: usize,
+        targets: Range<usize>,
+    ) -> BTreeMap<(usize, Lane), Expr> {
         let mut partial = BTreeMap::<_, Expr>::new();
         for at in self.iteration.scattered(phase) {
             let matmul = &self.iteration.matmuls[at];
-            let gates = Vec::from_iter(targets.clone().flat_map(|target| matmul.gates.iter().map(move |&gate| (target, gate))));
+            let gates = Vec::from_iter(
+                targets.clone().flat_map(|target| matmul.gates.iter().map(move |&gate| (target, gate))),
+            );
             let starts = gates.iter().map(|(target, gate)| match self.iteration.chained.get(gate) {
                 Some(&earlier) => partial[&(*target, earlier)].clone(),
                 None => Expr::List(Vec::new()),
             });
             let starts = Expr::List(vec![Expr::List(starts.collect())]);
-            let times = self.weights[at].dot("times").of(exprs![targets.start * matmul.gates.len(), gates.len()]);
+            let times =
+                self.weights[at].dot("times").of(exprs![targets.start * matmul.gates.len(), gates.len()]);
             let name = self.name(code, matmul.matrix(self.nest), "partial");
             let sums = code.constant(&name, times.call(exprs![&self.tiles[&matmul.operand], starts]));
             partial.extend(gates.into_iter().enumerate().map(|(position, key)| (key, sums.at(position))));
@@ -124,6 +139,9 @@ impl Writer<'_> {
         // A gate that another's sum has started from is part of that.
         let gates = self.iteration.scattered(exchange.phase).flat_map(|at| &self.iteration.matmuls[at].gates);
         gates.for_each(|&gate| self.values.set(gate, Expr::Int(0)));
-        self.iteration.sums(exchange.phase).enumerate().for_each(|(at, gate)| self.values.set(gate, totals.at(at)));
+        self.iteration
+            .sums(exchange.phase)
+            .enumerate()
+            .for_each(|(at, gate)| self.values.set(gate, totals.at(at)));
     }
 }

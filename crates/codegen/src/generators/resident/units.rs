@@ -57,7 +57,9 @@ impl Seams {
                     (Some(&Op::Slice { start, .. }), _) => {
                         own.extend(seams[node.args()[0]].iter().filter_map(|seam| seam.checked_sub(start)));
                     }
-                    (Some(op), _) if op.is_elementwise() => own.extend(node.args().iter().flat_map(|&arg| &seams[arg])),
+                    (Some(op), _) if op.is_elementwise() => {
+                        own.extend(node.args().iter().flat_map(|&arg| &seams[arg]))
+                    }
                     (_, Some(&Read::Carry { next, .. })) => {
                         own.extend(&seams[next]);
                         ensure!(own.len() < MOST_SEGMENTS, "{}", too_many_pieces(context, cell, next));
@@ -109,13 +111,19 @@ pub(super) fn choices(context: &Context, chain: &Chain, seams: &[Seams]) -> Resu
         passed.extend(operands.chain(carries.map(|(&carry, _)| carry)).map(|value| (index, value)));
         written.extend(nest.writes.iter().map(|write| (index, write.value)));
         for value in chain.handed_over(index) {
-            ensure!(seams[index].0[value].is_empty(), "{} passes between layers as a join", mention(context, nest, value));
+            ensure!(
+                seams[index].0[value].is_empty(),
+                "{} passes between layers as a join",
+                mention(context, nest, value)
+            );
             fewest = fewest.max(cell.view.span(value));
             passed.push((index, value));
         }
     }
-    let segments = |&(cell, value): &(usize, NodeId), units| seams[cell].segments(&chain.cells[cell], value, units);
-    let parts = if passed.is_empty() { &written } else { &passed }.iter().flat_map(|it| segments(it, usize::MAX));
+    let segments =
+        |&(cell, value): &(usize, NodeId), units| seams[cell].segments(&chain.cells[cell], value, units);
+    let parts =
+        if passed.is_empty() { &written } else { &passed }.iter().flat_map(|it| segments(it, usize::MAX));
     let widths = BTreeSet::from_iter(parts.map(|part| part.columns));
     let widest = widths.last().copied().unwrap_or(1);
     let overflowing = |units: usize| passed.iter().find(|it| segments(it, units).len() > MOST_SEGMENTS);
@@ -125,10 +133,13 @@ pub(super) fn choices(context: &Context, chain: &Chain, seams: &[Seams]) -> Resu
     let folds = widest.div_ceil(8 * MOST_WARPS);
     let folded = (2..=MOST_FOLDS).contains(&folds).then(|| widest.div_ceil(folds).next_multiple_of(8));
     let narrower = widths.iter().rev().skip(1).copied().filter(|&units| units >= 8);
-    let others = folded.into_iter().chain(narrower).filter(|&units| units >= fewest && overflowing(units).is_none());
+    let others =
+        folded.into_iter().chain(narrower).filter(|&units| units >= fewest && overflowing(units).is_none());
     let mut choices = vec![widest];
     for units in others {
-        if choices.len() <= OTHER_CHOICES && choices.iter().all(|known| known.div_ceil(8) != units.div_ceil(8)) {
+        if choices.len() <= OTHER_CHOICES
+            && choices.iter().all(|known| known.div_ceil(8) != units.div_ceil(8))
+        {
             choices.push(units);
         }
     }

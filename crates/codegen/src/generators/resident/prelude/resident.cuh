@@ -123,7 +123,7 @@ template <class Block, class T> struct Cursor {
   }
   WF void move_on(u32 iteration) {
     const Index to_next_subtile = Block::ROWS * row_pitch;
-    at += iteration % Block::SUBTILES < Block::SUBTILES - 1 ? to_next_subtile : step_pitch - (Block::SUBTILES - 1) * to_next_subtile;
+    at += (iteration + 1) % Block::SUBTILES != 0 ? to_next_subtile : step_pitch - (Block::SUBTILES - 1) * to_next_subtile;
   }
 };
 template <class Block, class T> WF Cursor<Block, T> cursor(T* first, Index row_pitch, Index step_pitch) {
