@@ -8,10 +8,10 @@ use common::random::{random_operations, random_spelling, random_tiles, random_vi
 use common::suites::hopper;
 use common::trial::Trial;
 use levels::Case;
-use wavefold::{Array, Arrays, List, Model, Strategy, Tensor, dims, internal};
+use wavefold::{Array, Arrays, Gradient, List, Model, Strategy, Tensor, dims, internal};
 use wavefold_codegen::{Format, Layout};
 use wavefold_ir::program::{Loop, Program, Statement, normalize};
-use wavefold_ir::{Op, Shape, ensure};
+use wavefold_ir::{Binary, Op, Shape, ensure};
 
 /// How a recurrence runs, without the names of its values.
 #[derive(Debug, PartialEq)]
@@ -176,6 +176,61 @@ fn a_stack_of_scalars_is_carried_apart_but_a_long_delay_line_is_not() {
         (Tensor::concat([y, past.slice(0..WIDTH - 1)]), y)
     });
     assert_eq!((outline(&loops), count(&loops[0], &Op::Concat)), (vec![[1, 0]], 1));
+}
+
+#[test]
+fn the_shifts_of_a_running_maximum_stay_whole() {
+    let (_, loops) = loops_of(&[WIDTH], |_, h, x| {
+        let h = Tensor::concat([h + x, h - x]).cummax(0).slice(WIDTH..2 * WIDTH);
+        (h, h)
+    });
+    let rounds = (2 * WIDTH).ilog2() as usize;
+    assert_eq!(count(&loops[0], &Op::Binary(Binary::Max)), rounds);
+}
+
+#[test]
+fn attention_in_any_spelling_multiplies_one_row_by_its_memory() {
+    let spellings: [fn(Tensor, Tensor) -> Tensor; 3] = [
+        |h, memory| h.matmul(memory.t()),
+        |h, memory| memory.matmul(h.unsqueeze(1)).flatten(),
+        |h, memory| (memory * h).sum(-1),
+    ];
+    for score in spellings {
+        let model = Model::trace(|io| {
+            let (xs, memory): (List<Tensor>, Tensor) =
+                (io.input("xs", dims!["length", WIDTH]), io.input("memory", dims![WIDTH, WIDTH]));
+            io.output("h", xs.fold(Tensor::zeros([WIDTH]), |h, x| score(h + x, memory).softmax()));
+        });
+        let gradient = model.unwrap().gradient(&Gradient::of_outputs(["h"]).inputs(["memory"])).unwrap();
+        let program = internal::program(&gradient);
+        let loops = program.body.iter().flat_map(Statement::loops);
+        let carries = loops.flat_map(|looped| &looped.carries);
+        assert!(carries.map(|carry| program.ty(carry.current).shape.rows()).all(|rows| rows == 1));
+    }
+}
+
+#[test]
+fn a_list_of_heads_is_one_matmul() {
+    let (_, loops) = loops_of(&[WIDTH], |weight, h, x| {
+        let heads = h.split::<2>().map(|head| head.matmul(weight(&[16, 16])) + weight(&[16]));
+        let h = (Tensor::concat(heads) + x).tanh();
+        (h, h)
+    });
+    assert_eq!(outline(&loops), [[1, 1]]);
+}
+
+#[test]
+fn a_stack_of_matrix_states_becomes_a_scan_for_each() {
+    let (_, loops) = loops_of(&[2, WIDTH, WIDTH], |weight, states, mut x| {
+        let next = [0, 1].map(|layer| {
+            let key = x.matmul(weight(&[WIDTH, WIDTH]));
+            let state = states.at(0, layer) * 0.9 + key.unsqueeze(1) * x;
+            x = key.matmul(state).tanh();
+            state
+        });
+        (Tensor::stack(0, next), x)
+    });
+    assert_eq!(outline(&loops), [[0, 1], [1, 1], [0, 1], [1, 1]]);
 }
 
 #[test]

@@ -89,16 +89,18 @@ impl Divisions {
         }
     }
 
-    /// Takes the first division for which every part that is needed has a recipe.
+    /// Takes the first division for which every part that is needed has a recipe. None if the value must stay.
     fn divide(&mut self, editor: &Editor, shapes: &Shapes, operation: &Operation) -> Option<()> {
         let (result, elements) = (operation.result, editor.elements(operation.result));
         let mut demands = self.demands.remove(&result).unwrap_or_default();
         if matches!(operation.op, Op::Check(_)) {
             demands.insert(Selection::range(0..elements));
         }
+        let mut is_shifted = false;
         let candidates = match operation.op {
             Op::Concat => {
                 let joined = by_arguments(editor, operation);
+                is_shifted = demands.iter().any(|demand| joined.is_straddled_by(demand));
                 vec![joined.clone().cut_for(&demands), joined]
             }
             Op::Reduce(_) if !is_across_gates(editor, &operation.op, operation.args[0]) => {
@@ -125,7 +127,8 @@ impl Divisions {
         recipes.values().flat_map(|recipe| &recipe.ingredients).for_each(|it| self.demand(it));
         self.of.insert(result, division);
         self.recipes.insert(result, recipes);
-        Some(())
+        // Its demands count all the same, since they may cut a carry where the join is cut.
+        (!is_shifted).then_some(())
     }
 }
 

@@ -66,6 +66,13 @@ impl Division {
         })
     }
 
+    /// Whether some elements lie in several parts, and fill one of those only partly, as a shifted row's do.
+    pub fn is_straddled_by(&self, demand: &Selection) -> bool {
+        let parts = &self.parts[self.parts_for(demand)];
+        let covered = parts[0].start..parts[parts.len() - 1].end;
+        parts.len() > 1 && self.locate(demand).is_some_and(|range| range != covered)
+    }
+
     /// The value's elements in one part.
     pub fn selection(&self, part: usize) -> Option<Selection> {
         Selection::range(self.parts[part].clone()).after(&self.order)
