@@ -17,8 +17,8 @@ use super::selection::Selection;
 use crate::program::{Loop, ValueId};
 use crate::{Binary, Op, Reduction, Shape};
 
-/// A matrix with a shorter side gains nothing from tensor cores, which would round its products.
-const SHORTEST_SIDE: usize = 16;
+/// A smaller matrix gains nothing from tensor cores, which would round its products.
+const SMALLEST_MATRIX: usize = 256;
 
 /// A tensor, and its element in each product. The products of one sum follow each other.
 struct Factor {
@@ -74,7 +74,10 @@ fn as_matmul(
         && !is_swapped
         && count(&indices.columns) == editor.shape(operation.args[1]).width()
         && !(is_permuted && count(&indices.rows) == 1);
-    (!is_normal && terms.min(count(&indices.columns)) >= SHORTEST_SIDE).then_some(())?;
+    let columns = count(&indices.columns);
+    let is_large = terms.min(columns) > 1 && terms * columns >= SMALLEST_MATRIX;
+    let is_column = operation.op == Op::MatMul && is_swapped && count(&indices.rows) == 1 && columns > 1;
+    (!is_normal && (is_large || is_column)).then_some(())?;
     indices.summed.sort_by_key(|index| Reverse(index.in_data));
     let product = indices.multiply(editor, &data, &weights);
     let shape = editor.shape(operation.result).clone();
