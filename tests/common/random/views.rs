@@ -25,7 +25,8 @@ pub(super) fn generate(seed: u64) -> (Model, Arrays) {
         let lengths: List<IntTensor> = io.input("lengths", dims!["batch"]);
         let mut maker = Maker { io, rng, pool: Vec::new(), memory: None, weights: 0 };
         let results = rows.zip(lengths).map(|(xs, length)| {
-            maker.memory = Some((xs.at(0).slice(0..16).unsqueeze(1) + xs.at(0).slice(16..32)).tanh() * 0.25);
+            maker.memory =
+                Some((xs.first().slice(0..16).unsqueeze(1) + xs.first().slice(16..32)).tanh() * 0.25);
             let count = maker.rng.random_range(1..=3);
             let first = Vec::from_iter((0..count).map(|_| {
                 let shape = maker.any_shape();
