@@ -1,5 +1,6 @@
 //! A model as another framework sees it: a list of arrays in, weights among them, and a list of arrays out.
 
+mod checkpoints;
 mod hosted;
 mod inspect;
 
@@ -7,6 +8,7 @@ use wavefold_codegen::least_saved;
 use wavefold_ir::program::{InputId, OutputId, Program, Split, ValueId, smooth_inputs, zeros_can_seed};
 use wavefold_ir::{DType, Extent};
 
+use self::checkpoints::Checkpoints;
 pub use self::hosted::{Described, Hosted, Prepared};
 use crate::model::{GRADIENT_SUFFIX, extents};
 use crate::models::{Layout, Stack};
@@ -31,10 +33,12 @@ pub struct Interface {
     inputs: Vec<(InputId, Part)>,
     outputs: Vec<(OutputId, Part)>,
     backward: Backward,
+    /// For a gradient that saves a large state.
+    checkpoints: Option<Checkpoints>,
 }
 
 /// The last inputs and outputs of a gradient, each as the position of the array that it is the gradient of.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Backward {
     seeded: Vec<usize>,
     wanted: Vec<usize>,
@@ -77,7 +81,7 @@ impl Interface {
             .into_iter()
             .map(|part| identify(part, program.outputs.iter().map(|(id, it)| (id, &it.name))));
         let (inputs, outputs) = (inputs.collect::<Result<_>>()?, outputs.collect::<Result<_>>()?);
-        Ok(Self { inputs, outputs, model, backward: Backward::default() })
+        Ok(Self { inputs, outputs, model, backward: Backward::default(), checkpoints: None })
     }
 
     /// A stack that takes its [`inputs`](Model::inputs) and then these weights, as PyTorch names and holds them.
@@ -126,7 +130,8 @@ impl Interface {
             alike.map(|(_, part)| &part.array)
         };
         let gradient = Gradient::of_outputs(seeded().map(|part| &part.array));
-        let mut model = self.model.gradient(&gradient.inputs(names(false)).weights(names(true)))?;
+        let gradient = gradient.inputs(names(false)).weights(names(true));
+        let mut model = self.model.gradient(&gradient)?;
         if is_split {
             let Program { inputs, outputs, .. } = self.model.program();
             let split = Some(Split { inputs: inputs.len(), outputs: outputs.len() });
@@ -136,7 +141,7 @@ impl Interface {
         let outputs = self.outputs.iter().map(|(_, part)| part.clone());
         let outputs = outputs.chain(wanted().map(|(_, part)| part.gradient()));
         let whole = Self::new(model, inputs.collect(), outputs.collect())?;
-        Ok(Self { backward, ..whole })
+        Ok(Self { backward, checkpoints: Checkpoints::new(&self.model, gradient), ..whole })
     }
 
     /// Whether a gradient of all outputs serves when only those `used` have any, and zeros are given for the others.

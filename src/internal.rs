@@ -98,3 +98,8 @@ pub fn generators(runner: &Runner) -> Result<Vec<&'static str>> {
 pub fn plan(model: &Model, options: &Options, target: &Target, inputs: &Arrays) -> Result<Plan> {
     pipeline::plan(model, &pipeline::request(model, options, target.clone()), &bind(model, inputs)?)
 }
+
+/// The memory of an array, which is copied only if it is shared.
+pub fn into_numbers(array: Array) -> Vec<f32> {
+    array.into_words()
+}

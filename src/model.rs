@@ -66,6 +66,8 @@ pub struct Model {
     variants: Option<Variants>,
     /// Made when first needed, and shared by clones.
     schedule: Arc<OnceLock<Arc<Schedule>>>,
+    /// Likewise the distinct shapes of its values, which each call checks.
+    shapes: Arc<OnceLock<Vec<Vec<Extent>>>>,
 }
 
 impl Model {
@@ -108,6 +110,7 @@ impl Model {
             doubts: Doubts::default(),
             variants: None,
             schedule: Arc::default(),
+            shapes: Arc::default(),
         }
     }
 
@@ -119,6 +122,7 @@ impl Model {
             sources: Arc::new(sources.collect()),
             program: Arc::new(program),
             schedule: Arc::default(),
+            shapes: Arc::default(),
             variants: None,
             ..self.clone()
         }
@@ -337,12 +341,18 @@ impl Model {
     fn check_lists(&self, sizes: &Sizes, limit: u64) -> Result<()> {
         // An empty array can claim any other dimensions, and loops over those still take time.
         let at_least_one = sizes.map(|&size| size.max(1));
-        let too_large = |ty: &&Type| element_count(&ty.dimensions(&at_least_one)) as u64 > limit;
-        match self.program.values.values().map(|value| &value.ty).find(too_large) {
+        let too_large = |shape: &&Vec<Extent>| {
+            shape.iter().map(|extent| extent.get(&at_least_one)).fold(1, usize::saturating_mul) as u64 > limit
+        };
+        let shapes = || {
+            let (all, mut seen) = (self.program.values.values(), BTreeSet::new());
+            all.map(|value| Vec::from_iter(extents(&value.ty))).filter(|it| seen.insert(it.clone())).collect()
+        };
+        match self.shapes.get_or_init(shapes).iter().find(too_large) {
             None => Ok(()),
-            Some(ty) => Err(Error::input(format!(
+            Some(shape) => Err(Error::input(format!(
                 "these inputs need an array of shape {:?}, beyond the limit of 2^{} numbers",
-                ty.dimensions(sizes),
+                Vec::from_iter(shape.iter().map(|extent| extent.get(sizes))),
                 limit.ilog2()
             ))),
         }

@@ -1,6 +1,7 @@
 //! The CPU executor on the library's cells, at the edges of its tiles, and on calls that it must refuse.
 
 mod common;
+mod layouts;
 mod levels;
 
 use levels::{Case, held};
@@ -214,7 +215,7 @@ fn only_the_output_grows_with_the_length() {
     assert_eq!(threaded(1000) - threaded(100), 900 * batch * hidden * size_of::<f32>());
     // Two matrices, and one bias where the model has two.
     assert_eq!(long.weight_bytes, depth * (2 * hidden + 1) * 4 * hidden * size_of::<f32>());
-    assert!(long.product_seconds > 0.0 && long.other_seconds > 0.0);
+    assert!(long.stages.iter().any(|stage| stage.product_seconds > 0.0 && stage.other_seconds > 0.0));
 }
 
 /// What a call holds beyond its outputs at ten times the length, for each further step of each row, in numbers.

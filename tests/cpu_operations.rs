@@ -65,8 +65,15 @@ const INTEGERS: [i64; 23] = [
     i64::MAX,
 ];
 /// Small tiles, blocks and strips on several threads.
-const FINE: Tuning =
-    Tuning { threads: 3, thread_work: 1, handover_work: 1, tile_rows: 2, thin_rows: 3, block_points: 6 };
+const FINE: Tuning = Tuning {
+    threads: 3,
+    thread_work: 1,
+    handover_work: 1,
+    tile_rows: 2,
+    tile_elements: 1,
+    thin_rows: 3,
+    block_points: 6,
+};
 
 /// A number that is hard to get right.
 fn awkward(dtype: DType, index: usize) -> Scalar {
@@ -239,6 +246,19 @@ fn functions_of_f32_are_within_one_rounding_at_any_size() {
     let near_a_zero = |at: usize| (at * at / 400) as f64 * std::f64::consts::FRAC_PI_2;
     Probe::new(program, |name, _, at| if name == "any" { any(at) } else { near_a_zero(at) }.into())
         .check(1.0, 0.0);
+
+    let program = traced(|trace| {
+        let [any, small] = ["any", "small"].map(|name| input(trace, name, &[COUNT], 0, DType::F32));
+        for (name, x) in [("any", any), ("small", small)] {
+            for op in [Unary::Erf, Unary::Erfinv, Unary::Expm1] {
+                trace.output(&format!("{op:?} of {name}"), raw::apply(Op::Unary(op), &[x]));
+            }
+        }
+        trace.output("power", binary(Binary::Pow, any, small));
+        trace.output("exponential", binary(Binary::Pow, small, any));
+    });
+    let small = |at: usize| (at as f64 - 10_000.0) / 2000.0;
+    Probe::new(program, |name, _, at| if name == "any" { any(at) } else { small(at) }.into()).check(1.0, 0.0);
 
     let program = traced(|trace| {
         let [a, b] = ["any", "near"].map(|name| input(trace, name, &[COUNT], 0, DType::F32));

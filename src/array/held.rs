@@ -87,6 +87,14 @@ impl Array {
         self.data.words()
     }
 
+    /// Its memory, which is copied unless [`into_unshared`](Self::into_unshared) would give it.
+    pub(crate) fn into_words(mut self) -> Vec<f32> {
+        match Arc::get_mut(&mut self.data) {
+            Some(Data::F32(numbers)) => std::mem::take(numbers),
+            _ => self.words().to_vec(),
+        }
+    }
+
     /// Its memory, if that is `f32` and taking it needs no copy.
     pub(crate) fn into_unshared(self) -> Option<Vec<f32>> {
         if let Data::F32(numbers) = Arc::into_inner(self.data)? { Some(numbers) } else { None }

@@ -1,6 +1,6 @@
 //! An interface on a device: the checks of a call's arrays, and the call.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use wavefold_ir::program::{Program, ValueId};
 use wavefold_ir::{Arena, DType, Extent, Id, Sizes};
@@ -14,6 +14,8 @@ use crate::{Device, Error, Options, Result, pipeline};
 pub struct Hosted {
     interface: Arc<Interface>,
     host: Host,
+    /// On the CPU, what takes the calls that need checkpoints.
+    checkpointed: OnceLock<Option<Box<Self>>>,
 }
 
 enum Host {
@@ -66,7 +68,7 @@ impl Hosted {
                 Host::Cpu(Arc::new(Mutex::new(CpuHost::new(Arc::new(model.program().clone()), schedule))))
             }
         };
-        Ok(Self { interface: interface.clone(), host })
+        Ok(Self { interface: interface.clone(), host, checkpointed: OnceLock::new() })
     }
 
     /// Whether a caller's graph has recorded a call. This must then outlive that graph.
@@ -85,6 +87,9 @@ impl Hosted {
         threads: usize,
     ) -> Result<Prepared> {
         let (signature, outputs) = self.interface.signature(pass, inputs, dtype)?;
+        if let Some(checkpointed) = self.checkpointed_for(&signature.sizes) {
+            return checkpointed.prepare(pass, inputs, dtype, threads);
+        }
         let work = match &self.host {
             _ if self.interface.is_empty(pass, &signature, &outputs)? => Work::Nothing,
             Host::Cpu(host) => {
@@ -98,6 +103,16 @@ impl Hosted {
             Host::Gpu(host) => Work::Gpu { host: host.clone(), call: host.prepare(signature, pass)? },
         };
         Ok(Prepared { outputs, work })
+    }
+
+    fn checkpointed_for(&self, sizes: &Sizes) -> Option<&Self> {
+        let checkpoints =
+            self.interface.checkpoints.as_ref().filter(|_| matches!(self.host, Host::Cpu(_)))?;
+        let hosted =
+            || Self::new(&Arc::new(self.interface.with_checkpoints()?), &Device::cpu(), &Options::new()).ok();
+        checkpoints
+            .are_needed(sizes)
+            .then(|| self.checkpointed.get_or_init(|| hosted().map(Box::new)).as_deref())?
     }
 }
 

@@ -1,11 +1,13 @@
 //! A model loaded on the CPU.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::available_parallelism;
 use std::time::{Duration, Instant};
 
-use wavefold_cpu::{Call, Executor, Tuning, Vectors};
+use wavefold_cpu::{Call, Executor, StageProfile, Tuning, Vectors};
 use wavefold_ir::Sizes;
+use wavefold_ir::program::Place;
 use wavefold_ir::schedule::Schedule;
 
 use super::{Device, DeviceArrays, KernelProfile, Profile, Role, Stream};
@@ -106,16 +108,13 @@ impl CpuEngine {
         Ok(samples[samples.len() / 2].as_secs_f64() * 1e3)
     }
 
-    /// The median call, divided as one more call in which each product is timed.
+    /// The median call, divided as one more call in which each stage and product is timed.
     pub fn profile(&self, sizes: &Sizes, inputs: &Arrays) -> Result<Profile> {
         let (median_ms, arrays) = (self.median_ms(sizes, inputs)?, self.model.complete(sizes, inputs)?);
         let cost = self.with_call(sizes, |call| {
             let mut results = call.outputs()?;
             Ok(call.profile(&|input| arrays[input].words(), &mut results)?)
         })?;
-        let scale = median_ms / (cost.product_seconds + cost.other_seconds).max(f64::MIN_POSITIVE);
-        let part =
-            |name: &str, role, seconds: f64| KernelProfile::new(name.into(), role, &[seconds * scale], None);
         let given =
             arrays.iter().filter(|&(id, _)| inputs.get(&self.model.program().inputs[id].name).is_some());
         let input_bytes: usize = given.map(|(_, array)| size_of_val(array.words())).sum();
@@ -127,10 +126,39 @@ impl CpuEngine {
             compile_ms: 0.0,
             weight_bytes: cost.weight_bytes,
             activation_bytes: input_bytes + cost.activation_bytes,
-            kernels: vec![
-                part("products", Role::Product, cost.product_seconds),
-                part("everything else", Role::Elementwise, cost.other_seconds),
-            ],
+            kernels: parts(&cost.stages, median_ms),
         })
+    }
+}
+
+/// The products of each stage and the rest of it, slowest first, with times that add up to `whole_ms`. Parts that have
+/// the same name are one, which then has several calls.
+fn parts(stages: &[StageProfile], whole_ms: f64) -> Vec<KernelProfile> {
+    let seconds: f64 = stages.iter().map(|stage| stage.product_seconds + stage.other_seconds).sum();
+    let mut times_ms = HashMap::<_, Vec<f64>>::new();
+    for StageProfile { origins, product_seconds, other_seconds } in stages {
+        let products = (format!("products of {}", listed(&origins.products)), Role::Product);
+        for (part, own) in
+            [(products, product_seconds), ((listed(&origins.others), Role::Elementwise), other_seconds)]
+        {
+            if *own > 0.0 {
+                times_ms.entry(part).or_default().push(own / seconds * whole_ms);
+            }
+        }
+    }
+    let mut parts = Vec::from_iter(
+        times_ms.into_iter().map(|((name, role), ms)| KernelProfile::new(name, role, &ms, None)),
+    );
+    parts.sort_by(|a, b| b.total_ms.total_cmp(&a.total_ms));
+    parts
+}
+
+/// The first and the last of some places, which a stage computes in that order.
+fn listed(places: &[Place]) -> String {
+    match places {
+        [] => "copies".into(),
+        [only] => only.to_string(),
+        [first, second] => format!("{first}, {second}"),
+        [first, between @ .., last] => format!("{first}, {} more, {last}", between.len()),
     }
 }

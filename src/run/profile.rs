@@ -28,11 +28,11 @@ pub struct Profile {
     pub kernels: Vec<KernelProfile>,
 }
 
-/// All the launches of one kernel in one call.
+/// All the launches of one kernel in one call. On the CPU, the products of one stage, or the rest of it.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct KernelProfile {
-    /// Its name in the generated source.
+    /// Its name in the generated source. On the CPU, the nodes or lines of the model that it computes.
     pub name: String,
     /// The kind of work that it does.
     pub role: Role,

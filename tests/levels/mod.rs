@@ -17,12 +17,21 @@ use crate::common::trial::Trial;
 
 /// They give even the smallest model several tiles and blocks, and threads that take slices, blocks and parts of matmuls.
 const FINE_PARTITIONS: [Tuning; 4] = [
-    Tuning { threads: 1, thread_work: 1, handover_work: 1, tile_rows: 2, thin_rows: 1, block_points: 1 },
+    Tuning {
+        threads: 1,
+        thread_work: 1,
+        handover_work: 1,
+        tile_rows: 2,
+        tile_elements: 1,
+        thin_rows: 1,
+        block_points: 1,
+    },
     Tuning {
         threads: 2,
         thread_work: 1,
         handover_work: 1 << 30,
         tile_rows: 48,
+        tile_elements: 8192,
         thin_rows: 48,
         block_points: 3,
     },
@@ -31,10 +40,19 @@ const FINE_PARTITIONS: [Tuning; 4] = [
         thread_work: 1,
         handover_work: 1 << 30,
         tile_rows: 2,
+        tile_elements: 1,
         thin_rows: 3,
         block_points: 6,
     },
-    Tuning { threads: 3, thread_work: 1, handover_work: 1, tile_rows: 48, thin_rows: 48, block_points: 999 },
+    Tuning {
+        threads: 3,
+        thread_work: 1,
+        handover_work: 1,
+        tile_rows: 48,
+        tile_elements: 8192,
+        thin_rows: 48,
+        block_points: 999,
+    },
 ];
 
 /// The numbers of an array in this dtype, as the executor takes them.

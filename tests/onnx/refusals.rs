@@ -299,3 +299,31 @@ fn what_is_beyond_a_limit_is_refused_before_it_is_made() {
     let nested = (0..50).fold(Vec::new(), |inner, _| node("y = If x", &[subgraph("then_branch", &[inner])]));
     assert_refused(open(&[nested]), "nested beyond the limit of 8");
 }
+
+#[test]
+fn an_input_shorter_than_a_window_is_refused() {
+    let pool = node("y = MaxPool x", &[ints("kernel_shape", &[4]), ints("strides", &[4])]);
+    for windows in [node("y = Conv x w", &[]), pool] {
+        let graph = [input("x", "1 2 time"), constant("w", &Array::zeros([3, 2, 4])), windows, output("y")];
+        let mut runner = open(&graph).unwrap().load(&Device::cpu(), &Options::new()).unwrap();
+        let mut run = |time| runner.run(&ones(&[("x", &[1, 2, time])])).map_err(|error| error.to_string());
+        assert_eq!(run(4).unwrap()["y"].shape()[2], 1);
+        assert_refused(run(3), "time");
+    }
+}
+
+#[test]
+fn the_cpus_profile_names_the_nodes() {
+    let model = open(&[
+        input("x", "1 2 time"),
+        constant("w", &Array::zeros([3, 2, 4])),
+        node("h = Conv x w", &[field(3, "stem")]),
+        node("y = MaxPool h", &[field(3, "shrink"), ints("kernel_shape", &[2])]),
+        output("y"),
+    ]);
+    let mut runner = model.unwrap().load(&Device::cpu(), &Options::new()).unwrap();
+    let parts = runner.profile(&ones(&[("x", &[1, 2, 500])])).unwrap().kernels;
+    let is_listed =
+        |words: [&str; 2]| parts.iter().any(|part| words.iter().all(|word| part.name.contains(word)));
+    assert!(is_listed(["products of", "stem"]) && is_listed(["MaxPool", "shrink"]), "{parts:?}");
+}

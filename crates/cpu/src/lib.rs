@@ -18,7 +18,7 @@
 //! | slice | some rows of the batch, which read no others |
 //! | shard | a slice of a group of tracks, which needs nothing of other shards |
 //! | tile | the rows of a slice that one track computes together, each of which is a *point* |
-//! | strip | the points of a tile that go through a run of elementwise instructions together |
+//! | strip | the points of a tile, or the rows of a large tensor, that go through a run of instructions together |
 //! | panel | some columns of a matrix, stored row after row |
 //! | chunk | one iteration of a checkpointed loop over time |
 
@@ -29,8 +29,8 @@ mod kernels;
 mod memory;
 mod subnormals;
 
-pub use self::compiler::{Tuning, saved_words};
+pub use self::compiler::{Origins, Tuning, saved_words};
 pub use self::error::{Error, Result};
-pub use self::executor::{Call, Executor, Outputs, Profile, Saved};
+pub use self::executor::{Call, Executor, Outputs, Profile, Saved, StageProfile};
 pub use self::kernels::Vectors;
-pub use self::memory::zeros;
+pub use self::memory::{prefer_huge_pages, zeros};

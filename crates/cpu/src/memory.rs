@@ -22,8 +22,24 @@ pub fn zeros(elements: usize) -> Result<Vec<f32>> {
     let layout = Layout::array::<f32>(elements).map_err(|_| no_room())?;
     // SAFETY: the layout is not empty.
     let data = std::ptr::NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or_else(no_room)?;
+    prefer_huge_pages(data.as_ptr().addr(), layout.size());
     // SAFETY: the global allocator gave this layout, and zero bits are an `f32`.
     Ok(unsafe { Vec::from_raw_parts(data.cast().as_ptr(), elements, elements) })
+}
+
+/// Asks that memory which is about to be filled come in huge pages. Otherwise the faults of fresh memory can take longer
+/// than a whole call. Any addresses will do.
+pub fn prefer_huge_pages(address: usize, bytes: usize) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let (start, end) =
+        (address.next_multiple_of(HUGE_PAGE), address.saturating_add(bytes) / HUGE_PAGE * HUGE_PAGE);
+    if start < end {
+        #[cfg(target_os = "linux")]
+        // SAFETY: this advice changes no contents, and failing to follow it does no harm.
+        unsafe {
+            libc::madvise(std::ptr::without_provenance_mut(start), end - start, libc::MADV_HUGEPAGE)
+        };
+    }
 }
 
 /// Numbers that start on a pair of cache lines, which is what processors fetch.
@@ -92,9 +108,16 @@ impl Span {
     /// The address of the first of `count` tensors of `length` words, all of which must lie inside.
     #[inline]
     pub fn tensors(self, start: i64, stride: i64, count: usize, length: usize) -> *mut f32 {
-        let last = start + stride * (count as i64 - 1);
+        self.spanning(start, [stride * (count as i64 - 1)], length)
+    }
+
+    /// The same for the tensors of a box, given how far the last lies from the first along each of its sides.
+    #[inline]
+    pub fn spanning<const N: usize>(self, start: i64, sides: [i64; N], length: usize) -> *mut f32 {
+        let (lowest, highest) =
+            sides.iter().fold((start, start), |(low, high), &side| (low + side.min(0), high + side.max(0)));
         assert!(
-            start.min(last) >= 0 && start.max(last) as usize + length <= self.length,
+            lowest >= 0 && highest as usize + length <= self.length,
             "bug in wavefold: an access leaves its buffer"
         );
         self.data.wrapping_offset(start as isize)
@@ -127,57 +150,5 @@ impl View {
     pub unsafe fn words<'a>(&self, point: usize, row: usize) -> &'a [f32] {
         // SAFETY: the caller's promise.
         unsafe { std::slice::from_raw_parts(self.at(point, row), self.width) }
-    }
-
-    /// The rows of one point, lying end to end at `data`.
-    pub fn dense(self, data: *mut f32) -> Self {
-        Self { data, point: 0, row: self.width, ..self }
-    }
-
-    /// Copies `count` points to the start of each row of `to`, which has as many rows.
-    ///
-    /// # Safety
-    /// Both must be valid for that many points, and no other thread may use what is written.
-    #[inline(always)]
-    pub unsafe fn copy_to(self, to: Self, count: usize) {
-        if count == 1 && to.rows == 1 {
-            // SAFETY: the caller's promise.
-            return unsafe { std::ptr::copy(self.data, to.data, self.width) };
-        }
-        // SAFETY: the same.
-        unsafe { self.copy_rows(to, count) };
-    }
-
-    #[inline(never)]
-    unsafe fn copy_rows(self, to: Self, count: usize) {
-        let (mut width, mut rows, mut count) = (self.width, to.rows, count);
-        if rows == 1 || self.row == width && to.row == width {
-            (width, rows) = (width * rows, 1);
-            if self.point == width as isize && to.point == width as isize {
-                (width, count) = (width * count, count.min(1));
-            }
-        }
-        // The inner loop is over the rows if there are several.
-        let strides = |view: Self| if rows == 1 { [0, view.point] } else { [view.point, view.row as isize] };
-        let [outer, inner] = if rows == 1 { [1, count] } else { [count, rows] };
-        let ([from_outer, from_inner], [to_outer, to_inner]) = (strides(self), strides(to));
-        for index in 0..outer as isize {
-            let mut source = self.data.wrapping_offset(index * from_outer);
-            let mut target = to.data.wrapping_offset(index * to_outer);
-            for _ in 0..inner {
-                // SAFETY: the caller's promise.
-                unsafe {
-                    // A known length needs no call.
-                    match width {
-                        1 => std::ptr::copy(source, target, 1),
-                        2 => std::ptr::copy(source, target, 2),
-                        3 => std::ptr::copy(source, target, 3),
-                        4 => std::ptr::copy(source, target, 4),
-                        _ => std::ptr::copy(source, target, width),
-                    }
-                }
-                (source, target) = (source.wrapping_offset(from_inner), target.wrapping_offset(to_inner));
-            }
-        }
     }
 }

@@ -91,3 +91,18 @@ def test_a_dead_modules_kernels_are_unloaded_unless_a_graph_has_captured_them(pr
     graph.replay()
     assert_close(got, wanted, 0)
     del memory
+
+
+def test_a_large_state_that_is_saved_at_checkpoints_gives_the_same_gradient():
+    def step(state, x):
+        state = 0.9 * state + x.unsqueeze(-1) * x.tanh().unsqueeze(-2)
+        return state, (x.unsqueeze(-1) * state).sum(-2)
+
+    def gradient(xs):
+        xs = xs.clone().requires_grad_()
+        wavefold.scan(step, torch.zeros(xs.shape[1], 2, 128, 128), xs)[1].square().sum().backward()
+        return xs.grad
+
+    # The states of the whole batch are more than the CPU saves, and those of one row are not.
+    xs = 0.1 * torch.randn(260, 8, 2, 128)
+    assert_close(gradient(xs)[:, :1], gradient(xs[:, :1]))

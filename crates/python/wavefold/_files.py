@@ -42,7 +42,7 @@ class Model:
         if unnamed:
             raise TypeError(f"a model takes its inputs by name, which are: {', '.join(self.inputs)}")
         outputs = self._runner.run(_flattened(inputs))
-        return {name: np.frombuffer(data, dtype).reshape(shape) for name, shape, dtype, data in outputs}
+        return {name: np.asarray(data).view(dtype).reshape(shape) for name, shape, dtype, data in outputs}
 
     def stream(self, carries: Mapping[str, str] | None = None, /, **inputs: ArrayLike) -> Stream:
         """Calls that hand the model's state on, for a sequence that arrives in chunks.

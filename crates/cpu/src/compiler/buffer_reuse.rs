@@ -69,7 +69,9 @@ pub(crate) fn reuse_buffers<'a>(
                 if is_result(buffer) { usize::MAX } else { time + 1 };
         }
         for access in loops.reads() {
-            lives[access.buffer].iter_mut().for_each(|life| life.end = life.end.max(time + 1));
+            lives[storage.schedule.viewed(access.buffer)]
+                .iter_mut()
+                .for_each(|life| life.end = life.end.max(time + 1));
         }
     }
 

@@ -1,13 +1,16 @@
 //! Finds the constants that can be stored as the panels that the matmul kernel reads.
 
 use wavefold_ir::nests::{BufferId, Nest, NodeId};
-use wavefold_ir::schedule::{Schedule, Stage};
+use wavefold_ir::schedule::Stage;
 use wavefold_ir::{Arena, DType, Op};
 
+use super::adapt::Adapted;
+
 /// Narrows some buffers to those that calls read only as the matrices of matmuls, and only among each other.
-pub(crate) fn only_matrices(schedule: &Schedule, mut chosen: Arena<BufferId, bool>) -> Arena<BufferId, bool> {
+pub(crate) fn only_matrices(schedule: &Adapted, mut chosen: Arena<BufferId, bool>) -> Arena<BufferId, bool> {
     let nests = schedule.run.iter().flat_map(Stage::members).map(|member| &schedule.nests.nests[member.nest]);
     let nests = Vec::from_iter(nests.map(|nest| (nest, matrices(nest))));
+    schedule.views.hosts().for_each(|host| chosen[host] = false);
     loop {
         let before = chosen.clone();
         for (nest, is_matrix) in &nests {

@@ -24,8 +24,10 @@ pub struct Tuning {
     pub thread_work: usize,
     /// The multiplications that take as long as giving work to a thread that is awake, and getting its results.
     pub handover_work: usize,
-    /// The most rows in a tile.
+    /// The rows of a tile that repay fetching its matrices.
     pub tile_rows: usize,
+    /// The numbers that its largest value should have, for all its rows. So a narrow cell takes more rows than that.
+    pub tile_elements: usize,
     /// A tile with fewer rows waits for its matrices. It computes ahead what it can, and threads slice the rows so
     /// thinly only as a last resort.
     pub thin_rows: usize,
@@ -52,7 +54,7 @@ pub(crate) struct Partition {
     /// Whether what needs no carry is computed for a whole block at once.
     pub looks_ahead: bool,
     /// The most rows in a tile.
-    pub points: usize,
+    pub tile_rows: usize,
 }
 
 impl Partition {
@@ -67,7 +69,7 @@ impl Partition {
             blocks_in_flight: 1,
             steps: 1,
             looks_ahead: false,
-            points: 1,
+            tile_rows: 1,
         }
     }
 
@@ -88,6 +90,7 @@ impl Tuning {
             thread_work: 1 << 20,
             handover_work: 48 << 10,
             tile_rows: 48,
+            tile_elements: 8 << 10,
             thin_rows: 12,
             block_points: 48,
         }
@@ -100,15 +103,19 @@ impl Tuning {
         if stage.is_reduction() {
             return Partition::of_reductions(threads);
         }
-        let (rows, room) = (stage.rows(), (MOST_ELEMENTS / largest_value(stage)).max(1));
-        let (tallest, matrix) = (self.tile_rows.min(room), largest_matrix(stage));
+        let (rows, largest, matrix) = (stage.rows(), largest_value(stage), largest_matrix(stage));
+        let (room, inner) = ((MOST_ELEMENTS / largest).max(1), stage.members[0].inner_length);
+        // Where the values outweigh the matrices, it is they that must stay in the cache from step to step.
+        let fewest = if shared_matrices(stage) >= largest { self.tile_rows } else { 1 };
+        let tallest = ((self.tile_elements / largest).max(fewest).min(room) / inner).max(1);
         let farness = if matrix > 2 * CACHED_MATRIX { FAR_ROWS } else { 1 };
-        let (thin, block_points) = (self.thin_rows * farness, (self.block_points * farness).min(room));
+        let thin = (self.thin_rows * farness).div_ceil(inner);
+        let block_points = (self.block_points * farness).min(room);
 
-        let matmul_work = matrix.saturating_mul(rows.min(tallest).max(LEAST_ROWS));
+        let matmul_work = matrix.saturating_mul((rows.min(tallest) * inner).max(LEAST_ROWS));
         let splits = (matmul_work / (2 * self.handover_work)).clamp(1, threads);
         // Only when it is split does such a matrix stay in the caches.
-        let must_split = matrix >= CACHED_MATRIX && rows < LEAST_ROWS && splits == threads;
+        let must_split = matrix >= CACHED_MATRIX && rows * inner < LEAST_ROWS && splits == threads;
         let tracks = if must_split { 1 } else { stage.tracks.max(1) };
         let independent = if stage.has_independent_tracks() { tracks } else { 1 };
         let is_long = stage.has_blocks && stage.longest_track().saturating_mul(rows) >= 2 * block_points;
@@ -148,7 +155,7 @@ impl Tuning {
             blocks_in_flight,
             steps,
             looks_ahead,
-            points,
+            tile_rows: points,
         }
     }
 
@@ -176,12 +183,21 @@ impl Tuning {
 
 /// The numbers in the largest value that differs between the points of a tile or a block.
 fn largest_value(stage: &Dependences) -> usize {
-    let sizes = stage.members.iter().flat_map(|loops| {
-        let axes = [loops.along, loops.member.sweep];
-        let is_own = move |id| axes.iter().flatten().any(|axis| loops.varying[id].contains(axis));
-        loops.nest.cell.iter().filter(move |(id, _)| is_own(*id)).map(|(_, node)| node.shape.elements())
+    let sizes = stage.members.iter().map(|loops| {
+        loops.largest_value(&Vec::from_iter(
+            [loops.along, loops.inner, loops.member.sweep].into_iter().flatten(),
+        ))
     });
     sizes.fold(1, usize::max)
+}
+
+/// The numbers in the matrices that the points of a tile share, for the member that has most.
+fn shared_matrices(stage: &Dependences) -> usize {
+    let sizes = stage.members.iter().map(|loops| {
+        let shared = loops.nest.matmuls().filter(|&(.., matrix)| !loops.varies_in_tile(matrix));
+        shared.map(|(.., matrix)| loops.nest.cell[matrix].shape.elements()).fold(0, usize::saturating_add)
+    });
+    sizes.fold(0, usize::max)
 }
 
 /// The multiplications for one point in the largest matmul that must wait for its step, or else in the largest.

@@ -7,6 +7,7 @@ use wavefold_ir::nests::{BufferId, BufferKind, Nest, Source};
 use wavefold_ir::schedule::{Schedule, Stage};
 use wavefold_ir::{Arena, Sizes};
 
+use super::adapt::Adapted;
 use super::buffer_reuse::{Alias, reuse_buffers};
 use super::dependences::Dependences;
 use super::partition::{Partition, Tuning};
@@ -17,7 +18,7 @@ use crate::kernels::Vectors;
 
 /// What to plan.
 pub(crate) struct Request<'a> {
-    pub schedule: &'a Schedule,
+    pub schedule: &'a Adapted,
     pub purpose: Purpose,
     pub sizes: &'a Sizes,
     pub vectors: Vectors,
@@ -83,7 +84,7 @@ pub(crate) fn plan(request: &Request) -> Plan {
 
     let mut is_lent = is_written.map(|&is_written| is_written || purpose == Purpose::Run);
     for access in nests_of(schedule, stages).flat_map(Nest::sources).flat_map(Source::accesses) {
-        is_lent[access.buffer] = true;
+        is_lent[schedule.viewed(access.buffer)] = true;
     }
 
     let mut storage = Storage::new(schedule, sizes, vectors, is_packed);

@@ -7,7 +7,7 @@ use wavefold_ir::program::Summand;
 use wavefold_ir::schedule::Member;
 
 use super::address::{AddressMap, FixedAxes};
-use super::dependences::Loops;
+use super::loops::Loops;
 use super::storage::Storage;
 use crate::memory::LINE;
 
@@ -57,7 +57,7 @@ impl CompiledReduction {
         // Cursors then move along the innermost sum by additions.
         let innermost = (nest.levels()..nest.axes.len()).next_back();
         let member = Member { sweep: innermost, ..loops.member.clone() };
-        let mut loops = Loops::new(&member, storage.schedule, storage.sizes);
+        let mut loops = Loops::new(&member, false, storage.schedule, storage.sizes);
         loops.along = None;
         let reads = args.iter().map(|&arg| &nest.cell[arg]).map(|read| {
             (
@@ -69,12 +69,18 @@ impl CompiledReduction {
             let only_at = write.only_at.iter().map(|(axis, at)| (*axis, at.at(&[], storage.sizes)));
             (AddressMap::to(&write.target, &loops, storage), only_at.collect())
         });
-        let shape = match &reduction.summand {
+        let mut reads = Vec::from_iter(reads);
+        let mut shape = match &reduction.summand {
             Summand::Outer(shape) => shape.as_matrix().expect("verified"),
             Summand::Plain | Summand::Scatter(_) => [1, 1, nest.cell[args[0]].shape.elements()],
         };
+        // One column lies in memory as one row does, and that fills the vectors.
+        if let (Summand::Outer(_), [_, k, n @ 1]) = (&reduction.summand, &mut shape) {
+            std::mem::swap(k, n);
+            reads.swap(0, 1);
+        }
         let whole = Self {
-            args: reads.collect(),
+            args: reads,
             factors: reduction.summand.factors(),
             writes: writes.collect(),
             elements: nest.cell[nest.writes[0].value].shape.elements(),

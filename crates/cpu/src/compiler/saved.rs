@@ -1,13 +1,12 @@
 //! Where the buffers that a forward pass saves lie, in the memory that its caller holds for the backward pass.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use wavefold_ir::Sizes;
 use wavefold_ir::nests::BufferId;
 use wavefold_ir::schedule::Schedule;
 
-use super::inline::inline;
+use super::adapt::Adapted;
 use crate::memory::LINE;
 
 #[derive(Default)]
@@ -29,8 +28,8 @@ impl SavedLayout {
 }
 
 /// How much the forward pass of a schedule saves, if that is split.
-pub fn saved_words(schedule: &Arc<Schedule>, sizes: &Sizes) -> Option<usize> {
+pub fn saved_words(schedule: &Schedule, sizes: &Sizes) -> Option<usize> {
     schedule.nests.split?;
-    let schedule = inline(schedule.clone());
+    let schedule = Adapted::new(schedule);
     schedule.forward_stages().map(|_| SavedLayout::new(&schedule, sizes).words)
 }

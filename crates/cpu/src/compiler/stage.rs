@@ -5,7 +5,9 @@ use std::sync::Arc;
 use wavefold_ir::schedule::{Member, Stage};
 
 use super::cell::{self, Code};
-use super::dependences::{Dependences, Loops};
+use super::dependences::Dependences;
+use super::loops::Loops;
+use super::origins::Origins;
 use super::partition::Partition;
 use super::reduction::CompiledReduction;
 use super::storage::Storage;
@@ -17,6 +19,7 @@ pub(crate) struct CompiledStage {
     /// As in [`Loops`].
     pub chunk_axis: Option<usize>,
     pub code: StageCode,
+    pub origins: Origins,
 }
 
 /// One entry for each member.
@@ -31,13 +34,15 @@ pub(crate) struct CompiledMember {
     pub code: Code,
     /// That of each axis.
     pub lengths: Vec<usize>,
-    /// These four are as in [`Loops`].
+    /// These are as in [`Loops`].
     pub along: Option<usize>,
+    pub inner: Option<usize>,
     pub tracks: Vec<usize>,
     pub outer: Vec<usize>,
     pub rows: usize,
-    /// The most rows in a tile.
-    pub points: usize,
+    pub inner_length: usize,
+    /// The most rows in a tile, each of which has a point for each index of the inner axis.
+    pub tile_rows: usize,
 }
 
 impl CompiledStage {
@@ -51,24 +56,33 @@ impl CompiledStage {
             StageCode::Cells(members.map(compile).collect())
         };
         let (tracks, chunk_axis) = (analysis.tracks, analysis.members[0].chunk_axis);
-        Self { stage: analysis.stage.clone(), partition, tracks, chunk_axis, code }
+        Self {
+            stage: analysis.stage.clone(),
+            partition,
+            tracks,
+            chunk_axis,
+            code,
+            origins: Origins::new(analysis),
+        }
     }
 }
 
 impl CompiledMember {
     fn new(loops: &Loops, partition: Partition, storage: &Storage) -> Self {
         let slice = loops.rows.div_ceil(partition.slices);
-        let points = slice.div_ceil(slice.div_ceil(partition.points).max(1)).max(1);
+        let tile_rows = slice.div_ceil(slice.div_ceil(partition.tile_rows).max(1)).max(1);
         let steps_ahead = if partition.looks_ahead { partition.steps } else { 1 };
         Self {
             member: loops.member.clone(),
-            code: cell::compile(loops, storage, points, steps_ahead),
+            code: cell::compile(loops, storage, tile_rows * loops.inner_length, steps_ahead),
             lengths: loops.nest.axes.iter().map(|axis| axis.extent.get(storage.sizes)).collect(),
             along: loops.along,
             tracks: loops.tracks.clone(),
             outer: loops.outer.clone(),
             rows: loops.rows,
-            points,
+            inner: loops.inner,
+            inner_length: loops.inner_length,
+            tile_rows,
         }
     }
 

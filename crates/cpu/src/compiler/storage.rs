@@ -1,14 +1,15 @@
 //! How one call lays its buffers out.
 
 use wavefold_ir::nests::{Access, BufferId, Node};
-use wavefold_ir::schedule::{Aliases, Place, Schedule, Stage};
-use wavefold_ir::{Affine, Arena, Sizes, Type};
+use wavefold_ir::schedule::{Aliases, Place, Stage};
+use wavefold_ir::{Affine, Arena, Sizes, Type, dot};
 
+use super::adapt::{Adapted, View};
 use crate::kernels::{Packing, Vectors};
 use crate::memory::LINE;
 
 pub(crate) struct Storage<'a> {
-    pub schedule: &'a Schedule,
+    pub schedule: &'a Adapted,
     pub sizes: &'a Sizes,
     pub vectors: Vectors,
     pub is_packed: &'a Arena<BufferId, bool>,
@@ -23,11 +24,22 @@ pub(crate) struct Address {
     pub offset: Affine,
     /// For a ring, its hyperplane, its window, and the distance between its slots.
     pub ring: Option<(Affine, i64, i64)>,
+    /// The words from there on that may be touched, in each piece if it has several.
+    pub length: usize,
+    pub pieces: Option<Pieces>,
+}
+
+/// The parts of a tensor that does not lie in one.
+#[derive(Clone, Copy)]
+pub(crate) struct Pieces {
+    pub count: usize,
+    /// In words.
+    pub distance: i64,
 }
 
 impl<'a> Storage<'a> {
     pub fn new(
-        schedule: &'a Schedule,
+        schedule: &'a Adapted,
         sizes: &'a Sizes,
         vectors: Vectors,
         is_packed: &'a Arena<BufferId, bool>,
@@ -39,7 +51,11 @@ impl<'a> Storage<'a> {
     /// If all that a stage does is to join whole temporaries into an output, puts them there instead, and says so.
     pub fn elide_concat(&mut self, stage: &Stage, is_written: impl Fn(BufferId) -> bool) -> bool {
         let [member] = stage.members()[..] else { return false };
-        let is_whole = |buffer: BufferId| is_written(buffer) && self.schedule.rings[buffer].is_none();
+        let is_whole = |buffer: BufferId| {
+            is_written(buffer)
+                && self.schedule.rings[buffer].is_none()
+                && self.schedule.views.hosts().all(|host| host != buffer)
+        };
         self.aliases.elide_copy(&self.schedule.nests, member.nest, is_whole)
     }
 
@@ -66,13 +82,10 @@ impl<'a> Storage<'a> {
         }
     }
 
-    /// The words of each row that may be touched.
-    pub fn room(&self, buffer: BufferId) -> usize {
-        let Type { shape, dtype, .. } = &self.schedule.nests.buffers[buffer].ty;
-        if shape.rows() == 1 { self.tensor_length(buffer) } else { shape.width() * dtype.words() }
-    }
-
     pub fn address(&self, access: &Access) -> Address {
+        if let Some(view) = self.schedule.views.get(access.buffer) {
+            return self.address_in(view, &access.index);
+        }
         let Place { tensor, column } = self.aliases.locate(access);
         let column = column * self.schedule.nests.buffers[access.buffer].ty.dtype.words();
         let (buffer, mut coordinates) = (tensor.buffer, self.schedule.coordinates(&tensor));
@@ -92,6 +105,24 @@ impl<'a> Storage<'a> {
                 distance = distance.wrapping_mul(coordinate.extent.get(self.sizes) as i64);
             }
         }
-        Address { buffer, offset, ring }
+        Address { buffer, offset, ring, length: self.tensor_length(access.buffer), pieces: None }
+    }
+
+    fn address_in(&self, view: &View, index: &[Affine]) -> Address {
+        let ty = &self.schedule.nests.buffers[view.host].ty;
+        let inside = |level: usize| ty.with_lists(ty.lists[level + 1..].into()).words(self.sizes) as i64;
+        let strides = Vec::from_iter((0..index.len() - 1).map(inside).chain([ty.dtype.words() as i64]));
+        let distance = view
+            .step
+            .iter()
+            .zip(&strides)
+            .fold(0_i64, |sum, (step, &stride)| sum.wrapping_add(step.wrapping_mul(stride)));
+        Address {
+            buffer: view.host,
+            offset: dot(&strides, index),
+            ring: None,
+            length: view.width * ty.dtype.words(),
+            pieces: (view.pieces > 1).then_some(Pieces { count: view.pieces, distance }),
+        }
     }
 }

@@ -1,7 +1,5 @@
 //! Everything that calls of one size need, allocated and compiled ahead of them.
 
-use std::time::Instant;
-
 use wavefold_ir::nests::{BufferId, BufferKind};
 use wavefold_ir::program::{InputId, OutputId};
 use wavefold_ir::{Arena, Sizes};
@@ -10,7 +8,7 @@ use super::context::Context;
 use super::shared::Shared;
 use super::thread_pool::Lease;
 use super::worker_set::WorkerSet;
-use crate::compiler::{self, Alias, ChunkLoop, Plan, Purpose, Request, SavedLayout, Tuning};
+use crate::compiler::{self, Alias, ChunkLoop, Origins, Plan, Purpose, Request, SavedLayout, Tuning};
 use crate::memory::{Aligned, Memory, Span, zeros};
 use crate::subnormals::Underflow;
 use crate::{Error, Result};
@@ -19,18 +17,27 @@ use crate::{Error, Result};
 pub type Outputs = Arena<OutputId, Vec<f32>>;
 
 /// Where the time and memory of one call went.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Profile {
-    /// Time spent in matmuls, as a mean over the threads.
-    pub product_seconds: f64,
-    /// The rest of the call.
-    pub other_seconds: f64,
+    /// In the order in which they ran. Stages that run at once count as one.
+    pub stages: Vec<StageProfile>,
     /// The weights, as the executor holds them.
     pub weight_bytes: usize,
     /// Outputs, temporaries and scratch. Inputs stay the caller's.
     pub activation_bytes: usize,
     /// The most threads that ran at once.
     pub threads: usize,
+}
+
+/// Where the time of one stage went.
+#[derive(Clone, Debug, PartialEq)]
+pub struct StageProfile {
+    /// What the user would call its work.
+    pub origins: Origins,
+    /// Time spent in matmuls, as a mean over the threads.
+    pub product_seconds: f64,
+    /// The rest of its time.
+    pub other_seconds: f64,
 }
 
 /// The memory between two passes, with as many words as [`saved_words`](crate::saved_words) says.
@@ -146,10 +153,14 @@ impl Call {
         inputs: &dyn Fn(InputId) -> &'a [f32],
         outputs: &mut Outputs,
     ) -> Result<Profile> {
-        let start = Instant::now();
         self.lend(inputs, outputs, Saved::Written(&mut []))?;
         self.execute(true)?;
-        let matmul_time = self.worker_sets.iter_mut().map(WorkerSet::take_matmul_time).sum();
+        let stages = Vec::from_iter(self.worker_sets.iter_mut().map(|set| {
+            let (whole, products) = (std::mem::take(&mut set.time), set.take_matmul_time());
+            let [product_seconds, other_seconds] =
+                [products, whole.saturating_sub(products)].map(|it| it.as_secs_f64());
+            StageProfile { origins: set.origins.clone(), product_seconds, other_seconds }
+        }));
         let held = self
             .temporaries
             .values()
@@ -157,8 +168,7 @@ impl Call {
             .map(Aligned::bytes)
             .chain(self.worker_sets.iter().map(WorkerSet::scratch_bytes));
         Ok(Profile {
-            other_seconds: start.elapsed().saturating_sub(matmul_time).as_secs_f64(),
-            product_seconds: matmul_time.as_secs_f64(),
+            stages,
             weight_bytes: self.shared.constants.data.values().flatten().map(Aligned::bytes).sum(),
             activation_bytes: held.chain(outputs.values().map(|data| size_of_val(&data[..]))).sum(),
             threads: self.threads(),

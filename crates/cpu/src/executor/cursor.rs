@@ -2,10 +2,10 @@
 
 use std::ptr::null_mut;
 
-use wavefold_ir::Sizes;
-
-use crate::compiler::address::{AddressMap, Place};
-use crate::memory::Memory;
+use super::context::Context;
+use crate::compiler::address::{AddressMap, STEPS};
+use crate::kernels::Run;
+use crate::memory::{Memory, View};
 
 /// The tensors of a tile at one step, and how they move.
 pub(crate) struct Cursor {
@@ -19,6 +19,24 @@ pub(crate) struct Cursor {
 
 // SAFETY: it holds only addresses in buffers of the current call.
 unsafe impl Send for Cursor {}
+
+impl Cursor {
+    /// Copies the tensors of `count` points at all its steps, one step after another. Returns how many steps those are.
+    ///
+    /// # Safety
+    /// It must have been found for so many points, and `to` must have room for all of them as single rows.
+    pub unsafe fn copy_steps(mut self, to: View, count: usize, context: &Context) -> usize {
+        let (points, words) = (Run { length: count, from: self.point, to: to.point }, Run::dense(to.width));
+        let together = if self.increment.wrap[0].is_null() { self.steps as usize } else { 1 };
+        let steps = Run { length: together, from: self.increment.step, to: count as isize * to.point };
+        for step in (0..self.steps as usize).step_by(together) {
+            // SAFETY: the caller's promise.
+            unsafe { context.vectors.copy(&mut [steps, points, words], self.data, to.at(step * count, 0)) };
+            self.increment.advance(&mut self.data);
+        }
+        self.steps as usize
+    }
+}
 
 /// How an address changes from one step to the next.
 #[derive(Clone, Copy)]
@@ -41,57 +59,31 @@ impl Increment {
 }
 
 impl AddressMap {
-    /// Finds the tensors of `count` points for at most `steps` steps. Several points need a strided map.
-    pub fn follow(&self, point: &[i64], count: usize, steps: i64, sizes: &Sizes, memory: &Memory) -> Cursor {
-        let (index, options, otherwise) = match self {
-            Self::At(place) => return place.follow(point, count, steps, sizes, memory),
-            Self::Pick { index, options, otherwise } => (index, options, otherwise),
-        };
-        let (at, length) = (index.at(point, sizes), options.len() as i64);
-        let unchanged = match index.by_step {
-            Some(0) => steps,
-            Some(slope) if at < 0 => {
-                if slope < 0 {
-                    steps
-                } else {
-                    (-1 - at) / slope + 1
-                }
-            }
-            Some(slope) if at >= length => {
-                if slope > 0 {
-                    steps
-                } else {
-                    (length - at) / slope + 1
-                }
-            }
-            _ => 1,
-        };
-        let chosen = usize::try_from(at).ok().and_then(|at| options.get(at)).unwrap_or(otherwise);
-        chosen.follow(point, count, steps.min(unchanged), sizes, memory)
-    }
-}
-
-impl Place {
-    fn follow(&self, point: &[i64], count: usize, steps: i64, sizes: &Sizes, memory: &Memory) -> Cursor {
-        let stride = self.offset.by_row.filter(|_| count > 1).unwrap_or(0);
-        let tensors = |start| memory[self.buffer].tensors(start, stride, count, self.length);
-        let (mut start, mut by_step, mut wrap) =
-            (self.offset.at(point, sizes), self.offset.by_step, [null_mut(); 2]);
-        if let Some((hyperplane, window, distance)) = &self.ring {
-            match (hyperplane.by_step, by_step) {
-                (Some(0), _) => {}
-                (Some(1), Some(0)) => {
+    /// Finds the tensors of `count` points for at most `steps` steps. They must be dense, and several need a strided map.
+    pub fn follow(&self, point: &[i64], count: usize, steps: i64, memory: &Memory) -> Cursor {
+        let counts = &mut [1, 1, steps];
+        let place = self.place(point, counts);
+        assert!(place.pieces.is_none(), "bug in wavefold: a tensor in pieces is read as a whole");
+        let stride = place.offset.by_point.filter(|_| count > 1).unwrap_or(0);
+        let tensors = |start| memory[place.buffer].tensors(start, stride, count, place.length);
+        let offset = place.offset.near(point, counts);
+        let (mut start, mut step, mut wrap) = (offset.value, offset.slopes[STEPS], [null_mut(); 2]);
+        if let Some((hyperplane, window, distance)) = &place.ring {
+            let hyperplane = hyperplane.near(point, counts);
+            match (hyperplane.slopes[STEPS], step) {
+                (0, _) => {}
+                (1, 0) => {
                     wrap = [
                         tensors(start + (window - 1) * distance).wrapping_add(*distance as usize),
                         tensors(start),
                     ];
-                    by_step = Some(*distance);
+                    step = *distance;
                 }
-                _ => by_step = None,
+                _ => counts[STEPS] = 1,
             }
-            start += distance * hyperplane.at(point, sizes).rem_euclid(*window);
+            start += distance * hyperplane.value.rem_euclid(*window);
         }
-        let (step, steps) = by_step.map_or((0, 1), |step| (step, steps));
+        let steps = counts[STEPS];
         if wrap[0].is_null() {
             // With the first step, this vouches for all between.
             tensors(start + (steps - 1) * step);

@@ -11,7 +11,7 @@ use wavefold_ir::{Extent, Sizes};
 use super::call::{Call, check_length};
 use super::shared::{Constants, Shared};
 use super::thread_pool::ThreadPool;
-use crate::compiler::{Purpose, Tuning, inline, nests_of, only_matrices};
+use crate::compiler::{Adapted, Purpose, Tuning, nests_of, only_matrices};
 use crate::kernels::{Packing, Vectors};
 use crate::memory::Aligned;
 use crate::{Error, Result};
@@ -27,7 +27,8 @@ impl Executor {
         vectors: Vectors,
         weights: &dyn Fn(InputId) -> &'a [f32],
     ) -> Result<Self> {
-        Self::load(inline(schedule), vectors, ThreadPool::default(), weights)
+        let adapted = Adapted::new(&schedule);
+        Self::load(Arc::new(adapted), vectors, ThreadPool::default(), weights)
     }
 
     /// The same schedule and threads with other weights.
@@ -36,7 +37,7 @@ impl Executor {
     }
 
     fn load<'a>(
-        schedule: Arc<Schedule>,
+        schedule: Arc<Adapted>,
         vectors: Vectors,
         thread_pool: ThreadPool,
         weights: &dyn Fn(InputId) -> &'a [f32],
@@ -60,7 +61,8 @@ impl Executor {
 
         let mut data = call.temporaries;
         let sources = nests_of(&schedule, &schedule.run).flat_map(Nest::sources);
-        let needed: HashSet<_> = sources.flat_map(Source::accesses).map(|access| access.buffer).collect();
+        let needed: HashSet<_> =
+            sources.flat_map(Source::accesses).map(|access| schedule.viewed(access.buffer)).collect();
         buffers.ids().filter(|id| !needed.contains(id)).for_each(|id| data[id] = None);
         let is_packed = only_matrices(&schedule, data.map(Option::is_some));
         for (id, buffer) in buffers.iter().filter(|(id, _)| is_packed[*id]) {

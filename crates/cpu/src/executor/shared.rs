@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use wavefold_ir::Arena;
 use wavefold_ir::nests::BufferId;
-use wavefold_ir::schedule::Schedule;
 
 use super::thread_pool::ThreadPool;
+use crate::compiler::Adapted;
 use crate::kernels::Vectors;
 use crate::memory::Aligned;
 
 #[derive(Clone)]
 pub(super) struct Shared {
-    pub schedule: Arc<Schedule>,
+    pub schedule: Arc<Adapted>,
     pub vectors: Vectors,
     pub constants: Arc<Constants>,
     pub thread_pool: ThreadPool,

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use wavefold_ir::Arena;
-use wavefold_ir::program::checked_index;
 
 use super::context::Context;
 use super::cursor::Increment;
+use super::patches::Extent;
+use super::points::{Points, Slot};
 use super::split_n::MatMulThreads;
-use super::tasks::{Points, Slot};
+use super::{row_tasks, strips};
 use crate::compiler::CompiledMember;
-use crate::compiler::address::AddressMap;
-use crate::compiler::cell::{Binding, Phase, SlotId, Task};
+use crate::compiler::cell::{Binding, Phase, SlotId, SlotLayout, Task};
 use crate::kernels::scalar;
 use crate::memory::{Aligned, View};
 use crate::{Error, Result};
@@ -24,11 +24,11 @@ pub(crate) struct Tile {
     pub scratch: Aligned,
     /// The tile's first point, and then the index of a look-up.
     pub point: Vec<i64>,
-    /// The axes of its rows and of its steps.
-    along: Option<usize>,
+    /// Where the values that it computes once were last computed. It is empty if they are from an earlier run of the stage.
+    once_point: Vec<i64>,
     sweep: Option<usize>,
-    /// Its rows, which are no more than the code has room for.
-    pub count: usize,
+    /// No more points than the code has room for.
+    pub extent: Extent,
     /// The time spent in matmuls, if the call is timed.
     pub matmul_time: Duration,
 }
@@ -41,11 +41,16 @@ impl Tile {
             slots: compiled.code.slots.values().map(|layout| Slot::new(layout, &mut scratch)).collect(),
             scratch,
             point: vec![0; compiled.lengths.len() + 1],
-            along: compiled.along,
+            once_point: Vec::with_capacity(compiled.lengths.len() + 1),
             sweep: compiled.member.sweep,
-            count: 0,
+            extent: Extent { axes: [compiled.along, compiled.inner], lengths: [0, compiled.inner_length] },
             matmul_time: Duration::ZERO,
         })
+    }
+
+    /// Gets ready for a run of its stage, in which all memory may have changed.
+    pub fn reset(&mut self) {
+        self.once_point.clear();
     }
 
     /// Computes what needs no carry, for all these steps.
@@ -56,12 +61,16 @@ impl Tile {
         context: &Context,
     ) -> Result<()> {
         let first = steps.start..steps.start + 1;
-        self.run(Phase::Once, first.clone(), 1, matmul_threads, context)?;
+        let has_moved = |&axis: &usize| self.once_point[axis] != self.point[axis];
+        if self.once_point.is_empty() || self.compiled.code.once_axes.iter().any(has_moved) {
+            self.run(Phase::Once, first.clone(), 1, matmul_threads, context)?;
+            self.once_point.clone_from(&self.point);
+        }
         if self.compiled.code.collected.is_empty() {
             return Ok(());
         }
         self.collect(steps.clone(), context);
-        self.run(Phase::Ahead, first, steps.count() * self.count, matmul_threads, context)
+        self.run(Phase::Ahead, first, steps.count() * self.extent.points(), matmul_threads, context)
     }
 
     /// Takes the steps that were looked ahead to.
@@ -71,31 +80,27 @@ impl Tile {
         matmul_threads: &mut MatMulThreads,
         context: &Context,
     ) -> Result<()> {
-        self.run(Phase::Step, steps, self.count, matmul_threads, context)
+        self.run(Phase::Step, steps, self.extent.points(), matmul_threads, context)
     }
 
     fn collect(&mut self, steps: Range<i64>, context: &Context) {
         let sweep = self.sweep.expect("only steps are looked ahead to");
-        for (map, start, out) in &self.compiled.code.collected {
-            let view = View { data: self.scratch.address(*start), ..self.slots[*out].view };
-            let together = if map.is_strided() { self.count } else { 1 };
-            for row in (0..self.count).step_by(together) {
-                self.along.inspect(|&axis| self.point[axis] += row as i64);
-                self.point[sweep] = steps.start;
-                let mut to = View { data: view.at(row, 0), ..view };
-                while self.point[sweep] < steps.end {
-                    let most = steps.end - self.point[sweep];
-                    let cursor = map.follow(&self.point, together, most, context.sizes, context.memory);
-                    let mut from = View { point: cursor.point, ..view.dense(cursor.data) };
-                    for _ in 0..cursor.steps {
-                        // SAFETY: `follow` has checked the source, and scratch has room for the block.
-                        unsafe { from.copy_to(to, together) };
-                        cursor.increment.advance(&mut from.data);
-                        to.data = to.at(self.count, 0);
+        let (count, Self { compiled, scratch, point, extent, .. }) = (self.extent.points(), self);
+        for (map, slot) in &compiled.code.collected {
+            let mut to = in_scratch(&compiled.code.slots[*slot], scratch);
+            point[sweep] = steps.start;
+            while point[sweep] < steps.end {
+                // SAFETY: the sources are checked, and scratch has room for the block.
+                let taken = unsafe {
+                    if map.is_strided() {
+                        map.follow(point, count, steps.end - point[sweep], context.memory)
+                            .copy_steps(to, count, context)
+                    } else {
+                        extent.gather(map, point, to, false, context);
+                        1
                     }
-                    self.point[sweep] += cursor.steps;
-                }
-                self.along.inspect(|&axis| self.point[axis] -= row as i64);
+                };
+                (to.data, point[sweep]) = (to.at(taken * count, 0), point[sweep] + taken as i64);
             }
         }
     }
@@ -118,7 +123,7 @@ impl Tile {
             } else {
                 for (slot, _) in &self.compiled.code.routines[phase as usize].bindings {
                     let slot = &mut self.slots[*slot];
-                    slot.increment.advance(&mut slot.view.data);
+                    slot.increment.advance(&mut slot.data);
                 }
             }
             self.compute(phase, count, step & 1 == 1, matmul_threads, context)?;
@@ -131,13 +136,26 @@ impl Tile {
     #[inline(never)]
     fn seek(&mut self, phase: Phase, taken: usize, mut most: i64, context: &Context) -> i64 {
         let Self { compiled, slots, scratch, .. } = self;
-        for (slot, binding) in &compiled.code.routines[phase as usize].bindings {
-            let slot = &mut slots[*slot];
+        for (id, binding) in &compiled.code.routines[phase as usize].bindings {
+            let (slot, layout) = (&mut slots[*id], &compiled.code.slots[*id]);
+            let extent = if slot.is_shared { Extent { lengths: [1, 1], ..self.extent } } else { self.extent };
             match binding {
-                &Binding::Block(start) => {
-                    let step = self.count as isize * slot.view.point;
-                    slot.view.data = scratch.address(start).wrapping_offset(taken as isize * step);
+                Binding::Block => {
+                    let step = self.extent.points() as isize * slot.point;
+                    slot.data = in_scratch(layout, scratch).data.wrapping_offset(taken as isize * step);
                     slot.increment = Increment::by(step);
+                }
+                Binding::Gathered(map) => {
+                    // SAFETY: its scratch has room for the tile.
+                    let found = unsafe {
+                        extent.gather(map, &mut self.point, in_scratch(layout, scratch), true, context)
+                    };
+                    (slot.data, slot.point, most) = (found.data, found.point, 1);
+                }
+                Binding::Listed(map) => {
+                    // SAFETY: as above.
+                    unsafe { extent.list(map, &mut self.point, slot.data.cast(), context) };
+                    most = 1;
                 }
                 Binding::Memory(map, only_at) => {
                     slot.is_idle = only_at.iter().any(|&(axis, at)| self.point[axis] != at);
@@ -147,9 +165,8 @@ impl Tile {
                         }
                     }
                     if !slot.is_idle {
-                        let count = if slot.is_shared { 1 } else { self.count };
-                        let cursor = map.follow(&self.point, count, most, context.sizes, context.memory);
-                        (slot.view.data, slot.view.point) = (cursor.data, cursor.point);
+                        let cursor = map.follow(&self.point, extent.points(), most, context.memory);
+                        (slot.data, slot.point) = (cursor.data, cursor.point);
                         (slot.increment, most) = (cursor.increment, cursor.steps);
                     }
                 }
@@ -180,12 +197,14 @@ impl Tile {
                         }
                     }
                     Task::Fused { instructions, strip } => points.fused(instructions, *strip, count),
+                    Task::Taps(taps) => points.taps(taps, count),
+                    Task::Strips(nest) => strips::run(nest, points, count),
                     Task::Check { value, fault } => {
-                        if !scalar::all_hold(points.view(*value), points.copies(*value, count)) {
+                        if !scalar::all_hold(points.view(*value), points.copies(value.slot, count)) {
                             return Err(Error::InvalidInput(fault.clone()));
                         }
                     }
-                    _ => row_by_row(task, points, count, &mut self.point, self.along, context)?,
+                    _ => row_tasks::run(task, points, &mut self.point, self.extent, context)?,
                 }
             }
         }
@@ -193,52 +212,8 @@ impl Tile {
     }
 }
 
-/// Runs a task that needs each row's own point.
-///
-/// # Safety
-/// Its slots must be valid for `count` points.
-#[inline(never)]
-unsafe fn row_by_row(
-    task: &Task,
-    points: Points,
-    count: usize,
-    point: &mut [i64],
-    along: Option<usize>,
-    context: &Context,
-) -> Result<()> {
-    let count = match task {
-        Task::Gather { out, .. } | Task::Lookup { out, .. } | Task::Position { out } => {
-            points.copies(*out, count)
-        }
-        _ => count,
-    };
-    let first = along.map(|axis| (axis, point[axis]));
-    for row in 0..count {
-        first.inspect(|&(axis, first)| point[axis] = first + row as i64);
-        let view = |operand| points.skip(row).view(operand);
-        let find =
-            |map: &AddressMap, point: &[i64]| map.follow(point, 1, 1, context.sizes, context.memory).data;
-        // SAFETY: the caller's promise. `follow` checks what it finds, and only this point writes a target.
-        unsafe {
-            match task {
-                Task::Gather { map, out } => view(*out).dense(find(map, point)).copy_to(view(*out), 1),
-                Task::Scatter { value, map, only_at } => {
-                    if only_at.iter().all(|&(axis, at)| point[axis] == at) {
-                        view(*value).copy_to(view(*value).dense(find(map, point)), 1);
-                    }
-                }
-                Task::Position { out } => view(*out).data.cast::<i64>().write_unaligned(point[0]),
-                Task::Lookup { index, map, length, fault, out } => {
-                    let index = checked_index(view(*index).data.cast::<i64>().read_unaligned(), *length);
-                    point[point.len() - 1] = index.ok_or_else(|| Error::InvalidInput(fault.clone()))? as i64;
-                    view(*out).dense(find(map, point)).copy_to(view(*out), 1);
-                }
-                Task::MatMuls(_) | Task::Fused { .. } | Task::Check { .. } => {
-                    unreachable!("these take all rows at once")
-                }
-            }
-        }
-    }
-    first.inspect(|&(axis, first)| point[axis] = first);
-    Ok(())
+/// A slot's own memory, with each tensor as one row.
+fn in_scratch(layout: &SlotLayout, scratch: &mut Aligned) -> View {
+    let data = scratch.address(layout.start.expect("the slot has scratch"));
+    View { data, point: layout.point, row: layout.words, rows: 1, width: layout.words }
 }

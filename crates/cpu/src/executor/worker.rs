@@ -66,6 +66,7 @@ impl Worker {
                 Ok(())
             });
         }
+        self.tiles.iter_mut().for_each(Tile::reset);
         if let Some(axis) = self.chunk_axis {
             self.tiles.iter_mut().for_each(|tile| tile.point[axis] = context.chunk);
         }
@@ -126,7 +127,7 @@ fn hyperplanes(tiles: &[Tile]) -> usize {
 
 /// Runs one track's points on these hyperplanes. False if the stage has failed instead.
 fn run_track(tile: &mut Tile, track: usize, hyperplanes: Range<usize>, job: &mut Job) -> Result<bool> {
-    let CompiledMember { ref member, ref lengths, ref tracks, along, rows, points, .. } = *tile.compiled;
+    let CompiledMember { ref member, ref lengths, ref tracks, along, rows, tile_rows, .. } = *tile.compiled;
     unravel(&mut tile.point, tracks.iter().copied(), lengths, track);
     let skew: i64 = tracks.iter().map(|&axis| member.normal[axis] * tile.point[axis]).sum();
     let step = |hyperplane: usize| hyperplane as i64 - member.offset - skew;
@@ -138,11 +139,11 @@ fn run_track(tile: &mut Tile, track: usize, hyperplanes: Range<usize>, job: &mut
     let (rows, _mode) = (job.item.rows(rows), tile.compiled.code.underflow.set());
     for outer in 0..if steps.is_empty() { 0 } else { tile.compiled.combinations(&tile.compiled.outer) } {
         unravel(&mut tile.point, tile.compiled.outer.iter().copied(), &tile.compiled.lengths, outer);
-        for first in rows.clone().step_by(points) {
+        for first in rows.clone().step_by(tile_rows) {
             if let Some(axis) = along {
                 tile.point[axis] = first as i64;
             }
-            tile.count = points.min(rows.end - first);
+            tile.extent.lengths[0] = tile_rows.min(rows.end - first);
             tile.look_ahead(steps.clone(), &mut job.matmul_threads, job.context)?;
             if !job.item.wait_for_carry() {
                 return Ok(false);

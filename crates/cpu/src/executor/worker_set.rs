@@ -1,13 +1,13 @@
 //! The threads of stages that run at the same time.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::context::Context;
 use super::thread_pool::HelperThread;
 use super::work_queue::WorkQueue;
 use super::worker::Worker;
 use crate::Result;
-use crate::compiler::CompiledStage;
+use crate::compiler::{CompiledStage, Origins};
 use crate::kernels::Vectors;
 
 pub(crate) struct WorkerSet {
@@ -15,6 +15,9 @@ pub(crate) struct WorkerSet {
     workers: Vec<(usize, Worker)>,
     /// One for each stage.
     queues: Vec<WorkQueue>,
+    pub origins: Origins,
+    /// The time that it has run for, in calls that are timed.
+    pub time: Duration,
 }
 
 impl WorkerSet {
@@ -23,7 +26,11 @@ impl WorkerSet {
             (0..stage.partition.workers).map(move |_| Ok((queue, Worker::new(stage, vectors)?)))
         });
         let queues = stages.iter().map(WorkQueue::new).collect();
-        Ok(Self { workers: workers.collect::<Result<_>>()?, queues })
+        let places = |of: fn(&Origins) -> &Vec<_>| {
+            stages.iter().flat_map(|stage| of(&stage.origins)).cloned().collect()
+        };
+        let origins = Origins { products: places(|it| &it.products), others: places(|it| &it.others) };
+        Ok(Self { workers: workers.collect::<Result<_>>()?, queues, origins, time: Duration::ZERO })
     }
 
     pub fn threads(&self) -> usize {
@@ -43,7 +50,10 @@ impl WorkerSet {
     /// Needs a helper for each of its threads but this one. With none, it neither allocates nor waits.
     pub fn run(&mut self, helpers: &mut [HelperThread], context: &Context) -> Result<()> {
         self.queues.iter_mut().for_each(WorkQueue::reset);
-        run_all(&mut self.workers, &self.queues, helpers, context)
+        let start = context.is_timed.then(Instant::now);
+        let outcome = run_all(&mut self.workers, &self.queues, helpers, context);
+        self.time += start.map_or(Duration::ZERO, |start| start.elapsed());
+        outcome
     }
 }
 

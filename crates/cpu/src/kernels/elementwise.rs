@@ -1,15 +1,12 @@
-//! Kernels over the rows of a tile: elementwise formulas and reductions.
+//! Kernels that apply a formula to each element of some rows.
 
 use std::marker::PhantomData;
 
-use wavefold_ir::{Binary, DType, Reduction, Unary};
+use wavefold_ir::{Binary, Unary};
 
 use super::lanes::{Kernel, Lanes, Level, Pair};
-use super::{Rows, math};
-use crate::memory::LINE;
-
-/// A running sum in f32 loses accuracy with its length, so this many numbers at a time are added in f64.
-const LONGEST_SUM: usize = 512;
+use super::math;
+use super::rows::{Row, RowKernel, RowWork};
 
 /// What a kernel computes from its arguments `a`, `b` and `c`.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,13 +19,15 @@ pub(crate) enum Formula {
         gate: Gate,
         adds: bool,
     },
+    /// `a`, times `b` where it is negative.
+    Leaky,
     /// `a`, or 0 if that is subnormal.
     Flush,
-    /// A whole vector of the first number of `a`.
-    Spread,
-    Reduce(Reduction),
-    /// The sum of `a * b` along each row.
-    Dot,
+}
+
+impl Formula {
+    pub const PRODUCT: Self = Self::Gated { gate: Gate::Plain, adds: false };
+    pub const PRODUCT_PLUS: Self = Self::Gated { gate: Gate::Plain, adds: true };
 }
 
 /// The activations of the two factors of a product.
@@ -38,22 +37,6 @@ pub(crate) enum Gate {
     Sigmoid,
     Tanh,
     SigmoidTanh,
-}
-
-/// Needs every row that is named to be valid up to a whole number of vectors, and nothing else to overlap `out`. It
-/// stores its rows in order, so the last vector of one may spill into the next.
-pub(crate) type RowKernel = unsafe fn(&RowWork);
-
-pub(crate) struct RowWork {
-    pub args: [Rows; 3],
-    /// 1 for an argument that is a whole row, and 0 for one that repeats along it: a vector, or for a typed kernel a number.
-    pub steps: [u8; 3],
-    pub out: Rows,
-    pub count: usize,
-    /// The numbers in a row of the arguments.
-    pub width: usize,
-    /// For a kernel on integers, the dtype that it works in or casts to.
-    pub dtype: DType,
 }
 
 /// A function of each element.
@@ -127,11 +110,8 @@ pub(super) fn kernel<L: Level>(formula: Formula) -> Option<RowKernel> {
             let (a, b) = (math::sigmoid(a), math::tanh(b));
             (a.0.div(a.1.mul(b.1)), b.0)
         }),
+        Formula::Leaky => map!(false, |a, b| a.if_less(V::splat(0.0), a.mul(b), a)),
         Formula::Flush => map!(false, |a| math::flush(a)),
-        Formula::Spread => L::run::<Spread>,
-        Formula::Reduce(Reduction::Sum) => L::run::<Sum<false>>,
-        Formula::Dot => L::run::<Sum<true>>,
-        Formula::Reduce(Reduction::Max) => L::run::<Largest>,
     })
 }
 
@@ -147,31 +127,74 @@ impl<F: Function> Kernel for Map<F> {
 
     #[inline(always)]
     unsafe fn run<V: Level>(work: &RowWork) {
-        let &RowWork { args, steps, out, count, width, .. } = work;
+        let [a, b, c] = work.repeats;
+        // SAFETY: the caller's promise.
+        unsafe {
+            // In a short loop, testing what repeats would take as long as the formula.
+            match [a, b && F::ARITY > 1, c && F::ARITY > 2] {
+                repeats if F::IS_LONG => Self::rows::<V>(work, repeats),
+                [false, false, false] => Self::rows::<V>(work, [false; 3]),
+                [true, false, false] if F::ARITY > 1 => Self::rows::<V>(work, [true, false, false]),
+                [false, true, false] => Self::rows::<V>(work, [false, true, false]),
+                repeats => Self::rows::<V>(work, repeats),
+            }
+        }
+    }
+}
+
+impl<F: Function> Map<F> {
+    #[inline(always)]
+    unsafe fn rows<V: Level>(work: &RowWork, repeats: [bool; 3]) {
+        let &RowWork { args, out, count, width, .. } = work;
         for row in 0..count {
-            let (mut from, to) =
-                ([args[0].at(row, 0), args[1].at(row, 0), args[2].at(row, 0)], out.at(row, 0));
-            let mut column = 0;
-            // SAFETY: the caller's rows hold whole vectors.
+            let (to, mut column) = (out.at(row, 0), 0);
+            // SAFETY: it keeps to the caller's rows.
             unsafe {
-                // Those with wide panels have the registers for four vectors at once.
-                while F::IS_LONG && V::PANEL >= 4 && column + 3 * V::LEN < width {
-                    let first = paired(next::<V, F>(&mut from, steps), next::<V, F>(&mut from, steps));
-                    let second = paired(next::<V, F>(&mut from, steps), next::<V, F>(&mut from, steps));
-                    F::apply(paired(first, second)).store(to.add(column));
+                let from = [
+                    Row::<V>::new(args[0].at(row, 0), repeats[0]),
+                    Row::new(args[1].at(row, 0), repeats[1]),
+                    Row::new(args[2].at(row, 0), repeats[2]),
+                ];
+                // Those with wide panels have the registers for four long chains at once.
+                while (!F::IS_LONG || V::PANEL >= 4) && column + 4 * V::LEN <= width {
+                    let halves = paired(Self::two(&from, column), Self::two(&from, column + 2 * V::LEN));
+                    F::apply(halves).store(to.add(column));
                     column += 4 * V::LEN;
                 }
-                while F::IS_LONG && column + V::LEN < width {
-                    F::apply(paired(next::<V, F>(&mut from, steps), next::<V, F>(&mut from, steps)))
-                        .store(to.add(column));
+                while F::IS_LONG && column + 2 * V::LEN <= width {
+                    F::apply(Self::two(&from, column)).store(to.add(column));
                     column += 2 * V::LEN;
                 }
-                while column < width {
-                    F::apply(next::<V, F>(&mut from, steps)).store(to.add(column));
+                while column + V::LEN <= width {
+                    F::apply(Self::one(&from, column)).store(to.add(column));
                     column += V::LEN;
+                }
+                if column < width {
+                    let mut values = [V::splat(0.0); 3];
+                    for index in 0..F::ARITY {
+                        values[index] = from[index].part(column, width - column);
+                    }
+                    F::apply(values).store_first(to.add(column), width - column);
                 }
             }
         }
+    }
+
+    /// A vector of each argument.
+    #[inline(always)]
+    unsafe fn one<V: Level>(from: &[Row<V>; 3], column: usize) -> [V; 3] {
+        let mut values = [V::splat(0.0); 3];
+        for index in 0..F::ARITY {
+            // SAFETY: the caller's promise.
+            values[index] = unsafe { from[index].vector(column) };
+        }
+        values
+    }
+
+    #[inline(always)]
+    unsafe fn two<V: Level>(from: &[Row<V>; 3], column: usize) -> [Pair<V>; 3] {
+        // SAFETY: the caller's promise.
+        unsafe { paired(Self::one(from, column), Self::one(from, column + V::LEN)) }
     }
 }
 
@@ -180,108 +203,13 @@ fn paired<V: Lanes>(a: [V; 3], b: [V; 3]) -> [Pair<V>; 3] {
     [Pair([a[0], b[0]]), Pair([a[1], b[1]]), Pair([a[2], b[2]])]
 }
 
-/// Loads a vector of each argument, and moves on by `steps` vectors.
-#[inline(always)]
-unsafe fn next<V: Lanes, F: Function>(from: &mut [*mut f32; 3], steps: [u8; 3]) -> [V; 3] {
-    let mut values = [V::splat(0.0); 3];
-    for index in 0..F::ARITY {
-        // SAFETY: the caller's promise.
-        values[index] = unsafe { V::load(from[index]) };
-        from[index] = from[index].wrapping_add(usize::from(steps[index]) * V::LEN);
-    }
-    values
-}
-
-struct Spread;
-
-impl Kernel for Spread {
-    type Work = RowWork;
-
-    #[inline(always)]
-    unsafe fn run<V: Level>(work: &RowWork) {
-        for row in 0..work.count {
-            // SAFETY: the caller's rows hold whole vectors.
-            unsafe { V::splat(*work.args[0].at(row, 0)).store(work.out.at(row, 0)) };
-        }
-    }
-}
-
-/// The lanes of a vector, combined in pairs.
-#[inline(always)]
-fn across<V: Lanes>(vector: V, combine: impl Fn(f32, f32) -> f32) -> f32 {
-    let mut lanes = [0.0; LINE];
-    // SAFETY: no register is longer than a cache line.
-    unsafe { vector.store(lanes.as_mut_ptr()) };
-    for half in [8, 4, 2, 1] {
-        for lane in 0..if half < V::LEN { half } else { 0 } {
-            lanes[lane] = combine(lanes[lane], lanes[lane + half]);
-        }
-    }
-    lanes[0]
-}
-
-struct Sum<const OF_PRODUCTS: bool>;
-
-impl<const OF_PRODUCTS: bool> Kernel for Sum<OF_PRODUCTS> {
-    type Work = RowWork;
-
-    #[inline(always)]
-    unsafe fn run<V: Level>(work: &RowWork) {
-        let whole = work.width - work.width % Pair::<V>::LEN;
-        for row in 0..work.count {
-            let (a, b, mut total) = (work.args[0].at(row, 0), work.args[1].at(row, 0), 0.0);
-            let mut column = 0;
-            // SAFETY: it keeps to the caller's rows.
-            unsafe {
-                while column < whole {
-                    let (end, mut sums) = (whole.min(column + LONGEST_SUM), Pair::<V>::splat(0.0));
-                    while column < end {
-                        let x = Pair::load(a.add(column));
-                        sums = if OF_PRODUCTS {
-                            x.mul_add(Pair::load(b.add(column)), sums)
-                        } else {
-                            sums.add(x)
-                        };
-                        column += Pair::<V>::LEN;
-                    }
-                    total += f64::from(across(sums.0[0].add(sums.0[1]), |a, b| a + b));
-                }
-                for column in whole..work.width {
-                    total += f64::from(*a.add(column) * if OF_PRODUCTS { *b.add(column) } else { 1.0 });
-                }
-                V::splat(total as f32).store(work.out.at(row, 0));
-            }
-        }
-    }
-}
-
-struct Largest;
-
-impl Kernel for Largest {
-    type Work = RowWork;
-
-    #[inline(always)]
-    unsafe fn run<V: Level>(work: &RowWork) {
-        let larger = |a: f32, b: f32| if a > b || a.is_nan() { a } else { b };
-        for row in 0..work.count {
-            // SAFETY: it keeps to the caller's rows.
-            unsafe {
-                let vectors =
-                    std::slice::from_raw_parts(work.args[0].at(row, 0), work.width).chunks_exact(V::LEN);
-                let (rest, mut most) = (vectors.remainder(), V::splat(f32::NEG_INFINITY));
-                for vector in vectors {
-                    most = math::max(most, V::load(vector.as_ptr()));
-                }
-                V::splat(rest.iter().copied().fold(across(most, larger), larger)).store(work.out.at(row, 0));
-            }
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use super::super::Vectors;
+    use wavefold_ir::DType;
+
+    use super::super::{Rows, Vectors};
     use super::*;
+    use crate::memory::LINE;
 
     #[test]
     fn every_level_agrees_with_the_definitions() {
@@ -293,13 +221,11 @@ mod tests {
         let each = |function: &dyn Fn(usize) -> f64| Vec::from_iter((0..WIDTH).map(function));
         let mut cases = vec![
             (Formula::Select, each(&|i| if a[i] == 0.0 { c[i] } else { b[i] })),
+            (Formula::Leaky, each(&|i| if a[i] < 0.0 { a[i] * b[i] } else { a[i] })),
             (gated(Gate::Plain, true), each(&|i| a[i] * b[i] + c[i])),
             (gated(Gate::Sigmoid, false), each(&|i| sigmoid(a[i]) * b[i])),
             (gated(Gate::Tanh, true), each(&|i| a[i].tanh() * b[i] + c[i])),
             (gated(Gate::SigmoidTanh, true), each(&|i| sigmoid(a[i]) * b[i].tanh() + c[i])),
-            (Formula::Dot, vec![each(&|i| a[i] * b[i]).iter().sum()]),
-            (Formula::Reduce(Reduction::Sum), vec![a.iter().sum()]),
-            (Formula::Reduce(Reduction::Max), vec![a.iter().copied().fold(f64::MIN, f64::max)]),
         ];
         let unary = [Unary::Neg, Unary::Abs, Unary::Floor, Unary::Round, Unary::Sqrt];
         cases.extend(unary.map(|op| (Formula::Unary(op), each(&|i| op.apply(a[i])))));
@@ -312,18 +238,19 @@ mod tests {
                 let mut out = vec![0.0; 7 * LINE];
                 let work = RowWork {
                     args: rows.each_mut().map(of),
-                    steps: [1; 3],
+                    repeats: [false; 3],
                     out: of(&mut out),
                     count: 1,
                     width: WIDTH,
                     dtype: DType::F32,
                 };
-                // SAFETY: each row holds whole vectors.
+                // SAFETY: the rows are so wide.
                 unsafe { (vectors.row_kernel)(*formula).unwrap()(&work) };
                 let is_near = |(&found, exact): (&f32, &f64)| {
                     (f64::from(found) - exact).abs() < 1e-6 || found.is_nan() && exact.is_nan()
                 };
                 assert!(out.iter().zip(expected).all(is_near), "case {index} with {vectors:?}");
+                assert_eq!(out[WIDTH..], [0.0; 3], "case {index} with {vectors:?}");
             }
         }
     }

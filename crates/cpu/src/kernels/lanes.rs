@@ -2,6 +2,8 @@
 //!
 //! `fearless_simd` would give the same, but its AVX-512 starts at Ice Lake, and it lacks the scaling instruction.
 
+use crate::memory::LINE;
+
 /// Adding this rounds a small number to an integer, which lands in the low bits of the sum.
 pub(super) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
@@ -56,6 +58,35 @@ pub(super) trait Level: Lanes {
     /// # Safety
     /// The processor must have them, and the kernel's own conditions must hold.
     unsafe fn run<K: Kernel>(work: &K::Work);
+
+    /// The first `count` numbers at `from`, which are fewer than a vector. The other lanes are 0.
+    ///
+    /// # Safety
+    /// So many must be readable.
+    #[inline(always)]
+    unsafe fn load_first(from: *const f32, count: usize) -> Self {
+        let mut lanes = [0.0; LINE];
+        // SAFETY: the caller's promise, and no register is longer than a cache line.
+        unsafe {
+            (0..Self::LEN).filter(|&lane| lane < count).for_each(|lane| lanes[lane] = *from.add(lane));
+            Self::load(lanes.as_ptr())
+        }
+    }
+
+    /// # Safety
+    /// The first `count` numbers at `to`, which are fewer than a vector, must be writable.
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut f32, count: usize) {
+        let mut lanes = [0.0; LINE];
+        // SAFETY: as in `load_first`.
+        unsafe {
+            self.store(lanes.as_mut_ptr());
+            (0..Self::LEN).filter(|&lane| lane < count).for_each(|lane| *to.add(lane) = lanes[lane]);
+        }
+    }
+
+    /// The lanes of both in turn: first those of their low halves, and then those of their high halves.
+    fn interleave(self, other: Self) -> [Self; 2];
 
     /// Asks for a line that will be read at once. Any address will do.
     #[inline(always)]

@@ -75,7 +75,7 @@ struct Row<T: Copy> {
 impl<T: Element> Row<T> {
     #[inline(always)]
     fn new(work: &RowWork, arg: usize, row: usize) -> Self {
-        Self { data: work.args[arg].at(row, 0).cast(), repeats: work.steps[arg] == 0 }
+        Self { data: work.args[arg].at(row, 0).cast(), repeats: work.repeats[arg] }
     }
 
     /// # Safety

@@ -108,8 +108,14 @@ mod tests {
     fn apply(vectors: Vectors, formula: Formula, [a, b]: [f32; 2]) -> f32 {
         let mut rows = [[a; 16], [b; 16], [0.0; 16]];
         let [a, b, out] = rows.each_mut().map(|row| Rows { data: row.as_mut_ptr(), stride: 0 });
-        let work =
-            RowWork { args: [a, b, Rows::NONE], steps: [1; 3], out, count: 1, width: 1, dtype: DType::F32 };
+        let work = RowWork {
+            args: [a, b, Rows::NONE],
+            repeats: [false; 3],
+            out,
+            count: 1,
+            width: 1,
+            dtype: DType::F32,
+        };
         // SAFETY: each row holds a whole vector.
         unsafe { (vectors.row_kernel)(formula).unwrap()(&work) };
         rows[2][0]

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use super::lanes::{Kernel, Level};
-use super::{Rows, Vectors};
+use super::{Listed, Rows, Vectors};
 use crate::Result;
 use crate::memory::{Aligned, LINE};
 
 /// The most matmuls in one sum.
-pub(crate) const MOST_TERMS: usize = 3;
+pub(crate) const MOST_TERMS: usize = 32;
 /// A matmul of fewer rows waits for its matrix, and so takes as long as this many.
 pub(crate) const LEAST_ROWS: usize = 4;
 /// The rows whose sums fit in registers.
@@ -59,21 +59,17 @@ impl Packing {
 /// One matmul of a sum.
 #[derive(Clone, Copy)]
 pub(crate) struct Term {
-    pub left: Rows,
+    pub left: Listed,
     /// The rows of its first panel.
     pub matrix: Rows,
     pub between_panels: usize,
     pub k: usize,
 }
 
-impl Term {
-    pub const NONE: Self = Self { left: Rows::NONE, matrix: Rows::NONE, between_panels: 0, k: 0 };
-}
-
 /// `out = addend + the terms`, for some columns. All but the left sides must be valid up to a whole number of vectors,
 /// and only the addend may overlap `out`.
 #[derive(Clone)]
-pub(crate) struct MatMul {
+pub(crate) struct MatMul<'a> {
     /// In vectors, from the start of a panel.
     pub columns: Range<usize>,
     pub rows: usize,
@@ -84,12 +80,11 @@ pub(crate) struct MatMul {
     pub adds_last: bool,
     /// Whether to take the panels from last to first. Calls that alternate start with what is still in the cache.
     pub is_reversed: bool,
-    pub count: usize,
-    pub terms: [Term; MOST_TERMS],
+    pub terms: &'a [Term],
 }
 
 // SAFETY: it only holds addresses. Threads that split a matmul write different columns.
-unsafe impl Send for MatMul {}
+unsafe impl Send for MatMul<'_> {}
 
 /// # Safety
 /// As [`MatMul`] says, on a processor that has the level.
@@ -114,7 +109,14 @@ pub(super) unsafe fn multiply<V: Level>(matmul: &MatMul) {
         let (width, mut row) = (most.min(columns.end - column), 0);
         for group in 0..groups {
             let height = fewest + usize::from(group < larger);
-            let tile = RegisterTile { matmul, row, column, onward, prefetch, prefetched: group * prefetch };
+            let tile = RegisterTile {
+                matmul: std::ptr::from_ref(matmul).cast(),
+                row,
+                column,
+                onward,
+                prefetch,
+                prefetched: group * prefetch,
+            };
             macro_rules! kernels {
                 ($($rows:literal: $($vectors:literal)*;)*) => {
                     match (height, width) {
@@ -138,7 +140,7 @@ const fn fits<V: Level>(rows: usize, vectors: usize) -> bool {
 
 /// The part of a matmul whose sums are in registers at once.
 struct RegisterTile {
-    matmul: *const MatMul,
+    matmul: *const MatMul<'static>,
     row: usize,
     /// In vectors.
     column: usize,
@@ -161,7 +163,7 @@ impl<const M: usize, const N: usize> Kernel for Sums<M, N> {
         // SAFETY: the matmul outlives its tiles, and every address lies in the tile's own rows and columns.
         unsafe {
             let RegisterTile { row, column, onward, prefetch, prefetched, .. } = *tile;
-            let &MatMul { out, addend, adds_last, count, ref terms, .. } = &*tile.matmul;
+            let &MatMul { out, addend, adds_last, terms, .. } = &*tile.matmul;
             let mut sums = [[V::splat(0.0); N]; M];
             if !addend.data.is_null() && !adds_last {
                 for m in 0..M {
@@ -170,10 +172,10 @@ impl<const M: usize, const N: usize> Kernel for Sums<M, N> {
                     }
                 }
             }
-            for &Term { left, matrix, between_panels, k } in terms.get_unchecked(..count) {
-                let mut lefts = [left.data; M];
+            for &Term { left, matrix, between_panels, k } in terms {
+                let mut lefts = [matrix.data; M];
                 for m in 0..M {
-                    lefts[m] = left.at(row + m, 0);
+                    lefts[m] = left.at(row + m);
                 }
                 // Otherwise the compiler derives each row's address from the last, in every pass of the loop.
                 let lefts = if M > 3 { std::hint::black_box(lefts) } else { lefts };
@@ -277,8 +279,7 @@ mod tests {
                     addend: sums,
                     adds_last: across % 2 == 0,
                     is_reversed: rows % 2 == 0,
-                    count: 1,
-                    terms: [Term { left, matrix, between_panels: k * packing.panel, k }; MOST_TERMS],
+                    terms: &[Term { left: left.into(), matrix, between_panels: k * packing.panel, k }],
                 };
                 // SAFETY: the arrays have these shapes, in whole vectors.
                 unsafe { (vectors.multiply)(&matmul) };

@@ -1,5 +1,6 @@
 //! The inner loops, compiled once for each set of vector instructions and chosen at run time.
 
+mod copy;
 pub(crate) mod element;
 mod elementwise;
 mod functions;
@@ -10,18 +11,24 @@ mod matmul;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
-mod rearrange;
+mod reductions;
+mod rows;
 pub(crate) mod scalar;
+mod taps;
 mod typed;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use wavefold_ir::{DType, Op};
+use wavefold_ir::{Binary, DType, Op};
 
-pub(super) use self::elementwise::{Formula, Gate, RowKernel, RowWork};
+use self::copy::{Copier, CopyKernel, TabledKernel, TabledTransposer};
+pub(super) use self::copy::{Run, StridedCopy};
+pub(super) use self::elementwise::{Formula, Gate};
 use self::lanes::Level;
 pub(super) use self::matmul::{LEAST_ROWS, MOST_TERMS, MatMul, Packing, Term};
-pub(super) use self::rearrange::StridedCopy;
+pub(super) use self::reductions::{Direction, Reducing};
+pub(super) use self::rows::{Listed, RowKernel, RowWork, Rows};
+pub(super) use self::taps::{Tap, TapKernel, TapWork};
 use crate::{Error, Result};
 
 /// Names the widest vector instructions that may be used.
@@ -29,32 +36,20 @@ const LIMIT_VARIABLE: &str = "WAVEFOLD_CPU_VECTORS";
 /// Narrowest first.
 const NAMES: [&str; 4] = ["portable", "neon", "avx2", "avx512"];
 
-/// The start of some rows, and the distance between them.
-#[derive(Clone, Copy)]
-pub(super) struct Rows {
-    pub data: *mut f32,
-    pub stride: isize,
-}
-
-impl Rows {
-    pub const NONE: Self = Self { data: std::ptr::null_mut(), stride: 0 };
-
-    #[inline(always)]
-    pub fn at(self, row: usize, column: usize) -> *mut f32 {
-        self.data.wrapping_offset(row as isize * self.stride).wrapping_add(column)
-    }
-}
-
 /// The kernels for a set of vector instructions that this processor has.
 #[derive(Clone, Copy)]
 pub struct Vectors {
     name: &'static str,
-    /// The numbers in a vector. Kernels may read and write a row up to the next multiple of it.
+    /// The numbers in a vector.
     pub(super) lanes: usize,
     /// The most columns in a panel of a matrix.
     pub(super) panel: usize,
     pub(super) multiply: unsafe fn(&MatMul),
     pub(super) row_kernel: fn(Formula) -> Option<RowKernel>,
+    pub(super) reduction_kernel: fn(Reducing) -> RowKernel,
+    pub(super) tap_kernel: fn(Binary, bool) -> TapKernel,
+    copy_kernel: CopyKernel,
+    tabled_kernel: TabledKernel,
     pub(super) typed_kernel: fn(&Op, DType) -> Option<RowKernel>,
 }
 
@@ -99,6 +94,10 @@ impl Vectors {
             panel: V::PANEL * V::LEN,
             multiply: matmul::multiply::<V>,
             row_kernel: elementwise::kernel::<V>,
+            reduction_kernel: reductions::kernel::<V>,
+            tap_kernel: taps::kernel::<V>,
+            copy_kernel: V::run::<Copier>,
+            tabled_kernel: V::run::<TabledTransposer>,
             typed_kernel: typed::kernel::<V>,
         })
     }

@@ -35,6 +35,12 @@ impl Level for Neon {
         std::arch::is_aarch64_feature_detected!("neon")
     }
 
+    #[inline(always)]
+    fn interleave(self, other: Self) -> [Self; 2] {
+        // SAFETY: as for its other operations.
+        unsafe { [Self(vzip1q_f32(self.0, other.0)), Self(vzip2q_f32(self.0, other.0))] }
+    }
+
     #[target_feature(enable = "neon")]
     unsafe fn run<K: Kernel>(work: &K::Work) {
         // SAFETY: the caller's promise.

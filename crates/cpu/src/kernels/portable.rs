@@ -38,6 +38,12 @@ impl Level for Portable {
         true
     }
 
+    #[inline(always)]
+    fn interleave(self, other: Self) -> [Self; 2] {
+        let (a, b) = (self.0, other.0);
+        [Self([a[0], b[0], a[1], b[1]]), Self([a[2], b[2], a[3], b[3]])]
+    }
+
     #[inline(never)]
     unsafe fn run<K: Kernel>(work: &K::Work) {
         // SAFETY: the caller's promise.

@@ -42,19 +42,9 @@ pub(crate) unsafe fn apply(
     out: View,
     count: usize,
 ) {
+    let args = [(); 2].map(|()| args.next().unwrap_or(View { width: 0, ..out }));
     // SAFETY: the caller's promise.
-    unsafe {
-        if operation.op == Op::Concat {
-            let mut rest = out;
-            for part in args {
-                part.copy_to(rest, count);
-                rest.data = rest.data.wrapping_add(part.width);
-            }
-        } else {
-            let args = [(); 2].map(|()| args.next().unwrap_or(View { width: 0, ..out }));
-            held_as!(operation.dtype, each_row(operation, args, out, count));
-        }
-    }
+    unsafe { held_as!(operation.dtype, each_row(operation, args, out, count)) }
 }
 
 /// Whether none of the f32 at `count` points is 0.

@@ -113,6 +113,13 @@ pub(super) fn kernel<L: Level>(op: &Op, dtype: DType) -> Option<RowKernel> {
 
         (DType::F32, Op::Unary(Unary::Log)) => map!(f32 => f32, |a; _| functions::log(a)),
         (DType::F32, Op::Unary(Unary::Log1p)) => map!(f32 => f32, |a; _| functions::log1p(a)),
+        (DType::F32, Op::Unary(Unary::Expm1)) => map!(f32 => f32, |a; _| functions::expm1(a)),
+        (DType::F32, Op::Unary(Unary::Erf)) => map!(f32 => f32, |a; _| functions::erf(a)),
+        (DType::F32, Op::Unary(Unary::Erfinv)) => map!(f32 => f32, |a; _| functions::erfinv(a)),
+        (DType::F32, Op::Binary(Binary::Pow)) => map!(f32 => f32, |a, b; _| functions::pow(a, b),
+            fn is_exception(a: f32, b: f32) -> bool { !functions::is_ordinary_power(a, b) },
+            fn exception(a: f32, b: f32) -> f32 { a.powf(b) }
+        ),
         (DType::F32, Op::Unary(Unary::Sin)) => wave!(sin),
         (DType::F32, Op::Unary(Unary::Cos)) => wave!(cos),
         (DType::F32, Op::Binary(Binary::Fmod)) => map!(f32 => f32, |a, b; _| functions::fmod(a, b),
@@ -126,7 +133,7 @@ pub(super) fn kernel<L: Level>(op: &Op, dtype: DType) -> Option<RowKernel> {
             DType::F16 => map!(f32 => f32, |a; _| functions::round_to_f16(a)),
             DType::Bf16 => map!(f32 => f32, |a; _| functions::round_to_bf16(a)),
             DType::U64 => return None,
-            _ => map!(f32 => i64, |a; bits| bits.wrap(a as i64)),
+            _ => map!(f32 => i64, |a; bits| bits.wrap(functions::truncate(a))),
         },
         _ => return None,
     })

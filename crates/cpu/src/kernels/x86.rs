@@ -57,36 +57,100 @@ impl Lanes for Avx512 {
     }
 }
 
+/// The parts of [`Level`] that differ only in the features that they need.
 macro_rules! level {
-    ($vector:ident, $name:literal, $panel:literal, $($feature:tt),*) => {
-        impl Level for $vector {
-            const NAME: &str = $name;
-            const PANEL: usize = $panel;
+    ($($feature:tt),*) => {
+        fn is_present() -> bool {
+            $(is_x86_feature_detected!($feature))&&*
+        }
 
-            fn is_present() -> bool {
-                $(is_x86_feature_detected!($feature))&&*
-            }
+        $(#[target_feature(enable = $feature)])*
+        unsafe fn run<K: Kernel>(work: &K::Work) {
+            // SAFETY: the caller's promise.
+            unsafe { K::run::<Self>(work) }
+        }
 
-            $(#[target_feature(enable = $feature)])*
-            unsafe fn run<K: Kernel>(work: &K::Work) {
-                // SAFETY: the caller's promise.
-                unsafe { K::run::<Self>(work) }
-            }
+        #[inline(always)]
+        fn fetch_near(address: *const f32) {
+            // SAFETY: it cannot fault.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        }
 
-            #[inline(always)]
-            fn fetch_near(address: *const f32) {
-                // SAFETY: it cannot fault.
-                unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
-            }
-
-            #[inline(always)]
-            fn fetch_far(address: *const f32) {
-                // SAFETY: it cannot fault.
-                unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
-            }
+        #[inline(always)]
+        fn fetch_far(address: *const f32) {
+            // SAFETY: it cannot fault.
+            unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
         }
     };
 }
 
-level!(Avx2, "avx2", 2, "avx2", "fma");
-level!(Avx512, "avx512", 4, "avx512f", "avx512dq", "avx512vl");
+impl Avx2 {
+    /// The mask of the first `count` lanes.
+    #[inline(always)]
+    fn first(count: usize) -> __m256i {
+        // SAFETY: as for its other operations.
+        unsafe {
+            _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
+        }
+    }
+}
+
+impl Level for Avx2 {
+    const NAME: &str = "avx2";
+    const PANEL: usize = 2;
+
+    level!("avx2", "fma");
+
+    #[inline(always)]
+    unsafe fn load_first(from: *const f32, count: usize) -> Self {
+        // SAFETY: the caller's promise. The other lanes are not touched.
+        Self(unsafe { _mm256_maskload_ps(from, Self::first(count)) })
+    }
+
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut f32, count: usize) {
+        // SAFETY: the same.
+        unsafe { _mm256_maskstore_ps(to, Self::first(count), self.0) }
+    }
+
+    #[inline(always)]
+    fn interleave(self, other: Self) -> [Self; 2] {
+        // SAFETY: as for its other operations.
+        unsafe {
+            let (low, high) = (_mm256_unpacklo_ps(self.0, other.0), _mm256_unpackhi_ps(self.0, other.0));
+            [Self(_mm256_permute2f128_ps::<0x20>(low, high)), Self(_mm256_permute2f128_ps::<0x31>(low, high))]
+        }
+    }
+}
+
+impl Level for Avx512 {
+    const NAME: &str = "avx512";
+    const PANEL: usize = 4;
+
+    level!("avx512f", "avx512dq", "avx512vl");
+
+    #[inline(always)]
+    unsafe fn load_first(from: *const f32, count: usize) -> Self {
+        // SAFETY: the caller's promise. The other lanes are not touched.
+        Self(unsafe { _mm512_maskz_loadu_ps(((1_u32 << count) - 1) as u16, from) })
+    }
+
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut f32, count: usize) {
+        // SAFETY: the same.
+        unsafe { _mm512_mask_storeu_ps(to, ((1_u32 << count) - 1) as u16, self.0) }
+    }
+
+    #[inline(always)]
+    fn interleave(self, other: Self) -> [Self; 2] {
+        // SAFETY: as for its other operations.
+        unsafe {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            [
+                Self(_mm512_permutex2var_ps(self.0, low, other.0)),
+                Self(_mm512_permutex2var_ps(self.0, high, other.0)),
+            ]
+        }
+    }
+}

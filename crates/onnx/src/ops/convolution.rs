@@ -3,81 +3,37 @@
 use wavefold_dsl::Tensor;
 use wavefold_dsl::raw::{self, Outcome};
 
-use super::pooling::{Slide, slides, span, steps, windowed};
+use super::windows::{Slide, Taps, slides};
 use crate::call::Call;
-use crate::data::{Data, Frame};
-use crate::movement::Windows;
-use crate::size::{Size, show, sizes};
+use crate::data::{Axis, Data};
+use crate::size::{show, sizes};
 use crate::value::Value;
 
 /// Up to this many places of a window each get a product of their own.
-const MOST_PRODUCTS: usize = 16;
-/// Fewer channels than this make too thin a product, so the window is joined into one operand.
+const MOST_PRODUCTS: usize = 64;
+/// So do only this many if they are consecutive in a signal of few channels. More are one row of the signal's memory.
+const MOST_THIN_PRODUCTS: usize = 16;
 const FEWEST_CHANNELS: usize = 8;
-/// Up to this many places are written out where each channel is a group.
+/// Up to this many places times outputs are written out where each channel is a group.
 const MOST_DEPTHWISE_TAPS: usize = 128;
 
 pub(super) fn conv(call: &Call) -> Outcome<Value> {
     let (x, w) = (call.ranked(3)?, call.input(1)?);
     let Filter { groups, kernel } = Filter::of(call)?;
     call.agree(&x.size(1), &w.size(1).scaled(groups as i64)).map_err(|_| misfit(x, w))?;
-    convolved(call, x, w, groups, &slides(call, x, &kernel)?)
-}
-
-/// The convolution of the input, with zeros between its elements, and the weights turned round.
-pub(super) fn conv_transpose(call: &Call) -> Outcome<Value> {
-    let (x, w) = (call.ranked(3)?, call.input(1)?);
-    let Filter { groups, kernel } = Filter::of(call)?;
-    call.agree(&x.size(1), &w.size(0)).map_err(|_| misfit(x, w))?;
-    let (spatial, mode) = (kernel.len(), call.text_or("auto_pad", "NOTSET")?);
-    let attribute = |name: &str, count, least| steps(name, call.ints(name)?, count, least);
-    let (strides, dilations) = (attribute("strides", spatial, 1)?, attribute("dilations", spatial, 1)?);
-    let (pads, extras) = (attribute("pads", 2 * spatial, 0)?, attribute("output_padding", spatial, 0)?);
-    let wanted = call.ints("output_shape")?.filter(|shape| !shape.is_empty());
-    let wanted = wanted
-        .map(|shape| steps("output_shape", Some(&shape[shape.len().saturating_sub(spatial)..]), spatial, 1));
-    let wanted = wanted.transpose()?;
-
-    let (mut spread, mut turned, mut slides) = (x.clone(), w.clone(), Vec::new());
-    for (at, axis) in (2..x.rank()).enumerate() {
-        let (stride, span) = (strides[at], span(kernel[at], dilations[at])?);
-        let (length, zero) = (x.size(axis).scaled(stride), Value::scalar(x.dtype(), 0.0));
-        let gaps = [0.into(), (stride - 1).into()];
-        spread = call.padded(&spread.unsqueezed(axis + 1), axis + 1, gaps, "constant", &zero)?;
-        (spread, turned) = (call.flattened(&spread, axis..axis + 2)?, call.reversed(&turned, axis)?);
-
-        // What is cut from each end of the whole result.
-        let surplus = span - stride + extras[at];
-        let halved = |total: i64| {
-            let front = (total.max(0) + i64::from(mode != "SAME_UPPER")) / 2;
-            [front, total - front]
-        };
-        let [front, back] = match (&wanted, mode) {
-            (Some(wanted), _) => halved((x.length(axis)? as i64 * stride) + surplus - wanted[at]),
-            (None, "SAME_UPPER" | "SAME_LOWER") => halved(surplus),
-            (None, "VALID") => [0, 0],
-            (None, "NOTSET" | "") => [pads[at], pads[at + spatial]],
-            _ => return Err(format!("its `auto_pad` of `{mode}` is unknown")),
-        };
-        let count = (&length + (surplus - front - back)).dimension()?;
-        let margins = [span - 1 - front, surplus - back].map(|margin| margin.max(0));
-        let start = (front - (span - 1)).max(0).into();
-        let windows = Windows { start, count, stride: 1, size: kernel[at] as usize, dilation: dilations[at] };
-        slides.push(Slide { windows, margins, back: margins[1] });
-    }
-    let grouped = call.divided(&turned, 0, w.length(0)? / groups)?;
-    let turned = call.flattened(&call.with_axis_moved(&grouped, 1, 2)?, 0..2)?;
-    convolved(call, &spread, &turned, groups, &slides)
+    let shape = [groups, w.length(0)? / groups, w.length(1)?, kernel.iter().product::<i64>() as usize];
+    let (w, bias) = (call.reshaped(w, &sizes(&shape), None)?, bias(call, groups, shape[1])?);
+    call.flattened(&convolved(call, x, &w, bias, &slides(call, x, &kernel)?)?, 1..3)
 }
 
 /// What a node's weights and attributes say of its windows.
-struct Filter {
-    groups: usize,
-    kernel: Vec<i64>,
+pub(super) struct Filter {
+    pub groups: usize,
+    pub kernel: Vec<i64>,
 }
 
 impl Filter {
-    fn of(call: &Call) -> Outcome<Self> {
+    pub fn of(call: &Call) -> Outcome<Self> {
         let (x, w) = (call.input(0)?, call.input(1)?);
         call.dtype_of(&[0, 1, 2])?;
         let lengths: Vec<_> = (0..w.rank()).map(|axis| w.length(axis)).collect::<Outcome<_>>()?;
@@ -93,74 +49,93 @@ impl Filter {
     }
 }
 
-fn misfit(x: &Value, w: &Value) -> String {
+pub(super) fn misfit(x: &Value, w: &Value) -> String {
     format!("weights of shape {} do not suit an input of shape {}", show(&w.shape()), show(&x.shape()))
 }
 
-/// With the node's bias. The shapes of the input and the weights must have been checked.
-fn convolved(call: &Call, x: &Value, w: &Value, groups: usize, slides: &[Slide]) -> Outcome<Value> {
-    let lengths: Vec<_> = (0..w.rank()).map(|axis| w.length(axis)).collect::<Outcome<_>>()?;
-    let (outputs, inputs, taps) = (lengths[0] / groups, lengths[1], lengths[2..].iter().product::<usize>());
-    let (channels, rank) = (Size::from((inputs * groups) as i64), x.rank());
-
-    let mut shape = x.shape();
-    shape[1] = channels;
-    let x = if shape[1].is(1) && x.size(1).is(1) {
-        x.clone()
-    } else {
-        call.moved(x, Frame::spanning(&shape, &[1], &[x])?)?.into()
-    };
-    let windows = call.flattened(&windowed(call, &x, slides, 0.0)?, rank..2 * rank - 2)?;
-    let w = call.reshaped(w, &sizes(&[groups, outputs, inputs, taps]), None)?;
-    let matrix = |w: &Value, depth: usize| {
-        let blocks = if groups == 1 { vec![depth, outputs] } else { vec![groups, depth, outputs] };
-        call.whole(&call.reshaped(&call.transposed(w, &[0, 3, 2, 1])?, &sizes(&blocks), None)?)
-    };
-
-    // Batch first and then time is the order of a recurrence's loops.
-    let mut shape = windows.shape();
-    (shape[1], shape[rank]) = (1.into(), 1.into());
-    let mut points = Frame::repeating(&shape);
-    for axis in (0..rank).filter(|&axis| axis != 1 && windows.varies(axis)) {
-        points = match windows.factors(axis) {
-            Some(factors) => points.with_levels(axis, &factors),
-            None => points.with_level(axis)?,
-        };
-    }
-    let is_depthwise = inputs == 1 && outputs == 1 && groups > 1 && taps <= MOST_DEPTHWISE_TAPS;
-    let (mut operands, mut weights) = (Vec::new(), Vec::new());
-    if is_depthwise || taps == 1 || taps <= MOST_PRODUCTS && inputs >= FEWEST_CHANNELS {
-        let frame = points.without(1, windows.size(1)).with_row(&[1])?;
-        let live = Vec::from_iter((0..taps).filter(|&tap| meets_input(slides, &x, tap)));
-        for tap in if live.is_empty() { vec![0] } else { live } {
-            operands.push(call.fitted(&call.at(&windows, rank, tap)?, &frame)?);
-            let w = call.at(&w, 3, tap)?;
-            weights.push(if is_depthwise {
-                call.whole(&call.flattened(&w, 0..4)?)?
-            } else {
-                matrix(&w, inputs)?
-            });
-        }
-    } else {
-        let (windows, mut frame) = (call.divided(&windows, 1, inputs)?, points.without(1, windows.size(1)));
-        frame.axes.insert(1, frame.axes[1].clone());
-        let frame =
-            [1, 2, rank + 1].into_iter().fold(frame, |frame, axis| frame.without(axis, windows.size(axis)));
-        operands.push(call.fitted(&windows, &frame.with_row(&[1, rank + 1, 2])?)?);
-        weights.push(matrix(&w, taps * inputs)?);
-    }
+/// The node's bias, for each output of each group.
+pub(super) fn bias(call: &Call, groups: usize, outputs: usize) -> Outcome<Option<Value>> {
     let bias = call.optional(2).map(|bias| {
-        call.expect_shape("`B`", bias, &sizes(&lengths[..1]))?;
-        call.whole(bias)
+        call.expect_shape("`B`", bias, &sizes(&[groups * outputs]))?;
+        call.reshaped(bias, &sizes(&[groups, outputs]), None)
     });
-    let bias = bias.transpose()?;
-    let sums = raw::map_to_one(points.lists.len(), &operands, |rows| {
-        let terms =
-            rows.iter().zip(&weights).map(|(&row, &w)| if is_depthwise { row * w } else { row.matmul(w) });
-        terms.chain(bias).reduce(|sum: Tensor, term| sum + term).ok_or_else(|| misfit(&x, &w))
-    })?;
-    points.axes.pop();
-    Ok(Data::new(sums, points.without(1, Size::from(lengths[0] as i64)).with_row(&[1])?, x.dtype()).into())
+    bias.transpose()
+}
+
+/// By weights of `[groups, outputs, inputs, places]`, which must suit the input. The result has an axis for the groups
+/// and one for their outputs.
+pub(super) fn convolved(
+    call: &Call,
+    x: &Value,
+    w: &Value,
+    bias: Option<Value>,
+    slides: &[Slide],
+) -> Outcome<Value> {
+    let [groups, outputs, inputs, places] = [w.length(0)?, w.length(1)?, w.length(2)?, w.length(3)?];
+    let taps = Taps::new(call, x, ((inputs * groups) as i64).into(), slides, 0.0)?;
+    let mut live =
+        Vec::from_iter((0..places.min(MOST_DEPTHWISE_TAPS)).filter(|&tap| meets_input(slides, x, tap)));
+    live.extend(live.is_empty().then_some(0));
+    let is_depthwise = inputs == 1 && groups > outputs && places * outputs <= MOST_DEPTHWISE_TAPS;
+    let is_thin = inputs < FEWEST_CHANNELS && slides.len() == 1;
+
+    let sums = if is_depthwise {
+        depthwise(call, &taps, &live, w, bias)?
+    } else if places <= if is_thin { MOST_THIN_PRODUCTS } else { MOST_PRODUCTS } {
+        let terms = live.iter().map(|&tap| Ok((taps.rows(call, tap)?, call.at(w, 3, tap)?)));
+        products(call, &taps, terms.collect::<Outcome<_>>()?, bias)?
+    } else {
+        products(call, &taps, vec![(joined(call, &taps, inputs)?, w.clone())], bias)?
+    };
+    let mut frame = taps.frame((groups as i64).into());
+    frame.axes.insert(2, Axis::Repeat((outputs as i64).into()));
+    Ok(Data::new(sums, frame.with_row(if is_depthwise { &[2, 1] } else { &[1, 2] })?, x.dtype()).into())
+}
+
+/// Each whole window as one row, by group, place and channel.
+fn joined(call: &Call, taps: &Taps, inputs: usize) -> Outcome<Tensor> {
+    let (windows, mut frame) = (call.divided(&taps.windows, 1, inputs)?, taps.points.clone());
+    frame.axes.insert(1, frame.axes[1].clone());
+    let row = [1, windows.rank() - 1, 2];
+    let frame = row.into_iter().fold(frame, |frame, axis| frame.without(axis, windows.size(axis)));
+    call.fitted(&windows, &frame.with_row(&row)?)
+}
+
+/// The sum of some rows, each times the weights of its places.
+fn products(call: &Call, taps: &Taps, terms: Vec<(Tensor, Value)>, bias: Option<Value>) -> Outcome<Tensor> {
+    let matrices = terms.iter().map(|(_, w)| {
+        let blocks = [w.length(0)?, w.length(3)? * w.length(2)?, w.length(1)?];
+        let shape = sizes(&blocks[usize::from(blocks[0] == 1)..]);
+        call.whole(&call.reshaped(&call.transposed(w, &[0, 3, 2, 1])?, &shape, None)?)
+    });
+    let matrices: Vec<_> = matrices.collect::<Outcome<_>>()?;
+    let bias = bias.map(|bias| call.whole(&call.flattened(&bias, 0..2)?)).transpose()?;
+    raw::map_to_one(taps.points.lists.len(), &Vec::from_iter(terms.iter().map(|&(rows, _)| rows)), |rows| {
+        Ok(sum(rows.iter().zip(&matrices).map(|(row, &matrix)| row.matmul(matrix)).chain(bias)))
+    })
+}
+
+/// Where each group has one input, every output of it is a sum of elementwise products. The outputs lie one after another.
+fn depthwise(call: &Call, taps: &Taps, live: &[usize], w: &Value, bias: Option<Value>) -> Outcome<Tensor> {
+    let row = |numbers: &Value| call.whole(&call.flattened(numbers, 0..numbers.rank())?);
+    let mut outputs = Vec::new();
+    for output in 0..w.length(1)? {
+        let own = call.at(w, 1, output)?;
+        let weights = live.iter().map(|&tap| row(&call.at(&own, 3, tap)?)).collect::<Outcome<Vec<_>>>()?;
+        outputs.push((weights, bias.as_ref().map(|bias| row(&call.at(bias, 1, output)?)).transpose()?));
+    }
+    let rows: Vec<_> = live.iter().map(|&tap| taps.rows(call, tap)).collect::<Outcome<_>>()?;
+    raw::map_to_one(taps.points.lists.len(), &rows, |rows| {
+        let sums = outputs.iter().map(|(weights, bias)| {
+            sum(bias.iter().copied().chain(rows.iter().zip(weights).map(|(&row, &w)| row * w)))
+        });
+        let sums = Vec::from_iter(sums);
+        Ok(if let [only] = sums[..] { only } else { Tensor::concat(sums) })
+    })
+}
+
+fn sum(terms: impl Iterator<Item = Tensor>) -> Tensor {
+    terms.reduce(|sum, term| sum + term).expect("a window has a place")
 }
 
 /// Whether a place of the window ever lies on the input rather than on its padding.

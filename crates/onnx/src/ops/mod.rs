@@ -24,6 +24,8 @@ mod sequence;
 mod shapes;
 mod slicing;
 mod spectrum;
+mod transposed;
+mod windows;
 
 use wavefold_dsl::raw::Outcome;
 
@@ -97,7 +99,7 @@ fn standard(name: &str) -> Option<Operator> {
         "Det" => Single(products::determinant),
         "Einsum" => Single(einsum::einsum),
         "Conv" => Single(convolution::conv),
-        "ConvTranspose" => Single(convolution::conv_transpose),
+        "ConvTranspose" => Single(transposed::conv_transpose),
         "AveragePool" | "MaxPool" => Single(pooling::pool),
         "GlobalAveragePool" | "GlobalMaxPool" => Single(pooling::global_pool),
 

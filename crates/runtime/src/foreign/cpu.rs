@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::slice;
 use std::sync::Arc;
 
-use wavefold_cpu::{Call, Executor, Saved, Tuning, Vectors, saved_words, zeros};
+use wavefold_cpu::{Call, Executor, Saved, Tuning, Vectors, prefer_huge_pages, saved_words, zeros};
 use wavefold_ir::nests::BufferKind;
 use wavefold_ir::program::{InputId, Program};
 use wavefold_ir::schedule::Schedule;
@@ -182,8 +182,9 @@ unsafe fn words_at<'a>(address: u64, length: usize) -> &'a [f32] {
     if length == 0 { &[] } else { unsafe { slice::from_raw_parts(address as *const f32, length) } }
 }
 
-/// The same for memory that nothing else uses meanwhile.
+/// The same for memory that is about to be written, and that nothing else uses meanwhile.
 unsafe fn words_at_mut<'a>(address: u64, length: usize) -> &'a mut [f32] {
+    prefer_huge_pages(address as usize, length * size_of::<f32>());
     // SAFETY: the caller vouches for it.
     if length == 0 { &mut [] } else { unsafe { slice::from_raw_parts_mut(address as *mut f32, length) } }
 }

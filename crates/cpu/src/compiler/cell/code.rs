@@ -2,9 +2,10 @@
 
 use wavefold_ir::{Arena, DType, id};
 
+use super::strips::Strips;
 use crate::compiler::address::{AddressMap, FixedAxes};
 use crate::kernels::scalar::Operation;
-use crate::kernels::{RowKernel, StridedCopy};
+use crate::kernels::{RowKernel, StridedCopy, TapKernel};
 use crate::subnormals::Underflow;
 
 id!(
@@ -15,14 +16,14 @@ id!(
 /// A matmul with more rows in its matrix than this is summed in parts, which keeps it accurate.
 pub(crate) const LONGEST_SUM: usize = 1024;
 
-/// A compiled cell. Its columns, widths and distances are in words. Whatever a kernel of f32 vectors takes, but for the
-/// left side of a matmul, has room for a whole number of vectors from the start of each row.
+/// A compiled cell. Its columns, widths and distances are in words.
 pub(crate) struct Code {
     /// One for each phase.
     pub routines: [Routine; 3],
-    /// What is read ahead, to be copied together for all the steps of a block: from where, how far into scratch,
-    /// and as which slot.
-    pub collected: Vec<(AddressMap, usize, SlotId)>,
+    /// The axes along which the results of the first of them can differ.
+    pub once_axes: Vec<usize>,
+    /// What is read ahead, to be copied together for all the steps of a block: from where, and as which slot.
+    pub collected: Vec<(AddressMap, SlotId)>,
     pub slots: Arena<SlotId, SlotLayout>,
     /// The words in each worker's scratch.
     pub scratch_length: usize,
@@ -40,31 +41,37 @@ pub(crate) struct Routine {
 pub(crate) enum Binding {
     /// The slot lies in a buffer, at the points where the only_at hold.
     Memory(Box<AddressMap>, FixedAxes),
-    /// The slot holds every step of the block, from this far into scratch.
-    Block(usize),
+    /// It lies in a buffer for the tiles whose tensors are evenly spaced there. For others they are copied to scratch.
+    Gathered(Box<AddressMap>),
+    /// It holds the address of each point's row.
+    Listed(Box<AddressMap>),
+    /// The slot holds every step of the block.
+    Block,
 }
 
 /// How the tensors of a value lie.
 pub(crate) struct SlotLayout {
     /// How far into scratch, unless they lie in a buffer.
     pub start: Option<usize>,
-    /// The distances between points and between rows.
+    /// The distance between points there, and the words of a tensor without its padding.
     pub point: isize,
-    pub row: usize,
-    pub rows: usize,
-    pub width: usize,
+    pub words: usize,
     /// Whether all the points of a tile have the same tensor.
     pub is_shared: bool,
     /// Whether it holds only the current strip.
     pub is_local: bool,
+    pub is_listed: bool,
 }
 
-/// Some columns of a slot.
+/// Evenly spaced rows of a slot.
 #[derive(Clone, Copy)]
 pub(crate) struct Operand {
     pub slot: SlotId,
     pub column: usize,
     pub width: usize,
+    pub rows: usize,
+    /// The distance between rows.
+    pub row: usize,
 }
 
 pub(crate) enum Task {
@@ -74,12 +81,16 @@ pub(crate) enum Task {
         instructions: Vec<Instruction>,
         strip: usize,
     },
-    /// A read whose rows are not one stride apart.
-    Gather {
-        map: AddressMap,
-        out: Operand,
+    Taps(Taps),
+    Strips(Strips),
+    /// Combines the rows of a tile with the total of those before them.
+    Fold {
+        run: RowKernel,
+        terms: Operand,
+        initial: Box<AddressMap>,
+        total: Box<AddressMap>,
     },
-    /// The same for a write.
+    /// A write whose tensors are not one stride apart.
     Scatter {
         value: Operand,
         map: AddressMap,
@@ -102,7 +113,23 @@ pub(crate) enum Task {
     },
 }
 
-/// Matmuls added to a value. One with several blocks or a long sum is alone, and has no addend.
+/// A value combined with each of some others in turn, element by element. All are single rows.
+pub(crate) struct Taps {
+    pub run: TapKernel,
+    pub first: Operand,
+    /// Each with its weights, if the terms are products.
+    pub terms: Vec<(Operand, Option<Operand>)>,
+    pub out: Operand,
+}
+
+/// Sets the first numbers of a slot.
+pub(crate) struct Fill {
+    pub slot: SlotId,
+    pub elements: usize,
+    pub number: f32,
+}
+
+/// Matmuls added to a value. One with a long sum, or with blocks that end within a vector, is alone and has no addend.
 pub(crate) struct MatMuls {
     pub terms: Vec<Factors>,
     pub addend: Option<Operand>,
@@ -131,8 +158,7 @@ pub(crate) struct Instruction {
 #[repr(u8)]
 pub(crate) enum Action {
     Kernel(Kernel),
-    Copy(Operand),
-    Rearrange(Box<StridedCopy>, Operand),
+    Copy(Box<StridedCopy>, Operand),
     /// An operation that has no kernel.
     Other(Box<Operation>, Vec<Operand>),
 }
@@ -142,18 +168,20 @@ pub(crate) struct Kernel {
     pub run: RowKernel,
     /// Arguments that it does not take repeat the first.
     pub args: [Operand; 3],
-    pub steps: [u8; 3],
+    pub repeats: [bool; 3],
     pub width: usize,
+    /// The same in whole vectors, if all its rows have room for that.
+    pub rounded_width: usize,
     pub dtype: DType,
-    /// Whether it takes rows that lie end to end as one long row, which fills its vectors however narrow they are.
-    pub joins_rows: bool,
+    /// If it is elementwise, and so can [join rows](crate::kernels::RowWork::join_rows), what that needs.
+    pub words: Option<[u8; 4]>,
 }
 
 impl Action {
     pub fn args(&self) -> &[Operand] {
         match self {
             Self::Kernel(kernel) => &kernel.args,
-            Self::Copy(arg) | Self::Rearrange(_, arg) => std::slice::from_ref(arg),
+            Self::Copy(_, arg) => std::slice::from_ref(arg),
             Self::Other(_, args) => args,
         }
     }
@@ -170,8 +198,16 @@ impl Task {
                 .iter()
                 .flat_map(|each| each.action.args().iter().copied().chain([each.out]))
                 .collect(),
+            Self::Taps(Taps { first, terms, out, .. }) => terms
+                .iter()
+                .flat_map(|&(rows, weights)| weights.into_iter().chain([rows]))
+                .chain([*first, *out])
+                .collect(),
+            Self::Strips(strips) => {
+                return strips.instructions.iter().flat_map(|each| each.slots()).collect();
+            }
             &Self::Lookup { index, out, .. } => vec![index, out],
-            &(Self::Gather { out: only, .. }
+            &(Self::Fold { terms: only, .. }
             | Self::Position { out: only }
             | Self::Check { value: only, .. }
             | Self::Scatter { value: only, .. }) => {
@@ -179,5 +215,18 @@ impl Task {
             }
         };
         operands.iter().map(|operand| operand.slot).collect()
+    }
+
+    /// Those that it writes.
+    pub(super) fn results(&self) -> Vec<SlotId> {
+        match self {
+            Self::MatMuls(MatMuls { out, .. })
+            | Self::Taps(Taps { out, .. })
+            | Self::Lookup { out, .. }
+            | Self::Position { out } => vec![out.slot],
+            Self::Fused { instructions, .. } => instructions.iter().map(|each| each.out.slot).collect(),
+            Self::Strips(strips) => strips.instructions.iter().map(|each| each.out.slot).collect(),
+            Self::Fold { .. } | Self::Scatter { .. } | Self::Check { .. } => Vec::new(),
+        }
     }
 }

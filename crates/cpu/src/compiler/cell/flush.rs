@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use wavefold_ir::nests::{Cell, Nest, NodeId};
 use wavefold_ir::{Binary, DType, Op, Unary};
 
-use crate::compiler::dependences::Loops;
+use crate::compiler::loops::Loops;
 use crate::subnormals::{CAN_FLUSH, Underflow};
 
 /// How one cell flushes its carries.

@@ -31,8 +31,12 @@ pub(super) fn lives(draft: &Draft) -> Arena<SlotId, Life> {
     for (routine, task) in
         draft.routines.iter().enumerate().flat_map(|(at, it)| it.tasks.iter().map(move |task| (at, task)))
     {
-        let whole =
-            time..time + if let Task::Fused { instructions, .. } = task { instructions.len() } else { 1 };
+        let length = match task {
+            Task::Fused { instructions, .. } => instructions.len(),
+            Task::Strips(strips) => strips.instructions.len(),
+            _ => 1,
+        };
+        let whole = time..time + length;
         let mut note = |slot: SlotId, time: usize, is_in_every_strip: bool| {
             let first = Uses {
                 routine,
@@ -55,6 +59,10 @@ pub(super) fn lives(draft: &Draft) -> Arena<SlotId, Life> {
                     note(operand.slot, time, is_in_every_strip);
                 }
             }
+        } else if let Task::Strips(strips) = task {
+            for (time, instruction) in whole.clone().zip(&strips.instructions) {
+                instruction.slots().for_each(|slot| note(slot, time, false));
+            }
         } else {
             task.slots().into_iter().for_each(|slot| note(slot, time, false));
         }
@@ -67,7 +75,9 @@ pub(super) fn lives(draft: &Draft) -> Arena<SlotId, Life> {
         Some(uses) => Life { times: uses.tasks.clone(), is_local: uses.is_local },
         None => Life { times: FOREVER, is_local: false },
     });
-    for &(_, slot) in &draft.collected {
+    // These are filled before any task runs.
+    let bound = draft.routines.iter().flat_map(|routine| &routine.bindings).map(|&(slot, _)| slot);
+    for slot in bound.chain(draft.collected.iter().map(|&(_, slot)| slot)) {
         lives[slot] = Life { times: FOREVER, is_local: false };
     }
     lives

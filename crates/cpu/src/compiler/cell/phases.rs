@@ -3,9 +3,9 @@
 use wavefold_ir::nests::{NodeId, NodeKind};
 use wavefold_ir::{Arena, Op};
 
-use crate::compiler::dependences::Loops;
+use crate::compiler::loops::Loops;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Phase {
     /// Once for a block, since it is the same at all its steps and rows.
     Once,
@@ -27,7 +27,7 @@ pub(crate) fn phases(loops: &Loops) -> Arena<NodeId, Phase> {
                 Phase::Step
             }
             NodeKind::Op(Op::MatMul, args) if phases[args[1]] != Phase::Once => Phase::Step,
-            _ if !varies(loops.along) && !varies(loops.member.sweep) => Phase::Once,
+            _ if !loops.varies_in_tile(id) && !varies(loops.member.sweep) => Phase::Once,
             _ if !loops.is_shared(id) && !is_matrix[id] => Phase::Ahead,
             _ => Phase::Step,
         };

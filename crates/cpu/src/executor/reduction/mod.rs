@@ -57,11 +57,10 @@ impl Reducer {
             index.checked_sub(terms.compiled.pieces()).map(|rest| index = rest).is_none()
         };
         let terms = self.members.iter_mut().find(&mut has_it).expect("there are so many pieces");
-        let (piece, shape @ [_, k, n]) = (terms.compiled.piece(index), terms.compiled.shape);
+        let (piece, shape) = (terms.compiled.piece(index), terms.compiled.shape);
         terms.select(piece.sum);
         let (width, each) = (piece.columns.len(), piece.rows.len() * piece.columns.len());
         let sums = &mut self.sums[..terms.compiled.places() * each];
-        sums.fill(0.0);
         let is_f64 = terms.compiled.is_f64;
         if terms.compiled.is_outer {
             let start = context.is_timed.then(Instant::now);
@@ -72,6 +71,7 @@ impl Reducer {
             }
             self.matmul_time += start.map_or(Duration::ZERO, |start| start.elapsed());
         } else {
+            sums.fill(0.0);
             terms.each(context, |term| {
                 let mut indices = term.places().iter().enumerate();
                 let place = indices.try_fold(0, |outer, (at, &length)| {
@@ -83,10 +83,9 @@ impl Reducer {
                     false => add(sums, &term.factor(0)[piece.columns.clone()]),
                 }
             });
-        }
-        for (place, sums) in sums.chunks_exact(each).enumerate() {
-            let starts = piece.rows.clone().map(|row| (piece.block * k + row) * n + piece.columns.start);
-            terms.store(place, starts.zip(sums.chunks_exact(width)), context);
+            for (place, sums) in sums.chunks_exact(each).enumerate() {
+                terms.store(place, &piece, sums.chunks_exact(width), context);
+            }
         }
     }
 }

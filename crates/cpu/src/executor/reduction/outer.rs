@@ -5,7 +5,7 @@ use crate::Result;
 use crate::compiler::reduction::Piece;
 use crate::executor::context::Context;
 use crate::kernels::element::{Held, numbers};
-use crate::kernels::{MOST_TERMS, MatMul, Packing, Rows, Term, Vectors};
+use crate::kernels::{MatMul, Packing, Rows, Run, Term, Vectors};
 use crate::memory::{Aligned, LINE};
 
 /// The rows of factors that are multiplied at once, with their sums in registers.
@@ -14,14 +14,12 @@ const DEPTH: usize = 128;
 const MATMULS: usize = 16;
 /// The distance between transposed columns. A power of two would put them all in a few sets of the cache.
 const PITCH: usize = DEPTH + LINE;
-/// The rows that are transposed together.
-const GROUP: usize = 8;
 
 /// Copies of some factors, as the kernels take them.
 pub(super) struct Packed {
     transposed: Aligned,
     panels: Aligned,
-    /// The sum of the last few matmuls. It is 0 between pieces.
+    /// The sum of the last few matmuls.
     recent: Aligned,
 }
 
@@ -40,77 +38,107 @@ impl Packed {
         self.transposed.bytes() + self.panels.bytes() + self.recent.bytes()
     }
 
-    /// Adds all terms to the sums of a piece, in a result that has these blocks, rows and columns.
+    /// Computes and stores a piece of a result that has these blocks, rows and columns. Long sums need `sums`.
     pub fn multiply(
         &mut self,
         terms: &mut Terms,
         piece: &Piece,
-        [blocks, k, n]: [usize; 3],
+        shape: [usize; 3],
         sums: &mut [f64],
         context: &Context,
     ) {
-        let (mut waiting, mut count) = ([[&[][..]; 2]; DEPTH], 0_usize);
+        let (mut waiting, mut count, [blocks, k, n]) = ([[&[][..]; 2]; DEPTH], 0_usize, shape);
         let (width, vectors) = (piece.columns.len(), context.vectors);
+        let pitch = recent_pitch(width, vectors);
+        let is_first = |count: usize| count.saturating_sub(1) % (DEPTH * MATMULS) < DEPTH;
         terms.each(context, |term| {
             let [lefts, rights] =
                 [(0, k), (1, n)].map(|(side, each)| term.factor(side).chunks(blocks * each));
             for (left, right) in lefts.zip(rights) {
+                if count > 0 && count.is_multiple_of(DEPTH) {
+                    self.add_matmul(&waiting, piece, is_first(count), vectors);
+                    if count == DEPTH * MATMULS {
+                        sums.fill(0.0);
+                    }
+                    if count.is_multiple_of(DEPTH * MATMULS) {
+                        self.add_recent(sums, width, pitch);
+                    }
+                }
                 let (left, right) = (&left[piece.block * k..], &right[piece.block * n..]);
                 waiting[count % DEPTH] = [&left[piece.rows.clone()], &right[piece.columns.clone()]];
                 count += 1;
-                if count.is_multiple_of(DEPTH) {
-                    self.add_matmul(&waiting, vectors);
-                }
-                if count.is_multiple_of(DEPTH * MATMULS) {
-                    self.add_recent(sums, width, vectors);
-                }
             }
         });
-        self.add_matmul(&waiting[..count % DEPTH], vectors);
-        self.add_recent(sums, width, vectors);
+        self.add_matmul(
+            &waiting[..count - count.saturating_sub(1) / DEPTH * DEPTH],
+            piece,
+            is_first(count),
+            vectors,
+        );
+        if count > DEPTH * MATMULS {
+            self.add_recent(sums, width, pitch);
+            terms.store(0, piece, sums.chunks_exact(width), context);
+        } else {
+            terms.store(0, piece, self.recent.get().chunks_exact(pitch).map(|row| &row[..width]), context);
+        }
     }
 
-    /// Adds the outer products of some pairs of rows to `recent`.
-    fn add_matmul(&mut self, pairs: &[[&[f32]; 2]], vectors: Vectors) {
-        let Some(&[rows, width]) = pairs.first().map(|pair| pair.map(<[f32]>::len)).as_ref() else { return };
+    /// Adds the outer products of some pairs of rows to `recent`, or to nothing if they are the first.
+    fn add_matmul(&mut self, pairs: &[[&[f32]; 2]], piece: &Piece, is_first: bool, vectors: Vectors) {
+        let (rows, width) = (piece.rows.len(), piece.columns.len());
         let (panel, pitch) = (Packing::new(DEPTH, width, vectors).panel, recent_pitch(width, vectors));
-        let transposed = &mut self.transposed.get_mut()[..rows * PITCH];
-        for (group, first) in pairs.chunks(GROUP).zip((0..).step_by(GROUP)) {
-            let lefts: [_; GROUP] = std::array::from_fn(|at| &group[at.min(group.len() - 1)][0][..rows]);
-            for (row, to) in (0..rows).zip(transposed.chunks_exact_mut(PITCH)) {
-                to[first..first + GROUP].iter_mut().zip(&lefts).for_each(|(to, left)| *to = left[row]);
-            }
-        }
-        let panels = &mut self.panels.get_mut()[..DEPTH * width.next_multiple_of(panel)];
-        for (index, [_, right]) in pairs.iter().enumerate() {
-            for (part, to) in right.chunks(panel).zip(panels.chunks_exact_mut(DEPTH * panel)) {
-                to[index * panel..][..part.len()].copy_from_slice(part);
-            }
-        }
         let of = |data: &mut [f32], stride: usize| Rows { data: data.as_mut_ptr(), stride: stride as isize };
+        let left = of(&mut self.transposed.get_mut()[..rows * PITCH], PITCH);
+        let matrix = of(&mut self.panels.get_mut()[..DEPTH * width.next_multiple_of(panel)], panel);
         let out = of(&mut self.recent.get_mut()[..rows * pitch], pitch);
-        let (left, matrix) = (of(transposed, PITCH), of(panels, panel));
-        let matmul = MatMul {
-            columns: 0..width.div_ceil(vectors.lanes),
-            rows,
-            out,
-            addend: out,
-            adds_last: true,
-            is_reversed: false,
-            count: 1,
-            terms: [Term { left, matrix, between_panels: DEPTH * panel, k: pairs.len() }; MOST_TERMS],
-        };
-        // SAFETY: the three slices have these shapes, in whole vectors.
-        unsafe { (vectors.multiply)(&matmul) };
+        // SAFETY: the copies keep to the rows of the pairs and to those three slices, which have whole vectors.
+        unsafe {
+            for (first, spaced) in evenly_spaced(pairs, 0) {
+                let columns = Run { length: rows, from: 1, to: PITCH as isize };
+                vectors.copy(
+                    &mut [Run { to: 1, ..spaced }, columns],
+                    pairs[first][0].as_ptr(),
+                    left.at(0, first),
+                );
+            }
+            for (first, spaced) in evenly_spaced(pairs, 1) {
+                for start in (0..width).step_by(panel) {
+                    let runs =
+                        &mut [Run { to: matrix.stride, ..spaced }, Run::dense(panel.min(width - start))];
+                    vectors.copy(runs, pairs[first][1].as_ptr().add(start), matrix.at(first, start * DEPTH));
+                }
+            }
+            (vectors.multiply)(&MatMul {
+                columns: 0..width.div_ceil(vectors.lanes),
+                rows,
+                out,
+                addend: if is_first { Rows::NONE } else { out },
+                adds_last: !is_first,
+                is_reversed: false,
+                terms: &[Term { left: left.into(), matrix, between_panels: DEPTH * panel, k: pairs.len() }],
+            });
+        }
     }
 
-    fn add_recent(&mut self, sums: &mut [f64], width: usize, vectors: Vectors) {
-        let recent = self.recent.get_mut().chunks_exact_mut(recent_pitch(width, vectors));
-        for (sums, recent) in sums.chunks_exact_mut(width).zip(recent) {
-            add(sums, recent);
-            recent.fill(0.0);
-        }
+    fn add_recent(&self, sums: &mut [f64], width: usize, pitch: usize) {
+        sums.chunks_exact_mut(width)
+            .zip(self.recent.get().chunks_exact(pitch))
+            .for_each(|(sums, recent)| add(sums, recent));
     }
+}
+
+/// The runs of pairs whose rows on one side are evenly spaced in memory, each with the index of its first.
+fn evenly_spaced(pairs: &[[&[f32]; 2]], side: usize) -> impl Iterator<Item = (usize, Run)> {
+    let address = move |at: usize| pairs[at][side].as_ptr().addr() as isize / size_of::<f32>() as isize;
+    let run_from = move |first: usize| {
+        let steps = (first + 1..pairs.len()).map(|at| address(at) - address(at - 1));
+        let from = steps.clone().next().unwrap_or(0);
+        let equal = steps.take_while(|&step| step == from).count();
+        // Any two rows are evenly spaced, even in different buffers.
+        (first < pairs.len())
+            .then_some((first, Run { length: if equal > 1 { 1 + equal } else { 1 }, from, to: 0 }))
+    };
+    std::iter::successors(run_from(0), move |(first, run)| run_from(first + run.length))
 }
 
 /// The same as [`Packed::multiply`] for factors of f64, which go straight into the sums.
@@ -121,6 +149,7 @@ pub(super) fn multiply_f64(
     sums: &mut [f64],
     context: &Context,
 ) {
+    sums.fill(0.0);
     terms.each(context, |term| {
         let [lefts, rights] =
             [(0, k), (1, n)].map(|(side, each)| numbers(term.factor(side)).chunks(blocks * each));
@@ -132,6 +161,7 @@ pub(super) fn multiply_f64(
             }
         }
     });
+    terms.store(0, piece, sums.chunks_exact(piece.columns.len()), context);
 }
 
 fn recent_pitch(width: usize, vectors: Vectors) -> usize {

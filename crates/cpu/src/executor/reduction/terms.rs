@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::compiler::address::FixedAxes;
-use crate::compiler::reduction::CompiledReduction;
+use crate::compiler::reduction::{CompiledReduction, Piece};
 use crate::executor::context::Context;
 use crate::executor::cursor::{Cursor, unravel};
 use crate::kernels::element::{Element, Held, numbers_mut};
@@ -60,7 +60,7 @@ impl Terms {
             let mut straight = (steps - done % steps) as i64;
             self.cursors.clear();
             for (map, _) in &self.compiled.args {
-                let cursor = map.follow(&self.point, 1, straight, context.sizes, context.memory);
+                let cursor = map.follow(&self.point, 1, straight, context.memory);
                 straight = cursor.steps;
                 self.cursors.push(cursor);
             }
@@ -76,18 +76,21 @@ impl Terms {
         }
     }
 
-    /// Stores runs of numbers in one tensor of the current sum, each from its position on. They must be this thread's.
-    pub fn store<'a>(
+    /// Stores the rows of a piece in one tensor of the current sum. They must be this thread's.
+    pub fn store<'a, T: Copy + Into<f64> + 'a>(
         &mut self,
         place: usize,
-        runs: impl Iterator<Item = (usize, &'a [f64])> + Clone,
+        piece: &Piece,
+        rows: impl Iterator<Item = &'a [T]> + Clone,
         context: &Context,
     ) {
+        let [_, k, n] = self.compiled.shape;
+        let runs = piece.rows.clone().map(|row| (piece.block * k + row) * n + piece.columns.start).zip(rows);
         unravel(&mut self.point, self.compiled.scattered_axes.clone().rev(), &self.compiled.lengths, place);
         let words = if self.compiled.is_f64 { f64::WORDS } else { f32::WORDS };
         let holds = |only_at: &FixedAxes| only_at.iter().all(|&(axis, at)| self.point[axis] == at);
         for (map, _) in self.compiled.writes.iter().filter(|(_, only_at)| holds(only_at)) {
-            let tensor = map.follow(&self.point, 1, 1, context.sizes, context.memory).data;
+            let tensor = map.follow(&self.point, 1, 1, context.memory).data;
             for (start, sums) in runs.clone() {
                 assert!(
                     start + sums.len() <= self.compiled.elements,
@@ -97,9 +100,12 @@ impl Terms {
                 let run =
                     unsafe { std::slice::from_raw_parts_mut(tensor.add(start * words), sums.len() * words) };
                 if self.compiled.is_f64 {
-                    numbers_mut(run).iter_mut().zip(sums).for_each(|(stored, &sum)| *stored = Held(sum));
+                    numbers_mut(run)
+                        .iter_mut()
+                        .zip(sums)
+                        .for_each(|(stored, &sum)| *stored = Held(sum.into()));
                 } else {
-                    run.iter_mut().zip(sums).for_each(|(stored, &sum)| *stored = sum as f32);
+                    run.iter_mut().zip(sums).for_each(|(stored, &sum)| *stored = sum.into() as f32);
                 }
             }
         }

@@ -1,21 +1,18 @@
 //! Moves work that the schedule does for all steps at once back into the one recurrence that reads it. A block of steps
 //! already makes its matmuls tall, and its results then need no memory that grows with the length.
 
-use std::sync::Arc;
-
 use wavefold_ir::nests::{BufferId, Nest, NestId, Node, NodeId, NodeKind, Write};
 use wavefold_ir::schedule::{Schedule, Stage};
 use wavefold_ir::{Arena, Extent};
 
 /// The producers stay among the nests, but in no stage.
-pub(crate) fn inline(mut schedule: Arc<Schedule>) -> Arc<Schedule> {
+pub(super) fn inline(schedule: &mut Schedule) {
     for position in (0..schedule.run.len()).rev() {
-        let Some((producer, reader, read)) = only_reader(&schedule, position) else { continue };
-        let Schedule { nests, run, .. } = Arc::make_mut(&mut schedule);
+        let Some((producer, reader, read)) = only_reader(schedule, position) else { continue };
+        let Schedule { nests, run, .. } = schedule;
         nests.nests[reader] = inlined(&nests.nests[reader], read, &nests.nests[producer]);
         run.remove(position);
     }
-    schedule
 }
 
 /// The nest of a parallel stage, with the recurrence and the value that alone read its one result, point for point.
