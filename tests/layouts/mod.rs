@@ -69,7 +69,7 @@ fn convolutional_cells_agree_with_the_interpreter() {
         let model = Model::trace(|io| {
             let xs: List<List<Tensor>> = io.input("xs", dims!["batch", "length", 8, 9, 8]);
             let w: Tensor = io.weight("w", &w);
-            let step = |h: Tensor, x| {
+            let step = |h: Tensor, x: Tensor| {
                 let h = (0.2 * h.conv(w, &window) + x).tanh();
                 (h, h.max_pool([2, 2], &Window::new().stride([2, 2])))
             };
@@ -99,6 +99,10 @@ fn products_of_padded_views_of_lists_agree_with_the_interpreter() {
                 xs.map(|xs| taps(xs).map(|((a, b), c)| product(a, u) + product(b, v) + product(c, w)))
             };
             io.output("by_matrices", through(dense, |x, w| x.matmul(w)));
+            let pooled = |ys: List<Tensor>| {
+                ys.skip_last(1).step_by(2).zip(ys.slice(1..).step_by(2)).map(|(a, b)| a.max(b))
+            };
+            io.output("pooled", through(dense, |x, w| x.matmul(w).tanh()).map(pooled));
             io.output("by_rows", through(depthwise, |x, w| x * w));
         });
         let inputs = Arrays::from([("xs", noise(&[2, length, channels], rng))]);

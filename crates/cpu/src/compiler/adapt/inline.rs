@@ -1,44 +1,82 @@
-//! Moves work that the schedule does for all steps at once back into the one recurrence that reads it. A block of steps
-//! already makes its matmuls tall, and its results then need no memory that grows with the length.
+//! Moves a parallel stage into the one nest that reads it, where that computes nothing twice.
+//!
+//! | Reader | Gains |
+//! |---|---|
+//! | A recurrence | A block of steps already makes the matmuls tall, and their results need no memory that grows with the length. |
+//! | Windows that do not overlap, as a pool's | What they combine never leaves the first cache. |
 
-use wavefold_ir::nests::{BufferId, Nest, NestId, Node, NodeId, NodeKind, Write};
+use std::collections::HashSet;
+
+use wavefold_ir::nests::{Access, BufferId, Cell, Nest, NestId, Node, NodeId, NodeKind, Write};
 use wavefold_ir::schedule::{Schedule, Stage};
-use wavefold_ir::{Arena, Extent};
+use wavefold_ir::{Affine, Arena, Extent};
+
+/// Each place of a window gets a copy of the producer's cell. Together they may have this many values.
+const MOST_COPIED: usize = 256;
+
+struct Move {
+    producer: NestId,
+    reader: NestId,
+}
 
 /// The producers stay among the nests, but in no stage.
 pub(super) fn inline(schedule: &mut Schedule) {
     for position in (0..schedule.run.len()).rev() {
-        let Some((producer, reader, read)) = only_reader(schedule, position) else { continue };
+        let Some(Move { producer, reader }) = only_reader(schedule, position) else { continue };
         let Schedule { nests, run, .. } = schedule;
-        nests.nests[reader] = inlined(&nests.nests[reader], read, &nests.nests[producer]);
+        nests.nests[reader] = inlined(&nests.nests[reader], &nests.nests[producer]);
         run.remove(position);
     }
 }
 
-/// The nest of a parallel stage, with the recurrence and the value that alone read its one result, point for point.
-fn only_reader(schedule: &Schedule, position: usize) -> Option<(NestId, NestId, NodeId)> {
+/// The nest of a parallel stage, if one other alone reads its one result, and no tensor of that twice.
+fn only_reader(schedule: &Schedule, position: usize) -> Option<Move> {
     let nests = &schedule.nests;
     let Stage::Wavefront(wavefront) = &schedule.run[position] else { return None };
     let [member] = &wavefront.members[..] else { return None };
     let producer = &nests.nests[member.nest];
     let [write] = &producer.writes[..] else { return None };
     // What follows a look-up is not computed ahead.
-    let is_plain =
-        producer.cell.values().all(|node| matches!(node.kind, NodeKind::Read(_) | NodeKind::Op(..)));
-    (member.sweep.is_none() && is_plain && nests.is_temporary(write.target.buffer)).then_some(())?;
+    (member.sweep.is_none() && is_plain(producer) && nests.is_temporary(write.target.buffer)).then_some(())?;
 
-    let mut readers = schedule.run.iter().flat_map(Stage::members).flat_map(|member| {
-        let cell = nests.nests[member.nest].cell.iter();
-        cell.filter(|(_, node)| reads(node, write.target.buffer)).map(move |(id, _)| (member, id))
-    });
-    let (reader, read) = readers.next().filter(|_| readers.next().is_none())?;
+    let is_read = |node: &&Node| reads(node, write.target.buffer);
+    let members = schedule.run.iter().flat_map(Stage::members);
+    let mut readers = members.filter(|it| nests.nests[it.nest].cell.values().any(|node| is_read(&node)));
+    let reader = readers.next().filter(|_| readers.next().is_none())?;
     let nest = &nests.nests[reader.nest];
-    let source = nest.cell[read].source()?;
-    let repeats_nothing =
-        source.as_access()?.index.iter().all(|index| index.is_linear() && index.axes().count() == 1)
-            && source.axes().len() == nest.axes.len()
-            && sorted_extents(nest) == sorted_extents(producer);
-    (reader.sweep.is_some() && repeats_nothing).then_some((member.nest, reader.nest, read))
+    let accesses: Vec<_> =
+        nest.cell.values().filter(is_read).map(|node| node.source()?.as_access()).collect::<Option<_>>()?;
+    let takes_each_axis = |access: &&Access| {
+        let axes = HashSet::<_>::from_iter(access.index.iter().flat_map(Affine::axes));
+        access.index.iter().all(|index| index.is_linear() && index.axes().count() == 1)
+            && axes.len() == nest.axes.len()
+    };
+    let gains = match accesses.len() {
+        1 => reader.sweep.is_some() && sorted_extents(nest) == sorted_extents(producer),
+        count => {
+            reader.sweep.is_none()
+                && is_plain(nest)
+                && count * producer.cell.len() <= MOST_COPIED
+                && write.target.index == Affine::identity(producer.axes.len())
+                && are_disjoint(&accesses)
+        }
+    };
+    (gains && accesses.iter().all(takes_each_axis))
+        .then_some(Move { producer: member.nest, reader: reader.nest })
+}
+
+fn is_plain(nest: &Nest) -> bool {
+    nest.cell.values().all(|node| matches!(node.kind, NodeKind::Read(_) | NodeKind::Op(..)))
+}
+
+/// Whether they have the same strides, and each its own offsets below those.
+fn are_disjoint(accesses: &[&Access]) -> bool {
+    let is_place = |(index, first): (&Affine, &Affine)| {
+        index.terms().eq(first.terms())
+            && index.terms().all(|(_, stride)| (0..stride).contains(&index.offset()))
+    };
+    HashSet::<_>::from_iter(accesses).len() == accesses.len()
+        && accesses.iter().all(|access| access.index.iter().zip(&accesses[0].index).all(is_place))
 }
 
 fn reads(node: &Node, buffer: BufferId) -> bool {
@@ -51,20 +89,26 @@ fn sorted_extents(nest: &Nest) -> Vec<Extent> {
     extents
 }
 
-/// The reader with the producer's cell in place of `read`.
-fn inlined(reader: &Nest, read: NodeId, producer: &Nest) -> Nest {
-    let access = reader.cell[read].source().and_then(|source| source.as_access()).expect("the read is plain");
-    let mut moved = producer.clone();
-    moved.map_sources(|source| source.substitute(&|axis| access.index[axis].clone()));
-    let (mut cell, mut new_ids) = (moved.cell, Arena::<NodeId, NodeId>::default());
-    for (id, node) in reader.cell.iter() {
-        let new_id = if id == read {
-            producer.writes[0].value
-        } else {
-            cell.push(node.renumbered(|arg| new_ids[arg]))
-        };
-        new_ids.push(new_id);
+/// The reader with the producer's cell in place of each read of its result.
+fn inlined(reader: &Nest, producer: &Nest) -> Nest {
+    let Write { value: result, target, .. } = &producer.writes[0];
+    let (mut cell, mut new_ids) = (Cell::default(), reader.cell.map(|_| None));
+    for (id, read) in reader.cell.iter().filter(|(_, node)| reads(node, target.buffer)) {
+        let access = read.source().and_then(|source| source.as_access()).expect("the read is plain");
+        let mut moved = producer.clone();
+        moved.map_sources(|source| source.substitute(&|axis| access.index[axis].clone()));
+        let mut copies = Arena::<NodeId, NodeId>::default();
+        for node in moved.cell.values() {
+            copies.push(cell.push(node.renumbered(|arg| copies[arg])));
+        }
+        new_ids[id] = Some(copies[*result]);
     }
-    let writes = reader.writes.iter().map(|write| Write { value: new_ids[write.value], ..write.clone() });
-    Nest::new(reader.axes.clone(), cell, writes.collect())
+    for (id, node) in reader.cell.iter() {
+        if new_ids[id].is_none() {
+            new_ids[id] = Some(cell.push(node.renumbered(|arg| new_ids[arg].expect("arguments come first"))));
+        }
+    }
+    let renumbered =
+        |write: &Write| Write { value: new_ids[write.value].expect("it is kept"), ..write.clone() };
+    Nest::new(reader.axes.clone(), cell, reader.writes.iter().map(renumbered).collect())
 }

@@ -2,7 +2,7 @@
 //!
 //! | Pass | Does |
 //! |---|---|
-//! | `inline` | moves parallel work into the recurrence that reads it |
+//! | `inline` | moves parallel work into the recurrence or the pool that reads it |
 //! | `states` | keeps a large state only in the buffer that saves it |
 //! | `forward` | reads numbers where they lie, through `views`, in place of copies that only regroup them |
 //! | `prune` | drops the writes, values and stages that nothing needs any more |
