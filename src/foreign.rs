@@ -3,16 +3,17 @@
 mod checkpoints;
 mod hosted;
 mod inspect;
+mod saved;
 
-use wavefold_codegen::least_saved;
 use wavefold_ir::program::{InputId, OutputId, Program, Split, ValueId, smooth_inputs, zeros_can_seed};
 use wavefold_ir::{DType, Extent};
 
 use self::checkpoints::Checkpoints;
 pub use self::hosted::{Described, Hosted, Prepared};
+pub use self::saved::SavedArray;
 use crate::model::{GRADIENT_SUFFIX, extents};
 use crate::models::{Layout, Stack};
-use crate::{Array, Arrays, Dim, Error, Gradient, Model, Precision, Result};
+use crate::{Array, Arrays, Dim, Error, Gradient, Model, Result};
 
 /// A foreign array, as the part that it is of one of a model's.
 #[derive(Clone, Debug)]
@@ -42,14 +43,6 @@ pub struct Interface {
 struct Backward {
     seeded: Vec<usize>,
     wanted: Vec<usize>,
-}
-
-/// One of the arrays that a forward pass saves.
-pub struct SavedArray {
-    /// It takes these bytes times the product of the sizes.
-    pub bytes: usize,
-    /// Their names.
-    pub sizes: Vec<String>,
 }
 
 impl Part {
@@ -154,27 +147,6 @@ impl Interface {
     /// Whether it is a gradient whose forward pass can run on its own.
     pub fn is_split(&self) -> bool {
         self.model.schedule().forward_stages().is_some()
-    }
-
-    /// What that pass usually saves, for a caller that must find room before the sizes are known.
-    pub fn saved_arrays(&self, precision: Precision) -> Vec<SavedArray> {
-        let schedule = self.model.schedule();
-        let (names, formulas) = (&schedule.nests.sizes, &schedule.nests.formulas);
-        let saved = least_saved(schedule, precision.to_ir()).into_iter().map(|(buffer, is_narrow)| {
-            let ty = &schedule.nests.buffers[buffer].ty;
-            let bytes = if is_narrow { DType::F16 } else { ty.dtype.held_as() }.bytes();
-            let mut array = SavedArray { bytes, sizes: Vec::new() };
-            for extent in extents(ty) {
-                match extent {
-                    Extent::Fixed(length) => array.bytes = array.bytes.saturating_mul(length),
-                    Extent::Named(size) => {
-                        array.sizes.extend(formulas.origins(size).into_iter().map(|it| names[it].clone()))
-                    }
-                }
-            }
-            array
-        });
-        saved.collect()
     }
 
     /// The dimensions of each foreign input, and then of each output.

@@ -24,17 +24,34 @@ fn linear_cells_are_detected_in_every_spelling() {
 }
 
 #[test]
+fn coupled_carries_are_detected_with_their_gradients() {
+    check_all(linear::coupled(200).into_iter().chain(linear::coupled_forms(200)), |trial| {
+        is_detected(trial)?;
+        is_detected(&trial.gradient())
+    });
+}
+
+#[test]
+fn the_gradients_of_a_filters_weights_need_no_scan_of_their_own() {
+    check_all(linear::coupled(200).into_iter().take(2), |trial| {
+        match trial.gradient().recurrences(&hopper())?[..] {
+            [_, _] => Ok(()),
+            ref others => Err(format!("{others:?}").into()),
+        }
+    });
+}
+
+#[test]
 fn other_cells_are_not() {
     type Step = fn([Tensor; 2], Tensor) -> [Tensor; 2];
-    let steps: [(&str, Step); 9] = [
+    let steps: [(&str, Step); 8] = [
         ("squashed", |[g, h], x| [(g + x).tanh(), h + x]),
         ("squared", |[g, h], x| [g * g + x, h + x]),
         ("divisor", |[g, h], x| [x / g, h + x]),
         ("maximum", |[g, h], x| [g.max(x), h + x]),
         ("own mask", |[g, h], x| [g.less(x).select(g + x, x), h + x]),
-        ("reduced", |[g, h], x| [g.row_sum() * x, h + x]),
-        ("one column", |[g, h], x| [g.slice(1..2) * x, h + x]),
-        ("rotation", |[g, h], x| [g - x * h, h + x * g]),
+        ("largest", |[g, h], x| [g.row_max() * x, h + x]),
+        ("product of two", |[g, h], x| [g - x * h, h * g]),
         ("fed by a linear one", |[g, h], x| [(g + h).tanh(), h + x]),
     ];
     let trials = steps.map(|(name, step)| {
@@ -61,7 +78,7 @@ fn separated(trial: &Trial) -> Option<Case> {
     let mut case = Case::new((trial.model.clone(), trial.inputs.clone()));
     let whole = case.schedule.clone();
     for stage in (0..whole.run.len()).rev() {
-        if let Some(after) = case.schedule.separate(stage) {
+        if let Some(after) = case.schedule.separate(stage, 32) {
             case.schedule = after.schedule.into();
         }
     }
@@ -72,7 +89,8 @@ fn separated(trial: &Trial) -> Option<Case> {
 fn a_separated_schedule_means_the_same() {
     let others = suites::nests().take(150).chain(suites::tangles().take(150));
     let others = others.filter(|trial| separated(trial).is_some());
-    check_all(linear::cells().take(28).chain(linear::models()).chain(others), |trial| {
+    let coupled = linear::coupled(9).into_iter().flat_map(|trial| [trial.gradient(), trial]);
+    check_all(linear::cells().take(28).chain(linear::models()).chain(coupled).chain(others), |trial| {
         let case = separated(trial).ok_or("nothing is linear")?;
         order::check(&case.schedule, &case.sizes)?;
         Ok(case.compare()?)

@@ -11,5 +11,6 @@ mod onnx {
     mod planning;
     mod reference;
     mod refusals;
+    mod tiles;
     mod writer;
 }

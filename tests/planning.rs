@@ -253,7 +253,10 @@ fn the_plan_says_why_it_is_not_resident() {
 
     let model = Model::trace(|io| {
         let matrices: List<Tensor> = io.input("transitions", dims!["length", 4, 4]);
-        io.output("state", matrices.fold(Tensor::full([4], 1.0), |state, matrix| state.matmul(matrix)));
+        io.output(
+            "state",
+            matrices.fold(Tensor::full([4], 1.0), |state, matrix| state.matmul(matrix).tanh()),
+        );
     });
     let inputs = Arrays::from([("transitions", Array::zeros([5, 4, 4]))]);
     let chain = Trial::new("chain", (model.unwrap(), inputs));

@@ -3,11 +3,12 @@
 mod common;
 
 use common::failures::{Outcome, check_all};
+use common::multiplied;
 use common::owned::{self, TILE};
 use common::suites::hopper;
 use common::trial::Trial;
-use wavefold::{Array, Arrays, internal};
-use wavefold_codegen::{Command, Launch, Plan, Target};
+use wavefold::{Array, Arrays, Precision, internal};
+use wavefold_codegen::{Command, Engine, Launch, Plan, Target};
 
 fn recurrent_launches<'c>(plan: &Plan, commands: &'c [Command]) -> Vec<&'c Launch> {
     let recurrences = plan.work().into_iter().filter(|work| work.is_recurrent);
@@ -59,27 +60,76 @@ fn random_cells_have_a_tile_kernel() {
     });
 }
 
-/// The memory of a call with the same arrays, but this long.
-fn bytes_at(trial: &Trial, plan: &Plan, length: usize) -> Outcome<usize> {
+/// The checkpoints of a call with the same arrays but this long, and all its memory.
+fn bytes_at(trial: &Trial, plan: &Plan, length: usize) -> Outcome<[usize; 2]> {
     let longer = trial.inputs.iter().map(|(name, array)| {
         let is_sequence = array.shape()[1] == trial.inputs["input 0"].shape()[1];
         let mut shape = array.shape().to_vec();
         shape[1] = if is_sequence { length } else { shape[1] };
         (name, Array::zeros(shape))
     });
-    let sizes = internal::bind(&trial.model, &Arrays::from_iter(longer))?;
-    Ok(plan.storage().into_iter().map(|storage| plan.bytes(storage, &sizes)).sum())
+    let (sizes, all) = (internal::bind(&trial.model, &Arrays::from_iter(longer))?, plan.storage());
+    let checkpoints = Vec::from_iter(all.iter().copied().filter(|&it| plan.name(it) == "checkpoints"));
+    Ok([checkpoints, all].map(|storage| storage.into_iter().map(|it| plan.bytes(it, &sizes)).sum()))
+}
+
+/// Fails unless a further step takes at most a quarter of its states for checkpoints, and this many vectors beside.
+fn keeps_few_states(gradient: &Trial, [matrices, size]: [usize; 2], most_vectors: usize) -> Outcome {
+    let plan = gradient.plan(&hopper())?;
+    let (short, long) = (bytes_at(gradient, &plan, 128)?, bytes_at(gradient, &plan, 256)?);
+    let [checkpoints, all] =
+        [0, 1].map(|at| (long[at] - short[at]) / (128 * matrices * size * size_of::<f32>()));
+    if (1..=size / 4 + 1).contains(&checkpoints) && all - checkpoints <= most_vectors {
+        Ok(())
+    } else {
+        Err(format!("a step takes {checkpoints} vectors for checkpoints, and {all} in all").into())
+    }
 }
 
 #[test]
 fn a_backward_pass_keeps_only_some_of_the_large_states() {
-    let (batch, heads, size, length) = (8, 4, 128, 256);
-    let all_states = batch * heads * size * size * length * size_of::<f32>();
-    check_all(owned::matrices([batch, 3, heads, size]), |trial| {
-        let gradient = trial.gradient();
-        let bytes = bytes_at(&gradient, &gradient.plan(&hopper())?, length)?;
-        if bytes < all_states / 2 { Ok(()) } else { Err(format!("it takes {bytes} bytes").into()) }
+    check_all(owned::matrices([8, 3, 4, 128]), |trial| keeps_few_states(&trial.gradient(), [8 * 4, 128], 24));
+}
+
+#[test]
+fn so_does_each_layer_of_a_stack() {
+    keeps_few_states(&owned::layers(128, 3).gradient(), [128 * 3, 64], 16).unwrap();
+}
+
+#[test]
+fn resets_ragged_rows_reversal_and_single_steps_keep_a_tile_kernel() {
+    check_all(owned::forms(256, 20), |trial| {
+        has_tile_launches(trial, &hopper(), 1)?;
+        has_tile_launches(&trial.gradient(), &hopper(), 2)
     });
+}
+
+#[test]
+fn large_matmuls_of_a_state_use_the_tensor_cores_in_both_passes() {
+    let ampere = Target::named("sm_80").unwrap();
+    check_all(multiplied::trials(16, 3, [8, 16, 64]), |trial| {
+        for (target, precision) in [(&hopper(), Precision::F32), (&ampere, Precision::Bf16)] {
+            let plan = trial.gradient().precision(precision).plan(target)?;
+            let layouts = plan.work().into_iter().filter(|work| work.is_recurrent).map(|work| work.layout);
+            if !layouts.map(|it| TILE.by(Engine::Warp).holds_for(&it)).eq([true; 2]) {
+                return Err(plan.to_string().into());
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn inputs_that_overfill_shared_memory_are_streamed() {
+    let gradient = multiplied::memory(128, 3).gradient();
+    has_tile_launches(&gradient, &hopper(), 2).unwrap();
+    assert!(gradient.plan(&hopper()).unwrap().cuda().contains("wf::fetch_into_l2"));
+}
+
+#[test]
+fn a_sum_is_finished_before_it_meets_a_factor_that_may_be_infinite() {
+    let cuda = owned::infinite_factors().run_so(&hopper(), TILE).unwrap().plan(&hopper()).unwrap().cuda();
+    assert!(cuda.contains("wf::among_lanes") && !cuda.contains("parts_tile"), "{cuda}");
 }
 
 #[test]

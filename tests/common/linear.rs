@@ -4,6 +4,7 @@ use wavefold::{Array, Arrays, BoolTensor, List, Model, Strategy, Tensor, dims};
 use wavefold_codegen::Target;
 use wavefold_ir::ensure;
 
+use super::cell::{Cell, Form};
 use super::failures::Outcome;
 use super::gallery;
 use super::random::random_linear;
@@ -55,6 +56,73 @@ pub fn state_space(length: usize, is_reduced: bool) -> Trial {
 /// The models that are not random, at a short length.
 pub fn models() -> [Trial; 3] {
     [auto("minGRU", gallery::min_gru::example().unwrap()), state_space(300, false), state_space(131, true)]
+}
+
+fn coupled_cells() -> Vec<Cell> {
+    vec![
+        Cell {
+            name: "biquad",
+            states: vec![vec![1]; 2],
+            inputs: vec![vec![1]],
+            weights: vec![vec![3]],
+            step: |s, x, w| {
+                let [b0, b1, b2] = w[0].split();
+                let y = b0 * x[0] + s[0];
+                (vec![b1 * x[0] + 1.9 * y + s[1], b2 * x[0] - 0.98 * y], y)
+            },
+        },
+        Cell {
+            name: "rotation",
+            states: vec![vec![40]; 2],
+            inputs: vec![vec![40]],
+            weights: vec![vec![40]],
+            step: |s, x, w| {
+                let (cos, sin) = (0.995 * w[0].cos(), 0.995 * w[0].sin());
+                let real = cos * s[0] - sin * s[1] + x[0];
+                (vec![real, sin * s[0] + cos * s[1]], real)
+            },
+        },
+        Cell {
+            name: "state-space model",
+            states: vec![vec![5]],
+            inputs: vec![vec![2]],
+            weights: vec![vec![5, 5], vec![2, 5], vec![5, 3]],
+            step: |s, x, w| {
+                let state = 0.9 * s[0] + 0.1 * s[0].matmul(w[0]) + x[0].matmul(w[1]);
+                (vec![state], state.matmul(w[2]))
+            },
+        },
+        Cell {
+            name: "a filter for each channel",
+            states: vec![vec![12, 3]],
+            inputs: vec![vec![12, 1], vec![12, 3]],
+            weights: vec![],
+            step: |s, x, _| {
+                let y = x[0] + 0.9 * s[0].slice(2..3) - (0.2 * x[1] * s[0]).row_sum();
+                (vec![Tensor::concat([y, s[0].slice(0..2)])], y)
+            },
+        },
+        Cell {
+            name: "differences",
+            states: vec![vec![4]; 3],
+            inputs: vec![vec![4]],
+            weights: vec![],
+            step: |s, x, _| {
+                let y = x[0] - s[2] + 1.2 * s[0] - 0.95 * s[1];
+                (vec![y, s[0], x[0]], y)
+            },
+        },
+    ]
+}
+
+/// Cells whose states affect each other.
+pub fn coupled(length: usize) -> Vec<Trial> {
+    coupled_cells().iter().map(|cell| cell.trial(3, length)).collect()
+}
+
+/// One of those in each form of loop.
+pub fn coupled_forms(length: usize) -> [Trial; 5] {
+    Form::ALL.map(|form| coupled_cells()[0].trial_as(form, 3, length))
 }
 
 /// `h = a·h + b` with resets, where each column would defeat a naive composition of steps in its own way.

@@ -3,6 +3,7 @@
 
 pub mod backward;
 pub mod both;
+pub mod cell;
 pub mod changes;
 pub mod failures;
 pub mod fused;
@@ -10,6 +11,7 @@ pub mod fused;
 pub mod gallery;
 pub mod gradients;
 pub mod linear;
+pub mod multiplied;
 pub mod operations;
 pub mod owned;
 pub mod random;

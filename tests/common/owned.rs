@@ -1,58 +1,13 @@
 //! Loops whose state a thread, a warp or a block can own: neurons, filters, selective scans and matrix states.
 
-use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
 use wavefold::{Array, Arrays, IntTensor, Keep, List, Model, Strategy, Tensor, dims};
 use wavefold_codegen::Target;
 
+use super::cell::{Cell, Form};
 use super::random::random_tiles;
 use super::trial::{ANY, Trial, Way};
 
 pub const TILE: Way = Way { generator: Some("tile"), ..ANY };
-
-/// From states, inputs and weights, the next states and a result.
-type Step = fn(&[Tensor], &[Tensor], &[Tensor]) -> (Vec<Tensor>, Tensor);
-
-/// The shapes of a cell's tensors, and its step.
-struct Cell {
-    name: &'static str,
-    states: Vec<Vec<usize>>,
-    inputs: Vec<Vec<usize>>,
-    weights: Vec<Vec<usize>>,
-    step: Step,
-}
-
-impl Cell {
-    fn trial(&self, batch: usize, length: usize) -> Trial {
-        let rng = &mut SmallRng::seed_from_u64(1);
-        let mut noise = |shape: &[usize]| Array::from_fn(shape, |_| rng.random_range(-0.5..0.5));
-        let weights = Vec::from_iter(self.weights.iter().map(|shape| noise(shape)));
-        let name = |index: usize| format!("input {index}");
-        let model = Model::trace(|io| {
-            let inputs = self.inputs.iter().enumerate().map(|(index, shape)| {
-                let dims = dims!["batch", "length"].into_iter().chain(shape.iter().map(|&it| it.into()));
-                io.input::<List<List<Tensor>>>(&name(index), Vec::from_iter(dims))
-            });
-            let inputs = List::zip_all(Vec::from_iter(inputs));
-            let weights = weights.iter().enumerate().map(|(index, it)| io.weight(&format!("w{index}"), it));
-            let weights: Vec<Tensor> = weights.collect();
-            let results = inputs.map(|row| {
-                let zeros = Vec::from_iter(self.states.iter().map(|shape| Tensor::zeros(shape.clone())));
-                let (last, ys) =
-                    List::zip_all(row).scan(zeros, |states, xs| (self.step)(&states, &xs, &weights));
-                (last[0], ys)
-            });
-            let (last, output) = results.unzip();
-            io.output("last", last);
-            io.output("output", output);
-        });
-        let mut inputs = Arrays::new();
-        for (index, shape) in self.inputs.iter().enumerate() {
-            inputs.insert(name(index), noise(&[&[batch, length], &shape[..]].concat()));
-        }
-        Trial::new(self.name, (model.unwrap(), inputs)).strategy(Strategy::Auto)
-    }
-}
 
 fn unit(key: Tensor) -> Tensor {
     key * (key.square().sum(Keep(-1)) + 1e-3).rsqrt()
@@ -127,6 +82,29 @@ fn small_cells() -> Vec<Cell> {
                 let gain = (w[1].matmul(p).matmul(w[1].t()) + Tensor::eye(2)).solve(w[1].matmul(p)).t();
                 let mean = mean + gain.matmul(x[0] - w[1].matmul(mean));
                 (vec![mean, p - gain.matmul(w[1]).matmul(p)], mean)
+            },
+        },
+        Cell {
+            name: "alignment",
+            states: vec![vec![41]],
+            inputs: vec![vec![300]],
+            weights: vec![],
+            step: |s, x, _| {
+                let labels = IntTensor::arange(41) * 37 % 300;
+                let paths = Tensor::stack(0, [s[0], s[0].pad(0, 1, 0, -9.0).slice(0..41)]);
+                let alpha = paths.logsumexp(0) + x[0].gather(0, labels) - 0.7;
+                (vec![alpha], alpha)
+            },
+        },
+        Cell {
+            name: "warping row",
+            states: vec![vec![128]],
+            inputs: vec![vec![128]],
+            weights: vec![],
+            step: |s, x, _| {
+                let total = 0.1 * x[0].cumsum(0);
+                let row = total + (s[0].tanh() + x[0] - total).cummin(0);
+                (vec![row], row)
             },
         },
         Cell {
@@ -213,6 +191,54 @@ pub fn small(batch: usize, length: usize) -> Vec<Trial> {
 /// Each head has a square matrix of this size.
 pub fn matrices([batch, length, heads, size]: [usize; 4]) -> Vec<Trial> {
     matrix_cells(heads, size).iter().map(|cell| cell.trial(batch, length)).collect()
+}
+
+/// A filter and a matrix state in each form of loop.
+pub fn forms(batch: usize, length: usize) -> Vec<Trial> {
+    let cells = [small_cells().swap_remove(2), super::multiplied::cells([2, 16, 16]).swap_remove(0)];
+    let each = cells.iter().flat_map(|cell| {
+        Form::ALL.map(|form| cell.trial_as(form, batch, if form == Form::Continued { 1 } else { length }))
+    });
+    each.collect()
+}
+
+/// Three layers of a squashed matrix state, each of which projects its own keys and values.
+pub fn layers(batch: usize, length: usize) -> Trial {
+    const SIZE: usize = 64;
+    let noise = |shape: &[usize]| Array::from_fn(shape, |at| (at * at % 103) as f32 / 400.0 - 0.125);
+    let model = Model::trace(|io| {
+        let rows: List<List<Tensor>> = io.input("input 0", dims!["batch", "length", SIZE]);
+        let weights: List<Tensor> = io.weight("w", &noise(&[3, SIZE, 3 * SIZE]));
+        let layer = |xs: List<Tensor>, w: Tensor| {
+            let step = |state: Tensor, x: Tensor| {
+                let [q, k, v] = x.matmul(w).split();
+                let state = (0.9 * state + k.unsqueeze(1) * v).tanh();
+                (state, x + (q.unsqueeze(1) * state).sum(0))
+            };
+            xs.scan(Tensor::zeros([SIZE, SIZE]), step).1
+        };
+        io.output("output", rows.map(|xs| weights.fold(xs, layer)));
+    });
+    let inputs = Arrays::from([("input 0", noise(&[batch, length, SIZE]))]);
+    Trial::new("layers", (model.unwrap(), inputs)).strategy(Strategy::Auto)
+}
+
+/// Sums of both signs that are divided by zero, and multiplied by infinity.
+pub fn infinite_factors() -> Trial {
+    let model = Model::trace(|io| {
+        let xs: List<Tensor> = io.input("input", dims!["length", 2048]);
+        let factors: List<Tensor> = io.input("factors", dims!["length", 2]);
+        let step = |h: Tensor, (x, factors): (Tensor, Tensor)| {
+            let (h, [divisor, factor]) = ((h + x).tanh(), factors.split());
+            (h, Tensor::concat([h.row_sum() / divisor, (h * x).row_sum() * factor]))
+        };
+        io.output("output", xs.zip(factors).scan(Tensor::zeros([2048]), step).1);
+    });
+    let inputs = Arrays::from([
+        ("input", Array::from_fn([6, 2048], |at| (at as f32 * 0.01).sin() + 0.2)),
+        ("factors", Array::from_fn([6, 2], |at| [0.0, f32::INFINITY, 2.0, 3.0][at % 4])),
+    ]);
+    Trial::new("infinite factors", (model.unwrap(), inputs)).strategy(Strategy::Auto)
 }
 
 /// A state of integers that looks up its next row, and sorts and checks on the way.

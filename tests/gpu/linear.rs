@@ -11,6 +11,23 @@ fn gpu_linear_random_cells_agree_with_the_interpreter() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn gpu_smoke_linear_coupled_carries() {
+    check_on_gpu(linear::coupled(150).into_iter().flat_map(|trial| [trial.gradient(), trial]), agrees);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_linear_coupled_carries_take_any_form_and_length() {
+    check_on_gpu(linear::coupled_forms(333).map(|trial| trial.gradient()), agrees);
+    let at = |length: usize| linear::coupled(length).swap_remove(1).gradient();
+    check_on_gpu([at(5)], |trial| {
+        let mut loaded = Loaded::new(trial)?;
+        [1, 64, 65, 3001].into_iter().try_for_each(|it| loaded.agrees(&at(it).inputs).map(drop))
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn gpu_linear_models_give_the_same_bits_each_time() {
     check_on_gpu(linear::models(), |trial| {
         let mut loaded = Loaded::new(trial)?;

@@ -4,7 +4,10 @@ use wavefold::Precision;
 use wavefold_codegen::Target;
 
 use super::harness::{Loaded, agrees, agrees_repeatedly, check_on_gpu, target};
-use crate::common::owned::{self, both_ways};
+use crate::common::failures::Outcome;
+use crate::common::linear::compare_each;
+use crate::common::multiplied::{self, on_tensor_cores};
+use crate::common::owned::{self, TILE, both_ways};
 use crate::common::trial::Trial;
 
 #[test]
@@ -12,6 +15,50 @@ use crate::common::trial::Trial;
 fn gpu_smoke_tiles() {
     let trials = [owned::small(3, 11), owned::matrices([2, 11, 2, 32]), vec![owned::walk()]].concat();
     check_on_gpu(both_ways(trials, &target()), agrees);
+}
+
+fn agrees_on_tensor_cores(trial: &Trial) -> Outcome {
+    on_tensor_cores(trial, &target()).ok_or("it cannot use them")?.iter().try_for_each(agrees)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_smoke_tiles_on_tensor_cores() {
+    check_on_gpu(multiplied::trials(2, 7, [2, 16, 32]), agrees_on_tensor_cores);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_smoke_tiles_in_layers_and_with_streamed_inputs() {
+    check_on_gpu([owned::layers(2, 11).gradient(), multiplied::memory(2, 5).gradient()], agrees);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_tiles_on_tensor_cores_take_odd_sizes_in_every_precision() {
+    let ways = [
+        (Precision::F32, 0, [3, 17, 24]),
+        (Precision::Tf32, 1, [1, 20, 21]),
+        (Precision::F16, 2, [2, 9, 24]),
+        (Precision::Bf16, 0, [2, 8, 16]),
+    ];
+    let trials =
+        ways.map(|(precision, cell, shape)| multiplied::cells(shape)[cell].trial(3, 5).precision(precision));
+    check_on_gpu(trials, agrees_on_tensor_cores);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_tiles_take_resets_ragged_rows_reversal_and_single_steps() {
+    check_on_gpu(both_ways(owned::forms(5, 37), &target()), agrees);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_tiles_give_the_infinities_of_the_plain_loop() {
+    check_on_gpu([owned::infinite_factors().run_so(&target(), TILE).unwrap()], |trial| {
+        Ok(compare_each(trial, &Loaded::new(trial)?.run(&trial.inputs)?)?)
+    });
 }
 
 #[test]

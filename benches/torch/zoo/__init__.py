@@ -9,7 +9,7 @@ import torch
 from . import gated, matrix, mixed, small, spellings
 from .parts import Loop, Maker
 
-_FAMILIES = {"small": small.LOOPS, "matrix": matrix.LOOPS, "gated": gated.LOOPS, "mixed": mixed.LOOPS, "spellings": spellings.LOOPS}
+_FAMILIES = {"small": small.LOOPS, "matrix": matrix.LOOPS, "nonlinear": matrix.NONLINEAR, "gated": gated.LOOPS, "mixed": mixed.LOOPS, "spellings": spellings.LOOPS}
 _BUILDERS = {builder.__name__: builder for builders in _FAMILIES.values() for builder in builders}
 
 FAMILY = {builder.__name__: family for family, builders in _FAMILIES.items() for builder in builders}

@@ -114,4 +114,40 @@ def mamba2(m: Maker, real: bool) -> Loop:
     return cell, m.zeros(B, H, P, N), xs, m.params
 
 
+def matrix_rnn(m: Maker, real: bool) -> Loop:
+    """A state that is not linear: each head's is multiplied by that head's weights, and then squashed."""
+    T, B, N, D = _heads(real, (512, 8, 16, 64))
+    w = m.weight(N, D, D, gain=0.9)
+
+    def cell(S: Any, x: Any) -> Any:
+        q, k, v, f = x
+        f = torch.sigmoid(f)[..., None, None]
+        S = f * S + (1 - f) * torch.tanh(S @ w + k.unsqueeze(-1) * v.unsqueeze(-2))
+        return S, (q.unsqueeze(-2) @ S).squeeze(-2)
+
+    return cell, m.zeros(B, N, D, D), (*_qkv(m, T, B, N, D), leaf(m.randn(T, B, N))), m.params
+
+
+def ttt(m: Maker, real: bool) -> Loop:
+    """Test-time training: each step trains a linear model under a layer norm on 16 tokens."""
+    T, B, N, D = _heads(real, (128, 8, 16, 64))
+    C = 16 if real else 4
+    gain, bias = m.param(torch.ones(N, 1, D)), m.param(torch.zeros(N, 1, D))
+
+    def cell(W: Any, x: Any) -> Any:
+        q, k, v, rate = x
+        z = k @ W
+        spread = (z.var(-1, keepdim=True, unbiased=False) + 1e-2).sqrt()
+        normed = (z - z.mean(-1, keepdim=True)) / spread
+        d = (gain * normed + bias - (v - k)) * gain
+        d = (d - d.mean(-1, keepdim=True) - normed * (d * normed).mean(-1, keepdim=True)) / spread
+        W = W - (rate * k).mT @ d
+        return W, q @ W
+
+    qkv = [leaf(m.randn(T, B, N, C, D, scale=D**-0.5)) for _ in range(3)]
+    xs = (*qkv, leaf(m.rand(T, B, N, C, 1, hi=0.002)))
+    return cell, leaf(m.randn(B, N, D, D, scale=0.5 * D**-0.5)), xs, m.params
+
+
 LOOPS = [mlstm, deltanet, gated_deltanet, rwkv7, gla, mamba2]
+NONLINEAR = [matrix_rnn, ttt]

@@ -12,7 +12,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use wavefold_ir::nests::NestId;
-use wavefold_ir::schedule::{Schedule, Wavefront};
+use wavefold_ir::schedule::{Member, Schedule, Wavefront};
 
 use crate::context::Context;
 use crate::emit::PlanBuilder;
@@ -43,6 +43,11 @@ pub(crate) trait Generator {
 
     /// What it would rather have in place of this wavefront, which is at `position` in the schedule's `run`.
     fn rewrite(&self, _context: &Context, _wavefront: &Wavefront, _position: usize) -> Option<Rewrite> {
+        None
+    }
+
+    /// How it would run a recurrence that lies in a loop or that a rewrite has made, together with earlier ones.
+    fn claims(&self, _context: &Context, _member: &Member) -> Option<Claims> {
         None
     }
 }
@@ -91,6 +96,13 @@ pub(crate) struct Rewrite {
     pub exposed_traffic: f64,
     /// If its gain grows with the length: the length at which it is compared with the others, for use at all lengths.
     pub judged_length: Option<usize>,
+}
+
+/// Recurrences that one generator runs together, in a schedule with the same stages as before.
+pub(crate) struct Claims {
+    pub schedule: Arc<Schedule>,
+    /// The first is the one that was asked about.
+    pub claims: Vec<(NestId, Rc<dyn Candidate>)>,
 }
 
 /// Whether a wavefront takes steps, rather than being parallel work.

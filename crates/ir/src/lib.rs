@@ -9,6 +9,7 @@ pub mod nests;
 mod numbers;
 mod op;
 pub mod program;
+mod scale;
 pub mod schedule;
 mod sizes;
 mod types;

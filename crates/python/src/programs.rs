@@ -68,8 +68,13 @@ impl Program {
         py.detach(|| self.0.is_split())
     }
 
-    fn saved_arrays(&self, py: Python, precision: &str) -> PyResult<Vec<(usize, Vec<String>)>> {
-        let arrays = detached(py, || Ok(self.0.saved_arrays(precision.parse()?)))?;
+    fn saved_arrays(
+        &self,
+        py: Python,
+        precision: &str,
+        is_on_gpu: bool,
+    ) -> PyResult<Vec<(usize, Vec<String>)>> {
+        let arrays = detached(py, || Ok(self.0.saved_arrays(precision.parse()?, is_on_gpu)))?;
         Ok(arrays.into_iter().map(|array| (array.bytes, array.sizes)).collect())
     }
 

@@ -76,6 +76,32 @@ def test_the_backward_pass_reads_the_gates_and_states_that_were_saved(is_compile
         saved.clear()
 
 
+def matrix_state(S, x):
+    q, k, v = x
+    S = torch.tanh(0.9 * S + k[..., None] * v[..., None, :])
+    return S, (q[..., None] * S).sum(-2)
+
+
+def test_a_compiled_call_on_a_gpu_saves_only_some_of_its_large_states(device):
+    torch.compiler.reset()
+    start, saved = torch.zeros(8, 4, 64, 64, device=device), []
+
+    def run(xs):
+        return wavefold.scan(matrix_state, start, xs)[1]
+
+    call = torch.compile(run, fullgraph=True, backend="aot_eager")
+    xs = tuple((0.1 * torch.randn(70, 8, 4, 64, device=device)).requires_grad_() for _ in range(3))
+    with torch.autograd.graph.saved_tensors_hooks(lambda it: saved.append(it) or it, lambda it: it):
+        loss = call(xs).square().sum()
+    (memory,) = [it for it in saved if it.dtype == torch.uint8]
+    assert len(memory) / (70 * start.nbytes) < {"cpu": 1.1, "cuda": 0.35}[device]
+    wanted = torch.autograd.grad(loop(matrix_state, start, xs)[1].square().sum(), xs)
+    torch.testing.assert_close(torch.autograd.grad(loss, xs, retain_graph=True), wanted, atol=1e-4, rtol=1e-3)
+    # With too little room the backward pass would run the forward pass again, and not notice this.
+    memory.data.zero_()
+    assert not torch.allclose(torch.autograd.grad(loss, xs)[0], wanted[0], atol=1e-4, rtol=1e-3)
+
+
 def test_an_unused_result_with_an_infinite_slope_spoils_no_gradient(device):
     w, start = random(4, 4, device=device), torch.zeros(3, 4, device=device)
     xs = torch.randn(6, 3, 4, device=device)

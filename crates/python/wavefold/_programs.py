@@ -47,7 +47,7 @@ class Program:
         self.weights = [at for at, is_weight in enumerate(native.are_weights()) if is_weight]
         self._own_dtypes = [name if name is None else _DTYPES[name] for name in native.output_dtypes()]
         self._hosts: dict[tuple[object, ...], _native.Hosted] = {}
-        self._saved: dict[str, list[tuple[int, list[str]]]] = {}
+        self._saved: dict[tuple[str, bool], list[tuple[int, list[str]]]] = {}
         # The rest are by the inputs that want gradients, and the outputs that have them.
         self._reaches: dict[tuple[Flags, Flags | None], Reach] = {}
         self._zeros_serve: dict[tuple[Flags, Flags], bool] = {}
@@ -121,14 +121,14 @@ class Program:
             self._sizes(first),
             DTYPE_NAMES[operands] if first.is_cuda and operands in HALVES else "f32",
         )
-        arrays = split._saved_arrays(precision)
+        arrays = split._saved_arrays(precision, first.is_cuda)
         padding = _native.ALIGNMENT * (len(arrays) + 1)
         return padding + sum(each * math.prod(sizes[name] for name in names) for each, names in arrays)
 
-    def _saved_arrays(self, precision: str) -> list[tuple[int, list[str]]]:
-        if precision not in self._saved:
-            self._saved[precision] = self._native.saved_arrays(precision)
-        return self._saved[precision]
+    def _saved_arrays(self, precision: str, is_on_gpu: bool) -> list[tuple[int, list[str]]]:
+        if (key := (precision, is_on_gpu)) not in self._saved:
+            self._saved[key] = self._native.saved_arrays(*key)
+        return self._saved[key]
 
     def found_saved(
         self, memory: Tensor, wanted: Flags, operands: torch.dtype, host: _native.Hosted | None = None

@@ -104,8 +104,18 @@ pub mod fused {
 
 /// Linear scans.
 pub mod linear {
-    /// One thread's step.
-    pub const STEP_US: f64 = 0.1;
+    /// For the loads that a thread has in flight together.
+    pub const ROUND_TRIP_US: f64 = 0.35;
+    /// An instruction of a warp that has a scheduler to itself, and of one that shares it.
+    pub const LONE_CLOCKS: f64 = 2.5;
+    pub const ISSUE_CLOCKS: f64 = 1.2;
+    /// For a load or an operation that no state affects, an operation on a slope and an offset, and a store.
+    pub const INPUT_INSTRUCTIONS: f64 = 3.0;
+    pub const SUMMARY_INSTRUCTIONS: f64 = 2.0;
+    pub const STORE_INSTRUCTIONS: f64 = 8.0;
+    /// For linking one chunk, and for each of its slopes.
+    pub const LINK_INSTRUCTIONS: f64 = 30.0;
+    pub const SLOPE_INSTRUCTIONS: f64 = 5.0;
 }
 
 /// Kernels whose threads own the state. Instructions are those of one warp, and all else is in clocks.
@@ -130,6 +140,9 @@ pub mod tile {
     pub const SPECIAL_UNIT_CLOCKS: f64 = 2.0;
     pub const SHARED_WORD_CLOCKS: f64 = 1.0;
     pub const SECTOR_CLOCKS: f64 = 1.0;
+    /// What an instruction takes of one of a multiprocessor's four tensor cores, and until its result is ready.
+    pub const MATRIX_CLOCKS: f64 = 6.6;
+    pub const MATRIX_LATENCY_CLOCKS: f64 = 25.0;
     /// With their addresses.
     pub const FETCH_INSTRUCTIONS: f64 = 8.0;
     pub const STORE_INSTRUCTIONS: f64 = 5.0;
@@ -137,8 +150,10 @@ pub mod tile {
     pub const SPILL_INSTRUCTIONS: f64 = 8.0;
     /// Indices, addresses and counters.
     pub const OTHER_REGISTERS: usize = 24;
+    /// The operands of the matrix instructions that are under way.
+    pub const FRAGMENT_REGISTERS: usize = 20;
     /// How much the estimates may be too low. A cell with weights has tuned rivals, which it must beat by that.
-    pub const WEIGHTS_MARGIN: f64 = 1.4;
+    pub const WEIGHTS_MARGIN: f64 = 1.1;
     /// Limits that overlap take this norm of their times.
     pub const OVERLAP_NORM: f64 = 2.5;
 }

@@ -102,6 +102,14 @@ impl Plan {
         Some([forward, backward].map(|stages| expanded(stages, sizes)))
     }
 
+    /// The memory in which the first of those passes leaves something for the second.
+    pub fn saved(&self, passes: &[Vec<Command>; 2]) -> BTreeSet<Storage> {
+        let is_input = |id: BufferId| matches!(self.schedule.nests.buffers[id].kind, BufferKind::Input(_));
+        let mut shared = &self.addressed_by(&passes[0]) & &self.addressed_by(&passes[1]);
+        shared.retain(|&it| !self.holds_weights(it) && !matches!(it, Storage::Buffer(id) if is_input(id)));
+        shared
+    }
+
     /// The work of one call, whose sizes are all at least 1.
     pub fn commands(&self, sizes: &Sizes) -> Vec<Command> {
         expanded(&self.run, sizes)

@@ -2,8 +2,10 @@
 //!
 //! That takes time, and it takes room, which is charged as time too so that one ranking can weigh both.
 
+use std::collections::BTreeSet;
+
 use wavefold_ir::nests::{BufferId, Source};
-use wavefold_ir::schedule::{Schedule, Wavefront};
+use wavefold_ir::schedule::{Schedule, Stage, Wavefront};
 
 use super::assign_buffers::{Restrictions, assign_buffers};
 use crate::context::Context;
@@ -23,7 +25,12 @@ pub(super) fn traffic_us(context: &Context, after: &Schedule) -> Option<f64> {
     let of_the_call =
         context.constant.iter().filter(|&(id, is_constant)| !is_constant && before.rings[id].is_none());
     let limit = of_the_call.map(|(buffer, _)| stored(before, buffer)).max()?.saturating_mul(MOST_GROWTH);
-    let grown = after.nests.buffers.iter().filter(|&(id, _)| stored(after, id) > stored(before, id));
+    let on_chip = matrix_states(after);
+    let grown = after
+        .nests
+        .buffers
+        .iter()
+        .filter(|&(id, _)| stored(after, id) > stored(before, id) && !on_chip.contains(&id));
     let words = grown.map(|(id, buffer)| (stored(after, id) <= limit).then(|| buffer.ty.words(sizes) as f64));
     let bytes = words.sum::<Option<f64>>()? * (2 * size_of::<f32>()) as f64;
     Some(bytes / MEMORY_BYTES_PER_US_AND_SM / context.request.target.sm_count as f64)
@@ -46,10 +53,24 @@ pub(super) fn apart_us(context: &Context, wavefront: &Wavefront) -> f64 {
     LAUNCH_US + traffic_us + MEMORY_PRICE_US_PER_MB * bytes / 1e6
 }
 
+/// The buffers that only hand a matrix from step to step. Whichever generator rewrites their stage keeps it on chip.
+fn matrix_states(schedule: &Schedule) -> BTreeSet<BufferId> {
+    let (nests, readers) = (&schedule.nests, schedule.nests.readers());
+    let members = schedule.run.iter().flat_map(Stage::members);
+    let carries = members
+        .flat_map(|it| nests.nests[it.nest].carries.iter().filter(|carry| Some(carry.axis) == it.sweep));
+    let buffers = carries.map(|carry| carry.buffer);
+    buffers.filter(|&it| nests.buffers[it].ty.shape.rows() > 1 && readers[it].len() == 1).collect()
+}
+
 /// Of the buffers that each call fills, if they are assigned at their smallest.
 fn call_bytes(context: &Context) -> f64 {
     let buffers = assign_buffers(context, &Restrictions::default());
-    let own = context.constant.iter().filter(|&(id, is_constant)| !is_constant && buffers.host(id) == id);
+    let on_chip = matrix_states(&context.schedule);
+    let own = context
+        .constant
+        .iter()
+        .filter(|&(id, is_constant)| !is_constant && buffers.host(id) == id && !on_chip.contains(&id));
     own.map(|(id, _)| {
         context.schedule.elements(id, &context.sizes) as f64
             * buffers.element_bytes(&context.schedule.nests, id) as f64

@@ -16,14 +16,14 @@ use wavefold_ir::schedule::{Stage, Wavefront};
 use super::memory::{room_us, traffic_us};
 use super::ranking::{Entry, GENERATORS, Ranking, Rewritten, slower};
 use crate::context::Context;
-use crate::generator::{Generator, Rewrite, is_recurrent};
+use crate::generator::{Claims, Generator, Rewrite, is_recurrent};
 use crate::plan::Rejection;
 
 /// What this pass has settled for the nests of the stages that had a rewrite on offer.
 #[derive(Default)]
 pub(super) struct Decisions(HashMap<NestId, Decision>);
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Decision {
     /// Among the candidates that run its wavefront as that now stands.
     pub rank: usize,
@@ -70,7 +70,35 @@ pub(super) fn rewrite_stages(mut context: Context) -> (Context, Decisions) {
             }
         }
     }
-    (context, Decisions(decisions))
+    (claim_parts(context, &mut decisions), Decisions(decisions))
+}
+
+/// Lets generators claim the recurrences in loops and those that rewrites have made, where that is faster than their own candidates.
+fn claim_parts(mut context: Context, decisions: &mut HashMap<NestId, Decision>) -> Context {
+    let given = context.schedule.clone();
+    for (_, wavefront) in repeated(&context, &given.run).into_iter().rev() {
+        let [member] = &wavefront.members[..] else { continue };
+        let decision = decisions.get(&member.nest).cloned().unwrap_or_default();
+        let is_new = decision.is_rewritten || !member.bound.is_empty() && context.request.rank == 0;
+        if !is_new || !is_recurrent(wavefront) || decision.rank > 0 || decision.claim.is_some() {
+            continue;
+        }
+        let offer = GENERATORS.iter().find_map(|&it| Some((it, it.claims(&context, member)?)));
+        let Some((generator, Claims { schedule, claims })) = offer else { continue };
+        let claimed = context.rewritten(&schedule);
+        let is_free = claims.iter().all(|(nest, _)| decisions.get(nest).is_none_or(|it| it.claim.is_none()));
+        let own_us = claims[0].1.estimate_us(&claimed).unwrap_or(f64::INFINITY);
+        if is_free && own_us < Ranking::new(&context, wavefront, |_| true).best_us() {
+            for (nest, candidate) in claims {
+                decisions.insert(
+                    nest,
+                    Decision { claim: Entry::new(&claimed, generator, candidate), ..decision.clone() },
+                );
+            }
+            context = claimed;
+        }
+    }
+    context
 }
 
 /// A rewrite, with whose it is.

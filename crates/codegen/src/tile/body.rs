@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 
 use wavefold_ir::nests::Lookup;
-use wavefold_ir::{Arena, Binary, DType, Number, Op, Reduction, id, join};
+use wavefold_ir::{Arena, Binary, DType, Number, Op, Precision, Reduction, id, join};
 
 use super::step::Origin;
 
@@ -38,6 +38,24 @@ pub(crate) struct Position {
     pub wrap: Option<usize>,
 }
 
+/// A product of two matrices on the tensor cores. Any other axes of its arguments are its own too.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct MatMul {
+    /// One for each argument.
+    pub sides: [Side; 2],
+    pub precision: Precision,
+}
+
+/// Positions among the axes of an argument of a matmul, and among those of the result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Side {
+    /// The argument's axis that becomes the one at `result`.
+    pub outer: usize,
+    pub result: usize,
+    /// The one that is summed over.
+    pub depth: usize,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Operation {
     Constant(Number),
@@ -54,8 +72,9 @@ pub(crate) enum Operation {
     Map(Op),
     /// Of the product of its arguments, over their axes that it lacks.
     Reduce(Reduction),
+    MatMul(MatMul),
     /// Elements of its argument, in other places. Along each axis there that has a unit, the index is that digit of the
-    /// position. The other axes are its own too.
+    /// position. The other axes are its own too. A gather has a second argument, which is added to the position.
     Move {
         position: Position,
         units: Vec<Option<usize>>,
@@ -101,7 +120,7 @@ impl Value {
         self.args.iter().map(|arg| arg.value)
     }
 
-    /// The axes that a reduction is over, or along which a move takes elements from elsewhere.
+    /// The axes that a reduction is over, or along which a move or a matmul takes elements from elsewhere.
     pub fn mixed_axes(&self) -> Vec<Axis> {
         match &self.op {
             Operation::Reduce(_) => {
@@ -110,8 +129,26 @@ impl Value {
             Operation::Move { units, .. } => {
                 self.args[0].axes.iter().zip(units).filter_map(|(&axis, unit)| unit.and(Some(axis))).collect()
             }
+            Operation::MatMul(matmul) => {
+                let each = self.args.iter().zip(&matmul.sides).flat_map(|(arg, side)| {
+                    let outer = Some(arg.axes[side.outer]).filter(|&it| it != self.axes[side.result]);
+                    outer.into_iter().chain([arg.axes[side.depth]])
+                });
+                each.collect()
+            }
             _ => Vec::new(),
         }
+    }
+
+    /// Whether it is a reduction or a matmul.
+    pub fn reduces(&self) -> bool {
+        matches!(self.op, Operation::Reduce(_) | Operation::MatMul(_))
+    }
+
+    /// Those of a matmul's result that the tensor cores lay out.
+    pub fn fragment_axes(&self) -> Vec<Axis> {
+        let Operation::MatMul(matmul) = &self.op else { return Vec::new() };
+        matmul.sides.iter().map(|side| self.axes[side.result]).collect()
     }
 
     /// The axes of the loops that compute it.
@@ -247,6 +284,7 @@ impl fmt::Display for Body {
                 Operation::Next(_) => "next".into(),
                 Operation::Map(op) => op.to_string(),
                 Operation::Reduce(how) => format!("{how:?} of").to_lowercase(),
+                Operation::MatMul(_) => "matmul".into(),
                 Operation::Move { .. } => "move".into(),
                 Operation::Store(..) => "store".into(),
             };

@@ -133,6 +133,16 @@ impl Factorer<'_> {
                 let times = self.body.constant(Number::of(times, dtype));
                 return self.body.map(Op::Binary(Binary::Mul), vec![times, total], dtype);
             }
+            Some(Operation::Move { .. }) => {
+                let is_taken = |axis: &Axis| cuts[axis.name] < flat.reduced;
+                let units = Vec::from_iter(args[0].axes.iter().map(|it| is_taken(it).then(|| cuts[it.name])));
+                if units.iter().all(Option::is_none) {
+                    return args.swap_remove(0);
+                }
+                let axes = Vec::from_iter(axes_of(&args).into_iter().filter(|axis| !is_taken(axis)));
+                let position = Position { strides: vec![0; axes.len()], ..Position::default() };
+                return self.body.add(Value { op: Operation::Move { position, units }, args, axes, dtype });
+            }
             Some(op) => positioned(op, dense),
         };
         self.body.add(Value { op, args, axes, dtype })

@@ -17,15 +17,18 @@
 //! | `flatten` | turns every operation into a map or a reduction of strided views |
 //! | `factor` | cuts each value's elements into axes, until both ends of every view agree |
 //! | `reorder` | multiplies and sums in the cheapest order |
+//! | `matmuls` | marks the sums of products that are for the tensor cores, if a generator wants to use those |
 //! | `unify` | gives axes that meet one name, and adds a move where a value would get one name twice |
 //! | `partial` | finds the sums that need not be finished within a step, and so the axes along which nothing mixes |
 //! | `order` | says what is computed before the loop, in each step, and after it |
 //! | `idle` | finds the scalar without which a step does nothing, as beyond the end of a ragged row |
 
 mod body;
+mod bounds;
 mod factor;
 mod flatten;
 mod idle;
+mod matmuls;
 mod order;
 mod partial;
 mod reorder;
@@ -34,13 +37,16 @@ mod step;
 mod unify;
 mod view;
 
+use std::collections::BTreeSet;
+
 pub(crate) use body::{Axis, Body, Operation, Position, Value, ValueId, elements};
 pub(crate) use idle::Idle;
+pub(crate) use matmuls::two_colours;
 pub(crate) use order::Order;
 pub(crate) use partial::Partials;
 pub(crate) use replay::Replay;
 pub(crate) use step::{Checkpoint, Origin, Step, Target};
-use wavefold_ir::ensure;
+use wavefold_ir::{Precision, ensure};
 
 /// Larger cells are left to other generators, which bounds the time to plan and to compile.
 const MOST_VALUES: usize = 4096;
@@ -54,17 +60,40 @@ pub(crate) struct Tile {
     pub partials: Partials,
     pub order: Order,
     pub idle: Option<Idle>,
+    pub matmuls: Vec<ValueId>,
 }
 
 impl Tile {
     /// Fails in words that follow "because".
     pub fn new(step: Step) -> Result<Self, String> {
-        ensure!(step.cell.len() <= MOST_VALUES, "its cell has too many operations");
-        let body = factor::factor(&flatten::flatten(&step)?);
-        ensure!(body.values.len() <= MOST_VALUES, "its cell has too many operations");
-        let (body, axes) = unify::unify(&reorder::reorder(&body));
+        let body = reordered(&step)?;
+        Ok(Self::of(step, &body))
+    }
+
+    /// The same, and then one whose matmuls use the tensor cores in this precision, if it has any that are large enough.
+    pub fn variants(step: Step, precision: Precision) -> Result<Vec<Self>, String> {
+        let body = reordered(&step)?;
+        let with_matmuls = matmuls::with_matmuls(&body, precision);
+        Ok([body].iter().chain(&with_matmuls).map(|body| Self::of(step.clone(), body)).collect())
+    }
+
+    fn of(step: Step, body: &Body) -> Self {
+        let (body, axes) = unify::unify(body);
         let (partials, order) = (Partials::new(&step, &body, &axes), Order::new(&step, &body));
         let idle = Idle::new(&step, &body, &order.varies);
-        Ok(Self { step, body, axes, partials, order, idle })
+        let matmuls = body.values.ids().filter(|&id| matches!(body.values[id].op, Operation::MatMul(_)));
+        Self { matmuls: matmuls.collect(), step, body, axes, partials, order, idle }
     }
+
+    /// The axes that the tensor cores lay out.
+    pub fn fragment_axes(&self) -> BTreeSet<Axis> {
+        self.matmuls.iter().flat_map(|&id| self.body.values[id].fragment_axes()).collect()
+    }
+}
+
+fn reordered(step: &Step) -> Result<Body, String> {
+    ensure!(step.cell.len() <= MOST_VALUES, "its cell has too many operations");
+    let body = factor::factor(&flatten::flatten(step)?);
+    ensure!(body.values.len() <= MOST_VALUES, "its cell has too many operations");
+    Ok(reorder::reorder(&body))
 }

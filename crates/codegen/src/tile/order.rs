@@ -57,7 +57,7 @@ impl Order {
         let nexts = those(&|_, value| is_replayed(value) && !is_state(value));
         let replay = sorted(nexts.clone(), &given);
         given.extend(nexts.iter().filter_map(|&next| replayed_value(body, &replay, next)));
-        let sums = replay.iter().filter(|&id| matches!(body.values[*id].op, Operation::Reduce(_)));
+        let sums = replay.iter().filter(|&id| body.values[*id].reduces());
         let sums = Vec::from_iter(sums.copied().filter(|id| !given.contains(id)));
         given.extend(&sums);
         let roots = those(&|_, value| value.has_effect() && !is_replayed(value) && !is_final(value));
@@ -77,7 +77,7 @@ impl Order {
 fn replayed_value(body: &Body, replay: &[ValueId], next: ValueId) -> Option<ValueId> {
     let (next, id) = (&body.values[next], body.values[next].args[1].value);
     let value = &body.values[id];
-    let is_computed = matches!(value.op, Operation::Map(_) | Operation::Reduce(_)) && replay.contains(&id);
+    let is_computed = (matches!(value.op, Operation::Map(_)) || value.reduces()) && replay.contains(&id);
     (is_computed && value.axes.len() == next.axes.len()).then_some(id)
 }
 
@@ -98,7 +98,7 @@ impl Sorter<'_> {
                 value.arguments().for_each(|arg| is_needed[arg] = true);
             }
         }
-        let mixes = |id: ValueId| matches!(values[id].op, Operation::Reduce(_) | Operation::Move { .. });
+        let mixes = |id: ValueId| values[id].reduces() || matches!(values[id].op, Operation::Move { .. });
         // How many exchanges lie before each value.
         let mut levels = Arena::<ValueId, usize>::default();
         for value in values.values() {

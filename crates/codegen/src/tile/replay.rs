@@ -7,12 +7,15 @@
 //! ```
 //!
 //! Small values that the forward pass saves are still read, so most of its reductions are not repeated.
+//!
+//! The backward nest of the new schedule lists all that the replay reads, so that the verifier and the assignment of
+//! buffers keep that alive. The large values stay in it as their meaning, but no kernel addresses their buffers.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use wavefold_ir::nests::{Access, BufferId, BufferKind, Cell, Nests, Node, NodeId, NodeKind, Source};
-use wavefold_ir::schedule::{Member, Schedule, Stage};
-use wavefold_ir::{Affine, Binary, Op, replacing};
+use wavefold_ir::nests::{Access, Buffer, BufferId, BufferKind, Cell, Node, NodeId, NodeKind, Source, Write};
+use wavefold_ir::schedule::{Member, Schedule, Stage, Wavefront};
+use wavefold_ir::{Affine, Binary, Op, Type, Verify};
 
 use super::step::{Checkpoint, Origin, State, Step, Store, Target};
 
@@ -23,27 +26,36 @@ const LARGE: usize = 8;
 pub(crate) struct Replay {
     pub forward: Step,
     pub backward: Step,
+    pub schedule: Schedule,
 }
 
 impl Replay {
     /// None unless the member reads large values that one earlier recurrence saves for it alone, last step first.
+    /// In a loop over layers, it also takes the last layer first.
     pub fn new(schedule: &Schedule, member: &Member) -> Option<Self> {
         let nests = &schedule.nests;
         let backward = Step::new(nests, member).ok()?;
-        schedule.run.iter().find_map(|stage| {
-            let Stage::Wavefront(wavefront) = stage else { return None };
+        nests.chunks_of(member.nest).is_none().then_some(())?;
+        schedule.run.iter().flat_map(wavefronts).find_map(|wavefront| {
             let [earlier] = &wavefront.members[..] else { return None };
             let is_alike = earlier.nest != member.nest
-                && earlier.sweep == Some(member.sweep?)
+                && (earlier.sweep, &earlier.bound) == (Some(member.sweep?), &member.bound)
                 && nests.nests[earlier.nest].extents() == nests.nests[member.nest].extents();
             is_alike.then_some(())?;
-            Merger::new(nests, Step::new(nests, earlier).ok()?, &backward)?.merge()
+            Merger::new(schedule, Step::new(nests, earlier).ok()?, &backward)?.merge()
         })
     }
 }
 
+fn wavefronts(stage: &Stage) -> Vec<&Wavefront> {
+    match stage {
+        Stage::Wavefront(wavefront) => vec![wavefront],
+        Stage::Loop { body, .. } => body.iter().flat_map(wavefronts).collect(),
+    }
+}
+
 struct Merger<'a> {
-    nests: &'a Nests,
+    schedule: Schedule,
     forward: Step,
     backward: &'a Step,
     /// The forward value in each buffer that is saved at every point.
@@ -58,11 +70,13 @@ struct Merger<'a> {
 }
 
 impl<'a> Merger<'a> {
-    fn new(nests: &'a Nests, forward: Step, backward: &'a Step) -> Option<Self> {
+    fn new(schedule: &Schedule, forward: Step, backward: &'a Step) -> Option<Self> {
+        let nests = &schedule.nests;
         let here = Affine::identity(nests.nests[forward.member.nest].axes.len());
         let saved = forward.stores.iter().filter_map(|store| {
             let Target::Buffer { access, only_at } = &store.target else { return None };
-            let is_export = nests.buffers[access.buffer].kind == BufferKind::Export;
+            let is_export = nests.buffers[access.buffer].kind == BufferKind::Export
+                && schedule.rings[access.buffer].is_none();
             (is_export && access.index == here && only_at.is_empty()).then_some((access.buffer, store.value))
         });
         let saved = BTreeMap::from_iter(saved);
@@ -91,8 +105,8 @@ impl<'a> Merger<'a> {
         let is_dropped = |&buffer: &BufferId| only_reader(buffer) == Some(backward.member.nest);
         let dropped = BTreeSet::from_iter(saved.keys().copied().filter(is_dropped));
         let (cell, copies, replayed) = Default::default();
-        (!dropped.is_empty()).then_some(Self {
-            nests,
+        (!dropped.is_empty()).then(|| Self {
+            schedule: schedule.clone(),
             forward,
             backward,
             saved,
@@ -105,14 +119,20 @@ impl<'a> Merger<'a> {
 
     /// A source of the forward pass, as the backward pass reads it.
     fn mirrored(&self, source: &Source) -> Source {
-        let time = self.forward.member.sweep.expect("it is a recurrence");
-        let extent = self.nests.nests[self.forward.member.nest].axes[time].extent;
-        source.substitute(&replacing(time, Affine::from(extent) - 1 - Affine::axis(time)))
+        let Member { nest, sweep, bound, .. } = &self.forward.member;
+        source.substitute(&|axis| {
+            let last = Affine::from(self.schedule.nests.nests[*nest].axes[axis].extent) - 1;
+            if Some(axis) == *sweep || bound.contains(&axis) {
+                last - Affine::axis(axis)
+            } else {
+                Affine::axis(axis)
+            }
+        })
     }
 
     /// Each read by which the backward pass can get a forward value from a saved buffer.
     fn reads_of(&self, buffer: BufferId) -> Vec<(NodeId, Source)> {
-        let nest = &self.nests.nests[self.forward.member.nest];
+        let nest = &self.schedule.nests.nests[self.forward.member.nest];
         let here = Source::At(Access { buffer, index: Affine::identity(nest.axes.len()) });
         let carries = nest.carries.iter().filter(|carry| carry.next == self.saved[&buffer]).map(|carry| {
             let source = nest.cell[carry.read].source().expect("carries are read");
@@ -127,7 +147,8 @@ impl<'a> Merger<'a> {
     }
 
     fn merge(mut self) -> Option<Replay> {
-        let is_read = |source: &Source| self.backward.cell.values().any(|node| node.source() == Some(source));
+        let backward = self.backward;
+        let is_read = |source: &Source| backward.cell.values().any(|node| node.source() == Some(source));
         let (mut recalled, mut recomputed) = (HashMap::new(), HashMap::new());
         for &buffer in self.saved.keys() {
             for (value, source) in self.reads_of(buffer) {
@@ -138,8 +159,9 @@ impl<'a> Merger<'a> {
                 }
             }
         }
-        let wanted = self.backward.cell.values().filter_map(|node| recomputed.get(node.source()?));
+        let wanted = backward.cell.values().filter_map(|node| recomputed.get(node.source()?));
         self.copy_forward(wanted.copied().collect(), &recalled);
+        self.list_reads()?;
 
         let mut new_ids = HashMap::new();
         for (id, node) in self.backward.cell.iter() {
@@ -168,11 +190,9 @@ impl<'a> Merger<'a> {
             }
         }
         for value in needed {
-            let node = &self.forward.cell[value];
-            let copy = match (recalled.get(&value), &node.kind) {
-                (Some(source), _) => {
-                    self.cell.push(Node { kind: NodeKind::Read(source.clone()), ..node.clone() })
-                }
+            let node = &self.forward.cell[value].clone();
+            let copy = match (recalled.get(&value).cloned().or_else(|| self.kept(value)), &node.kind) {
+                (Some(source), _) => self.cell.push(Node { kind: NodeKind::Read(source), ..node.clone() }),
                 // The forward pass has made it.
                 (None, NodeKind::Op(Op::Check(_), args)) => self.copies[&args[0]],
                 (None, _) => {
@@ -189,8 +209,49 @@ impl<'a> Merger<'a> {
         }
     }
 
+    /// Saves an input that lies in a ring, which is overwritten before the backward pass. Returns how that reads it.
+    fn kept(&mut self, value: NodeId) -> Option<Source> {
+        let (node, Schedule { nests, rings, .. }) = (&self.forward.cell[value], &mut self.schedule);
+        self.forward.states.iter().all(|state| state.read != value).then_some(())?;
+        let ring = node.source()?.accesses().find(|access| rings[access.buffer].is_some())?.buffer;
+        let nest = &mut nests.nests[self.forward.member.nest];
+        let buffer = nests.buffers.push(Buffer {
+            name: format!("{} kept", nests.buffers[ring].name),
+            ty: Type { lists: nest.extents(), shape: node.shape.clone(), dtype: node.dtype },
+            kind: BufferKind::Export,
+            may_round: false,
+        });
+        rings.push(None);
+        let access = Access { buffer, index: Affine::identity(nest.axes.len()) };
+        nest.writes.push(Write { value, target: access.clone(), only_at: Vec::new() });
+        let target = Target::Buffer { access: access.clone(), only_at: Vec::new() };
+        self.forward.stores.push(Store { value, target, is_final: false });
+        Some(self.mirrored(&Source::At(access)))
+    }
+
+    /// Adds the reads of the copied values to the backward nest. None if the schedule cannot have them.
+    fn list_reads(&mut self) -> Option<()> {
+        let states =
+            Vec::from_iter(self.replayed.iter().map(|&it| self.copies[&self.forward.states[it].read]));
+        let nests = &mut self.schedule.nests;
+        for (_, node) in self.cell.iter().filter(|(id, _)| !states.contains(id)) {
+            match &node.kind {
+                NodeKind::Read(_) => _ = nests.nests[self.backward.member.nest].cell.push(node.clone()),
+                // Only what the caller gives is sure to last without being listed.
+                NodeKind::Lookup(lookup) => {
+                    let mut kinds = lookup.source.accesses().map(|access| &nests.buffers[access.buffer].kind);
+                    kinds
+                        .all(|kind| matches!(kind, BufferKind::Input(_) | BufferKind::Weights(_)))
+                        .then_some(())?;
+                }
+                _ => {}
+            }
+        }
+        self.schedule.verify().ok()
+    }
+
     fn finish(self, new_ids: &HashMap<NodeId, NodeId>) -> Replay {
-        let Self { mut forward, backward, dropped, cell, copies, replayed, .. } = self;
+        let Self { schedule, mut forward, backward, dropped, cell, copies, replayed, .. } = self;
         let mut backward = Step { cell, ..backward.clone() };
         backward.stores.iter_mut().for_each(|store| store.value = new_ids[&store.value]);
         for state in &mut backward.states {
@@ -209,6 +270,6 @@ impl<'a> Merger<'a> {
                 is_final: false,
             });
         }
-        Replay { forward, backward }
+        Replay { forward, backward, schedule }
     }
 }

@@ -11,6 +11,8 @@ pub(crate) struct Step {
     pub cell: Cell,
     pub states: Vec<State>,
     pub stores: Vec<Store>,
+    /// Whether it only serves gradients, as far as can be told.
+    pub is_backward: bool,
 }
 
 /// A carry along time.
@@ -118,6 +120,7 @@ impl Step {
             cell: nest.cell.clone(),
             states: states.collect(),
             stores: stores.collect(),
+            is_backward: nests.is_gradient && !nests.sides().forward.contains(&member.nest),
         })
     }
 

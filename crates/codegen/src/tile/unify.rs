@@ -6,14 +6,16 @@
 //!                                              next alpha[b] = max of z[a, b]
 //! ```
 //!
-//! Large values meet first, so that it is the small ones that move.
+//! Large values meet first, so that it is the small ones that move. Fragment axes lie in one of two places, so
+//! they also stay apart where joining them would call for a third.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 
 use wavefold_ir::Arena;
 
-use super::body::{Axis, Body, Operation, Position, Use, Value, ValueId, axes_of, elements};
+use super::body::{Axis, Body, MatMul, Operation, Position, Use, Value, ValueId, axes_of, elements};
+use super::matmuls::two_colours;
 
 /// The body in which every argument has its own axes, and those axes by their names.
 pub(super) fn unify(body: &Body) -> (Body, Vec<Axis>) {
@@ -27,10 +29,18 @@ pub(super) fn unify(body: &Body) -> (Body, Vec<Axis>) {
         let repeats = arg.axes.len() < user.loop_axes().len();
         (!is_own_state, body.values[arg.value].is_free_to_repeat(), Reverse(elements(&arg.axes)), repeats)
     });
-    for (id, at) in uses {
+    for &(id, at) in &uses {
         let arg = &body.values[id].args[at];
         for (&given, &own) in arg.axes.iter().zip(&body.values[arg.value].axes) {
             classes.try_to_join(classes.of(id, given), classes.of(arg.value, own));
+        }
+    }
+    // An operand that shares an axis with its matmul can be divided along that.
+    for (id, at) in uses {
+        let value = &body.values[id];
+        if let Operation::MatMul(MatMul { sides, .. }) = &value.op {
+            let (outer, result) = (value.args[at].axes[sides[at].outer], value.axes[sides[at].result]);
+            classes.try_to_join(classes.of(id, outer), classes.of(id, result));
         }
     }
 
@@ -81,19 +91,22 @@ struct Classes {
     parents: Vec<usize>,
     /// For the root of each set, the values that loop over it.
     loops: Vec<BTreeSet<ValueId>>,
+    /// The roots of the sets that have a fragment axis.
+    fragments: BTreeSet<usize>,
 }
 
 impl Classes {
     fn new(body: &Body) -> Self {
-        let (mut first, mut loops) = (Arena::default(), Vec::new());
+        let (mut first, mut loops, mut fragments) = (Arena::default(), Vec::new(), BTreeSet::new());
         for (id, value) in body.values.iter() {
             first.push(loops.len());
-            // What a move takes from is no loop of its own, and may well be the axis that it fills.
-            let taken = if let Operation::Move { .. } = value.op { value.mixed_axes().len() } else { 0 };
+            fragments.extend(value.fragment_axes().iter().map(|axis| loops.len() + axis.name));
+            // What a move or a matmul takes from is no loop of its own, and may well be an axis that it fills.
+            let taken = if let Operation::Reduce(_) = value.op { 0 } else { value.mixed_axes().len() };
             loops.extend(value.loop_axes().iter().map(|_| BTreeSet::from([id])));
             loops.extend((0..taken).map(|_| BTreeSet::new()));
         }
-        Self { first, parents: (0..loops.len()).collect(), loops }
+        Self { first, parents: (0..loops.len()).collect(), loops, fragments }
     }
 
     fn of(&self, value: ValueId, axis: Axis) -> usize {
@@ -119,10 +132,24 @@ impl Classes {
 
     fn try_to_join(&mut self, a: usize, b: usize) {
         let (small, large) = if self.loops[a].len() < self.loops[b].len() { (a, b) } else { (b, a) };
-        if a != b && self.loops[small].is_disjoint(&self.loops[large]) {
+        if a != b && self.loops[small].is_disjoint(&self.loops[large]) && self.fragments_allow(small, large) {
+            if self.fragments.remove(&small) {
+                self.fragments.insert(large);
+            }
             let moved = std::mem::take(&mut self.loops[small]);
             self.loops[large].extend(moved);
             self.parents[small] = large;
         }
+    }
+
+    /// Whether the fragment axes can still be laid out once two sets are one.
+    fn fragments_allow(&self, small: usize, large: usize) -> bool {
+        if !self.fragments.contains(&small) && !self.fragments.contains(&large) {
+            return true;
+        }
+        let others = self.fragments.iter().copied().filter(|&root| root != small && root != large);
+        let shares = |a: usize, b: usize| !self.loops[a].is_disjoint(&self.loops[b]);
+        let meet = |a, b| shares(a, b) || a == large && shares(small, b) || b == large && shares(a, small);
+        two_colours(&Vec::from_iter(others.chain([large])), meet).is_some()
     }
 }

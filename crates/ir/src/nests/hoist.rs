@@ -4,11 +4,8 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::{Access, BufferId, Graph, Nest, NestId, Nests, NodeId, NodeKind, Source};
+use crate::scale::{LARGE_TENSOR, MOST_GROWTH};
 use crate::{Affine, Arena, Binary, Extent, Op, join};
-
-/// A tensor of this many numbers stays in its loop if it is so many times as large as what it is made from.
-const LARGE_TENSOR: usize = 1024;
-const MOST_GROWTH: usize = 4;
 
 pub(super) fn hoist(nests: &mut Nests) {
     let writers = nests.writers();

@@ -1,26 +1,16 @@
 //! Splits the parallel work off a recurrence: the matmuls and the like of its inputs and its results or, if its carries
-//! are updated elementwise and linearly, all but that update.
+//! are updated linearly, all but that update.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 
+use super::update::Update;
 use super::{Access, BufferKind, Carry, Nest, NestId, Nests, Node, NodeId, Write};
-use crate::{Affine, Arena, Binary, Layout, Op, Unary};
-
-/// A nest of reads, slices and elementwise operations, whose carries and writes all have one shape.
-///
-/// Each element of a carry becomes `a·h + b`, where `h` is that element and no carry affects `a` or `b`.
-#[derive(Clone, Debug)]
-#[allow(missing_docs)]
-pub struct LinearScan {
-    pub nest: NestId,
-    pub time: usize,
-    /// The nest's carries along `time`.
-    pub carries: Vec<Carry>,
-}
+use crate::{Affine, Arena, Layout, Op};
 
 /// One of the nests that a recurrence is split into.
 pub(crate) enum Piece {
     Parallel(NestId),
+    /// Its carries become `A·h + b`, where no carry affects `A` or `b`.
     Scan(NestId),
     Recurrence(NestId),
 }
@@ -84,12 +74,14 @@ impl Nests {
 
     /// Splits a nest into pieces that run one after another. None, with the nests spoilt, if a carry is not linear.
     ///
+    /// No sum of a carry may have more than `most_coupled` terms.
     /// The nest may read its own results from the step before, or from any earlier index along `layer`.
     pub(crate) fn split_linear(
         &mut self,
         id: NestId,
         time: usize,
         layer: Option<usize>,
+        most_coupled: usize,
     ) -> Option<Vec<Piece>> {
         let mut pieces = Vec::new();
         // Each turn takes the carries that need no other. Those that needed them then find them in memory.
@@ -100,68 +92,37 @@ impl Nests {
                 pieces.push(Piece::Parallel(id));
                 return Some(pieces);
             }
-            let uses = nest.carries_used(&all);
-            let mut chosen: Vec<_> = all.into_iter().filter(|carry| is_linear(&nest, &uses, carry)).collect();
-            let shape = nest.cell[chosen.first()?.read].shape.clone();
-            chosen.retain(|carry| nest.cell[carry.read].shape == shape);
-
-            let mut follows = nest.cell.map(|_| false);
-            for (value, node) in nest.cell.iter() {
-                follows[value] = uses[value].is_empty()
-                    || chosen.iter().any(|carry| carry.read == value)
-                    || node.op().is_some_and(Op::is_elementwise)
-                        && node.args().iter().all(|&arg| follows[arg]);
-            }
+            let update = Update::first(&nest, &all, most_coupled)?;
             let (own, rest): (Vec<_>, Vec<_>) =
-                std::mem::take(&mut nest.writes).into_iter().partition(|write| {
-                    let value = write.value;
-                    chosen.iter().any(|carry| carry.next == value)
-                        || follows[value] && !uses[value].is_empty() && nest.cell[value].shape == shape
-                });
-
-            let roots = || own.iter().map(|write| write.value).chain(chosen.iter().map(|carry| carry.read));
-            let needed = nest.needed(roots(), |value| is_local(&nest.cell[value]));
-            let ahead: Vec<_> = needed.into_iter().filter(|&value| !is_local(&nest.cell[value])).collect();
+                std::mem::take(&mut nest.writes).into_iter().partition(|write| update.makes(write.value));
+            let read = if update.is_delay { &[] } else { &update.carries[..] };
+            let roots = own.iter().map(|write| write.value).chain(read.iter().map(|carry| carry.read));
+            let ahead =
+                nest.needed(roots, |it| update.is_local[it]).into_iter().filter(|&it| !update.is_local[it]);
             let mut stored: HashMap<_, _> =
-                ahead.into_iter().map(|value| (value, nest.store(value, &mut self.buffers))).collect();
+                ahead.map(|value| (value, nest.store(value, &mut self.buffers))).collect();
             if !stored.is_empty() {
                 let before = nest.part(&nest.writes, &[], &HashMap::new());
                 pieces.push(Piece::Parallel(self.nests.push(before)));
             }
 
-            let scan = nest.part(&own, &chosen, &stored);
+            let scan = nest.part(&own, read, &stored);
             if rest.is_empty() {
                 self.nests[id] = scan;
                 pieces.push(Piece::Scan(id));
                 return Some(pieces);
             }
-            pieces.push(Piece::Scan(self.nests.push(scan)));
+            let piece = if update.is_delay { Piece::Parallel } else { Piece::Scan };
+            pieces.push(piece(self.nests.push(scan)));
             let here = |buffer| Access { buffer, index: Affine::identity(nest.axes.len()) };
-            stored.extend(chosen.iter().map(|carry| (carry.next, here(carry.buffer))));
+            stored.extend(update.carries.iter().map(|carry| (carry.next, here(carry.buffer))));
             self.nests[id] = nest.part(&rest, &[], &stored);
         }
     }
 }
 
-/// The reads of carries that each value is computed from.
-type Uses = Arena<NodeId, BTreeSet<NodeId>>;
-
-fn is_linear(nest: &Nest, uses: &Uses, carry: &Carry) -> bool {
-    let is_free = |value: NodeId| uses[value].is_empty();
-    let between = nest.needed([carry.next], |value| !is_free(value));
-    between.into_iter().filter(|&value| !is_free(value) && value != carry.read).all(|value| {
-        match (nest.cell[value].op(), nest.cell[value].args()) {
-            (Some(Op::Binary(Binary::Add | Binary::Sub) | Op::Unary(Unary::Neg)), _) => true,
-            (Some(Op::Binary(Binary::Mul)), &[a, b]) => is_free(a) || is_free(b),
-            (Some(Op::Binary(Binary::Div)), &[_, divisor]) => is_free(divisor),
-            (Some(Op::Select), &[mask, ..]) => is_free(mask),
-            _ => false,
-        }
-    })
-}
-
 /// Whether one element of a value takes one element of each argument, or one load.
-fn is_local(node: &Node) -> bool {
+pub(super) fn is_local(node: &Node) -> bool {
     node.source().is_some()
         || node
             .op()
@@ -186,16 +147,6 @@ impl Nest {
         let uses = self.carries_used(&carries);
         let needed = self.needed(carries.iter().flat_map(|carry| [carry.read, carry.next]), |_| true);
         self.cell.ids().map(|value| needed.contains(&value) && !uses[value].is_empty()).collect()
-    }
-
-    fn carries_used(&self, carries: &[Carry]) -> Uses {
-        let mut uses: Uses = self.cell.map(|_| BTreeSet::new());
-        carries.iter().for_each(|carry| uses[carry.read] = [carry.read].into());
-        for (value, node) in self.cell.iter() {
-            let inherited: Vec<_> = node.args().iter().flat_map(|&arg| &uses[arg]).copied().collect();
-            uses[value].extend(inherited);
-        }
-        uses
     }
 
     /// The nest that makes only these writes and reads these carries. It loads the values that are `stored`.

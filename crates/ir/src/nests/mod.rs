@@ -29,6 +29,7 @@ mod sink;
 mod source;
 pub(crate) mod split;
 mod tabulate;
+mod update;
 mod verify;
 
 pub use accumulation::{Accumulation, Accumulations};
@@ -37,7 +38,6 @@ pub use cell::{Cell, Lookup, Node, NodeId, NodeKind};
 pub use communication::{Cut, Use};
 pub use dependence::{Dependence, Graph};
 pub use enclose::Enclosure;
-pub use linear::LinearScan;
 pub(crate) use linear::Piece;
 pub use nest::{Axis, Carry, Nest, NestId, Write};
 pub use ragged::RowLength;
@@ -84,6 +84,8 @@ pub struct Nests {
     pub nests: Arena<NestId, Nest>,
     /// The axes of the [checkpointed](crate::program::Loop::is_checkpointed) loops.
     pub chunks: Vec<Axis>,
+    /// Whether its program has a backward pass.
+    pub is_gradient: bool,
     pub split: Option<Split>,
 }
 

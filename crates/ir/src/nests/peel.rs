@@ -12,11 +12,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::hoist::move_out;
 use super::{Graph, Nest, NestId, Nests, NodeId, Write};
+use crate::scale::{LARGE_STATE, SMALL_PART};
 use crate::{Arena, Op};
-
-/// A state is large from this many numbers on, and a value is small beside it if it has at most this part of them.
-const LARGE_STATE: usize = 4096;
-const SMALL_PART: usize = 16;
 
 pub(super) fn peel(nests: &mut Nests) {
     let graph = Graph::new(nests.nests.ids(), &nests.dependences());

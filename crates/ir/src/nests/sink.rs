@@ -11,12 +11,8 @@ use std::collections::HashMap;
 use super::{
     BufferId, Cell, Dependence, Graph, Nest, NestId, Nests, Node, NodeId, NodeKind, Reader, Source, Write,
 };
+use crate::scale::{NARROWEST_OPERAND, NARROWEST_RESULT};
 use crate::{Arena, Binary, Op};
-
-/// Narrower recurrences have room for both matrices, and save a trip through memory by keeping them.
-const NARROWEST_OPERAND: usize = 768;
-/// The weights of a narrower result take little of that room.
-const NARROWEST_RESULT: usize = 128;
 
 pub(super) fn sink(nests: &mut Nests) {
     let dependences = nests.dependences();

@@ -37,6 +37,13 @@ _FREE = {aten.clone, aten._unsafe_view, aten.arange, aten.scalar_tensor} | {
     for stem in ("zeros", "ones", "full", "empty")
     for name in (stem, f"{stem}_like", f"new_{stem}")
 }
+# Those that the program does sooner than PyTorch can launch them, if they are on a vector of parameters.
+_CHEAP = {
+    getattr(aten, name)
+    for name in "abs add clamp clamp_max clamp_min exp mul neg relu rsub sigmoid softplus sub tanh".split()
+}
+# Any other number may change from call to call, as a temperature does, and the program would change with it.
+_LASTING_NUMBERS = (-1, 0, 1)
 
 
 @dataclass
@@ -145,8 +152,17 @@ class _Lowering:
             return False
         if isinstance(maker, Literal):
             return maker.tensor.numel() == 1
-        is_free = maker.is_autocast or maker.op.overloadpacket in _FREE
+        is_free = maker.is_autocast or maker.op.overloadpacket in _FREE or self._is_cheap(maker)
         return is_free and not any(metas[it].memory in self._written for it in reads(maker))
+
+    def _is_cheap(self, call: Call) -> bool:
+        metas = [self._tape.metas[it] for it in (*reads(call), *_present(call.outputs))]
+        numbers = [it for it in flat([call.args, call.kwargs]) if isinstance(it, int | float)]
+        return (
+            call.op.overloadpacket in _CHEAP
+            and all(meta.dtype == torch.float32 and len(meta.shape) == 1 for meta in metas)
+            and all(number in _LASTING_NUMBERS for number in numbers)
+        )
 
     def _call_or_complain(self, call: Call) -> None:
         line, self._context.graph.line = self._context.graph.line, call.line

@@ -12,7 +12,7 @@ use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use wavefold_codegen::{Command, Parameter, Plan, Ranges, Request, Storage};
+use wavefold_codegen::{Command, Parameter, Plan, Ranges, Request};
 use wavefold_ir::Sizes;
 use wavefold_ir::nests::BufferKind;
 use wavefold_ir::program::InputId;
@@ -85,7 +85,7 @@ impl GpuHost {
     pub fn prepare(&self, signature: Signature, pass: Pass) -> Result<GpuCall> {
         let (loaded, mover) = self.load(&signature)?;
         let (plan, sizes) = (&loaded.plan, &signature.sizes);
-        let (commands, saved) = self.work(plan, sizes, pass);
+        let (commands, saved) = Self::work(plan, sizes, pass);
         let mut queue = Queue::new(plan, &[&plan.preparation_for(&commands, sizes), &commands], sizes)?;
         let mut placement =
             Placement::new(plan, &self.compiler.schedule.nests, &signature, &queue.storage, &saved);
@@ -110,16 +110,10 @@ impl GpuHost {
     }
 
     /// The commands of a pass, and what it saves or finds saved.
-    fn work(&self, plan: &Plan, sizes: &Sizes, pass: Pass) -> (Vec<Command>, Saved) {
-        let Some([forward, backward]) = plan.passes(sizes) else {
-            return (plan.commands(sizes), Saved::default());
-        };
-        let is_saved = |storage: &Storage| {
-            !plan.holds_weights(*storage)
-                && !matches!(self.compiler.kind(*storage), Some(BufferKind::Input(_)))
-        };
-        let shared = &plan.addressed_by(&forward) & &plan.addressed_by(&backward);
-        let saved = Saved::new(shared.into_iter().filter(is_saved).map(|it| (it, plan.bytes(it, sizes))));
+    fn work(plan: &Plan, sizes: &Sizes, pass: Pass) -> (Vec<Command>, Saved) {
+        let Some(passes) = plan.passes(sizes) else { return (plan.commands(sizes), Saved::default()) };
+        let saved = Saved::new(plan.saved(&passes).into_iter().map(|it| (it, plan.bytes(it, sizes))));
+        let [forward, backward] = passes;
         match pass {
             Pass::Forward { room } if saved.bytes <= room => (forward, saved),
             Pass::Backward { room } if saved.bytes <= room => (backward, saved),

@@ -74,6 +74,7 @@ __device__ void write_bits(Word address, int dtype, long long at, Word bits) {
 }
 
 __device__ float float_of(unsigned bits, int dtype) {
+    if (dtype == BOOL) return bits != 0;
     float number = __uint_as_float(dtype == BF16 ? bits << 16 : bits);
     if (dtype == F16) asm("cvt.f32.f16 %0, %1;" : "=f"(number) : "h"((unsigned short)bits));
     return number;
@@ -131,10 +132,11 @@ template <class Bits> __device__ void store(const Transfer& transfer, Run to, co
     }
 }
 
-// The usual case, between floats of up to 32 bits.
+// The usual case, from floats of up to 32 bits or from a mask, to such floats.
 __device__ void move_floats(const Transfer& transfer, Run from, Run to) {
     unsigned bits[EACH];
     if (transfer.source_dtype == F32) load<unsigned>(transfer, from, bits);
+    else if (transfer.source_dtype == BOOL) load<unsigned char>(transfer, from, bits);
     else load<unsigned short>(transfer, from, bits);
     if (transfer.source_dtype != transfer.target_dtype) {
 #pragma unroll
@@ -197,7 +199,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) wavefold_transfer(const __
         const Word bits = raised ? spoilt(transfer.target_dtype) : 0;
 #pragma unroll 1
         for (int i = 0; i < to.count; ++i) write_bits(transfer.target, transfer.target_dtype, to.first + i * to.step, bits);
-    } else if (fits_float(transfer.source_dtype) && fits_float(transfer.target_dtype) && rounds_once) {
+    } else if ((fits_float(transfer.source_dtype) || transfer.source_dtype == BOOL) && fits_float(transfer.target_dtype) && rounds_once) {
         move_floats(transfer, from, to);
     } else {
         cast_each(transfer, to);

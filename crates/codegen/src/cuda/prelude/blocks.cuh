@@ -22,3 +22,6 @@ template <class How, int LANES, int APART, class T> WF T among_lanes(T x) {
   for (int lanes = APART; lanes < LANES * APART; lanes *= 2) x = How::of(x, T(__shfl_xor_sync(~0u, x, lanes)));
   return x;
 }
+
+// Lets the compiler move N neighbours at once.
+template <int N, class T> WF T* aligned(T* address) { return (T*)__builtin_assume_aligned(address, N * sizeof(T)); }

@@ -1,7 +1,8 @@
 // Scans whose carries are linear, in chunks of time that run side by side.
 
-// A value of the cell as `slope * h + offset`, for the state h that its chunk starts from. The cell runs on these as it
-// is written, so the offset is what a zero state would give. A product of many gates outruns the range of a float.
+// A value of the cell as `slope * h + offset`, for one number h of the state that its chunk starts from.
+// The cell runs on these as it is written, so the offset is what a zero state would give.
+// A product of many gates outruns the range of a float.
 struct Linear {
   double slope;
   Lanes<1> offset;
@@ -9,7 +10,7 @@ struct Linear {
   WF Linear(Lanes<1> known) : Linear(0, known) {}
 };
 
-WF Linear unknown_state() { return {1, Lanes<1>(0)}; }
+WF Linear unknown_state(bool is_h) { return {is_h ? 1.0 : 0.0, Lanes<1>(0)}; }
 WF Linear neg(Linear x) { return {-x.slope, neg(x.offset)}; }
 WF Linear operator+(Linear x, Linear y) { return {x.slope + y.slope, x.offset + y.offset}; }
 WF Linear operator-(Linear x, Linear y) { return {x.slope - y.slope, x.offset - y.offset}; }
@@ -21,11 +22,39 @@ WF Linear select(Lanes<1> mask, Linear yes, Linear no) {
   return {mask.at[0] != 0 ? yes.slope : no.slope, select(mask, yes.offset, no.offset)};
 }
 
-WF Lanes<1> state_after(Linear chunk, Lanes<1> h) { return Lanes<1>(float(fma(chunk.slope, double(h.at[0]), double(chunk.offset.at[0])))); }
+// What a chunk does to N states that affect each other.
+template <int N> struct Summary {
+  double slopes[N][N];
+  float offsets[N];
+};
 
-// Whether that is as good as taking the chunk's steps: it is finite, and not what is left of two huge terms.
-// A state that is not finite always fails, since only the steps can tell whether a reset discards it.
-WF bool can_skip(Linear chunk, Lanes<1> h) {
-  const float before = fabsf(h.at[0]), after = fabsf(state_after(chunk, h).at[0]);
-  return after < __int_as_float(0x7f800000) && fabs(chunk.slope) * before <= 4.0 * fmaxf(before, after);
+// Its numbers lie `pitch` apart.
+template <int N> WF Summary<N> summary_at(const double* slopes, const float* offsets, Index pitch) {
+  Summary<N> chunk;
+  WF_UNROLLED(i, N) WF_UNROLLED(j, N) chunk.slopes[i][j] = slopes[(i * N + j) * pitch];
+  WF_UNROLLED(i, N) chunk.offsets[i] = offsets[i * pitch];
+  return chunk;
+}
+
+template <int N> struct Skip {
+  Lanes<1> after[N];
+  // Whether that is as good as taking the chunk's steps: it is finite, and not what is left of two huge terms.
+  // A state that is not finite always fails, since only the steps can tell whether a reset discards it.
+  bool is_trusted;
+};
+
+template <int N, class... States> WF Skip<N> skip(const Summary<N>& chunk, States... states) {
+  const float before[N] = {states.at[0]...};
+  Skip<N> result;
+  float largest = 0, largest_term = 0;
+  WF_UNROLLED(i, N) {
+    double term = 0;
+    WF_UNROLLED(j, N) term = fma(chunk.slopes[i][j], double(before[j]), term);
+    const float after = term + chunk.offsets[i];
+    result.after[i] = Lanes<1>(after);
+    largest = max(largest, max(fabsf(before[i]), fabsf(after)));
+    largest_term = max(largest_term, fabsf(term));
+  }
+  result.is_trusted = largest < __int_as_float(0x7f800000) && largest_term <= 4 * N * largest;
+  return result;
 }

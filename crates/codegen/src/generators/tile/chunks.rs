@@ -9,7 +9,8 @@ use super::layout::WARP;
 use super::memory::{Destination, store_run, tensor_elements};
 use super::shared::Dimension;
 use super::thread::{Indices, Row, digits_of, least};
-use super::values::{Moment, Writer, applied, loaded, number};
+use super::values::{Moment, Writer};
+use crate::cell::scalars::{applied, loaded, number};
 use crate::cuda::{Expr, exprs, number_type, wf};
 use crate::emit::KernelBuilder;
 use crate::tile::{Axis, Operation, Origin, ValueId};
@@ -145,10 +146,10 @@ impl Writer<'_> {
         });
     }
 
-    /// Starts to copy the inputs of a chunk into its side of their tiles.
+    /// Starts to copy the inputs of a chunk into its side of their tiles, or else into L2.
     pub fn fetch(&self, code: &mut KernelBuilder, chunk: &Chunk) {
-        for &id in &self.placement.fetched {
-            let (value, tile) = (self.value(id), &self.tiles[&id]);
+        for &id in self.placement.fetched.iter().chain(&self.placement.streamed) {
+            let (value, tile) = (self.value(id), self.tiles.get(&id));
             let Operation::Load(origin, position) = &value.op else { unreachable!("only loads are fetched") };
             let run =
                 self.thread.layout.block_run(value, tensor_elements(&code.context.schedule.nests, origin));
@@ -176,10 +177,13 @@ impl Writer<'_> {
                             || at(code, &moment.t()),
                             |(first, pitch)| first + wf("Index").call(exprs![later]) * pitch,
                         );
-                        let to = tile.address(|dimension| piece.along(dimension, &moment));
-                        let copy = wf("fetch")
-                            .of(exprs![run * value.dtype.held_as().bytes()])
-                            .call(exprs![to, from]);
+                        let copy =
+                            match tile.map(|it| it.address(|dimension| piece.along(dimension, &moment))) {
+                                Some(to) => wf("fetch")
+                                    .of(exprs![run * value.dtype.held_as().bytes()])
+                                    .call(exprs![to, from]),
+                                None => wf("fetch_into_l2").call(exprs![from]),
+                            };
                         code.when(if is_once { true.into() } else { chunk.has(&step) }, |code| {
                             code.run(copy)
                         });

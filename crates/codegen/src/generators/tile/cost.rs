@@ -9,7 +9,8 @@ use wavefold_ir::nests::{BufferKind, Source};
 
 use super::layout::{Layout, WARP};
 use super::placement::Placement;
-use super::work::{Counter, Facts, Work, instructions};
+use super::work::{Counter, Facts, Work};
+use crate::cell::scalars::instructions;
 use crate::context::{Context, points};
 use crate::hardware::costs::{CLOCKS_PER_US, LAUNCH_US, MEMORY_BYTES_PER_US_AND_SM, tile as costs};
 use crate::tile::{Operation, Origin, Target, Tile, ValueId, elements};
@@ -89,7 +90,8 @@ pub(super) fn estimate(
     let inputs: usize = tiled.map(|&id| counter.registers(id)).sum();
     let loads_early = inputs <= MOST_EARLY_REGISTERS;
     let passing = step.registers.max(replay.registers).max(if loads_early { inputs } else { 0 });
-    let registers = costs::OTHER_REGISTERS + (lasting_registers(&counter) + passing).max(before.registers);
+    let others = costs::OTHER_REGISTERS + if tile.matmuls.is_empty() { 0 } else { costs::FRAGMENT_REGISTERS };
+    let registers = others + (lasting_registers(&counter) + passing).max(before.registers);
     let spills = registers.saturating_sub(MOST_REGISTERS.min(REGISTERS_PER_SM / threads));
 
     let blocks = rows.div_ceil(layout.choice.rows).saturating_mul(layout.owner_blocks());
@@ -119,6 +121,7 @@ pub(super) fn estimate(
     let mut all = Work {
         instructions: step.instructions + replay.instructions + fetching.instructions + spilling,
         special_functions: step.special_functions + replay.special_functions,
+        matrix_instructions: step.matrix_instructions + replay.matrix_instructions,
         path_clocks: step.path_clocks + replay.path_clocks + fetching.path_clocks + spilling,
         ..step
     };
@@ -130,9 +133,11 @@ pub(super) fn estimate(
     all.instructions += chunk_clocks / costs::ARITHMETIC_CLOCKS / chunk as f64;
     let warps = (together * threads / WARP) as f64;
     let clocks = |work: &Work, chain: f64| {
+        // The warps of a step multiply at the same time, so little else runs meanwhile.
+        let multiplying = costs::MATRIX_CLOCKS * work.matrix_instructions;
         overlapped(&[
-            chain + costs::LONE_ISSUE_CLOCKS * work.instructions,
-            costs::ISSUE_CLOCKS * work.instructions * (warps / 4.0).ceil(),
+            chain + costs::LONE_ISSUE_CLOCKS * work.instructions + multiplying,
+            (costs::ISSUE_CLOCKS * work.instructions + multiplying) * (warps / 4.0).ceil(),
             costs::SPECIAL_UNIT_CLOCKS * work.special_functions * warps.max(4.0),
             work.path_clocks * warps,
         ])
@@ -177,11 +182,14 @@ fn lasting_registers(counter: &Counter) -> usize {
     let (values, interval) = (&tile.body.values, layout.choice.interval);
     let mut is_used = values.map(|_| false);
     let computed = placement.replay.iter().chain(&placement.step).filter(|&&id| !placement.is_tiled[id]);
-    computed.for_each(|&id| values[id].arguments().for_each(|arg| is_used[arg] = true));
+    for &id in computed {
+        let staged = placement.staged(tile, layout, &[id]);
+        values[id].arguments().filter(|arg| !staged.contains(arg)).for_each(|arg| is_used[arg] = true);
+    }
     let copies = |id: ValueId| match values[id].op {
         Operation::State(state) if tile.step.states[state].is_replayed() => interval + 1,
         Operation::State(_) => 1,
-        Operation::Reduce(_) if tile.order.remembered.contains(&id) => interval,
+        _ if tile.order.remembered.contains(&id) => interval,
         _ => usize::from(is_used[id] && !tile.order.varies[id]),
     };
     values
@@ -202,7 +210,7 @@ struct Fetching {
 
 fn fetching(Counter { tile, layout, placement, .. }: &Counter) -> Fetching {
     let mut total = Fetching::default();
-    for &id in placement.fetched.iter().chain(&placement.preparing) {
+    for &id in placement.fetched.iter().chain(&placement.streamed).chain(&placement.preparing) {
         let value = &tile.body.values[id];
         let spans = value.axes.iter().map(|&axis| layout.of(axis).span().min(axis.length) as f64);
         let (numbers, threads) = (spans.product::<f64>(), layout.owner_threads() as f64);

@@ -8,8 +8,9 @@ use super::layout::{Exchange, WARP};
 use super::placement::exchange_shape;
 use super::shared::Dimension;
 use super::thread::{Indices, digits_of};
-use super::values::{Held, Pending, Writer, applied, loaded, number};
+use super::values::{Held, Pending, Writer};
 use crate::cell::lanes;
+use crate::cell::scalars::{applied, loaded, number};
 use crate::cuda::{Expr, exprs, wf};
 use crate::emit::KernelBuilder;
 use crate::tile::{Axis, Operation, ValueId};
@@ -46,28 +47,34 @@ impl Writer<'_> {
     pub fn exchange(&mut self, code: &mut KernelBuilder, id: ValueId) -> Option<Held> {
         let (tile, layout, value) = (self.thread.tile, self.thread.layout, self.value(id));
         let is_shared = layout.exchange(tile, id) == Exchange::SharedMemory;
-        let (sent, held) = match value.op {
+        let held = match value.op {
             Operation::Reduce(how) => {
-                (id, self.define(code, id, |code, at| self.within_warp(code, id, how, at)))
+                Some(self.define(code, id, |code, at| self.within_warp(code, id, how, at)))
             }
             _ if !is_shared => return Some(self.define(code, id, |code, at| self.shuffled(code, id, at))),
-            _ => (value.args[0].value, self.held[&value.args[0].value].clone()),
+            _ => None,
         };
         if !is_shared {
-            return Some(held);
+            return held;
         }
+        let sent = if held.is_some() { id } else { value.args[0].value };
         let (name, shape) = (self.name(code, id), exchange_shape(tile, layout, id, self.now.step.is_some()));
         let shared = self.allocator.place(code, &name, &shape, layout, 1);
         let reduced = if sent == id { layout.exchanged_axes(tile, id) } else { Vec::new() };
         let distinct = [&self.value(sent).axes[..], &tile.partials.over[id], &reduced].concat();
         let leads = reduced.iter().map(|&axis| (self.thread.digit(axis) % layout.of(axis).lanes()).equals(0));
         code.when(self.thread.is_first_thread_beside(&distinct).and(Expr::all(leads)), |code| {
-            self.thread.each_register(code, &held.axes, &Indices::default(), &mut |code, registers| {
-                code.assign(
-                    &shared.at(|dimension| self.in_exchange(dimension, registers)),
-                    held.at(registers),
-                );
-            });
+            self.thread.each_register(
+                code,
+                &self.value(sent).axes,
+                &Indices::default(),
+                &mut |code, registers| {
+                    let number = held
+                        .as_ref()
+                        .map_or_else(|| self.element(code, sent, registers), |it| it.at(registers));
+                    code.assign(&shared.at(|dimension| self.in_exchange(dimension, registers)), number);
+                },
+            );
         });
         self.pending.insert(id, Pending { tile: shared, has_arrived: false });
         None
@@ -75,12 +82,11 @@ impl Writer<'_> {
 
     /// Takes a value from shared memory, if it is waiting there.
     pub fn receive(&mut self, code: &mut KernelBuilder, id: ValueId) {
+        self.finish_matmul(code, id);
         let Some(Pending { tile, has_arrived }) = self.pending.remove(&id) else { return };
         let (layout, value) = (self.thread.layout, self.value(id));
         if !has_arrived {
-            let barrier = if layout.owner_threads() > WARP { "__syncthreads" } else { "__syncwarp" };
-            code.run(Expr::from(barrier).call(Vec::new()));
-            self.pending.values_mut().for_each(|other| other.has_arrived = true);
+            self.meet(code);
         }
         let held = self.define(code, id, |code, registers| {
             let read = |replaced: &[(Dimension, Expr)]| {
@@ -91,7 +97,7 @@ impl Writer<'_> {
                 loaded(tile.at(index), value.dtype)
             };
             let Operation::Reduce(how) = value.op else {
-                let taken = self.taken(id, registers).into_iter();
+                let taken = self.taken(code, id, registers).into_iter();
                 return read(&Vec::from_iter(taken.map(|(axis, index)| (Dimension::Element(axis), index))));
             };
             let warps = Vec::from_iter(tile.dimensions().filter(|it| matches!(it, Dimension::Warp(_))));
@@ -107,7 +113,15 @@ impl Writer<'_> {
         self.held.insert(id, held);
     }
 
-    fn in_exchange(&self, dimension: Dimension, registers: &Indices) -> Expr {
+    /// A barrier among the threads of a row, after which all that they have sent has arrived.
+    pub fn meet(&mut self, code: &mut KernelBuilder) {
+        let barrier = if self.thread.layout.owner_threads() > WARP { "__syncthreads" } else { "__syncwarp" };
+        code.run(Expr::from(barrier).call(Vec::new()));
+        let sent = self.pending.values_mut().chain(self.staging.operands.values_mut());
+        sent.for_each(|it| it.has_arrived = true);
+    }
+
+    pub fn in_exchange(&self, dimension: Dimension, registers: &Indices) -> Expr {
         self.thread.own(dimension, registers).unwrap_or_else(|| self.now.along(Dimension::Step) % 2)
     }
 
@@ -140,12 +154,15 @@ impl Writer<'_> {
     }
 
     /// The index that one element of a move takes along each axis of its argument that it does not keep.
-    fn taken(&self, id: ValueId, registers: &Indices) -> Vec<(Axis, Expr)> {
+    fn taken(&self, code: &mut KernelBuilder, id: ValueId, registers: &Indices) -> Vec<(Axis, Expr)> {
         let value = self.value(id);
         let Operation::Move { position, units } = &value.op else { unreachable!("it is a move") };
         let locals = self.thread.locals(&value.axes, registers);
+        let fixed = self.thread.position(position, &value.axes, &locals, false);
+        let position =
+            value.arguments().skip(1).fold(fixed, |sum, it| sum + self.element(code, it, registers));
         // Unsigned, so that the compiler can see through the division.
-        let position = wf("u32").call(exprs![self.thread.position(position, &value.axes, &locals, false)]);
+        let position = wf("u32").call(exprs![position]);
         let each = value.args[0].axes.iter().zip(units).filter_map(|(&axis, &unit)| {
             // Past the end of an axis any index will do, and its padding keeps runs together.
             let length =
@@ -168,7 +185,7 @@ impl Writer<'_> {
     /// One element of a move that needs no shared memory.
     fn shuffled(&self, code: &mut KernelBuilder, id: ValueId, registers: &Indices) -> Expr {
         let (mut source, mut lane) = (registers.clone(), self.thread.lane());
-        for (axis, index) in self.taken(id, registers) {
+        for (axis, index) in self.taken(code, id, registers) {
             let split = self.thread.layout.of(axis);
             let register = &index / (split.threads * split.run) * split.run + &index % split.run;
             source = source.with(axis, if split.threads == 1 { index.clone() } else { register });

@@ -7,12 +7,14 @@ use wavefold_ir::{Number, join};
 use super::chunks::Chunk;
 use super::cost::Pace;
 use super::layout::Layout;
+use super::matmuls::Staging;
 use super::parts::BlockParts;
 use super::placement::{Placement, input_shape, parts_shape};
-use super::shared::Allocator;
+use super::shared::{Allocator, SHORTEST_PADDED_CHUNK};
 use super::thread::{Indices, Thread, least};
-use super::values::{Held, Moment, Writer, number};
+use super::values::{Held, Moment, Writer};
 use super::work::Facts;
+use crate::cell::scalars::number;
 use crate::cuda::{Blocks, Expr, Role, exprs, wf};
 use crate::emit::{KernelBuilder, PlanBuilder};
 use crate::plan::Formula;
@@ -41,6 +43,7 @@ pub(super) fn emit(
         held: HashMap::new(),
         inlined: HashMap::new(),
         pending: HashMap::new(),
+        staging: Staging::default(),
         cursors: HashMap::new(),
         now: Moment::outside(),
     };
@@ -125,12 +128,14 @@ impl Writer<'_> {
     /// Each turn fetches the next chunk and runs this one, so the first turn only fetches.
     fn chunks(&mut self, code: &mut KernelBuilder) {
         let (tile, layout, chunk) = (self.thread.tile, self.thread.layout, self.pace.chunk);
+        self.stage_constant_operands(code);
         code.comment(format!(
             "Steps come in chunks of {chunk}. One side of the inputs' tiles fills while the other is read."
         ));
         for &id in self.placement.fetched.iter().chain(&self.placement.prepared) {
             let name = self.name(code, id);
-            self.tiles.insert(id, self.allocator.place(code, &name, &input_shape(tile, id), layout, chunk));
+            self.tiles
+                .insert(id, self.allocator.place(code, &name, &input_shape(tile, layout, id), layout, chunk));
         }
         let stores = self.stores_with_parts(&self.placement.step);
         self.place_parts(code, &stores, true);
@@ -168,9 +173,9 @@ impl Writer<'_> {
 
     /// What is held within a block of code is not known after it.
     fn scoped(&mut self, write: impl FnOnce(&mut Self)) {
-        let outer = (self.held.clone(), self.inlined.clone(), self.now.clone());
+        let outer = (self.held.clone(), self.inlined.clone(), self.staging.clone(), self.now.clone());
         write(self);
-        (self.held, self.inlined, self.now) = outer;
+        (self.held, self.inlined, self.staging, self.now) = outer;
     }
 
     fn chunk(&mut self, code: &mut KernelBuilder, steps: &Chunk, stores: &[ValueId]) {
@@ -249,6 +254,7 @@ impl Writer<'_> {
                 self.held.insert(*id, history.entry(&n + *ahead));
             }
             self.write_all(code, &self.placement.step);
+            self.end_step(code);
             // Loads come before the stores to shared memory, which the compiler would not let them pass.
             let (late, at_once): (Vec<_>, Vec<_>) = stores.iter().partition(|&&id| {
                 let arg = self.value(id).args[0].value;
@@ -259,7 +265,11 @@ impl Writer<'_> {
                 let state = &self.held[&self.value(id).args[0].value];
                 self.fill(code, state, |code, registers| self.element(code, id, registers));
             }
-            self.load_early(code, &early, n + 1);
+            self.load_early(
+                code,
+                &early,
+                if chunk < SHORTEST_PADDED_CHUNK { (n + 1) % chunk } else { n + 1 },
+            );
             self.leave_parts(code, &late);
         };
         if histories.is_empty() {
@@ -299,8 +309,9 @@ impl Writer<'_> {
         let sums =
             Vec::from_iter(tile.order.remembered.iter().map(|&id| (id, self.declare(code, id, &[chunk]))));
         // Steps that do not exist come last here, and do no harm unless they can fail.
-        let can_fail =
-            !self.those(&self.placement.replay, |op| matches!(op, Operation::Lookup(..))).is_empty();
+        let can_fail = self.placement.replay.iter().any(|id| {
+            self.placement.streamed.contains(id) || matches!(self.value(*id).op, Operation::Lookup(..))
+        });
         code.looped("WF_UNROLLED", "done", exprs![chunk], |code, done| {
             let n = code.typed("int", "n", Expr::from(chunk - 1) - done);
             code.when(if can_fail { steps.has(&n) } else { true.into() }, |code| {
@@ -308,6 +319,7 @@ impl Writer<'_> {
                     writer.now.step = Some(n.clone());
                     writer.held.extend(states.iter().map(|(id, history)| (*id, history.entry(&n + 1))));
                     writer.write_all(code, &writer.placement.replay);
+                    writer.end_step(code);
                     for (id, history) in nexts
                         .iter()
                         .zip(states.iter().map(|it| &it.1))

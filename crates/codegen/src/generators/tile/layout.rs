@@ -2,11 +2,20 @@
 //!
 //! A thread's number has a few *digits*, and then the row that it works on. An axis is spread over at most one digit,
 //! and the axes of one value over different ones. A value is repeated along the digits that none of its axes has.
+//!
+//! The lowest digits take a warp's lanes. With matmuls the first gets the four lanes of a quad and the second the eight
+//! quads, as the tensor cores have them, and what is left of each numbers the warps.
 
 use crate::tile::{Axis, Operation, Tile, Value, ValueId};
 
 pub(super) const DIGITS: usize = 3;
 pub(super) const WARP: usize = 32;
+pub(super) const QUAD: usize = 4;
+/// The digits of fragment axes: within a quad, and across quads.
+pub(super) const QUAD_DIGIT: usize = 0;
+pub(super) const QUADS_DIGIT: usize = 1;
+/// The lanes of each digit, if there are matmuls.
+pub(super) const FRAGMENT_LANES: [usize; DIGITS] = [QUAD, WARP / QUAD, 1];
 /// The floats that one instruction moves.
 const LONGEST_RUN: usize = 4;
 
@@ -22,6 +31,8 @@ pub(super) struct Choice {
     pub most_registers: Vec<usize>,
     /// The steps from one checkpoint to the next, or 1 if there are none.
     pub interval: usize,
+    /// Whether large inputs go from L2 straight into registers, for lack of shared memory.
+    pub streams: bool,
 }
 
 /// How one axis is divided. A thread's registers hold runs of neighbours, which take turns with the other threads'.
@@ -29,7 +40,8 @@ pub(super) struct Choice {
 pub(super) struct Split {
     pub digit: Option<usize>,
     pub threads: usize,
-    /// The distance between its threads.
+    /// How many of those lie in one warp, and the distance between them.
+    lanes: usize,
     pub apart: usize,
     pub registers: usize,
     pub run: usize,
@@ -41,6 +53,8 @@ pub(super) struct Split {
 #[derive(Clone, Debug)]
 pub(super) struct Layout {
     pub choice: Choice,
+    /// How many of each digit's threads lie in one warp.
+    pub lanes: [usize; DIGITS],
     splits: Vec<Split>,
 }
 
@@ -60,27 +74,36 @@ impl Split {
 
     /// How many of its threads lie in one warp.
     pub fn lanes(&self) -> usize {
-        self.threads.min((WARP / self.apart).max(1))
+        self.lanes
     }
 }
 
 impl Layout {
-    pub fn new(axes: &[Axis], choice: Choice) -> Self {
-        let splits = axes.iter().map(|&Axis { name, length }| {
+    pub fn new(tile: &Tile, choice: Choice) -> Self {
+        let fragments = tile.fragment_axes();
+        let lowest = std::array::from_fn(|digit| {
+            choice.digits[digit].min((WARP / choice.digits[..digit].iter().product::<usize>()).max(1))
+        });
+        let lanes = if fragments.is_empty() { lowest } else { FRAGMENT_LANES };
+        // A fragment has pairs of registers.
+        let longest_run = if fragments.is_empty() { LONGEST_RUN } else { 2 };
+        let splits = tile.axes.iter().map(|axis @ &Axis { name, length }| {
             let digit = choice.digit_of[name].filter(|&digit| choice.digits[digit] > 1);
             let threads = digit.map_or(1, |digit| choice.digits[digit]);
             let registers = length.div_ceil(threads).min(choice.most_registers[name]);
+            let registers = if fragments.contains(axis) { registers.next_multiple_of(2) } else { registers };
             Split {
                 digit,
                 threads,
-                apart: choice.digits[..digit.unwrap_or(0)].iter().product(),
+                lanes: digit.map_or(1, |digit| lanes[digit]),
+                apart: lanes[..digit.unwrap_or(0)].iter().product(),
                 registers,
-                run: 1 << (registers | length | LONGEST_RUN).trailing_zeros(),
+                run: 1 << (registers | length | longest_run).trailing_zeros(),
                 blocks: length.div_ceil(threads * registers),
                 is_padded: !length.is_multiple_of(threads * registers),
             }
         });
-        Self { splits: splits.collect(), choice }
+        Self { splits: splits.collect(), lanes, choice }
     }
 
     pub fn of(&self, axis: Axis) -> &Split {
@@ -115,6 +138,17 @@ impl Layout {
         tile.partials.over[id].iter().any(|&axis| self.of(axis).threads > 1)
     }
 
+    /// One axis for each digit whose threads hold parts of a value.
+    pub fn holders(&self, tile: &Tile, id: ValueId) -> Vec<Axis> {
+        let mut axes = Vec::<Axis>::new();
+        for &axis in tile.partials.over[id].iter().filter(|&&axis| self.of(axis).threads > 1) {
+            if axes.iter().all(|&other| self.of(other).digit != self.of(axis).digit) {
+                axes.push(axis);
+            }
+        }
+        axes
+    }
+
     /// Whether every thread has the same indices of an axis.
     pub fn is_uniform(&self, axis: Axis) -> bool {
         self.of(axis).threads == 1 && self.of(axis).blocks == 1
@@ -147,7 +181,8 @@ impl Layout {
     fn picks_registers(&self, value: &Value) -> bool {
         let Operation::Move { position, .. } = &value.op else { return false };
         let mut moving = value.axes.iter().zip(&position.strides).filter(|&(_, &stride)| stride > 0);
-        moving.any(|(&axis, _)| !self.is_uniform(axis)) && self.registers(&value.mixed_axes()) > 1
+        let differs = value.args.len() > 1 || moving.any(|(&axis, _)| !self.is_uniform(axis));
+        differs && self.registers(&value.mixed_axes()) > 1
     }
 
     /// How many neighbours along its last axis a load or a store can move between a thread and memory at once.

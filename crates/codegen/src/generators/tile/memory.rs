@@ -4,8 +4,9 @@ use wavefold_ir::nests::Nests;
 
 use super::shared::Dimension;
 use super::thread::{Indices, Row};
-use super::values::{Cursor, Held, Moment, Writer, loaded};
+use super::values::{Cursor, Held, Moment, Writer};
 use crate::cell::faults;
+use crate::cell::scalars::loaded;
 use crate::cuda::{Expr, exprs, pointer, wf};
 use crate::emit::KernelBuilder;
 use crate::plan::{Formula, Scratch};
@@ -61,39 +62,46 @@ impl<'a> Writer<'a> {
             }
             Origin::Checkpoint(checkpoint) => {
                 let forward_t = self.thread.length(code) - t - self.thread.layout.choice.interval;
-                self.checkpoint(code, *checkpoint, row, &forward_t)
+                let forward_layer = self.thread.layers(code) - 1 - self.thread.layer(code);
+                self.checkpoint(code, *checkpoint, row, [forward_layer, forward_t])
             }
         }
     }
 
-    /// The address of the last checkpoint at or before a step of the forward pass.
+    /// The address of the last checkpoint at or before a step of the forward pass, in one of its layers.
     fn checkpoint(
         &self,
         code: &mut KernelBuilder,
         Checkpoint { nest, read }: Checkpoint,
         row: &Row,
-        t: &Expr,
+        [layer, t]: [Expr; 2],
     ) -> Expr {
         let (member, interval) = (&self.thread.tile.step.member, self.thread.layout.choice.interval);
         let (state, extent) = (&code.context.schedule.nests.nests[nest].cell[read], |axis: usize| {
             self.thread.nest.axes[axis].extent
         });
         let count = Formula::product(member.sweep.map(extent)).div_ceil(interval)
-            * Formula::product(member.free_axes().map(extent));
+            * Formula::product(member.free_axes().chain(member.bound.iter().copied()).map(extent));
         let bytes = count * (state.shape.elements() * state.dtype.held_as().bytes());
         let scratch = code.plan.checkpoints(
             nest,
             read,
             Scratch::overwritten("checkpoints", pointer(state.dtype), bytes),
         );
-        code.storage(scratch) + (t / interval * &self.thread.rows + &row.global) * state.shape.elements()
+        let slot = t / interval * self.thread.layers(code) + layer;
+        code.storage(scratch) + (slot * &self.thread.rows + &row.global) * state.shape.elements()
     }
 
-    /// One element of a load that does not vary in time.
+    /// One element of a load that has no tile.
     pub fn read_memory(&self, code: &mut KernelBuilder, id: ValueId, row: &Row, locals: &Indices) -> Expr {
         let value = self.value(id);
         let Operation::Load(origin, position) = &value.op else { unreachable!("it is a load") };
-        let tensor = self.origin(code, origin, row, &0.into());
+        let tensor = if self.thread.tile.order.varies[id] {
+            let run = self.thread.layout.run(value, tensor_elements(&code.context.schedule.nests, origin));
+            wf("aligned").of(exprs![run]).call(exprs![self.origin(code, origin, row, &self.now.t())])
+        } else {
+            self.origin(code, origin, row, &0.into())
+        };
         loaded(tensor.at(self.thread.position(position, &value.axes, locals, true)), value.dtype)
     }
 
@@ -146,7 +154,8 @@ impl<'a> Writer<'a> {
                 let interval = thread.layout.choice.interval;
                 let step =
                     if self.pace.chunk >= interval { moment.along(Dimension::Step) } else { t.clone() };
-                (self.checkpoint(code, *checkpoint, row, &t), (step % interval).equals(0))
+                let layer = thread.layer(code);
+                (self.checkpoint(code, *checkpoint, row, [layer, t]), (step % interval).equals(0))
             }
         };
         let is_first =

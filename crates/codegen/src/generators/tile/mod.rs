@@ -7,6 +7,7 @@
 //! |---|---|
 //! | gets its inputs | copying the next *chunk* of steps into shared memory while it runs this one |
 //! | reduces and moves | registers, shuffles or shared memory, whichever the layout needs |
+//! | multiplies matrices | plain arithmetic or the tensor cores, whichever is estimated to be faster |
 //! | stores a partial sum | adding its threads' parts after each chunk, and its blocks' in a second launch |
 //! | gets the large states of its forward pass | replaying each chunk from a checkpoint, into registers |
 //!
@@ -18,11 +19,14 @@ mod cost;
 mod exchanges;
 mod kernel;
 mod layout;
+mod matmuls;
 mod memory;
+mod operands;
 mod parts;
 mod placement;
 mod search;
 mod shared;
+mod starts;
 mod thread;
 mod values;
 mod work;
@@ -31,16 +35,18 @@ use std::fmt;
 use std::rc::Rc;
 
 use wavefold_ir::nests::NodeId;
-use wavefold_ir::schedule::{Separated, Wavefront};
+use wavefold_ir::schedule::{Member, Separated, Wavefront};
 use wavefold_ir::{Arena, Op, Precision, ensure, join};
 
 use self::cost::Estimate;
 use self::layout::{Layout, WARP};
+use self::search::JUDGED_LENGTH;
 use self::work::Facts;
 use crate::cell::matmuls::packed_weights;
 use crate::context::{Context, points};
+use crate::cuda::Engine;
 use crate::emit::{MOST_PARAMETERS, PlanBuilder};
-use crate::generator::{Candidate, Generator, Offer, Rewrite, is_recurrent};
+use crate::generator::{Candidate, Claims, Generator, Offer, Rewrite, is_recurrent};
 use crate::hardware::costs::tile::WEIGHTS_MARGIN;
 use crate::plan;
 use crate::request::Strategy;
@@ -90,10 +96,23 @@ impl Generator for Tiled {
         (context.request.strategy == Strategy::Auto && is_recurrent(wavefront)).then_some(())?;
         match &wavefront.members[..] {
             [member] if member.free_axes().all(|axis| member.normal[axis] == 0) => {
-                with_checkpoints(context, Replay::new(&context.schedule, member)?, position)
+                let Claims { schedule, claims } = with_checkpoints(context, member)?;
+                let stages = position..position + 1;
+                Some(Rewrite {
+                    name: "from checkpoints",
+                    schedule,
+                    stages,
+                    claims,
+                    exposed_traffic: 1.0,
+                    judged_length: None,
+                })
             }
             _ => layer_by_layer(context, wavefront, position),
         }
+    }
+
+    fn claims(&self, context: &Context, member: &Member) -> Option<Claims> {
+        (context.request.strategy == Strategy::Auto).then(|| with_checkpoints(context, member))?
     }
 }
 
@@ -124,6 +143,7 @@ fn suits_tensor_cores(context: &Context, step: &Step) -> bool {
         && nest.matmuls().any(|(matmul, left, _)| is_large(left) && is_large(matmul))
 }
 
+/// The `most` fastest without the tensor cores and as many with them, in order. There is at least one.
 fn candidates(
     context: &Context,
     step: Step,
@@ -139,28 +159,30 @@ fn candidates(
     ensure!(!suits_tensor_cores(context, &step), "tensor cores suit its matmuls better");
     let accesses = step.cell.values().filter_map(|node| node.memory()).flat_map(|source| source.accesses());
     ensure!(accesses.count() + 2 * step.stores.len() <= MOST_PARAMETERS, "it has too many arrays");
-    let tile = Rc::new(Tile::new(step)?);
-    let facts = Rc::new(Facts::new(&tile));
-    let layouts = search::layouts(context, &tile, &facts, interval, most);
-    ensure!(!layouts.is_empty(), "what mixes in a step is too large for one block");
-    Ok(layouts
-        .into_iter()
-        .map(|layout| TileCandidate { tile: tile.clone(), facts: facts.clone(), layout })
-        .collect())
+    let mut found = Vec::new();
+    for tile in Tile::variants(step, context.request.precision)?.into_iter().map(Rc::new) {
+        let facts = Rc::new(Facts::new(&tile));
+        let layouts = search::layouts(context, &tile, &facts, interval, most).into_iter();
+        found.extend(layouts.map(|layout| TileCandidate {
+            tile: tile.clone(),
+            facts: facts.clone(),
+            layout,
+        }));
+    }
+    ensure!(!found.is_empty(), "what mixes in a step is too large for one block");
+    let us = |it: &TileCandidate| cost::estimate(context, &it.tile, &it.facts, &it.layout, JUDGED_LENGTH).us;
+    found.sort_by(|a, b| us(a).total_cmp(&us(b)));
+    Ok(found)
 }
 
-/// The same schedule, in which this generator runs both passes.
-fn with_checkpoints(context: &Context, replay: Replay, position: usize) -> Option<Rewrite> {
-    let backward = candidates(context, replay.backward, 1, 1).ok()?.pop()?;
-    let forward = candidates(context, replay.forward, backward.layout.choice.interval, 1).ok()?.pop()?;
-    Some(Rewrite {
-        name: "from checkpoints",
-        schedule: context.schedule.clone(),
-        stages: position..position + 1,
-        claims: [backward, forward].map(|it| (it.tile.step.member.nest, Rc::new(it) as _)).into(),
-        exposed_traffic: 1.0,
-        judged_length: None,
-    })
+/// A backward pass and then its forward pass, with only checkpoints between them.
+fn with_checkpoints(context: &Context, member: &Member) -> Option<Claims> {
+    let Replay { forward, backward, schedule } = Replay::new(&context.schedule, member)?;
+    let context = context.rewritten(&schedule.into());
+    let backward = candidates(&context, backward, 1, 1).ok()?.swap_remove(0);
+    let forward = candidates(&context, forward, backward.layout.choice.interval, 1).ok()?.swap_remove(0);
+    let claims = [backward, forward].map(|it| (it.tile.step.member.nest, Rc::new(it) as _));
+    Some(Claims { schedule: context.schedule, claims: claims.into() })
 }
 
 /// Only for cells whose states meet no weights in a matmul, since the others gain from their wavefront.
@@ -205,6 +227,7 @@ impl Candidate for TileCandidate {
     fn layout(&self) -> plan::Layout {
         plan::Layout {
             generator: Tiled.name(),
+            engine: (!self.tile.matmuls.is_empty()).then_some(Engine::Warp),
             tile_rows: Some(self.layout.choice.rows),
             ..plan::Layout::default()
         }
@@ -235,6 +258,9 @@ impl fmt::Display for TileCandidate {
         write!(f, "a row has {blocks} blocks of {threads} threads ({} to a warp)", each(&|it| it.lanes()))?;
         write!(f, " with {registers} numbers each; a block has {} rows", layout.choice.rows)?;
         write!(f, " and {} warps", layout.threads() / WARP)?;
+        if !self.tile.matmuls.is_empty() {
+            write!(f, "; tensor cores do its matmuls")?;
+        }
         if layout.choice.interval > 1 {
             write!(f, "; checkpoints are {} steps apart", layout.choice.interval)?;
         }

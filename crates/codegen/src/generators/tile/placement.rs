@@ -3,19 +3,27 @@
 //! The inputs of a chunk are fetched while the chunk before it runs. A dear function of them that many threads would
 //! repeat is *prepared* once, by the whole block, before the chunk's steps.
 
+use std::collections::BTreeSet;
+
 use wavefold_ir::{Arena, Binary, Op, Unary};
 
 use super::layout::{Exchange, Layout};
-use super::shared::{Dimension, Shape};
+use super::operands::{Product, staged_shape, tile_shape};
+use super::shared::{Dimension, SHORTEST_PADDED_CHUNK, Shape};
 use crate::tile::{Operation, Origin, Tile, Value, ValueId};
+
+/// In a block's step, the numbers of an input that may be streamed.
+pub(super) const FEWEST_STREAMED: usize = 2048;
 
 pub(super) struct Placement {
     /// The loads that are fetched into tiles.
     pub fetched: Vec<ValueId>,
+    /// Those that are only fetched into L2.
+    pub streamed: Vec<ValueId>,
     pub prepared: Vec<ValueId>,
     /// Whether a step reads each value from a tile.
     pub is_tiled: Arena<ValueId, bool>,
-    /// As in the tile's order, without what only prepared values need.
+    /// As in the tile's order, without what only prepared values need, or only matmuls read from a tile.
     pub replay: Vec<ValueId>,
     pub step: Vec<ValueId>,
     /// What only they need.
@@ -27,21 +35,30 @@ pub(super) struct Placement {
 pub(super) struct Footprint {
     pub fixed_bytes: usize,
     pub bytes_per_step: usize,
+    /// For the step that follows a chunk.
+    pub padding_bytes: usize,
 }
 
 impl Footprint {
     pub fn bytes(self, chunk: usize) -> usize {
-        self.fixed_bytes.saturating_add(self.bytes_per_step.saturating_mul(chunk))
+        let padding = if chunk >= SHORTEST_PADDED_CHUNK { self.padding_bytes } else { 0 };
+        self.fixed_bytes.saturating_add(padding).saturating_add(self.bytes_per_step.saturating_mul(chunk))
     }
 }
 
 impl Placement {
     pub fn new(tile: &Tile, layout: &Layout) -> Self {
         let (values, order) = (&tile.body.values, &tile.order);
+        let is_load = |id: ValueId| matches!(values[id].op, Operation::Load(..));
+        let (streamed, fetched): (Vec<_>, _) =
+            values.ids().filter(|&id| order.varies[id] && is_load(id)).partition(|&id| {
+                layout.choice.streams && layout.product(&values[id].axes, |it| it.span()) >= FEWEST_STREAMED
+            });
         let (mut is_plain, mut is_tiled) = (Arena::<ValueId, bool>::default(), Arena::default());
         for (id, value) in values.iter() {
             let is_own =
                 matches!(value.op, Operation::Map(_) | Operation::Constant(_)) || value.is_free_to_repeat();
+            let is_own = is_own && !streamed.contains(&id);
             is_plain.push(is_own && !value.has_effect() && value.arguments().all(|arg| is_plain[arg]));
             is_tiled.push(is_plain[id] && order.varies[id] && suits_tile(tile, layout, value));
         }
@@ -57,24 +74,48 @@ impl Placement {
         });
         let mut is_used = values.map(|_| false);
         replay.iter().chain(&step).for_each(|&id| is_used[id] = true);
-        let is_load = |id: ValueId| matches!(values[id].op, Operation::Load(..));
         let prepared = Vec::from_iter(values.ids().filter(|&id| is_used[id] && is_tiled[id] && !is_load(id)));
-        let fetched = values.ids().filter(|&id| order.varies[id] && is_load(id)).collect();
         let is_preparing = |&id: &ValueId| {
             is_plain[id] && order.varies[id] && !is_load(id) && (!is_used[id] || is_tiled[id])
         };
         let preparing = values.ids().filter(is_preparing).collect();
-        Self { fetched, prepared, is_tiled, replay, step, preparing }
+        let [replay, step] = [replay, step].map(|mut all| {
+            let mut is_in_registers = is_tiled.map(|is| !is);
+            let readers = all.iter().filter(|&&id| !is_tiled[id] && !tile.matmuls.contains(&id));
+            let read = readers.flat_map(|&id| values[id].arguments());
+            read.chain(tile.idle.iter().flat_map(|idle| idle.test.clone()))
+                .for_each(|id| is_in_registers[id] = true);
+            all.retain(|&id| is_in_registers[id]);
+            all
+        });
+        Self { fetched, streamed, prepared, is_tiled, replay, step, preparing }
+    }
+
+    /// The operands that the matmuls among some values need in shared memory, where they are not yet.
+    pub fn staged(&self, tile: &Tile, layout: &Layout, values: &[ValueId]) -> BTreeSet<ValueId> {
+        let operands =
+            values.iter().filter_map(|&id| Product::new(tile, layout, id)).flat_map(|it| it.operands);
+        operands.filter(|it| !it.is_fragment && !self.is_tiled[it.value]).map(|it| it.value).collect()
     }
 
     pub fn footprint(&self, tile: &Tile, layout: &Layout) -> Footprint {
-        let mut total = Footprint { fixed_bytes: 0, bytes_per_step: 0 };
+        let mut total = Footprint { fixed_bytes: 0, bytes_per_step: 0, padding_bytes: 0 };
         let mut add = |shape: Shape| {
-            let [without, with] = [0, 1].map(|chunk| shape.bytes(layout, chunk));
+            let [without, with, padded] =
+                [0, 1, SHORTEST_PADDED_CHUNK].map(|chunk| shape.bytes(layout, chunk));
+            let padding =
+                (padded - without).saturating_sub((with - without).saturating_mul(SHORTEST_PADDED_CHUNK));
+            total.padding_bytes = total.padding_bytes.saturating_add(padding);
             total.fixed_bytes = total.fixed_bytes.saturating_add(without + Shape::ALIGNMENT);
             total.bytes_per_step = total.bytes_per_step.saturating_add(with - without);
         };
-        self.fetched.iter().chain(&self.prepared).for_each(|&id| add(input_shape(tile, id)));
+        self.fetched.iter().chain(&self.prepared).for_each(|&id| add(input_shape(tile, layout, id)));
+        let constant =
+            self.staged(tile, layout, &tile.matmuls).into_iter().filter(|&id| !tile.order.varies[id]);
+        let in_steps = [&self.replay, &self.step].into_iter().flat_map(|it| self.staged(tile, layout, it));
+        constant
+            .chain(in_steps.filter(|&id| tile.order.varies[id]))
+            .for_each(|id| add(staged_shape(tile, layout, id)));
         let phases = [
             (&tile.order.before, false),
             (&self.replay, true),
@@ -123,7 +164,7 @@ fn elements_of(value: &Value) -> impl Iterator<Item = Dimension> + '_ {
 }
 
 /// The tile of a load or a prepared value.
-pub(super) fn input_shape(tile: &Tile, id: ValueId) -> Shape {
+pub(super) fn input_shape(tile: &Tile, layout: &Layout, id: ValueId) -> Shape {
     let value = &tile.body.values[id];
     let outer = match &value.op {
         Operation::Load(Origin::Checkpoint(_), _) => vec![Dimension::Side, Dimension::Row],
@@ -133,15 +174,11 @@ pub(super) fn input_shape(tile: &Tile, id: ValueId) -> Shape {
         Operation::Load(..) => vec![Dimension::Side, Dimension::InputStep, Dimension::Row],
         _ => vec![Dimension::InputStep, Dimension::Row],
     };
-    Shape { dimensions: outer.into_iter().chain(elements_of(value)).collect(), dtype: value.dtype }
+    tile_shape(tile, layout, id, outer)
 }
 
-/// One dimension for the threads that hold parts of a value.
-fn holders<'a>(tile: &'a Tile, layout: &'a Layout, id: ValueId) -> impl Iterator<Item = Dimension> + 'a {
-    tile.partials.over[id]
-        .iter()
-        .filter(|&&axis| layout.of(axis).threads > 1)
-        .map(|&axis| Dimension::Thread(axis))
+fn holders(tile: &Tile, layout: &Layout, id: ValueId) -> impl Iterator<Item = Dimension> + use<> {
+    layout.holders(tile, id).into_iter().map(Dimension::Thread)
 }
 
 /// The tile in which the parts of a store wait to be added.
@@ -149,7 +186,7 @@ pub(super) fn parts_shape(tile: &Tile, layout: &Layout, id: ValueId, is_repeated
     let value = &tile.body.values[id];
     let outer =
         holders(tile, layout, id).chain(is_repeated.then_some(Dimension::Step)).chain([Dimension::Row]);
-    Shape { dimensions: outer.chain(elements_of(value)).collect(), dtype: value.dtype }
+    Shape { dimensions: outer.chain(elements_of(value)).collect(), dtype: value.dtype, pitch: None }
 }
 
 /// The tile through which a reduction or a move goes. Steps take turns with its sides, so one barrier is enough.
@@ -163,5 +200,5 @@ pub(super) fn exchange_shape(tile: &Tile, layout: &Layout, id: ValueId, is_repea
     } else {
         dimensions.extend(elements_of(&tile.body.values[value.args[0].value]));
     }
-    Shape { dimensions, dtype: value.dtype }
+    Shape { dimensions, dtype: value.dtype, pitch: None }
 }

@@ -4,14 +4,15 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::cost::estimate;
-use super::layout::{Choice, DIGITS, Layout, WARP};
+use super::layout::{Choice, DIGITS, FRAGMENT_LANES, Layout, QUAD_DIGIT, QUADS_DIGIT, WARP};
+use super::placement::FEWEST_STREAMED;
 use super::work::Facts;
 use crate::context::{Context, points};
-use crate::tile::{Axis, Tile, elements};
+use crate::tile::{Axis, Operation, Tile, elements};
 
 const MOST_THREADS: usize = 1024;
 /// Longer than plans are tuned for, since a layout that only starts sooner would lose without bound.
-const JUDGED_LENGTH: usize = 512;
+pub(super) const JUDGED_LENGTH: usize = 512;
 /// The layouts that are priced, times the values of each. It bounds the time to plan.
 const EFFORT: usize = 120_000;
 /// Only this many axes, those with the most work, have choices of their own.
@@ -27,15 +28,16 @@ enum Knob {
     Interval,
 }
 
-struct Search<'a> {
+pub(super) struct Search<'a> {
     context: &'a Context,
-    tile: &'a Tile,
+    pub tile: &'a Tile,
     facts: &'a Facts,
+    pub streams: bool,
     rows: usize,
     /// The most work first.
-    axes: Vec<Axis>,
+    pub axes: Vec<Axis>,
     /// For each axis, those that share a value with it.
-    neighbours: Vec<BTreeSet<Axis>>,
+    pub neighbours: Vec<BTreeSet<Axis>>,
     prices: BTreeMap<Choice, Price>,
 }
 
@@ -54,27 +56,50 @@ pub(super) fn layouts(
     interval: usize,
     most: usize,
 ) -> Vec<Layout> {
-    let mut search = Search::new(context, tile, facts);
-    let starts = search.starts(interval);
+    let found = search(Search::new(context, tile, facts, false), interval, most);
+    let has_large_inputs = tile.body.values.iter().any(|(id, value)| {
+        matches!(value.op, Operation::Load(..))
+            && tile.order.varies[id]
+            && elements(&value.axes) >= FEWEST_STREAMED
+    });
+    if found.is_empty() && has_large_inputs {
+        search(Search::new(context, tile, facts, true), interval, most)
+    } else {
+        found
+    }
+}
+
+fn search(mut search: Search, interval: usize, most: usize) -> Vec<Layout> {
+    let tile = search.tile;
+    let interval = if tile.order.replay.is_empty() { interval } else { 4 };
+    let starts =
+        if tile.matmuls.is_empty() { search.starts(interval) } else { search.fragment_starts(interval) };
+    if starts.is_empty() {
+        return Vec::new();
+    }
     let budget = (EFFORT / tile.body.values.len().max(1)).max(240) / starts.len();
     let mut ends = Vec::from_iter(starts.into_iter().map(|start| search.descend(start, budget, false)));
     ends.sort_by(|a, b| search.prices[a].us.total_cmp(&search.prices[b].us));
     search.descend(ends.swap_remove(0), 2 * budget, true);
     let mut found = Vec::from_iter(search.prices.into_iter().filter(|(_, price)| price.fits));
     found.sort_by(|a, b| a.1.us.total_cmp(&b.1.us));
-    found.into_iter().take(most).map(|(choice, _)| Layout::new(&tile.axes, choice)).collect()
+    found.into_iter().take(most).map(|(choice, _)| Layout::new(tile, choice)).collect()
 }
 
 impl<'a> Search<'a> {
-    fn new(context: &'a Context, tile: &'a Tile, facts: &'a Facts) -> Self {
+    fn new(context: &'a Context, tile: &'a Tile, facts: &'a Facts, streams: bool) -> Self {
         let (mut work, mut neighbours) =
             (vec![0usize; tile.axes.len()], vec![BTreeSet::new(); tile.axes.len()]);
         for (id, value) in tile.body.values.iter() {
             let own = value.loop_axes();
             let is_repeated = tile.order.varies[id] || tile.step.member.sweep.is_none();
-            let all = [&own[..], &tile.partials.over[id]].concat();
-            all.iter()
-                .for_each(|axis| neighbours[axis.name].extend(all.iter().filter(|&other| other != axis)));
+            // The axes over which a sum is partial may share a digit with each other.
+            for axis in &own {
+                for other in own.iter().chain(&tile.partials.over[id]).filter(|&other| other != axis) {
+                    neighbours[axis.name].insert(*other);
+                    neighbours[other.name].insert(*axis);
+                }
+            }
             for axis in own.iter().filter(|_| is_repeated) {
                 work[axis.name] = work[axis.name].saturating_add(elements(&own));
             }
@@ -86,64 +111,15 @@ impl<'a> Search<'a> {
             member.free_axes().map(|axis| &nests.nests[member.nest].axes[axis].extent),
             &context.sizes,
         );
-        Self { context, tile, facts, rows, axes, neighbours, prices: BTreeMap::new() }
+        Self { context, tile, facts, streams, rows, axes, neighbours, prices: BTreeMap::new() }
     }
 
-    /// The axes of the largest value take the digits, with each of the two longest as the lowest.
-    fn starts(&self, interval: usize) -> Vec<Choice> {
-        let loops = self
-            .tile
-            .body
-            .values
-            .iter()
-            .filter(|(id, _)| self.tile.order.varies[*id] || self.tile.step.member.sweep.is_none());
-        let mut largest =
-            loops.map(|(_, value)| value.loop_axes()).max_by_key(|axes| elements(axes)).unwrap_or_default();
-        largest.sort_by_key(|axis| Reverse(axis.length));
-        let mut orders = vec![largest.clone()];
-        if largest.len() > 1 {
-            orders.push_mut(largest).swap(0, 1);
-        }
-        let interval = if self.tile.order.replay.is_empty() { interval } else { 4 };
-        let starts = orders
-            .iter()
-            .flat_map(|order| [[8, 16, 1], [2, 2, 1]].map(|digits| self.start(order, digits, interval)));
-        let starts = starts.chain([self.start(&orders[0][..orders[0].len().min(2)], [1, 1, WARP], interval)]);
-        Vec::from_iter(BTreeSet::from_iter(starts))
-    }
-
-    fn start(&self, largest: &[Axis], digits: [usize; DIGITS], interval: usize) -> Choice {
-        let count = self.axes.len();
-        let mut choice = Choice {
-            digits,
-            rows: 1,
-            digit_of: vec![None; count],
-            most_registers: vec![usize::MAX; count],
-            interval,
-        };
-        for (at, axis) in largest.iter().enumerate() {
-            choice.digit_of[axis.name] = (at < DIGITS).then_some(at);
-            if self.tile.partials.is_independent[axis.name] {
-                choice.most_registers[axis.name] = if at < 2 && largest.len() > 1 { 4 } else { 1 };
-            }
-        }
-        for &axis in self.axes.iter().filter(|axis| !largest.contains(axis)) {
-            // A digit that suits an axis of about this length suits this one.
-            let unlikeness =
-                |&digit: &usize| largest.get(digit).map(|it| it.length.ilog2().abs_diff(axis.length.ilog2()));
-            let free = (0..DIGITS.min(largest.len())).filter(|&digit| self.is_free(&choice, axis, digit));
-            let best = free.min_by_key(unlikeness);
-            choice.digit_of[axis.name] = best.filter(|digit| axis.length > 4 || unlikeness(digit) == Some(0));
-        }
-        self.tidied(choice)
-    }
-
-    fn is_free(&self, choice: &Choice, axis: Axis, digit: usize) -> bool {
+    pub fn is_free(&self, choice: &Choice, axis: Axis, digit: usize) -> bool {
         self.neighbours[axis.name].iter().all(|other| choice.digit_of[other.name] != Some(digit))
     }
 
     /// Without threads and registers that nothing would use, and with whole warps.
-    fn tidied(&self, mut choice: Choice) -> Choice {
+    pub fn tidied(&self, mut choice: Choice) -> Choice {
         for digit in 0..DIGITS {
             let lengths =
                 self.axes.iter().filter(|it| choice.digit_of[it.name] == Some(digit)).map(|it| it.length);
@@ -152,6 +128,9 @@ impl<'a> Search<'a> {
                 if digit + 1 == DIGITS { WARP / choice.digits[..digit].iter().product::<usize>() } else { 1 };
             choice.digits[digit] =
                 choice.digits[digit].min(lengths.max().unwrap_or(1).next_power_of_two().max(spare));
+            if !self.tile.matmuls.is_empty() {
+                choice.digits[digit] = choice.digits[digit].max(FRAGMENT_LANES[digit]);
+            }
         }
         for axis in &self.axes {
             let threads = choice.digit_of[axis.name].map_or(1, |digit| choice.digits[digit]);
@@ -166,7 +145,7 @@ impl<'a> Search<'a> {
 
     fn price(&mut self, choice: &Choice) -> f64 {
         let price = self.prices.entry(choice.clone()).or_insert_with(|| {
-            let layout = Layout::new(&self.tile.axes, choice.clone());
+            let layout = Layout::new(self.tile, choice.clone());
             let steps = if self.tile.step.member.sweep.is_some() { JUDGED_LENGTH } else { 1 };
             let estimate = estimate(self.context, self.tile, self.facts, &layout, steps);
             let fits = estimate.excess <= 1.0;
@@ -208,7 +187,9 @@ impl<'a> Search<'a> {
                 changes.extend(ways.map(|[a, b]| Change::Turn(vec![(first, a), (second, b)])));
             }
         }
-        for axis in chosen.filter(|_| reassigns) {
+        let fragments = self.tile.fragment_axes();
+        changes.extend(fragments.iter().copied().map(Change::Transpose));
+        for axis in chosen.filter(|axis| reassigns && !fragments.contains(axis)) {
             changes.extend((0..DIGITS).map(Some).chain([None]).map(|digit| Change::Assign(axis, digit)));
         }
         changes
@@ -220,6 +201,16 @@ impl<'a> Search<'a> {
             &Change::Assign(axis, digit) => {
                 digit.is_none_or(|digit| self.is_free(from, axis, digit)).then_some(())?;
                 choice.digit_of[axis.name] = digit;
+            }
+            &Change::Transpose(axis) => {
+                let mut waiting = vec![axis];
+                while let Some(axis) = waiting.pop() {
+                    let digit = from.digit_of[axis.name].filter(|it| [QUAD_DIGIT, QUADS_DIGIT].contains(it));
+                    if let Some(digit) = digit.filter(|_| choice.digit_of[axis.name] == digit) {
+                        choice.digit_of[axis.name] = Some(QUAD_DIGIT + QUADS_DIGIT - digit);
+                        waiting.extend(&self.neighbours[axis.name]);
+                    }
+                }
             }
             Change::Turn(turns) => {
                 for &(knob, doubles) in turns {
@@ -251,4 +242,6 @@ enum Change {
     /// Doubles or halves each.
     Turn(Vec<(Knob, bool)>),
     Assign(Axis, Option<usize>),
+    /// Swaps the two digits of fragments, for an axis and for all that must then follow.
+    Transpose(Axis),
 }

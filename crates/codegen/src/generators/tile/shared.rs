@@ -10,6 +10,8 @@ use crate::emit::KernelBuilder;
 use crate::tile::Axis;
 
 const BANKS: usize = 32;
+/// A shorter chunk has no room to spare, so its last step loads the inputs of its first again.
+pub(super) const SHORTEST_PADDED_CHUNK: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Dimension {
@@ -31,6 +33,8 @@ pub(super) enum Dimension {
 pub(super) struct Shape {
     pub dimensions: Vec<Dimension>,
     pub dtype: DType,
+    /// The room that its last dimension takes, if that is settled.
+    pub pitch: Option<usize>,
 }
 
 /// A tile that has its place.
@@ -52,7 +56,7 @@ impl Dimension {
         match self {
             Self::Side => 2,
             Self::Step => chunk,
-            Self::InputStep => chunk + 1,
+            Self::InputStep => chunk + usize::from(chunk >= SHORTEST_PADDED_CHUNK),
             Self::Row => layout.choice.rows,
             Self::Element(axis) => layout.of(axis).span(),
             Self::Thread(axis) => layout.of(axis).threads,
@@ -62,7 +66,7 @@ impl Dimension {
 
     /// Where along it a lane of the first warp has its first register.
     fn of_lane(self, layout: &Layout, lane: usize) -> usize {
-        let digit = |axis| lane / layout.of(axis).apart % layout.of(axis).threads;
+        let digit = |axis| lane / layout.of(axis).apart % layout.of(axis).lanes();
         match self {
             Self::Side | Self::Step | Self::InputStep | Self::Warp(_) => 0,
             Self::Row => lane / layout.owner_threads(),
@@ -75,10 +79,15 @@ impl Dimension {
 impl Shape {
     pub const ALIGNMENT: usize = 16;
 
-    /// Without padding.
+    /// Without the padding that it could do without.
     pub fn bytes(&self, layout: &Layout, chunk: usize) -> usize {
-        let lengths = self.dimensions.iter().map(|dimension| dimension.length(layout, chunk));
+        let lengths = self.dimensions.iter().map(|&dimension| self.room(dimension, layout, chunk));
         lengths.fold(self.dtype.held_as().bytes(), usize::saturating_mul)
+    }
+
+    fn room(&self, dimension: Dimension, layout: &Layout, chunk: usize) -> usize {
+        let pitch = self.pitch.filter(|_| self.dimensions.last() == Some(&dimension));
+        pitch.unwrap_or_else(|| dimension.length(layout, chunk))
     }
 
     /// The stride of each dimension, and the numbers in all. Padding keeps runs of four aligned.
@@ -97,7 +106,7 @@ impl Shape {
             let varies = may_pad && !strides.is_empty() && dimension.of_lane(layout, WARP - 1) > 0;
             let options = (size..size + if varies { BANKS } else { 1 }).step_by(grain);
             let stride = options.min_by_key(|&stride| turns(&moved(stride), run)).unwrap_or(size);
-            (places, size) = (moved(stride), stride * dimension.length(layout, chunk));
+            (places, size) = (moved(stride), stride * self.room(dimension, layout, chunk));
             strides.insert(0, (dimension, stride));
         }
         (strides, size)
@@ -125,7 +134,7 @@ impl Allocator {
     ) -> SharedTile {
         let (plain_bytes, number_bytes) = (shape.bytes(layout, chunk), shape.dtype.held_as().bytes());
         let fits = |(_, size): &(_, usize)| size * number_bytes - plain_bytes <= self.spare_bytes;
-        let padded = Some(shape.strides(layout, chunk, true)).filter(fits);
+        let padded = Some(shape.strides(layout, chunk, shape.pitch.is_none())).filter(fits);
         let (strides, size) = padded.unwrap_or_else(|| shape.strides(layout, chunk, false));
         let pointer = wf("tile").of(exprs![held_type(shape.dtype)]).call(exprs![self.used_bytes]);
         self.spare_bytes -= size * number_bytes - plain_bytes;

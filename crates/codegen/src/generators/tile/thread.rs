@@ -2,7 +2,7 @@
 
 use wavefold_ir::nests::Nest;
 
-use super::layout::{DIGITS, Layout, WARP};
+use super::layout::{DIGITS, Layout, QUAD, WARP};
 use super::shared::Dimension;
 use crate::cuda::{Expr, exprs, wf};
 use crate::emit::{KernelBuilder, split_index};
@@ -42,6 +42,9 @@ pub(super) struct Thread<'a> {
     pub nest: &'a Nest,
     pub index: Expr,
     digits: [Expr; DIGITS],
+    /// Which of its warp's quads it is in, and where. Offsets from an `int` become part of an instruction.
+    quad: Expr,
+    pub index_in_quad: Expr,
     /// Which of each axis's blocks this is.
     blocks: Indices,
     first_row: Expr,
@@ -63,6 +66,17 @@ pub(super) fn digits_of(number: &Expr, lengths: &[usize]) -> Vec<Expr> {
         if is_highest && lengths[at] > 1 { number / unit } else { number / unit % lengths[at] }
     };
     (0..lengths.len()).map(digit).collect()
+}
+
+/// One digit of a thread's number, which has the lanes of all digits and then their warps.
+fn digit_of_thread(layout: &Layout, digit: usize, index: &Expr) -> Expr {
+    let (sizes, lanes) = (layout.choice.digits, layout.lanes);
+    let lanes_apart: usize = lanes[..digit].iter().product();
+    let warps_apart: usize = sizes[..digit].iter().chain(&lanes[digit..]).product();
+    if warps_apart == lanes_apart * lanes[digit] {
+        return index / lanes_apart % sizes[digit];
+    }
+    index / lanes_apart % lanes[digit] + index / warps_apart % (sizes[digit] / lanes[digit]) * lanes[digit]
 }
 
 /// A point of a nest with the indices of the loops around its stage, which are the launch's integers.
@@ -93,11 +107,16 @@ impl<'a> Thread<'a> {
         let bound = bound_point(code, tile);
         let (index, block) = (Expr::from("threadIdx.x"), Expr::from("blockIdx.x"));
         let digits = std::array::from_fn(|digit| {
-            let (apart, size) =
-                (layout.choice.digits[..digit].iter().product::<usize>(), layout.choice.digits[digit]);
             let name = ["thread x", "thread y", "thread z"][digit];
-            if size > 1 { code.typed("int", name, &index / apart % size) } else { Expr::Int(0) }
+            let is_used = layout.choice.digits[digit] > 1;
+            if is_used {
+                code.typed("int", name, digit_of_thread(layout, digit, &index))
+            } else {
+                Expr::Int(0)
+            }
         });
+        let quad = code.typed("int", "quad", &index % WARP / QUAD);
+        let index_in_quad = code.typed("int", "index in quad", &index % QUAD);
         let (mut blocks, mut apart) = (Indices::default(), 1);
         for &axis in tile.axes.iter().rev().filter(|&&axis| layout.of(axis).blocks > 1) {
             blocks = blocks.with(axis, code.typed("int", "block", &block / apart % layout.of(axis).blocks));
@@ -111,7 +130,20 @@ impl<'a> Thread<'a> {
             Expr::Int(0)
         };
         let row = Row { local, global: first_row.clone(), exists: true.into() };
-        let mut thread = Self { tile, layout, nest, index, digits, blocks, first_row, rows, row, bound };
+        let mut thread = Self {
+            tile,
+            layout,
+            nest,
+            index,
+            digits,
+            quad,
+            index_in_quad,
+            blocks,
+            first_row,
+            rows,
+            row,
+            bound,
+        };
         thread.row = thread.row_at(code, thread.row.local.clone());
         thread
     }
@@ -133,6 +165,16 @@ impl<'a> Thread<'a> {
         self.tile.step.member.sweep.map_or(1.into(), |time| code.extent(self.nest.axes[time].extent))
     }
 
+    /// The turns of the loops around the stage.
+    pub fn layers(&self, code: &mut KernelBuilder) -> Expr {
+        code.points(self.nest, &self.tile.step.member.bound)
+    }
+
+    /// Which of those this is.
+    pub fn layer(&self, code: &mut KernelBuilder) -> Expr {
+        code.flat_index(self.nest, &self.tile.step.member.bound, &self.bound)
+    }
+
     /// Which of an axis's threads this is.
     pub fn digit(&self, axis: Axis) -> Expr {
         self.layout.of(axis).digit.map_or(Expr::Int(0), |digit| self.digits[digit].clone())
@@ -148,15 +190,25 @@ impl<'a> Thread<'a> {
 
     /// The index, within the block, that one of the thread's registers holds.
     pub fn local(&self, axis: Axis, registers: &Indices) -> Expr {
-        let (split, register) = (self.layout.of(axis), registers.of(axis));
+        self.held_by(axis, self.digit(axis), registers.of(axis))
+    }
+
+    /// The index that the thread's quad gives of a right operand, for one pair of the result's registers.
+    pub fn column_of_quad(&self, axis: Axis, pair: Expr) -> Expr {
+        let (quad, split) = (&self.quad, self.layout.of(axis));
+        let first_of_warp = if split.threads > QUAD { self.digit(axis) / QUAD * QUAD } else { 0.into() };
+        let within_pair = if split.run > 1 { 1 } else { split.threads };
+        self.held_by(axis, first_of_warp + quad / 2, pair * 2) + quad % 2 * within_pair
+    }
+
+    fn held_by(&self, axis: Axis, digit: Expr, register: Expr) -> Expr {
+        let split = self.layout.of(axis);
         if split.threads == 1 {
             register
         } else if split.run == split.registers {
-            self.digit(axis) * split.run + register
+            digit * split.run + register
         } else {
-            &register / split.run * (split.threads * split.run)
-                + self.digit(axis) * split.run
-                + register % split.run
+            &register / split.run * (split.threads * split.run) + digit * split.run + register % split.run
         }
     }
 

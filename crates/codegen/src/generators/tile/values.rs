@@ -5,13 +5,14 @@ use std::collections::HashMap;
 use wavefold_ir::{Number, Op};
 
 use super::cost::Pace;
+use super::matmuls::Staging;
 use super::parts::BlockParts;
 use super::placement::Placement;
 use super::shared::{Allocator, Dimension, SharedTile};
 use super::thread::{Indices, Thread};
 use super::work::Facts;
 use crate::cell::faults;
-pub(super) use crate::cell::scalars::{applied, loaded, number};
+use crate::cell::scalars::{applied, number};
 use crate::cuda::{Expr, exprs, identifier, number_type, wf};
 use crate::emit::KernelBuilder;
 use crate::tile::{Axis, Operation, Origin, Value, ValueId};
@@ -38,6 +39,7 @@ pub(super) struct Moment {
 }
 
 /// An exchange through shared memory that has begun.
+#[derive(Clone)]
 pub(super) struct Pending {
     pub tile: SharedTile,
     pub has_arrived: bool,
@@ -64,6 +66,7 @@ pub(super) struct Writer<'a> {
     pub inlined: HashMap<ValueId, usize>,
     /// The exchanges whose values have been sent, and not yet taken.
     pub pending: HashMap<ValueId, Pending>,
+    pub staging: Staging,
     /// For the stores that move by the same distance in each step.
     pub cursors: HashMap<ValueId, Cursor>,
     pub now: Moment,
@@ -110,6 +113,7 @@ impl<'a> Writer<'a> {
             (_, Operation::Load(..)) => "checkpoint".into(),
             (_, Operation::Map(op)) => op.name(),
             (_, Operation::Reduce(how)) => format!("{how:?}"),
+            (_, Operation::MatMul(_)) => "matmul".into(),
             (_, Operation::Move { .. }) => "moved".into(),
             (_, Operation::State(_)) => "state".into(),
             (_, Operation::Next(_)) => "next".into(),
@@ -168,8 +172,12 @@ impl<'a> Writer<'a> {
         let (over, value) = (&self.thread.tile.partials.over, self.value(user));
         let (arg, zero) = (value.args[at].value, number(Number::of(0.0, value.dtype)));
         let lacking = over[user].iter().filter(|axis| value.is_term(at) && !over[arg].contains(axis));
-        let is_first =
-            lacking.map(|&axis| self.thread.digit(axis).equals(0).and(self.thread.block(axis).equals(0)));
+        let digit = |axis: Axis| self.thread.layout.of(axis).digit;
+        let is_first = lacking.map(|&axis| {
+            let has_own_part = over[arg].iter().any(|&other| digit(other) == digit(axis));
+            let thread = if has_own_part { Expr::Int(0) } else { self.thread.digit(axis) };
+            thread.equals(0).and(self.thread.block(axis).equals(0))
+        });
         Expr::all(is_first).select(self.element(code, arg, registers), zero)
     }
 
@@ -213,6 +221,10 @@ impl<'a> Writer<'a> {
                     None
                 }
                 Operation::Reduce(_) | Operation::Move { .. } => self.exchange(code, id),
+                Operation::MatMul(_) => {
+                    self.begin_matmul(code, id);
+                    None
+                }
                 Operation::Lookup(..) => Some(self.look_up(code, id)),
                 _ => Some(self.define(code, id, |code, registers| self.formula(code, id, registers))),
             };

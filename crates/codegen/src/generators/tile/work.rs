@@ -3,8 +3,10 @@
 use wavefold_ir::{Arena, Binary, Op};
 
 use super::layout::{Exchange, Layout, WARP};
+use super::operands::Product;
 use super::placement::Placement;
-pub(super) use crate::cell::scalars::instructions;
+use crate::cell::scalars::instructions;
+use crate::cuda::Format;
 use crate::hardware::costs::tile as costs;
 use crate::tile::{Operation, Target, Tile, Value, ValueId};
 
@@ -12,6 +14,8 @@ use crate::tile::{Operation, Target, Tile, Value, ValueId};
 pub(super) struct Work {
     pub instructions: f64,
     pub special_functions: f64,
+    /// Those among them that are for the tensor cores.
+    pub matrix_instructions: f64,
     /// For which its warp occupies the path to shared memory, which shuffles and stores take too.
     pub path_clocks: f64,
     /// From the states to their next values, and from anything to anything.
@@ -113,6 +117,7 @@ impl Counter<'_> {
                 all.powf(0.85) * costs::ARITHMETIC_CLOCKS + special * costs::SPECIAL_FUNCTION_CLOCKS
             }
             Operation::Reduce(_) | Operation::Move { .. } => self.mix(id, work),
+            Operation::MatMul(_) => self.multiply(id, work),
             Operation::Lookup(..) => {
                 work.instructions += registers + costs::FETCH_INSTRUCTIONS;
                 costs::LATENCY_CLOCKS / 3.0
@@ -121,7 +126,7 @@ impl Counter<'_> {
                 let run = value.axes.last().map_or(1, |&axis| layout.of(axis).run);
                 work.instructions += 2.0 * registers;
                 work.path_clocks += costs::SECTOR_CLOCKS * registers * self.sectors(value, run) as f64 / 4.0;
-                0.0
+                if self.tile.order.varies[id] { costs::LATENCY_CLOCKS / 3.0 } else { 0.0 }
             }
             Operation::Store(store, _) => {
                 self.store(id, *store, work);
@@ -183,17 +188,44 @@ impl Counter<'_> {
         clocks + shuffles * costs::SHUFFLE_CLOCKS
     }
 
+    fn multiply(&self, id: ValueId, work: &mut Work) -> f64 {
+        let (tile, layout) = (self.tile, self.layout);
+        let product = Product::new(tile, layout, id).expect("it is one");
+        let Product { operands, ref batch, format, steps, terms } = product;
+        let (passes, conversions, additions) = match format {
+            Format::SplitTf32 => (3.0, 3.0, 4.0),
+            Format::PlainTf32 => (1.0, 1.0, 0.0),
+            _ => (1.0, 0.5, 0.0),
+        };
+        let repeats = (layout.registers(batch) * steps) as f64;
+        let fragments = repeats * (operands[0].count / 2 * operands[1].count) as f64;
+        work.matrix_instructions += repeats * product.instructions() as f64;
+        work.instructions += repeats * product.instructions() as f64 + additions * fragments;
+        for operand in operands {
+            let numbers = repeats * (operand.count * terms) as f64;
+            work.instructions += conversions * numbers;
+            if !operand.is_fragment || self.placement.is_tiled[operand.value] {
+                work.instructions += 0.75 * numbers;
+                work.path_clocks += costs::SHARED_WORD_CLOCKS * numbers;
+            }
+        }
+        let mut clocks = costs::MATRIX_LATENCY_CLOCKS * (passes + 1.0) + costs::MATRIX_CLOCKS * steps as f64;
+        let staged = self.placement.staged(tile, layout, &[id]);
+        for &operand in staged.iter().filter(|&&it| tile.order.varies[it] == tile.order.varies[id]) {
+            self.through_shared_memory(&tile.body.values[operand], 1.0, work);
+            clocks += costs::EXCHANGE_CLOCKS;
+        }
+        clocks
+    }
+
     fn store(&self, id: ValueId, store: usize, work: &mut Work) {
         let (layout, value) = (self.layout, &self.tile.body.values[id]);
         let (registers, store) = (layout.registers(&value.axes) as f64, &self.tile.step.stores[store]);
         let elements = self.tile.step.cell[store.value].shape.elements();
         if layout.has_parts(self.tile, id) {
-            let threads = layout.product(&value.axes, |it| it.threads)
-                * layout.product(&self.tile.partials.over[id], |it| it.threads);
-            let (share, parts) = (
-                threads as f64 / layout.owner_threads() as f64,
-                layout.product(&self.tile.partials.over[id], |it| it.threads),
-            );
+            let parts = layout.product(&layout.holders(self.tile, id), |it| it.threads);
+            let share =
+                (layout.product(&value.axes, |it| it.threads) * parts) as f64 / layout.owner_threads() as f64;
             let (run, block_run) =
                 (layout.run(value, elements) as f64, layout.block_run(value, elements) as f64);
             let storing = (1.0 + 4.0 * costs::STORE_INSTRUCTIONS / parts as f64) / block_run;

@@ -23,6 +23,7 @@ pub(super) fn flatten(program: &Program) -> Nests {
             sizes: program.sizes.clone(),
             formulas: program.formulas.clone(),
             faults: program.faults.clone(),
+            is_gradient: program.is_gradient,
             split: program.split,
             ..Nests::default()
         },

@@ -64,8 +64,19 @@ impl Writer {
             let dimensions = order.iter().map(|&at| given.dimensions[at]).collect();
             gradient = self.rearrange(gradient, Layout { start: 0, dimensions });
         }
-        let mut width = 1;
-        for (count, stride) in order.into_iter().rev().map(|at| layout.dimensions[at]) {
+        let (mut start, mut width) = (layout.start, 1);
+        while let Some((count, stride)) = order.pop().map(|at| layout.dimensions[at]) {
+            // Zeros go on both sides of each run if the runs are columns of a table, whose rows then stay apart.
+            let is_in_table = |size: usize| size.is_multiple_of(count * stride);
+            let outer = order.iter().map(|&at| layout.dimensions[at].1);
+            if width < stride
+                && start % (count * stride) + width <= stride
+                && outer.chain([shape.elements()]).all(is_in_table)
+            {
+                gradient = self.padded(gradient, start % stride, width, stride - width - start % stride);
+                (start, width) = (start - start % stride, count * stride);
+                continue;
+            }
             let (reach, rows) = ((count - 1) * stride, self.shape(gradient).elements() / (count * width));
             let (before, after) = if stride < width { (reach, reach) } else { (0, stride - width) };
             let pitch = before + width + after;
@@ -80,7 +91,7 @@ impl Writer {
                 gradient = self.rearrange(gradient, Layout { start: 0, dimensions });
             }
         }
-        gradient = self.padded(gradient, layout.start, width, shape.elements() - layout.start - width);
+        gradient = self.padded(gradient, start, width, shape.elements() - start - width);
         self.reshape(gradient, shape)
     }
 

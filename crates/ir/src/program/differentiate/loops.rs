@@ -29,13 +29,8 @@ use super::Backward;
 use super::primals::AdjointLoop;
 use super::terms::{Cotangent, Level, Term, common};
 use crate::program::{Carry, Elements, Loop, Statement, Summand, ValueId};
+use crate::scale::{MOST_ADDED, SMALL_MATRIX_RATIO, THIN_RATIO};
 use crate::{Binary, DType, Number, Op, Shape, Type};
-
-/// Matrices are small if they have at most this many times the numbers of their gradients' factors, and this many in all.
-const SMALL_MATRIX_RATIO: usize = 5;
-const MOST_ADDED: usize = 4096;
-/// Of the longer side of a thin matrix to the shorter.
-const THIN_RATIO: usize = 8;
 
 /// An adjoint loop that is open, with what leaves it.
 struct Open {
@@ -188,19 +183,21 @@ impl Backward {
     /// Whether a loop's matrices are hardly larger than the factors that each step would store for their gradients.
     /// A cell of plain rows with a squarish matrix stores those all the same, since tensor cores run both its passes.
     fn has_small_matrices(&self, forward: &Loop, cotangents: &BTreeMap<ValueId, Cotangent>) -> bool {
-        let (mut matrices, mut factors, mut are_thin) = (0, 0, true);
+        let (mut matrices, mut held, mut factors, mut are_thin) = (0, 0, 0, true);
         for (&value, cotangent) in cotangents {
             let outer = cotangent.terms.iter().filter(|term| matches!(term.summand, Summand::Outer(_)));
             let own: usize =
                 outer.flat_map(|term| &term.factors).map(|&it| self.out.shape(it).elements()).sum();
             if let Some([blocks, k, n]) = self.out.shape(value).as_matrix().filter(|_| own > 0) {
                 (matrices, factors) = (matrices + blocks * k * n, factors + own);
+                // With factors of many rows, each head's matrix stays with that head's part of the state.
+                held += if own >= blocks * k * n { k * n } else { blocks * k * n };
                 are_thin &= k.max(n) >= THIN_RATIO * k.min(n);
             }
         }
         let rearranges =
             forward.body.iter().any(|it| matches!(it, Statement::Tensor { op: Op::Rearrange(_), .. }));
-        (rearranges || are_thin) && matrices <= MOST_ADDED.min(SMALL_MATRIX_RATIO * factors)
+        (rearranges || are_thin) && held <= MOST_ADDED && matrices <= SMALL_MATRIX_RATIO * factors
     }
 
     /// Closes the adjoint loop, and hands on what leaves it.

@@ -3,21 +3,24 @@
 //! ```text
 //! y = x @ w                  =>   y[n] = sum over k of x[k] * w[k * N + n]
 //! y = concat(a, b)           =>   y[i] = i < A ? a[i] : b[i - A]
-//! y = gather(x, index)       =>   y[i] = sum over j of (index[i] = j ? x[j] : 0)
+//! y = scatter(x, index)      =>   y[j] = sum over i of (index[i] = j ? x[i] : 0)
 //! ```
 
+mod indices;
+mod joins;
+
+use std::collections::HashMap;
 use std::ops::Range;
 
 use wavefold_ir::nests::{Node, NodeId, NodeKind};
-use wavefold_ir::{Arena, Binary, DType, Layout, Number, Op, Reduction, Shape, ensure};
+use wavefold_ir::{Arena, DType, Layout, Number, Op, Reduction, Shape, ensure};
 
-use super::body::{Operation, Position};
-use super::step::{Origin, Step};
-use super::view::{Run, View, form_chain};
+use crate::tile::body::{Operation, Position};
+use crate::tile::step::{Origin, Step};
+use crate::tile::view::{Run, View, form_chain};
 
 /// Kernels index a value's elements with 32 bits.
 const MOST_ELEMENTS: usize = 1 << 30;
-const SHORTEST_SHARED: usize = 8;
 
 /// A value that is computed by row-major loops. The positions in its operation are still to be filled in.
 pub(super) struct Flat {
@@ -46,7 +49,8 @@ pub(super) struct Operand {
 type Spread = (View, Layout);
 
 pub(super) fn flatten(step: &Step) -> Result<Vec<Flat>, String> {
-    let mut flattener = Flattener { values: Vec::new(), views: Arena::default() };
+    let mut flattener =
+        Flattener { values: Vec::new(), views: Arena::default(), grains: joins::grains(step) };
     for (id, node) in step.cell.iter() {
         let widest = node.args().iter().map(|&arg| step.cell[arg].shape.width()).max().unwrap_or(1);
         let is_nested = !node.op().is_some_and(|op| op.is_elementwise() || matches!(op, Op::Rearrange(_)));
@@ -73,6 +77,7 @@ pub(super) fn flatten(step: &Step) -> Result<Vec<Flat>, String> {
 struct Flattener {
     values: Vec<Flat>,
     views: Arena<NodeId, View>,
+    grains: HashMap<usize, usize>,
 }
 
 fn laid_out(dimensions: &[(usize, usize)]) -> Layout {
@@ -132,22 +137,8 @@ impl Flattener {
                 self.compute(Some(Operation::Reduce(Reduction::Sum)), &factors, k, dtype)
             }
             &Op::Reduce(how) => self.reduce(how, args[0].clone(), shapes[0].width()),
-            &Op::RunningSum { is_reversed } => {
-                let [own, other] = self.pairs(rows, width, width);
-                let ends = if is_reversed { [other, own] } else { [own, other] };
-                let is_beyond = self.map(Op::Binary(Binary::Less), &ends);
-                let zero = self.filled(Number::of(0.0, dtype), is_beyond.elements());
-                let terms = self.spread(along(0, [(width, 0), (width, 1)]));
-                let terms = self.map(Op::Select, &[is_beyond, zero, terms]);
-                self.reduce(Reduction::Sum, terms, width)
-            }
-            Op::Gather => {
-                let columns = shapes[0].width();
-                let [_, column] = self.pairs(rows, width, columns);
-                let terms = self.spread(along(0, [(width, 0), (columns, 1)]));
-                let index = self.spread(along(1, [(width, 1), (columns, 0)]));
-                self.matching(Reduction::Sum, terms, [index, column], columns)
-            }
+            &Op::RunningSum { is_reversed } => self.running_sum(&args[0], width, is_reversed),
+            Op::Gather => self.gather(args, shapes, node),
             &Op::Scatter { how, .. } => {
                 let count = shapes[0].width();
                 let [column, _] = self.pairs(rows, width, count);
@@ -167,87 +158,6 @@ impl Flattener {
             Op::Matrix(..) => unreachable!("only the chunked generator is asked to run it"),
             Op::CustomGradient { .. } => unreachable!("only a Program has it"),
         }
-    }
-
-    /// Parts that are all multiples of some width keep that as an axis, and only the one outside it is joined.
-    fn concat(&mut self, parts: &[View], shapes: &[&Shape], node: &Node) -> View {
-        let widths = Vec::from_iter(shapes.iter().map(|shape| shape.width()));
-        let shared = (1..=widths[0]).rev().find(|&it| widths.iter().all(|width| width.is_multiple_of(it)));
-        // A small common factor of unequal parts is an accident, and would cut the axes of all that they meet.
-        let shared = shared.filter(|&it| it >= SHORTEST_SHARED || widths.iter().all(|&width| width == it));
-        let (rows, inner) = (node.shape.rows(), shared.unwrap_or(1));
-        let (places, mut first, mut joined) = (node.shape.width() / inner, 0, None);
-        let place = self.counting(places);
-        let place = self.spread((place, laid_out(&[(rows, 0), (places, 1), (inner, 0)])));
-        for (part, width) in parts.iter().zip(widths) {
-            let placed = self.placed(part, [rows, places, inner], first..first + width / inner);
-            joined = Some(match joined {
-                None => placed,
-                Some(before) => {
-                    let border = self.filled(Number::integer(first as i64, DType::I64), place.elements());
-                    let is_before = self.map(Op::Binary(Binary::Less), &[place.clone(), border]);
-                    self.map(Op::Select, &[is_before, before, placed])
-                }
-            });
-            first += width / inner;
-        }
-        joined.expect("a join has parts")
-    }
-
-    /// A tensor that holds a part at some of its `places`, and anything elsewhere.
-    fn placed(&mut self, part: &View, [rows, places, inner]: [usize; 3], own: Range<usize>) -> View {
-        if own.len() == 1 {
-            return self.take(part, &laid_out(&[(rows, inner), (places, 0), (inner, 1)]));
-        }
-        let width = own.len() * inner;
-        let mut cuts = Vec::from_iter(part.cuts().chain([inner, width]));
-        if !form_chain(&mut cuts) || cuts.iter().any(|&cut| inner < cut && cut < width) {
-            let copy = self.copy(part);
-            return self.placed(&copy, [rows, places, inner], own);
-        }
-        let mut operand = operand(part, &cuts);
-        let at = cuts.iter().position(|&cut| cut == inner).expect("it is among them");
-        (operand.runs[at].length, operand.window) = (places, Some((at, own.clone())));
-        cuts[at + 1..].iter_mut().for_each(|cut| *cut = *cut / own.len() * places);
-        self.push(None, cuts, 1, vec![operand], self.values[part.value].dtype)
-    }
-
-    /// Counts the elements before each, and then puts each column at that rank.
-    fn sorted_columns(&mut self, [own, other]: [View; 2], shape: &Shape) -> View {
-        let (rows, width) = (shape.rows(), shape.width());
-        let [own_column, other_column] = self.pairs(rows, width, width);
-        let mut is_below = |a: &View, b: &View| {
-            let are_numbers = [b, a].map(|x| self.map(Op::Binary(Binary::Equal), &[x.clone(), x.clone()]));
-            let is_below_nan = self.map(Op::Binary(Binary::Less), &are_numbers);
-            let is_less = self.map(Op::Binary(Binary::Less), &[a.clone(), b.clone()]);
-            self.map(Op::Binary(Binary::Max), &[is_less, is_below_nan])
-        };
-        let (is_smaller, is_larger) = (is_below(&other, &own), is_below(&own, &other));
-        let zero = self.filled(Number::of(0.0, DType::F32), own.elements());
-        let is_no_larger = self.map(Op::Binary(Binary::Equal), &[is_larger, zero]);
-        let is_left = self.map(Op::Binary(Binary::Less), &[other_column.clone(), own_column.clone()]);
-        let is_before = self.map(Op::Select, &[is_left, is_no_larger, is_smaller]);
-        let rank = self.reduce(Reduction::Sum, is_before, width);
-        let rank = self.map(Op::Cast(DType::I64), &[rank]);
-        let rank = self.spread((rank, by_rows(rows, shape, [(width, 0), (width, 1)])));
-        self.matching(Reduction::Sum, other_column, [rank, own_column], width)
-    }
-
-    /// Reduces each run of `count` terms, leaving out those where two indices differ.
-    fn matching(&mut self, how: Reduction, terms: View, indices: [View; 2], count: usize) -> View {
-        let dtype = self.values[terms.value].dtype;
-        let nothing = self.filled(Number { scalar: how.identity(dtype), dtype }, terms.elements());
-        let is_named = self.map(Op::Binary(Binary::Equal), &indices);
-        let terms = self.map(Op::Select, &[is_named, terms, nothing]);
-        self.reduce(how, terms, count)
-    }
-
-    /// The last two indices of loops over `[rows, outer, inner]`.
-    fn pairs(&mut self, rows: usize, outer: usize, inner: usize) -> [View; 2] {
-        [(outer, 1, 0), (inner, 0, 1)].map(|(length, outer_stride, inner_stride)| {
-            let index = self.counting(length);
-            self.take(&index, &laid_out(&[(rows, 0), (outer, outer_stride), (inner, inner_stride)]))
-        })
     }
 }
 
