@@ -50,7 +50,12 @@ impl Update {
             let only_moves = matches!(node.op(), Some(Op::Rearrange(_) | Op::Concat | Op::Slice { .. }));
             let stays_in_thread = is_small(node) && (only_moves || is_short_sum(nest, node, most_coupled));
             let is_plain = node.op().is_some_and(Op::is_elementwise) || stays_in_thread;
-            is_local.push(is_plain || linear::is_local(node) || between.contains(&value) || only_moves && !is_elementwise);
+            is_local.push(
+                is_plain
+                    || linear::is_local(node)
+                    || between.contains(&value)
+                    || only_moves && !is_elementwise,
+            );
             let is_at_hand = |arg: &NodeId| uses[*arg].is_empty() || results.contains(arg);
             let follows = is_plain && !uses[value].is_empty() && node.args().iter().all(is_at_hand);
             if between.contains(&value) || follows {
