@@ -20,6 +20,7 @@ const MOST_PASSED: usize = 64;
 const SHORTEST_ROW: usize = 16;
 
 /// Work that has not been fused yet.
+#[allow(clippy::large_enum_variant, reason = "nearly all are tasks")]
 pub(super) enum Pending {
     Task(Task),
     Nest(Vec<Statement>),
