@@ -126,6 +126,13 @@ fn a_state_may_be_wider_than_a_warp_can_hold() {
 }
 
 #[test]
+fn a_matrix_that_is_also_used_element_by_element_is_refused() {
+    let trial = layer(128, [[128, 128]], |h, x, [u]| ((x + h.matmul(u) + (u * h).tanh().sum(0)).tanh(), h));
+    let refusal = trial.strategy(Strategy::Resident).plan(&hopper()).unwrap_err().to_string();
+    assert!(refusal.contains("is also used element by element"), "{refusal}");
+}
+
+#[test]
 fn a_refusal_names_the_value_and_its_line() {
     let shifted = layer(128, [[128, 128]], |h, x, [u]| {
         (Tensor::concat([(x + h.matmul(u)).slice(0..1), h.slice(0..127)]).named("delayed"), h)

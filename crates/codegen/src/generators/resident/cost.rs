@@ -1,125 +1,45 @@
-//! The resident generator's cost model. Its constants are the target's [`ResidentCosts`].
+//! What a step of one layer costs. The constants are the target's [`ResidentCosts`].
 
-use wavefold_ir::schedule::Wavefront;
 use wavefold_ir::{Binary, Op, Precision, Unary};
 
 use super::chain::{Cell, Run};
 use super::group::Group;
-use super::iteration::{Exchange, Iteration, Part};
+use super::iteration::{Iteration, Part};
 use super::placement::{Placement, Weights};
 use super::recurrence::Recurrence;
-use crate::cell::matmuls::{Packing, packed_weights};
+use crate::cell::matmuls::Packing;
 use crate::context::Context;
 use crate::cuda::{Engine, Format};
 use crate::hardware::ResidentCosts;
-use crate::hardware::costs::resident::{FEWEST_WEIGHTS_APART, LARGE_TILE_BYTES, LOAD_BYTES};
-use crate::hardware::costs::{CLOCKS_PER_US, conversion_us, instruction_clocks};
+use crate::hardware::costs::instruction_clocks;
+use crate::hardware::costs::resident::{LARGE_TILE_BYTES, LOAD_BYTES};
 use crate::plan::Scope;
 
-/// Whether it is worth pricing to run a layer at a time, with only what its carries need inside the recurrence.
-pub(super) fn may_gain_apart(context: &Context, wavefront: &Wavefront) -> bool {
-    let Ok(recurrences) = Recurrence::all(context, wavefront) else {
-        return wavefront.members.iter().any(|member| packed_weights(context, member) > 0);
-    };
-    let is_large =
-        wavefront.members.iter().any(|member| packed_weights(context, member) >= FEWEST_WEIGHTS_APART);
-    let Recurrence { chain, iterations, .. } = &recurrences[0];
-    let is_burdened = chain.cells.iter().zip(iterations).any(|(cell, iteration)| {
-        let nest = &cell.view.nest;
-        let is_recurrent = nest.recurrent_values(cell.time);
-        let weights = |wanted: bool| -> usize {
-            let matmuls = nest.matmuls().filter(|&(matmul, ..)| is_recurrent[matmul] == wanted);
-            matmuls.map(|(_, _, matrix)| nest.cell[matrix].shape.elements()).sum()
-        };
-        let is_needless = |exchange: &Exchange| !is_recurrent[exchange.node];
-        weights(false) > weights(true) || iteration.exchanges.iter().any(is_needless)
-    });
-    is_large || is_burdened && chain.runs.iter().all(|run| run.feeds.is_empty())
-}
-
-/// The layers and the tiles of the batch that run at once, and the steps of a launch that has several passes.
-#[derive(Clone, Copy)]
-pub(super) struct Spread {
-    pub layers: usize,
-    pub tiles: usize,
-    pub chunk: usize,
-}
-
-/// A recurrence on groups of one shape, which runs at the pace of its slowest layer.
-pub(super) struct Pipeline<'a> {
-    context: &'a Context,
-    recurrence: &'a Recurrence,
-    group: Group,
-    slowest: LayerClocks,
-    /// The numbers of each step that are converted ahead, if any are.
-    converted: Option<f64>,
-}
-
 #[derive(Clone, Copy, Default)]
-struct LayerClocks {
+pub(super) struct LayerClocks {
     /// Before the first iteration of a pass.
-    start: f64,
+    pub start: f64,
     /// From an iteration's input to its arrival in the layer above.
-    hop: f64,
+    pub hop: f64,
     /// Of all sub-tiles.
-    step: f64,
+    pub step: f64,
 }
 
-impl<'a> Pipeline<'a> {
+impl LayerClocks {
     /// `producer_set` is the producers that share an iteration.
-    pub fn new(
-        context: &'a Context,
-        recurrence: &'a Recurrence,
+    pub fn of(
+        context: &Context,
+        recurrence: &Recurrence,
+        run: &Run,
         group: Group,
-        placements: &[Placement],
+        placement: &Placement,
         producer_set: usize,
     ) -> Self {
-        let layers = recurrence.chain.runs.iter().map(|run| {
-            let (iteration, placement) = (&recurrence.iterations[run.cell], &placements[run.cell]);
-            let layer = Layer { costs: &context.request.target.resident_costs, iteration, placement, group };
-            let nest = &recurrence.chain.cells[run.cell].view.nest;
-            let operations = iteration.lanes.iter().filter_map(|lane| nest.cell[lane.node].op());
-            let issued: f64 = operations.map(|op| layer.issue_clocks(op, context.request.precision)).sum();
-            let issued = issued + layer.access_clocks(&recurrence.chain.cells[run.cell]);
-            layer.clocks(issued, layer.loading_clocks(run, producer_set))
-        });
-        let slowest = layers.fold(LayerClocks::default(), |a, b| LayerClocks {
-            start: a.start.max(b.start),
-            hop: a.hop.max(b.hop),
-            step: a.step.max(b.step),
-        });
-        let converted =
-            group.copies_inputs.then(|| recurrence.typical_rows as f64 * recurrence.converted_width() as f64);
-        Self { context, recurrence, group, slowest, converted }
-    }
-
-    /// The time of a call, on the line through those of one step and of the typical length.
-    pub fn estimate_us(&self, spread: Spread, steps: usize) -> f64 {
-        let typical = self.recurrence.typical_steps;
-        let first = self.call_us(spread, 1);
-        let per_step = (self.call_us(spread, typical) - first) / (typical - 1).max(1) as f64;
-        first - per_step + steps as f64 * per_step
-    }
-
-    fn call_us(&self, Spread { layers, tiles, chunk }: Spread, steps: usize) -> f64 {
-        let (target, group) = (&self.context.request.target, self.group);
-        let waves = self.recurrence.tiles(group.rows * group.subtiles).div_ceil(tiles);
-        let each = if layers < self.recurrence.chain.layers() { steps.min(chunk) } else { steps };
-        let launches = waves as f64 * steps as f64 / each as f64;
-        let converting = self.converted.map_or(0.0, |numbers| {
-            target.resident_costs.launch_gap_us + conversion_us(numbers * steps as f64, target.sm_count)
-        });
-        converting + launches * self.launch_clocks(layers, each) / CLOCKS_PER_US
-    }
-
-    /// One launch with this many layers at once: the pipeline fills, then runs at the pace of a step.
-    fn launch_clocks(&self, at_once: usize, steps: usize) -> f64 {
-        let (LayerClocks { start, hop, step }, last) = (self.slowest, self.recurrence.chain.layers() - 1);
-        let (pass, earlier_passes, position) = (start + steps as f64 * step, last / at_once, last % at_once);
-        self.context.request.target.resident_costs.launch_clocks
-            + earlier_passes as f64 * pass.max(at_once as f64 * hop)
-            + position as f64 * hop
-            + pass
+        let (cell, iteration) = (&recurrence.chain.cells[run.cell], &recurrence.iterations[run.cell]);
+        let layer = Layer { costs: &context.request.target.resident_costs, iteration, placement, group };
+        let operations = iteration.lanes.iter().filter_map(|lane| cell.view.nest.cell[lane.node].op());
+        let issued: f64 = operations.map(|op| layer.issue_clocks(op, context.request.precision)).sum();
+        layer.clocks(issued + layer.access_clocks(cell), layer.loading_clocks(run, producer_set))
     }
 }
 
@@ -213,43 +133,50 @@ impl Layer<'_> {
     /// Of all exchanges of a phase.
     fn exchange_clocks(&self, phase: usize) -> f64 {
         let &Self { costs, iteration, placement, group } = self;
-        let gathered = || iteration.in_phase(phase).filter(|&at| !iteration.exchanges[at].is_scattered);
+        let gathered =
+            Vec::from_iter(iteration.in_phase(phase).filter(|&at| !iteration.exchanges[at].is_scattered));
         let sums = iteration.sums(phase).count();
-        let bytes =
-            gathered().map(|at| placement.exchanges[at].bytes).sum::<usize>() + group.scattered_bytes(sums);
-        let (bytes, blocks) = (bytes as f64, group.blocks as f64);
-        let polls = if group.scope == Scope::ThroughL2 { group.blocks * sums * group.lanes() / 2 } else { 0 };
-        let adding =
-            if sums > 0 { costs.scatter_clocks } else { 0.0 } + costs.polled_sum_clocks * polls as f64;
-        adding
-            + match group.scope {
-                _ if bytes == 0.0 => 0.0,
-                Scope::OneBlock => 0.0,
-                Scope::Cluster => {
-                    let sent = gathered().map(|at| match iteration.exchanges[at] {
-                        Exchange { is_reduction: true, .. } => 1,
-                        Exchange { parts, .. } if iteration.is_rescaled(at, group) => {
-                            parts * stores(Format::Whole, group)
-                        }
-                        Exchange { parts, node, .. } => parts * stores(placement.format(node), group),
-                    });
-                    costs.cluster_clocks
-                        + costs.cluster_clocks_per_block * blocks
-                        + costs.cluster_store_clocks
-                            * (blocks - 1.0)
-                            * (sent.sum::<usize>() + (sums * group.lanes()).div_ceil(4)) as f64
-                        + bytes / costs.cluster_bytes_per_clock
-                }
-                Scope::ThroughL2 if placement.marked.is_empty() => {
-                    costs.l2_clocks + bytes / costs.tagged_bytes_per_clock
-                }
-                Scope::ThroughL2 => costs.l2_clocks + bytes / costs.marked_bytes_per_clock,
-                Scope::Copied => {
-                    costs.copied_clocks
-                        + costs.copied_clocks_per_block * blocks
-                        + bytes / costs.copied_bytes_per_clock
-                }
+        let bytes = gathered.iter().map(|&at| placement.exchanges[at].bytes).sum::<usize>()
+            + group.scattered_bytes(sums);
+        let (bytes, blocks, own_sums) = (bytes as f64, group.blocks as f64, sums * group.lanes());
+        let crossing = match group.scope {
+            _ if bytes == 0.0 => 0.0,
+            Scope::OneBlock => 0.0,
+            Scope::Cluster => {
+                let stores =
+                    gathered.iter().map(|&at| self.stores_per_peer(at)).sum::<usize>() + own_sums.div_ceil(4);
+                costs.cluster_clocks
+                    + costs.cluster_clocks_per_block * blocks
+                    + costs.cluster_store_clocks * (blocks - 1.0) * stores as f64
+                    + bytes / costs.cluster_bytes_per_clock
             }
+            Scope::ThroughL2 => {
+                let speed = if placement.marked.is_empty() {
+                    costs.tagged_bytes_per_clock
+                } else {
+                    costs.marked_bytes_per_clock
+                };
+                costs.l2_clocks + bytes / speed + costs.polled_sum_clocks * blocks * (own_sums / 2) as f64
+            }
+            Scope::Copied => {
+                costs.copied_clocks
+                    + costs.copied_clocks_per_block * blocks
+                    + bytes / costs.copied_bytes_per_clock
+            }
+        };
+        crossing + if sums > 0 { costs.scatter_clocks } else { 0.0 }
+    }
+
+    /// Of one thread, in an exchange within a cluster. Each store of an operand takes two rows.
+    fn stores_per_peer(&self, index: usize) -> usize {
+        let &Self { iteration, placement, group, .. } = self;
+        let exchange = iteration.exchanges[index];
+        if exchange.is_reduction {
+            return 1;
+        }
+        let is_split =
+            placement.format(exchange.node) == Format::SplitF16 && !iteration.is_rescaled(index, group);
+        exchange.parts * group.lanes().div_ceil(2) * if is_split { 2 } else { 1 }
     }
 
     fn loading_clocks(&self, run: &Run, producer_set: usize) -> f64 {
@@ -307,9 +234,4 @@ impl Layer<'_> {
             _ => 0.0,
         }
     }
-}
-
-/// The stores in which a thread sends its part of an operand to each peer. Each takes two rows.
-fn stores(format: Format, group: Group) -> usize {
-    group.lanes().div_ceil(2) * if format == Format::SplitF16 { 2 } else { 1 }
 }

@@ -47,13 +47,22 @@ impl HeadView {
         let computed = given.cell.ids().filter(|&id| given.cell[id].source().is_none());
         arguments.copied().chain(written).chain(carried).chain(computed).for_each(|id| is_row[id] = true);
 
+        for (_, _, matrix) in given.matmuls() {
+            let is_only_matrix = !is_row[matrix] || given.cell[matrix].shape.rows() == 1;
+            ensure!(
+                is_only_matrix,
+                "the matrix {} is also used element by element",
+                mention(context, given, matrix)
+            );
+        }
+
         let mut finder =
             Finder { context, given, nest: given.clone(), heads, demands: Vec::new(), links: Vec::new() };
         given.cell.ids().filter(|&id| is_row[id]).try_for_each(|id| finder.visit(id))?;
         given.carries.iter().for_each(|carry| finder.link(carry.read, carry.next));
         let strides = finder.strides()?;
         let mut nest = finder.nest;
-        skip_reshapes_of_operands(&mut nest);
+        skip_reshapes_of_operands(&mut nest, &strides);
         Ok(Self { nest, heads, strides, is_row })
     }
 
@@ -79,10 +88,11 @@ impl HeadView {
 }
 
 /// A carry or an input is then itself the operand, and can arrive ahead.
-fn skip_reshapes_of_operands(nest: &mut Nest) {
+fn skip_reshapes_of_operands(nest: &mut Nest, strides: &Arena<NodeId, usize>) {
     for (matmul, mut left, matrix) in Vec::from_iter(nest.matmuls()) {
         while let (Some(Op::Slice { .. }), &[whole]) = (nest.cell[left].op(), nest.cell[left].args())
             && nest.cell[whole].shape.elements() == nest.cell[left].shape.elements()
+            && strides[whole] == strides[left]
         {
             left = whole;
         }

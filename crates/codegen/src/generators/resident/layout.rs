@@ -4,8 +4,8 @@ use std::fmt;
 
 use wavefold_ir::nests::NodeKind;
 
-use super::cost::{Pipeline, Spread};
 use super::group::Group;
+use super::pipeline::{Pipeline, Spread};
 use super::placement::Placement;
 use super::recurrence::Recurrence;
 use crate::context::Context;

@@ -38,6 +38,7 @@
 //! `--no-clusters`.
 
 mod actions;
+mod apart;
 mod chain;
 mod compute;
 mod cost;
@@ -50,13 +51,16 @@ mod iteration;
 mod kernel;
 mod launches;
 mod layout;
+mod pipeline;
 mod placement;
 mod producer;
 mod ragged;
 mod recurrence;
+mod registers;
 mod results;
 mod rounds;
 mod scatter;
+mod state;
 mod units;
 mod weights;
 
@@ -127,7 +131,7 @@ impl Generator for Resident {
     }
 
     fn rewrite(&self, context: &Context, wavefront: &Wavefront, position: usize) -> Option<Rewrite> {
-        (is_wanted(context, wavefront) && cost::may_gain_apart(context, wavefront)).then_some(())?;
+        (is_wanted(context, wavefront) && apart::may_gain(context, wavefront)).then_some(())?;
         let Separated { schedule, stages, .. } = context.schedule.layer_by_layer(position)?;
         Some(Rewrite {
             name: "a layer at a time",

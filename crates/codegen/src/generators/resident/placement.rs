@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use wavefold_ir::nests::NodeId;
 
-use super::chain::{Cell, Read, Run};
+use super::chain::Run;
 use super::group::{Group, MOST_WARPS};
 use super::iteration::{Delivery, Iteration, Part};
 use super::recurrence::{Recurrence, sent};
-use crate::cell::lanes::Lane;
+use super::registers;
 use crate::cell::matmuls::{Matmul, Packing};
 use crate::context::Context;
 use crate::cuda::{Engine, Format};
@@ -181,7 +181,7 @@ impl Placement {
         end = tiles_end + split_k_reduction_bytes;
 
         let mut spare =
-            group.registers(target).checked_sub(working_registers(cell, iteration, &weights, group))? / 4;
+            group.registers(target).checked_sub(registers::working(cell, iteration, &weights, group))? / 4;
         // Matmuls share the registers evenly, so that none is held up by shared memory alone.
         let mut waiting = weights.iter().map(|it| it.fragments()).sum::<usize>();
         for weights in &mut weights {
@@ -243,72 +243,4 @@ fn weights(iteration: &Iteration, matmul: &Matmul, format: Format, group: Group)
     let packing =
         Packing { format, engine: group.engine, gates, depth: format.padded(depth, k_slices), is_folded };
     Weights { packing, k_slices, held: 0, at: 0 }
-}
-
-/// An estimate of the registers that a thread needs beside its weights.
-fn working_registers(cell: &Cell, iteration: &Iteration, weights: &[Weights], group: Group) -> usize {
-    const ADDRESSES_AND_COUNTERS: usize = 28;
-    let nest = &cell.view.nest;
-    let (mut per_row, mut per_thread, mut in_flight) = (0, 0, 0);
-    for lane in &iteration.lanes {
-        let is_short = cell.short_length == Some(lane.node);
-        let registers = if is_short { 1 } else { nest.cell[lane.node].dtype.bytes().div_ceil(4) };
-        match cell.reads.get(&lane.node) {
-            Some(Read::Position) => per_thread += 1,
-            Some(Read::Constant) => per_thread += registers,
-            Some(Read::Carry { .. }) => per_row += registers * group.subtiles,
-            Some(Read::Stream(_)) => per_row += registers,
-            None => {}
-        }
-    }
-    // What is stored stays in registers to the end of the iteration. The next carries, and one more, are allowed for
-    // anyway.
-    let is_next =
-        |value| cell.reads.values().any(|read| matches!(read, Read::Carry { next, .. } if *next == value));
-    let is_stored =
-        |lane: &&Lane| !is_next(lane.node) && cell.results.iter().any(|write| write.value == lane.node);
-    per_row += iteration.lanes.iter().filter(is_stored).count().saturating_sub(1);
-    // Each further cursor, and each operand's scales.
-    per_thread +=
-        2 * cell.results.iter().filter(|write| cell.stores_throughout(write)).count().saturating_sub(1);
-    per_thread +=
-        3 * (0..iteration.exchanges.len()).filter(|&index| iteration.is_rescaled(index, group)).count();
-    let summed_rows = group.rows.div_ceil(4);
-    for (matmul, weights) in iteration.matmuls.iter().zip(weights) {
-        let packing = iteration.at_once(matmul, weights.packing);
-        let (format, sums) = (packing.format, 2 * packing.pairs() * summed_rows);
-        let is_short = sums < 16 && group.engine != Engine::Warpgroup;
-        let second_sums =
-            if format == Format::SplitF16 || is_short || packing.is_folded && format != Format::Fma {
-                sums
-            } else {
-                0
-            };
-        let second_sums =
-            second_sums + if packing.alternates(group.rows, group.warps()) { 2 * sums } else { 0 };
-        let fragments = packing.pairs()
-            * match format {
-                _ if group.engine == Engine::Warpgroup => 2,
-                Format::SplitTf32 => 30,
-                Format::SplitF16 => 14,
-                _ => 8,
-            };
-        // Sums that start from an earlier matmul's take its registers, unless they must be scaled first.
-        let is_reused = !format.is_scaled() && (group.k_slices > 1 || group.engine == Engine::Warpgroup);
-        let reused =
-            matmul.gates.iter().filter(|gate| is_reused && iteration.chained.contains_key(gate)).count();
-        per_thread +=
-            sums - reused * summed_rows + if format.is_scaled() { weights.packing.gates } else { 0 };
-        in_flight = in_flight.max(second_sums + fragments);
-    }
-    // A warp polls for up to 2 KiB at once, and the tags double that.
-    let parts = iteration
-        .exchanges
-        .iter()
-        .map(|exchange| if exchange.is_scattered { 1 } else { exchange.parts })
-        .max()
-        .unwrap_or(1);
-    let polled = (group.rows * parts * group.units() / group.warps() / 32).min(32);
-    let polled = if group.scope == Scope::ThroughL2 { polled + polled / 2 } else { 0 };
-    ADDRESSES_AND_COUNTERS + per_row * group.lanes() + per_thread + in_flight.max(polled)
 }
