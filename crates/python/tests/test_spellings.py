@@ -11,10 +11,10 @@ from support import assert_same_function, loop, random
 
 import wavefold
 
-sys.path.append(str(Path(__file__).parents[3] / "benches" / "torch"))
+sys.path.insert(0, str(Path(__file__).parents[3] / "benches" / "torch"))
 import zoo  # noqa: E402
 
-SPELLINGS = [name for name, family in zoo.FAMILY.items() if family == "spellings"]
+SPELLINGS = [builder.__name__ for builder in zoo.spellings.LOOPS]
 
 
 def recurrences(cell, init, xs):
