@@ -4,7 +4,7 @@ mod common;
 mod levels;
 
 use common::failures::{Outcome, check_all};
-use common::random::{random_operations, random_spelling, random_tiles, random_views};
+use common::random::{random_nests, random_operations, random_spelling, random_tiles, random_views};
 use common::suites::hopper;
 use common::trial::Trial;
 use levels::Case;
@@ -89,7 +89,8 @@ fn the_normal_form_of_any_cell_means_the_same() {
     let views = (0..300).map(|seed| Trial::new(format!("views {seed}"), random_views(seed)));
     let tiles = (0..30).map(|seed| Trial::new(format!("tiles {seed}"), random_tiles(seed)));
     let others = (0..30).map(|seed| Trial::new(format!("operations {seed}"), random_operations(seed)));
-    check_all(views.chain(tiles).chain(others), |trial| Ok(keeps_meaning(trial)?));
+    let nests = (0..60).map(|seed| Trial::new(format!("nests {seed}"), random_nests(seed)));
+    check_all(views.chain(tiles).chain(others).chain(nests), |trial| Ok(keeps_meaning(trial)?));
 }
 
 /// Some of them are padded with NaN, which must reach no gradient.
@@ -207,6 +208,30 @@ fn attention_in_any_spelling_multiplies_one_row_by_its_memory() {
         let carries = loops.flat_map(|looped| &looped.carries);
         assert!(carries.map(|carry| program.ty(carry.current).shape.rows()).all(|rows| rows == 1));
     }
+}
+
+#[test]
+fn a_scan_of_maps_over_the_batch_becomes_a_map_of_scans() {
+    let numbers = |shape: &[usize]| Array::from_fn(shape, |at| (at as f32).sin() / 4.0);
+    let model = Model::trace(|io| {
+        let xs: List<List<Tensor>> = io.input("xs", dims!["length", "batch", WIDTH]);
+        let first: List<Tensor> = io.input("first", dims!["batch", WIDTH]);
+        let matrix: Tensor = io.weight("matrix", &numbers(&[WIDTH, WIDTH]));
+        let (last, ys) = xs.scan(first, |hs, xs| {
+            let products = hs.map(|h| h.matmul(matrix));
+            let hs = products.zip(xs).zip(first).map(|((product, x), own)| (product + x * own).tanh());
+            (hs, products)
+        });
+        io.output("last", last);
+        io.output("ys", ys);
+    });
+    let inputs = Arrays::from([("xs", numbers(&[3, 2, WIDTH])), ("first", numbers(&[2, WIDTH]))]);
+    let trial = Trial::new("batched", (model.unwrap(), inputs));
+    keeps_meaning(&trial).unwrap();
+    assert_eq!(trial.check_slopes(), Ok(3));
+    let program = normalize(internal::program(&trial.model));
+    let loops = Vec::from_iter(program.body.iter().flat_map(Statement::loops).cloned());
+    assert_eq!(outline(&loops), [[0, 0], [1, 1]]);
 }
 
 #[test]

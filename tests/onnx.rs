@@ -11,6 +11,7 @@ mod onnx {
     mod planning;
     mod reference;
     mod refusals;
+    mod spellings;
     mod tiles;
     mod writer;
 }

@@ -67,6 +67,12 @@ impl Context<'_> {
         let (left, right) = (a.clone().with_rank(rank), b.clone().with_rank(rank));
         let (rows, columns) = (rank - 2, rank - 1);
         self.agree(&left.size(columns), &right.size(rows)).map_err(|_| misfit())?;
+        // Columns that lie in lists, as a batch does, are the rows of the transposed product.
+        if left.as_known().is_some() && right.as_data().is_some_and(|it| !it.frame.levels(columns).is_empty())
+        {
+            let swapped = |side: &Value| self.with_axis_moved(side, columns, rows);
+            return swapped(&self.product(&swapped(&right)?, &swapped(&left)?)?);
+        }
         let inner = left.size(columns).length().or(right.size(rows).length());
         let (Some(inner), Some(width)) = (inner, right.size(columns).length()) else {
             // A matrix is a tensor, so along a run-time size the product is a sum of elementwise ones.

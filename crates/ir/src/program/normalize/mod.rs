@@ -12,6 +12,7 @@ mod flow;
 mod gates;
 mod guards;
 mod heads;
+mod interchange;
 mod matrices;
 mod operands;
 mod rows;
@@ -36,9 +37,11 @@ pub fn normalize(program: &Program) -> Program {
     if program.is_gradient {
         return program.clone();
     }
-    let (stacked, mut program) = (Stacked::new(program), program.clone());
+    let mut program = program.clone();
     let body = std::mem::take(&mut program.body);
     let mut editor = Editor::new(program);
+    let body = interchange::batches_outermost(&mut editor, body);
+    let stacked = Stacked::new(&editor.program, &body);
     let body = normalize_body(&mut editor, &stacked, body);
     Program { body, ..editor.program }.verified_after("normalize")
 }

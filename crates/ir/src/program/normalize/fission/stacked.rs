@@ -11,14 +11,14 @@ pub(in crate::program::normalize) struct Stacked {
 }
 
 impl Stacked {
-    pub fn new(program: &Program) -> Self {
-        let loops = Vec::from_iter(program.body.iter().flat_map(Statement::loops));
+    pub fn new(program: &Program, body: &[Statement]) -> Self {
+        let loops = Vec::from_iter(body.iter().flat_map(Statement::loops));
         let (mut forward, mut backward) = (HashMap::<_, Vec<_>>::new(), HashMap::<_, Vec<_>>::new());
         let mut connect = |from: ValueId, to: ValueId| {
             forward.entry(from).or_default().push(to);
             backward.entry(to).or_default().push(from);
         };
-        let statements = loops.iter().flat_map(|looped| &looped.body).chain(&program.body);
+        let statements = loops.iter().flat_map(|looped| &looped.body).chain(body);
         for statement in statements.filter(|it| !matches!(it, Statement::Loop(_))) {
             statement.args().into_iter().for_each(|arg| connect(arg, statement.results()[0]));
         }

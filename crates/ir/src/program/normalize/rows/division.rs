@@ -25,7 +25,7 @@ impl Division {
     }
 
     pub fn in_order(order: Selection) -> Self {
-        Self { parts: Vec::from_iter([0..order.len()].into_iter()), order }
+        Self { parts: std::iter::once(0..order.len()).collect(), order }
     }
 
     /// In one part, and in the order that makes the most demands slices.
