@@ -4,12 +4,21 @@ The equations follow the published models in kind, and are not checked against t
 change a loop to suit the compiler.
 """
 
+from collections.abc import Callable, Sequence
+
 import torch
 
 from . import gated, matrix, mixed, small, spellings
 from .parts import Loop, Maker
 
-_FAMILIES = {"small": small.LOOPS, "matrix": matrix.LOOPS, "nonlinear": matrix.NONLINEAR, "gated": gated.LOOPS, "mixed": mixed.LOOPS, "spellings": spellings.LOOPS}
+_FAMILIES: dict[str, Sequence[Callable[[Maker, bool], Loop]]] = {
+    "small": small.LOOPS,
+    "matrix": matrix.LOOPS,
+    "nonlinear": matrix.NONLINEAR,
+    "gated": gated.LOOPS,
+    "mixed": mixed.LOOPS,
+    "spellings": spellings.LOOPS,
+}
 _BUILDERS = {builder.__name__: builder for builders in _FAMILIES.values() for builder in builders}
 
 FAMILY = {builder.__name__: family for family, builders in _FAMILIES.items() for builder in builders}

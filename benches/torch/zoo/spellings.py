@@ -109,7 +109,9 @@ def batched_matmuls(m: Maker, sizes: Sizes) -> Any:
 @_spelling
 def multiplied_and_summed(m: Maker, sizes: Sizes) -> Any:
     w, u, b = _matrices(m, sizes, 4 * sizes.hidden)
-    return _with_gates(m, sizes, lambda x, h: ((x[:, None] * w).sum(-1) + (h[:, None] * u).sum(-1) + b).chunk(4, 1))
+    return _with_gates(
+        m, sizes, lambda x, h: ((x[:, None] * w).sum(-1) + (h[:, None] * u).sum(-1) + b).chunk(4, 1)
+    )
 
 
 @_spelling
@@ -121,7 +123,9 @@ def convolution(m: Maker, sizes: Sizes) -> Any:
 @_spelling
 def exponentials(m: Maker, sizes: Sizes) -> Any:
     gates = _linears(m, sizes)
-    return _with_gates(m, sizes, lambda x, h: gates(x, h).chunk(4, -1), sigmoid=lambda z: 1 / (1 + (-z).exp()))
+    return _with_gates(
+        m, sizes, lambda x, h: gates(x, h).chunk(4, -1), sigmoid=lambda z: 1 / (1 + (-z).exp())
+    )
 
 
 @_spelling
