@@ -88,7 +88,7 @@ fn keeps_few_states(gradient: &Trial, [matrices, size]: [usize; 2], most_vectors
 
 #[test]
 fn a_backward_pass_keeps_only_some_of_the_large_states() {
-    check_all(owned::matrices([8, 3, 4, 128]), |trial| keeps_few_states(&trial.gradient(), [8 * 4, 128], 24));
+    check_all(owned::matrices([8, 3, 4, 128]), |trial| keeps_few_states(&trial.gradient(), [8 * 4, 128], 28));
 }
 
 #[test]

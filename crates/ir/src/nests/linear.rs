@@ -15,6 +15,14 @@ pub(crate) enum Piece {
     Recurrence(NestId),
 }
 
+/// The work that leaves a recurrence, if it can.
+#[derive(Clone, Copy)]
+pub(crate) enum Leaving {
+    AllThatMixes,
+    /// Only the matmuls of input rows. Anything else might need a matrix stored for every step.
+    Projections,
+}
+
 impl Nests {
     /// Splits a nest into the matmuls and the like that need no carry, its recurrence, and those that no carry needs. It
     /// may read its own results as for [`split_linear`](Self::split_linear).
@@ -23,6 +31,7 @@ impl Nests {
         id: NestId,
         time: usize,
         layer: Option<usize>,
+        leaving: Leaving,
     ) -> Option<Vec<Piece>> {
         let mut nest = self.nests[id].clone();
         let all = nest.only_carries_along(time, layer)?;
@@ -30,7 +39,12 @@ impl Nests {
             return Some(vec![Piece::Parallel(id)]);
         }
         let (uses, is_recurrent) = (nest.carries_used(&all), nest.recurrent_values(time));
-        let mixes = nest.cell.map(|node| mixes_columns(node) && !is_reshape(&nest, node));
+        let mixes = Arena::<NodeId, bool>::from_iter(nest.cell.iter().map(|(value, node)| match leaving {
+            Leaving::AllThatMixes => mixes_columns(node) && !is_reshape(&nest, node),
+            Leaving::Projections => {
+                node.op() == Some(&Op::MatMul) && node.shape.rows() == 1 && uses[value].is_empty()
+            }
+        }));
         let can_wait = |write: &Write| {
             let later = nest.needed([write.value], |value| !is_recurrent[value]);
             let is_carried = all.iter().any(|carry| carry.buffer == write.target.buffer);

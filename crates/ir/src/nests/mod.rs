@@ -38,7 +38,7 @@ pub use cell::{Cell, Lookup, Node, NodeId, NodeKind};
 pub use communication::{Cut, Use};
 pub use dependence::{Dependence, Graph};
 pub use enclose::Enclosure;
-pub(crate) use linear::Piece;
+pub(crate) use linear::{Leaving, Piece};
 pub use nest::{Axis, Carry, Nest, NestId, Write};
 pub use ragged::RowLength;
 pub use source::{Access, Pin, Source};

@@ -1,7 +1,7 @@
 //! Other orders for a wavefront: layer by layer, with each recurrence apart from the parallel work around it.
 
 use super::{Member, Schedule, Stage, Wavefront, storage};
-use crate::nests::{NestId, Nests, Piece};
+use crate::nests::{Leaving, NestId, Nests, Piece};
 use crate::{Extent, Verify};
 
 /// A schedule in which one stage has been replaced. Nests and buffers keep their ids, and new ones follow them.
@@ -26,7 +26,16 @@ impl Schedule {
     /// Takes this stage of `run` apart so that each layer multiplies its inputs for all steps, runs its steps, and
     /// then multiplies its results.
     pub fn layer_by_layer(&self, stage: usize) -> Option<Separated> {
-        self.take_apart(stage, Nests::split_parallel)
+        self.take_apart(stage, |nests, nest, time, layer| {
+            nests.split_parallel(nest, time, layer, Leaving::AllThatMixes)
+        })
+    }
+
+    /// The same for large states: each layer projects its inputs for all steps, and does all else in its steps.
+    pub fn projections_first(&self, stage: usize) -> Option<Separated> {
+        self.take_apart(stage, |nests, nest, time, layer| {
+            nests.split_parallel(nest, time, layer, Leaving::Projections)
+        })
     }
 
     /// `split` is given each nest, with its axes of time and of layers.

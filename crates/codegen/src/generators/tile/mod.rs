@@ -197,7 +197,7 @@ fn layer_by_layer(context: &Context, wavefront: &Wavefront, position: usize) -> 
         let is_weight = nest.fixed_values(|buffer| context.constant[buffer]);
         nest.matmuls().all(|(_, left, matrix)| !has_state[left] || !is_weight[matrix]).then_some(())?;
     }
-    let Separated { schedule, stages, .. } = context.schedule.layer_by_layer(position)?;
+    let Separated { schedule, stages, .. } = context.schedule.projections_first(position)?;
     Some(Rewrite {
         name: "a layer at a time, as tiles",
         schedule: schedule.into(),
