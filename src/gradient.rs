@@ -158,6 +158,7 @@ impl Model {
                 "the model is a gradient already, and second derivatives are not supported".into(),
             ));
         }
+        self.refuse_probes("be differentiated")?;
         let program = differentiate(self.program(), &gradient.derivative(self)?);
         Ok(self.with_program(program.map_err(|obstacle| gradient.refusal(obstacle))?))
     }

@@ -55,6 +55,11 @@ pub fn bind(model: &Model, inputs: &Arrays) -> Result<Sizes> {
     model.bind(inputs.iter().map(|(name, array)| (name, array.shape())))
 }
 
+/// Refuses inputs whose names or shapes the model does not take.
+pub fn check_shapes(model: &Model, inputs: &Arrays) -> Result<()> {
+    bind(model.probes().first().map_or(model, |probe| &probe.model), inputs).map(drop)
+}
+
 /// The same model, scheduled in plain loops, to measure what its wavefronts gain.
 pub fn in_loop_order(model: Model) -> Model {
     model.in_loop_order()

@@ -4,6 +4,7 @@ mod doubts;
 mod dtypes;
 mod io;
 mod padding;
+mod probes;
 mod variants;
 mod weights;
 
@@ -19,6 +20,7 @@ use wavefold_ir::{Arena, Extent, SizeId, Sizes, Type, join, nests};
 pub(crate) use self::doubts::{Doubts, Example};
 pub use self::io::Io;
 use self::io::Stacks;
+pub(crate) use self::probes::Probe;
 pub(crate) use self::variants::{Shapes, Variants};
 pub(crate) use self::weights::{GRADIENT_SUFFIX, Keys, check_shape, check_untransposed};
 use crate::array::{Metadata, element_count};
@@ -64,6 +66,7 @@ pub struct Model {
     metadata: Arc<Metadata>,
     doubts: Doubts,
     variants: Option<Variants>,
+    probes: Arc<[Probe]>,
     /// Made when first needed, and shared by clones.
     schedule: Arc<OnceLock<Arc<Schedule>>>,
     /// Likewise the distinct shapes of its values, which each call checks.
@@ -109,6 +112,7 @@ impl Model {
             metadata: Arc::default(),
             doubts: Doubts::default(),
             variants: None,
+            probes: Arc::default(),
             schedule: Arc::default(),
             shapes: Arc::default(),
         }
@@ -168,7 +172,8 @@ impl Model {
         if let Some(variant) = self.variant_for(&Vec::from_iter(given.shapes())) {
             return variant.interpret_with(given, operands);
         }
-        let program = self.program();
+        let probe = |at: usize, inputs: &Arrays| self.probes[at].model.interpret_with(inputs, operands);
+        let (program, given) = (self.program(), &*self.with_hidden_inputs(given, probe)?);
         let sizes = self.bind(given.iter().map(|(name, array)| (name, array.shape())))?;
         self.check_lists(&sizes, MAX_INTERPRETED_ELEMENTS)?;
         let arrays = self.complete(&sizes, given)?;
@@ -260,6 +265,7 @@ impl Model {
             match given.iter().find(|(other, _)| other == name) {
                 Some((_, shape)) => self.bind_input(name, ty, shape, &mut bound)?,
                 None if matches!(self.sources[id], Source::Optional) => {}
+                None if self.is_hidden(name) => self.refuse_probes("be called in this way; use `run`")?,
                 None => {
                     return Err(Error::input(format!("missing input `{name}` of shape {}", self.show(ty))));
                 }

@@ -36,7 +36,8 @@ impl Model {
     /// # Ok::<(), wavefold::Error>(())
     /// ```
     pub fn inputs(&self) -> Vec<Port> {
-        let inputs = self.program().inputs.iter().filter(|(_, input)| !input.is_weight);
+        let inputs =
+            self.program().inputs.iter().filter(|(_, it)| !it.is_weight && !self.is_hidden(&it.name));
         let is_optional = |id| matches!(self.source(id), Source::Optional);
         inputs.map(|(id, input)| self.port(&input.name, input.value, is_optional(id))).collect()
     }

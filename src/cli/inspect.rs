@@ -82,7 +82,7 @@ fn open(Inspect { model: path, shape, compilation, .. }: &Inspect, inputs: &Arra
 /// The sizes from `--shape`, then from any inputs, then from `--size`. The later ones win.
 fn sizes(arguments: &Inspect, model: &Model, inputs: &Arrays) -> Result<Vec<(String, usize)>> {
     if !inputs.is_empty() {
-        internal::bind(model, inputs)?;
+        internal::check_shapes(model, inputs)?;
     }
     let Shape { batch, length, .. } = arguments.shape.unwrap_or_default();
     let mut sizes = Vec::new();

@@ -3,18 +3,18 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use wavefold_onnx::{Example, Graph};
+use wavefold_onnx::{Example, Graph, Translation};
 
 use super::Imported;
 use crate::Model;
-use crate::model::{Shapes, Variants};
+use crate::model::{Probe, Shapes, Variants};
 
 /// The model in the bytes of a file, with its `path` if it has one.
 pub(super) fn read(bytes: Vec<u8>, path: Option<&Path>, example: &Example) -> Result<Imported, String> {
     let graph = Graph::decode(bytes, path)?;
     let shapes = Vec::from_iter(example.iter().map(|(name, shape)| (&**name, &shape[..])));
-    let fixed = |is_fixed| graph.trace_fixed(example, is_fixed).map(Model::recorded);
-    let model = match graph.trace(example).map(Model::recorded) {
+    let fixed = |is_fixed| graph.trace_fixed(example, is_fixed).map(translated);
+    let model = match graph.trace(example).map(translated) {
         Ok(general) if general.takes(&shapes) => general,
         // Some graphs have a meaning only at known sizes, as when a run-time dimension of 1 is broadcast or squeezed.
         general => {
@@ -27,6 +27,11 @@ pub(super) fn read(bytes: Vec<u8>, path: Option<&Path>, example: &Example) -> Re
     Ok(Imported { model: model.with_variants(variants), external_files, hidden_size_and_depth: None })
 }
 
+fn translated(Translation { whole, probes }: Translation) -> Model {
+    let probes = probes.into_iter().map(|(input, probe)| Probe { input, model: Model::recorded(probe) });
+    Model::recorded(whole).with_probes(probes.collect())
+}
+
 fn is_one(length: usize) -> bool {
     length == 1
 }
@@ -34,6 +39,6 @@ fn is_one(length: usize) -> bool {
 fn variants(graph: Graph) -> Variants {
     Arc::new(move |shapes: &Shapes| {
         let example = Vec::from_iter(shapes.iter().map(|&(name, shape)| (name.into(), shape.into())));
-        graph.trace_fixed(&example, is_one).or_else(|| graph.trace(&example).ok()).map(Model::recorded)
+        graph.trace_fixed(&example, is_one).or_else(|| graph.trace(&example).ok()).map(translated)
     })
 }

@@ -21,7 +21,8 @@ impl Model {
     }
 
     pub(crate) fn takes(&self, shapes: &Shapes) -> bool {
-        self.bind(shapes.iter().copied()).is_ok()
+        let first = self.probes().first().map_or(self, |probe| &probe.model);
+        first.bind(shapes.iter().copied().filter(|(name, _)| !self.is_hidden(name))).is_ok()
     }
 
     /// A variant that takes a call which this model does not.

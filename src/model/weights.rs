@@ -57,6 +57,7 @@ impl Model {
 
     /// The same model with other values for some or all of its [`weights`](Self::weights).
     pub fn with_weights(&self, weights: &Arrays) -> Result<Self> {
+        self.refuse_probes("take other weights")?;
         let mut sources = (*self.sources).clone();
         for (name, array) in weights.iter() {
             let id = self.find_weight(name, array.shape())?;

@@ -26,7 +26,11 @@ impl Runner {
         batches: impl IntoIterator<Item = Arrays>,
     ) -> impl Iterator<Item = Result<Arrays>> {
         // A GPU that cannot open streams makes plain calls, which report what is wrong with it.
-        let overlap = self.device().gpu().and_then(|gpu| Overlap::new(gpu).ok());
+        let overlap = self
+            .device()
+            .gpu()
+            .filter(|_| self.model().probes().is_empty())
+            .and_then(|gpu| Overlap::new(gpu).ok());
         Batches { runner: self, source: batches.into_iter().fuse(), overlap, computing: None, arriving: None }
     }
 }

@@ -26,6 +26,8 @@ pub struct Runner {
     empty: Option<(Vec<bool>, Arc<CpuEngine>)>,
     pub(super) options: Options,
     pub(super) variants: Vec<Runner>,
+    /// Those of the model's probes, once they have been needed.
+    pub(super) probes: Vec<Runner>,
     scheduling_ms: f64,
 }
 
@@ -72,6 +74,7 @@ impl Runner {
             empty: None,
             options: options.clone(),
             variants: Vec::new(),
+            probes: Vec::new(),
             scheduling_ms: 0.0,
         }
     }
@@ -79,7 +82,8 @@ impl Runner {
     /// Computes the outputs: uploads the inputs, runs, waits and downloads.
     pub fn run(&mut self, inputs: &Arrays) -> Result<Arrays> {
         let mut outputs = DeviceArrays::new();
-        let runner = self.suiting(&Vec::from_iter(inputs.shapes()))?;
+        let (runner, inputs) = self.for_call(inputs)?;
+        let inputs = &*inputs;
         runner.run_on_device(&runner.upload(inputs)?, &mut outputs)?;
         outputs.download()
     }
@@ -104,6 +108,7 @@ impl Runner {
     /// in f32 and tf32, the plan for weights that may be anything can be a slower one. A [`Stream`] keeps the weights
     /// that it was made with.
     pub fn set_weights(&mut self, weights: &DeviceArrays) -> Result<()> {
+        self.model.refuse_probes("take other weights")?;
         self.check_device("weight", weights)?;
         let found = weights.iter().map(|(name, array)| {
             let id = self.model.find_weight(name, array.shape())?;
@@ -156,7 +161,8 @@ impl Runner {
     /// Compiles and loads the kernels for inputs of these shapes, so that the first call need not.
     /// On a GPU, the same kernels serve every length of a scanned list.
     pub fn prepare(&mut self, inputs: &Arrays) -> Result<()> {
-        let runner = self.suiting(&Vec::from_iter(inputs.shapes()))?;
+        let (runner, inputs) = self.for_call(inputs)?;
+        let inputs = &*inputs;
         let sizes = runner.sizes_of(inputs)?;
         match runner.engine_for(&sizes)? {
             Engine::Gpu(_) => Ok(()),
@@ -177,7 +183,8 @@ impl Runner {
 
     /// Measures where the time and memory of a call go.
     pub fn profile(&mut self, inputs: &Arrays) -> Result<Profile> {
-        let runner = self.suiting(&Vec::from_iter(inputs.shapes()))?;
+        let (runner, inputs) = self.for_call(inputs)?;
+        let inputs = &*inputs;
         let uploaded = runner.upload(inputs)?;
         let sizes = runner.bind(&uploaded)?;
         let mut profile = match runner.engine_for(&sizes)? {

@@ -1,6 +1,6 @@
 //! One loaded model for many threads.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 use super::{Runner, Stream};
 use crate::{Arrays, Result};
@@ -28,8 +28,10 @@ impl Runner {
 impl SharedRunner {
     /// As [`Runner::run`].
     pub fn run(&self, inputs: &Arrays) -> Result<Arrays> {
-        if let Ok(mut first) = self.first.try_lock() {
-            return first.run(inputs);
+        match self.first.try_lock() {
+            Ok(mut first) => return first.run(inputs),
+            Err(TryLockError::Poisoned(first)) => return first.into_inner().run(inputs),
+            Err(TryLockError::WouldBlock) => {}
         }
         let idle = lock(&self.idle).pop();
         let Some(mut other) = idle.or_else(|| self.pattern.as_ref()?.on_one_thread()) else {

@@ -1,6 +1,6 @@
 //! How a Loop ends, and what becomes of it and of a loop that was unrolled. `graphs/loops.txt` checks more results.
 
-use wavefold::{Array, Arrays, DType, Model, Options, Scenario, Stage};
+use wavefold::{Array, Arrays, DType, Device, Model, Options, Scenario, Stage};
 
 use super::writer::*;
 use crate::common::both;
@@ -50,11 +50,27 @@ fn a_loop_ends_at_its_condition_or_its_trip_count() {
 }
 
 #[test]
-fn a_loop_whose_length_only_the_data_knows_is_refused() {
+fn a_loop_collects_until_it_ends_within_a_trip_count_that_is_data() {
+    let model = summing("total sums = Loop n yes zero", "sums").unwrap();
+    assert_eq!(Vec::from_iter(model.inputs().into_iter().map(|port| port.name)), ["x", "n"]);
+    let x = Array::new([4], [4.0, 5.0, 6.0, 7.0]).unwrap();
+    let inputs = |n: i64| Arrays::from([("x", x.clone()), ("n", Array::from_slice([], &[n]).unwrap())]);
+    for (n, sums) in [(9, &[4.0, 9.0, 15.0][..]), (2, &[4.0, 9.0]), (0, &[]), (-1, &[])] {
+        assert_eq!(both::run(&model, &inputs(n)).unwrap()["sums"].data(), sums);
+    }
+    assert!(model.interpret(&inputs(i64::MAX)).unwrap_err().to_string().contains("beyond the limit of 2^24"));
+    let runner = model.load(&Device::cpu(), &Options::new()).unwrap();
+    for problem in
+        [runner.stream(&inputs(2), &[]).unwrap_err(), model.with_weights(&Arrays::new()).unwrap_err()]
+    {
+        assert!(problem.to_string().contains("depends on the values of its inputs"), "{problem}");
+    }
+}
+
+#[test]
+fn a_loop_without_a_fair_bound_is_refused() {
     for (line, result, words) in [
-        ("total sums = Loop five yes zero", "sums", "whose length depends on the values of the inputs"),
         ("total sums = Loop _ yes zero", "total", "needs a trip count"),
-        ("total sums = Loop n yes zero", "total", "needs a trip count"),
         ("total sums = Loop many yes zero", "total", "beyond the limit of 2^20"),
     ] {
         let problem = summing(line, result).unwrap_err();

@@ -38,11 +38,17 @@ pub(crate) unsafe fn slice<'a, T>(start: *const T, count: usize, name: &str) -> 
     Ok(if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, count) } })
 }
 
-/// The same, to write.
-pub(crate) unsafe fn slice_mut<'a, T>(start: *mut T, count: usize, name: &str) -> Result<&'a mut [T]> {
+/// The same to write, for numbers. They become zeros, since C may not have initialised them.
+pub(crate) unsafe fn zeroed_slice<'a, T>(start: *mut T, count: usize, name: &str) -> Result<&'a mut [T]> {
     check_items(start, count, name)?;
+    if count == 0 {
+        return Ok(&mut []);
+    }
     // SAFETY: the caller's promise, and that check.
-    Ok(if count == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(start, count) } })
+    Ok(unsafe {
+        start.write_bytes(0, count);
+        std::slice::from_raw_parts_mut(start, count)
+    })
 }
 
 fn check_items<T>(start: *const T, count: usize, name: &str) -> Result<()> {

@@ -6,7 +6,7 @@ use wavefold::internal::bad_argument;
 use wavefold::{DType, Result};
 
 use crate::model::Model;
-use crate::pointers::{create, destroy, exclusive, reference, slice, slice_mut, store, text};
+use crate::pointers::{create, destroy, exclusive, reference, slice, store, text, zeroed_slice};
 use crate::status::{Status, guarded};
 use crate::tensors::{Dtype, Tensor, arrays};
 
@@ -131,13 +131,13 @@ pub unsafe extern "C" fn wavefold_stream_read(
         // SAFETY: the header's rule for pointers.
         let (stream, name) = unsafe { (reference(stream, "stream")?, text(name, "name")?) };
         if Dtype::of_code(dtype)? == DType::Bool {
-            // SAFETY: the same, and they are only written.
-            let numbers = unsafe { slice_mut(data.cast::<bool>(), count, "data") }?;
+            // SAFETY: the same.
+            let numbers = unsafe { zeroed_slice(data.cast::<bool>(), count, "data") }?;
             return stream.0.read_output(name, numbers);
         }
         with_number!(dtype, Number => {
             // SAFETY: the same.
-            let numbers = unsafe { slice_mut(data.cast::<Number>(), count, "data") }?;
+            let numbers = unsafe { zeroed_slice(data.cast::<Number>(), count, "data") }?;
             stream.0.read_output(name, numbers)
         })
     })

@@ -1,7 +1,7 @@
 //! What one pass over a graph shares: its budgets, the weights that it has declared, and what it has learnt of sizes.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use wavefold_dsl::raw::{self, Outcome};
@@ -13,6 +13,7 @@ use crate::data::Data;
 use crate::folder::Folder;
 use crate::known::{Known, Numbers};
 use crate::limits::{FOLDED_FREELY, FOLDED_PER_STORED, MOST_NODES, MOST_STORED};
+use crate::measure::Measuring;
 use crate::proto;
 use crate::size::{Size, show};
 use crate::value::Value;
@@ -21,6 +22,9 @@ use crate::value::Value;
 type Memo<Key, T> = RefCell<HashMap<(*const Numbers, Key), (Rc<Numbers>, T)>>;
 
 pub(crate) struct Context<'a> {
+    pub measuring: Measuring<'a>,
+    /// Every name that some node reads or some graph returns.
+    pub used: &'a HashSet<&'a str>,
     /// Where external data may lie.
     pub folder: &'a Folder,
     pub functions: &'a [proto::Function],
@@ -39,8 +43,15 @@ pub(crate) struct Context<'a> {
 }
 
 impl<'a> Context<'a> {
-    pub fn new(folder: &'a Folder, functions: &'a [proto::Function]) -> Self {
+    pub fn new(
+        folder: &'a Folder,
+        functions: &'a [proto::Function],
+        used: &'a HashSet<&'a str>,
+        measuring: Measuring<'a>,
+    ) -> Self {
         Self {
+            measuring,
+            used,
             folder,
             functions,
             rearrangements: Memo::default(),

@@ -24,3 +24,5 @@ pub(crate) const FOLDED_PER_STORED: usize = 16;
 pub(crate) const LARGEST_STEP: i64 = 1 << 24;
 /// The bound of a loop that may end early, since it takes the time of all its iterations.
 pub(crate) const MOST_GUARDED_TRIPS: i64 = 1 << 20;
+/// Each size that depends on data repeats the work before it.
+pub(crate) const MOST_MEASURES: usize = 8;

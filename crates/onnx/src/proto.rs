@@ -183,3 +183,12 @@ pub(crate) fn all_nodes(nodes: &[Node]) -> Vec<&Node> {
         nodes.iter().flat_map(|node| &node.attribute).filter_map(|attribute| attribute.g.as_ref());
     nodes.iter().chain(subgraphs.flat_map(|graph| all_nodes(&graph.node))).collect()
 }
+
+/// Every name that a node or its subgraphs may read.
+pub(crate) fn uses(node: &Node) -> impl Iterator<Item = &str> {
+    all_nodes(std::slice::from_ref(node)).into_iter().flat_map(|node| {
+        let subgraphs = node.attribute.iter().filter_map(|attribute| attribute.g.as_ref());
+        let returned = subgraphs.flat_map(|graph| &graph.output).map(|info| &info.name);
+        node.input.iter().chain(returned).map(String::as_str)
+    })
+}

@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap, HashSet};
 
-use crate::proto::{Graph, Node, all_nodes};
+use crate::proto::{self, Graph, Node, all_nodes};
 
 /// Sorts a graph and its subgraphs. Nodes that are in order stay so, and those on a circle come last.
 pub(crate) fn sort(graph: &mut Graph) {
@@ -25,7 +25,7 @@ fn order(graph: &Graph) -> Vec<usize> {
     for (position, node) in graph.node.iter().enumerate() {
         for name in node.output.iter().filter(|name| !name.is_empty()) {
             // A file that defines a name twice means the latest, which only its own order can tell.
-            if makers.insert(name, position).is_some() {
+            if makers.insert(name.as_str(), position).is_some() {
                 return (0..graph.node.len()).collect();
             }
         }
@@ -50,16 +50,13 @@ fn order(graph: &Graph) -> Vec<usize> {
 }
 
 /// The names that a node and its subgraphs read, but for those that the subgraphs define.
-fn reads(node: &Node) -> impl Iterator<Item = &String> {
+fn reads(node: &Node) -> impl Iterator<Item = &str> {
     let nodes = all_nodes(std::slice::from_ref(node));
     let subgraphs =
         Vec::from_iter(nodes.iter().flat_map(|it| &it.attribute).filter_map(|it| it.g.as_deref()));
-    let own = HashSet::<&String>::from_iter(subgraphs.iter().flat_map(|graph| {
+    let own = HashSet::<&str>::from_iter(subgraphs.iter().flat_map(|graph| {
         let given = graph.input.iter().map(|it| &it.name).chain(graph.initializer.iter().map(|it| &it.name));
-        given.chain(graph.node.iter().flat_map(|it| &it.output))
+        given.chain(graph.node.iter().flat_map(|it| &it.output)).map(String::as_str)
     }));
-    let inner = subgraphs.into_iter().flat_map(|graph| {
-        graph.node.iter().flat_map(|it| &it.input).chain(graph.output.iter().map(|it| &it.name))
-    });
-    node.input.iter().chain(inner.filter(move |name| !own.contains(name)))
+    proto::uses(node).filter(move |name| !own.contains(name))
 }

@@ -49,6 +49,24 @@ def test_a_model_loads_from_the_bytes_of_any_format(lstm, kind):
     assert graph(x=[[1, 2]], state=[[4, 4]])["next"].tolist() == [[4, 5]]
 
 
+class Results(dict):
+    pass
+
+
+def test_a_checkpoint_may_hold_metrics_attributes_and_subclasses(lstm):
+    def opened(content):
+        file = io.BytesIO()
+        torch.save(content, file)
+        return wavefold.load(file.getvalue(), device="cpu", batch_first=False)
+
+    state, loss = lstm.state_dict(), torch.tensor(0.5)
+    state["weight_ih_l0"].note = "pretrained"
+    model = opened(Results(model=Results(state), metrics={"loss": loss}, best={0.5: loss, 0.7: loss}))
+    np.testing.assert_array_equal(model(input=SIGNAL)["output"], loaded(lstm)(input=SIGNAL)["output"])
+    with pytest.raises(ValueError, match="its tensors are beyond the limit"):
+        opened([[loss] * 2000] * 3000)
+
+
 def test_bytes_that_are_no_whole_model_are_refused(tmp_path, monkeypatch):
     onnx.save(
         fading_sum(), tmp_path / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0

@@ -1,8 +1,11 @@
 """Graphs that are built here, against ONNX Runtime."""
 
+import io
+
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import wavefold
@@ -58,3 +61,64 @@ def test_a_short_time_transform_takes_any_length(onesided, optional):
     assert_agrees(graph, [2, 12, 1], [1, 43, 1])
     with pytest.raises(ValueError, match="at least 12"):
         wavefold.load(graph, device="cpu")(x=np.zeros((1, 11, 1)))
+
+
+class Decoder(torch.nn.Module):
+    """It appends each step's result until their sum passes a threshold."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell = torch.nn.Linear(4, 4)
+
+    def forward(self, x):
+        results, total = [], x.abs().sum() * 0
+        for _ in range(12):
+            x = torch.tanh(self.cell(x)) + x
+            results.append(x)
+            total = total + x.abs().mean()
+            if bool(total > 6):
+                break
+        return torch.stack(results, 1) * 2
+
+
+class Trimmed(torch.nn.Module):
+    def forward(self, x):
+        count = (x[0] > 0).sum()
+        return x[:, count - 7 : count].cumsum(1)
+
+
+class Repeated(torch.nn.Module):
+    def forward(self, x):
+        for _ in range(int((x > 1).sum())):
+            x = x.sin() + 0.5
+        return x
+
+
+def exported(module):
+    file = io.BytesIO()
+    names = {"input_names": ["x"], "output_names": ["y"], "dynamic_axes": {"x": {0: "batch"}}}
+    torch.onnx.export(torch.jit.script(module), (torch.ones(2, 4),), file, dynamo=False, **names)
+    return file.getvalue()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("kind", [Decoder, Trimmed, Repeated])
+def test_a_size_may_depend_on_data(kind, device):
+    module, shapes = kind(), set()
+    model = wavefold.load(exported(module), device=device)
+    assert list(model.inputs) == ["x"]
+    for rows, scale in [(1, 0), (2, 0.3), (3, 1), (2, 2), (1, -9), (1, 9)]:
+        x = torch.randn(rows, 4) * scale
+        wanted = module(x).detach().numpy()
+        np.testing.assert_allclose(model(x=x.numpy())["y"], wanted, atol=1e-4, strict=True)
+        shapes.add(wanted.shape[1:])
+    assert kind is Repeated or len(shapes) > 2
+
+
+def test_einsum_avoids_an_outer_product():
+    size, draw = 600, np.random.default_rng(0).normal
+    b, c = (draw(size=(size, size)).astype("f4") / size for _ in range(2))
+    node = helper.make_node("Einsum", ["x", "b", "c"], ["y"], equation="ia,jb,ij->ab")
+    x = draw(size=(size, size)).astype("f4")
+    y = wavefold.load(graph_of([node], [size, size], b=b, c=c), device="cpu")(x=x)["y"]
+    np.testing.assert_allclose(y, x.T @ c @ b, atol=1e-6)

@@ -72,7 +72,8 @@ class Stream:
 
     def reset(self) -> None:
         """Starts a new sequence, from the state that the stream was made with."""
-        self._kept = self._first
+        with self._turn:
+            self._kept = self._first
 
     def _zeros(self, name: str, given: Mapping[str, ArrayLike]) -> NDArray[np.uint8]:
         """The other inputs give the sizes that the model leaves open."""

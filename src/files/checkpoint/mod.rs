@@ -9,7 +9,7 @@ use safetensors::View;
 
 use self::pickle::{Id, Object};
 use self::storage::Checkpoint;
-use super::{MAX_BYTES, most_unpacked};
+use super::{MAX_ARRAYS, MAX_BYTES, most_unpacked};
 
 const MAX_DEPTH: usize = 32;
 /// Each entry of a container costs the length of its dotted name, and 1. A shared container costs that each time.
@@ -33,7 +33,7 @@ pub(crate) fn to_safetensors(bytes: &[u8], part: Part) -> Result<Vec<u8>, String
              instead, or export it to ONNX"
         ));
     }
-    let mut search = Search { file: &file, part, room: MAX_NAME_BYTES };
+    let mut search = Search { file: &file, part, room: MAX_NAME_BYTES, tensors: 0 };
     let mut tensors = BTreeMap::new();
     for Found { name, id } in search.tensors_in(root, "", 0)? {
         let tensor = file.tensor(id).ok_or_else(|| {
@@ -60,12 +60,18 @@ struct Search<'a> {
     file: &'a Checkpoint<'a>,
     part: Part,
     room: usize,
+    /// How many it has met.
+    tensors: usize,
 }
 
 impl Search<'_> {
     /// The tensors in an object, whose names start with `prefix`.
     fn tensors_in(&mut self, id: Id, prefix: &str, depth: usize) -> Result<Vec<Found>, String> {
         if self.file.is_tensor(id) {
+            self.tensors += 1;
+            if self.tensors > MAX_ARRAYS {
+                return Err(format!("its tensors are beyond the limit of {MAX_ARRAYS}"));
+            }
             return Ok(vec![Found { name: prefix.strip_suffix('.').unwrap_or("tensor").into(), id }]);
         }
         if depth > MAX_DEPTH {
@@ -83,17 +89,19 @@ impl Search<'_> {
         }
         let (mut found, mut nested) = (Vec::new(), Vec::new());
         let mut has_loose_weights = false;
+        let is_weight =
+            |tensor: &Found| tensor.name.rsplit('.').next().is_some_and(|it| it.contains("weight"));
         for Found { name, id } in entries {
             let inner = self.tensors_in(id, &name, depth + 1)?;
             match self.file.pickle.get(id) {
-                Object::Dict(_) if !inner.is_empty() => {
+                Object::Dict(_) if inner.iter().any(is_weight) => {
                     nested.push((name.len(), found.len()..found.len() + inner.len()))
                 }
-                _ => has_loose_weights |= inner.iter().any(|tensor| tensor.name.contains("weight")),
+                _ => has_loose_weights |= inner.iter().any(is_weight),
             }
             found.extend(inner);
         }
-        // The only dict of tensors is the state dict. Beside it lie a loss, or a generator's state.
+        // The only dict of weights is the state dict. Beside it lie metrics, a loss, or a generator's state.
         if let ([(skipped, range)], Part::StateDict, 0, false) =
             (&nested[..], self.part, depth, has_loose_weights)
         {
@@ -117,11 +125,14 @@ impl Search<'_> {
                 items.iter().enumerate().map(|(position, &id)| entry(&position, id)).collect()
             }
             Object::Dict(items) => {
-                let entries = items.as_chunks().0.iter().map(|&[key, id]| match pickle.get(key) {
-                    Object::Text(key) => entry(key, id),
-                    Object::Integer(key) => entry(key, id),
-                    _ => entry(&"?", id),
-                });
+                let entries =
+                    items.as_chunks().0.iter().enumerate().map(|(position, &[key, id])| {
+                        match pickle.get(key) {
+                            Object::Text(key) => entry(key, id),
+                            Object::Integer(key) => entry(key, id),
+                            _ => entry(&format!("?{position}"), id),
+                        }
+                    });
                 entries.collect()
             }
             _ => Ok(Vec::new()),

@@ -151,7 +151,12 @@ impl<'a> Machine<'a> {
                     b's' => self.popped(2)?,
                     _ => self.marked()?,
                 };
-                if let Object::List(items) | Object::Dict(items) = &mut self.objects[*self.stack.last()?] {
+                let container = &mut self.objects[*self.stack.last()?];
+                // A subclass of `dict` is made by a call, and then filled.
+                if matches!((&container, opcode), (Object::Call { .. }, b's' | b'u')) {
+                    *container = Object::Dict(Vec::new());
+                }
+                if let Object::List(items) | Object::Dict(items) = container {
                     items.extend(added);
                 }
             }

@@ -80,6 +80,10 @@ impl<'a> Checkpoint<'a> {
     /// The function that makes an object, and its arguments.
     pub fn call(&self, id: Id) -> Option<(&'a str, &'a str, &[Id])> {
         let &Object::Call { function, arguments } = self.pickle.get(id) else { return None };
+        self.applied(function, arguments)
+    }
+
+    fn applied(&self, function: Id, arguments: Id) -> Option<(&'a str, &'a str, &[Id])> {
         let &Object::Global { module, name } = self.pickle.get(function) else { return None };
         Some((module, name, self.pickle.list(arguments)?))
     }
@@ -93,12 +97,16 @@ impl<'a> Checkpoint<'a> {
     /// None unless it is a dense tensor of plain numbers that lies within its storage.
     pub fn tensor(&self, id: Id) -> Option<Strided<'a>> {
         let pickle = &self.pickle;
-        let id = match self.call(id)? {
-            (_, "_rebuild_parameter" | "_rebuild_parameter_with_state", &[data, ..]) => data,
-            _ => id,
+        let (_, function, arguments) = match self.call(id)? {
+            (_, "_rebuild_parameter" | "_rebuild_parameter_with_state", &[data, ..]) => self.call(data)?,
+            // A tensor with attributes of Python's.
+            (_, "_rebuild_from_type_v2", &[function, _, arguments, _]) => {
+                self.applied(function, arguments)?
+            }
+            call => call,
         };
         // A seventh argument would say that the numbers are to be negated.
-        let (_, "_rebuild_tensor_v2", &[described, offset, shape, strides, _, _]) = self.call(id)? else {
+        let ("_rebuild_tensor_v2", &[described, offset, shape, strides, _, _]) = (function, arguments) else {
             return None;
         };
         let &Object::Persistent(described) = pickle.get(described) else { return None };

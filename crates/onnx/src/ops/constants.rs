@@ -58,6 +58,11 @@ pub(super) fn size(call: &Call) -> Outcome<Value> {
 }
 
 /// One integer.
+/// The size that a scalar of the data gives, or 0 if that is negative.
+pub(super) fn measured(call: &Call, scalar: &Value) -> Outcome<Size> {
+    call.measuring.measure(call.whole(&call.cast(scalar, DType::I64)?)?)
+}
+
 pub(super) fn scalar(size: Size) -> Value {
     Known::integers(vec![size]).reshaped(Vec::new()).into()
 }

@@ -1,4 +1,4 @@
-//! Einsum, as matrix products of its operands from left to right. Unlike the language's, it takes run-time sizes.
+//! Einsum, as matrix products of its operands in a cheap order. Unlike the language's, it takes run-time sizes.
 
 use std::collections::BTreeSet;
 
@@ -36,15 +36,23 @@ pub(super) fn einsum(call: &Call) -> Outcome<Value> {
 
     // From here on, every operand has one axis for each label.
     let aligned = operands.iter().zip(&terms).map(|(operand, term)| call.aligned(operand, term, &labels));
-    let aligned: Vec<_> = aligned.collect::<Outcome<_>>()?;
+    let mut aligned: Vec<_> = aligned.collect::<Outcome<_>>()?;
     call.broadcast(&Vec::from_iter(aligned.iter().map(Value::shape)))?;
-    let mut result = aligned[0].clone();
-    for (at, operand) in aligned.iter().enumerate().skip(1) {
-        let is_done = |&axis: &usize| aligned[at + 1..].iter().all(|later| later.size(axis).is(1));
-        result = call.contracted(&result, operand, &Vec::from_iter(summed.clone().filter(is_done)))?;
+    let mut result = aligned.remove(0);
+    while let Some(next) = (0..aligned.len()).min_by_key(|&at| work(&result, &aligned[at])) {
+        let operand = aligned.remove(next);
+        let is_done = |&axis: &usize| aligned.iter().all(|later| later.size(axis).is(1));
+        result = call.contracted(&result, &operand, &Vec::from_iter(summed.clone().filter(is_done)))?;
     }
     let result = call.reduced(&result, &Vec::from_iter(summed.clone()), Binary::Add)?;
     summed.into_iter().try_rfold(result, |result, axis| call.squeezed(&result, axis))
+}
+
+/// How many multiplications two aligned operands take.
+fn work(a: &Value, b: &Value) -> usize {
+    const TYPICAL_SIZE: usize = 64;
+    let length = |value: &Value, axis| value.size(axis).length().unwrap_or(TYPICAL_SIZE);
+    (0..a.rank()).map(|axis| length(a, axis).max(length(b, axis))).fold(1, usize::saturating_mul)
 }
 
 impl Context<'_> {

@@ -181,7 +181,10 @@ impl Context<'_> {
 
         let mut results = Vec::new();
         let traced = |carry, items| -> Outcome<_> {
-            let (next, values) = step(framed(carry, &carries), framed(items, &elements))?;
+            self.measuring.loops.update(|open| open + 1);
+            let stepped = step(framed(carry, &carries), framed(items, &elements));
+            self.measuring.loops.update(|open| open - 1);
+            let (next, values) = stepped?;
             let mut tensors = Vec::new();
             for value in &values {
                 let data = self.data(value)?;

@@ -71,7 +71,8 @@ pub(super) fn at(call: &Call) -> Outcome<Vec<Item>> {
     let (sequence, position) = (call.item(0)?.sequence()?, call.reshaped(call.input(1)?, &[], None)?);
     let runs = sequence.whole()?;
     // Only here may the tensors differ in shape.
-    if position.uniform().is_some() && runs.len() > 1 && runs.iter().all(|run| run.size(0).is(1)) {
+    if position.uniform().is_some() && runs.len() > 1 && runs.iter().all(|run| run.size(0).fixed().is_some())
+    {
         let (runs, place) = opened(call, 1, 0)?;
         return Ok(vec![call.squeezed(&runs[place], 0)?.into()]);
     }

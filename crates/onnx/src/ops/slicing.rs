@@ -2,13 +2,15 @@
 
 use wavefold_dsl::element_count;
 use wavefold_dsl::raw::Outcome;
-use wavefold_ir::Number;
+use wavefold_ir::{DType, Number};
 
+use super::constants::{measured, scalar};
 use crate::call::{self, Call};
 use crate::context::Context;
 use crate::known::Known;
-use crate::limits::LARGEST_STEP;
-use crate::size::{Size, show};
+use crate::limits::{LARGEST_STEP, MOST_RANK};
+use crate::size::{Size, show, sizes};
+use crate::term::Term;
 use crate::value::{Value, check_shape, common_dtype};
 
 /// An index that counts from the end if it is negative. A call in which one of sizes has the other sign is refused.
@@ -61,11 +63,32 @@ fn extent_of_slice(length: &Size, start: &Size, end: &Size, step: i64) -> Outcom
     Ok((first, (&span + (stride - 1)).bounded()?.over(stride)?))
 }
 
+/// Bounds that the data gives, counted from the front and brought within their axes.
+fn measured_bounds(call: &Call, bounds: &Value, x: &Value, axes: &[usize]) -> Outcome<Vec<Size>> {
+    call.expect_shape("one of its bounds", bounds, &sizes(&[axes.len()]))?;
+    let each = axes.iter().enumerate().map(|(at, &axis)| {
+        let bound = call.cast(&call.reshaped(&call.at(bounds, 0, at)?, &[], None)?, DType::I64)?;
+        let within = |x: &[Term]| x[0].less(0.0).select(x[0] + x[1], x[0]).min(x[1]);
+        measured(call, &call.elementwise(&[&bound, &scalar(x.size(axis))], DType::I64, within)?)
+    });
+    each.collect()
+}
+
 pub(super) fn slice(call: &Call) -> Outcome<Value> {
     let x = call.input(0)?;
-    let (starts, ends) = (call.required_sizes(1, "starts")?, call.required_sizes(2, "ends")?);
-    let axes = call.axes(3, x.rank())?.unwrap_or_else(|| (0..starts.len().min(x.rank())).collect());
-    let steps = call.constants(4, "steps")?.unwrap_or_else(|| vec![1; starts.len()]);
+    let count = match call.optional(1) {
+        Some(starts) if starts.rank() == 1 => starts.length(0)?.min(MOST_RANK),
+        _ => call.required_sizes(1, "starts")?.len(),
+    };
+    let axes = call.axes(3, x.rank())?.unwrap_or_else(|| (0..count.min(x.rank())).collect());
+    let steps = call.constants(4, "steps")?.unwrap_or_else(|| vec![1; count]);
+    let is_forward = steps.iter().all(|&step| step > 0);
+    let bounds =
+        |index, name| match call.optional(index).filter(|_| is_forward && call.measuring.is_possible()) {
+            Some(data @ Value::Data(_)) if data.dtype().is_integer() => measured_bounds(call, data, x, &axes),
+            _ => call.required_sizes(index, name),
+        };
+    let (starts, ends) = (bounds(1, "starts")?, bounds(2, "ends")?);
     if [ends.len(), axes.len(), steps.len()] != [starts.len(); 3] || steps.contains(&0) {
         return Err("it needs as many starts, ends, axes and steps, and no step of 0".into());
     }

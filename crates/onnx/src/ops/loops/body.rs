@@ -83,7 +83,7 @@ impl<'a> Body<'a> {
         let mut varying = HashSet::from([iteration]);
         varying.extend(states.iter().filter(|it| !matches!(it.role, Role::Invariant)).map(|it| it.input));
         let (nodes, hoisted): (Vec<_>, Vec<_>) = graph.node.iter().partition(|&node| {
-            let varies = uses(node).any(|name| varying.contains(name));
+            let varies = proto::uses(node).any(|name| varying.contains(name));
             varying.extend(node.output.iter().filter(|name| varies && !name.is_empty()).map(String::as_str));
             varies
         });
@@ -113,15 +113,6 @@ impl<'a> Body<'a> {
         let results = graph.output[count + 1..].iter().map(|info| &*info.name).collect();
         Ok(Self { iteration, states, proceeds, condition, results, invariants, nodes, reads })
     }
-}
-
-/// Every name that a node or its subgraphs may read.
-fn uses(node: &Node) -> impl Iterator<Item = &str> {
-    proto::all_nodes(std::slice::from_ref(node)).into_iter().flat_map(|node| {
-        let subgraphs = node.attribute.iter().filter_map(|attribute| attribute.g.as_ref());
-        let returned = subgraphs.flat_map(|graph| &graph.output).map(|info| &info.name);
-        node.input.iter().chain(returned).map(String::as_str)
-    })
 }
 
 /// Where the values of a graph come from.

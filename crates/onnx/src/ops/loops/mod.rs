@@ -1,6 +1,7 @@
 //! Loop, as a scan whose length follows from constants and shapes.
 //!
 //! If the loop's condition depends on data, the scan runs to that length, and the iterations after the end keep the states.
+//! What it collects then has a length that is [measured](crate::measure).
 
 mod body;
 mod induction;
@@ -15,7 +16,7 @@ use wavefold_ir::DType;
 use self::body::{Body, Role, State};
 use self::induction::Progression;
 use self::trips::{Trips, scanned};
-use super::constants::scalar;
+use super::constants::{measured, scalar};
 use super::scan::{Ending, Parts};
 use crate::call::Call;
 use crate::item::{Item, Sequence};
@@ -23,17 +24,53 @@ use crate::term::Term;
 use crate::value::{Value, common_dtype};
 
 const UNKNOWN_LENGTH: &str = "it uses what a Loop has collected, whose length depends on the values of the inputs; \
-    let that loop run to its bound, or have it write into a tensor that it carries";
+    inside another loop, have it write into a tensor that it carries";
 
 pub(super) fn run(call: &Call) -> Outcome<Vec<Item>> {
-    let mut body = Body::of(call, call.graph("body")?)?;
+    let body = || Body::of(call, call.graph("body")?);
     let given = |index| call.item(index).ok().map(|it| call.reshaped(it.tensor()?, &[], None)).transpose();
-    let (limit, begins) = (given(0)?, given(1)?.unwrap_or(Value::scalar(DType::Bool, 1.0)));
-    let Trips { count, ending, may_skip } = Trips::of(call, &body, limit.as_ref(), &begins)?;
+    let (mut limit, begins) = (given(0)?, given(1)?.unwrap_or(Value::scalar(DType::Bool, 1.0)));
+    let first = body()?;
+    let can_measure = call.measuring.is_possible();
+    if let Some(data @ Value::Data(_)) =
+        limit.as_ref().filter(|_| can_measure && first.condition.ends.is_empty())
+    {
+        limit = Some(scalar(measured(call, data)?));
+    }
+    let trips = Trips::of(call, &first, limit.as_ref(), &begins)?;
+    let is_collected = |at: usize| first.states.get(at).is_none_or(|it| matches!(it.role, Role::Collector));
+    let mut outputs = call.node.output.iter().enumerate();
+    let needs_length =
+        outputs.any(|(at, name)| is_collected(at) && !name.is_empty() && call.used.contains(&**name));
+    if !(trips.ending == Ending::Early && needs_length && can_measure) {
+        return Ok(iterate(call, first, trips, limit, &begins)?.outputs);
+    }
+    // One run finds how many iterations there are, and a second collects their results.
+    let taken = iterate(call, first, trips, limit, &begins)?.taken;
+    let trips = Trips { count: measured(call, &taken)?, ending: Ending::Counted, may_skip: false };
+    Ok(iterate(call, body()?, trips, None, &begins)?.outputs)
+}
+
+struct Iterated {
+    /// Those of the node.
+    outputs: Vec<Item>,
+    /// How many iterations ran.
+    taken: Value,
+}
+
+fn iterate(
+    call: &Call,
+    mut body: Body,
+    trips: Trips,
+    limit: Option<Value>,
+    begins: &Value,
+) -> Outcome<Iterated> {
+    let Trips { count, ending, may_skip } = trips;
     if count.is(0) {
         let empty = Item::Unsupported("it uses a scan output of a Loop that never runs".into());
         let results = body.results.iter().map(|_| empty.clone());
-        return Ok(body.states.iter().map(|state| state.initial.clone()).chain(results).collect());
+        let outputs = body.states.iter().map(|state| state.initial.clone()).chain(results).collect();
+        return Ok(Iterated { outputs, taken: scalar(count) });
     }
 
     let mut lists = vec![call.positions(&count, 0, 1)?];
@@ -60,10 +97,12 @@ pub(super) fn run(call: &Call) -> Outcome<Vec<Item>> {
         }
         None => Ok(proceeds.clone()),
     };
-    let mut carries = Vec::new();
-    if ending == Ending::Early {
-        carries.push(is_within(&begins, &scalar(0.into()))?);
-    }
+    // A loop that may end early first carries whether it goes on, and how many iterations it has had.
+    let mut carries = match ending {
+        Ending::Early => vec![is_within(begins, &scalar(0.into()))?, scalar(0.into())],
+        Ending::Counted => Vec::new(),
+    };
+    let own_carries = carries.len();
     for state in body.carries() {
         carries.push(state.initial.tensor()?.clone());
     }
@@ -72,7 +111,7 @@ pub(super) fn run(call: &Call) -> Outcome<Vec<Item>> {
     let mut appends = Vec::new();
     let (last, collected) = call.looped((carries, lists), ending, |carries, items| {
         let iteration = items[0].clone();
-        let carries = carries.into_iter().skip(usize::from(ending == Ending::Early));
+        let carries = carries.into_iter().skip(own_carries);
         let given =
             body.carries().map(|state| state.input).zip(carries).chain(elements.into_iter().zip(items));
         let get = body.evaluate(call, &iteration, given)?;
@@ -84,7 +123,8 @@ pub(super) fn run(call: &Call) -> Outcome<Vec<Item>> {
             } else {
                 begins.clone()
             };
-            next.push(is_within(&proceeds, &call.mapped(&iteration, |at| at + 1.0)?)?);
+            let taken = call.mapped(&iteration, |at| at + 1.0)?;
+            next.extend([is_within(&proceeds, &taken)?, taken]);
         }
         for state in body.carries() {
             next.push(tensor(state.output)?);
@@ -102,7 +142,8 @@ pub(super) fn run(call: &Call) -> Outcome<Vec<Item>> {
         Ok((next, results))
     })?;
 
-    let mut last = last.into_iter().skip(usize::from(ending == Ending::Early));
+    let taken = if ending == Ending::Early { last[1].clone() } else { scalar(count.clone()) };
+    let mut last = last.into_iter().skip(own_carries);
     let (mut collected, mut appends) = (collected.into_iter(), appends.into_iter());
     let unknown = || Item::Unsupported(UNKNOWN_LENGTH.into());
     let mut outputs = Vec::new();
@@ -111,7 +152,7 @@ pub(super) fn run(call: &Call) -> Outcome<Vec<Item>> {
             let initial = initial.tensor()?;
             let dtype = common_dtype([initial, &value])?;
             match may_skip {
-                true => call.elementwise(&[&begins, &value, initial], dtype, |x| x[0].select(x[1], x[2])),
+                true => call.elementwise(&[begins, &value, initial], dtype, |x| x[0].select(x[1], x[2])),
                 false => Ok(value),
             }
             .map(Item::from)
@@ -134,7 +175,7 @@ pub(super) fn run(call: &Call) -> Outcome<Vec<Item>> {
         });
     }
     outputs.extend(body.results.iter().map(|_| collected.next().map_or_else(unknown, Item::from)));
-    Ok(outputs)
+    Ok(Iterated { outputs, taken })
 }
 
 impl<'a> Body<'a> {
