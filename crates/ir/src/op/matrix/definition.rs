@@ -84,8 +84,9 @@ struct SubStep<'a> {
     factors: Vector,
     before: Matrix,
     after: Matrix,
-    /// The delta rule's error, or what the probe has read.
-    feedback: Vector,
+    /// The value, or the delta rule's error.
+    written: Vector,
+    strength: f64,
 }
 
 impl<'a> SubStep<'a> {
@@ -94,19 +95,14 @@ impl<'a> SubStep<'a> {
         let factors = Vector::from_iter(decays.map(|&it| if step.is_logarithm { it.exp() } else { it }));
         let mut after = with_rows_scaled(&before, &factors);
         let (key, value) = (&operands[&Key], &operands[&Value]);
-        let feedback = match step.feedback {
-            Feedback::None => Vector::new(),
-            Feedback::Delta => difference(value, &read(&after, key)),
-            Feedback::LowRank => read(&before, &operands[&Probe]),
-        };
-        match step.feedback {
-            Feedback::Delta => add_outer(&mut after, key, &scaled(&feedback, operands[&Strength][0])),
-            _ => add_outer(&mut after, key, value),
-        }
+        let is_delta = step.feedback == Feedback::Delta;
+        let written = if is_delta { difference(value, &read(&after, key)) } else { value.clone() };
+        let strength = operands.get(&Strength).map_or(1.0, |strength| strength[0]);
+        add_outer(&mut after, key, &scaled(&written, strength));
         if step.feedback == Feedback::LowRank {
-            add_outer(&mut after, &operands[&FeedbackKey], &feedback);
+            add_outer(&mut after, &operands[&FeedbackKey], &read(&before, &operands[&Probe]));
         }
-        Self { step, operands, factors, before, after, feedback }
+        Self { step, operands, factors, before, after, written, strength }
     }
 
     fn queried(&self) -> &Matrix {
@@ -119,23 +115,20 @@ impl<'a> SubStep<'a> {
 
     /// The gradients of the operands. That of the state after the step becomes that of the one before.
     fn adjoint(&self, of_state: &mut Matrix, of_reading: &[f64]) -> Vectors {
-        let Self { step, operands, factors, before, feedback, .. } = self;
+        let Self { step, operands, factors, before, written, strength, .. } = self;
         let (query, key) = (&operands[&Query], &operands[&Key]);
         if !step.reads_first {
             add_outer(of_state, query, of_reading);
         }
         let mut gradients = Vectors::from([(Query, row_dots(self.queried(), of_reading))]);
         let of_write = read(of_state, key);
+        let of_value = scaled(&of_write, *strength);
+        let mut of_key = row_dots(of_state, &scaled(written, *strength));
         if step.feedback == Feedback::Delta {
-            let (strength, decayed) = (operands[&Strength][0], with_rows_scaled(before, factors));
-            let of_error = scaled(&of_write, strength);
-            let as_writer = row_dots(of_state, &scaled(feedback, strength));
-            add_outer(of_state, key, &scaled(&of_error, -1.0));
-            gradients.insert(Key, difference(&as_writer, &row_dots(&decayed, &of_error)));
-            gradients.extend([(Strength, vec![dot(&of_write, feedback)]), (Value, of_error)]);
-        } else {
-            gradients.extend([(Key, row_dots(of_state, &operands[&Value])), (Value, of_write)]);
+            of_key = difference(&of_key, &row_dots(&with_rows_scaled(before, factors), &of_value));
+            add_outer(of_state, key, &scaled(&of_value, -1.0));
         }
+        gradients.extend([(Key, of_key), (Value, of_value), (Strength, vec![dot(&of_write, written)])]);
         let of_factors = zip(&*of_state, before).map(|(a, b)| dot(a, b));
         let of_decays =
             zip(of_factors, factors).map(|(d, factor)| if step.is_logarithm { d * factor } else { d });
@@ -145,7 +138,7 @@ impl<'a> SubStep<'a> {
         let mut of_before = with_rows_scaled(of_state, factors);
         if step.feedback == Feedback::LowRank {
             let of_feedback = read(of_state, &operands[&FeedbackKey]);
-            gradients.insert(FeedbackKey, row_dots(of_state, feedback));
+            gradients.insert(FeedbackKey, row_dots(of_state, &read(before, &operands[&Probe])));
             gradients.insert(Probe, row_dots(before, &of_feedback));
             add_outer(&mut of_before, &operands[&Probe], &of_feedback);
         }

@@ -3,7 +3,7 @@
 //! Each head has a state `S` of keys by values. `'` transposes, and the decay scales the rows.
 //!
 //! ```text
-//! no feedback:   S = decay * S + key value'
+//! no feedback:   S = decay * S + strength * key value'
 //! delta rule:    S = decay * S;  S = S + strength * key (value - S' key)'
 //! low rank:      S = decay * S + key value' + feedback_key (S' probe)'
 //! reading = S' query
@@ -31,6 +31,8 @@ pub struct MatrixStep {
     /// Whether the decay is given as its logarithm.
     pub is_logarithm: bool,
     pub feedback: Feedback,
+    /// Always for the delta rule, and never with other feedback.
+    pub has_strength: bool,
     /// Whether the query reads the state before the step, rather than after it.
     pub reads_first: bool,
     /// Whether each head's state lies as values by keys.
@@ -88,12 +90,9 @@ impl MatrixStep {
     pub fn operands(&self) -> Vec<MatrixOperand> {
         use MatrixOperand::*;
         let decay = (self.decay != self::Decay::None).then_some(Decay);
-        let feedback: &[_] = match self.feedback {
-            Feedback::None => &[],
-            Feedback::Delta => &[Strength],
-            Feedback::LowRank => &[Probe, FeedbackKey],
-        };
-        [State, Query, Key, Value].into_iter().chain(decay).chain(feedback.iter().copied()).collect()
+        let strength = self.has_strength.then_some(Strength);
+        let feedback = [Probe, FeedbackKey].into_iter().filter(|_| self.feedback == Feedback::LowRank);
+        [State, Query, Key, Value].into_iter().chain(decay).chain(strength).chain(feedback).collect()
     }
 
     /// The position of an operand among the arguments.

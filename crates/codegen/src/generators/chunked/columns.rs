@@ -1,0 +1,257 @@
+//! The kernel that takes a state, or its gradient, through all steps.
+//!
+//! Producer warps bring chunks into a ring of slots and prepare them. Consumer warps hold the state, and leave their
+//! results in each slot, for its producer to store before it loads the next chunk.
+
+use wavefold_ir::{Feedback, MatrixOperand};
+
+use super::frame::{Frame, Memory, Octet, Window};
+use super::layout::{Columns, Pieces, WARP};
+use super::scan::{SPAN, SQUARE, Scan};
+use crate::cuda::{Blocks, Expr, KernelId, Role, exprs, wf};
+use crate::emit::{KernelBuilder, PlanBuilder};
+use crate::matrix::rows::{OCTET, Side};
+use crate::plan::{Formula, Scratch};
+use crate::storage::ScratchId;
+
+/// Which steps a block takes, and from what.
+#[derive(Clone, Copy, PartialEq)]
+enum Task {
+    Whole,
+    /// A piece, from zeros. Further columns start as the identity and get no values, so they end as the matrix that the
+    /// piece multiplies any state by.
+    Summarise(ScratchId),
+    /// A piece, from what the summaries make of the first state.
+    Piece(ScratchId),
+}
+
+pub(super) fn emit(plan: &mut PlanBuilder, scan: &Scan, memory: &Memory, whole: &Columns, pieces: Option<&Pieces>) {
+    let segment_chunks = memory.steps.div_ceil(SPAN).div_ceil(memory.segments.max(1)) * (SPAN / SQUARE);
+    let launch = |plan: &mut PlanBuilder, layout: &Columns, task: Task, pieces: Formula, piece_chunks: Option<Formula>| {
+        let kernel = Kernel::write(plan, scan, memory, layout, task);
+        let blocks = &memory.heads * layout.slices(scan, matches!(task, Task::Summarise(_))) * pieces.clone();
+        let mut integers = plan.loop_indices();
+        integers.extend(piece_chunks.into_iter().flat_map(|chunks| [pieces.clone(), chunks]));
+        integers.push(segment_chunks.clone());
+        plan.launch(kernel, blocks, integers);
+        plan.list_kernel(kernel);
+    };
+    let at_once = |plan: &mut PlanBuilder| launch(plan, whole, Task::Whole, 1.into(), None);
+    let Some(&Pieces { ref layout, count, from_steps }) = pieces else { return at_once(plan) };
+    let in_pieces = |plan: &mut PlanBuilder| {
+        let bytes = (count - 1) * 2 * scan.padded_keys() * layout.slices(scan, true) * layout.columns;
+        let summaries = plan.scratch(Scratch::overwritten("summaries", "uint4*", &memory.heads * bytes));
+        let chunks = memory.steps.div_ceil(SQUARE);
+        let piece_chunks = plan.define(chunks.div_ceil(count));
+        let pieces = plan.define(chunks.div_ceil(piece_chunks.clone()));
+        launch(plan, layout, Task::Summarise(summaries), pieces.clone() - 1, Some(piece_chunks.clone()));
+        launch(plan, layout, Task::Piece(summaries), pieces, Some(piece_chunks));
+    };
+    plan.either(memory.steps.less(from_steps), at_once, in_pieces);
+}
+
+struct Kernel<'a> {
+    frame: Frame<'a>,
+    memory: &'a Memory,
+    layout: &'a Columns,
+    task: Task,
+    chunk_type: Expr,
+    ring: Expr,
+    chunks: Expr,
+    /// The block's turns among those chunks, which backwards are counted from the last.
+    turns: [Expr; 2],
+    piece: Expr,
+    /// The head's first summary, and the squares in a row of one.
+    summaries: Option<(Expr, usize)>,
+    segment_chunks: Expr,
+    saved_head: Expr,
+    first_column: Expr,
+}
+
+impl<'a> Kernel<'a> {
+    fn write(plan: &mut PlanBuilder, scan: &'a Scan, memory: &'a Memory, layout: &'a Columns, task: Task) -> KernelId {
+        let mut code = KernelBuilder::new(plan);
+        let kernel = Self::begin(&mut code, scan, memory, layout, task);
+        let is_consumer = kernel.ring.dot("is_consumer").call(Vec::new());
+        code.cases(vec![is_consumer, true.into()], |code, case| match case {
+            0 => kernel.consume(code),
+            _ => kernel.produce(code),
+        });
+        let Columns { columns, slots, together } = *layout;
+        code.describe_ownership(&format!(
+            "A block has {columns} columns of one head's state, and each consumer warp holds 16 of them. \
+             Each of {slots} producer warps loads, prepares and finally stores the chunks of one slot."
+        ));
+        let (purpose, about) = match (task, scan.is_adjoint()) {
+            (Task::Summarise(_), _) => ("summarise_pieces", "Finds what each piece of the sequence does to any state."),
+            (_, false) => ("chunks", "Takes a matrix state through its steps, 16 at a time."),
+            (_, true) => ("chunks_back", "Takes the gradient of a matrix state back through its steps, 16 at a time."),
+        };
+        let blocks = Blocks { shared_bytes: layout.shared_bytes(scan), together, ..Blocks::of(WARP * layout.warps()) };
+        code.finish(purpose, about.into(), Role::Fused, blocks)
+    }
+
+    fn begin(code: &mut KernelBuilder, scan: &'a Scan, memory: &'a Memory, layout: &'a Columns, task: Task) -> Self {
+        let (slices, mut pieces) = (layout.slices(scan, matches!(task, Task::Summarise(_))), Expr::Int(1));
+        let frame = Frame::new(code, scan, |code| {
+            if task != Task::Whole {
+                pieces = code.integer("pieces");
+            }
+            &pieces * slices
+        });
+        let (form, chunks) = (frame.form(code), frame.chunks(code));
+        let sizes = exprs![form, scan.padded_keys(), layout.columns, Columns::value_tiles(scan)];
+        let chunk_type = code.alias("Chunk", wf("Chunk").of(sizes));
+        let first_column = code.typed("int", "first column", &frame.part % slices * layout.columns);
+        let piece = code.typed("int", "piece", &frame.part / slices);
+        let (mut turns, mut summaries) = ([0.into(), chunks.clone()], None);
+        if let Task::Summarise(scratch) | Task::Piece(scratch) = task {
+            let piece_chunks = code.integer("piece chunks");
+            let begin = code.typed("int", "begin", &piece * &piece_chunks);
+            let end = wf("least").of(exprs!["int"]).call(exprs![&begin + piece_chunks, &chunks]);
+            turns = [begin, code.typed("int", "end", end)];
+            let across = layout.slices(scan, true) * layout.consumers();
+            let count = pieces - usize::from(task == Task::Piece(scratch));
+            let first = code.storage(scratch) + &frame.own_head * count * summary_size(scan, across);
+            summaries = Some((code.constant("head summaries", first), across));
+        }
+        let (segment_chunks, saved_head) = (code.integer("segment chunks"), frame.saved_head(code));
+        let ring = exprs![&chunk_type, layout.consumers(), layout.slots, layout.shared_bytes(scan)];
+        let ring = code.variable("ring", wf("ChunkRing").of(ring).call(Vec::new()));
+        Self { frame, memory, layout, task, chunk_type, ring, chunks, turns, piece, summaries, segment_chunks, saved_head, first_column }
+    }
+
+    fn summarises(&self) -> bool {
+        matches!(self.task, Task::Summarise(_))
+    }
+
+    fn chunk_at(&self, turn: &Expr) -> Expr {
+        if self.frame.scan.is_adjoint() { &self.chunks - 1 - turn } else { turn.clone() }
+    }
+
+    fn consume(&self, code: &mut KernelBuilder) {
+        let (Frame { scan, point, head, .. }, [begin, end]) = (&self.frame, &self.turns);
+        let (step, own) = (&scan.step, self.ring.dot("warp_number").call(Vec::new()));
+        let state = code.variable("state", wf("StateColumns").of(exprs![&self.chunk_type]).call(vec![own]));
+        let column = code.typed("int", "column", &self.first_column + state.dot("own") * SQUARE);
+        let (lies_as, in_tensor) = (exprs![step.keys, step.values, step.is_transposed], head * (step.keys * step.values));
+        let own_square = &column * (WARP / SQUARE);
+        if self.summarises() {
+            code.run(state.dot("start_as_identity").call(exprs![&column - scan.padded_values()]));
+        } else {
+            let initial = code.source(&scan.initial, point) + &in_tensor;
+            code.run(state.dot("start_from").of(lies_as.clone()).call(exprs![&column, initial]));
+        }
+        if let (Task::Piece(_), Some((summaries, across))) = (self.task, &self.summaries) {
+            code.repeat("int".into(), "earlier", [0.into(), self.piece.clone(), 1.into()], |code, earlier| {
+                let summary = summaries + earlier * summary_size(scan, *across);
+                let sizes = exprs![*across, scan.padded_values() / SQUARE];
+                code.run(state.dot("skip_piece").of(sizes).call(exprs![summary, &column / SQUARE]));
+            });
+        }
+        code.repeat("int".into(), "turn", [begin.clone(), end.clone(), 1.into()], |code, turn| {
+            self.save(code, &state, &turn, &own_square);
+            let chunk = code.constant("chunk", self.ring.dot("await_ready").call(Vec::new()));
+            let gives = exprs![!self.summarises(), scan.has_second_result() && !self.summarises()];
+            let take = if scan.is_adjoint() { state.dot("retreat") } else { state.dot("advance").of(gives) };
+            code.run(take.call(vec![chunk]));
+            code.run(self.ring.dot("mark_used").call(Vec::new()));
+        });
+        if let (true, Some((summaries, across))) = (self.summarises(), &self.summaries) {
+            let summary = summaries + &self.piece * summary_size(scan, *across) + own_square;
+            return code.run(state.dot("save_checkpoint").of(exprs![*across]).call(vec![summary]));
+        }
+        for write in &scan.lasts {
+            let is_due = if self.task == Task::Whole { true.into() } else { end.equals(&self.chunks) };
+            let is_wanted = is_due.and(code.pins_hold(&write.only_at, point));
+            let last = code.address(&write.target, point) + &in_tensor;
+            code.when(is_wanted, |code| code.run(state.dot("end_in").of(lies_as.clone()).call(exprs![&column, last])));
+        }
+    }
+
+    /// Keeps the state for the keys kernel: forwards at the start of a span, and backwards at the end of a segment.
+    fn save(&self, code: &mut KernelBuilder, state: &Expr, turn: &Expr, own_square: &Expr) {
+        let (frame, memory, in_span) = (&self.frame, self.memory, SPAN / SQUARE);
+        let scratch = if frame.scan.is_adjoint() { memory.ends } else { memory.checkpoints };
+        let Some(scratch) = scratch.filter(|_| !self.summarises()) else { return };
+        let (is_due, number) = if frame.scan.is_adjoint() {
+            let (chunk, length) = (self.chunk_at(turn), Expr::from("int").call(exprs![&self.segment_chunks]));
+            let is_due = turn.equals(0).or(((&chunk + 1) % &length).equals(0));
+            (is_due, &frame.own_head * memory.segments + chunk / length)
+        } else {
+            ((turn % in_span).equals(0), &self.saved_head * frame.spans(code) + turn / in_span)
+        };
+        let square = code.storage(scratch) + number * frame.checkpoint_size() + own_square;
+        let across = exprs![frame.scan.padded_values() / SQUARE];
+        code.when(is_due, |code| code.run(state.dot("save_checkpoint").of(across).call(vec![square])));
+    }
+
+    fn produce(&self, code: &mut KernelBuilder) {
+        let ([begin, end], slots) = (&self.turns, self.layout.slots);
+        let range = [begin + self.ring.dot("slot"), end + slots, slots.into()];
+        code.repeat("int".into(), "turn", range, |code, turn| {
+            let chunk = code.constant("chunk", self.ring.dot("await_used").call(Vec::new()));
+            let first_step = |code: &mut KernelBuilder, turn: &Expr| {
+                code.index("first step", wf("Index").call(vec![self.chunk_at(turn)]) * SQUARE)
+            };
+            code.when(Expr::from(!self.summarises()).and(turn.at_least(begin + slots)), |code| {
+                let first_step = first_step(code, &(&turn - slots));
+                self.each_octet(code, Side::Values, &first_step, |code, octet| self.store(code, &chunk, octet));
+            });
+            code.when(turn.less(end), |code| {
+                let first_step = first_step(code, &turn);
+                self.load(code, &chunk, &first_step);
+            });
+        });
+    }
+
+    fn each_octet(&self, code: &mut KernelBuilder, side: Side, first_step: &Expr, visit: impl Fn(&mut KernelBuilder, &Octet)) {
+        let scan = self.frame.scan;
+        let (tile, width, first_column, is_padded) = match side {
+            Side::Keys => ("KeyTile", scan.padded_keys(), 0.into(), scan.padded_keys() > scan.step.keys),
+            _ => {
+                let is_padded = self.summarises() || scan.padded_values() > scan.step.values;
+                ("ValueTile", self.layout.columns, self.first_column.clone(), is_padded)
+            }
+        };
+        let window = Window { side, first_step: first_step.clone(), first_column, is_padded };
+        code.looped("WF_UNROLLED", "i", exprs![SQUARE * width / OCTET / WARP], |code, index| {
+            let place = self.chunk_type.scoped(tile).scoped("octet").of(exprs![WARP]).call(vec![index]);
+            let octet = self.frame.octet(code, place, &window);
+            visit(code, &octet);
+        });
+    }
+
+    fn store(&self, code: &mut KernelBuilder, chunk: &Expr, octet: &Octet) {
+        let (frame, tile) = (&self.frame, |number: usize| chunk.dot("value").call(exprs![number]));
+        frame.empty(code, Side::Values, octet, &|_| tile(0));
+        let (scratch, head, number) = match frame.scan.is_adjoint() {
+            true => (self.memory.feedback_gradients, &frame.own_head, frame.scan.step.feedback == Feedback::LowRank),
+            false => (self.memory.feedback, &self.saved_head, true),
+        };
+        if let Some(scratch) = scratch {
+            let address = frame.in_scratch(code, scratch, head, octet);
+            let copy = tile(number.into()).dot("copy_octet").call(exprs![&octet.place, address]);
+            code.when(octet.exists.clone(), |code| code.run(copy));
+        }
+    }
+
+    fn load(&self, code: &mut KernelBuilder, chunk: &Expr, first_step: &Expr) {
+        let (frame, scan) = (&self.frame, self.frame.scan);
+        let wants_query = scan.is_adjoint() || !self.summarises();
+        self.each_octet(code, Side::Keys, first_step, |code, octet| frame.fill_keys(code, chunk, octet, wants_query));
+        let values = scan.seed.unwrap_or(scan.operands[&MatrixOperand::Value]);
+        self.each_octet(code, Side::Values, first_step, |code, octet| {
+            frame.fill(code, &chunk.dot("value").call(exprs![0]), MatrixOperand::Value, values, octet);
+        });
+        let step = code.index("own step", first_step + wf("lane").call(Vec::new()) % SQUARE);
+        let scalars = frame.scalars(code, &step, &step.less(&frame.steps));
+        code.run(chunk.dot("prepare").call(scalars));
+        code.run(self.ring.dot("mark_ready").call(Vec::new()));
+    }
+}
+
+/// In words of 16 bytes, if it has this many squares in a row.
+fn summary_size(scan: &Scan, across: usize) -> usize {
+    scan.padded_keys() * across * SQUARE / OCTET
+}

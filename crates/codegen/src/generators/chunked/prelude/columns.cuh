@@ -1,0 +1,92 @@
+// Sixteen columns of a matrix state, or of its gradient, which a consumer warp holds for all steps.
+//
+// Its squares are transposed: their rows are those columns, and their columns are keys or steps. The sums of one
+// product are then the operand of the next as they lie, and no warp needs another.
+
+template <class Chunk> struct StateColumns {
+  using Form = typename Chunk::Form;
+  using Operand = Rounded<typename Form::Element>;
+  static constexpr int SQUARES = Chunk::KEYS / 16;
+  // Among the squares across a chunk's values.
+  int own;
+  Square state[SQUARES];
+  WF explicit StateColumns(int own) : own(own) {}
+
+  // `visit` gets each number that lies within KEYS by VALUES, and its position there. The warp's columns start at `first`.
+  template <int KEYS, int VALUES, bool IS_TRANSPOSED, class Visit> WF void each_number(int first, Visit visit) {
+    WF_UNROLLED(k, SQUARES) WF_UNROLLED(j, 8) {
+      const int key = 16 * k + Square::column_of(j), column = first + Square::row_of(j);
+      if (key < KEYS && column < VALUES) visit(state[k][j], IS_TRANSPOSED ? column * KEYS + key : key * VALUES + column);
+    }
+  }
+  template <int KEYS, int VALUES, bool IS_TRANSPOSED, class T> WF void start_from(int first, const T* head) {
+    WF_UNROLLED(k, SQUARES) state[k] = Square(0);
+    each_number<KEYS, VALUES, IS_TRANSPOSED>(first, [&](float& number, int position) { number = head[position]; });
+  }
+  template <int KEYS, int VALUES, bool IS_TRANSPOSED, class T> WF void end_in(int first, T* head) {
+    each_number<KEYS, VALUES, IS_TRANSPOSED>(first, [&](float& number, int position) { head[position] = number; });
+  }
+  // As the warps that hold rows will want it: squares of keys by columns, ACROSS to a row of them.
+  template <int ACROSS> WF void save_checkpoint(uint4* first_square) const {
+    WF_UNROLLED(k, SQUARES) first_square[k * ACROSS * 32 + lane()] = Operand(state[k]).flipped().words;
+  }
+
+  WF Square decayed(Chunk chunk, int k) const {
+    if (!Form::DECAYS) return state[k];
+    return state[k] * Square::by_column([&](int key) { return chunk.whole_decay(16 * k + key); });
+  }
+
+  // Takes a chunk's steps. Their results replace their values, and the second tile may get what was fed back.
+  template <bool KEEPS_FEEDBACK> WF void advance(Chunk chunk) {
+    Square results(0), readings(0);
+    WF_UNROLLED(k, SQUARES) {
+      const Operand rounded(state[k]);
+      add_dots(results, rounded, chunk.reader(0).right_side(0, k));
+      if constexpr (Form::READERS == 2) add_dots(readings, rounded, chunk.reader(1).right_side(0, k));
+    }
+    Square values[Form::WRITERS] = {chunk.value(0).flipped_left(0, own).widened()};
+    if constexpr (Form::READERS == 2) {
+      readings = chunk.as_read(1, readings);
+      if constexpr (Form::IS_DELTA) readings = readings + values[0];
+      else add_dots(readings, Operand(values[0]), chunk.pairs(1, 0).right_side(0, 0));
+      Square& feedback = values[Form::WRITERS - 1] = Square(0);
+      add_dots(feedback, Operand(readings), chunk.pairs(1, Form::WRITERS - 1).right_side(0, 0));
+    }
+    Operand written[Form::WRITERS];
+    WF_UNROLLED(w, Form::WRITERS) written[w] = Operand(chunk.as_written(values[w]));
+    WF_UNROLLED(k, SQUARES) {
+      state[k] = decayed(chunk, k);
+      WF_UNROLLED(w, Form::WRITERS) add_dots(state[k], written[w], chunk.writer(w).flipped_right(0, k));
+    }
+    results = chunk.as_read(0, results);
+    WF_UNROLLED(w, Form::WRITERS) add_dots(results, Operand(values[w]), chunk.pairs(0, w).right_side(0, 0));
+    chunk.value(0).template write_square<true>(0, own, results);
+    if constexpr (KEEPS_FEEDBACK) chunk.value(1).template write_square<true>(0, own, values[Form::WRITERS - 1]);
+  }
+
+  // The adjoint of that. The gradients of the values replace those of the results, and the second tile gets those of
+  // the probe's readings. For the delta rule the two are the same.
+  WF void retreat(Chunk chunk) {
+    Square values[Form::WRITERS];
+    WF_UNROLLED(w, Form::WRITERS) values[w] = Square(0);
+    WF_UNROLLED(k, SQUARES) WF_UNROLLED(w, Form::WRITERS) add_dots(values[w], Operand(state[k]), chunk.writer(w).right_side(0, k));
+    const Operand seeds = chunk.value(0).flipped_left(0, own);
+    Operand read[Form::READERS] = {Operand(chunk.as_read(0, seeds.widened()))};
+    WF_UNROLLED(w, Form::WRITERS) {
+      values[w] = chunk.as_written(values[w]);
+      add_dots(values[w], seeds, chunk.pairs(0, w).flipped_right(0, 0));
+    }
+    if constexpr (Form::READERS == 2) {
+      Square readings(0);
+      add_dots(readings, Operand(values[Form::WRITERS - 1]), chunk.pairs(1, Form::WRITERS - 1).flipped_right(0, 0));
+      read[1] = Operand(chunk.as_read(1, readings));
+      values[Form::WRITERS - 1] = readings;
+      if constexpr (Form::IS_LOW_RANK) add_dots(values[0], Operand(readings), chunk.pairs(1, 0).flipped_right(0, 0));
+    }
+    WF_UNROLLED(k, SQUARES) {
+      state[k] = decayed(chunk, k);
+      WF_UNROLLED(r, Form::READERS) add_dots(state[k], read[r], chunk.reader(r).flipped_right(0, k));
+    }
+    WF_UNROLLED(w, Form::WRITERS) chunk.value(w).template write_square<true>(0, own, values[w]);
+  }
+};
