@@ -159,7 +159,8 @@ impl Model {
             ));
         }
         self.refuse_probes("be differentiated")?;
-        let program = differentiate(self.program(), &gradient.derivative(self)?);
-        Ok(self.with_program(program.map_err(|obstacle| gradient.refusal(obstacle))?))
+        let derivative = gradient.derivative(self)?;
+        let program = differentiate(self.program(), &derivative).map_err(|obstacle| gradient.refusal(obstacle))?;
+        Ok(self.with_gradient(program, derivative))
     }
 }

@@ -77,7 +77,8 @@ pub fn rankings(
     target: &Target,
     inputs: &Arrays,
 ) -> Result<Vec<Vec<Ranked>>> {
-    let (schedule, request) = (model.schedule(), pipeline::request(model, options, target.clone()));
+    let request = pipeline::request(model, options, target.clone());
+    let schedule = model.schedule_for(&request);
     let ranges = Ranges::new(&schedule.nests, &|input| model.weight_data(input));
     Ok(wavefold_codegen::rankings(schedule, &ranges, &request, &bind(model, inputs)?))
 }

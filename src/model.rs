@@ -1,5 +1,6 @@
 //! A traced model: its program, its weights, and the check of what it is given.
 
+mod chunks;
 mod doubts;
 mod dtypes;
 mod io;
@@ -17,6 +18,7 @@ use wavefold_ir::program::{InputId, OutputId, Program, Requirement, interpret};
 use wavefold_ir::schedule::{Order, Schedule, schedule_in};
 use wavefold_ir::{Arena, Extent, SizeId, Sizes, Type, join, nests};
 
+use self::chunks::Primal;
 pub(crate) use self::doubts::{Doubts, Example};
 pub use self::io::Io;
 use self::io::Stacks;
@@ -71,6 +73,10 @@ pub struct Model {
     schedule: Arc<OnceLock<Arc<Schedule>>>,
     /// Likewise the distinct shapes of its values, which each call checks.
     shapes: Arc<OnceLock<Vec<Vec<Extent>>>>,
+    /// The same with its alternatives.
+    chunked_schedule: Arc<OnceLock<Arc<Schedule>>>,
+    /// What it is the gradient of.
+    primal: Option<Arc<Primal>>,
 }
 
 impl Model {
@@ -115,6 +121,8 @@ impl Model {
             probes: Arc::default(),
             schedule: Arc::default(),
             shapes: Arc::default(),
+            chunked_schedule: Arc::default(),
+            primal: None,
         }
     }
 
@@ -127,6 +135,7 @@ impl Model {
             program: Arc::new(program),
             schedule: Arc::default(),
             shapes: Arc::default(),
+            chunked_schedule: Arc::default(),
             variants: None,
             ..self.clone()
         }
@@ -149,7 +158,7 @@ impl Model {
     /// The same model, scheduled in plain loops, to measure what its wavefronts gain.
     pub(crate) fn in_loop_order(self) -> Self {
         let schedule = Arc::new(schedule_in(Order::Loops, nests::lower(&self.program)));
-        Self { schedule: Arc::new(schedule.into()), ..self }
+        Self { chunked_schedule: Arc::new(schedule.clone().into()), schedule: Arc::new(schedule.into()), ..self }
     }
 
     /// The model's name.

@@ -18,6 +18,7 @@ pub struct Options {
     pub(crate) precision: Precision,
     pub(crate) strategy: Strategy,
     pub(crate) clusters: bool,
+    pub(crate) step_by_step: bool,
     pub(crate) threads: usize,
     pub(crate) layout_rank: usize,
 }
@@ -29,6 +30,7 @@ impl Options {
             precision: Precision::F32,
             strategy: Strategy::Auto,
             clusters: true,
+            step_by_step: false,
             threads: 0,
             layout_rank: 0,
         }
@@ -47,6 +49,14 @@ impl Options {
     /// Allows or forbids thread block clusters. Without them, blocks exchange values as they do before Hopper.
     pub fn clusters(self, clusters: bool) -> Self {
         Self { clusters, ..self }
+    }
+
+    /// Makes a GPU take every scan one step at a time, with the same kernels for any length and any number of rows.
+    ///
+    /// A row's results then have the same bits whether its sequence comes in one call or a step in each, and whatever
+    /// else is in the batch. That can be several times slower than running in chunks.
+    pub fn step_by_step(self, step_by_step: bool) -> Self {
+        Self { step_by_step, ..self }
     }
 
     /// Sets the most threads that a call on the CPU uses, the caller's included. The default, 0, is as many as the

@@ -17,7 +17,7 @@ pub(crate) fn schedule(program: &Program) -> Arc<Schedule> {
 
 /// The half for one GPU. A runner's executor takes the same steps whenever its sizes call for another plan.
 pub(crate) fn plan(model: &Model, request: &Request, sizes: &Sizes) -> Result<Plan> {
-    let schedule = model.schedule();
+    let schedule = model.schedule_for(request);
     let ranges = Ranges::new(&schedule.nests, &|input| model.weight_data(input));
     wavefold_codegen::plan(schedule, &ranges, request, sizes).map_err(Error::argument)
 }
@@ -33,6 +33,7 @@ pub(crate) fn request(model: &Model, options: &Options, mut target: Target) -> R
         precision: options.precision.to_ir(),
         strategy: options.strategy.to_codegen(),
         rank: options.layout_rank,
+        is_step_by_step: options.step_by_step,
         narrow_arrays: Default::default(),
     }
 }

@@ -58,14 +58,16 @@ enum Work {
 impl Hosted {
     /// Schedules the model. Kernels are compiled by [`prepare`](Self::prepare).
     pub fn new(interface: &Arc<Interface>, device: &Device, options: &Options) -> Result<Self> {
-        let (model, schedule) = (&interface.model, interface.model.schedule().clone());
+        let model = &interface.model;
         let host = match device.gpu().zip(device.target()) {
             Some((gpu, target)) => {
                 let request = pipeline::request(model, options, target.clone());
+                let schedule = model.schedule_for(&request).clone();
                 Host::Gpu(Arc::new(GpuHost::new(gpu, schedule, &|input| model.weight_data(input), request)?))
             }
             None => {
-                Host::Cpu(Arc::new(Mutex::new(CpuHost::new(Arc::new(model.program().clone()), schedule))))
+                let (program, schedule) = (Arc::new(model.program().clone()), model.schedule().clone());
+                Host::Cpu(Arc::new(Mutex::new(CpuHost::new(program, schedule))))
             }
         };
         Ok(Self { interface: interface.clone(), host, checkpointed: OnceLock::new() })

@@ -20,13 +20,14 @@ impl Interface {
         device: &Device,
         options: &Options,
     ) -> Result<Vec<(Stage, String)>> {
-        let (model, schedule) = (&self.model, self.model.schedule());
+        let model = &self.model;
         let (signature, _) = self.signature(Pass::Forward { room: usize::MAX }, inputs, dtype)?;
         if signature.sizes.values().any(|&size| size == 0) {
             return Err(Error::input("a call without rows or steps runs nothing".into()));
         }
         let target = device.target().cloned().or_else(|| Target::named(crate::inspect::DEFAULT_ARCH));
         let request = pipeline::request(model, options, target.expect("the default has a typical card"));
+        let schedule = model.schedule_for(&request);
         let (request, sizes) = planned_for(schedule, &request, &signature);
         let mut ranges = Ranges::new(&schedule.nests, &|input| model.weight_data(input));
         ranges.forget_weights();

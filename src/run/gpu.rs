@@ -30,8 +30,8 @@ pub(super) struct GpuEngine {
 impl GpuEngine {
     pub fn new(cuda: &Arc<Cuda>, model: &Model, options: &Options) -> Result<Arc<Self>> {
         let request = pipeline::request(model, options, cuda.target.clone());
-        let executor =
-            Executor::new(&cuda.gpu, model.schedule().clone(), &|input| model.weight_data(input), request)?;
+        let schedule = model.schedule_for(&request).clone();
+        let executor = Executor::new(&cuda.gpu, schedule, &|input| model.weight_data(input), request)?;
         Ok(Arc::new(Self {
             cuda: cuda.clone(),
             precision: options.precision,

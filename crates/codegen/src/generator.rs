@@ -36,6 +36,11 @@ pub(crate) trait Generator {
         &[]
     }
 
+    /// Whether it runs the nests that have a [matrix step](wavefold_ir::MatrixStep). It is then asked about no others.
+    fn takes_matrix_steps(&self) -> bool {
+        false
+    }
+
     /// What it can do with a wavefront as that stands.
     fn candidates(&self, _context: &Context, _wavefront: &Wavefront) -> Offer {
         Ok(Vec::new())
@@ -103,6 +108,12 @@ pub(crate) struct Claims {
     pub schedule: Arc<Schedule>,
     /// The first is the one that was asked about.
     pub claims: Vec<(NestId, Rc<dyn Candidate>)>,
+}
+
+/// Whether a generator is to be asked about a wavefront.
+pub(crate) fn is_meant_for(generator: &dyn Generator, context: &Context, wavefront: &Wavefront) -> bool {
+    let mut nests = wavefront.members.iter().map(|member| &context.schedule.nests.nests[member.nest]);
+    generator.takes_matrix_steps() == nests.any(|nest| nest.matrix_step().is_some())
 }
 
 /// Whether a wavefront takes steps, rather than being parallel work.

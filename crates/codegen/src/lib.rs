@@ -12,6 +12,7 @@
 //! | `emit` | all that a generator may write: the builders of plans and of kernels |
 //! | `cell` | the evaluation of a cell's values, which the generators share |
 //! | `tile` | the tile IR: a cell in index notation, with the axes along which nothing mixes |
+//! | `matrix` | the rewrite that gives each linear matrix state a scan of its own |
 //! | `generator` | the interface between the generators and the planner |
 //! | `generators` | one folder for each way to run a stage; none knows another |
 //! | `planner` | the passes that choose among them |
@@ -23,6 +24,7 @@ mod emit;
 mod generator;
 mod generators;
 mod hardware;
+mod matrix;
 mod plan;
 mod planner;
 mod request;
@@ -33,6 +35,7 @@ pub use cell::faults::fault_of_flag;
 pub use context::{Ranges, typical_sizes};
 pub use cuda::{Blocks, Engine, Format, Kernel, KernelId, PRELUDE_START, Parameter, Role};
 pub use hardware::{ResidentCosts, Target};
+pub use matrix::{separate_matrix_states, with_alternatives};
 pub use plan::{
     CellLayout, Command, Exchanged, Launch, Layout, LibraryMatmul, MatmulLayout, Plan, Rejection, Scope,
     ShortCalls, Work, protocol,

@@ -33,6 +33,8 @@ pub struct Request {
     pub strategy: Strategy,
     /// Runs each recurrence in the way that the cost model ranks here; 0 is its favourite.
     pub rank: usize,
+    /// Whether every call is to take the same steps with the same kernels, whatever its length and its rows.
+    pub is_step_by_step: bool,
     /// Inputs and outputs that the caller has in the 16-bit format of the precision. The plan may hold them so too.
     pub narrow_arrays: BTreeSet<BufferId>,
 }

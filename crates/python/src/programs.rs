@@ -21,7 +21,11 @@ use crate::{Length, cells, detached, lengths};
 type StackDescription = (String, [usize; 4], [bool; 4], f32, Vec<String>);
 
 #[pyclass(frozen)]
-pub struct Program(Arc<Interface>);
+pub struct Program {
+    interface: Arc<Interface>,
+    /// All but the precision, which each call decides.
+    options: Options,
+}
 
 #[pymethods]
 impl Program {
@@ -30,42 +34,44 @@ impl Program {
         let unreadable = |error| bad_argument(format!("a program's description is damaged: {error}"));
         detached(py, || {
             let (kind, details): (String, Value) = from_str(description).map_err(unreadable)?;
+            let options = Options::new().step_by_step(details["is_step_by_step"] == true);
             let interface = match &*kind {
                 "stack" => stack(from_value(details).map_err(unreadable)?),
                 "graphs" => cells::interface(&from_value(details).map_err(unreadable)?),
                 "cells" => cells::first_interface(from_value(details).map_err(unreadable)?),
                 _ => Err(bad_argument(format!("a program of the kind `{kind}` needs a later wavefold"))),
             };
-            Ok(Self(Arc::new(interface?)))
+            Ok(Self { interface: Arc::new(interface?), options })
         })
     }
 
     fn gradient(&self, py: Python, wanted: Vec<bool>, used: Vec<bool>, is_split: bool) -> PyResult<Self> {
-        detached(py, || Ok(Self(Arc::new(self.0.gradient(&wanted, &used, is_split)?))))
+        let gradient = detached(py, || self.interface.gradient(&wanted, &used, is_split))?;
+        Ok(Self { interface: Arc::new(gradient), options: self.options.clone() })
     }
 
     fn dims(&self) -> [Vec<Vec<Length>>; 2] {
-        self.0.dims().map(|arrays| arrays.into_iter().map(lengths).collect())
+        self.interface.dims().map(|arrays| arrays.into_iter().map(lengths).collect())
     }
 
     fn output_dtypes(&self) -> Vec<Option<String>> {
-        self.0.output_dtypes().into_iter().map(|dtype| Some(dtype?.to_string())).collect()
+        self.interface.output_dtypes().into_iter().map(|dtype| Some(dtype?.to_string())).collect()
     }
 
     fn are_weights(&self) -> Vec<bool> {
-        self.0.are_weights()
+        self.interface.are_weights()
     }
 
     fn dependencies(&self) -> Vec<Vec<usize>> {
-        self.0.dependencies()
+        self.interface.dependencies()
     }
 
     fn zeros_can_seed(&self, wanted: Vec<bool>, used: Vec<bool>) -> bool {
-        self.0.zeros_can_seed(&wanted, &used)
+        self.interface.zeros_can_seed(&wanted, &used)
     }
 
     fn is_split(&self, py: Python) -> bool {
-        py.detach(|| self.0.is_split())
+        py.detach(|| self.interface.is_split())
     }
 
     fn saved_arrays(
@@ -74,7 +80,7 @@ impl Program {
         precision: &str,
         is_on_gpu: bool,
     ) -> PyResult<Vec<(usize, Vec<String>)>> {
-        let arrays = detached(py, || Ok(self.0.saved_arrays(precision.parse()?, is_on_gpu)))?;
+        let arrays = detached(py, || Ok(self.interface.saved_arrays(precision.parse()?, is_on_gpu)))?;
         Ok(arrays.into_iter().map(|array| (array.bytes, array.sizes)).collect())
     }
 
@@ -90,7 +96,7 @@ impl Program {
         let inputs = inputs.into_iter().map(|it| it.map(|it| Ok(torch.input(it)?.described)).transpose());
         let (inputs, dtype, gpu) = (inputs.collect::<PyResult<Vec<_>>>()?, torch.dtype(&dtype)?, torch.gpu);
         let stages = detached(py, || {
-            self.0.inspect(&inputs, dtype, &opened(gpu)?, &Options::new().precision(precision.parse()?))
+            self.interface.inspect(&inputs, dtype, &opened(gpu)?, &self.options.clone().precision(precision.parse()?))
         });
         Ok(stages?.into_iter().map(|(stage, text)| (stage.to_string(), text)).collect())
     }
@@ -98,7 +104,7 @@ impl Program {
     fn host(&self, py: Python, torch: Py<Torch>, precision: &str) -> PyResult<Hosted> {
         let gpu = torch.get().gpu;
         let hosted = detached(py, || {
-            internal::Hosted::new(&self.0, &opened(gpu)?, &Options::new().precision(precision.parse()?))
+            internal::Hosted::new(&self.interface, &opened(gpu)?, &self.options.clone().precision(precision.parse()?))
         });
         Ok(Hosted::new(hosted?, torch))
     }

@@ -51,6 +51,7 @@ def _finish(
     steps: int,
     dim: int,
     reverse: bool,
+    step_by_step: bool,
     earlier: Tensor,
 ) -> list[Tensor]:
     raise RuntimeError(_ONLY_A_MARK)
@@ -133,7 +134,7 @@ def _marked(request: Request) -> Results:
         earlier, is_settled = marks.earlier, [it.dtype for it in later] == [it.dtype for it in starts]
         starts = later
     ends = leaves(stepped.carries), leaves(stepped.y), stepped.done
-    settings = request.lengths, request.steps, request.dim, request.reverse
+    settings = request.lengths, request.steps, request.dim, request.reverse, request.step_by_step
     results = torch.ops.wavefold.finish(request.sequences, request.states, *ends, *settings, earlier)
     carries, ys = rebuilt((stepped.carries, stepped.y), iter(results))
     return carries, ys, None if stepped.done is None else results[-1]
@@ -172,11 +173,11 @@ class _Replay(fx.Interpreter):
         starts = [enters[0], *[at + 1 for at in ends]]
         parts = [nodes[start : end + 1] for start, end in zip(starts, ends, strict=False)][bottom:]
         inits = [self._values(nodes[at].args[2]) for at in enters[bottom:]]
-        xs, _, _, _, done, lengths, steps, dim, reverse, _ = nodes[finish].args
+        xs, _, _, _, done, lengths, steps, dim, reverse, step_by_step, _ = nodes[finish].args
         cells = [functools.partial(self._cell, part) for part in parts]
         is_done = None if done is None else lambda _: self._values(done)
         request = checked(
-            cells, inits, self._values(xs), dim, reverse, self._values(steps), self._values(lengths), is_done
+            cells, inits, self._values(xs), dim, reverse, self._values(steps), self._values(lengths), is_done, step_by_step
         )
         carries, ys, taken = run_eagerly(request, is_reusable=False)
         self.env[nodes[finish]] = leaves([carries, ys, taken])

@@ -30,6 +30,7 @@ class Request(NamedTuple):
     reverse: bool
     lengths: Tensor | None
     done: Callable[[Any], Tensor] | None
+    step_by_step: bool
 
     def first_tensor(self) -> Tensor:
         """Numbers alone run on the default device."""
@@ -37,9 +38,8 @@ class Request(NamedTuple):
         return tensors[0] if tensors else torch.empty(0)
 
     def options(self, is_autocast: bool) -> Options:
-        return Options(
-            self.dim, self.reverse, None if self.lengths is None else tuple(self.lengths.shape), is_autocast
-        )
+        lengths = None if self.lengths is None else tuple(self.lengths.shape)
+        return Options(self.dim, self.reverse, lengths, is_autocast, self.step_by_step)
 
 
 def checked(
@@ -51,6 +51,7 @@ def checked(
     length: int | None,
     lengths: Tensor | Sequence[int] | None,
     done: Callable[[Any], Tensor] | None,
+    step_by_step: bool,
 ) -> Request:
     if len(cells) != len(inits) or not cells:
         raise ValueError(
@@ -90,8 +91,9 @@ def checked(
             raise ValueError(
                 f"`lengths` must be one integer for each row, but is {lengths.dtype} {list(lengths.shape)}"
             )
+    steps = _steps(sequences, dim, length)
     return Request(
-        cells, inits, xs, sequences, states, _steps(sequences, dim, length), dim, bool(reverse), lengths, done
+        cells, inits, xs, sequences, states, steps, dim, bool(reverse), lengths, done, bool(step_by_step)
     )
 
 

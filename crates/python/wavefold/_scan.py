@@ -27,6 +27,7 @@ def scan(
     reverse: bool = False,
     length: int | None = None,
     lengths: Tensor | Sequence[int] | None = None,
+    step_by_step: bool = False,
 ) -> tuple[_Carry, Any]:
     """Runs `carry, y = cell(carry, x)` for each `x` of `xs`, and returns the last carry and the stacked `y`s.
 
@@ -37,8 +38,10 @@ def scan(
     reverse: runs from the last step to the first. Each `y` stays at the position of its `x`.
     length: the number of steps, for `xs` that is None.
     lengths: how many steps each row of the batch has. After them it keeps its carry, and its `y` is zeros.
+    step_by_step: makes a GPU take one step at a time, with the same kernels for any length and batch. A row then
+        gets the same bits from one call as from a call for each step. It can be several times slower.
     """
-    carries, ys, _ = _run(checked([cell], [init], xs, dim, reverse, length, lengths, None))
+    carries, ys, _ = _run(checked([cell], [init], xs, dim, reverse, length, lengths, None, step_by_step))
     return carries[0], ys
 
 
@@ -52,6 +55,7 @@ def scan_until(
     reverse: bool = False,
     length: int | None = None,
     lengths: Tensor | Sequence[int] | None = None,
+    step_by_step: bool = False,
 ) -> tuple[_Carry, Any, Tensor]:
     """A `scan` that ends after the first step whose new carry is `done`, or else after all steps.
 
@@ -59,7 +63,7 @@ def scan_until(
     the `ys` with zeros after the end, and the number of steps that were taken, in the shape that `done`
     gives.
     """
-    carries, ys, taken = _run(checked([cell], [init], xs, dim, reverse, length, lengths, done))
+    carries, ys, taken = _run(checked([cell], [init], xs, dim, reverse, length, lengths, done, step_by_step))
     assert taken is not None
     return carries[0], ys, taken
 
@@ -73,12 +77,13 @@ def scan_layers(
     reverse: bool = False,
     length: int | None = None,
     lengths: Tensor | Sequence[int] | None = None,
+    step_by_step: bool = False,
 ) -> tuple[list[Any], Any]:
     """A `scan` for each cell, which reads the `ys` of the one before, all in one wavefront.
 
     Returns the last carry of each cell, and the `ys` of the top one.
     """
-    carries, ys, _ = _run(checked(list(cells), list(inits), xs, dim, reverse, length, lengths, None))
+    carries, ys, _ = _run(checked(list(cells), list(inits), xs, dim, reverse, length, lengths, None, step_by_step))
     return carries, ys
 
 

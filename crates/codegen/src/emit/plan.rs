@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use wavefold_ir::Arena;
-use wavefold_ir::nests::{NestId, NodeId};
+use wavefold_ir::nests::{BufferId, NestId, NodeId};
 
 use crate::context::Context;
 use crate::cuda::{Instruction, Kernel, KernelId, Prelude};
@@ -18,6 +18,8 @@ pub(crate) struct Emitted {
     pub scratch: Arena<ScratchId, Scratch>,
     /// By the read of their carry.
     pub checkpoints: HashMap<(NestId, NodeId), ScratchId>,
+    /// By the buffer that they take the place of, and their names.
+    pub substitutes: HashMap<(BufferId, String), ScratchId>,
     pub packing: Vec<Launch>,
     pub prelude: Prelude,
     pub variables: Arena<VariableId, ()>,
@@ -48,6 +50,12 @@ impl<'a> PlanBuilder<'a> {
     pub fn checkpoints(&mut self, nest: NestId, read: NodeId, scratch: Scratch) -> ScratchId {
         let Emitted { checkpoints, scratch: all, .. } = &mut *self.emitted;
         *checkpoints.entry((nest, read)).or_insert_with(|| all.push(scratch))
+    }
+
+    /// Memory in which one stage leaves another what a buffer would have told it. The first to ask says how large it is.
+    pub fn in_place_of(&mut self, buffer: BufferId, scratch: Scratch) -> ScratchId {
+        let Emitted { substitutes, scratch: all, .. } = &mut *self.emitted;
+        *substitutes.entry((buffer, scratch.name.clone())).or_insert_with(|| all.push(scratch))
     }
 
     /// Has the prelude define a matrix instruction of warpgroups.

@@ -1,5 +1,6 @@
 //! The generators. Each knows neither the planner nor another.
 
+pub(crate) mod chunked;
 pub mod fused;
 pub mod linear;
 pub mod reductions;

@@ -157,3 +157,36 @@ pub mod tile {
     /// Limits that overlap take this norm of their times.
     pub const OVERLAP_NORM: f64 = 2.5;
 }
+
+/// Chunks of a matrix state. A square is 16 keys of a chunk, and a side is a reader or a writer.
+pub mod chunked {
+    /// What one side of one square costs a multiprocessor, for each consumer warp, and how long that warp takes alone.
+    pub const PRODUCT_CLOCKS: f64 = 8.0;
+    pub const PRODUCT_LATENCY_CLOCKS: f64 = 25.0;
+    pub const CHUNK_LATENCY_CLOCKS: f64 = 300.0;
+    /// What preparing a chunk costs a multiprocessor: for each reader, and for each pair of sides in a square.
+    pub const PREPARING_CLOCKS: f64 = 150.0;
+    pub const PAIR_CLOCKS: f64 = 10.0;
+    /// The same for a square with a decay for each key.
+    pub const LEVELS_CLOCKS: f64 = 100.0;
+    pub const LEVELS_PAIR_CLOCKS: f64 = 35.0;
+    /// Of the cell's own work, on a square.
+    pub const OPERATION_CLOCKS: f64 = 5.0;
+    /// How much longer one producer warp takes for that, and what it spends on a chunk's stores and loads.
+    pub const ONE_WARP_SLOWDOWN: f64 = 6.0;
+    pub const FETCH_CLOCKS: f64 = 4500.0;
+    /// A block's first and last state.
+    pub const START_US: f64 = 5.0;
+    /// Skipping one piece.
+    pub const SUMMARY_US: f64 = 2.5;
+    /// How much faster pieces must be, since they take two more kernels.
+    pub const PIECES_MARGIN: f64 = 1.25;
+    /// A span of the keys kernel: for each side and 16 values, for each side if there is a decay, for each of the cell's
+    /// operations, and for loads that nothing overlaps.
+    pub const SPAN_SQUARE_CLOCKS: f64 = 650.0;
+    pub const SPAN_LEVELS_CLOCKS: f64 = 1800.0;
+    pub const SPAN_OPERATION_CLOCKS: f64 = 150.0;
+    pub const SPAN_FETCH_CLOCKS: f64 = 5000.0;
+    /// Starting a segment, as a part of a whole sequence.
+    pub const SEGMENT_START: f64 = 0.01;
+}

@@ -89,8 +89,8 @@ fn with_write(nests: &Nests, id: NestId, later: NestId, write: usize, sums: bool
     // Nothing that it reads may have to wait for the matrix step.
     let (graph, writers) = (Graph::new(nests.nests.ids(), &nests.dependences()), nests.writers());
     let added = cell.values().skip(nest.cell.len()).filter_map(Node::source).flat_map(Source::accesses);
-    let mut producers = added.filter_map(|access| Some(writers[access.buffer]?.0));
-    producers.all(|it| !graph.needs(it, id)).then_some(())?;
+    let producers = Vec::from_iter(added.filter_map(|access| Some(writers[access.buffer]?.0)));
+    producers.into_iter().all(|it| !graph.needs(it, id)).then_some(())?;
 
     let target = target.substitute(&|axis| point[axis].clone());
     moved.nests[later].writes.remove(write);

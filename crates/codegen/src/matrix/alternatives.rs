@@ -8,12 +8,9 @@ use std::sync::Arc;
 use wavefold_ir::nests::{Access, Buffer, BufferId, BufferKind, Nests, Source, lower};
 use wavefold_ir::program::Program;
 use wavefold_ir::schedule::{Schedule, schedule};
-use wavefold_ir::{Arena, Extent, Sizes};
+use wavefold_ir::{Arena, Extent};
 
 use super::absorb::absorb;
-
-/// A shorter call does not fill one chunk, and runs step by step.
-pub(crate) const FEWEST_STEPS: usize = 16;
 
 /// `separated` computes what `plain` does, with [matrix steps](super::separate_matrix_states).
 pub fn with_alternatives(plain: &Schedule, separated: &Program) -> Schedule {
@@ -30,13 +27,6 @@ pub fn with_alternatives(plain: &Schedule, separated: &Program) -> Schedule {
     let schedules = all.into_iter().map(|nests| schedule(numbered_like(nests, &plain.nests)));
     let is_split_alike = |it: &Schedule| it.forward_stages().is_some() == plain.forward_stages().is_some();
     Schedule { alternatives: schedules.filter(is_split_alike).map(Arc::new).collect(), ..plain }
-}
-
-/// Whether a schedule has alternatives, and a call has enough steps for them.
-pub(crate) fn is_long_call(schedule: &Schedule, sizes: &Sizes) -> bool {
-    let nests = schedule.alternatives.iter().flat_map(|it| it.nests.nests.values());
-    let mut times = nests.filter(|nest| nest.matrix_step().is_some()).filter_map(|nest| nest.axes.last());
-    times.any(|time| time.extent.get(sizes) >= FEWEST_STEPS)
 }
 
 fn is_given(buffer: &Buffer) -> bool {

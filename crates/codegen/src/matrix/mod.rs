@@ -36,12 +36,12 @@ mod sub_steps;
 mod update;
 
 pub use alternatives::with_alternatives;
-pub(crate) use alternatives::{FEWEST_STEPS, is_long_call};
 use wavefold_ir::program::{Loop, Program, Statement};
 use wavefold_ir::{Extent, Verify};
 
 use self::editor::Editor;
 use self::update::Update;
+use crate::context::FEWEST_STEPS;
 
 /// Longer bodies are left alone, which bounds the depth of the searches through them.
 const MOST_STATEMENTS: usize = 1024;

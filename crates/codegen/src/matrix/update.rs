@@ -6,7 +6,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use wavefold_ir::nests::{Access, BufferId, Cell, NestId, Node, NodeId, NodeKind, Source};
-use wavefold_ir::program::ValueId;
+use wavefold_ir::program::{Statement, ValueId};
 use wavefold_ir::schedule::Member;
 use wavefold_ir::{Binary, DType, Id, Op, Reduction, Type, Unary};
 
@@ -59,8 +59,9 @@ impl Update {
             cell: Cell::default(),
             nodes: HashMap::new(),
         };
-        let outside = editor.looped.body.iter().filter(|it| !excerpt.inside.contains(&it.results()[0]));
-        let used = BTreeSet::from_iter(outside.flat_map(|statement| statement.uses()).chain(editor.effects()));
+        let outside = &editor.needed(&editor.effects(), None) - &excerpt.inside;
+        let uses = outside.into_iter().filter_map(|value| editor.definition(value)).flat_map(Statement::uses);
+        let used = BTreeSet::from_iter(uses.chain(editor.effects()));
         let wanted = Vec::from_iter(used.intersection(&excerpt.inside).copied());
 
         let (read, next) = (excerpt.node(state.current)?, excerpt.node(state.next)?);

@@ -1,5 +1,6 @@
 //! The planner: a short list of passes that choose among what the generators offer.
 
+mod alternatives;
 mod assign_buffers;
 mod emit;
 mod memory;
@@ -17,7 +18,8 @@ pub use report::{Ranked, rankings};
 use wavefold_ir::schedule::Schedule;
 use wavefold_ir::{Sizes, Verify};
 
-use crate::context::{Context, Ranges};
+use self::alternatives::Selection;
+use crate::context::Ranges;
 use crate::plan::Plan;
 use crate::request::Request;
 
@@ -28,9 +30,8 @@ pub fn plan(
     request: &Request,
     sizes: &Sizes,
 ) -> Result<Plan, String> {
-    let context = Context::new(schedule, ranges, request, sizes);
-    let (context, decisions) = rewrite::rewrite_stages(context);
-    let (context, mut run) = settle::select_and_assign_buffers(context, &decisions)?;
+    let Selection { context, decisions, mut run } =
+        alternatives::favourite(schedule, ranges, request, sizes).selection()?;
     short_calls::add_ways_for_short_calls(&context, &mut run);
     let prepare = select::select(&context.for_weights(), &context.schedule.prepare, &decisions)?;
     Ok(emit::emit(&context, &prepare, &run).verified_after("plan"))

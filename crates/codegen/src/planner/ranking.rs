@@ -7,7 +7,7 @@ use wavefold_ir::schedule::{Stage, Wavefront};
 
 use super::memory::apart_us;
 use crate::context::Context;
-use crate::generator::{Candidate, Generator, Rewrite};
+use crate::generator::{Candidate, Generator, Rewrite, is_meant_for};
 use crate::generators;
 use crate::plan::Rejection;
 
@@ -19,6 +19,7 @@ pub(super) const GENERATORS: &[&dyn Generator] = &[
     &generators::linear::Linear,
     &generators::reductions::Reductions,
     &generators::tile::Tiled,
+    &generators::chunked::Chunked,
 ];
 
 /// One way to run a wavefront.
@@ -77,7 +78,7 @@ impl Ranking {
         is_available: impl Fn(&dyn Candidate) -> bool,
     ) -> Self {
         let mut ranking = Self::default();
-        for generator in generators {
+        for generator in generators.filter(|&it| is_meant_for(it, context, wavefront)) {
             match generator.candidates(context, wavefront) {
                 Ok(candidates) => {
                     let available = candidates.into_iter().filter(|candidate| is_available(&**candidate));

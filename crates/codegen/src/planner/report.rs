@@ -7,6 +7,7 @@ use std::sync::Arc;
 use wavefold_ir::Sizes;
 use wavefold_ir::schedule::{Schedule, Stage};
 
+use super::alternatives::favourite;
 use super::ranking::Entry;
 use super::rewrite::{self, Decisions};
 use super::select::{is_tuned, rank_stages};
@@ -28,7 +29,8 @@ pub fn rankings(
     request: &Request,
     sizes: &Sizes,
 ) -> Vec<Vec<Ranked>> {
-    let context = Rc::new(Context::new(schedule, ranges, request, sizes));
+    let context = Rc::new(favourite(schedule, ranges, request, sizes).context);
+    let schedule = &context.schedule;
     let stages = schedule.run.iter().zip(rank_stages(&context, &schedule.run, &Decisions::default()));
     let each = stages.enumerate().filter_map(|(position, stage)| {
         let (Stage::Wavefront(wavefront), Some(mut ranking)) = stage else { return None };

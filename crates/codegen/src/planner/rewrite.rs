@@ -16,7 +16,7 @@ use wavefold_ir::schedule::{Stage, Wavefront};
 use super::memory::{room_us, traffic_us};
 use super::ranking::{Entry, GENERATORS, Ranking, Rewritten, slower};
 use crate::context::Context;
-use crate::generator::{Claims, Generator, Rewrite, is_recurrent};
+use crate::generator::{Claims, Generator, Rewrite, is_meant_for, is_recurrent};
 use crate::plan::Rejection;
 
 /// What this pass has settled for the nests of the stages that had a rewrite on offer.
@@ -109,7 +109,10 @@ pub(super) struct OfferedRewrite {
 
 pub(super) fn offers(context: &Context, wavefront: &Wavefront, position: usize) -> Vec<OfferedRewrite> {
     let offer = |&generator: &&'static dyn Generator| {
+        is_meant_for(generator, context, wavefront).then_some(())?;
         let rewrite = generator.rewrite(context, wavefront, position)?;
+        // One that gains with the length takes several steps at once.
+        (!context.request.is_step_by_step || rewrite.judged_length.is_none()).then_some(())?;
         // One wavefront in place of one would only repeat the ranking, unless its generator claims it.
         let is_same = matches!(rewrite.schedule.run[rewrite.stages.clone()], [Stage::Wavefront(_)]);
         (!is_same || !rewrite.claims.is_empty())

@@ -15,7 +15,7 @@ use crate::request::Strategy;
 const LENGTHS: [usize; 9] = [2, 3, 4, 6, 8, 12, 16, 24, 32];
 
 pub(super) fn add_ways_for_short_calls(context: &Context, stages: &mut [Selected]) {
-    if context.request.strategy == Strategy::Auto {
+    if context.request.strategy == Strategy::Auto && !context.request.is_step_by_step {
         choices(stages).into_iter().for_each(|choice| choice.for_short_calls = short_way(context, choice));
     }
 }

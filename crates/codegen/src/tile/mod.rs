@@ -45,7 +45,7 @@ pub(crate) use matmuls::two_colours;
 pub(crate) use order::Order;
 pub(crate) use partial::Partials;
 pub(crate) use replay::Replay;
-pub(crate) use step::{Checkpoint, Origin, Step, Target};
+pub(crate) use step::{Checkpoint, Origin, State, Step, Store, Target};
 use wavefold_ir::{Precision, ensure};
 
 /// Larger cells are left to other generators, which bounds the time to plan and to compile.

@@ -28,6 +28,7 @@ class Options(NamedTuple):
     # The shape of `lengths`, if there are any.
     lengths: tuple[int, ...] | None
     is_autocast: bool
+    step_by_step: bool
 
 
 class Feed(NamedTuple):

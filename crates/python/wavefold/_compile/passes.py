@@ -88,6 +88,7 @@ class _Assembler:
         settings = {
             "is_batch_first": self._is_batch_first,
             "is_reversed": self._options.reverse,
+            **({"is_step_by_step": True} if self._options.step_by_step else {}),
             "layers": descriptions,
         }
         return Compiled(

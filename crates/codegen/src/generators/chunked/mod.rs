@@ -99,7 +99,7 @@ impl Candidate for ChunkedCandidate {
     fn layout(&self) -> plan::Layout {
         plan::Layout {
             generator: Chunked.name(),
-            engine: Some(Engine::Warps),
+            engine: Some(Engine::Warp),
             block_units: Some(self.columns.columns),
             ..plan::Layout::default()
         }

@@ -13,7 +13,7 @@ mod rounding;
 
 use std::collections::BTreeSet;
 
-use wavefold_ir::nests::{Buffer, BufferId, BufferKind, NestId, Reader};
+use wavefold_ir::nests::{BufferId, BufferKind, NestId, Nests, Reader};
 use wavefold_ir::schedule::{Aliases, Schedule};
 use wavefold_ir::{Arena, Precision};
 
@@ -80,18 +80,18 @@ fn narrow_arrays(
     let wide = nests.nests.iter().filter(|(id, nest)| nest.list_reduction().is_some() || plain.contains(id));
     let wide = BTreeSet::from_iter(wide.flat_map(|(_, nest)| &nest.writes).map(|write| write.target.buffer));
     let suits = |&buffer: &BufferId| {
-        has_whole_octets(&nests.buffers[buffer])
-            && !wide.contains(&buffer)
-            && readers[buffer]
-                .iter()
-                .all(|it| !plain.contains(&it.nest) && rounding::can_read_narrow(nests, it))
+        let can_read = |it: &Reader| !plain.contains(&it.nest) && rounding::can_read_narrow(nests, it);
+        is_addressable(nests, buffer, &readers[buffer]) && !wide.contains(&buffer) && readers[buffer].iter().all(can_read)
     };
     context.request.narrow_arrays.iter().copied().filter(suits).collect()
 }
 
-/// Eight 16-bit numbers are what one copy moves.
-fn has_whole_octets(Buffer { ty, .. }: &Buffer) -> bool {
-    ty.shape.rows() == 1 && ty.shape.width().is_multiple_of(8)
+/// Eight 16-bit numbers are what one copy moves. The kernels of matrix steps take tensors of any shape.
+fn is_addressable(nests: &Nests, buffer: BufferId, readers: &[Reader]) -> bool {
+    let shape = &nests.buffers[buffer].ty.shape;
+    let writers = nests.nests.values().filter(|nest| nest.writes.iter().any(|it| it.target.buffer == buffer));
+    let mut users = writers.chain(readers.iter().map(|reader| &nests.nests[reader.nest]));
+    shape.rows() == 1 && shape.width().is_multiple_of(8) || users.all(|nest| nest.matrix_step().is_some())
 }
 
 /// The buffers of rows that one stage fills for later ones, and that no `plain` nest touches.
@@ -109,7 +109,7 @@ fn candidates(
             && schedule.rings[buffer].is_none()
             && !constant[buffer]
             && readers[buffer].iter().all(|reader| !plain.contains(&reader.nest))
-            && has_whole_octets(&nests.buffers[buffer])
+            && is_addressable(nests, buffer, &readers[buffer])
     };
     written.filter(suits).collect()
 }

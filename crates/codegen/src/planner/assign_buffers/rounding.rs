@@ -3,7 +3,7 @@
 use wavefold_ir::nests::{Access, BufferId, Nest, Nests, NodeId, NodeKind, Reader};
 use wavefold_ir::program::Summand;
 use wavefold_ir::schedule::{Schedule, Stage};
-use wavefold_ir::{Binary, DType, Op, Reduction, Unary};
+use wavefold_ir::{Binary, DType, MatrixResult, Op, Reduction, Unary};
 
 pub(super) fn may_be_narrow(schedule: &Schedule, buffer: BufferId, readers: &[Reader]) -> bool {
     let nests = &schedule.nests;
@@ -16,11 +16,23 @@ pub(super) fn may_be_narrow(schedule: &Schedule, buffer: BufferId, readers: &[Re
         });
     nests.buffers[buffer].ty.dtype == DType::F32
         && (is_operand
-            || nests.buffers[buffer].may_round && readers.iter().all(|it| can_read_narrow(nests, it)))
+            || (nests.buffers[buffer].may_round || is_reading(nests, buffer)) && readers.iter().all(|it| can_read_narrow(nests, it)))
 }
 
 pub(super) fn can_read_narrow(nests: &Nests, reader: &Reader) -> bool {
-    is_multiplied(nests, reader) || is_used_smoothly(&nests.nests[reader.nest], reader.node)
+    let nest = &nests.nests[reader.nest];
+    match nest.matrix_step() {
+        Some(_) => plain_read(nest, reader.node).is_some(),
+        None => is_multiplied(nests, reader) || is_used_smoothly(nest, reader.node),
+    }
+}
+
+/// Whether it holds the readings of a matrix step, which leave the tensor cores' warps in 16 bits anyway.
+fn is_reading(nests: &Nests, buffer: BufferId) -> bool {
+    nests.nests.values().any(|nest| {
+        let mut own = nest.writes.iter().filter(|write| write.target.buffer == buffer);
+        own.any(|write| matches!(nest.cell[write.value].op(), Some(Op::Matrix(_, MatrixResult::Reading))))
+    })
 }
 
 fn summand<'n>(nests: &'n Nests, reader: &Reader) -> Option<&'n Summand> {

@@ -26,9 +26,24 @@ template <class Chunk> struct StateColumns {
   template <int KEYS, int VALUES, bool IS_TRANSPOSED, class T> WF void end_in(int first, T* head) {
     each_number<KEYS, VALUES, IS_TRANSPOSED>(first, [&](float& number, int position) { head[position] = number; });
   }
+  // The warp's first column has its 1 at this key.
+  WF void start_as_identity(int first) {
+    WF_UNROLLED(k, SQUARES) state[k] = Square::filled([&](int j) { return float(first + Square::row_of(j) == 16 * k + Square::column_of(j)); });
+  }
   // As the warps that hold rows will want it: squares of keys by columns, ACROSS to a row of them.
   template <int ACROSS> WF void save_checkpoint(uint4* first_square) const {
     WF_UNROLLED(k, SQUARES) first_square[k * ACROSS * 32 + lane()] = Operand(state[k]).flipped().words;
+  }
+
+  // A summary is the checkpoint of what a piece makes of zeros, and from square IDENTITY_AT on, of the identity.
+  template <int ACROSS, int IDENTITY_AT> WF void skip_piece(const uint4* summary, int own_square) {
+    const auto square = [&](int down, int across) { return Operand(summary[(down * ACROSS + across) * 32 + lane()]); };
+    Operand before[SQUARES];
+    WF_UNROLLED(k, SQUARES) before[k] = Operand(state[k]);
+    WF_UNROLLED(k, SQUARES) {
+      state[k] = square(k, own_square).flipped().widened();
+      WF_UNROLLED(from, SQUARES) add_dots(state[k], before[from], square(k, IDENTITY_AT + from));
+    }
   }
 
   WF Square decayed(Chunk chunk, int k) const {
@@ -37,11 +52,11 @@ template <class Chunk> struct StateColumns {
   }
 
   // Takes a chunk's steps. Their results replace their values, and the second tile may get what was fed back.
-  template <bool KEEPS_FEEDBACK> WF void advance(Chunk chunk) {
+  template <bool READS, bool KEEPS_FEEDBACK> WF void advance(Chunk chunk) {
     Square results(0), readings(0);
     WF_UNROLLED(k, SQUARES) {
       const Operand rounded(state[k]);
-      add_dots(results, rounded, chunk.reader(0).right_side(0, k));
+      if constexpr (READS) add_dots(results, rounded, chunk.reader(0).right_side(0, k));
       if constexpr (Form::READERS == 2) add_dots(readings, rounded, chunk.reader(1).right_side(0, k));
     }
     Square values[Form::WRITERS] = {chunk.value(0).flipped_left(0, own).widened()};
@@ -58,6 +73,7 @@ template <class Chunk> struct StateColumns {
       state[k] = decayed(chunk, k);
       WF_UNROLLED(w, Form::WRITERS) add_dots(state[k], written[w], chunk.writer(w).flipped_right(0, k));
     }
+    if constexpr (!READS) return;
     results = chunk.as_read(0, results);
     WF_UNROLLED(w, Form::WRITERS) add_dots(results, Operand(values[w]), chunk.pairs(0, w).right_side(0, 0));
     chunk.value(0).template write_square<true>(0, own, results);

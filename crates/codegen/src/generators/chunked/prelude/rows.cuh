@@ -90,7 +90,7 @@ template <class Span, int SIDES, int BYTES> struct StateRows {
   WF void start_from(const uint4* saved) {
     WF_UNROLLED(v, SQUARES) adjoint[v] = Operand(saved[(own * SQUARES + v) * 32 + lane()]).widened();
   }
-  WF void fetch_checkpoint(const uint4* saved, bool exists = true) const {
+  WF void fetch_checkpoint(const uint4* saved, bool exists) const {
     WF_UNROLLED(v, SQUARES) fetch_or_clear(checkpoint_at(v), saved + (own * SQUARES + v) * 32 + lane(), exists);
   }
   // The gradient of a step's decay (0) or strength (1), over the block's keys. Each of the first 64 threads has a step.

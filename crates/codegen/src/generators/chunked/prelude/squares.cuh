@@ -89,6 +89,7 @@ template <int WIDTH> WF float sum_of_row(Lanes<8> x) {
   return among_lanes<Sum, WIDTH / 8, 1>((x.at[0] + x.at[1]) + (x.at[2] + x.at[3]) + ((x.at[4] + x.at[5]) + (x.at[6] + x.at[7])));
 }
 
+WF bool holds(float mask) { return mask != 0; }
 WF void await_own_fetches() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 // Starts copying 16 bytes into shared memory, or zeros.
 WF void fetch_or_clear(u32 to, const void* from, bool exists) {
