@@ -160,7 +160,8 @@ impl Model {
         }
         self.refuse_probes("be differentiated")?;
         let derivative = gradient.derivative(self)?;
-        let program = differentiate(self.program(), &derivative).map_err(|obstacle| gradient.refusal(obstacle))?;
+        let program =
+            differentiate(self.program(), &derivative).map_err(|obstacle| gradient.refusal(obstacle))?;
         Ok(self.with_gradient(program, derivative))
     }
 }

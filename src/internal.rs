@@ -65,6 +65,11 @@ pub fn in_loop_order(model: Model) -> Model {
     model.in_loop_order()
 }
 
+/// The model as it is rewritten to run in chunks, for the interpreter. None if it has no linear matrix state.
+pub fn with_matrix_steps(model: &Model) -> Option<Model> {
+    Some(model.with_program(model.separated_program()?))
+}
+
 /// Runs each recurrence in the way that the cost model ranks here, to test and calibrate that model.
 pub fn with_rank(options: Options, layout_rank: usize) -> Options {
     Options { layout_rank, ..options }

@@ -158,7 +158,11 @@ impl Model {
     /// The same model, scheduled in plain loops, to measure what its wavefronts gain.
     pub(crate) fn in_loop_order(self) -> Self {
         let schedule = Arc::new(schedule_in(Order::Loops, nests::lower(&self.program)));
-        Self { chunked_schedule: Arc::new(schedule.clone().into()), schedule: Arc::new(schedule.into()), ..self }
+        Self {
+            chunked_schedule: Arc::new(schedule.clone().into()),
+            schedule: Arc::new(schedule.into()),
+            ..self
+        }
     }
 
     /// The model's name.

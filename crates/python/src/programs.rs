@@ -96,7 +96,12 @@ impl Program {
         let inputs = inputs.into_iter().map(|it| it.map(|it| Ok(torch.input(it)?.described)).transpose());
         let (inputs, dtype, gpu) = (inputs.collect::<PyResult<Vec<_>>>()?, torch.dtype(&dtype)?, torch.gpu);
         let stages = detached(py, || {
-            self.interface.inspect(&inputs, dtype, &opened(gpu)?, &self.options.clone().precision(precision.parse()?))
+            self.interface.inspect(
+                &inputs,
+                dtype,
+                &opened(gpu)?,
+                &self.options.clone().precision(precision.parse()?),
+            )
         });
         Ok(stages?.into_iter().map(|(stage, text)| (stage.to_string(), text)).collect())
     }
@@ -104,7 +109,11 @@ impl Program {
     fn host(&self, py: Python, torch: Py<Torch>, precision: &str) -> PyResult<Hosted> {
         let gpu = torch.get().gpu;
         let hosted = detached(py, || {
-            internal::Hosted::new(&self.interface, &opened(gpu)?, &self.options.clone().precision(precision.parse()?))
+            internal::Hosted::new(
+                &self.interface,
+                &opened(gpu)?,
+                &self.options.clone().precision(precision.parse()?),
+            )
         });
         Ok(Hosted::new(hosted?, torch))
     }

@@ -13,8 +13,8 @@ use std::sync::Arc;
 pub(crate) use buffers::BufferAssignment;
 pub(crate) use integers::reduction_beyond_f32;
 pub use ranges::Ranges;
-pub(crate) use sizes::{FEWEST_STEPS, is_long_call, points};
 pub use sizes::typical_sizes;
+pub(crate) use sizes::{FEWEST_STEPS, is_long_call, points};
 use wavefold_ir::nests::BufferId;
 use wavefold_ir::schedule::Schedule;
 use wavefold_ir::{Arena, Precision, Sizes};
@@ -45,7 +45,11 @@ impl Context {
             schedule: schedule.clone(),
             ranges: ranges.clone().into(),
             request: request.clone(),
-            sizes: if request.is_step_by_step { sizes::for_any_call(schedule) } else { typical_sizes(schedule, sizes) },
+            sizes: if request.is_step_by_step {
+                sizes::for_any_call(schedule)
+            } else {
+                typical_sizes(schedule, sizes)
+            },
             constant: schedule.nests.constant_buffers(),
             buffers: BufferAssignment::default(),
             weights_are_ready: true,

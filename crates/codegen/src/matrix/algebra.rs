@@ -183,7 +183,9 @@ impl Follower<'_, '_> {
         let symbol = match &value.op {
             Operation::State(_) => Symbol::State(Version::new()),
             Operation::Constant(number) => Symbol::free(Product::number(number.get())),
-            Operation::Load(origin, position) => Symbol::free(self.load(loaded_value(origin)?, value, position)?),
+            Operation::Load(origin, position) => {
+                Symbol::free(self.load(loaded_value(origin)?, value, position)?)
+            }
             Operation::Map(op) => {
                 let args = value.arguments().map(|arg| self.symbol(arg)).collect::<Option<_>>()?;
                 self.map(op, args)?
@@ -199,15 +201,22 @@ impl Follower<'_, '_> {
         (length <= LONGEST).then_some(symbol)
     }
 
-    fn load(&mut self, loaded: wavefold_ir::program::ValueId, value: &Value, position: &Position) -> Option<Product> {
+    fn load(
+        &mut self,
+        loaded: wavefold_ir::program::ValueId,
+        value: &Value,
+        position: &Position,
+    ) -> Option<Product> {
         let Roles { heads, keys, values } = self.roles;
-        let (along, own) = match [keys, values].map(|side| side.iter().any(|axis| value.axes.contains(axis))) {
+        let (along, own) = match [keys, values].map(|side| side.iter().any(|axis| value.axes.contains(axis)))
+        {
             [false, false] => (Along::Nothing, &[][..]),
             [true, false] => (Along::Keys, &keys[..]),
             [false, true] => (Along::Values, &values[..]),
             [true, true] => return None,
         };
-        let stride = |axis: &Axis| value.axes.iter().position(|it| it == axis).map_or(0, |at| position.strides[at]);
+        let stride =
+            |axis: &Axis| value.axes.iter().position(|it| it == axis).map_or(0, |at| position.strides[at]);
         let dimensions = heads.iter().chain(own).map(|axis| (axis.length, stride(axis))).collect();
         let layout = position.wrap.is_none().then_some(Layout { start: position.start, dimensions })?;
         Some(Product::of(along, self.editor.arranged(loaded, layout, &self.sides.shape(along))))
@@ -295,7 +304,10 @@ impl Follower<'_, '_> {
                 vec![Term { product: Product::number(1.0), reading: Some(self.readings.len() - 1) }]
             }
             Symbol::Sum(terms) => {
-                let summed = |term: Term| Term { product: self.sides.sum_over_keys(self.editor, &term.product), ..term };
+                let summed = |term: Term| Term {
+                    product: self.sides.sum_over_keys(self.editor, &term.product),
+                    ..term
+                };
                 terms.into_iter().map(summed).collect()
             }
         }))

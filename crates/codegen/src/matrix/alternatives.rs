@@ -34,7 +34,7 @@ fn is_given(buffer: &Buffer) -> bool {
 }
 
 fn find(nests: &Nests, buffer: &Buffer) -> Option<BufferId> {
-    let is_same = |it: &Buffer| is_given(buffer) && it.kind == buffer.kind && it.ty == buffer.ty;
+    let is_same = |it: &Buffer| is_given(buffer) && it.kind == buffer.kind;
     nests.buffers.iter().find(|(_, it)| is_same(it)).map(|(id, _)| id)
 }
 
@@ -44,8 +44,12 @@ fn numbered_like(mut nests: Nests, other: &Nests) -> Nests {
         let empty = Buffer { ty: buffer.ty.with_lists(vec![Extent::Fixed(0)]), ..buffer.clone() };
         if is_given(buffer) { buffer.clone() } else { empty }
     });
-    let new_ids: Arena<BufferId, BufferId> =
-        nests.buffers.map(|buffer| find(other, buffer).unwrap_or_else(|| buffers.push(buffer.clone())));
+    let new_ids: Arena<BufferId, BufferId> = nests.buffers.map(|buffer| {
+        let id = find(other, buffer).unwrap_or_else(|| buffers.push(buffer.clone()));
+        // The same numbers may have another shape here.
+        buffers[id] = buffer.clone();
+        id
+    });
     let renamed = |access: &Access| Access { buffer: new_ids[access.buffer], ..access.clone() };
     for nest in nests.nests.values_mut() {
         nest.map_sources(|source| source.redirect(&mut |access| Source::At(renamed(access))));

@@ -19,7 +19,8 @@ pub(super) struct Editor<'a> {
 impl<'a> Editor<'a> {
     pub fn new(program: &'a mut Program, looped: &'a Loop, carry: usize) -> Self {
         let (definitions, originals, known) = Default::default();
-        let mut editor = Self { program, looped, state: looped.carries[carry], definitions, originals, known };
+        let mut editor =
+            Self { program, looped, state: looped.carries[carry], definitions, originals, known };
         for statement in &looped.body {
             let result = statement.results()[0];
             editor.definitions.insert(result, statement.clone());
@@ -121,6 +122,15 @@ impl<'a> Editor<'a> {
 
 /// New statements.
 impl Editor<'_> {
+    /// A mask that repeats one number, as that number. Only such a mask keeps NaN out of the gradients that it clears.
+    pub fn as_guard(&mut self, mask: ValueId) -> ValueId {
+        match self.single_number(mask) {
+            Some(number) if self.shape(number).leading().is_empty() => number,
+            Some(number) => self.apply(Op::Rearrange(Layout::dense(&Shape::default())), &[number]),
+            None => mask,
+        }
+    }
+
     pub fn define(&mut self, ty: Type) -> ValueId {
         let location = self.program.values[self.state.next].label.location.clone();
         self.program.values.push(Value { ty, label: Label { name: None, location } })
@@ -175,12 +185,15 @@ impl Editor<'_> {
         }
     }
 
-    /// Of a value that is made of exponentials, without taking one.
+    /// Of a value that is made of exponentials and constants, without taking one in any step.
     pub fn logarithm(&mut self, value: ValueId) -> Option<ValueId> {
         let (op, mut args) = self.operation(value)?;
         let (op, first) = match op {
             Op::Unary(Unary::Exp) => return Some(args[0]),
-            Op::Constant(number, shape) if number.get() == 1.0 => return Some(self.constant(0.0, &shape.0)),
+            Op::Constant(number, shape) if number.get() >= 0.0 => {
+                return Some(self.constant(number.get().ln(), &shape.0));
+            }
+            Op::Binary(Binary::Mul) => (Op::Binary(Binary::Add), 0),
             Op::Rearrange(_) | Op::Slice { .. } | Op::Concat => (op, 0),
             Op::Select => (op, 1),
             _ => return None,

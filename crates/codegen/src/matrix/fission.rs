@@ -81,9 +81,14 @@ impl Splitter<'_> {
         let mut found = Vec::new();
         for statement in &editor.looped.body {
             let result = statement.results()[0];
-            let carried = Vec::from_iter(statement.uses().into_iter().filter(|it| self.follows_carries.contains(it)));
-            let is_no_larger = carried.iter().any(|&it| editor.shape(result).elements() <= editor.shape(it).elements());
-            if is_no_larger && carried.iter().all(|it| inside.contains(it)) && !follows_state.contains(&result) {
+            let carried =
+                Vec::from_iter(statement.uses().into_iter().filter(|it| self.follows_carries.contains(it)));
+            let is_no_larger =
+                carried.iter().any(|&it| editor.shape(result).elements() <= editor.shape(it).elements());
+            if is_no_larger
+                && carried.iter().all(|it| inside.contains(it))
+                && !follows_state.contains(&result)
+            {
                 inside.insert(result);
                 found.push(result);
             }
@@ -143,9 +148,13 @@ impl Splitter<'_> {
         }
         let is_cheap = self.editor.operation(value).is_some_and(|(op, _)| {
             op.is_elementwise() && !matches!(op, Op::Check(_))
-                || matches!(op, Op::Constant(..) | Op::Rearrange(_) | Op::Slice { .. } | Op::Concat | Op::Reduce(_))
+                || matches!(
+                    op,
+                    Op::Constant(..) | Op::Rearrange(_) | Op::Slice { .. } | Op::Concat | Op::Reduce(_)
+                )
         });
-        let earlier = earlier.filter(|&it| !is_cheap || it == CARRIES && self.follows_carries.contains(&value))?;
+        let earlier =
+            earlier.filter(|&it| !is_cheap || it == CARRIES && self.follows_carries.contains(&value))?;
         let element = self.guarded(earlier, value);
         let list = self.collect(earlier, element);
         self.lists.insert(value, list);
@@ -157,10 +166,12 @@ impl Splitter<'_> {
     fn guarded(&mut self, part: usize, value: ValueId) -> ValueId {
         let Separated { operands, replacements, guards, .. } = self.separated;
         let (mut element, dtype) = (self.name(part, value), self.editor.program.ty(value).dtype);
-        let carries = self.parts[CARRIES].looped.carries.iter().map(|it| it.last);
-        let done = Vec::from_iter(self.editor.looped.carries.iter().filter(|it| carries.clone().any(|last| last == it.last)));
+        // The first loop's carries have the value itself.
+        let is_done = |carry: &&Carry| self.follows_carries.contains(&carry.current);
         let mut used = self.editor.effects();
-        used.retain(|value| done.iter().all(|carry| carry.next != *value));
+        used.retain(|&value| {
+            self.editor.looped.carries.iter().filter(is_done).all(|carry| carry.next != value)
+        });
         used.extend(self.editor.looped.results.iter().map(|result| result.element));
         used.extend(operands);
         for &guard in guards.iter().filter(|_| dtype.is_float()) {
@@ -168,8 +179,11 @@ impl Splitter<'_> {
             let replacing = replacements.iter().filter(|(old, _)| needed.contains(old)).map(|(_, &new)| new);
             needed.extend(self.editor.needed(&Vec::from_iter(replacing), Some(guard)));
             if !needed.contains(&value) {
-                let (guard, mut body) = (self.name(part, guard), Vec::new());
-                let guard = self.push(&mut body, Op::Rearrange(Layout::dense(&Shape::default())), &[guard]);
+                let (mask, mut body) = (self.editor.as_guard(guard), Vec::new());
+                let mut guard = self.name(part, mask);
+                if self.editor.shape(value).0.is_empty() {
+                    guard = self.push(&mut body, Op::Rearrange(Layout::dense(&Shape::default())), &[guard]);
+                }
                 let zero = self.push(&mut body, Op::Constant(Number::of(0.0, dtype), Shape::default()), &[]);
                 element = self.push(&mut body, Op::Select, &[guard, element, zero]);
                 self.parts[part].looped.body.extend(body);
@@ -186,7 +200,8 @@ impl Splitter<'_> {
 
     /// The scan, with what its state needs before and after it.
     fn matrix_scan(&mut self, lists: &[ValueId]) -> Vec<Statement> {
-        let (Separated { step, operands, reading, reordering, .. }, state) = (self.separated, self.editor.state);
+        let (Separated { step, operands, reading, reordering, .. }, state) =
+            (self.separated, self.editor.state);
         let (mut statements, mut looped) = (Vec::new(), Loop::over(self.editor.looped.extent));
         let (initial, current, last) = match reordering {
             None => (state.initial, self.like(state.current), state.last),
@@ -217,12 +232,18 @@ impl Splitter<'_> {
     }
 
     /// The user's initial state as heads by keys by values, padded with zeros.
-    fn reordered(&mut self, body: &mut Vec<Statement>, reordering: &Reordering, step: &MatrixStep) -> ValueId {
+    fn reordered(
+        &mut self,
+        body: &mut Vec<Statement>,
+        reordering: &Reordering,
+        step: &MatrixStep,
+    ) -> ValueId {
         let Reordering { there, shape, .. } = reordering;
         let mut state = self.push(body, Op::Rearrange(there.clone()), &[self.editor.state.initial]);
         let by_key = [shape.rows(), shape.width(), step.values];
         let by_head = [step.heads, shape.0[1] * step.values, step.keys * step.values];
-        for [rows, width, padded] in [by_key, by_head].into_iter().filter(|[_, width, padded]| width < padded) {
+        for [rows, width, padded] in [by_key, by_head].into_iter().filter(|[_, width, padded]| width < padded)
+        {
             let zeros = Op::Constant(Number::of(0.0, DType::F32), Shape(vec![rows, padded - width]));
             let shaped = self.push(body, Op::Rearrange(Layout::dense(&Shape(vec![rows, width]))), &[state]);
             let zeros = self.push(body, zeros, &[]);

@@ -44,7 +44,9 @@ impl Separated {
         let mut operands = Vec::new();
         for operand in step.operands().into_iter().skip(1) {
             let mut value = joined(editor, steps, &step, operand);
-            if let Some(logarithm) = (operand == MatrixOperand::Decay).then(|| editor.logarithm(value)).flatten() {
+            if let Some(logarithm) =
+                (operand == MatrixOperand::Decay).then(|| editor.logarithm(value)).flatten()
+            {
                 (value, step.is_logarithm) = (logarithm, true);
             }
             operands.push(editor.unshaped(value));
@@ -117,7 +119,8 @@ fn form(SubSteps { sides, steps, reads_first, .. }: &SubSteps) -> MatrixStep {
         decay: steps.iter().map(decay).max().unwrap_or(Decay::None),
         is_logarithm: false,
         feedback,
-        has_strength: feedback == Feedback::Delta || feedback == Feedback::None && steps.iter().any(is_weighted),
+        has_strength: feedback == Feedback::Delta
+            || feedback == Feedback::None && steps.iter().any(is_weighted),
         reads_first: *reads_first,
         is_transposed: false,
     }
@@ -176,12 +179,19 @@ fn joined(editor: &mut Editor, steps: &SubSteps, step: &MatrixStep, operand: Mat
         return only;
     }
     let flat = Shape(vec![sides.heads * width]);
-    let parts = Vec::from_iter(parts.into_iter().map(|part| editor.arranged(part, Layout::dense(&flat), &flat)));
+    let parts =
+        Vec::from_iter(parts.into_iter().map(|part| editor.arranged(part, Layout::dense(&flat), &flat)));
     editor.apply(Op::Concat, &parts)
 }
 
 /// A row of values for each head.
-fn sum_of(editor: &mut Editor, steps: &SubSteps, step: &MatrixStep, reading: ValueId, terms: &[Term]) -> ValueId {
+fn sum_of(
+    editor: &mut Editor,
+    steps: &SubSteps,
+    step: &MatrixStep,
+    reading: ValueId,
+    terms: &[Term],
+) -> ValueId {
     let (sides, mut sum) = (steps.sides, None);
     for term in terms {
         let mut product = term.product.clone();

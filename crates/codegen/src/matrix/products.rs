@@ -120,13 +120,18 @@ impl Sides {
         if *editor.shape(value) == shape {
             return value;
         }
-        editor.arranged(value, Layout { start: 0, dimensions: vec![(self.heads, 1), (shape.width(), 0)] }, &shape)
+        editor.arranged(
+            value,
+            Layout { start: 0, dimensions: vec![(self.heads, 1), (shape.width(), 0)] },
+            &shape,
+        )
     }
 
     /// An elementwise operation. None if its result would be a matrix.
     pub fn apply(self, editor: &mut Editor, op: Op, args: &[&Product]) -> Option<Product> {
         let along = args.iter().fold(Product::number(1.0), |all, arg| all.times(arg)).along()?;
-        let args = Vec::from_iter(args.iter().map(|arg| self.compute(editor, arg, arg.along().unwrap_or(along))));
+        let args =
+            Vec::from_iter(args.iter().map(|arg| self.compute(editor, arg, arg.along().unwrap_or(along))));
         Some(Product::of(along, editor.apply(op, &args)))
     }
 
@@ -144,10 +149,17 @@ impl Sides {
     }
 
     /// A product where all the conditions are met, and a number elsewhere, whatever the product is there.
-    pub fn where_met(self, editor: &mut Editor, conditions: &[Condition], product: &Product, otherwise: f64) -> Product {
+    pub fn where_met(
+        self,
+        editor: &mut Editor,
+        conditions: &[Condition],
+        product: &Product,
+        otherwise: f64,
+    ) -> Product {
         let along = product.along().expect("it is no outer product");
         conditions.iter().fold(product.clone(), |product, &Condition { mask, holds }| {
             let (met, unmet) = (self.compute(editor, &product, along), editor.constant(otherwise, &[]));
+            let mask = editor.as_guard(mask);
             let args = if holds { [mask, met, unmet] } else { [mask, unmet, met] };
             Product::of(along, editor.apply(Op::Select, &args))
         })

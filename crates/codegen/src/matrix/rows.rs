@@ -1,17 +1,17 @@
 //! The work that a kernel can do while it moves one head's row of an operand or a result, in one step.
 //!
 //! Each thread has eight neighbouring numbers of the row. So it can compute any value of which it needs as many
-//! neighbours, or one number for the whole row. The threads of a row can also sum it.
+//! neighbours, or one number for the whole row. The threads of a row can also reduce it.
 
 use std::collections::{BTreeSet, HashSet};
 
 use wavefold_ir::nests::{Cell, NodeId, NodeKind};
-use wavefold_ir::{DType, Decay, Layout, MatrixOperand, MatrixResult, MatrixStep, Op, Reduction};
+use wavefold_ir::{DType, Decay, Layout, MatrixOperand, MatrixResult, MatrixStep, Op};
 
 /// The numbers that one thread moves.
 pub(crate) const OCTET: usize = 8;
 /// The widths of the rows whose threads fill a power of two of a warp's lanes, without padding.
-const SUMMABLE: [usize; 3] = [32, 64, 128];
+const REDUCIBLE: [usize; 3] = [32, 64, 128];
 
 /// The results that one kernel has in one layout, and so can combine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,7 +47,7 @@ pub(crate) struct Work {
     pub results: BTreeSet<NodeId>,
     pub rows_read: usize,
     pub operations: usize,
-    pub has_sums: bool,
+    pub has_reductions: bool,
 }
 
 impl Side {
@@ -95,7 +95,7 @@ impl Rows<'_> {
     /// Whether an operation may be among such work, given the width of its first argument.
     pub fn may_have(width: usize, op: &Op, argument_width: usize) -> bool {
         match op {
-            Op::Reduce(Reduction::Sum) => argument_width == width && SUMMABLE.contains(&width),
+            Op::Reduce(_) => argument_width == width && REDUCIBLE.contains(&width),
             Op::Constant(..) | Op::Rearrange(_) | Op::Slice { .. } | Op::Concat => true,
             Op::Check(_) => false,
             _ => op.is_elementwise(),
@@ -109,7 +109,9 @@ impl Rows<'_> {
 
     /// One for each argument. The layout for a part of a join is that of a row which repeats the part in all places.
     pub fn takes(self, Need { node, is_row }: Need) -> Option<Vec<Taken>> {
-        let (own, NodeKind::Op(op, args)) = (&self.cell[node].shape, &self.cell[node].kind) else { return None };
+        let (own, NodeKind::Op(op, args)) = (&self.cell[node].shape, &self.cell[node].kind) else {
+            return None;
+        };
         let each = args.iter().map(|&arg| {
             let shape = &self.cell[arg].shape;
             Self::may_have(self.width, op, shape.width()).then_some(())?;
@@ -174,7 +176,7 @@ impl Rows<'_> {
                 }
                 NodeKind::Op(op, _) => {
                     Self::may_have(self.width, op, self.width).then_some(())?;
-                    work.has_sums |= matches!(op, Op::Reduce(_));
+                    work.has_reductions |= matches!(op, Op::Reduce(_));
                     work.operations += usize::from(op.is_elementwise());
                     let stays = |taken: &Taken| is_own && *op != Op::Concat && self.is_own(need, taken);
                     waiting.extend(self.takes(need)?.iter().map(|taken| (taken.need, stays(taken))));
@@ -185,7 +187,7 @@ impl Rows<'_> {
         Some(work)
     }
 
-    /// For a value that is made of results: their side, and what the value is to the kernel that stores it.
+    /// The side of the results that a value is made of, or else that of the values, and what it is to the kernel there.
     pub fn of_stored(cell: &Cell, step: &MatrixStep, node: NodeId) -> Option<(Side, Need, Work)> {
         [Side::Keys, Side::Values, Side::Scalars].into_iter().find_map(|side| {
             let (width, count) = (side.width(step), step.heads * step.sub_steps);
@@ -194,7 +196,7 @@ impl Rows<'_> {
             let need = Need { node, is_row: elements > count };
             let work = Rows { cell, width }.work(need)?;
             let suits = work.results.iter().all(|&result| Side::of_result(cell, result) == Some(side));
-            (suits && !work.results.is_empty()).then_some((side, need, work))
+            (suits && (side == Side::Values || !work.results.is_empty())).then_some((side, need, work))
         })
     }
 }

@@ -79,7 +79,8 @@ impl SubSteps {
         }
         let reads_first = matches!(queries[..], [Read { position: 0, .. }]);
 
-        let mut cuts = Vec::from_iter(queries.iter().map(|read| read.position).chain([0, history.next.len()]));
+        let mut cuts =
+            Vec::from_iter(queries.iter().map(|read| read.position).chain([0, history.next.len()]));
         for Event { change, conditions } in &history.next {
             if let Change::Write(term) = change {
                 let terms = cutter.place(term, conditions, false)?;
@@ -93,7 +94,9 @@ impl SubSteps {
             if index > 0 {
                 steps.extend(cutter.between(cuts[index - 1], end)?);
             }
-            for (at, read) in queries.iter().enumerate().filter(|(_, read)| read.position == end && !reads_first) {
+            for (at, read) in
+                queries.iter().enumerate().filter(|(_, read)| read.position == end && !reads_first)
+            {
                 steps.extend(steps.last().is_none_or(|it: &SubStep| it.query.is_some()).then(SubStep::idle));
                 answers[at] = steps.len() - 1;
                 steps[answers[at]].query = Some(read.key.clone());
@@ -145,15 +148,20 @@ impl Cutter<'_, '_> {
         let Some(version) = term.reading.map(|at| &readings[at]) else {
             return Some(vec![Placed { product: term.product.clone(), read: None }]);
         };
-        let open = |event: &Event| Vec::from_iter(event.conditions.iter().copied().filter(|it| !given.contains(it)));
+        let open =
+            |event: &Event| Vec::from_iter(event.conditions.iter().copied().filter(|it| !given.contains(it)));
         let shared = version.iter().zip(next).take_while(|(a, b)| a.change == b.change && open(a) == open(b));
         let mut position = shared.count();
         // A scaling goes into the key, unless the step ends with it. So it needs no sub-step of its own.
         if position < next.len() || !is_wanted {
-            position = next[..position].iter().rposition(|it| matches!(it.change, Change::Write(_))).map_or(0, |at| at + 1);
+            position = next[..position]
+                .iter()
+                .rposition(|it| matches!(it.change, Change::Write(_)))
+                .map_or(0, |at| at + 1);
         }
         let Outcome { scale, writes } = Outcome::of(self.editor, *sides, &version[position..], given)?;
-        let mut terms = vec![Placed { product: term.product.clone(), read: Some(Read { position, key: scale }) }];
+        let mut terms =
+            vec![Placed { product: term.product.clone(), read: Some(Read { position, key: scale }) }];
         for write in writes {
             let product = sides.sum_over_keys(self.editor, &write.product).times(&term.product);
             terms.extend(self.place(&Term { product, ..write }, given, is_wanted)?);
@@ -186,7 +194,8 @@ impl Cutter<'_, '_> {
         feedbacks.is_empty().then_some(())?;
         let delta = write.as_ref().zip(feedback.as_ref()).and_then(|(a, b)| as_delta(a, b, &outcome.scale));
         let decay = Outcome::of(self.editor, sides, &scaling, &[])?.scale;
-        let further = writes.map(|it| SubStep { write: Some(it), conditions: conditions.clone(), ..SubStep::idle() });
+        let further =
+            writes.map(|it| SubStep { write: Some(it), conditions: conditions.clone(), ..SubStep::idle() });
         let first = SubStep { decay, write, feedback, delta, conditions: conditions.clone(), query: None };
         Some([first].into_iter().chain(further).collect())
     }

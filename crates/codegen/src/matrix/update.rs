@@ -71,7 +71,8 @@ impl Update {
         });
         let stores = stores.collect::<Option<_>>()?;
         let initial = Origin::Source(Source::At(stand_in(state.initial)));
-        let member = Member { nest: NestId::new(0), bound: Vec::new(), normal: vec![1], offset: 0, sweep: Some(0) };
+        let member =
+            Member { nest: NestId::new(0), bound: Vec::new(), normal: vec![1], offset: 0, sweep: Some(0) };
         let step = Step { member, cell: excerpt.cell, states: vec![State { read, next, initial }], stores };
         let body = Tile::new(step).ok()?.body;
         let axes = body.values.values().find(|it| matches!(it.op, Operation::State(_)))?.axes.clone();
@@ -85,13 +86,14 @@ impl Update {
     pub fn roles(&self) -> Vec<Roles> {
         let values = || self.body.values.values();
         let follows = self.body.downstream_of(|it| matches!(it.op, Operation::State(_)));
-        let reading = values().find(|it| {
-            matches!(it.op, Operation::Reduce(_)) && it.arguments().any(|arg| follows[arg])
-        });
+        let reading = values()
+            .find(|it| matches!(it.op, Operation::Reduce(_)) && it.arguments().any(|arg| follows[arg]));
         let summed = reading.map(|it| it.mixed_axes()).unwrap_or_default();
         let (keys, others): (Vec<_>, Vec<_>) = self.axes.iter().partition(|axis| summed.contains(axis));
         let subsets = (1..1usize << others.len().min(6)).map(|chosen| {
-            let is_value = |axis: &&Axis| others.iter().rev().position(|it| it == *axis).is_some_and(|at| chosen >> at & 1 == 1);
+            let is_value = |axis: &&Axis| {
+                others.iter().rev().position(|it| it == *axis).is_some_and(|at| chosen >> at & 1 == 1)
+            };
             let (values, heads) = others.iter().partition(is_value);
             Roles { heads, keys: keys.clone(), values }
         });
@@ -136,7 +138,9 @@ impl Excerpt<'_> {
         }
         editor.is_f32(value).then_some(())?;
         let kind = match editor.operation(value).filter(|(op, args)| self.looks_into(value, op, args)) {
-            Some((op, args)) => NodeKind::Op(op, args.iter().map(|&arg| self.node(arg)).collect::<Option<_>>()?),
+            Some((op, args)) => {
+                NodeKind::Op(op, args.iter().map(|&arg| self.node(arg)).collect::<Option<_>>()?)
+            }
             None if self.affected.contains(&value) && value != editor.state.current => return None,
             None => NodeKind::Read(Source::At(stand_in(value))),
         };
@@ -144,6 +148,15 @@ impl Excerpt<'_> {
         let node = self.cell.push(Node { kind, shape, dtype: DType::F32, label: Default::default() });
         self.nodes.insert(value, node);
         Some(node)
+    }
+
+    /// Whether a value only takes elements from one that is not looked into.
+    fn is_loaded(&self, value: ValueId) -> bool {
+        match self.editor.operation(value) {
+            Some((Op::Rearrange(_) | Op::Slice { .. }, args)) if self.is_loaded(args[0]) => true,
+            Some((op, args)) => !self.looks_into(value, &op, &args),
+            None => true,
+        }
     }
 
     fn looks_into(&self, value: ValueId, op: &Op, args: &[ValueId]) -> bool {
@@ -155,14 +168,15 @@ impl Excerpt<'_> {
             | Op::Cast(DType::F16 | DType::Bf16) => {
                 (follows_state || is_large(editor, value)) && args.iter().all(|&arg| editor.is_f32(arg))
             }
-            Op::Reduce(Reduction::Sum) | Op::Slice { .. } => follows_state,
+            Op::Reduce(Reduction::Sum) => follows_state,
+            Op::Slice { .. } => follows_state || self.is_loaded(args[0]),
             // An outer product.
             Op::MatMul => follows_state || matches!(editor.shape(args[1]).as_matrix(), Some([_, 1, _])),
-            // A part of a tensor has axes of its own.
+            // A part of a computed tensor has axes of its own, which the rest of that would not share.
             Op::Rearrange(layout) => {
                 let moving = layout.dimensions.iter().filter(|&&(_, stride)| stride > 0);
                 let taken: usize = moving.map(|&(length, _)| length).product();
-                follows_state || taken == editor.shape(args[0]).elements()
+                follows_state || taken == editor.shape(args[0]).elements() || self.is_loaded(args[0])
             }
             _ => false,
         }

@@ -42,7 +42,12 @@ impl Selection {
 }
 
 /// The context of the schedule that the favourite plan is made of. The ranks of a request are among its ways.
-pub(super) fn favourite(schedule: &Arc<Schedule>, ranges: &Ranges, request: &Request, sizes: &Sizes) -> Favourite {
+pub(super) fn favourite(
+    schedule: &Arc<Schedule>,
+    ranges: &Ranges,
+    request: &Request,
+    sizes: &Sizes,
+) -> Favourite {
     let plain = Context::new(schedule, ranges, request, sizes);
     if !is_long_call(schedule, &plain.sizes) {
         return Favourite { context: plain, selection: None, reason: None };
@@ -86,9 +91,11 @@ impl Favourite {
     /// At the rank that is asked for.
     pub fn selection(self) -> Result<Selection, String> {
         let Self { context, selection, reason } = self;
-        let mut selection = selection.filter(|_| context.request.rank == 0).map_or_else(|| Selection::new(context), Ok)?;
+        let mut selection =
+            selection.filter(|_| context.request.rank == 0).map_or_else(|| Selection::new(context), Ok)?;
         let rejection = reason.map(|reason| Rejection { way: "in chunks", reason, is_refusal: false });
-        for choice in choices(&mut selection.run).into_iter().filter(|choice| is_recurrent(&choice.wavefront)) {
+        for choice in choices(&mut selection.run).into_iter().filter(|choice| is_recurrent(&choice.wavefront))
+        {
             choice.rejections.extend(rejection.clone());
         }
         Ok(selection)

@@ -58,7 +58,9 @@ def result_dtypes(step: Sequence[Sequence[Any]], is_autocast: bool) -> list[torc
     given = {*xs, *inits} & alike
     usual = given.pop() if len(given) == 1 else torch.float32
     kept = [start if {start, end} <= alike else end for start, end in zip(inits, carries, strict=True)]
-    return [*kept, *[usual if it in alike else it for it in ys]]
+    # Half inputs beside a state in float32 give what the cell makes of them.
+    own = {it for it in HALVES if {*xs} & alike == {it}}
+    return [*kept, *[usual if it in alike - own else it for it in ys]]
 
 
 def _without_empty_tensors(layer: Layer) -> Layer:

@@ -5,9 +5,11 @@
 
 use wavefold_ir::{Feedback, MatrixOperand};
 
-use super::frame::{Frame, Memory, Octet, Window};
+use super::frame::Frame;
 use super::layout::{Columns, Pieces, WARP};
+use super::memory::Memory;
 use super::scan::{SPAN, SQUARE, Scan};
+use super::tiles::{Octet, Phase, Window, key_tile};
 use crate::cuda::{Blocks, Expr, KernelId, Role, exprs, wf};
 use crate::emit::{KernelBuilder, PlanBuilder};
 use crate::matrix::rows::{OCTET, Side};
@@ -25,14 +27,24 @@ enum Task {
     Piece(ScratchId),
 }
 
-pub(super) fn emit(plan: &mut PlanBuilder, scan: &Scan, memory: &Memory, whole: &Columns, pieces: Option<&Pieces>) {
+pub(super) fn emit(
+    plan: &mut PlanBuilder,
+    scan: &Scan,
+    memory: &Memory,
+    whole: &Columns,
+    pieces: Option<&Pieces>,
+) {
     let segment_chunks = memory.steps.div_ceil(SPAN).div_ceil(memory.segments.max(1)) * (SPAN / SQUARE);
-    let launch = |plan: &mut PlanBuilder, layout: &Columns, task: Task, pieces: Formula, piece_chunks: Option<Formula>| {
+    let launch = |plan: &mut PlanBuilder,
+                  layout: &Columns,
+                  task: Task,
+                  pieces: Formula,
+                  piece_chunks: Option<Formula>| {
         let kernel = Kernel::write(plan, scan, memory, layout, task);
         let blocks = &memory.heads * layout.slices(scan, matches!(task, Task::Summarise(_))) * pieces.clone();
         let mut integers = plan.loop_indices();
         integers.extend(piece_chunks.into_iter().flat_map(|chunks| [pieces.clone(), chunks]));
-        integers.push(segment_chunks.clone());
+        integers.extend(memory.ends.map(|_| segment_chunks.clone()));
         plan.launch(kernel, blocks, integers);
         plan.list_kernel(kernel);
     };
@@ -69,7 +81,13 @@ struct Kernel<'a> {
 }
 
 impl<'a> Kernel<'a> {
-    fn write(plan: &mut PlanBuilder, scan: &'a Scan, memory: &'a Memory, layout: &'a Columns, task: Task) -> KernelId {
+    fn write(
+        plan: &mut PlanBuilder,
+        scan: &'a Scan,
+        memory: &'a Memory,
+        layout: &'a Columns,
+        task: Task,
+    ) -> KernelId {
         let mut code = KernelBuilder::new(plan);
         let kernel = Self::begin(&mut code, scan, memory, layout, task);
         let is_consumer = kernel.ring.dot("is_consumer").call(Vec::new());
@@ -83,15 +101,26 @@ impl<'a> Kernel<'a> {
              Each of {slots} producer warps loads, prepares and finally stores the chunks of one slot."
         ));
         let (purpose, about) = match (task, scan.is_adjoint()) {
-            (Task::Summarise(_), _) => ("summarise_pieces", "Finds what each piece of the sequence does to any state."),
+            (Task::Summarise(_), _) => {
+                ("summarise_pieces", "Finds what each piece of the sequence does to any state.")
+            }
             (_, false) => ("chunks", "Takes a matrix state through its steps, 16 at a time."),
-            (_, true) => ("chunks_back", "Takes the gradient of a matrix state back through its steps, 16 at a time."),
+            (_, true) => {
+                ("chunks_back", "Takes the gradient of a matrix state back through its steps, 16 at a time.")
+            }
         };
-        let blocks = Blocks { shared_bytes: layout.shared_bytes(scan), together, ..Blocks::of(WARP * layout.warps()) };
+        let blocks =
+            Blocks { shared_bytes: layout.shared_bytes(scan), together, ..Blocks::of(WARP * layout.warps()) };
         code.finish(purpose, about.into(), Role::Fused, blocks)
     }
 
-    fn begin(code: &mut KernelBuilder, scan: &'a Scan, memory: &'a Memory, layout: &'a Columns, task: Task) -> Self {
+    fn begin(
+        code: &mut KernelBuilder,
+        scan: &'a Scan,
+        memory: &'a Memory,
+        layout: &'a Columns,
+        task: Task,
+    ) -> Self {
         let (slices, mut pieces) = (layout.slices(scan, matches!(task, Task::Summarise(_))), Expr::Int(1));
         let frame = Frame::new(code, scan, |code| {
             if task != Task::Whole {
@@ -115,10 +144,25 @@ impl<'a> Kernel<'a> {
             let first = code.storage(scratch) + &frame.own_head * count * summary_size(scan, across);
             summaries = Some((code.constant("head summaries", first), across));
         }
-        let (segment_chunks, saved_head) = (code.integer("segment chunks"), frame.saved_head(code));
+        let segment_chunks = memory.ends.map_or(Expr::Int(0), |_| code.integer("segment chunks"));
+        let saved_head = frame.saved_head(code);
         let ring = exprs![&chunk_type, layout.consumers(), layout.slots, layout.shared_bytes(scan)];
         let ring = code.variable("ring", wf("ChunkRing").of(ring).call(Vec::new()));
-        Self { frame, memory, layout, task, chunk_type, ring, chunks, turns, piece, summaries, segment_chunks, saved_head, first_column }
+        Self {
+            frame,
+            memory,
+            layout,
+            task,
+            chunk_type,
+            ring,
+            chunks,
+            turns,
+            piece,
+            summaries,
+            segment_chunks,
+            saved_head,
+            first_column,
+        }
     }
 
     fn summarises(&self) -> bool {
@@ -134,7 +178,8 @@ impl<'a> Kernel<'a> {
         let (step, own) = (&scan.step, self.ring.dot("warp_number").call(Vec::new()));
         let state = code.variable("state", wf("StateColumns").of(exprs![&self.chunk_type]).call(vec![own]));
         let column = code.typed("int", "column", &self.first_column + state.dot("own") * SQUARE);
-        let (lies_as, in_tensor) = (exprs![step.keys, step.values, step.is_transposed], head * (step.keys * step.values));
+        let (lies_as, in_tensor) =
+            (exprs![step.keys, step.values, step.is_transposed], head * (step.keys * step.values));
         let own_square = &column * (WARP / SQUARE);
         if self.summarises() {
             code.run(state.dot("start_as_identity").call(exprs![&column - scan.padded_values()]));
@@ -143,11 +188,16 @@ impl<'a> Kernel<'a> {
             code.run(state.dot("start_from").of(lies_as.clone()).call(exprs![&column, initial]));
         }
         if let (Task::Piece(_), Some((summaries, across))) = (self.task, &self.summaries) {
-            code.repeat("int".into(), "earlier", [0.into(), self.piece.clone(), 1.into()], |code, earlier| {
-                let summary = summaries + earlier * summary_size(scan, *across);
-                let sizes = exprs![*across, scan.padded_values() / SQUARE];
-                code.run(state.dot("skip_piece").of(sizes).call(exprs![summary, &column / SQUARE]));
-            });
+            code.repeat(
+                "int".into(),
+                "earlier",
+                [0.into(), self.piece.clone(), 1.into()],
+                |code, earlier| {
+                    let summary = summaries + earlier * summary_size(scan, *across);
+                    let sizes = exprs![*across, scan.padded_values() / SQUARE];
+                    code.run(state.dot("skip_piece").of(sizes).call(exprs![summary, &column / SQUARE]));
+                },
+            );
         }
         code.repeat("int".into(), "turn", [begin.clone(), end.clone(), 1.into()], |code, turn| {
             self.save(code, &state, &turn, &own_square);
@@ -165,7 +215,9 @@ impl<'a> Kernel<'a> {
             let is_due = if self.task == Task::Whole { true.into() } else { end.equals(&self.chunks) };
             let is_wanted = is_due.and(code.pins_hold(&write.only_at, point));
             let last = code.address(&write.target, point) + &in_tensor;
-            code.when(is_wanted, |code| code.run(state.dot("end_in").of(lies_as.clone()).call(exprs![&column, last])));
+            code.when(is_wanted, |code| {
+                code.run(state.dot("end_in").of(lies_as.clone()).call(exprs![&column, last]))
+            });
         }
     }
 
@@ -176,7 +228,7 @@ impl<'a> Kernel<'a> {
         let Some(scratch) = scratch.filter(|_| !self.summarises()) else { return };
         let (is_due, number) = if frame.scan.is_adjoint() {
             let (chunk, length) = (self.chunk_at(turn), Expr::from("int").call(exprs![&self.segment_chunks]));
-            let is_due = turn.equals(0).or(((&chunk + 1) % &length).equals(0));
+            let is_due = turn.equals(0).or(((&self.chunks - turn) % &length).equals(0));
             (is_due, &frame.own_head * memory.segments + chunk / length)
         } else {
             ((turn % in_span).equals(0), &self.saved_head * frame.spans(code) + turn / in_span)
@@ -196,7 +248,10 @@ impl<'a> Kernel<'a> {
             };
             code.when(Expr::from(!self.summarises()).and(turn.at_least(begin + slots)), |code| {
                 let first_step = first_step(code, &(&turn - slots));
-                self.each_octet(code, Side::Values, &first_step, |code, octet| self.store(code, &chunk, octet));
+                let by = self.frame.scan.octet_loop();
+                self.each_octet(code, by, Side::Values, &first_step, |code, octet| {
+                    self.store(code, &chunk, octet)
+                });
             });
             code.when(turn.less(end), |code| {
                 let first_step = first_step(code, &turn);
@@ -205,7 +260,14 @@ impl<'a> Kernel<'a> {
         });
     }
 
-    fn each_octet(&self, code: &mut KernelBuilder, side: Side, first_step: &Expr, visit: impl Fn(&mut KernelBuilder, &Octet)) {
+    fn each_octet(
+        &self,
+        code: &mut KernelBuilder,
+        by: &'static str,
+        side: Side,
+        first_step: &Expr,
+        visit: impl Fn(&mut KernelBuilder, &Octet),
+    ) {
         let scan = self.frame.scan;
         let (tile, width, first_column, is_padded) = match side {
             Side::Keys => ("KeyTile", scan.padded_keys(), 0.into(), scan.padded_keys() > scan.step.keys),
@@ -215,7 +277,7 @@ impl<'a> Kernel<'a> {
             }
         };
         let window = Window { side, first_step: first_step.clone(), first_column, is_padded };
-        code.looped("WF_UNROLLED", "i", exprs![SQUARE * width / OCTET / WARP], |code, index| {
+        code.looped(by, "i", exprs![SQUARE * width / OCTET / WARP], |code, index| {
             let place = self.chunk_type.scoped(tile).scoped("octet").of(exprs![WARP]).call(vec![index]);
             let octet = self.frame.octet(code, place, &window);
             visit(code, &octet);
@@ -226,7 +288,11 @@ impl<'a> Kernel<'a> {
         let (frame, tile) = (&self.frame, |number: usize| chunk.dot("value").call(exprs![number]));
         frame.empty(code, Side::Values, octet, &|_| tile(0));
         let (scratch, head, number) = match frame.scan.is_adjoint() {
-            true => (self.memory.feedback_gradients, &frame.own_head, frame.scan.step.feedback == Feedback::LowRank),
+            true => (
+                self.memory.feedback_gradients,
+                &frame.own_head,
+                frame.scan.step.feedback == Feedback::LowRank,
+            ),
             false => (self.memory.feedback, &self.saved_head, true),
         };
         if let Some(scratch) = scratch {
@@ -238,14 +304,37 @@ impl<'a> Kernel<'a> {
 
     fn load(&self, code: &mut KernelBuilder, chunk: &Expr, first_step: &Expr) {
         let (frame, scan) = (&self.frame, self.frame.scan);
-        let wants_query = scan.is_adjoint() || !self.summarises();
-        self.each_octet(code, Side::Keys, first_step, |code, octet| frame.fill_keys(code, chunk, octet, wants_query));
-        let values = scan.seed.unwrap_or(scan.operands[&MatrixOperand::Value]);
-        self.each_octet(code, Side::Values, first_step, |code, octet| {
-            frame.fill(code, &chunk.dot("value").call(exprs![0]), MatrixOperand::Value, values, octet);
+        let mut keys = scan.along_keys();
+        keys.retain(|&(operand, _)| {
+            operand != MatrixOperand::Query || scan.is_adjoint() || !self.summarises()
         });
+        let values = vec![(MatrixOperand::Value, scan.seed.unwrap_or(scan.operands[&MatrixOperand::Value]))];
+        let fill = |code: &mut KernelBuilder, phase, by| {
+            for (side, operands) in [(Side::Keys, &keys), (Side::Values, &values)] {
+                if phase == Phase::Compute
+                    && !operands.iter().any(|&(it, node)| scan.is_computed(code.context, it, node))
+                {
+                    continue;
+                }
+                code.when((phase == Phase::Compute).into(), |code| {
+                    code.run(wf("await_own_fetches").call(Vec::new()))
+                });
+                self.each_octet(code, by, side, first_step, |code, octet| {
+                    for &operand in operands {
+                        let tile = if side == Side::Keys {
+                            key_tile(chunk, operand.0)
+                        } else {
+                            chunk.dot("value").call(exprs![0])
+                        };
+                        frame.fill(code, phase, &tile, operand, octet);
+                    }
+                });
+            }
+        };
+        fill(code, Phase::Fetch, "WF_UNROLLED");
         let step = code.index("own step", first_step + wf("lane").call(Vec::new()) % SQUARE);
         let scalars = frame.scalars(code, &step, &step.less(&frame.steps));
+        fill(code, Phase::Compute, scan.octet_loop());
         code.run(chunk.dot("prepare").call(scalars));
         code.run(self.ring.dot("mark_ready").call(Vec::new()));
     }

@@ -23,7 +23,8 @@ fn pace(scan: &Scan, layout: &Columns, blocks: usize) -> f64 {
     };
     let preparing = squares * (per_square + costs::OPERATION_CLOCKS * scan.operations as f64)
         + costs::PREPARING_CLOCKS * scan.readers() as f64;
-    let busy = blocks as f64 * (preparing + layout.consumers() as f64 * squares * sides * costs::PRODUCT_CLOCKS);
+    let busy =
+        blocks as f64 * (preparing + layout.consumers() as f64 * squares * sides * costs::PRODUCT_CLOCKS);
     let consumer = busy.max(costs::CHUNK_LATENCY_CLOCKS + squares * sides * costs::PRODUCT_LATENCY_CLOCKS);
     let producer = costs::FETCH_CLOCKS + costs::ONE_WARP_SLOWDOWN * preparing + consumer;
     consumer.max(producer / layout.slots as f64)
@@ -32,19 +33,32 @@ fn pace(scan: &Scan, layout: &Columns, blocks: usize) -> f64 {
 /// Of a launch in which each block takes some steps.
 fn launch_us(context: &Context, scan: &Scan, layout: &Columns, blocks: usize, steps: usize) -> f64 {
     let sm_count = context.request.target.sm_count;
-    let (waves, together) = (blocks.div_ceil(sm_count * layout.together), blocks.div_ceil(sm_count).min(layout.together));
-    waves as f64 * (costs::START_US + steps.div_ceil(SQUARE) as f64 * pace(scan, layout, together) / CLOCKS_PER_US)
+    let (waves, together) =
+        (blocks.div_ceil(sm_count * layout.together), blocks.div_ceil(sm_count).min(layout.together));
+    waves as f64
+        * (costs::START_US + steps.div_ceil(SQUARE) as f64 * pace(scan, layout, together) / CLOCKS_PER_US)
 }
 
 fn whole_us(context: &Context, scan: &Scan, layout: &Columns, steps: usize) -> f64 {
-    launch_us(context, scan, layout, scan.all_heads(context).saturating_mul(layout.slices(scan, false)), steps)
+    launch_us(
+        context,
+        scan,
+        layout,
+        scan.all_heads(context).saturating_mul(layout.slices(scan, false)),
+        steps,
+    )
 }
 
 pub(super) fn columns_us(context: &Context, scan: &Scan, layout: &Columns) -> f64 {
     whole_us(context, scan, layout, scan.steps(context))
 }
 
-fn pieces_us(context: &Context, scan: &Scan, &Pieces { ref layout, count, .. }: &Pieces, steps: usize) -> f64 {
+fn pieces_us(
+    context: &Context,
+    scan: &Scan,
+    &Pieces { ref layout, count, .. }: &Pieces,
+    steps: usize,
+) -> f64 {
     let each = [(count - 1, true), (count, false)].map(|(pieces, summarises)| {
         let blocks = scan.all_heads(context).saturating_mul(pieces * layout.slices(scan, summarises));
         launch_us(context, scan, layout, blocks, steps.div_ceil(count))
@@ -53,9 +67,16 @@ fn pieces_us(context: &Context, scan: &Scan, &Pieces { ref layout, count, .. }: 
 }
 
 /// The fastest way to cut the longest calls, if that clearly beats `whole`.
-pub(super) fn best_pieces(context: &Context, scan: &Scan, whole: &Columns, layouts: &[Columns]) -> Option<Pieces> {
+pub(super) fn best_pieces(
+    context: &Context,
+    scan: &Scan,
+    whole: &Columns,
+    layouts: &[Columns],
+) -> Option<Pieces> {
     let longest = LONG_CALLS[LONG_CALLS.len() - 1];
-    let ways = layouts.iter().flat_map(|&layout| (2..=MOST_PIECES).map(move |count| Pieces { layout, count, from_steps: 0 }));
+    let ways = layouts
+        .iter()
+        .flat_map(|&layout| (2..=MOST_PIECES).map(move |count| Pieces { layout, count, from_steps: 0 }));
     let us = |pieces: &Pieces| pieces_us(context, scan, pieces, longest);
     let best = ways.min_by(|a, b| us(a).total_cmp(&us(b)))?;
     let gains = |&steps: &usize| {
@@ -79,7 +100,12 @@ pub(super) fn key_rows_us(context: &Context, scan: &Scan, layout: &KeyRows) -> f
     let waves = blocks.div_ceil(context.request.target.sm_count * layout.together) as f64;
     let sides = (scan.readers() + scan.writers()) as f64;
     let span = sides * (scan.padded_values() / SQUARE) as f64 * costs::SPAN_SQUARE_CLOCKS
-        + sides * if scan.step.decay == Decay::None { 0.0 } else { costs::SPAN_LEVELS_CLOCKS }
+        + sides
+            * if scan.step.decay == Decay::None || scan.sums_decay_gradients() {
+                0.0
+            } else {
+                costs::SPAN_LEVELS_CLOCKS
+            }
         + costs::SPAN_OPERATION_CLOCKS * scan.operations as f64
         + if layout.sides == 1 { costs::SPAN_FETCH_CLOCKS } else { 0.0 };
     let clocks = spans.div_ceil(layout.segments) as f64 * span;

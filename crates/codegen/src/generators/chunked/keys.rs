@@ -3,11 +3,14 @@
 //! A block goes back through one segment, a span at a time. With two sides it stores the span after and loads the span
 //! before as it works, a chunk at a time, since a warp that starts more copies at once would have to wait for them.
 
+use wavefold_ir::nests::NodeId;
 use wavefold_ir::{Feedback, MatrixOperand};
 
-use super::frame::{Frame, Memory, Octet, Window};
+use super::frame::Frame;
 use super::layout::{KeyRows, WARP};
+use super::memory::Memory;
 use super::scan::{SPAN, SQUARE, Scan};
+use super::tiles::{Octet, Phase, Window, key_tile};
 use crate::cuda::{Blocks, Expr, Role, exprs, wf};
 use crate::emit::{KernelBuilder, PlanBuilder};
 use crate::matrix::rows::{OCTET, Side};
@@ -21,7 +24,8 @@ pub(super) fn emit(plan: &mut PlanBuilder, scan: &Scan, memory: &Memory, layout:
     let has_scalars = scan.stores.iter().any(|store| store.side == Side::Scalars);
     let bytes = &memory.heads * memory.steps.clone() * (SCALARS.len() * size_of::<f32>());
     let partial_sums = has_scalars && layout.slices(scan) > 1;
-    let partial_sums = partial_sums.then(|| plan.scratch(Scratch::overwritten("partial sums", "float*", bytes)));
+    let partial_sums =
+        partial_sums.then(|| plan.scratch(Scratch::overwritten("partial sums", "float*", bytes)));
 
     let mut code = KernelBuilder::new(plan);
     Kernel::begin(&mut code, scan, memory, layout, partial_sums).write(&mut code);
@@ -56,6 +60,13 @@ struct Kernel<'a> {
     end: Expr,
 }
 
+/// One chunk of a span, for one slice of the keys.
+struct Part {
+    span: Expr,
+    chunk: Expr,
+    slice: Expr,
+}
+
 impl<'a> Kernel<'a> {
     fn begin(
         code: &mut KernelBuilder,
@@ -71,21 +82,29 @@ impl<'a> Kernel<'a> {
         let rows = code.variable("rows", rows.call(Vec::new()));
         let (saved_head, spans) = (frame.saved_head(code), frame.spans(code));
         let begin = code.typed("int", "begin", &frame.part * &segment_spans);
-        let end = code.typed("int", "end", wf("least").of(exprs!["int"]).call(exprs![&begin + segment_spans, spans]));
+        let end = code.typed(
+            "int",
+            "end",
+            wf("least").of(exprs!["int"]).call(exprs![&begin + segment_spans, spans]),
+        );
         Self { frame, memory, layout, partial_sums, span_type, rows, saved_head, begin, end }
     }
 
     fn write(&self, code: &mut KernelBuilder) {
         match self.layout.slices(self.frame.scan) {
             1 => self.segment(code, &0.into()),
-            slices => code.looped("WF_ROLLED", "slice", exprs![slices], |code, slice| self.segment(code, &slice)),
+            slices => {
+                code.looped("WF_ROLLED", "slice", exprs![slices], |code, slice| self.segment(code, &slice))
+            }
         }
     }
 
     /// For one slice of the keys.
     fn segment(&self, code: &mut KernelBuilder, slice: &Expr) {
         let (Self { frame, memory, rows, begin, end, .. }, size) = (self, self.frame.checkpoint_size());
-        let (Some(checkpoints), Some(ends)) = (memory.checkpoints, memory.ends) else { unreachable!("it runs backwards") };
+        let (Some(checkpoints), Some(ends)) = (memory.checkpoints, memory.ends) else {
+            unreachable!("it runs backwards")
+        };
         let own_rows = slice * (self.layout.keys * frame.scan.padded_values() / OCTET);
         let checkpoints = code.storage(checkpoints) + &self.saved_head * frame.spans(code) * size + &own_rows;
         let checkpoints = code.constant("head checkpoints", checkpoints);
@@ -101,23 +120,45 @@ impl<'a> Kernel<'a> {
             let works = code.typed("bool", "works", span.less(end).and(span.at_least(begin)));
             let [current, other] = [("current", 0), ("other", 1)]
                 .map(|(name, shift)| code.constant(name, rows.dot("side_of").call(vec![&span + shift])));
-            let step = code.index("own step", self.first_step(&(&span - 1)) + Expr::from("threadIdx.x") % SPAN);
+            let step =
+                code.index("own step", self.first_step(&(&span - 1)) + Expr::from("threadIdx.x") % SPAN);
             let valid_step = code.index("loaded step", begin.less(&span).select(step.clone(), 0.into()));
-            let put_scalars = other.dot("put_scalars").call(frame.scalars(code, &valid_step, &step.less(&frame.steps)));
+            let put_scalars =
+                other.dot("put_scalars").call(frame.scalars(code, &valid_step, &step.less(&frame.steps)));
             code.when(works.clone(), |code| code.run(rows.dot("begin_span").call(exprs![&current])));
             code.when(is_double.into(), |code| code.run(put_scalars.clone()));
             code.run(Expr::from("__syncthreads").call(Vec::new()));
             code.looped("WF_ROLLED", "done", exprs![CHUNKS], |code, done| {
                 let chunk = code.typed("int", "chunk", Expr::from(CHUNKS - 1) - done);
                 code.when(is_double.into(), |code| self.exchange(code, &other, &span, &chunk, slice));
-                let retreat = rows.dot("retreat").call(exprs![&current, chunk, checkpoint_before(&span), begin.less(&span)]);
+                let retreat = rows.dot("retreat").call(exprs![
+                    &current,
+                    chunk,
+                    checkpoint_before(&span),
+                    begin.less(&span)
+                ]);
                 code.when(works.clone(), |code| code.run(retreat));
             });
             if !is_double {
                 code.run(Expr::from("__syncthreads").call(Vec::new()));
                 code.run(put_scalars);
-                code.looped("WF_UNROLLED", "chunk", exprs![CHUNKS], |code, chunk| self.exchange(code, &other, &span, &chunk, slice));
+                code.looped(frame.scan.octet_loop(), "chunk", exprs![CHUNKS], |code, chunk| {
+                    self.exchange(code, &other, &span, &chunk, slice)
+                });
             }
+            let is_computed = |&(operand, node): &_| frame.scan.is_computed(code.context, operand, node);
+            let has_work = frame.scan.along_keys().iter().chain(&self.along_values()).any(is_computed);
+            code.when(begin.less(&span).and(has_work.into()), |code| {
+                code.run(wf("await_own_fetches").call(Vec::new()));
+                code.looped(frame.scan.octet_loop(), "chunk", exprs![CHUNKS], |code, chunk| {
+                    self.load(
+                        code,
+                        Phase::Compute,
+                        &other,
+                        &Part { span: &span - 1, chunk, slice: slice.clone() },
+                    );
+                });
+            });
             code.run(wf("await_fetches").call(Vec::new()));
             self.store_scalars(code, &works, &span, slice);
         });
@@ -129,54 +170,75 @@ impl<'a> Kernel<'a> {
 
     /// Stores a chunk of the span that the tiles have finished with, and loads that of the one before `span`.
     fn exchange(&self, code: &mut KernelBuilder, tiles: &Expr, span: &Expr, chunk: &Expr, slice: &Expr) {
-        let (frame, scan, threads) = (&self.frame, self.frame.scan, WARP * self.layout.warps());
-        let place = |part, index: Expr| {
-            self.span_type.scoped(part).scoped("octet").of(exprs![threads]).call(exprs![index, chunk * SQUARE])
-        };
-        let along_keys = |span: &Expr| Window {
-            side: Side::Keys,
-            first_step: self.first_step(span),
-            first_column: slice * self.layout.keys,
-            is_padded: scan.padded_keys() > scan.step.keys,
-        };
-        let finished = span + (self.layout.sides - 1);
-        code.when(finished.less(&self.end), |code| {
-            let octet = frame.octet(code, place("KeyPart", 0.into()), &along_keys(&finished));
-            frame.empty(code, Side::Keys, &octet, &|operand| Frame::key_tile(tiles, operand));
+        let part = |span: Expr| Part { span, chunk: chunk.clone(), slice: slice.clone() };
+        let finished = part(span + (self.layout.sides - 1));
+        code.when(finished.span.less(&self.end), |code| {
+            let octet = self.octet(code, Side::Keys, &finished, 0.into());
+            self.frame.empty(code, Side::Keys, &octet, &|operand| key_tile(tiles, operand));
         });
-        code.when(self.begin.less(span), |code| {
-            let window = along_keys(&(span - 1));
-            let octet = frame.octet(code, place("KeyPart", 0.into()), &window);
-            frame.fill_keys(code, tiles, &octet, true);
-            let is_padded = scan.padded_values() > scan.step.values;
-            let window = Window { side: Side::Values, first_column: 0.into(), is_padded, ..window };
-            let count = (SQUARE * scan.padded_values() / OCTET).div_ceil(threads);
-            code.looped("WF_UNROLLED", "i", exprs![count], |code, index| {
-                let octet = frame.octet(code, place("ValuePart", index), &window);
-                self.fill_values(code, tiles, &octet);
-            });
-        });
+        code.when(self.begin.less(span), |code| self.load(code, Phase::Fetch, tiles, &part(span - 1)));
     }
 
-    fn fill_values(&self, code: &mut KernelBuilder, tiles: &Expr, octet: &Octet) {
+    fn threads(&self) -> usize {
+        WARP * self.layout.warps()
+    }
+
+    fn octet(&self, code: &mut KernelBuilder, side: Side, part: &Part, index: Expr) -> Octet {
+        let scan = self.frame.scan;
+        let (tile, first_column, padded) = match side {
+            Side::Keys => ("KeyPart", &part.slice * self.layout.keys, scan.padded_keys()),
+            _ => ("ValuePart", 0.into(), scan.padded_values()),
+        };
+        let place = self.span_type.scoped(tile).scoped("octet").of(exprs![self.threads()]);
+        let (first_step, is_padded) = (self.first_step(&part.span), padded > side.width(&scan.step));
+        let window = Window { side, first_step, first_column, is_padded };
+        self.frame.octet(code, place.call(exprs![index, &part.chunk * SQUARE]), &window)
+    }
+
+    /// The gradient of the readings, and the values unless the delta rule's errors take their place.
+    fn along_values(&self) -> Vec<(MatrixOperand, NodeId)> {
+        let scan = self.frame.scan;
+        let values = (scan.step.feedback != Feedback::Delta).then(|| scan.operands[&MatrixOperand::Value]);
+        scan.seed.into_iter().chain(values).map(|node| (MatrixOperand::Value, node)).collect()
+    }
+
+    fn load(&self, code: &mut KernelBuilder, phase: Phase, tiles: &Expr, part: &Part) {
+        let (frame, octet) = (&self.frame, self.octet(code, Side::Keys, part, 0.into()));
+        for operand in frame.scan.along_keys() {
+            frame.fill(code, phase, &key_tile(tiles, operand.0), operand, &octet);
+        }
+        let octets = SQUARE * frame.scan.padded_values() / OCTET;
+        for round in 0..octets.div_ceil(self.threads()) {
+            let left = octets - round * self.threads();
+            let has_one =
+                if left < self.threads() { Expr::from("threadIdx.x").less(left) } else { true.into() };
+            code.when(has_one, |code| {
+                let octet = self.octet(code, Side::Values, part, round.into());
+                for (kind, operand) in ["seed", "value"].into_iter().zip(self.along_values()) {
+                    frame.fill(code, phase, &tiles.dot(kind).call(exprs![0]), operand, &octet);
+                }
+                code.when((phase == Phase::Fetch).into(), |code| self.fetch_feedback(code, tiles, &octet));
+            });
+        }
+    }
+
+    fn fetch_feedback(&self, code: &mut KernelBuilder, tiles: &Expr, octet: &Octet) {
         let (Self { frame, memory, .. }, scan) = (self, self.frame.scan);
         let tile = |kind, number: usize| tiles.dot(kind).call(exprs![number]);
         let fetch = |code: &mut KernelBuilder, tile: Expr, address: Expr| {
             code.run(tile.dot("fetch_octet").call(exprs![&octet.place, &octet.exists, address]));
         };
-        frame.fill(code, &tile("seed", 0), MatrixOperand::Value, scan.seed.expect("it runs backwards"), octet);
-        if scan.step.feedback != Feedback::Delta {
-            frame.fill(code, &tile("value", 0), MatrixOperand::Value, scan.operands[&MatrixOperand::Value], octet);
-        }
         let Some(feedback) = memory.feedback else { return };
         let address = frame.in_scratch(code, feedback, &self.saved_head, octet);
         fetch(code, tile("value", scan.writers() - 1), address);
         let address = match (&memory.value_gradients, memory.feedback_gradients) {
             (Some(stored), _) => {
-                let point = frame.point_at(code, &octet.step);
+                let point = frame.point_at(&octet.step);
                 code.address(stored, &point) + frame.row_at(&octet.step) * scan.step.values + &octet.column
             }
-            (None, scratch) => frame.in_scratch(code, scratch.expect("one of the two has them"), &frame.own_head, octet),
+            (None, scratch) => {
+                frame.in_scratch(code, scratch.expect("one of the two has them"), &frame.own_head, octet)
+            }
         };
         fetch(code, tile("seed", 1), address);
     }
@@ -188,20 +250,35 @@ impl<'a> Kernel<'a> {
             return;
         }
         let step = code.index("step", self.first_step(span) + &thread);
-        code.when(works.clone().and(thread.less(SPAN)).and(step.less(&frame.steps)), |code| {
+        code.when(works.clone().and(thread.less(SPAN)), |code| {
+            let exists = code.typed("bool", "exists", step.less(&frame.steps));
             let sums = SCALARS.iter().enumerate().map(|(which, operand)| {
                 let sum = self.rows.dot("scalar_gradient").call(exprs![which]);
-                let has_one = frame.scan.operands.contains_key(operand) && frame.scan.step.width(*operand) == 1;
+                let sum = code.constant(&format!("{operand} gradient"), sum);
+                let has_one =
+                    frame.scan.operands.contains_key(operand) && frame.scan.step.width(*operand) == 1;
                 let Some(scratch) = self.partial_sums.filter(|_| has_one) else { return sum };
-                let kept = code.storage(scratch).at((&frame.own_head * &frame.steps + &step) * SCALARS.len() + which);
-                let sum = code.constant("sum", slice.equals(0).select(Expr::Float(0.0), kept.clone()) + sum);
-                code.assign(&kept, sum.clone());
+                let kept = code
+                    .storage(scratch)
+                    .at((&frame.own_head * &frame.steps + &step) * SCALARS.len() + which);
+                let earlier =
+                    exists.clone().and(Expr::Int(0).less(slice)).select(kept.clone(), Expr::Float(0.0));
+                let sum = code.constant("sum", earlier + sum);
+                code.when(exists.clone(), |code| code.assign(&kept, sum.clone()));
                 sum
             });
             let sums = Vec::from_iter(sums);
-            let (zero, exists) = (Expr::Int(0), slice.equals(self.layout.slices(frame.scan) - 1));
-            let octet = Octet { place: zero.clone(), step: step.clone(), column: zero.clone(), valid_column: zero, exists };
-            frame.empty(code, Side::Scalars, &octet, &|operand| sums[usize::from(operand != SCALARS[0])].clone());
+            let (zero, exists) = (Expr::Int(0), exists.and(slice.equals(self.layout.slices(frame.scan) - 1)));
+            let octet = Octet {
+                place: zero.clone(),
+                step: step.clone(),
+                column: zero.clone(),
+                valid_column: zero,
+                exists,
+            };
+            frame.empty(code, Side::Scalars, &octet, &|operand| {
+                sums[usize::from(operand != SCALARS[0])].clone()
+            });
         });
     }
 }

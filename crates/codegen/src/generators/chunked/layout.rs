@@ -49,9 +49,12 @@ pub(super) struct KeyRows {
 }
 
 /// Of a `StepTile`.
-fn tile_bytes(number_bytes: usize, steps: usize, width: usize) -> usize {
+const fn tile_bytes(number_bytes: usize, steps: usize, width: usize) -> usize {
     number_bytes * steps * (width + 8)
 }
+
+/// Of a `DecayTable`.
+const TABLE_BYTES: usize = tile_bytes(4, SQUARE + 1, SQUARE);
 
 fn decay_tile_bytes(scan: &Scan, steps: usize, keys: usize) -> usize {
     tile_bytes(if scan.has_narrow_decays { 2 } else { 4 }, steps, keys)
@@ -62,7 +65,8 @@ impl Columns {
     pub fn all(context: &Context, scan: &Scan) -> Vec<Self> {
         let squares = scan.padded_values() / SQUARE;
         let divides = |&consumers: &usize| {
-            squares.is_multiple_of(consumers) && (consumers == squares || !scan.sums.contains(&Side::Values))
+            squares.is_multiple_of(consumers)
+                && (consumers == squares || !scan.reduced.contains(&Side::Values))
         };
         let each = (1..=MOST_CONSUMERS).rev().filter(divides).filter_map(|consumers| {
             let shapes = (1..=MOST_TOGETHER).flat_map(|together| {
@@ -101,12 +105,11 @@ impl Columns {
         const BARRIERS: usize = 16;
         let (keys, per_key) = (scan.padded_keys(), scan.step.decay == Decay::PerKey);
         let readers = if scan.step.feedback == Feedback::Delta && !per_key { 1 } else { scan.readers() };
-        let table = tile_bytes(4, SQUARE + 1, SQUARE);
         let chunk = (readers + scan.writers()) * tile_bytes(2, SQUARE, keys)
             + Self::value_tiles(scan) * tile_bytes(2, SQUARE, self.columns)
             + scan.readers() * scan.writers() * tile_bytes(2, SQUARE, SQUARE)
-            + (scan.readers() - 1) * table
-            + if per_key { decay_tile_bytes(scan, SQUARE, keys) + 4 * keys } else { table };
+            + (scan.readers() - 1) * TABLE_BYTES
+            + if per_key { decay_tile_bytes(scan, SQUARE, keys) + 4 * keys } else { TABLE_BYTES };
         self.slots * (chunk + BARRIERS)
     }
 }
@@ -115,13 +118,16 @@ impl KeyRows {
     /// None if none fits.
     pub fn fastest(context: &Context, scan: &Scan) -> Option<Self> {
         let (squares, target) = (scan.padded_keys() / SQUARE, &context.request.target);
-        let divides =
-            |&warps: &usize| squares.is_multiple_of(warps) && (warps == squares || !scan.sums.contains(&Side::Keys));
+        let divides = |&warps: &usize| {
+            squares.is_multiple_of(warps) && (warps == squares || !scan.reduced.contains(&Side::Keys))
+        };
         let shapes = (2..=MOST_KEY_WARPS).rev().filter(divides).flat_map(|warps| {
             [2, 1].map(|sides| {
                 let mut layout = Self { keys: warps * SQUARE, sides, together: 1, segments: 1 };
-                layout.together = target.blocks_sharing(layout.shared_bytes(scan)).min(MOST_KEY_WARPS / warps);
-                layout.segments = cost::best_segments(scan.all_heads(context), target.sm_count * layout.together);
+                layout.together =
+                    target.blocks_sharing(layout.shared_bytes(scan)).min(MOST_KEY_WARPS / warps);
+                layout.segments =
+                    cost::best_segments(scan.all_heads(context), target.sm_count * layout.together);
                 layout
             })
         });
@@ -144,8 +150,12 @@ impl KeyRows {
         let span = 2 * writers * tile_bytes(2, SPAN, self.keys)
             + (readers + writers) * tile_bytes(2, SPAN, values)
             + SCALARS
-            + if scan.step.decay == Decay::PerKey { decay_tile_bytes(scan, SPAN, self.keys) } else { 0 };
+            + if scan.step.decay == Decay::PerKey { decay_tile_bytes(scan, SPAN, self.keys) } else { 0 }
+            + if scan.sums_decay_gradients() { SPAN / SQUARE * TABLE_BYTES } else { 0 };
         let checkpoint = 2 * self.keys * values;
-        self.sides * span + checkpoint + readers * writers * tile_bytes(2, SPAN, SQUARE) + self.warps() * SCALARS
+        self.sides * span
+            + checkpoint
+            + readers * writers * tile_bytes(2, SPAN, SQUARE)
+            + self.warps() * SCALARS
     }
 }

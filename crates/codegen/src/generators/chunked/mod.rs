@@ -19,7 +19,9 @@ mod cost;
 mod frame;
 mod keys;
 mod layout;
+mod memory;
 mod scan;
+mod tiles;
 mod values;
 
 use std::fmt;
@@ -65,6 +67,7 @@ impl Generator for Chunked {
             include_str!("prelude/form.cuh"),
             include_str!("prelude/chunk.cuh"),
             include_str!("prelude/columns.cuh"),
+            include_str!("prelude/span.cuh"),
             include_str!("prelude/rows.cuh"),
         ]
     }
@@ -81,10 +84,13 @@ impl Generator for Chunked {
         let key_rows = scan.wants_key_rows().then(|| KeyRows::fastest(context, &scan));
         let mut all = Columns::all(context, &scan);
         ensure!(!all.is_empty() && key_rows != Some(None), "its chunks do not fit in shared memory");
-        all.sort_by(|a, b| cost::columns_us(context, &scan, a).total_cmp(&cost::columns_us(context, &scan, b)));
+        all.sort_by(|a, b| {
+            cost::columns_us(context, &scan, a).total_cmp(&cost::columns_us(context, &scan, b))
+        });
         let candidates = all.iter().take(MOST_CANDIDATES).map(|&columns| {
             let pieces = cost::best_pieces(context, &scan, &columns, &all);
-            Rc::new(ChunkedCandidate { scan: scan.clone(), columns, pieces, key_rows: key_rows.flatten() }) as _
+            Rc::new(ChunkedCandidate { scan: scan.clone(), columns, pieces, key_rows: key_rows.flatten() })
+                as _
         });
         Ok(candidates.collect())
     }
@@ -109,7 +115,7 @@ impl Candidate for ChunkedCandidate {
         let direction = if self.scan.is_adjoint() { "backwards, " } else { "" };
         plan.note(format!("chunked: {direction}{}", self.scan.step));
         plan.note(format!("  {self}"));
-        let memory = frame::Memory::new(plan, &self.scan, self.key_rows.as_ref());
+        let memory = memory::Memory::new(plan, &self.scan, self.key_rows.as_ref());
         columns::emit(plan, &self.scan, &memory, &self.columns, self.pieces.as_ref());
         if let Some(layout) = &self.key_rows {
             keys::emit(plan, &self.scan, &memory, layout);
@@ -126,7 +132,10 @@ impl fmt::Display for ChunkedCandidate {
         }
         match self.key_rows {
             Some(KeyRows { keys, segments, .. }) => {
-                write!(f, "; for the other gradients it has {keys} keys at a time, in 1 of {segments} segments")
+                write!(
+                    f,
+                    "; for the other gradients it has {keys} keys at a time, in 1 of {segments} segments"
+                )
             }
             None => Ok(()),
         }

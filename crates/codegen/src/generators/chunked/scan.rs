@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use wavefold_ir::nests::{Access, Nest, NestId, Nests, NodeId, Source, Write};
 use wavefold_ir::schedule::Member;
-use wavefold_ir::{Affine, DType, Feedback, MatrixOperand, MatrixResult, MatrixStep, Op, Precision, ensure, replacing};
+use wavefold_ir::{
+    Affine, DType, Decay, Feedback, MatrixOperand, MatrixResult, MatrixStep, Op, Precision, ensure, replacing,
+};
 
 use super::values::fetched_read;
 use crate::context::{Context, points};
@@ -17,6 +19,8 @@ pub(super) const SPAN: usize = 4 * SQUARE;
 
 pub(super) struct Scan {
     pub member: Member,
+    /// With its time counted forwards, even if it runs backwards.
+    pub nest: Nest,
     pub step: MatrixStep,
     /// F16 or Bf16.
     pub element: DType,
@@ -30,8 +34,8 @@ pub(super) struct Scan {
     /// The buffer of all states, which a forward pass would fill and its adjoint read. Checkpoints take its place.
     pub states: Option<Access>,
     pub stores: Vec<Store>,
-    /// The sides on which some work sums a row.
-    pub sums: BTreeSet<Side>,
+    /// The sides on which some work reduces a row.
+    pub reduced: BTreeSet<Side>,
     /// Those of all work on rows, for a row of each operand and store.
     pub operations: usize,
     /// Whether a decay for each key lies in shared memory in 16 bits, as it was given.
@@ -50,7 +54,8 @@ impl Scan {
     pub fn new(context: &Context, member: &Member) -> Result<Self, String> {
         let (nests, nest) = (&context.schedule.nests, &context.schedule.nests.nests[member.nest]);
         let time = nest.axes.len().saturating_sub(1);
-        let is_straight = member.sweep == Some(time) && member.free_axes().all(|axis| member.normal[axis] == 0);
+        let is_straight =
+            member.sweep == Some(time) && member.free_axes().all(|axis| member.normal[axis] == 0);
         let carries = Vec::from_iter(nest.carries.iter().filter(|it| it.axis == time && it.distance == 1));
         let (Some(&step), Some(mut arguments), [carry], true) =
             (nest.matrix_step(), arguments(&nest.cell), &carries[..], is_straight)
@@ -61,6 +66,7 @@ impl Scan {
         let is_bf16 = context.request.precision == Precision::Bf16;
         let mut scan = Self {
             member: member.clone(),
+            nest: if seed.is_some() { mirrored(nest) } else { nest.clone() },
             step,
             element: if is_bf16 { DType::Bf16 } else { DType::F16 },
             operands: arguments[1..].iter().copied().collect(),
@@ -69,61 +75,64 @@ impl Scan {
             lasts: Vec::new(),
             states: None,
             stores: Vec::new(),
-            sums: BTreeSet::new(),
+            reduced: BTreeSet::new(),
             operations: 0,
             has_narrow_decays: false,
         };
-        for (operand, node) in arguments[1..].iter().copied().chain(seed.map(|it| (MatrixOperand::Value, it))) {
+        for (operand, node) in arguments[1..].iter().copied().chain(seed.map(|it| (MatrixOperand::Value, it)))
+        {
             let side = Side::of(&step, operand).expect("it is not the state");
-            let rows = scan.rows(nest, side);
-            scan.count(side, &rows.work(rows.whole(node)).ok_or("it cannot compute an operand as it loads")?);
+            let rows = scan.rows(side);
+            let work = rows.work(rows.whole(node)).ok_or("it cannot compute an operand as it loads")?;
+            scan.count(side, &work);
         }
         if seed.is_some() {
-            let states = nest.cell[arguments[0].1].source().and_then(Source::as_access);
-            let backwards = Affine::from(nest.axes[time].extent) - 1 - Affine::axis(time);
-            scan.states = states.filter(|it| it.index.last() == Some(&backwards)).cloned();
+            let states = scan.nest.cell[arguments[0].1].source().and_then(Source::as_access);
+            scan.states = states.filter(|it| it.index.last() == Some(&Affine::axis(time))).cloned();
             ensure!(scan.states.is_some(), "it does not find the states of its forward pass");
         }
-        for write in nest.writes.iter().filter(|write| is_used(nests, member.nest, write, carry.read)) {
-            scan.add_write(nest, write, carry.next)?;
+        for write in scan.nest.writes.clone().iter().filter(|it| is_used(nests, member.nest, it, carry.read))
+        {
+            scan.add_write(write, carry.next)?;
         }
         let decays = scan.operands.get(&MatrixOperand::Decay).filter(|_| step.is_logarithm);
-        let decays = decays.and_then(|&node| fetched_read(context, &scan, scan.rows(nest, Side::Keys), node));
+        let decays = decays.and_then(|&node| fetched_read(context, &scan, scan.rows(Side::Keys), node));
         scan.has_narrow_decays = step.width(MatrixOperand::Decay) > 1 && decays == Some(scan.element);
         Ok(scan)
     }
 
     fn count(&mut self, side: Side, work: &Work) {
-        self.sums.extend(work.has_sums.then_some(side));
+        self.reduced.extend(work.has_reductions.then_some(side));
         self.operations += if side == Side::Scalars { 0 } else { work.operations };
     }
 
-    fn add_write(&mut self, nest: &Nest, write: &Write, next: NodeId) -> Result<(), String> {
-        let time = self.time();
+    fn add_write(&mut self, write: &Write, next: NodeId) -> Result<(), String> {
+        let (time, nest) = (self.time(), &self.nest);
         if write.value == next {
-            let last = (time, Affine::from(nest.axes[time].extent) - 1);
+            let last =
+                (time, if self.is_adjoint() { 0.into() } else { Affine::from(nest.axes[time].extent) - 1 });
             ensure!(write.only_at.contains(&last), "its state is needed at every step");
             let only_at = write.only_at.iter().filter(|&pin| *pin != last).cloned().collect();
-            self.lasts.push(Write { value: next, target: write.target.substitute(&replacing(time, last.1)), only_at });
+            self.lasts.push(Write {
+                value: next,
+                target: write.target.substitute(&replacing(time, last.1)),
+                only_at,
+            });
         } else if let Some(Op::Matrix(_, MatrixResult::Before)) = nest.cell[write.value].op() {
             let is_whole = write.only_at.is_empty() && write.target.index.last() == Some(&Affine::axis(time));
             ensure!(is_whole && self.states.is_none(), "its states are needed in parts");
             self.states = Some(write.target.clone());
         } else {
-            let (side, need, work) =
-                Rows::of_stored(&nest.cell, &self.step, write.value).ok_or("it cannot compute a result as it stores")?;
+            let (side, need, work) = Rows::of_stored(&nest.cell, &self.step, write.value)
+                .ok_or("it cannot compute a result as it stores")?;
             self.count(side, &work);
             self.stores.push(Store { write: write.clone(), side, need });
         }
         Ok(())
     }
 
-    pub fn nest<'c>(&self, context: &'c Context) -> &'c Nest {
-        &context.schedule.nests.nests[self.member.nest]
-    }
-
-    pub fn rows<'n>(&self, nest: &'n Nest, side: Side) -> Rows<'n> {
-        Rows { cell: &nest.cell, width: side.width(&self.step) }
+    pub fn rows(&self, side: Side) -> Rows<'_> {
+        Rows { cell: &self.nest.cell, width: side.width(&self.step) }
     }
 
     pub fn time(&self) -> usize {
@@ -148,6 +157,12 @@ impl Scan {
         }
     }
 
+    /// Whether the keys kernel can do without the tree of steps, as the prelude's `MatrixForm` says too.
+    pub fn sums_decay_gradients(&self) -> bool {
+        let MatrixStep { decay, is_logarithm, reads_first, feedback, .. } = self.step;
+        decay == Decay::PerHead && is_logarithm && !reads_first && feedback != Feedback::LowRank
+    }
+
     pub fn readers(&self) -> usize {
         1 + usize::from(self.step.feedback != Feedback::None)
     }
@@ -167,18 +182,37 @@ impl Scan {
 
     /// Of all rows, at the context's sizes.
     pub fn all_heads(&self, context: &Context) -> usize {
-        let axes = &self.nest(context).axes;
-        points(self.member.free_axes().map(|axis| &axes[axis].extent), &context.sizes).saturating_mul(self.step.heads)
+        let axes = &self.nest.axes;
+        points(self.member.free_axes().map(|axis| &axes[axis].extent), &context.sizes)
+            .saturating_mul(self.step.heads)
     }
 
     /// Sub-steps count as steps.
     pub fn steps(&self, context: &Context) -> usize {
-        self.nest(context).axes[self.time()].extent.get(&context.sizes) * self.step.sub_steps
+        self.nest.axes[self.time()].extent.get(&context.sizes) * self.step.sub_steps
     }
+}
+
+/// The nest with its last axis reversed in all that it reads and writes.
+fn mirrored(nest: &Nest) -> Nest {
+    let (mut nest, time) = (nest.clone(), nest.axes.len() - 1);
+    let last = Affine::from(nest.axes[time].extent) - 1;
+    let mirror = replacing(time, last.clone() - Affine::axis(time));
+    nest.map_sources(|source| source.substitute(&mirror));
+    for write in &mut nest.writes {
+        write.target = write.target.substitute(&mirror);
+        write
+            .only_at
+            .iter_mut()
+            .filter(|(axis, _)| *axis == time)
+            .for_each(|(_, at)| *at = last.clone() - at.clone());
+    }
+    nest
 }
 
 /// Whether anything but the nest's own carry reads what it writes.
 fn is_used(nests: &Nests, nest: NestId, write: &Write, carry: NodeId) -> bool {
     let buffer = write.target.buffer;
-    !nests.is_temporary(buffer) || nests.readers()[buffer].iter().any(|it| (it.nest, it.node) != (nest, carry))
+    !nests.is_temporary(buffer)
+        || nests.readers()[buffer].iter().any(|it| (it.nest, it.node) != (nest, carry))
 }

@@ -1,7 +1,9 @@
 //! Writes the [work on rows](crate::matrix::rows) for one thread's octet.
 
-use wavefold_ir::nests::{NodeId, NodeKind};
-use wavefold_ir::{DType, Layout, Op, Unary};
+use std::collections::HashMap;
+
+use wavefold_ir::nests::{NodeId, NodeKind, Source};
+use wavefold_ir::{Binary, DType, Layout, Op, Unary};
 
 use super::scan::Scan;
 use crate::cell::{lanes, scalars};
@@ -37,7 +39,8 @@ fn passed(rows: Rows, element: DType, node: NodeId) -> Option<Passed> {
         &Op::Cast(to) if to == element => (None, taken.next()?),
         Op::Select => {
             let (mask, row, other) = (taken.next()?, taken.next()?, taken.next()?);
-            let is_zero = matches!(rows.cell[other.need.node].op(), Some(Op::Constant(it, _)) if it.get() == 0.0);
+            let is_zero =
+                matches!(rows.cell[other.need.node].op(), Some(Op::Constant(it, _)) if it.get() == 0.0);
             (is_zero && !mask.need.is_row).then_some((Some(mask), row))?
         }
         _ => return None,
@@ -52,8 +55,11 @@ pub(super) fn fetched_read(context: &Context, scan: &Scan, rows: Rows, node: Nod
         let is_rounded = matches!(rows.cell[node].op(), Some(Op::Cast(_)));
         return fetched_read(context, scan, rows, row).filter(|&held| !is_rounded || held == scan.element);
     };
-    let is_narrow = source.accesses().all(|it| context.buffers.is_narrow(context.buffers.host(it.buffer)));
-    Some(if is_narrow { scan.element } else { DType::F32 })
+    Some(if is_narrow(context, source) { scan.element } else { DType::F32 })
+}
+
+fn is_narrow(context: &Context, source: &Source) -> bool {
+    source.accesses().all(|access| context.buffers.is_narrow(context.buffers.host(access.buffer)))
 }
 
 /// The result that a stored value is, if a copy can take it from its tile.
@@ -67,16 +73,26 @@ pub(super) fn copied_result(rows: Rows, element: DType, node: NodeId) -> Option<
 /// The values of one step. An *index* counts a value's rows if rows are wanted of it, and otherwise its numbers.
 pub(super) struct Evaluator<'a> {
     pub rows: Rows<'a>,
-    pub point: Vec<Expr>,
+    point: Vec<Expr>,
     /// Of the octet within its row.
-    pub column: Expr,
-    /// Gives one of the matrix step's results.
-    pub result: &'a dyn Fn(NodeId) -> Expr,
+    column: Expr,
+    /// Those of the matrix step.
+    pub results: HashMap<NodeId, Expr>,
+    /// What takes the place of the first octet of 16-bit numbers that is read, and the address of that.
+    pub staged: Option<Expr>,
+    pub staged_from: Option<Expr>,
+    /// The addresses of the other octets.
+    pub loaded_from: Vec<Expr>,
     /// Each with its position.
-    pub known: Vec<(Need, Expr, Computed)>,
+    known: Vec<(Need, Expr, Computed)>,
 }
 
-impl Evaluator<'_> {
+impl<'a> Evaluator<'a> {
+    pub fn new(rows: Rows<'a>, point: Vec<Expr>, column: Expr) -> Self {
+        let (results, staged, staged_from, loaded_from, known) = Default::default();
+        Self { rows, point, column, results, staged, staged_from, loaded_from, known }
+    }
+
     pub fn value(&mut self, code: &mut KernelBuilder, need: Need, index: &Expr) -> Computed {
         let (width, count) = (self.width(need), self.rows.cell[need.node].shape.elements());
         let layout = Layout { start: 0, dimensions: vec![(count / width, width), (width, 1)] };
@@ -84,7 +100,13 @@ impl Evaluator<'_> {
     }
 
     /// The address that an operand is fetched from, and whether its masks let it be.
-    pub fn fetched(&mut self, code: &mut KernelBuilder, element: DType, node: NodeId, index: &Expr) -> (Expr, Expr) {
+    pub fn fetched(
+        &mut self,
+        code: &mut KernelBuilder,
+        element: DType,
+        node: NodeId,
+        index: &Expr,
+    ) -> (Expr, Expr) {
         let (mut need, mut index, mut is_wanted) = (self.rows.whole(node), index.clone(), Expr::from(true));
         let mut position = &index * self.rows.width;
         while let Some(Passed { row, mask }) = passed(self.rows, element, need.node) {
@@ -121,33 +143,50 @@ impl Evaluator<'_> {
         let (need, node) = (taken.need, &self.rows.cell[taken.need.node]);
         let unit = if node.source().is_some() { 1 } else { self.width(need) };
         let position = self.position(user, index, &taken.layout, unit);
-        if let Some((.., known)) = self.known.iter().find(|(other, at, _)| (*other, at) == (need, &position)) {
+        if let Some((.., known)) = self.known.iter().find(|(other, at, _)| (*other, at) == (need, &position))
+        {
             return known.clone();
         }
         let (hint, computed) = match &node.kind {
             NodeKind::Read(source) => {
                 let tensor = code.source(source, &self.point);
                 let expr = match need.is_row {
-                    true => wf("load_octet").call(vec![tensor + &position + &self.column]),
+                    true => self.octet_at(tensor + &position + &self.column, is_narrow(code.context, source)),
                     false => wf("loaded").call(vec![tensor.at(&position)]),
                 };
                 let buffer = source.accesses().last().expect("a source has one").buffer;
-                (format!("{} in", code.context.schedule.nests.buffers[buffer].name), Computed { expr, is_octet: need.is_row })
+                (
+                    format!("{} in", code.context.schedule.nests.buffers[buffer].name),
+                    Computed { expr, is_octet: need.is_row },
+                )
             }
             NodeKind::Op(op, _) => (op.name(), self.operation(code, need, op, &position)),
             _ => unreachable!("the scan has checked its work"),
         };
         let computed = match computed.expr {
             Expr::Name(_) | Expr::Float(_) => computed,
-            expr => Computed { expr: code.constant(node.label.name.as_ref().unwrap_or(&hint), expr), ..computed },
+            expr => {
+                Computed { expr: code.constant(node.label.name.as_ref().unwrap_or(&hint), expr), ..computed }
+            }
         };
         self.known.push((need, position, computed.clone()));
         computed
     }
 
+    fn octet_at(&mut self, address: Expr, is_narrow: bool) -> Expr {
+        if let Some(staged) = self.staged.take_if(|_| is_narrow) {
+            self.staged_from = Some(address);
+            return staged;
+        }
+        self.loaded_from.push(address.clone());
+        wf("load_octet").call(vec![address])
+    }
+
     fn operation(&mut self, code: &mut KernelBuilder, need: Need, op: &Op, index: &Expr) -> Computed {
         let taken = match op {
-            Op::Matrix(..) => return Computed { expr: (self.result)(need.node), is_octet: need.is_row },
+            Op::Matrix(..) => {
+                return Computed { expr: self.results[&need.node].clone(), is_octet: need.is_row };
+            }
             &Op::Constant(number, _) => return Computed { expr: scalars::number(number), is_octet: false },
             _ => self.rows.takes(need).expect("the scan has checked its work"),
         };
@@ -158,11 +197,17 @@ impl Evaluator<'_> {
         let (is_octet, dtype) = (args.iter().any(|arg| arg.is_octet), self.rows.cell[need.node].dtype);
         let expr = match op {
             Op::Rearrange(_) | Op::Slice { .. } => return args.swap_remove(0),
-            Op::Reduce(_) => {
-                let sum = wf("sum_of_row").of(exprs![self.rows.width]).call(vec![args.swap_remove(0).octet()]);
-                return Computed { expr: sum, is_octet: false };
+            Op::Reduce(how) => {
+                let reduce = wf("reduce_row").of(exprs![wf(&format!("{how:?}")), self.rows.width]);
+                return Computed { expr: reduce.call(vec![args.swap_remove(0).octet()]), is_octet: false };
             }
-            _ if !is_octet => scalars::applied(code, op, dtype, args.into_iter().map(|arg| arg.expr).collect()),
+            _ if !is_octet => {
+                scalars::applied(code, op, dtype, args.into_iter().map(|arg| arg.expr).collect())
+            }
+            Op::Binary(Binary::Div) if !args[1].is_octet && !code.context.divides_exactly => {
+                let inverse = wf("quotient").call(vec![Expr::Float(1.0), args[1].expr.clone()]);
+                &args[0].expr * Computed { expr: inverse, is_octet: false }.octet()
+            }
             Op::Unary(Unary::Exp) => wf("fast_exp").call(vec![args.swap_remove(0).expr]),
             _ => lanes::elementwise(code.context, op, dtype, args.into_iter().map(Computed::octet).collect()),
         };

@@ -81,7 +81,9 @@ fn narrow_arrays(
     let wide = BTreeSet::from_iter(wide.flat_map(|(_, nest)| &nest.writes).map(|write| write.target.buffer));
     let suits = |&buffer: &BufferId| {
         let can_read = |it: &Reader| !plain.contains(&it.nest) && rounding::can_read_narrow(nests, it);
-        is_addressable(nests, buffer, &readers[buffer]) && !wide.contains(&buffer) && readers[buffer].iter().all(can_read)
+        is_addressable(nests, buffer, &readers[buffer])
+            && !wide.contains(&buffer)
+            && readers[buffer].iter().all(can_read)
     };
     context.request.narrow_arrays.iter().copied().filter(suits).collect()
 }

@@ -16,7 +16,8 @@ pub(super) fn may_be_narrow(schedule: &Schedule, buffer: BufferId, readers: &[Re
         });
     nests.buffers[buffer].ty.dtype == DType::F32
         && (is_operand
-            || (nests.buffers[buffer].may_round || is_reading(nests, buffer)) && readers.iter().all(|it| can_read_narrow(nests, it)))
+            || (nests.buffers[buffer].may_round || is_reading(nests, buffer))
+                && readers.iter().all(|it| can_read_narrow(nests, it)))
 }
 
 pub(super) fn can_read_narrow(nests: &Nests, reader: &Reader) -> bool {

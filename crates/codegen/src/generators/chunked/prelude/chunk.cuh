@@ -7,7 +7,7 @@ template <class Form_, int KEYS_, int COLUMNS, int VALUE_TILES> struct Chunk {
   using DecayTile = StepTile<typename Form::HeldDecay, 16, KEYS_>;
   using ValueTile = StepTile<Element, 16, COLUMNS>;
   using PairTile = StepTile<Element, 16, 16>;
-  using Table = StepTile<float, 17, 16>;
+  using Table = DecayTable::Tile;
   using Pairs = Square[Form::READERS][Form::WRITERS];
   static constexpr int KEYS = KEYS_;
   // With one decay for all keys the tiles stay as they are, so the delta rule needs no second one of its keys.
@@ -27,29 +27,28 @@ template <class Form_, int KEYS_, int COLUMNS, int VALUE_TILES> struct Chunk {
   // What each step's reader gets of each earlier step's write. For feedback into feedback, that is over all paths.
   WF PairTile pairs(int reader, int writer) const { return {address + PAIRS_AT + (reader * Form::WRITERS + writer) * PairTile::BYTES}; }
 
-  // Row i + 1 has what is left of each step's write after step i, and in column 16 of the chunk's first state.
-  WF Table remains() const { return {address + DECAYS_AT}; }
+  WF DecayTable remains() const { return {{address + DECAYS_AT}}; }
   static WF constexpr bool follows_decay(int reader) { return reader == 0 ? !Form::READS_FIRST : Form::IS_DELTA; }
   // These scale a square whose columns are steps, unless the tiles hold the decay already.
   WF Square as_read(int reader, Square x) const {
     if (Form::DECAYS_PER_KEY) return x;
-    if (Form::DECAYS) x = x * Square::by_column([&](int step) { return remains().number_at(step + follows_decay(reader), 16); });
+    if (Form::DECAYS) x = x * Square::by_column([&](int step) { return remains().of_state(step + follows_decay(reader)); });
     return reader == 1 && Form::IS_DELTA ? -x : x;
   }
   WF Square as_written(Square x) const {
     if (Form::DECAYS_PER_KEY || !(Form::DECAYS || Form::HAS_STRENGTH)) return x;
-    return x * Square::by_column([&](int step) { return remains().number_at(16, step); });
+    return x * Square::by_column([&](int step) { return remains().of_write(step, 16); });
   }
   // Over the whole chunk, for a square whose columns are keys.
   WF float& whole_decay(int key) const {
-    return Form::DECAYS_PER_KEY ? shared_at<float>(address + DECAYS_AT + DecayTile::BYTES + 4 * key) : remains().number_at(16, 16);
+    return Form::DECAYS_PER_KEY ? shared_at<float>(address + DECAYS_AT + DecayTile::BYTES + 4 * key) : remains().of_state(16);
   }
 
   // Lanes `step` and `step + 16` have that step's scalars. The tiles may still be on their way.
   WF void prepare(float decay, float strength) const {
     Pairs sums;
     WF_UNROLLED(r, Form::READERS) WF_UNROLLED(w, Form::WRITERS) sums[r][w] = Square(0);
-    if constexpr (!Form::DECAYS_PER_KEY) tabulate(Form::DECAYS ? Form::factor_of(decay) : 1, strength);
+    if constexpr (!Form::DECAYS_PER_KEY) remains().tabulate(Form::DECAYS ? Form::factor_of(decay) : 1, strength);
     await_own_fetches();
     __syncwarp();
     if constexpr (Form::DECAYS_PER_KEY) pair_by_levels(sums, strength);
@@ -57,16 +56,6 @@ template <class Form_, int KEYS_, int COLUMNS, int VALUE_TILES> struct Chunk {
     WF_UNROLLED(r, Form::READERS) WF_UNROLLED(w, Form::WRITERS) {
       if (r == 1 && w == Form::WRITERS - 1) solve_feedback(sums[r][w]);
       else pairs(r, w).write_square(0, 0, sums[r][w]);
-    }
-  }
-
-  WF void tabulate(float factor, float strength) const {
-    const int column = least(lane(), 16);
-    float left = column == 16;
-    WF_UNROLLED(step, 17) {
-      if (lane() <= 16) remains().number_at(step, column) = left;
-      const float next = left * (Form::DECAYS ? __shfl_sync(~0u, factor, step) : 1);
-      left = step == column ? strength : next;
     }
   }
 
@@ -80,7 +69,7 @@ template <class Form_, int KEYS_, int COLUMNS, int VALUE_TILES> struct Chunk {
       }
     }
     WF_UNROLLED(r, Form::READERS) WF_UNROLLED(j, 8) {
-      float left = remains().number_at(Square::row_of(j) + follows_decay(r), Square::column_of(j));
+      float left = remains().of_write(Square::column_of(j), Square::row_of(j) + follows_decay(r));
       if (r == 1 && Form::IS_DELTA) left = is_diagonal(j) ? 0 : -left;
       WF_UNROLLED(w, Form::WRITERS) sums[r][w][j] *= left;
     }

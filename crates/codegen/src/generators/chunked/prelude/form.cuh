@@ -15,6 +15,8 @@ struct MatrixForm {
   static constexpr bool IS_LOGARITHM = IS_LOGARITHM_, HAS_STRENGTH = HAS_STRENGTH_, READS_FIRST = READS_FIRST_;
   static constexpr bool IS_DELTA = FEEDBACK_ == Feedback::DELTA, IS_LOW_RANK = FEEDBACK_ == Feedback::LOW_RANK;
   static constexpr int READERS = IS_DELTA || IS_LOW_RANK ? 2 : 1, WRITERS = IS_LOW_RANK ? 2 : 1;
+  // The gradient of one logarithm for all keys is a running sum, if every reader comes after its step's decay.
+  static constexpr bool SUMS_DECAY_GRADIENTS = DECAY_ == Decay::PER_HEAD && IS_LOGARITHM && !READS_FIRST && !IS_LOW_RANK;
   static WF float factor_of(float decay) { return IS_LOGARITHM ? fast_exp(decay) : decay; }
   static WF Square factors_of(Square decays) { return Square::filled([&](int j) { return factor_of(decays[j]); }); }
 };
@@ -59,3 +61,24 @@ WF bool is_diagonal(int j) { return (j < 2 || j >= 6) && Square::row_of(j % 2) =
 template <bool IS_FLIPPED = false> WF bool is_below_diagonal(int j) {
   return IS_FLIPPED ? Square::row_of(j) < Square::column_of(j) : Square::row_of(j) > Square::column_of(j);
 }
+
+// With one decay for all keys: what is left of each step's write after each later step, and of the chunk's first state.
+struct DecayTable {
+  using Tile = StepTile<float, 17, 16>;
+  Tile tile;
+  // After this many of the chunk's steps.
+  WF float& of_write(int written_at, int steps) const { return tile.number_at(steps, written_at); }
+  WF float& of_state(int steps) const { return tile.number_at(steps, 16); }
+
+  // Each of 16 neighbouring lanes has a step.
+  WF void tabulate(float factor, float strength) const {
+    const int own = lane() % 16;
+    float write = 0, state = 1;
+    WF_UNROLLED(step, 17) {
+      of_write(own, step) = write;
+      if (own == 0) of_state(step) = state;
+      const float next = __shfl_sync(~0u, factor, lane() / 16 * 16 + step % 16);
+      write = step == own ? strength : write * next, state *= next;
+    }
+  }
+};

@@ -3,60 +3,6 @@
 // They are sums over a state's columns, so here a warp holds 16 of its rows. What was fed back is known by now, in
 // both passes, and so the rows are independent. The squares' rows are keys, and their columns are steps or values.
 
-// The four chunks that follow a checkpoint, in shared memory. Gradients replace the tiles along the keys.
-template <class Form_, int KEYS_, int VALUES_> struct Span {
-  using Form = Form_;
-  using KeyTile = StepTile<typename Form::Element, 64, KEYS_>;
-  using DecayTile = StepTile<typename Form::HeldDecay, 64, KEYS_>;
-  using ValueTile = StepTile<typename Form::Element, 64, VALUES_>;
-  // The parts of those that one chunk has.
-  using KeyPart = StepTile<typename Form::Element, 16, KEYS_>;
-  using ValuePart = StepTile<typename Form::Element, 16, VALUES_>;
-  static constexpr int KEYS = KEYS_, VALUES = VALUES_, READER_TILES = Form::IS_DELTA ? 1 : Form::READERS;
-  static constexpr int VALUES_AT = (READER_TILES + Form::WRITERS) * KeyTile::BYTES;
-  static constexpr int SCALARS_AT = VALUES_AT + (Form::READERS + Form::WRITERS) * ValueTile::BYTES, DECAYS_AT = SCALARS_AT + 512;
-  static constexpr int BYTES = DECAYS_AT + (Form::DECAYS_PER_KEY ? DecayTile::BYTES : 0);
-  u32 address;
-
-  WF KeyTile reader(int i) const { return {address + i * KeyTile::BYTES}; }
-  WF KeyTile writer(int i) const { return reader(READER_TILES + i); }
-  WF DecayTile decays() const { return {address + DECAYS_AT}; }
-  // What each writer wrote, and the gradient of what each reader read.
-  WF ValueTile value(int i) const { return {address + VALUES_AT + i * ValueTile::BYTES}; }
-  WF ValueTile seed(int i) const { return value(Form::WRITERS + i); }
-  WF float& scalar(int which, int step) const { return shared_at<float>(address + SCALARS_AT + 256 * which + 4 * step); }
-  // Each of the first 64 threads has a step's.
-  WF void put_scalars(float decay, float strength) const {
-    if (threadIdx.x < 64) scalar(0, threadIdx.x) = Form::factor_of(decay), scalar(1, threadIdx.x) = strength;
-  }
-
-  WF Square factors(int chunk, int keys) const {
-    if constexpr (Form::DECAYS_PER_KEY) return Form::factors_of(decays().template read_square<true>(chunk, keys));
-    else return Form::DECAYS ? Square::by_column([&](int step) { return scalar(0, 16 * chunk + step); }) : Square(1);
-  }
-  WF Square strengths(int chunk) const {
-    return Form::HAS_STRENGTH ? Square::by_column([&](int step) { return scalar(1, 16 * chunk + step); }) : Square(1);
-  }
-};
-
-// The decay of each step within its block, at each level of the tree and for the whole chunk.
-struct DecayLevels {
-  using Tree = StepTree<false>;
-  static constexpr int TOP = Tree::LEVELS;
-  // Of the steps before it, of those after it, and of the sibling block.
-  Square before[TOP + 1], after[TOP + 1], sibling[TOP], whole;
-  WF explicit DecayLevels(Square factors) : whole(factors) {
-    before[0] = after[0] = Square(1);
-    WF_UNROLLED(level, TOP) {
-      sibling[level] = Tree::of_siblings(level, whole);
-      before[level + 1] = before[level] * Tree::either(level, Square(1), sibling[level]);
-      after[level + 1] = after[level] * Tree::either(level, sibling[level], Square(1));
-      whole = whole * sibling[level];
-    }
-  }
-  WF Square whole_by_row() { return Square::filled([&](int j) { return whole[j & 2]; }); }
-};
-
 template <class Span, int SIDES, int BYTES> struct StateRows {
   using Form = typename Span::Form;
   using Operand = Rounded<typename Form::Element>;
@@ -93,21 +39,30 @@ template <class Span, int SIDES, int BYTES> struct StateRows {
   WF void fetch_checkpoint(const uint4* saved, bool exists) const {
     WF_UNROLLED(v, SQUARES) fetch_or_clear(checkpoint_at(v), saved + (own * SQUARES + v) * 32 + lane(), exists);
   }
-  // The gradient of a step's decay (0) or strength (1), over the block's keys. Each of the first 64 threads has a step.
+  // The gradient of a step's decay (0) or strength (1), over the block's keys. The first two warps have a step in each lane.
   WF float scalar_gradient(int which) const {
     float sum = 0;
     WF_UNROLLED(warp, WARPS) sum += partial_sum(which, warp, threadIdx.x % 64);
+    if (which == 0 && Form::SUMS_DECAY_GRADIENTS) WF_UNROLLED(bit, 4) {
+      const float later = __shfl_sync(~0u, sum, lane() + (1 << bit));
+      sum += lane() % 16 + (1 << bit) < 16 ? later : 0;
+    }
     return sum;
+  }
+
+  static WF ChunkDecays decays_of(Span span, int chunk, const DecayLevels& levels) {
+    if constexpr (Form::SUMS_DECAY_GRADIENTS) return ChunkDecays(span.remains(chunk));
+    else return ChunkDecays(levels);
   }
 
   // The caller then waits for the whole block.
   WF void begin_span(Span span) {
     pair_values(span);
     WF_UNROLLED(chunk, 3) {
-      DecayLevels decays(span.factors(chunk, own));
-      const Square scale = Form::DECAYS ? decays.after[decays.TOP] * span.strengths(chunk) : span.strengths(chunk);
+      const ChunkDecays decays = decays_of(span, chunk, DecayLevels(span.factors(chunk, own)));
+      const Square scale = Form::DECAYS ? decays.from_writers * span.strengths(chunk) : span.strengths(chunk);
       WF_UNROLLED(w, WRITERS) replay.writers[chunk][w] = Operand(span.writer(w).template read_square<true>(chunk, own) * scale);
-      replay.decays[chunk] = decays.whole_by_row();
+      replay.decays[chunk] = decays.whole;
     }
   }
 
@@ -125,6 +80,9 @@ template <class Span, int SIDES, int BYTES> struct StateRows {
       const int chunk = job % 4, r = job / 4 / WRITERS, w = job / 4 % WRITERS;
       Square sum(0);
       WF_UNROLLED(v, SQUARES) add_dots(sum, span.seed(r).left_side(chunk, v), span.value(w).right_side(chunk, v));
+      if constexpr (Form::SUMS_DECAY_GRADIENTS) {
+        WF_UNROLLED(j, 8) sum[j] *= span.remains(chunk).of_write(Square::column_of(j), Square::row_of(j) + 1);
+      }
       pairs(r, w).write_square(chunk, 0, sum);
     }
   }
@@ -169,6 +127,29 @@ template <class Span, int SIDES, int BYTES> struct StateRows {
     }
   }
 
+  WF void add_all_pairs(Gradients& gradients, int chunk, Square (&reads)[READERS], Square (&writes)[WRITERS]) const {
+    add_pairs(gradients, chunk, reads, writes, [](int j) { return is_below_diagonal(j); }, [](int j) { return is_below_diagonal<true>(j); });
+  }
+
+  // For pairs that hold their decay already. A step's decay lies between the readers from that step on and the writers
+  // before it, so its gradient is the sum from there on of what is read less what is written. Each pair within that range
+  // cancels, which it does exactly because both its ends have the same rounded operands.
+  WF void add_decayed_pairs(Gradients& gradients, int chunk, ChunkDecays decays, Square (&reads)[READERS], Square (&writes)[WRITERS]) const {
+    const Square written = Operand(writes[0]).widened();
+    WF_UNROLLED(r, READERS) gradients.reads[r] = gradients.reads[r] * decays.to_readers;
+    gradients.writes[0] = gradients.writes[0] * decays.from_writers;
+    // What the next chunks read counts as read in the last step.
+    Square passed_on = written * gradients.writes[0];
+    float beyond = 0;
+    WF_UNROLLED(j, 8) beyond += passed_on[j];
+    beyond = among_lanes<Sum, 4, 1>(beyond) + decays.whole[0] * (gradients.decay[0] + gradients.decay[2]);
+    add_all_pairs(gradients, chunk, reads, writes);
+    Square balance = -written * gradients.writes[0];
+    WF_UNROLLED(r, READERS) balance = balance + reads[r] * gradients.reads[r];
+    balance[7] += Square::column_of(7) == 15 ? beyond : 0;
+    sum_over_keys(0, chunk, balance);
+  }
+
   // Takes the gradients one level down the tree: the adjoint of a turn of `Chunk::pair_by_levels`.
   WF void descend(Gradients& gradients, int chunk, int level, DecayLevels& decays, Square (&all_reads)[READERS], Square (&all_writes)[WRITERS]) const {
     Square reads[READERS], writes[WRITERS], of_reads(0), of_writes(0);
@@ -197,17 +178,20 @@ template <class Span, int SIDES, int BYTES> struct StateRows {
       reads[1] = span.reader(1).template read_square<true>(chunk, own);
       writes[1] = span.writer(1).template read_square<true>(chunk, own);
     }
-    DecayLevels decays(factors);
+    DecayLevels levels(factors);
+    const ChunkDecays decays = decays_of(span, chunk, levels);
     Operand from_start[READERS];
-    WF_UNROLLED(r, READERS) from_start[r] = Operand(Form::DECAYS ? reads[r] * decays.before[decays.TOP] : reads[r]);
+    WF_UNROLLED(r, READERS) from_start[r] = Operand(Form::DECAYS ? reads[r] * decays.to_readers : reads[r]);
     WF_UNROLLED(v, SQUARES) {
-      if constexpr (Form::DECAYS) adjoint[v] = adjoint[v] * decays.whole_by_row();
+      if constexpr (Form::DECAYS) adjoint[v] = adjoint[v] * decays.whole;
       WF_UNROLLED(r, READERS) add_dots(adjoint[v], from_start[r], span.seed(r).flipped_right(chunk, v));
     }
-    if constexpr (Form::DECAYS) {
-      WF_UNROLLED(down, decays.TOP) descend(gradients, chunk, decays.TOP - 1 - down, decays, reads, writes);
+    if constexpr (Form::SUMS_DECAY_GRADIENTS) {
+      add_decayed_pairs(gradients, chunk, decays, reads, writes);
+    } else if constexpr (Form::DECAYS) {
+      WF_UNROLLED(down, levels.TOP) descend(gradients, chunk, levels.TOP - 1 - down, levels, reads, writes);
     } else {
-      add_pairs(gradients, chunk, reads, writes, [](int j) { return is_below_diagonal(j); }, [](int j) { return is_below_diagonal<true>(j); });
+      add_all_pairs(gradients, chunk, reads, writes);
     }
 
     if constexpr (!Form::READS_FIRST) {
@@ -228,7 +212,7 @@ template <class Span, int SIDES, int BYTES> struct StateRows {
     }
     if constexpr (Form::IS_LOGARITHM) gradients.decay = gradients.decay * factors;
     if constexpr (Form::DECAYS_PER_KEY) span.decays().template write_square<true>(chunk, own, gradients.decay);
-    else if constexpr (Form::DECAYS) sum_over_keys(0, chunk, gradients.decay);
+    else if constexpr (Form::DECAYS && !Form::SUMS_DECAY_GRADIENTS) sum_over_keys(0, chunk, gradients.decay);
     WF_UNROLLED(r, Span::READER_TILES) span.reader(r).template write_square<true>(chunk, own, gradients.reads[r]);
     WF_UNROLLED(w, WRITERS) span.writer(w).template write_square<true>(chunk, own, gradients.writes[w]);
   }

@@ -59,6 +59,8 @@ template <class Element> WF void add_dots(Square& sum, Rounded<Element> left, Ro
   mma(Element(), sum.halves[1], left.words, right.words.y, right.words.w);
 }
 
+#define WF_IN_PAIRS(i, count) _Pragma("unroll 2") for (int i = 0; i < (count); i++)
+
 // Eight neighbouring numbers of one step, which is what a thread moves between a tile and global memory.
 struct OctetPlace {
   int step, column;
@@ -84,12 +86,14 @@ template <class T> WF void store_octet(T* to, Lanes<8> x) {
   }
 }
 
-// The sum of a row of WIDTH numbers, in each of the neighbouring lanes that have its octets.
-template <int WIDTH> WF float sum_of_row(Lanes<8> x) {
-  return among_lanes<Sum, WIDTH / 8, 1>((x.at[0] + x.at[1]) + (x.at[2] + x.at[3]) + ((x.at[4] + x.at[5]) + (x.at[6] + x.at[7])));
+// Reduces a row of WIDTH numbers, for each of the neighbouring lanes that have its octets.
+template <class How, int WIDTH> WF float reduce_row(Lanes<8> x) {
+  WF_UNROLLED(round, 3) WF_UNROLLED(j, 4 >> round) x.at[j] = How::of(x.at[j], x.at[j + (4 >> round)]);
+  return among_lanes<How, WIDTH / 8, 1>(x.at[0]);
 }
 
 WF bool holds(float mask) { return mask != 0; }
+WF void prefetch_octet(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 WF void await_own_fetches() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 // Starts copying 16 bytes into shared memory, or zeros.
 WF void fetch_or_clear(u32 to, const void* from, bool exists) {
@@ -98,17 +102,17 @@ WF void fetch_or_clear(u32 to, const void* from, bool exists) {
 
 // A row for each of some steps. The gap after each row spreads a column over the banks.
 template <class T, int STEPS, int WIDTH> struct StepTile {
-  static constexpr int PITCH = (WIDTH + 8) * sizeof(T), BYTES = STEPS * PITCH, OCTETS = STEPS * WIDTH / 8;
+  static constexpr int PITCH = (WIDTH + 8) * sizeof(T), BYTES = STEPS * PITCH;
   u32 address;
   WF u32 address_of(int step, int column) const { return address + step * PITCH + column * int(sizeof(T)); }
   WF T& number_at(int step, int column) const { return shared_at<T>(address_of(step, column)); }
 
-  // The `i`th octet of each of THREADS. If they do not come out even, some octets are moved twice.
+  // The `i`th octet of each of THREADS.
   template <int THREADS> static WF OctetPlace octet(int i, int first_step = 0) {
-    const unsigned thread = threadIdx.x % THREADS, across = WIDTH / 8;
-    if constexpr (THREADS % across == 0 && OCTETS % THREADS == 0) return {first_step + int(i * (THREADS / across) + thread / across), int(thread % across * 8)};
-    const unsigned index = (i * THREADS + thread) % OCTETS;
-    return {first_step + int(index / across), int(index % across * 8)};
+    const unsigned thread = threadIdx.x % THREADS, across = WIDTH / 8, index = i * THREADS + thread;
+    // The same, in a way that the compiler sees through.
+    if constexpr (THREADS % across == 0) return {first_step + int(i * (THREADS / across) + thread / across), int(thread % across * 8)};
+    else return {first_step + int(index / across), int(index % across * 8)};
   }
   WF void fetch_octet(OctetPlace place, bool exists, const T* from) const {
     WF_UNROLLED(i, int(sizeof(T)) / 2) fetch_or_clear(address_of(place.step, place.column) + 16 * i, (const char*)from + 16 * i, exists);
