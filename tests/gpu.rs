@@ -10,6 +10,7 @@ mod gpu {
     mod agreement;
     mod batches;
     mod calls;
+    mod chunks;
     mod gradients;
     mod harness;
     mod large;

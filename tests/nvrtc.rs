@@ -9,7 +9,7 @@ use std::fmt;
 use common::failures::check_all;
 use common::suites::{self, STEPPED, rotate};
 use common::trial::Trial;
-use common::{backward, linear, operations};
+use common::{backward, linear, matrices, operations};
 use wavefold::models::Kind;
 use wavefold::{Precision, Strategy};
 use wavefold_codegen::Target;
@@ -144,4 +144,11 @@ fn nvrtc_compiles_every_operation_in_every_dtype() {
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_random_operations() {
     assert_compile(in_turn(suites::operations().step_by(5)));
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_chunks_for_every_architecture() {
+    let sizes = matrices::Sizes { batch: 2, length: 16, heads: 2, keys: 64, values: 48 };
+    assert_compile(in_turn(matrices::RULES[..5].iter().map(|rule| rule.trial(sizes).gradient())));
 }

@@ -11,6 +11,7 @@ pub mod fused;
 pub mod gallery;
 pub mod gradients;
 pub mod linear;
+pub mod matrices;
 pub mod multiplied;
 pub mod operations;
 pub mod owned;

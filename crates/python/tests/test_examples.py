@@ -56,3 +56,12 @@ def test_distributed_training_reaches_the_weights_of_one_process_on_the_joined_b
     assert error(model.rnn.weight_hh_l0, untrained) > 1e-3
     # The example leaves tf32 on.
     assert_close(torch.load(saved), model.state_dict(), 1e-5 if device == "cpu" else 1e-2)
+
+
+def test_the_language_model_learns_and_generates_as_it_reads(device):
+    example = runpy.run_path(str(ROOT / "examples/torch/language_model.py"))
+    model = example["LanguageModel"]().to(device)
+    text = torch.tensor(list(b"abcdefg" * 10), device=device)
+    losses = example["train"](model, text, steps=12, batch=2, length=24)
+    assert losses[-1] < losses[0] / 10
+    assert example["generate"](model, text[:21], 9, temperature=0.05) == b"abcdefgab"

@@ -1,0 +1,186 @@
+"""Times linear attention, written as step functions, beside flash-linear-attention (FLA) if that is installed.
+
+python benches/torch/linear_attention.py [RULE...] [--shape BATCH LENGTH HEADS SIZE]
+
+Inputs are bf16 and the state is f32. Calls are replayed as CUDA graphs, so the times hold no Python. The error is
+the largest among the results and gradients of a shorter call, against the plain loop.
+"""
+
+import argparse
+import importlib
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from timing import queued_ms
+from torch import Tensor
+
+import wavefold
+
+Step = tuple[Tensor, Tensor]
+Inputs = dict[str, Tensor]
+# From a rule's sequences, its results.
+Attention = Callable[[Inputs], Tensor]
+
+
+def read(key: Tensor, state: Tensor) -> Tensor:
+    return torch.einsum("bhk,bhkv->bhv", key.float(), state)
+
+
+def outer(key: Tensor, value: Tensor) -> Tensor:
+    return key.float()[..., None] * value.float()[..., None, :]
+
+
+def simple_gla(state: Tensor, x: Inputs) -> Step:
+    state = state * x["g"].float().exp()[..., None, None] + outer(x["k"], x["v"])
+    return state, read(x["q"], state).to(x["v"].dtype)
+
+
+def gla(state: Tensor, x: Inputs) -> Step:
+    state = state * x["g"].float().exp()[..., None] + outer(x["k"], x["v"])
+    return state, read(x["q"], state).to(x["v"].dtype)
+
+
+def delta_rule(state: Tensor, x: Inputs) -> Step:
+    state = state + outer(x["k"], x["beta"][..., None] * (x["v"].float() - read(x["k"], state)))
+    return state, read(x["q"], state).to(x["v"].dtype)
+
+
+def gated_delta_rule(state: Tensor, x: Inputs) -> Step:
+    return delta_rule(state * x["g"].float().exp()[..., None, None], x)
+
+
+def rwkv7(state: Tensor, x: Inputs) -> Step:
+    removed = outer(x["b"], read(x["a"], state))
+    state = state * x["w"].float().exp()[..., None] + removed + outer(x["k"], x["v"])
+    return state, read(x["r"], state).to(x["v"].dtype)
+
+
+RULES = {rule.__name__: rule for rule in (simple_gla, gla, delta_rule, gated_delta_rule, rwkv7)}
+
+
+class Shape(NamedTuple):
+    batch: int
+    length: int
+    heads: int
+    size: int
+
+
+def inputs(name: str, shape: Shape) -> Inputs:
+    """Under the names that FLA gives them. RWKV-7 has twice the heads at half the size, as its models do."""
+    torch.manual_seed(0)
+    heads, size = (2 * shape.heads, shape.size // 2) if name == "rwkv7" else (shape.heads, shape.size)
+
+    def normal(*tail: int) -> Tensor:
+        return torch.randn(shape.batch, shape.length, heads, *tail, device="cuda")
+
+    def unit() -> Tensor:
+        return F.normalize(normal(size), dim=-1)
+
+    x = {"r" if name == "rwkv7" else "q": unit(), "k": unit(), "v": normal(size)}
+    if name == "rwkv7":
+        key = unit()
+        x |= {"w": -0.6 * normal(size).sigmoid(), "a": -key, "b": key * normal(size).sigmoid()}
+    if "delta" in name:
+        x["beta"] = normal().sigmoid()
+    if name in ("simple_gla", "gla", "gated_delta_rule"):
+        x["g"] = F.logsigmoid(normal(size) if name == "gla" else normal()) / 16
+    return {key: value.bfloat16().requires_grad_() for key, value in x.items()}
+
+
+def zeros(x: Inputs) -> Tensor:
+    batch, _, heads, size = x["v"].shape
+    return torch.zeros(batch, heads, size, size, device="cuda")
+
+
+def ours(name: str) -> Attention:
+    def attend(x: Inputs) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16):
+            results: Tensor = wavefold.scan(RULES[name], zeros(x), x, dim=1)[1]
+        return results
+
+    return attend
+
+
+def plain(name: str) -> Attention:
+    def attend(x: Inputs) -> Tensor:
+        state, results = zeros(x), []
+        for step in zip(*(it.unbind(1) for it in x.values()), strict=True):
+            state, result = RULES[name](state, dict(zip(x, step, strict=True)))
+            results.append(result)
+        return torch.stack(results, 1)
+
+    return attend
+
+
+def fla(name: str) -> Attention:
+    function = getattr(importlib.import_module(f"fla.ops.{name}"), f"chunk_{name}")
+    # This bound on the log decay lets it take its faster path.
+    options: dict[str, Any] = {"lower_bound": -0.61} if name == "rwkv7" else {}
+    return lambda x: function(**x, scale=1.0, **options)[0]
+
+
+def trained(attend: Attention, x: Inputs) -> Sequence[Tensor]:
+    results = attend(x)
+    return results, *torch.autograd.grad(results, list(x.values()), x["v"].detach())
+
+
+def error(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
+    pairs = zip(got, wanted, strict=True)
+    return float(torch.stack([(a.float() - b.float()).norm() / b.float().norm() for a, b in pairs]).max())
+
+
+def graph_ms(call: Callable[[], object]) -> float:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+
+    def replay() -> Sequence[Tensor]:
+        graph.replay()  # type: ignore[no-untyped-call]
+        return []
+
+    return queued_ms([replay])[0]
+
+
+def peak_mib(call: Callable[[], object]) -> int:
+    """Beyond what is allocated already."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) >> 20
+
+
+def measure(name: str, attend: Attention, shape: Shape) -> list[str]:
+    short = inputs(name, shape._replace(length=min(shape.length, 100)))
+    off = error(trained(attend, short), trained(plain(name), short))
+    x = inputs(name, shape)
+    calls = [torch.no_grad()(lambda: attend(x)), lambda: trained(attend, x)]
+    # This also warms both up.
+    memory = [peak_mib(call) for call in calls]
+    return [f"{off:.0e}", *(f"{graph_ms(call):.3f}" for call in calls), str(memory[1])]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("rules", nargs="*", help=f"among {', '.join(RULES)}")
+    parser.add_argument("--shape", type=int, nargs=4, default=[8, 2048, 16, 128])
+    arguments = parser.parse_args()
+    if unknown := set(arguments.rules) - set(RULES):
+        parser.error(f"unknown rules: {', '.join(unknown)}")
+    kernels = {"wavefold": ours, **({"FLA": fla} if importlib.util.find_spec("fla") else {})}
+    print(f"{torch.cuda.get_device_name()}, {Shape(*arguments.shape)}\n")
+    print("| Rule | Kernels | Error | Forward, ms | With backward, ms | MiB |\n|---|---|---|---|---|---|")
+    for name in arguments.rules or RULES:
+        for owner, attention in kernels.items():
+            try:
+                cells = measure(name, attention(name), Shape(*arguments.shape))
+            except RuntimeError as refusal:
+                # FLA refuses some backward passes on Hopper.
+                cells = [f"failed: {str(refusal).splitlines()[0]}", "", "", ""]
+            print(f"| {name} | {owner} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

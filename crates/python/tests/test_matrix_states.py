@@ -1,0 +1,124 @@
+"""Under autocast, a cell that is linear in a matrix of state runs in chunks, and means what its loop means."""
+
+import pytest
+import torch
+from matrix_rules import RULES, Inputs, gated_delta, low_rank_transposed, per_key_delta
+from torch.utils._pytree import tree_leaves
+
+import wavefold
+
+# A fifth of what each precision promises.
+TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3}
+
+
+def explained(rule, inputs, **options):
+    cell, init, xs, *_ = rule(inputs)
+    with torch.autocast(inputs.device, inputs.dtype):
+        return wavefold.explain(cell, init, xs, dim=1, **options)
+
+
+def plain(cell, carry, xs):
+    ys = []
+    for x in zip(*(it.unbind(1) for it in xs), strict=True):
+        carry, y = cell(carry, x)
+        ys.append(y)
+    return carry, torch.stack(ys, 1)
+
+
+def assert_agrees(rule, inputs, reference=plain, slack=1):
+    cell, init, xs, *weights = rule(inputs)
+    wanted = [it for it in tree_leaves([init, xs, weights]) if it.requires_grad]
+    with torch.autocast("cuda", inputs.dtype):
+        assert "in chunks" in repr(wavefold.explain(cell, init, xs, dim=1))
+        ours = wavefold.scan(cell, init, xs, dim=1)
+    results = []
+    for outputs in ours, reference(cell, init, xs):
+        outputs = [it for it in tree_leaves(outputs) if it.requires_grad]
+        torch.manual_seed(1)
+        seeds = [torch.randn(it.shape, device="cuda").to(inputs.dtype).to(it.dtype) for it in outputs]
+        results.append([*outputs, *torch.autograd.grad(outputs, wanted, seeds)])
+    errors = [float((a.double() - b.double()).norm() / b.double().norm()) for a, b in zip(*results, strict=True)]
+    assert all(it < slack * TOLERANCES[inputs.dtype] for it in errors), errors
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_both_passes_run_in_chunks(rule):
+    forward, backward = repr(explained(rule, Inputs(4, 16, 4, 64, 64))).split("The backward pass")
+    assert "in chunks" in forward and "in chunks" in backward
+
+
+@pytest.mark.parametrize("dtype", list(TOLERANCES))
+def test_half_tensors_are_read_and_written_where_they_lie(dtype):
+    kernels = explained(gated_delta, Inputs(4, 16, 4, 64, 64, dtype)).cuda.split("#else")[0]
+    assert "float* xs" not in kernels and "float* ys" not in kernels
+    assert "fetch_octet" in kernels and "put_octet" not in kernels
+
+
+def test_one_step_and_a_pinned_scan_run_step_by_step():
+    assert "in chunks" not in repr(explained(gated_delta, Inputs(4, 1, 4, 64, 64)))
+    assert "in chunks" not in repr(explained(gated_delta, Inputs(4, 16, 4, 64, 64), step_by_step=True))
+
+
+def test_half_results_beside_a_state_in_float32_stay_half(device):
+    cell, init, xs = gated_delta(Inputs(2, 3, 2, 16, 16, device=device))
+    with torch.autocast(device, torch.bfloat16):
+        last, ys = wavefold.scan(cell, init, xs, dim=1)
+    assert (last.dtype, ys.dtype) == (torch.float32, torch.bfloat16)
+
+
+def test_a_compiled_model_keeps_the_pin():
+    cell, init, xs = gated_delta(Inputs(2, 3, 2, 16, 16, torch.float32))
+
+    def model():
+        return wavefold.scan(cell, init, xs, dim=1, step_by_step=True)[1]
+
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    assert torch.equal(torch.compile(model, backend=backend, fullgraph=True)(), model())
+    assert "is_step_by_step" in graphs[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rule", RULES)
+def test_chunks_agree_with_the_loop(rule):
+    # Where keys are alike, the gradients are small differences of large terms.
+    slack = 3 if rule.__name__ == "nearly_equal_keys" else 1.5
+    assert_agrees(rule, Inputs(3, 150, 4, 64, 64, device="cuda"), slack=slack)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [128, 256])
+def test_large_heads_agree_in_float16(size):
+    assert_agrees(per_key_delta, Inputs(2, 80, 2, size, size, torch.float16, "cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rule", [gated_delta, low_rank_transposed])
+def test_a_long_sequence_in_pieces_agrees_with_single_steps(rule):
+    def single_steps(cell, init, xs):
+        return wavefold.scan(cell, init, tuple(it.float() for it in xs), dim=1)
+
+    inputs = Inputs(2, 8200, 1, 64, 64, device="cuda")
+    assert "pieces" in explained(rule, inputs).stage("plan")
+    assert_agrees(rule, inputs, single_steps)
+
+
+@pytest.mark.gpu
+def test_pinned_steps_give_the_same_bits_in_one_call_or_many_at_any_batch_size():
+    cell, init, xs = gated_delta(Inputs(12, 40, 4, 64, 64, device="cuda"))
+
+    def pinned(state, rows, steps):
+        with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
+            return wavefold.scan(cell, state, tuple(it[rows, steps] for it in xs), dim=1, step_by_step=True)
+
+    last, whole = pinned(init, slice(None), slice(None))
+    for rows in slice(3, 4), slice(5, 8):
+        state = init[rows]
+        for step in range(40):
+            state, y = pinned(state, rows, slice(step, step + 1))
+            assert torch.equal(y[:, 0], whole[rows, step])
+        assert torch.equal(state, last[rows])
