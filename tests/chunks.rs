@@ -94,7 +94,8 @@ fn short_calls_exact_precisions_and_pinned_calls_run_step_by_step() {
 #[test]
 fn few_long_sequences_are_cut_into_pieces() {
     let trial = GATED_DELTA.trial(Sizes { batch: 1, heads: 2, keys: 128, values: 128, ..LARGE });
-    let (plan, mut sizes) = (trial.plan(&hopper()).unwrap(), internal::bind(&trial.model, &trial.inputs).unwrap());
+    let (plan, mut sizes) =
+        (trial.plan(&hopper()).unwrap(), internal::bind(&trial.model, &trial.inputs).unwrap());
     assert_eq!(plan.commands(&sizes).len(), 1);
     sizes.values_mut().filter(|size| **size == LARGE.length).for_each(|size| *size = 32768);
     assert_eq!(plan.commands(&sizes).len(), 2);
@@ -103,7 +104,8 @@ fn few_long_sequences_are_cut_into_pieces() {
 #[test]
 fn training_keeps_one_state_for_many_steps() {
     let trial = GATED_DELTA.trial(Sizes { length: 256, batch: 1, ..LARGE }).gradient();
-    let (plan, sizes) = (trial.plan(&hopper()).unwrap(), internal::bind(&trial.model, &trial.inputs).unwrap());
+    let (plan, sizes) =
+        (trial.plan(&hopper()).unwrap(), internal::bind(&trial.model, &trial.inputs).unwrap());
     let used = plan.addressed_by(&plan.commands(&sizes));
     let all_states = 256 * LARGE.heads * LARGE.keys * LARGE.values * size_of::<f32>();
     assert!(used.into_iter().all(|storage| plan.bytes(storage, &sizes) <= all_states / 16));

@@ -29,14 +29,18 @@ fn main() -> wavefold::Result<()> {
     })?;
 
     let widths = [("query", SIZE), ("key", SIZE), ("value", SIZE), ("gates", 2)];
-    run_checked(&model, &Arrays::from(widths.map(|(name, width)| (name, noise(name, &[2, 20, HEADS, width])))))?;
+    run_checked(
+        &model,
+        &Arrays::from(widths.map(|(name, width)| (name, noise(name, &[2, 20, HEADS, width])))),
+    )?;
 
     // The step is linear in its state, so many steps together are a few matrix products. Those are for the tensor
     // cores, which take 16-bit numbers. wavefold derives them for the backward pass too.
     let gradient = model.gradient(&Gradient::of_outputs(["output"]).inputs(widths.map(|(name, _)| name)))?;
     let bf16 = Options::new().precision(Precision::Bf16);
     let summary = |options: &Options| {
-        gradient.inspect(Stage::Summary, &Scenario::new().options(options).size("batch", 8).size("length", 2048))
+        gradient
+            .inspect(Stage::Summary, &Scenario::new().options(options).size("batch", 8).size("length", 2048))
     };
     println!("{}", summary(&bf16)?);
     assert!(summary(&bf16)?.contains("in chunks"));

@@ -24,12 +24,12 @@ pub struct SavedArray {
 
 impl Interface {
     /// What is nearly always enough. It depends on no device, so that a traced call and a real one agree.
-    pub fn saved_arrays(&self, precision: Precision, is_on_gpu: bool) -> Vec<SavedArray> {
+    pub fn saved_arrays(&self, options: &Options, is_on_gpu: bool) -> Vec<SavedArray> {
         let total = |arrays: &[SavedArray]| -> f64 {
             arrays.iter().map(|it| it.bytes as f64 * (LARGE_SIZE as f64).powi(it.sizes.len() as i32)).sum()
         };
-        let every_step = self.saved_in_every_step(precision);
-        let sparse = is_on_gpu.then(|| self.saved_as_planned(precision)).flatten();
+        let every_step = self.saved_in_every_step(options.precision);
+        let sparse = is_on_gpu.then(|| self.saved_as_planned(options)).flatten();
         sparse.filter(|sparse| total(sparse) < total(&every_step)).unwrap_or(every_step)
     }
 
@@ -54,11 +54,12 @@ impl Interface {
     }
 
     /// By the plan for a typical call and GPU. None unless matrices are saved, since only those are computed again.
-    fn saved_as_planned(&self, precision: Precision) -> Option<Vec<SavedArray>> {
+    fn saved_as_planned(&self, options: &Options) -> Option<Vec<SavedArray>> {
         let (model, schedule) = (&self.model, self.model.schedule());
         schedule.saved_buffers().iter().find(|&&it| schedule.nests.buffers[it].ty.shape.rows() > 1)?;
         let target = Target::named(crate::inspect::DEFAULT_ARCH)?;
-        let request = pipeline::request(model, &Options::new().precision(precision), target);
+        let request = pipeline::request(model, options, target);
+        let schedule = model.schedule_for(&request);
         let mut ranges = Ranges::new(&schedule.nests, &|input| model.weight_data(input));
         ranges.forget_weights();
         let sizes = self.sizes_by(|_| TYPICAL_SIZE);

@@ -125,8 +125,8 @@ pub const RULES: [Rule; 14] = [
         name: "shared keys",
         form: "a decay for each head",
         step: |s, n, x| {
-            let s = s * fading(x.a) + x.k.at(0).unsqueeze(1) * (x.b * x.v).unsqueeze(1);
-            (s, n, Tensor::einsum("k,hkv->hv", [x.q.at(0), s]) + x.v)
+            let s = s * fading(x.a) + x.k.at(0, 0).unsqueeze(1) * (x.b * x.v).unsqueeze(1);
+            (s, n, Tensor::einsum("k,hkv->hv", [x.q.at(0, 0), s]) + x.v)
         },
     },
     Rule {
@@ -168,7 +168,7 @@ pub const RULES: [Rule; 14] = [
         name: "resets",
         form: "a decay for each head, the delta rule",
         step: |s, n, x| {
-            let s = x.a.at(0).at(0).less(-0.8).select(s.zeros_like(), s);
+            let s = x.a.at(0, 0).at(0, 0).less(-0.8).select(s.zeros_like(), s);
             let s = corrected(s * fading(x.a), unit(x.k), x.v, x.b.sigmoid());
             (s, n, read(x.q, s))
         },
@@ -204,8 +204,12 @@ pub const RULES: [Rule; 14] = [
 pub const NEAR_MISSES: [Rule; 7] = [
     near_miss("squashed state", |s, n, x| ((s + outer(x.k, x.v)).tanh(), n, read(x.q, s))),
     near_miss("squashed error", |s, n, x| (s + outer(x.k, (x.v - read(x.k, s)).tanh()), n, read(x.q, s))),
-    near_miss("decay of each entry", |s, n, x| (s * outer(x.z, x.v).sigmoid() + outer(x.k, x.v), n, read(x.q, s))),
-    near_miss("gated columns", |s, n, x| (s + outer(x.k, x.v * read(x.k, s)) + outer(x.k, x.v), n, read(x.q, s))),
+    near_miss("decay of each entry", |s, n, x| {
+        (s * outer(x.z, x.v).sigmoid() + outer(x.k, x.v), n, read(x.q, s))
+    }),
+    near_miss("gated columns", |s, n, x| {
+        (s + outer(x.k, x.v * read(x.k, s)) + outer(x.k, x.v), n, read(x.q, s))
+    }),
     near_miss("detached reading", |s, n, x| (s + outer(x.k, x.v - read(x.k, s).detach()), n, read(x.q, s))),
     near_miss("returned state", |s, n, x| (s + outer(x.k, x.v), n, read(x.q, s) + s.square().sum(1))),
     near_miss("key from the last reading", |s, n, x| {
@@ -233,7 +237,9 @@ impl Rule {
         let lengths = Array::from_fn([batch], |row| (length - 1 - 7 * row % length) as f32);
         for (name, width) in sequences {
             let mut array = noise(&[batch, length, heads, width]);
-            for row in array.data_mut().chunks_mut(length * heads * width).filter(|_| setting == Setting::Ragged) {
+            for row in
+                array.data_mut().chunks_mut(length * heads * width).filter(|_| setting == Setting::Ragged)
+            {
                 row[(length - 1) * heads * width..].fill(f32::NAN);
             }
             inputs.insert(format!("input {name}"), array);
@@ -255,7 +261,9 @@ impl Rule {
             };
             let start = |state| (state, Tensor::zeros([heads, keys]));
             let results = match setting {
-                Setting::Plain => rows.zip(first).map(|(row, state)| List::zip_all(row).scan(start(state), step)),
+                Setting::Plain => {
+                    rows.zip(first).map(|(row, state)| List::zip_all(row).scan(start(state), step))
+                }
                 Setting::Reversed => {
                     rows.zip(first).map(|(row, state)| List::zip_all(row).scan_right(start(state), step))
                 }
@@ -290,6 +298,7 @@ impl Rule {
 /// Every rule as it stands, and each other setting with some rules.
 pub fn all(sizes: Sizes) -> Vec<Trial> {
     let settings = [Setting::Reversed, Setting::Ragged, Setting::TwoLayers];
-    let others = settings.into_iter().flat_map(|it| [GATED_DELTA, RULES[4]].map(|rule| rule.trial_in(it, sizes)));
+    let others =
+        settings.into_iter().flat_map(|it| [GATED_DELTA, RULES[4]].map(|rule| rule.trial_in(it, sizes)));
     RULES.iter().map(|rule| rule.trial(sizes)).chain(others).collect()
 }

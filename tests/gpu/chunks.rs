@@ -37,7 +37,8 @@ fn gpu_chunks_agree_for_every_rule() {
 fn gpu_chunks_take_heads_of_any_size_as_planned_for_any_gpu() {
     let small_gpu = Target { arch: target().arch, ..Target::named("sm_86").unwrap() };
     let sizes = |keys, values| Sizes { batch: 1, length: 20, heads: 1, keys, values };
-    let trials = [GATED_DELTA.trial(sizes(256, 64)), GATED_DELTA.trial(sizes(41, 72)), LOW_RANK.trial(sizes(96, 48))];
+    let trials =
+        [GATED_DELTA.trial(sizes(256, 64)), GATED_DELTA.trial(sizes(41, 72)), LOW_RANK.trial(sizes(96, 48))];
     check_on_gpu(trials.map(|trial| trial.gradient()), |trial| {
         agrees_in_chunks(Loaded::planned_for(&small_gpu, trial)?)
     });
@@ -49,7 +50,9 @@ fn gpu_chunks_take_any_length_with_one_runner_and_repeat_their_bits() {
     let at = |length| GATED_DELTA.trial(Sizes { batch: 1, heads: 1, length, ..SMALL }).gradient();
     check_on_gpu([at(40)], |trial| {
         let mut loaded = Loaded::new(trial)?;
-        [1, 15, 16, 17, 64, 65, 193].into_iter().try_for_each(|it| loaded.agrees(&at(it).inputs).map(drop))?;
+        [1, 15, 16, 17, 64, 65, 193]
+            .into_iter()
+            .try_for_each(|it| loaded.agrees(&at(it).inputs).map(drop))?;
         agrees_repeatedly(trial, 4)
     });
 }

@@ -83,7 +83,8 @@ fn claim_parts(mut context: Context, decisions: &mut HashMap<NestId, Decision>) 
         if !is_new || !is_recurrent(wavefront) || decision.rank > 0 || decision.claim.is_some() {
             continue;
         }
-        let offer = GENERATORS.iter().find_map(|&it| Some((it, it.claims(&context, member)?)));
+        let mut asked = GENERATORS.iter().filter(|&&it| is_meant_for(it, &context, wavefront));
+        let offer = asked.find_map(|&it| Some((it, it.claims(&context, member)?)));
         let Some((generator, Claims { schedule, claims })) = offer else { continue };
         let claimed = context.rewritten(&schedule);
         let is_free = claims.iter().all(|(nest, _)| decisions.get(nest).is_none_or(|it| it.claim.is_none()));
