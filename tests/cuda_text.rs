@@ -65,7 +65,10 @@ fn a_tile_kernel() {
         });
         io.output("y", rows);
     });
-    insta::assert_snapshot!(kernels(&model.unwrap().with_name("attention"), Strategy::Auto));
+    // In f16 it would run in chunks.
+    let scenario = Scenario::new().arch("sm_90a").size("batch", 32);
+    let cuda = model.unwrap().with_name("attention").inspect(Stage::Cuda, &scenario).unwrap();
+    insta::assert_snapshot!(cuda.split_once(PRELUDE_START).unwrap().0);
 }
 
 #[test]

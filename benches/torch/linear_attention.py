@@ -1,9 +1,9 @@
-"""Times linear attention, written as step functions, beside flash-linear-attention (FLA) if that is installed.
+"""Times linear attention, written as its step, beside flash-linear-attention (FLA) if that is installed.
 
 python benches/torch/linear_attention.py [RULE...] [--shape BATCH LENGTH HEADS SIZE]
 
-Inputs are bf16 and the state is f32. Calls are replayed as CUDA graphs, so the times hold no Python. The error is
-the largest among the results and gradients of a shorter call, against the plain loop.
+Inputs are bf16 and the state is f32. Calls are replayed as CUDA graphs, so the times hold no Python.
+The error is the largest among the results and gradients of a shorter call, against the plain loop.
 """
 
 import argparse
@@ -138,7 +138,7 @@ def graph_ms(call: Callable[[], object]) -> float:
         call()
 
     def replay() -> Sequence[Tensor]:
-        graph.replay()  # type: ignore[no-untyped-call]
+        graph.replay()
         return []
 
     return queued_ms([replay])[0]

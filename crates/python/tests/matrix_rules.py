@@ -147,7 +147,12 @@ def shared_keys(m):
         return S, torch.einsum("bhpn,bn->bhp", S, c) + u
 
     q, k, v = m.qkv()
-    return cell, m.state(m.values, m.keys), m.sequences(q[:, :, 0].contiguous(), k[:, :, 0].contiguous(), v, m.normal()), rate
+    return (
+        cell,
+        m.state(m.values, m.keys),
+        m.sequences(q[:, :, 0].contiguous(), k[:, :, 0].contiguous(), v, m.normal()),
+        rate,
+    )
 
 
 def read_first_with_bonus(m):
@@ -172,7 +177,11 @@ def sub_steps(m):
             S, o = delta_step(S, q, k[:, :, at], v[:, :, at], 2 * beta[:, :, at].float())
         return S, o
 
-    return cell, m.state(), m.sequences(m.unit(), m.unit(2), m.normal(2, m.values), m.strength(2), m.log_decay())
+    return (
+        cell,
+        m.state(),
+        m.sequences(m.unit(), m.unit(2), m.normal(2, m.values), m.strength(2), m.log_decay()),
+    )
 
 
 def erases_then_decays(m):

@@ -1,4 +1,4 @@
-"""Under autocast, a cell that is linear in a matrix of state runs in chunks, and means what its loop means."""
+"""Under autocast, a cell that is linear in a matrix of state runs in chunks, and means its loop."""
 
 import pytest
 import torch
@@ -37,7 +37,9 @@ def assert_agrees(rule, inputs, reference=plain, slack=1):
         torch.manual_seed(1)
         seeds = [torch.randn(it.shape, device="cuda").to(inputs.dtype).to(it.dtype) for it in outputs]
         results.append([*outputs, *torch.autograd.grad(outputs, wanted, seeds)])
-    errors = [float((a.double() - b.double()).norm() / b.double().norm()) for a, b in zip(*results, strict=True)]
+    errors = [
+        float((a.double() - b.double()).norm() / b.double().norm()) for a, b in zip(*results, strict=True)
+    ]
     assert all(it < slack * TOLERANCES[inputs.dtype] for it in errors), errors
 
 

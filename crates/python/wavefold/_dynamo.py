@@ -177,7 +177,15 @@ class _Replay(fx.Interpreter):
         cells = [functools.partial(self._cell, part) for part in parts]
         is_done = None if done is None else lambda _: self._values(done)
         request = checked(
-            cells, inits, self._values(xs), dim, reverse, self._values(steps), self._values(lengths), is_done, step_by_step
+            cells,
+            inits,
+            self._values(xs),
+            dim,
+            reverse,
+            self._values(steps),
+            self._values(lengths),
+            is_done,
+            step_by_step,
         )
         carries, ys, taken = run_eagerly(request, is_reusable=False)
         self.env[nodes[finish]] = leaves([carries, ys, taken])

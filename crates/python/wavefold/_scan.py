@@ -38,7 +38,7 @@ def scan(
     reverse: runs from the last step to the first. Each `y` stays at the position of its `x`.
     length: the number of steps, for `xs` that is None.
     lengths: how many steps each row of the batch has. After them it keeps its carry, and its `y` is zeros.
-    step_by_step: makes a GPU take one step at a time, with the same kernels for any length and batch. A row then
+    step_by_step: takes one step at a time, with the same kernels for any length and batch. A row then
         gets the same bits from one call as from a call for each step. It can be several times slower.
     """
     carries, ys, _ = _run(checked([cell], [init], xs, dim, reverse, length, lengths, None, step_by_step))
@@ -83,7 +83,9 @@ def scan_layers(
 
     Returns the last carry of each cell, and the `ys` of the top one.
     """
-    carries, ys, _ = _run(checked(list(cells), list(inits), xs, dim, reverse, length, lengths, None, step_by_step))
+    carries, ys, _ = _run(
+        checked(list(cells), list(inits), xs, dim, reverse, length, lengths, None, step_by_step)
+    )
     return carries, ys
 
 
