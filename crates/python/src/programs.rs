@@ -80,7 +80,9 @@ impl Program {
         precision: &str,
         is_on_gpu: bool,
     ) -> PyResult<Vec<(usize, Vec<String>)>> {
-        let arrays = detached(py, || Ok(self.interface.saved_arrays(&self.options.clone().precision(precision.parse()?), is_on_gpu)))?;
+        let arrays = detached(py, || {
+            Ok(self.interface.saved_arrays(&self.options.clone().precision(precision.parse()?), is_on_gpu))
+        })?;
         Ok(arrays.into_iter().map(|array| (array.bytes, array.sizes)).collect())
     }
 

@@ -73,7 +73,13 @@ impl Update {
         let initial = Origin::Source(Source::At(stand_in(state.initial)));
         let member =
             Member { nest: NestId::new(0), bound: Vec::new(), normal: vec![1], offset: 0, sweep: Some(0) };
-        let step = Step { member, cell: excerpt.cell, states: vec![State { read, next, initial }], stores };
+        let step = Step {
+            member,
+            cell: excerpt.cell,
+            states: vec![State { read, next, initial }],
+            stores,
+            is_backward: false,
+        };
         let body = Tile::new(step).ok()?.body;
         let axes = body.values.values().find(|it| matches!(it.op, Operation::State(_)))?.axes.clone();
         Some(Self { body, wanted, axes })
