@@ -26,10 +26,22 @@ fn gpu_smoke_chunks() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_chunks_agree_for_every_rule() {
-    let trials = matrices::all(SMALL).into_iter().enumerate().map(|(at, trial)| {
-        trial.precision(if at % 2 == 0 { Precision::Bf16 } else { Precision::F16 }).gradient()
+    // Simple rules are faster step by step while they leave most of the GPU idle, so each grows until it runs in chunks.
+    let sizes = [(2, 2, 32), (2, 4, 64), (4, 8, 64), (8, 16, 64)].map(|(batch, heads, size)| Sizes {
+        batch,
+        heads,
+        keys: size,
+        values: size,
+        ..SMALL
     });
-    check_on_gpu(trials, |trial| agrees_in_chunks(Loaded::new(trial)?));
+    let trials = sizes.map(matrices::all);
+    check_on_gpu(0..trials[0].len(), |&case| {
+        let precision = if case % 2 == 0 { Precision::Bf16 } else { Precision::F16 };
+        let mut growing = trials.iter().map(|trials| trials[case].precision(precision).gradient());
+        let is_chunked = |trial: &Trial| trial.recurrences(&target()).is_ok_and(|it| it.contains(&"chunked"));
+        let trial = growing.find(is_chunked).ok_or("it never runs in chunks")?;
+        agrees_in_chunks(Loaded::new(&trial)?)
+    });
 }
 
 #[test]
