@@ -327,3 +327,17 @@ fn the_cpus_profile_names_the_nodes() {
         |words: [&str; 2]| parts.iter().any(|part| words.iter().all(|word| part.name.contains(word)));
     assert!(is_listed(["products of", "stem"]) && is_listed(["MaxPool", "shrink"]), "{parts:?}");
 }
+
+#[test]
+fn space_to_depth_follows_its_mode() {
+    let with = |mode| {
+        let moved = node("y = SpaceToDepth x", &[int("blocksize", 2), text("mode", mode)]);
+        open(&[input("x", "1 2 2 2"), moved, output("y")])
+    };
+    let inputs = Arrays::from([("x", Array::from_fn([1, 2, 2, 2], |at| at as f32))]);
+    for (mode, order) in [("DCR", [0_u8, 4, 1, 5, 2, 6, 3, 7]), ("CRD", [0, 1, 2, 3, 4, 5, 6, 7])] {
+        let mut runner = with(mode).unwrap().load(&Device::cpu(), &Options::new()).unwrap();
+        assert_eq!(runner.run(&inputs).unwrap()["y"].data(), order.map(f32::from));
+    }
+    assert_refused(with("RDC"), "its `mode` of `RDC` is unknown");
+}

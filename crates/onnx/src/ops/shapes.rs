@@ -93,7 +93,12 @@ pub(super) fn depth_to_space(call: &Call) -> Outcome<Value> {
 pub(super) fn space_to_depth(call: &Call) -> Outcome<Value> {
     let (x, block) = image_and_block(call)?;
     let blocks = call.divided(&call.divided(x, 3, block)?, 2, block)?;
-    call.flattened(&call.transposed(&blocks, &[0, 3, 5, 1, 2, 4])?, 1..4)
+    let order = match call.text_or("mode", "DCR")? {
+        "DCR" => [0, 3, 5, 1, 2, 4],
+        "CRD" => [0, 1, 3, 5, 2, 4],
+        mode => return Err(format!("its `mode` of `{mode}` is unknown")),
+    };
+    call.flattened(&call.transposed(&blocks, &order)?, 1..4)
 }
 
 fn image_and_block<'a>(call: &'a Call) -> Outcome<(&'a Value, usize)> {
