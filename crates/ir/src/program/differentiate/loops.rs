@@ -150,12 +150,14 @@ impl Backward {
             cotangents.values().flat_map(|it| &it.terms).filter(|it| matches!(it.summand, Summand::Outer(_)));
         let can_carry = open.is_scan && forward.dilation == 1;
         let adds_matrices = can_carry && self.has_small_matrices(forward, &cotangents);
-        let stored: BTreeSet<_> = outer.filter(|_| !adds_matrices).map(|term| term.factors[1]).collect();
+        let stored = outer.filter(|term| !(adds_matrices || can_carry && self.is_vector_of_many_rows(term)));
+        let stored: BTreeSet<_> = stored.map(|term| term.factors[1]).collect();
         for (value, Cotangent { terms, pieces }) in cotangents {
             let list = forward.reads.iter().find(|read| read.element == value).map(|read| read.list);
             let is_added = |term: &Term| {
                 let is_outer = matches!(term.summand, Summand::Outer(_)) && term.levels.is_empty();
-                term.is_dense() || adds_matrices && is_outer && list.is_none()
+                let is_small = adds_matrices || can_carry && self.is_vector_of_many_rows(term);
+                term.is_dense() || is_small && is_outer && list.is_none()
             };
             let (dense, mut terms): (Vec<_>, Vec<_>) = terms.into_iter().partition(is_added);
             if !dense.is_empty() || !pieces.is_empty() {
@@ -178,6 +180,13 @@ impl Backward {
             }
             open.terms.extend(terms.into_iter().map(|term| (list.unwrap_or(value), term, list.is_some())));
         }
+    }
+
+    /// Whether it is the gradient of a vector that multiplies many rows in each step, as the scores of attention have.
+    fn is_vector_of_many_rows(&self, term: &Term) -> bool {
+        let Summand::Outer(shape) = &term.summand else { return false };
+        shape.as_matrix().is_some_and(|[_, k, n]| k.min(n) == 1)
+            && self.out.shape(term.factors[0]).rows() >= THIN_RATIO
     }
 
     /// Whether a loop's matrices are hardly larger than the factors that each step would store for their gradients.
