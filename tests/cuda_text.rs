@@ -72,6 +72,24 @@ fn a_tile_kernel() {
 }
 
 #[test]
+fn a_persistent_kernel() {
+    let matrix = Array::from_fn([512, 512], |index| (index as f32).sin() / 22.0);
+    let model = Model::trace(|io| {
+        let batch: List<List<Tensor>> = io.input("x", dims!["batch", "length", 512]);
+        let memories: List<Tensor> = io.input("memory", dims!["batch", 64, 512]);
+        let u: Tensor = io.weight("u", &matrix);
+        let rows = batch.zip(memories).map(|(xs, memory)| {
+            xs.fold(Tensor::zeros([512]), |h, x| {
+                let scores = (memory * h.matmul(u).named("query")).sum(1).named("score");
+                (x + scores.softmax().matmul(memory).named("context")).tanh().named("h")
+            })
+        });
+        io.output("last", rows);
+    });
+    insta::assert_snapshot!(kernels(&model.unwrap().with_name("decoder"), Strategy::Auto));
+}
+
+#[test]
 fn the_prelude_has_only_what_the_kernels_call() {
     let prelude = |model: &Model, strategy| {
         inspect(model, Stage::Cuda, strategy).split_once(PRELUDE_START).unwrap().1.to_owned()

@@ -17,6 +17,7 @@ mod gpu {
     mod linear;
     mod operations;
     mod other_gpus;
+    mod persistent;
     mod shapes;
     mod sharing;
     mod tiles;

@@ -9,7 +9,7 @@ use std::fmt;
 use common::failures::check_all;
 use common::suites::{self, STEPPED, rotate};
 use common::trial::Trial;
-use common::{backward, linear, matrices, operations};
+use common::{backward, linear, matrices, mixed, operations};
 use wavefold::models::Kind;
 use wavefold::{Precision, Strategy};
 use wavefold_codegen::Target;
@@ -73,6 +73,15 @@ fn nvrtc_compiles_every_library_cell() {
         [trial.precision(rotate(Precision::ALL, turn)), stepped]
     });
     assert_compile(in_turn(trials));
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_persistent_kernels() {
+    let trials = mixed::families([8, 512, 2]).into_iter().chain([mixed::sampler([8, 512, 9], 1)]);
+    assert_compile(in_turn(
+        trials.enumerate().map(|(turn, trial)| trial.precision(rotate(Precision::ALL, turn))),
+    ));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The waits, signals and slots of resident kernels, checked without a GPU.
+//! The waits, signals and slots of resident and persistent kernels, checked without a GPU.
 
 mod common;
 mod interleave;
@@ -10,11 +10,12 @@ use std::sync::Mutex;
 use common::failures::{Outcome, check_all};
 use common::suites::{self, hopper};
 use common::trial::{ANY, Exchange, Trial, Way};
-use common::{backward, shapes, wide};
+use common::{backward, mixed, shapes, wide};
 use interleave::Kind::{DeadBarrier, Deadlock, OverwriteBeforeRead, ReadBeforeWrite};
 use interleave::{Guard, Launch};
 use wavefold::models::{Kind, Stack};
 use wavefold::{Precision, Strategy};
+use wavefold_codegen::phases::Phases;
 use wavefold_codegen::protocol::{Action, Layer, ProducerAction, Protocol};
 use wavefold_codegen::{Engine, Plan, Scope, Target};
 
@@ -377,4 +378,53 @@ fn so_are_blocks_that_hold_whole_heads_and_take_several_passes() {
 
     let every_rank = (0..60).map(|rank| Trial { rank, ..trial.clone() });
     check_all(every_rank, |trial| is_cooperative_if_it_must_be(&trial.plan(&small)?));
+}
+
+/// Those of every layout of some persistent kernels and their gradients, on a GPU with few blocks.
+fn persistent_phases(trial: &Trial) -> Outcome<Vec<Phases>> {
+    let (small, mut found) = (Target { sm_count: 12, ..hopper() }, Vec::new());
+    for trial in [trial.clone(), trial.gradient()].iter().flat_map(|trial| mixed::layouts(trial, &small)) {
+        let plan = trial.plan(&small)?;
+        for (work, phases) in plan.work().into_iter().filter_map(|work| Some((work, work.phases.clone()?))) {
+            if phases.has_barriers
+                && !work.kernels().iter().any(|&kernel| plan.kernels[kernel].blocks.cooperative)
+            {
+                return Err("its blocks wait for others, but are not launched together".into());
+            }
+            found.push(phases);
+        }
+    }
+    if found.is_empty() { Err("it has no phases".into()) } else { Ok(found) }
+}
+
+#[test]
+fn the_phases_of_persistent_kernels_are_safe() {
+    let trials = mixed::families([2, 192, 1]).into_iter().chain(mixed::random().take(6));
+    check_all(trials.chain([mixed::sampler([3, 192, 4], 1)]), |trial| {
+        Ok(persistent_phases(trial)?.iter().try_for_each(|phases| interleave::phases::check(phases, 6))?)
+    });
+}
+
+#[test]
+fn their_barriers_slots_and_marks_are_all_needed() {
+    let all = persistent_phases(&mixed::families([2, 192, 1]).remove(1)).unwrap();
+    let fault = |damage: fn(&mut Phases)| {
+        let damaged = all.iter().cloned().map(|mut phases| {
+            damage(&mut phases);
+            phases
+        });
+        damaged
+            .filter_map(|phases| interleave::phases::check(&phases, 6).err())
+            .next()
+            .map(|fault| fault.kind)
+    };
+    assert_eq!(fault(|phases| phases.has_barriers = false), Some(ReadBeforeWrite));
+    assert_eq!(
+        fault(|phases| phases.slots.iter_mut().for_each(|slots| *slots = 1)),
+        Some(OverwriteBeforeRead)
+    );
+    let unmark = |phases: &mut Phases| {
+        phases.jobs.iter_mut().flat_map(|job| &mut job.reads).for_each(|it| it.is_marked = false)
+    };
+    assert_eq!(fault(unmark), Some(ReadBeforeWrite));
 }

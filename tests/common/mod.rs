@@ -12,6 +12,7 @@ pub mod gallery;
 pub mod gradients;
 pub mod linear;
 pub mod matrices;
+pub mod mixed;
 pub mod multiplied;
 pub mod operations;
 pub mod owned;

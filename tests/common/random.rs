@@ -2,6 +2,7 @@
 
 mod heads;
 mod linear;
+mod mixed;
 mod nests;
 mod operations;
 mod spellings;
@@ -75,14 +76,19 @@ pub fn random_views(seed: u64) -> (Model, Arrays) {
     views::generate(seed)
 }
 
+/// A cell whose matmuls take turns with norms, attention and look-ups. It may be ragged or reversed.
+pub fn random_mixed(seed: u64) -> (Model, Arrays) {
+    mixed::generate(seed)
+}
+
 pub const ALL_OPERATIONS: usize = operations::PERIOD;
 
 /// Numbers uniform within `±bound`.
-fn noise(rng: &mut SmallRng, shape: &[usize], bound: f32) -> Array {
+pub fn noise(rng: &mut SmallRng, shape: &[usize], bound: f32) -> Array {
     Array::from_fn(shape, |_| rng.random_range(-bound..bound))
 }
 
 /// Matrices that roughly keep the size of what they multiply.
-fn matrices(rng: &mut SmallRng, shape: &[usize]) -> Array {
+pub fn matrices(rng: &mut SmallRng, shape: &[usize]) -> Array {
     noise(rng, shape, (2.0 / shape[shape.len() - 2] as f32).sqrt())
 }

@@ -2,6 +2,7 @@
 
 mod exchanges;
 mod machine;
+pub mod phases;
 mod script;
 mod sums;
 mod writer;

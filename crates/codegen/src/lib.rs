@@ -38,7 +38,7 @@ pub use hardware::{ResidentCosts, Target};
 pub use matrix::{separate_matrix_states, with_alternatives};
 pub use plan::{
     CellLayout, Command, Exchanged, Launch, Layout, LibraryMatmul, MatmulLayout, Plan, Rejection, Scope,
-    ShortCalls, Work, protocol,
+    ShortCalls, Work, phases, protocol,
 };
 pub use planner::{Ranked, least_saved, plan, rankings};
 pub use request::{Request, Strategy};

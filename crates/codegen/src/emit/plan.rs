@@ -7,6 +7,7 @@ use wavefold_ir::nests::{BufferId, NestId, NodeId};
 
 use crate::context::Context;
 use crate::cuda::{Instruction, Kernel, KernelId, Prelude};
+use crate::plan::phases::Phases;
 use crate::plan::protocol::Protocol;
 use crate::plan::{CellLayout, Formula, HostStatement, Launch, LibraryMatmul, Scratch, VariableId, Work};
 use crate::storage::ScratchId;
@@ -146,5 +147,9 @@ impl PlanBuilder<'_> {
 
     pub fn record_protocol(&mut self, protocol: Protocol) {
         self.work.protocol = Some(protocol);
+    }
+
+    pub fn record_phases(&mut self, phases: Phases) {
+        self.work.phases = Some(phases);
     }
 }

@@ -3,6 +3,7 @@
 pub(crate) mod chunked;
 pub mod fused;
 pub mod linear;
+pub mod persistent;
 pub mod reductions;
 pub mod resident;
 pub mod stepped;

@@ -102,6 +102,61 @@ pub mod fused {
     pub const EXPOSED_BLOCK_PART: f64 = 0.5;
 }
 
+/// Persistent kernels.
+pub mod persistent {
+    /// A cooperative launch, and the barrier before the first step.
+    pub const START_US: f64 = 6.0;
+    /// From the last store of a phase to the first load of the next, and what a fence adds.
+    pub const BARRIER_CLOCKS: f64 = 1200.0;
+    pub const FENCE_CLOCKS: f64 = 400.0;
+    /// A round trip to the L2 cache.
+    pub const L2_CLOCKS: f64 = 650.0;
+    /// What a multiprocessor gets from there: on its own, and when all others read too.
+    pub const LONE_L2_BYTES_PER_CLOCK: f64 = 34.0;
+    pub const L2_BYTES_PER_CLOCK_AND_SM: f64 = 24.0;
+    /// The weights that stay in L2 from step to step, and the speed of more.
+    pub const L2_BYTES: f64 = 30e6;
+    pub const MEMORY_BYTES_PER_CLOCK_AND_SM: f64 = 12.0;
+
+    /// The threads of a block meet. A level also stores and loads what it hands on.
+    pub const SYNC_CLOCKS: f64 = 30.0;
+    pub const LEVEL_CLOCKS: f64 = 100.0;
+    /// The indices and conditions of a loop.
+    pub const LOOP_CLOCKS: f64 = 120.0;
+    pub const SHUFFLE_CLOCKS: f64 = 25.0;
+    /// A multiprocessor's arithmetic, and what an instruction takes in a warp that has a scheduler to itself.
+    pub const LANES_PER_CLOCK: f64 = 128.0;
+    pub const LONE_ISSUE_CLOCKS: f64 = 4.0;
+    /// What these count as.
+    pub const SHARED_ACCESS_INSTRUCTIONS: f64 = 2.0;
+    pub const GLOBAL_ACCESS_INSTRUCTIONS: f64 = 10.0;
+    pub const STORE_INSTRUCTIONS: f64 = 4.0;
+    pub const COMPARISON_INSTRUCTIONS: f64 = 8.0;
+    /// For neighbouring threads whose numbers in global memory are not neighbours.
+    pub const SCATTERED_FACTOR: f64 = 6.0;
+    /// Of one thread.
+    pub const LOADS_IN_FLIGHT: f64 = 24.0;
+
+    /// Before a product has its tiling: the K slices of its result, and the least that its phase takes.
+    pub const TYPICAL_K_SLICES: f64 = 3.0;
+    pub const LEAST_PRODUCT_CLOCKS: f64 = 1500.0;
+    /// Fewer rows are no faster. Loading or storing a number takes as long as so many multiply-adds.
+    pub const FEWEST_ROWS: f64 = 32.0;
+    pub const PRODUCTS_PER_NUMBER: f64 = 100.0;
+    /// One round of loading and converting an operand, and the speeds of those two.
+    pub const FILL_CLOCKS: f64 = 1000.0;
+    pub const OPERAND_BYTES_PER_CLOCK: f64 = 40.0;
+    pub const CONVERTED_BYTES_PER_CLOCK: f64 = 75.0;
+    /// One instruction of a tensor core, one of a warp that has it to itself, and the least for a step of a sum.
+    pub const MATRIX_CLOCKS: f64 = 9.0;
+    pub const LONE_MATRIX_CLOCKS: f64 = 14.0;
+    pub const STEP_CLOCKS: f64 = 45.0;
+    /// Of the weights that stream while their block waits at a barrier.
+    pub const HIDDEN_STREAMING_PART: f64 = 0.7;
+    /// The least that each K slice adds for a reader of the result.
+    pub const K_SLICE_CLOCKS: f64 = 25.0;
+}
+
 /// Linear scans.
 pub mod linear {
     /// For the loads that a thread has in flight together.

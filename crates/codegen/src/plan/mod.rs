@@ -4,6 +4,7 @@ mod commands;
 mod formula;
 mod launches;
 mod layout;
+pub mod phases;
 mod print;
 pub mod protocol;
 mod scratch;

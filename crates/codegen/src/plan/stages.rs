@@ -8,6 +8,7 @@ use super::commands::Command;
 use super::formula::{Bindings, VariableId};
 use super::launches::{self, HostStatement};
 use super::layout::{CellLayout, Layout};
+use super::phases::Phases;
 use super::protocol::Protocol;
 use crate::cuda::KernelId;
 
@@ -39,6 +40,8 @@ pub struct Work {
     pub cells: Vec<CellLayout>,
     /// Its waits and signals, if its warps have different roles.
     pub protocol: Option<Protocol>,
+    /// The same of a persistent kernel.
+    pub phases: Option<Phases>,
     pub(crate) launches: Vec<HostStatement>,
     /// How its generator runs a loop, in plain words.
     pub(crate) manner: &'static str,

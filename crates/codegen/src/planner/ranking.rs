@@ -20,6 +20,7 @@ pub(super) const GENERATORS: &[&dyn Generator] = &[
     &generators::reductions::Reductions,
     &generators::tile::Tiled,
     &generators::chunked::Chunked,
+    &generators::persistent::Persistent,
 ];
 
 /// One way to run a wavefront.

@@ -119,10 +119,10 @@ struct Octet {
   }
 };
 
-// ROWS rows of an operand in shared memory, after the scale of each row.
-template <class Format_, int ROWS_> struct Tile {
+// ROWS rows of an operand in shared memory, after the scale of each row. PADDING bytes follow each plane.
+template <class Format_, int ROWS_, int PADDING = 0> struct Tile {
   using Format = Format_;
-  static constexpr int ROWS = ROWS_, LANES = ROWS == 1 ? 1 : ROWS / 4, PLANE = ROWS * 16;
+  static constexpr int ROWS = ROWS_, LANES = ROWS == 1 ? 1 : ROWS / 4, PLANE = ROWS * 16 + PADDING;
   static constexpr int HEADER = Format::SCALED ? (ROWS + 31) / 32 * 128 : 0, SLICE = Format::PARTS * PLANE;
   // Addresses in shared memory: of the tile, and of the first piece that the lane multiplies by.
   u32 start, own_piece;
