@@ -207,7 +207,7 @@ impl<'a> Frame<'a> {
 
     /// Both together.
     pub fn marked_slot(&self, array: ArrayId, t: &Expr) -> Option<Expr> {
-        Some(wf("marked").call(exprs![self.slot(array, t)?, self.mark(array, t)]))
+        Some(wf("marked_slot").call(exprs![self.slot(array, t)?, self.mark(array, t)]))
     }
 
     /// What bounds the waits for marks.

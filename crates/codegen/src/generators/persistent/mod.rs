@@ -72,7 +72,7 @@ impl Generator for Persistent {
     }
 
     fn prelude(&self) -> &'static [&'static str] {
-        &[include_str!("persistent.cuh")]
+        &[include_str!("phases.cuh"), include_str!("products.cuh")]
     }
 
     fn candidates(&self, context: &Context, wavefront: &Wavefront) -> Offer {

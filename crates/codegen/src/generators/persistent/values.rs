@@ -298,7 +298,7 @@ impl<'a> Point<'a> {
                 args.swap_remove(0)
             }
             Op::MatMul => applied(code, &Op::Binary(Binary::Mul), node.dtype, args),
-            Op::ArgSort => wf("sorts_before").call(exprs![&args[1], &args[0], self.term.less(column())]),
+            Op::ArgSort => wf("count_if_before").call(exprs![&args[1], &args[0], self.term.less(column())]),
             Op::Gather => is_below(&args[1], width(node.args()[0]))
                 .select(args.swap_remove(0), number(Number::of(0.0, node.dtype))),
             Op::Scatter { how, .. } => {
