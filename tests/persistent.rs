@@ -29,7 +29,7 @@ fn launches(trial: &Trial, target: &Target) -> Outcome<Vec<usize>> {
 }
 
 fn phases(trial: &Trial) -> usize {
-    let plan = trial.plan(&hopper()).unwrap();
+    let plan = trial.run_so(&hopper(), PERSISTENT).unwrap().plan(&hopper()).unwrap();
     recurrences(&plan)[0].phases.as_ref().expect("it is persistent").workers.len()
 }
 
@@ -46,7 +46,10 @@ fn each_family_is_one_launch_for_each_pass_on_any_architecture() {
 #[test]
 fn random_cells_have_a_persistent_kernel() {
     check_all(mixed::random().take(10), |trial| {
-        trial.run_so(&hopper(), PERSISTENT).ok_or("it has none")?.plan(&hopper())?;
+        let Some(trial) = trial.run_so(&hopper(), PERSISTENT) else {
+            return Err(trial.plan(&hopper())?.to_string().into());
+        };
+        trial.plan(&hopper())?;
         Ok(())
     });
 }

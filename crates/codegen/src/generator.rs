@@ -51,6 +51,11 @@ pub(crate) trait Generator {
         None
     }
 
+    /// Whether that is worth having even if other generators then run some of its recurrences.
+    fn shares_its_rewrite(&self) -> bool {
+        false
+    }
+
     /// How it would run a recurrence that lies in a loop or that a rewrite has made, together with earlier ones.
     fn claims(&self, _context: &Context, _member: &Member) -> Option<Claims> {
         None
@@ -87,7 +92,7 @@ pub(crate) trait Candidate: Display {
 /// A schedule in which one stage has been replaced by several, for the sake of one generator.
 ///
 /// The planner prices the new stages and the memory between them. It counts only the ways in which that generator
-/// runs all their recurrences.
+/// runs all their recurrences or, if it shares its rewrite, any.
 pub(crate) struct Rewrite {
     /// What users call it.
     pub name: &'static str,

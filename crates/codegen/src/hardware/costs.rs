@@ -106,6 +106,8 @@ pub mod fused {
 pub mod persistent {
     /// A cooperative launch, and the barrier before the first step.
     pub const START_US: f64 = 6.0;
+    /// The part of its steps that a loop which ends early is expected to take. Users choose a generous bound.
+    pub const TAKEN_PART: f64 = 0.3;
     /// From the last store of a phase to the first load of the next, and what a fence adds.
     pub const BARRIER_CLOCKS: f64 = 1200.0;
     pub const FENCE_CLOCKS: f64 = 400.0;

@@ -183,9 +183,9 @@ impl OfferedRewrite {
         let entry = |rank: usize| {
             let (mut us, mut last) = (0.0, None);
             for (times, entries) in &recurrences {
-                let entry =
-                    Some(&entries[rank]).filter(|entry| entry.generator.name() == generator.name())?;
-                (us, last) = (us + times * entry.us, Some(entry));
+                let own = Some(&entries[rank]).filter(|entry| entry.generator.name() == generator.name());
+                (own.is_some() || generator.shares_its_rewrite()).then_some(())?;
+                (us, last) = (us + times * entries[rank].us, own.or(last));
             }
             let rewritten = Some(Rewritten { rewrite: rewrite.clone(), rank });
             Some(Entry { us: once_us + us, rewritten, ..last?.clone() })

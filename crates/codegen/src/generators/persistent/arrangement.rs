@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 
 use wavefold_ir::Arena;
 
+use super::fusion::{Loop, loops};
 use super::graph::{ArrayId, Content, Edge, Graph, Job, Task, TaskId};
 use super::operations::Form;
-use super::points::Points;
-use super::threads::{Owners, Threads, WARPS};
+use super::threads::Owners;
 use super::timing::Timing;
 
 /// A larger input that each step replaces gains too little from a copy in shared memory.
@@ -30,22 +30,9 @@ pub(super) struct Arrangement {
     /// Whether each edge leaves its block.
     pub crosses: Vec<bool>,
     pub timing: Timing,
-    /// In the order in which they run within a phase: the oldest step first.
     pub loops: Vec<Loop>,
     /// None for what stays in registers, and for an input that is read where it lies.
     pub rings: Arena<ArrayId, Option<Ring>>,
-}
-
-/// Tasks that take the same points together.
-pub(super) struct Loop {
-    pub tasks: Vec<TaskId>,
-    pub time: i64,
-    /// The block's threads meet between the levels of a time.
-    pub level: usize,
-    pub is_split: bool,
-    pub threads: Threads,
-    /// The loops of a level start in different warps, so that small ones run side by side.
-    pub first_warp: usize,
 }
 
 /// The memory of an array. Steps take turns with its slots.
@@ -121,7 +108,7 @@ impl Arrangement {
         let crosses =
             Vec::from_iter(edges().map(|(edge, within)| is_global[edge.array] && !stays(edge, within)));
         let timing = Timing::new(graph, &crosses);
-        let loops = loops(graph, &choice, &timing);
+        let loops = loops(graph, *owners, is_split, &timing);
         let mut arrangement = Self { choice, crosses, timing, loops, rings: graph.arrays.map(|_| None) };
         arrangement.add_rings(graph, &is_global);
         arrangement
@@ -270,48 +257,4 @@ fn can_be_marked(graph: &Graph, array: ArrayId) -> bool {
         }
         Content::Input | Content::State(_) | Content::Value => false,
     }
-}
-
-fn loops(graph: &Graph, Choice { owners, is_split, .. }: &Choice, timing: &Timing) -> Vec<Loop> {
-    let is_within_time = |it: &&Edge| it.distance == 0 && timing.times[it.writer] == timing.times[it.reader];
-    let gap = |edge: &Edge| usize::from(!edge.is_aligned || is_split[edge.writer] != is_split[edge.reader]);
-    let mut levels = graph.tasks.map(|_| 0);
-    for edge in graph.edges.iter().filter(is_within_time) {
-        levels[edge.reader] = levels[edge.reader].max(levels[edge.writer] + gap(edge));
-    }
-    // A large value waits for the loop that can take it from registers.
-    for (id, _) in
-        graph.tasks.iter().rev().filter(|(_, task)| task.points.is_pointwise() && task.points.space.terms > 1)
-    {
-        let uses = graph.edges.iter().filter(is_within_time).filter(|edge| edge.writer == id);
-        levels[id] = uses.map(|edge| levels[edge.reader] - gap(edge)).min().unwrap_or(levels[id]);
-    }
-    let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for (id, task) in graph.tasks.iter().filter(|(_, task)| task.job == Job::Row) {
-        let Points { space, fastest, .. } = &task.points;
-        groups
-            .entry((Reverse(timing.times[id]), levels[id], space, fastest, is_split[id]))
-            .or_default()
-            .push(id);
-    }
-    let mut loops = Vec::from_iter(groups.into_values().map(|tasks| {
-        let (first, values) = (tasks[0], tasks.iter().map(|&task| graph.tasks[task].values.len()).sum());
-        let threads = Threads::new(&graph.tasks[first].points, values, *owners, is_split[first]);
-        Loop {
-            tasks,
-            time: timing.times[first],
-            level: levels[first],
-            is_split: is_split[first],
-            threads,
-            first_warp: 0,
-        }
-    }));
-    for level in loops.chunk_by_mut(|a, b| (a.time, a.level) == (b.time, b.level)) {
-        let mut next_warp = 0;
-        for own in level {
-            own.first_warp = if own.threads.busy_warps() < WARPS { next_warp % WARPS } else { 0 };
-            next_warp += own.threads.busy_warps();
-        }
-    }
-    loops
 }

@@ -3,11 +3,12 @@
 use wavefold_ir::Number;
 
 use super::graph::{ArrayId, Content, Sink, Target};
-use super::loops::own_outputs;
 use super::memory::Frame;
+use super::moment::Moment;
 use super::operations::Space;
 use super::threads::{THREADS, WARP, WARPS};
-use super::values::{Moment, Point, is_below};
+use super::values::{Point, is_below};
+use super::walk::own_outputs;
 use crate::cell::scalars::number;
 use crate::cuda::{Expr, exprs, wf};
 use crate::emit::KernelBuilder;

@@ -2,8 +2,9 @@
 
 use wavefold_ir::Arena;
 
-use super::arrangement::{Arrangement, Loop};
+use super::arrangement::Arrangement;
 use super::cut::own_instructions;
+use super::fusion::Loop;
 use super::graph::{ArrayId, Content, Graph, Job, Sink, Target, Task, TaskId};
 use super::index::Variable;
 use super::operations::Form;

@@ -4,16 +4,18 @@ use std::collections::BTreeMap;
 
 use wavefold_ir::join;
 
-use super::arrangement::Loop;
 use super::borders::Fetch;
-use super::graph::{Job, TaskId};
+use super::fusion::Loop;
+use super::graph::TaskId;
 use super::layout::{Layout, meeting_bytes};
-use super::loops::{LoopWriter, sync_threads};
+use super::loops::sync_threads;
 use super::matmuls::{Share, pack};
 use super::memory::Frame;
+use super::moment::Moment;
 use super::protocol;
 use super::threads::THREADS;
-use super::values::{Moment, is_below};
+use super::values::is_below;
+use super::walk::LoopWriter;
 use crate::cell::lanes;
 use crate::cuda::{Blocks, Expr, KernelId, Role, exprs, wf};
 use crate::emit::{KernelBuilder, PlanBuilder};
@@ -46,7 +48,7 @@ pub(super) fn emit(plan: &mut PlanBuilder, layout: &Layout, ownership: &str) {
 fn write(plan: &mut PlanBuilder, layout: &Layout, phases: &Phases, ownership: &str) -> KernelId {
     let Layout { graph, arrangement, workers, .. } = layout;
     let packed = Vec::from_iter((0..graph.products.len()).map(|product| pack(plan, layout, product)));
-    let poll = graph.tasks.ids().find(|&task| graph.tasks[task].job == Job::Poll);
+    let poll = layout.poll();
     let mut code = KernelBuilder::new(plan);
     let frame = Frame::new(&mut code, layout, poll.is_some());
     code.comment("What stays on chip, and the first step's states and inputs.");

@@ -4,8 +4,9 @@ use std::rc::Rc;
 
 use wavefold_ir::Arena;
 
-use super::arrangement::{Arrangement, Loop};
+use super::arrangement::Arrangement;
 use super::cost::{Rows, Work, barrier_clocks, product_clocks, streaming_bytes_per_clock};
+use super::fusion::Loop;
 use super::graph::{Graph, Job, TaskId};
 use super::shares::{Dealer, Spread};
 use super::threads::THREADS;
@@ -86,6 +87,11 @@ impl Layout {
 
     pub fn blocks(&self) -> usize {
         self.workers.iter().copied().fold(1, usize::max)
+    }
+
+    /// The task that looks whether all rows have ended, if the loop can end early.
+    pub fn poll(&self) -> Option<TaskId> {
+        self.graph.tasks.ids().find(|&task| self.graph.tasks[task].job == Job::Poll)
     }
 
     /// The packed weights, and those of them that each step streams.

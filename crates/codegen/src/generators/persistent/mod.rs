@@ -10,7 +10,7 @@
 //! | `points`, `cut` | cut the rest into loops, which hand arrays to each other |
 //! | `search` | chooses how many blocks a row has, and which loops they split |
 //! | `timing` | puts the tasks into as few phases as the states allow |
-//! | `arrangement` | fuses loops, and gives each array a ring in shared or global memory |
+//! | `fusion`, `arrangement` | fuse loops, and give each array a ring in shared or global memory |
 //! | `shares`, `tiling`, `layout` | give each product its blocks, and each block its weights |
 //!
 //! The tile generator holds every value in registers, unrolled. These loops are rolled, so no value is too large.
@@ -20,6 +20,7 @@ mod borders;
 mod cost;
 mod cut;
 mod ending;
+mod fusion;
 mod graph;
 mod index;
 mod kernel;
@@ -27,6 +28,7 @@ mod layout;
 mod loops;
 mod matmuls;
 mod memory;
+mod moment;
 mod operations;
 mod points;
 mod products;
@@ -37,19 +39,21 @@ mod threads;
 mod tiling;
 mod timing;
 mod values;
+mod walk;
 
 use std::fmt;
 use std::rc::Rc;
 
-use wavefold_ir::ensure;
-use wavefold_ir::schedule::Wavefront;
+use wavefold_ir::nests::Node;
+use wavefold_ir::schedule::{Member, Separated, Wavefront};
+use wavefold_ir::{Op, ensure};
 
-use self::graph::Job;
 use self::layout::Layout;
+use crate::cell::matmuls::packable;
 use crate::context::{Context, points};
 use crate::cuda::Engine;
 use crate::emit::{MOST_PARAMETERS, PlanBuilder};
-use crate::generator::{Candidate, Generator, Offer, is_recurrent};
+use crate::generator::{Candidate, Generator, Offer, Rewrite, is_recurrent};
 use crate::hardware::costs::{CLOCKS_PER_US, MEMORY_BYTES_PER_US_AND_SM, persistent as costs};
 use crate::plan::{self, Scope};
 use crate::request::Strategy;
@@ -97,6 +101,43 @@ impl Generator for Persistent {
         ensure!(layouts.iter().all(is_small), "one of its tensors is too large");
         Ok(layouts.into_iter().map(|layout| Rc::new(layout) as _).collect())
     }
+
+    /// Only for cells that do more than multiply rows by weights, since the others gain from their wavefront.
+    fn rewrite(&self, context: &Context, wavefront: &Wavefront, position: usize) -> Option<Rewrite> {
+        let is_mixed = |member: &Member| {
+            let nest = &context.schedule.nests.nests[member.nest];
+            let mut operations = nest.cell.values().filter_map(Node::op);
+            nest.matmuls().any(|(matmul, ..)| packable(context, nest, matmul).is_none())
+                || operations.any(|op| {
+                    matches!(
+                        op,
+                        Op::Rearrange(_)
+                            | Op::Gather
+                            | Op::Scatter { .. }
+                            | Op::RunningSum { .. }
+                            | Op::ArgSort
+                    )
+                })
+        };
+        let has_layers = |member: &Member| member.free_axes().any(|axis| member.normal[axis] != 0);
+        let members = &wavefront.members;
+        let is_compound = members.len() > 1 || members.iter().any(has_layers);
+        (context.request.strategy == Strategy::Auto && is_compound && members.iter().any(is_mixed))
+            .then_some(())?;
+        let Separated { schedule, stages, .. } = context.schedule.layer_by_layer(position)?;
+        Some(Rewrite {
+            name: "a cell at a time, as persistent kernels",
+            schedule: schedule.into(),
+            stages,
+            claims: Vec::new(),
+            exposed_traffic: 1.0,
+            judged_length: None,
+        })
+    }
+
+    fn shares_its_rewrite(&self) -> bool {
+        true
+    }
 }
 
 impl Candidate for Layout {
@@ -105,7 +146,8 @@ impl Candidate for Layout {
         let axes = &context.schedule.nests.nests[member.nest].axes;
         let rows = points(member.free_axes().map(|axis| &axes[axis].extent), &context.sizes);
         let latest = timing.times.values().copied().fold(0, i64::max);
-        let steps = axes[member.sweep?].extent.get(&context.sizes) as f64 + timing.lag(latest) as f64;
+        let taken = if self.poll().is_some() { costs::TAKEN_PART } else { 1.0 };
+        let steps = taken * axes[member.sweep?].extent.get(&context.sizes) as f64 + timing.lag(latest) as f64;
         let loading_us = self.weight_bytes()[0] as f64
             / MEMORY_BYTES_PER_US_AND_SM
             / context.request.target.sm_count as f64;
@@ -120,7 +162,7 @@ impl Candidate for Layout {
             engine: self.spreads.first().map(|_| Engine::Warp),
             exchange: Some(if has_barriers { Scope::ThroughL2 } else { Scope::OneBlock }),
             tile_rows: Some(self.arrangement.choice.owners.block_rows),
-            skips_idle_steps: self.graph.tasks.values().any(|task| task.job == Job::Poll),
+            skips_idle_steps: self.poll().is_some(),
             ..plan::Layout::default()
         }
     }

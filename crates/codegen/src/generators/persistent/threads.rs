@@ -61,23 +61,18 @@ impl Threads {
             }
             // Rows whose length has a factor of two would meet in the same banks.
             (_, Variable::Term) => (spare.min(all).max(1 << terms.trailing_zeros()), 1),
-            _ => {
-                let sharing = spare.min(all);
-                (sharing, if sharing == 1 { 1 } else { THREADS / sharing })
-            }
+            _ if spare.min(all) == 1 => (1, 1),
+            // Without gaps between the terms, a warp reads whole cache lines of a matrix with short rows.
+            _ if count >= WARP => ((THREADS / count).min(terms), count),
+            _ => (spare.min(all), THREADS / spare.min(all)),
         };
-        Self {
-            count,
-            sharing,
-            apart,
-            rounds: count.div_ceil(THREADS / sharing),
-            turns: terms.div_ceil(sharing),
-        }
+        let one_round = Self { count, sharing, apart, rounds: 1, turns: terms.div_ceil(sharing) };
+        Self { rounds: count.div_ceil(one_round.at_once()), ..one_round }
     }
 
     /// The outputs of one round.
     pub fn at_once(self) -> usize {
-        THREADS / self.sharing
+        if self.apart > 1 { self.apart } else { THREADS / self.sharing }
     }
 
     /// How many of the threads that share an output lie in one warp.
