@@ -3,7 +3,7 @@
 use wavefold_ir::nests::{Cell, NodeId, NodeKind};
 use wavefold_ir::{Arena, Op};
 
-use super::operations::is_view;
+use super::operations::{is_reshape, is_view};
 use crate::tile::Step;
 
 /// A scalar such that, once it is 0, the step keeps its states, stores zeros and cannot fail. It follows from the states
@@ -33,9 +33,16 @@ pub(super) fn liveness(step: &Step) -> Option<NodeId> {
     (cell[mask].shape.elements() == 1 && is_settled[mask] && cannot_fail && is_idle).then_some(mask)
 }
 
-/// The arguments of a `select`.
+/// The arguments of a `select`, whatever shapes it and they have been given.
 fn choice(cell: &Cell, id: NodeId) -> Option<[NodeId; 3]> {
-    (cell[id].op() == Some(&Op::Select)).then(|| cell[id].args().try_into().expect("verified"))
+    let unshaped = |mut id: NodeId| {
+        while is_reshape(cell, id) {
+            id = cell[id].args()[0];
+        }
+        id
+    };
+    let node = &cell[unshaped(id)];
+    (node.op() == Some(&Op::Select)).then(|| [0, 1, 2].map(|arg| unshaped(node.args()[arg])))
 }
 
 fn unviewed(cell: &Cell, mut id: NodeId) -> NodeId {
