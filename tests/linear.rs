@@ -65,7 +65,7 @@ fn other_cells_are_not() {
     let library = Kind::ALL.iter().map(|&kind| Trial::of_kind(kind, [2, 8, 9, 2]));
     check_all(trials.into_iter().chain(library), |trial| {
         let generators = trial.strategy(Strategy::Auto).recurrences(&hopper())?;
-        if let ["resident" | "stepped" | "tile"] = generators[..] {
+        if let ["persistent" | "resident" | "stepped" | "tile"] = generators[..] {
             Ok(())
         } else {
             Err(format!("{generators:?}").into())

@@ -407,16 +407,13 @@ fn the_phases_of_persistent_kernels_are_safe() {
 
 #[test]
 fn their_barriers_slots_and_marks_are_all_needed() {
-    let all = persistent_phases(&mixed::families([2, 192, 1]).remove(1)).unwrap();
+    let trials = mixed::families([2, 192, 1]);
     let fault = |damage: fn(&mut Phases)| {
-        let damaged = all.iter().cloned().map(|mut phases| {
+        let mut all = trials.iter().flat_map(|trial| persistent_phases(trial).unwrap());
+        all.find_map(|mut phases| {
             damage(&mut phases);
-            phases
-        });
-        damaged
-            .filter_map(|phases| interleave::phases::check(&phases, 6).err())
-            .next()
-            .map(|fault| fault.kind)
+            interleave::phases::check(&phases, 6).err().map(|fault| fault.kind)
+        })
     };
     assert_eq!(fault(|phases| phases.has_barriers = false), Some(ReadBeforeWrite));
     assert_eq!(
