@@ -241,7 +241,8 @@ impl Arrangement {
     }
 }
 
-/// The products round more than a mark does. A loop that finds an old number starts again, so it must have done nothing yet.
+/// A mark changes a number by one ulp at most, which is less than a product on the tensor cores does, even in f32.
+/// A loop that finds an old number starts again, so it must have done nothing yet.
 fn can_be_marked(graph: &Graph, array: ArrayId) -> bool {
     let can_start_again = |task: &Task| {
         // One bit tells two turns apart only for a thread that reads the same numbers in each.

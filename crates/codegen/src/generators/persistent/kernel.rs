@@ -162,6 +162,7 @@ impl Writer<'_> {
             }
             self.signal(code, "arrive", exprs![phase, fence(phase)]);
             if let Some(is_live) = is_live {
+                assert_eq!(workers[phase], self.frame.layout.blocks(), "all blocks must leave together");
                 // The next step has not begun, so that one can store the last states.
                 let fewer = wf("least").call(exprs![&self.frame.steps, iteration + 2]);
                 let has_ended = Expr::from("__syncthreads_or").call(exprs![is_live]).equals(0);

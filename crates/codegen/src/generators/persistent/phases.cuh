@@ -4,6 +4,7 @@
 #define WF_UNROLLED_BY(i, count, by) WF_PRAGMA(unroll by) for (int i = 0; i < (count); i++)
 #define WF_STRIDED(i, first, end, stride) _Pragma("unroll 1") for (int i = (first); i < (end); i += (stride))
 
+// The generator's `THREADS`.
 [[maybe_unused]] constexpr int BLOCK_THREADS = 512;
 
 // The thread's number, read anew. The compiler would otherwise keep every address of every phase in a register.

@@ -4,6 +4,7 @@ use super::index::{Index, Variable};
 use super::operations::{Form, Space};
 use super::points::Points;
 
+/// Of a block, as `BLOCK_THREADS` in `phases.cuh`.
 pub(super) const THREADS: usize = 512;
 pub(super) const WARP: usize = 32;
 pub(super) const WARPS: usize = THREADS / WARP;
