@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use super::update::Update;
 use super::{Access, BufferKind, Carry, Nest, NestId, Nests, Node, NodeId, Write};
-use crate::{Affine, Arena, Layout, Op};
+use crate::{Affine, Arena, Op};
 
 /// One of the nests that a recurrence is split into.
 pub(crate) enum Piece {
@@ -40,7 +40,7 @@ impl Nests {
         }
         let (uses, is_recurrent) = (nest.carries_used(&all), nest.recurrent_values(time));
         let mixes = Arena::<NodeId, bool>::from_iter(nest.cell.iter().map(|(value, node)| match leaving {
-            Leaving::AllThatMixes => mixes_columns(node) && !is_reshape(&nest, node),
+            Leaving::AllThatMixes => mixes_columns(node) && !stays_with_its_users(&nest, node),
             Leaving::Projections => {
                 node.op() == Some(&Op::MatMul) && node.shape.rows() == 1 && uses[value].is_empty()
             }
@@ -148,10 +148,10 @@ fn mixes_columns(node: &Node) -> bool {
     !is_local(node) && !matches!(node.op(), Some(Op::Columns(_) | Op::Concat))
 }
 
-/// Whether a value only has another shape than its argument. That of a matmul is better stored with it.
-fn is_reshape(nest: &Nest, node: &Node) -> bool {
-    matches!(node.op(), Some(Op::Rearrange(layout))
-        if layout.takes_same(&Layout::dense(&node.shape)) && nest.cell[node.args()[0]].op() != Some(&Op::MatMul))
+/// A reshape costs nothing where it is used. That of a matmul leaves with the matmul, whose result is stored anyway.
+fn stays_with_its_users(nest: &Nest, node: &Node) -> bool {
+    node.op().is_some_and(|op| op.is_reshape_of(&node.shape))
+        && nest.cell[node.args()[0]].op() != Some(&Op::MatMul)
 }
 
 impl Nest {

@@ -205,6 +205,11 @@ impl Op {
         matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_) | Self::Check(_))
     }
 
+    /// Whether it takes the elements of a tensor of this shape, all of them and in their order.
+    pub fn is_reshape_of(&self, shape: &Shape) -> bool {
+        matches!(self, Self::Rearrange(layout) if layout.takes_same(&Layout::dense(shape)))
+    }
+
     /// The operation's short name, without parameters.
     pub fn name(&self) -> String {
         match self {

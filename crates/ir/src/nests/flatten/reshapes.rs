@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 
 use super::{Flattener, resolve};
+use crate::Op;
 use crate::nests::{Access, BufferId, Source};
 use crate::program::{Program, Statement, ValueId};
-use crate::{Layout, Op};
 
 fn is_reshape(program: &Program, op: &Op, args: &[ValueId]) -> bool {
-    matches!(op, Op::Rearrange(layout) if layout.takes_same(&Layout::dense(&program.ty(args[0]).shape)))
+    args.first().is_some_and(|&arg| op.is_reshape_of(&program.ty(arg).shape))
 }
 
 /// The values that some operation other than a reshape takes. To read one of them as a row too would load it twice.
