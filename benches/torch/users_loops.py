@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 import zoo
-from timing import Call, seconds
+from timing import Call, exact_float32, seconds
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -114,7 +114,10 @@ def measure(name: str, has_peer: bool, all_warm: Any, turn: Any) -> dict[str, Ti
     with turn:
         short, eager = calls(wavefold.scan, loop, steps), calls(plain_loop, loop, steps)
         for mode, call in calls(wavefold.scan, loop, length).items():
-            error = relative_error(short[mode](), eager[mode]())
+            # A cell that calls `nn.LSTM` would otherwise be checked against cuDNN's tf32.
+            with exact_float32():
+                wanted = eager[mode]()
+            error = relative_error(short[mode](), wanted)
             if name not in zoo.INEXACT and not error < TOLERANCE:
                 raise ValueError(f"{name} is off by {error:.1e} in {mode}")
             if is_gpu:
