@@ -120,17 +120,16 @@ impl<'a> Search<'a> {
 
     /// Without threads and registers that nothing would use, and with whole warps.
     pub fn tidied(&self, mut choice: Choice) -> Choice {
-        for digit in 0..DIGITS {
+        let fewest_lanes = if self.tile.matmuls.is_empty() { [1; DIGITS] } else { FRAGMENT_LANES };
+        for (digit, fewest) in fewest_lanes.into_iter().enumerate() {
             let lengths =
                 self.axes.iter().filter(|it| choice.digit_of[it.name] == Some(digit)).map(|it| it.length);
             // The rest of a warp may repeat its work, and so share the fetching among more lanes and blocks.
             let spare =
                 if digit + 1 == DIGITS { WARP / choice.digits[..digit].iter().product::<usize>() } else { 1 };
-            choice.digits[digit] =
-                choice.digits[digit].min(lengths.max().unwrap_or(1).next_power_of_two().max(spare));
-            if !self.tile.matmuls.is_empty() {
-                choice.digits[digit] = choice.digits[digit].max(FRAGMENT_LANES[digit]);
-            }
+            choice.digits[digit] = choice.digits[digit]
+                .min(lengths.max().unwrap_or(1).next_power_of_two().max(spare))
+                .max(fewest);
         }
         for axis in &self.axes {
             let threads = choice.digit_of[axis.name].map_or(1, |digit| choice.digits[digit]);
