@@ -88,6 +88,7 @@ impl Tails<'_> {
     fn is_linear(&self, value: &Value, partial: &BTreeSet<ValueId>) -> bool {
         let whole = Vec::from_iter(value.arguments().filter(|arg| !partial.contains(arg)));
         let is_whole = |at: usize| whole.contains(&value.args[at].value);
+        // A gradient that would be infinite may be NaN. Backward passes need their independent axes more.
         let are_safe =
             |test: fn(Bounds) -> bool| self.step.is_backward || whole.iter().all(|&it| test(self.bounds[it]));
         match &value.op {

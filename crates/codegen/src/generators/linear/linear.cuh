@@ -39,6 +39,7 @@ template <int N> WF Summary<N> summary_at(const double* slopes, const float* off
 template <int N> struct Skip {
   Lanes<1> after[N];
   // Whether that is as good as taking the chunk's steps: it is finite, and not what is left of two huge terms.
+  // Huge is beside the largest of the N states, since each alone passes through zero whenever they oscillate.
   // A state that is not finite always fails, since only the steps can tell whether a reset discards it.
   bool is_trusted;
 };
