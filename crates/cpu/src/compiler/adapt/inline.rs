@@ -67,8 +67,10 @@ fn movable(schedule: &Schedule, all: &Producers, reader: &Member, buffer: Buffer
     let sources: Vec<_> = reads_of(nest, buffer).map(|(_, node)| node.source()).collect::<Option<_>>()?;
     let [source] = sources[..] else {
         let places: Vec<_> = sources.iter().map(|source| source.as_access()).collect::<Option<_>>()?;
+        // The windows may leave tensors out, whose checks must still be made.
         let gains = reader.sweep.is_none()
             && is_plain(nest)
+            && !first.cell.values().any(Node::can_fail)
             && places.len() * first.cell.len() <= MOST_COPIED
             && are_disjoint(&places)
             && axes_of(places[0])?.len() == nest.axes.len();
