@@ -45,8 +45,8 @@ pub fn in_every_way(target: &Target) -> Vec<Trial> {
         } else {
             rotate(Precision::ALL, seed / 3)
         });
-        let mut ways = (seed..seed + WAYS.len()).map(|turn| Way { has_heads_apart, ..rotate(&WAYS, turn) });
-        ways.find_map(|way| trial.run_so(target, way)).unwrap_or(trial)
+        let ways = (seed..seed + WAYS.len()).map(|turn| Way { has_heads_apart, ..rotate(&WAYS, turn) });
+        trial.run_in_first_of(target, ways).unwrap_or(trial)
     });
     trials.collect()
 }

@@ -189,8 +189,16 @@ impl Trial {
 
     /// With the best rank at which its last recurrence runs in this way, if there is one.
     pub fn run_so(&self, target: &Target, way: Way) -> Option<Self> {
-        let ways = internal::rankings(&self.model, &self.options(), target, &self.inputs).unwrap().pop()?;
-        let rank = ways.iter().position(|ranked| way.holds_for(&ranked.layout()))?;
+        self.run_in_first_of(target, [way])
+    }
+
+    /// The same for the first of some ways that has one.
+    pub fn run_in_first_of(&self, target: &Target, ways: impl IntoIterator<Item = Way>) -> Option<Self> {
+        let ranking =
+            internal::rankings(&self.model, &self.options(), target, &self.inputs).unwrap().pop()?;
+        let rank_of =
+            |way: Way| Some((way, ranking.iter().position(|ranked| way.holds_for(&ranked.layout()))?));
+        let (way, rank) = ways.into_iter().find_map(rank_of)?;
         Some(Self { name: format!("{} {way}", self.name), rank, ..self.clone() })
     }
 
