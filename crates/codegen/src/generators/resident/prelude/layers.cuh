@@ -138,8 +138,8 @@ template <class Block, int START, int BYTES> struct Inbox {
   // The same for only the block's own units of the columns from FIRST on.
   template <int WIDTH, int FIRST, bool ALIGNED, int OFFSET, class At> WF void load_own(u32 iteration, At at) const {
     constexpr int SIZE = sizeof(*at(0)), EACH = ALIGNED ? 16 / SIZE : 1, PER_ROW = Block::OCTETS * 8 / EACH, THREADS = 32 * Block::PRODUCER_SET;
-    // Finding a row takes far longer than a copy, so a thread takes several pieces of one.
-    constexpr int SHARING = Block::ROWS == 1 ? THREADS : THREADS == 128 ? 16 : 8;
+    // Finding a row takes far longer than a copy, so a thread takes several pieces of a long one.
+    constexpr int SHARING = Block::ROWS == 1 ? THREADS : PER_ROW <= 2 ? 2 : PER_ROW <= 4 ? 4 : PER_ROW <= 8 || THREADS < 128 ? 8 : 16;
     const int first = threadIdx.x % SHARING * EACH;
 #pragma unroll 1
     for (int row = threadIdx.x % THREADS / SHARING; row < Block::ROWS; row += THREADS / SHARING) {
