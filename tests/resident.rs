@@ -7,7 +7,7 @@ use common::failures::{Outcome, check_all};
 use common::gallery::noise;
 use common::shapes;
 use common::suites::hopper;
-use common::trial::Trial;
+use common::trial::{ANY, Trial, Way};
 use levels::Case;
 use rayon::prelude::*;
 use wavefold::models::{Kind, Stack};
@@ -71,6 +71,25 @@ fn heads_too_large_for_a_block_run_apart() {
             "{seed}: {layouts:?}"
         );
     }
+}
+
+#[test]
+fn heads_stay_together_if_padding_moves_one_onto_another() {
+    let has_heads_apart = |before: usize| {
+        let model = Model::trace(|io| {
+            let batch: List<List<Tensor>> = io.input("input", dims!["batch", "length", 256]);
+            let u: Tensor = io.weight("u", &noise("u", &[4, 64, 64]));
+            let step = |h: Tensor, x: Tensor| {
+                let parts = [Tensor::zeros([before]), h.matmul(u) + x, Tensor::zeros([512 - before])];
+                let [a, b, c] = Tensor::concat(parts).sigmoid().split();
+                a * b + c
+            };
+            io.output("output", batch.map(|xs| xs.fold(Tensor::zeros([256]), step)));
+        });
+        let trial = Trial::new("padded", (model.unwrap(), [("input", noise("input", &[8, 3, 256]))].into()));
+        trial.run_so(&hopper(), Way { has_heads_apart: true, ..ANY }).is_some()
+    };
+    assert_eq!([256, 64].map(has_heads_apart), [true, false]);
 }
 
 #[test]

@@ -216,7 +216,11 @@ impl Finder<'_> {
             let node = &self.nest.cell[value];
             let start = if let Some(&Op::Slice { start, .. }) = node.op() { start } else { 0 };
             let is_even = |columns: usize| stride == 0 || columns.is_multiple_of(self.heads * stride);
-            let fits = self.has_row_per_head(value) || is_even(start) && is_even(node.shape.elements());
+            // Each part of a join goes through all heads, even a constant one, which has no stride of its own.
+            let parts =
+                if node.op() == Some(&Op::Concat) { node.args() } else { std::slice::from_ref(&value) };
+            let are_whole = parts.iter().all(|&part| is_even(self.shape(part).elements()));
+            let fits = self.has_row_per_head(value) || is_even(start) && are_whole;
             let known = strides[value].replace(stride);
             ensure!(
                 fits && known.is_none_or(|known| known == stride),

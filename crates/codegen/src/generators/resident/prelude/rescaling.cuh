@@ -1,6 +1,7 @@
 // Operands that have no bound get a scale for each row at each step, so that they can be held in f16.
 
 // Where the warps of a block gather the largest number of each row: as [half of the warps][row][warp] from byte START on.
+// That lies among the tiles, which each pass zeroes, so the places of warps that post nothing count for nothing.
 template <class Block, int START> struct LargestOfRows {
   static WF u32 of_row(const Block& block, int row) { return in_register(block.memory + START + row * 16); }
   static WF void post(u32 row, int warp, float largest) { shared_at<float>(row + warp / 4 * Block::ROWS * 16 + warp % 4 * 4) = largest; }
