@@ -138,7 +138,8 @@ def normaliser_column(m):
 
 def shared_keys(m):
     """As in Mamba-2."""
-    rate = torch.linspace(0.2, 4, m.shape[2], device=m.device).requires_grad_()
+    # With one rate far below the others, their gradient would be nearly a single sum, which may cancel.
+    rate = torch.linspace(0.5, 1, m.shape[2], device=m.device).requires_grad_()
 
     def cell(S, x):
         c, b, u, dt = (it.float() for it in x)

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from matrix_rules import RULES, Inputs, gated_delta, low_rank_transposed, per_key_delta
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils._pytree import tree_leaves
 
 import wavefold
@@ -29,7 +31,7 @@ def assert_agrees(rule, inputs, reference=plain, slack=1):
     cell, init, xs, *weights = rule(inputs)
     wanted = [it for it in tree_leaves([init, xs, weights]) if it.requires_grad]
     with torch.autocast("cuda", inputs.dtype):
-        assert "in chunks" in repr(wavefold.explain(cell, init, xs, dim=1))
+        assert "in chunks of" in repr(wavefold.explain(cell, init, xs, dim=1))
         ours = wavefold.scan(cell, init, xs, dim=1)
     results = []
     for outputs in ours, reference(cell, init, xs):
@@ -46,7 +48,7 @@ def assert_agrees(rule, inputs, reference=plain, slack=1):
 @pytest.mark.parametrize("rule", RULES)
 def test_both_passes_run_in_chunks(rule):
     forward, backward = repr(explained(rule, Inputs(4, 16, 4, 64, 64))).split("The backward pass")
-    assert "in chunks" in forward and "in chunks" in backward
+    assert "in chunks of" in forward and "in chunks of" in backward
 
 
 @pytest.mark.parametrize("dtype", list(TOLERANCES))
@@ -76,10 +78,11 @@ def test_a_compiled_model_keeps_the_pin():
 
     graphs = []
 
-    def backend(graph, _):
+    def keep(graph, _):
         graphs.append(graph.code)
-        return graph
+        return make_boxed_func(graph)
 
+    backend = aot_autograd(fw_compiler=keep)
     assert torch.equal(torch.compile(model, backend=backend, fullgraph=True)(), model())
     assert "is_step_by_step" in graphs[0]
 
@@ -89,7 +92,7 @@ def test_a_compiled_model_keeps_the_pin():
 def test_chunks_agree_with_the_loop(rule):
     # Where keys are alike, the gradients are small differences of large terms.
     slack = 3 if rule.__name__ == "nearly_equal_keys" else 1.5
-    assert_agrees(rule, Inputs(3, 150, 4, 64, 64, device="cuda"), slack=slack)
+    assert_agrees(rule, Inputs(4, 150, 4, 64, 64, device="cuda"), slack=slack)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,6 @@
 //! The time that the kernels take.
 
-use wavefold_ir::Decay;
+use wavefold_ir::{DType, Decay};
 
 use super::layout::{Columns, KeyRows, Pieces};
 use super::scan::{SPAN, SQUARE, Scan};
@@ -9,6 +9,8 @@ use crate::hardware::costs::{CLOCKS_PER_US, chunked as costs};
 
 /// Each piece starts by going through the summaries of all before it.
 const MOST_PIECES: usize = 16;
+/// Summaries have 16 bits. With a constant decay they all round the same way, so their errors add up.
+const MOST_BF16_PIECES: usize = 8;
 const MOST_SEGMENTS: usize = 256;
 /// The lengths from which pieces may be used.
 const LONG_CALLS: [usize; 6] = [512, 1024, 2048, 4096, 8192, 16384];
@@ -74,9 +76,10 @@ pub(super) fn best_pieces(
     layouts: &[Columns],
 ) -> Option<Pieces> {
     let longest = LONG_CALLS[LONG_CALLS.len() - 1];
+    let most = if scan.element == DType::Bf16 { MOST_BF16_PIECES } else { MOST_PIECES };
     let ways = layouts
         .iter()
-        .flat_map(|&layout| (2..=MOST_PIECES).map(move |count| Pieces { layout, count, from_steps: 0 }));
+        .flat_map(|&layout| (2..=most).map(move |count| Pieces { layout, count, from_steps: 0 }));
     let us = |pieces: &Pieces| pieces_us(context, scan, pieces, longest);
     let best = ways.min_by(|a, b| us(a).total_cmp(&us(b)))?;
     let gains = |&steps: &usize| {
