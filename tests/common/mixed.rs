@@ -144,9 +144,12 @@ pub fn random() -> impl Iterator<Item = Trial> {
     (0..).map(|seed| Trial::new(format!("random_mixed({seed})"), random_mixed(seed)).strategy(Strategy::Auto))
 }
 
-/// The trial at each rank at which its last recurrence is a persistent kernel.
+/// The trial at each rank at which a persistent kernel runs the last recurrence that one can run.
 pub fn layouts(trial: &Trial, target: &Target) -> Vec<Trial> {
-    let ways = internal::rankings(&trial.model, &trial.options(), target, &trial.inputs).unwrap().pop();
-    let own = ways.into_iter().flatten().enumerate().filter(|(_, way)| PERSISTENT.holds_for(&way.layout()));
-    own.map(|(rank, _)| Trial { rank, ..trial.clone() }).collect()
+    let ways = internal::rankings(&trial.model, &trial.options(), target, &trial.inputs).unwrap();
+    let each = ways.iter().map(|ways| {
+        let own = ways.iter().enumerate().filter(|(_, way)| PERSISTENT.holds_for(&way.layout()));
+        Vec::from_iter(own.map(|(rank, _)| Trial { rank, ..trial.clone() }))
+    });
+    each.rev().find(|it| !it.is_empty()).unwrap_or_default()
 }

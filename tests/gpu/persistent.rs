@@ -14,8 +14,12 @@ use crate::common::suites::rotate;
 use crate::common::trial::Trial;
 
 /// Whatever the cost model thinks of that.
+fn persistent_on(target: &Target, trial: &Trial) -> Outcome<Trial> {
+    Ok(mixed::layouts(trial, target).into_iter().next().ok_or("it has no persistent kernel")?)
+}
+
 fn persistent(trial: &Trial) -> Outcome<Trial> {
-    Ok(trial.run_so(&target(), PERSISTENT).ok_or("it has no persistent kernel")?)
+    persistent_on(&target(), trial)
 }
 
 /// In one of its layouts, and its gradient in another.
@@ -68,7 +72,7 @@ fn gpu_persistent_kernels_stream_weights_and_take_many_rows_on_a_small_gpu() {
         mixed::families(shape).swap_remove(turn).precision(rotate(Precision::ALL, turn))
     });
     check_on_gpu(trials.flat_map(|trial| [trial.gradient().precision(Precision::F32), trial]), |trial| {
-        let trial = trial.run_so(&small, PERSISTENT).ok_or("it has no persistent kernel")?;
+        let trial = persistent_on(&small, trial)?;
         Loaded::planned_for(&small, &trial)?.agrees(&trial.inputs).map(drop)
     });
 }
