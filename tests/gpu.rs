@@ -15,6 +15,7 @@ mod gpu {
     mod harness;
     mod large;
     mod linear;
+    mod mapped;
     mod operations;
     mod other_gpus;
     mod persistent;

@@ -151,6 +151,15 @@ fn nvrtc_compiles_every_operation_in_every_dtype() {
 
 #[test]
 #[ignore = "needs NVRTC"]
+fn nvrtc_compiles_convolutions_and_graphs() {
+    let trials = common::mapped::cells(2, 2).into_iter().enumerate();
+    assert_compile(in_turn(trials.map(|(turn, trial)| {
+        trial.gradient().strategy(Strategy::Stepped).precision(rotate(Precision::ALL, turn))
+    })));
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
 fn nvrtc_compiles_random_operations() {
     assert_compile(in_turn(suites::operations().step_by(5)));
 }

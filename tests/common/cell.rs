@@ -10,12 +10,12 @@ use super::trial::Trial;
 type Step = fn(&[Tensor], &[Tensor], &[Tensor]) -> (Vec<Tensor>, Tensor);
 
 /// The shapes of a cell's tensors, and its step.
-pub struct Cell {
+pub struct Cell<F = Step> {
     pub name: &'static str,
     pub states: Vec<Vec<usize>>,
     pub inputs: Vec<Vec<usize>>,
     pub weights: Vec<Vec<usize>>,
-    pub step: Step,
+    pub step: F,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,7 +34,7 @@ impl Form {
     pub const ALL: [Self; 5] = [Self::Plain, Self::Reversed, Self::Ragged, Self::Resets, Self::Continued];
 }
 
-impl Cell {
+impl<F: Fn(&[Tensor], &[Tensor], &[Tensor]) -> (Vec<Tensor>, Tensor)> Cell<F> {
     pub fn trial(&self, batch: usize, length: usize) -> Trial {
         self.trial_as(Form::Plain, batch, length)
     }

@@ -11,6 +11,7 @@ pub mod fused;
 pub mod gallery;
 pub mod gradients;
 pub mod linear;
+pub mod mapped;
 pub mod matrices;
 pub mod mixed;
 pub mod multiplied;

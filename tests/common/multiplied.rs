@@ -59,7 +59,7 @@ pub fn on_tensor_cores(trial: &Trial, target: &Target) -> Option<[Trial; 2]> {
 
 /// A memory of two layers, whose backward pass has more matrices in each step than shared memory holds.
 pub fn memory(batch: usize, length: usize) -> Trial {
-    let cell = Cell {
+    let cell: Cell = Cell {
         name: "memory with momentum",
         states: vec![vec![88, 88]; 4],
         inputs: vec![vec![88]; 3],

@@ -51,6 +51,7 @@ pub struct Way {
     pub block_units: Option<usize>,
     pub split_k: Option<usize>,
     pub has_pre_tiled_operands: bool,
+    pub follows_index_maps: bool,
     pub is_rewritten: bool,
     pub rescales: Option<bool>,
     pub scatters: Option<bool>,
@@ -66,6 +67,7 @@ pub const ANY: Way = Way {
     block_units: None,
     split_k: None,
     has_pre_tiled_operands: false,
+    follows_index_maps: false,
     is_rewritten: false,
     rescales: None,
     scatters: None,
@@ -123,6 +125,7 @@ impl Way {
             && agrees(self.block_units, layout.block_units)
             && agrees(self.split_k, layout.split_k)
             && (layout.has_pre_tiled_operands || !self.has_pre_tiled_operands)
+            && (layout.follows_index_maps || !self.follows_index_maps)
             && (layout.is_rewritten || !self.is_rewritten)
             && agrees(self.rescales, Some(layout.rescales))
             && agrees(self.scatters, Some(layout.scatters))
@@ -141,6 +144,7 @@ impl fmt::Display for Way {
             self.block_units.map(|count| format!("{count} units")),
             self.split_k.map(|count| format!("split in {count}")),
             self.has_pre_tiled_operands.then(|| "pre-tiled".into()),
+            self.follows_index_maps.then(|| "through index maps".into()),
             self.is_rewritten.then(|| "rewritten".into()),
             self.rescales.map(|rescales| if rescales { "rescaled" } else { "unscaled" }.into()),
             self.scatters.map(|scatters| if scatters { "scattered" } else { "gathered" }.into()),

@@ -11,6 +11,7 @@
 //! | `context` | all that a generator may read |
 //! | `emit` | all that a generator may write: the builders of plans and of kernels |
 //! | `cell` | the evaluation of a cell's values, which the generators share |
+//! | `mapped` | the same through index maps, element by element, with matmuls that load their operands in that way |
 //! | `tile` | the tile IR: a cell in index notation, with the axes along which nothing mixes |
 //! | `matrix` | the rewrite that gives each linear matrix state a scan of its own |
 //! | `generator` | the interface between the generators and the planner |
@@ -24,6 +25,7 @@ mod emit;
 mod generator;
 mod generators;
 mod hardware;
+mod mapped;
 mod matrix;
 mod plan;
 mod planner;

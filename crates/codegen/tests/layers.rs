@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const LAYERS: [&str; 12] = [
+const LAYERS: [&str; 14] = [
     "hardware",
     "request",
     "storage",
@@ -12,7 +12,9 @@ const LAYERS: [&str; 12] = [
     "context",
     "emit",
     "cell",
+    "mapped",
     "tile",
+    "matrix",
     "generator",
     "generators",
     "planner",
@@ -40,8 +42,9 @@ fn each_layer_imports_only_earlier_ones_and_no_generator_another() {
                 position(module).is_some_and(|used| used < own || used == own && layer != "generators");
             assert!(is_allowed, "{} imports `crate::{module}`", file.display());
         }
+        let is_generators_root = file.ends_with("mod.rs") && file.ancestors().nth(3) == Some(&root);
         let leaves_folder =
-            text.contains("super::super") || file.ends_with("mod.rs") && text.contains("\nuse super::");
+            text.contains("super::super") || is_generators_root && text.contains("\nuse super::");
         assert!(layer != "generators" || !leaves_folder, "{} reaches another generator", file.display());
     }
 }

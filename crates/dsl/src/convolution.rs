@@ -1,9 +1,13 @@
 //! Convolutions and pooling, as windows and then one matmul or reduction. Layouts are PyTorch's.
+//!
+//! A convolution and its transpose are each other's gradient. That of the windows themselves would have to be stored,
+//! and then added up where they overlap.
 
 use wavefold_ir::Layout;
 
 use crate::composite::{composite, demand};
-use crate::limits::{MAX_VIEW_NUMBER, element_count};
+use crate::gradient::custom_gradient;
+use crate::limits::{MAX_TENSOR_ELEMENTS, MAX_VIEW_NUMBER, element_count};
 use crate::tensor::Tensor;
 
 const REMEDY: &str =
@@ -129,8 +133,23 @@ impl Tensor {
                 &[self, weight],
                 REMEDY,
             )?;
-            let matrix = weight.reshape([groups, shape[0] / groups, element_count(&shape[1..])]).t();
-            self.convolved("conv", matrix, &window.sweeps("conv", self, &shape[2..], false)?)
+            let sweeps = window.sweeps("conv", self, &shape[2..], false)?;
+            // The transpose multiplies by the zeros between strides, so with many of those the windows cost less.
+            if element_count(&Vec::from_iter(sweeps.iter().map(|sweep| sweep.stride))) > 4 {
+                return self.convolved("conv", weight, groups, &sweeps);
+            }
+            let back = sweeps.iter().zip(self.lengths(&sweeps)?).map(|(sweep, length)| {
+                let starts = (sweep.before + length + sweep.after).saturating_sub(sweep.reach()).max(1);
+                let stride = sweep.stride.min(starts);
+                Sweep { stride, output_padding: (starts - 1) % stride, ..*sweep }
+            });
+            let back = Vec::from_iter(back);
+            self.with_transpose(
+                weight,
+                groups,
+                |x| x.convolved("conv", weight, groups, &sweeps),
+                |d| d.spread_and_convolved("conv", weight, groups, &back),
+            )
         })
     }
 
@@ -150,15 +169,17 @@ impl Tensor {
                 &[self, weight],
                 remedy,
             )?;
-            let mut sweeps = window.sweeps(NAME, self, &shape[2..], false)?;
-            let (mut spread, first) = (self, self.dims()?.len() - sweeps.len());
-            for (at, sweep) in sweeps.iter_mut().enumerate() {
-                spread = spread.spread_out(first + at, *sweep)?;
-                *sweep = Sweep { stride: 1, before: 0, after: 0, ..*sweep };
-            }
-            let size = element_count(&shape[2..]);
-            let mirrored = weight.reshape([channels, shape[1], size]).flip(-1).t();
-            spread.convolved(NAME, mirrored.reshape([groups, channels / groups * size, shape[1]]), &sweeps)
+            let sweeps = window.sweeps(NAME, self, &shape[2..], false)?;
+            self.with_transpose(
+                weight,
+                groups,
+                |x| x.spread_and_convolved(NAME, weight, groups, &sweeps),
+                |d| {
+                    // An output padding of a whole stride makes room for windows that no input has.
+                    let (all, wanted) = (d.convolved(NAME, weight, groups, &sweeps)?, self.dims()?);
+                    Some((0..wanted.len()).fold(all, |x, axis| x.narrow(axis, 0..wanted[axis])))
+                },
+            )
         })
     }
 
@@ -216,8 +237,59 @@ impl Tensor {
         padded.laid_out(layout).merged_from(self.dims()?.len())
     }
 
+    /// Those of the dimensions that the windows move along.
+    fn lengths(self, sweeps: &[Sweep]) -> Option<Vec<usize>> {
+        let mut shape = self.dims()?;
+        Some(shape.split_off(shape.len() - sweeps.len()))
+    }
+
+    /// What `forward` makes of this input, whose gradient `backward` gives. That of the weight passes through `forward`.
+    fn with_transpose(
+        self,
+        weight: Self,
+        groups: usize,
+        forward: impl FnOnce(Self) -> Option<Self>,
+        backward: impl FnOnce(Self) -> Option<Self>,
+    ) -> Option<Self> {
+        // The transpose has a window for each of the input's positions, which may be more than a tensor can hold.
+        let channels = self.channels("conv", weight)?;
+        let window = element_count(&weight.dims()?) / channels * groups;
+        let windows = (element_count(&self.dims()?) / channels).saturating_mul(window);
+        if !self.dtype().is_float() || windows > MAX_TENSOR_ELEMENTS / 2 {
+            return forward(self);
+        }
+        let result = forward(self.detach())?;
+        Some(custom_gradient(result, &[result, self], |d| vec![d, backward(d).unwrap_or(Self::invalid())]))
+    }
+
+    fn convolved(self, operation: &str, weight: Self, groups: usize, sweeps: &[Sweep]) -> Option<Self> {
+        let shape = weight.dims()?;
+        let matrix = weight.reshape([groups, shape[0] / groups, element_count(&shape[1..])]).t();
+        self.windows_times(operation, matrix, sweeps)
+    }
+
+    /// The transposed convolution.
+    fn spread_and_convolved(
+        self,
+        operation: &str,
+        weight: Self,
+        groups: usize,
+        sweeps: &[Sweep],
+    ) -> Option<Self> {
+        let (shape, first) = (weight.dims()?, self.dims()?.len() - sweeps.len());
+        let spread = (first..).zip(sweeps).try_fold(self, |x, (axis, sweep)| x.spread_out(axis, *sweep))?;
+        let plain = Vec::from_iter(sweeps.iter().map(|it| Sweep { stride: 1, before: 0, after: 0, ..*it }));
+        let size = element_count(&shape[2..]);
+        let mirrored = weight.reshape([shape[0], shape[1], size]).flip(-1).t();
+        spread.windows_times(
+            operation,
+            mirrored.reshape([groups, shape[0] / groups * size, shape[1]]),
+            &plain,
+        )
+    }
+
     /// The windows of all channels times `[groups, channels / groups * size, outputs / groups]`.
-    fn convolved(self, operation: &str, matrix: Self, sweeps: &[Sweep]) -> Option<Self> {
+    fn windows_times(self, operation: &str, matrix: Self, sweeps: &[Sweep]) -> Option<Self> {
         let (padded, mut layout) = self.swept(operation, sweeps, self.like(0.0))?;
         let last = self.dims()?.len() - 1;
         let channels = layout.dimensions.remove(last - sweeps.len());
@@ -246,12 +318,10 @@ impl Tensor {
         )?;
         shape[axis] *= sweep.stride;
         let spaced = self.unsqueeze(axis + 1).pad(axis + 1, 0, sweep.stride - 1, zero).reshape(shape);
-        let whole = spaced.narrow(axis, 0..length).pad(
-            axis,
-            sweep.reach(),
-            sweep.reach() + sweep.output_padding,
-            zero,
-        );
-        Some(whole.narrow(axis, sweep.before..end))
+        let (reach, beyond) = (sweep.reach(), sweep.reach() + sweep.output_padding);
+        let margins = [reach.saturating_sub(sweep.before), beyond.saturating_sub(sweep.after)];
+        let padded = spaced.narrow(axis, 0..length).pad(axis, margins[0], margins[1], zero);
+        let first = sweep.before.saturating_sub(reach);
+        Some(padded.narrow(axis, first..first + end - sweep.before))
     }
 }

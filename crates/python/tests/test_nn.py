@@ -9,7 +9,8 @@ from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import wavefold
-from wavefold._programs import gpu_precision
+from wavefold import _cache
+from wavefold._programs import gpu_precision, products_of
 
 LENGTH, BATCH, HIDDEN = 6, 5, 16
 
@@ -242,5 +243,20 @@ def test_tf32_is_used_only_where_pytorch_would(override, cudnn, matmul, of_modul
     monkeypatch.setattr(backends.cudnn, "enabled", cudnn != "disabled")
     monkeypatch.setattr(backends.cudnn.rnn, "fp32_precision", "ieee" if cudnn == "ieee" else "tf32")
     monkeypatch.setattr(backends.cuda.matmul, "fp32_precision", matmul)
-    assert [gpu_precision(torch.float32, is_stack) for is_stack in (True, False)] == [of_module, of_scan]
-    assert gpu_precision(torch.bfloat16, True) == "bf16"
+    assert [gpu_precision(torch.float32, (it,)) for it in ("rnn", "matmul")] == [of_module, of_scan]
+    assert gpu_precision(torch.bfloat16, ("rnn",)) == "bf16"
+
+
+@pytest.mark.parametrize("of_conv", ["tf32", "ieee"])
+@pytest.mark.parametrize("of_matmul", ["tf32", "ieee"])
+def test_a_cell_uses_tf32_only_if_the_flag_of_each_of_its_products_allows(of_conv, of_matmul, monkeypatch):
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
+    monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", of_conv)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", of_matmul)
+    monkeypatch.setattr(_cache, "_entries", type(_cache._entries)())
+    conv, linear = torch.nn.Conv1d(2, 2, 3, padding=1), torch.nn.Linear(5, 5)
+    for step in (conv, lambda h: linear(conv(h))):
+        wavefold.scan(lambda h, x, step=step: (step(h + x), h), torch.zeros(3, 2, 5), torch.ones(2, 3, 2, 5))
+    found = [gpu_precision(torch.float32, products_of(text)) == "tf32" for text in _cache._entries]
+    assert found == [of_conv == "tf32", of_conv == of_matmul == "tf32"]

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from . import _native
-from ._programs import Program
+from ._programs import Program, products_of
 from ._torch_internals import base_of
 
 _MOST_PROGRAMS = 64
@@ -37,7 +37,7 @@ def program_of(text: str, inputs: Sequence[Tensor | None] = ()) -> Program:
     """The program that this JSON describes, which is about to be called with `inputs`."""
     entry = _entries.get(text)
     if entry is None:
-        entry = _Entry(Program(_native.Program(text), text.startswith('["stack"')), {})
+        entry = _Entry(Program(_native.Program(text), products_of(text)), {})
         entry = _entries.setdefault(text, entry)
         if len(_entries) > _MOST_PROGRAMS:
             _entries.popitem(last=False)

@@ -1,5 +1,6 @@
 """Compiled programs, called on PyTorch's tensors. A program takes its weights anew with each call."""
 
+import json
 import math
 import os
 import weakref
@@ -23,6 +24,8 @@ _on_gpus: dict[_native.Hosted, tuple[torch.device, "weakref.ref[Program]"]] = {}
 
 # One for each input, or for each output.
 Flags = tuple[bool, ...]
+# The kinds of a program's products, as PyTorch's flags for tf32 name them: "rnn", "conv" and "matmul".
+Products = tuple[str, ...]
 
 
 class Saved(NamedTuple):
@@ -40,9 +43,9 @@ class Reach(NamedTuple):
 
 
 class Program:
-    def __init__(self, native: _native.Program, is_stack: bool) -> None:
+    def __init__(self, native: _native.Program, products: Products) -> None:
         self._native = native
-        self._is_stack = is_stack
+        self._products = products
         self._input_dims, self._output_dims = native.dims()
         self.weights = [at for at, is_weight in enumerate(native.are_weights()) if is_weight]
         self._own_dtypes = [name if name is None else _DTYPES[name] for name in native.output_dtypes()]
@@ -167,7 +170,7 @@ class Program:
             results = saved.host.backward([*inputs, *compress(gradients, whole.outputs)], dtype, saved.memory)
             return list(compress(results, compress(reach.inputs, whole.inputs)))
         if reach not in self._gradients:
-            self._gradients[reach] = Program(self._native.gradient(*reach, False), self._is_stack)
+            self._gradients[reach] = Program(self._native.gradient(*reach, False), self._products)
         assert inputs[0] is not None
         host = self._gradients[reach]._host(inputs[0], operands)
         return host.backward([*inputs, *compress(gradients, reach.outputs)], dtype, None)
@@ -183,7 +186,7 @@ class Program:
         if wanted not in self._splits:
             reach = self.reach(wanted)
             native = self._native.gradient(*reach, True) if any(reach.inputs) else None
-            self._splits[wanted] = Program(native, self._is_stack) if native and native.is_split() else None
+            self._splits[wanted] = Program(native, self._products) if native and native.is_split() else None
         return self._splits[wanted]
 
     def inspect(
@@ -198,7 +201,7 @@ class Program:
 
     def _key(self, like: Tensor, operands: torch.dtype) -> tuple[object, ...]:
         if like.is_cuda:
-            return like.get_device(), gpu_precision(operands, self._is_stack)
+            return like.get_device(), gpu_precision(operands, self._products)
         # A forked process has neither its parent's threads, nor the locks that they held.
         return like.device, os.getpid()
 
@@ -217,7 +220,7 @@ class Program:
                 "wavefold cannot compile while a CUDA graph is captured; warm the call up first"
             )
         _unload_dead_programs(device)
-        hosted = self._native.host(tensors, gpu_precision(operands, self._is_stack))
+        hosted = self._native.host(tensors, gpu_precision(operands, self._products))
         _on_gpus[hosted] = device, weakref.ref(self)
         return hosted
 
@@ -226,16 +229,26 @@ def are_given(tensors: Sequence[Tensor | None]) -> Flags:
     return tuple([tensor is not None for tensor in tensors])
 
 
-def gpu_precision(operands: torch.dtype, is_stack: bool) -> str:
+def gpu_precision(operands: torch.dtype, products: Products) -> str:
     """That of products on a GPU: what the PyTorch code that a module or a scan replaces would use."""
     if operands in HALVES:
         return DTYPE_NAMES[operands]
     # cuBLAS and cuDNN obey the environment whatever PyTorch asks of them.
     if operands is not torch.float32 or _native.forbids_tf32():
         return "f32"
-    # Without cuDNN, PyTorch's recurrent modules are loops of plain products.
-    replaces_cudnn = is_stack and is_cudnn_enabled() and cudnn.is_available()  # type: ignore[no-untyped-call]
-    return "tf32" if allows_tf32("rnn" if replaces_cudnn else "matmul") else "f32"
+    # Without cuDNN, PyTorch's recurrent modules and convolutions are made of plain products.
+    has_cudnn = products != ("matmul",) and is_cudnn_enabled() and cudnn.is_available()  # type: ignore[no-untyped-call]
+    return "tf32" if all(map(allows_tf32, products if has_cudnn else ["matmul"])) else "f32"
+
+
+def products_of(text: str) -> Products:
+    """Those of the program that this JSON describes."""
+    kind, description = json.loads(text)[:2]
+    if kind == "stack":
+        return ("rnn",)
+    layers = description.get("layers", []) if isinstance(description, dict) else []
+    used = {operation.get("op") for layer in layers for operation in layer.get("operations", [])}
+    return tuple(it for it in ("conv", "matmul") if it in used) or ("matmul",)
 
 
 def _tensors_on(device: torch.device) -> _native.Torch:

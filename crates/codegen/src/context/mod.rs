@@ -39,8 +39,13 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    /// For calls like one with these sizes.
+    /// For calls like one with these sizes. Its sums take their own views, which only a GPU can load through.
     pub fn new(schedule: &Arc<Schedule>, ranges: &Ranges, request: &Request, sizes: &Sizes) -> Self {
+        let given = Self::as_given(schedule, ranges, request, sizes);
+        schedule.with_views_in_sums().map(|it| given.rewritten(&it.into())).unwrap_or(given)
+    }
+
+    fn as_given(schedule: &Arc<Schedule>, ranges: &Ranges, request: &Request, sizes: &Sizes) -> Self {
         Self {
             schedule: schedule.clone(),
             ranges: ranges.clone().into(),

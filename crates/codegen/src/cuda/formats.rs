@@ -11,6 +11,9 @@
 //! operands get a fixed scale, which needs them to be proven within ±2. A resident kernel can instead find a scale for
 //! each row at each step, which moves any operand that it exchanges to the middle column.
 //!
+//! Kernels that load through index maps take the last column. In f32 they put the two small products into one instruction of
+//! bf16, so that each product is exact to about 21 bits.
+//!
 //! Weights are the left operand of `mma.sync`, two gates of eight units in each instruction. The batch is the N
 //! dimension, so a tile can be as small as 8 rows. A tile of one row is given eight times, or uses FMA. On Hopper four
 //! warps can instead multiply as one warpgroup (`wgmma`), which leaves each sum in the same thread.

@@ -167,4 +167,13 @@ impl Blocks {
     pub(crate) fn of(threads: usize) -> Self {
         Self { threads, shared_bytes: 0, together: 1, cluster: 1, cooperative: false, overlaps: false }
     }
+
+    /// For a kernel that does the work of two others, which have as many threads.
+    pub(crate) fn serving_both(self, other: Self) -> Self {
+        Self {
+            shared_bytes: self.shared_bytes.max(other.shared_bytes),
+            together: self.together.min(other.together),
+            ..self
+        }
+    }
 }

@@ -8,7 +8,7 @@ const LONGEST_NAME: usize = 40;
 const RESERVED: &str = "alignas alignof and and_eq asm assert auto bitand bitor bool break case catch char char8_t \
     char16_t char32_t class co_await co_return co_yield compl concept const const_cast consteval constexpr constinit \
     continue decltype default defined delete do double dynamic_cast else enum explicit export extern false float for \
-    friend goto if inline int linux long mutable namespace new noexcept not not_eq nullptr offsetof operator or or_eq \
+    friend goto if inline int linux long mutable namespace new noexcept not not_eq nth nullptr offsetof operator or or_eq \
     private protected public register reinterpret_cast requires restrict return row short signed sizeof static \
     static_assert static_cast struct switch template this thread_local throw true try typedef typeid typename typeof \
     uint4 union unix unsigned using va_arg va_copy va_end va_start virtual void volatile wchar_t wf while xor xor_eq";

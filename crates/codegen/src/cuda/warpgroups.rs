@@ -15,7 +15,12 @@ pub(crate) struct Instruction {
 
 impl Instruction {
     pub fn new(format: Format, rows: usize) -> Self {
-        Self { element: if format == Format::PlainBf16 { "Bf16" } else { "F16" }, rows }
+        let element = match format {
+            Format::PlainBf16 => "Bf16",
+            Format::PlainTf32 | Format::SplitTf32 => "Tf32",
+            _ => "F16",
+        };
+        Self { element, rows }
     }
 }
 
@@ -38,12 +43,14 @@ impl Display for Instruction {
         for (kind, left, inputs, flag) in forms {
             let parameters =
                 format!("{element}, float (&s)[{count}], {kind} a, Index b, Transposed<T> = {{}}");
-            let operands =
-                format!("{{{}}}, {left}, %{count}, 1, 1, 1, {flag}%{}", registers(0..count), count + 1);
+            // Only 16-bit numbers can be transposed.
+            let (depth, flags) =
+                if *element == "Tf32" { (8, String::new()) } else { (16, format!(", {flag}%{}", count + 1)) };
+            let operands = format!("{{{}}}, {left}, %{count}, 1, 1, 1{flags}", registers(0..count));
             writeln!(f, "template <bool T = false> WF void group_mma({parameters}) {{")?;
             writeln!(
                 f,
-                r#"  asm volatile("wgmma.mma_async.sync.aligned.m64n{rows}k16.f32.{ty}.{ty} {operands};""#
+                r#"  asm volatile("wgmma.mma_async.sync.aligned.m64n{rows}k{depth}.f32.{ty}.{ty} {operands};""#
             )?;
             writeln!(f, "               : {sums}\n               : \"l\"(b), \"n\"(int(T)), {inputs});\n}}")?;
         }

@@ -73,6 +73,37 @@ pub mod warpgroups {
     pub const EXPOSED_IDLE_PART: f64 = 0.3;
 }
 
+/// Kernels that go through index maps.
+pub mod mapped {
+    /// One launch after another, with the round trip to memory that even the shortest makes.
+    pub const LAUNCH_US: f64 = 2.0;
+    /// What a launch without matmuls moves, much of it within the L2 cache.
+    pub const BYTES_PER_US_AND_SM: f64 = 25e3;
+    /// The terms, loads or operations, that a multiprocessor computes.
+    pub const TERMS_PER_US_AND_SM: f64 = 70e3;
+    /// One turn of a loop whose loads wait for the turn before.
+    pub const TURN_US: f64 = 0.5;
+    /// A warpgroup's step of a sum, however few columns it has.
+    pub const LEAST_STEP_CLOCKS: f64 = 44.0;
+    /// How much longer single warps multiply than warpgroups.
+    pub const WARP_FACTOR: f64 = 2.0;
+    /// For each number of an operand that passes through registers.
+    pub const GATHER_CLOCKS: f64 = 0.08;
+    /// What it adds if each round has addresses of its own.
+    pub const ADDRESS_CLOCKS: f64 = 0.08;
+    pub const L2_BYTES_PER_CLOCK: f64 = 60.0;
+    /// Limits that overlap take this norm of their times.
+    pub const OVERLAP_NORM: f64 = 4.0;
+    /// The waits and the meeting of a span, and the round trip to memory that it cannot be shorter than.
+    pub const SPAN_CLOCKS: f64 = 400.0;
+    pub const LATENCY_CLOCKS: f64 = 1000.0;
+    /// What each round of loads adds to that.
+    pub const ROUND_CLOCKS: f64 = 150.0;
+    /// What follows each sum: of the multiprocessor's time, and of its thread's.
+    pub const RESULT_CLOCKS: f64 = 0.15;
+    pub const THREAD_RESULT_CLOCKS: f64 = 30.0;
+}
+
 /// Resident kernels, for what is not a smooth function of a constant.
 pub mod resident {
     /// Smaller layers gain too much from their wavefront to run one at a time.

@@ -46,6 +46,8 @@ pub struct Layout {
     pub scatters: bool,
     /// The heads that run apart from each other, as the rows of the batch do.
     pub heads: Option<usize>,
+    /// Whether it loads through index maps, rather than storing transposes, joins and windows.
+    pub follows_index_maps: bool,
     /// Whether it skips the steps beyond a tile's longest row.
     pub skips_idle_steps: bool,
 }

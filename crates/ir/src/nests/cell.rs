@@ -31,7 +31,8 @@ pub enum NodeKind {
     Op(Op, Vec<NodeId>),
     Lookup(Lookup),
     /// A sum of reads, which are all else that its nest holds. The result's levels are the first axes, and index what
-    /// the nest writes. It is summed over the others.
+    /// the nest writes. It is summed over the others. A back end may have it
+    /// [take views](crate::schedule::Schedule::with_views_in_sums) of its reads.
     ListReduction(ListReduction, Vec<NodeId>),
     /// The index along the only axis, as a scalar in `I64`. Its nest computes nothing else.
     Position,

@@ -120,7 +120,7 @@ impl Nest {
     }
 
     /// A cell that computes only the roots and loads what is `stored`, with the new id of each value in it.
-    pub(super) fn excerpt(
+    pub(crate) fn excerpt(
         &self,
         roots: impl IntoIterator<Item = NodeId>,
         stored: &HashMap<NodeId, Access>,

@@ -1,7 +1,7 @@
 //! Checks shapes, index maps, carries and the single writer of each temporary.
 
 use super::{Access, BufferKind, Lookup, Nest, Nests, Node, NodeKind};
-use crate::{Affine, Extent, Verify, ensure};
+use crate::{Affine, Extent, Op, Verify, ensure};
 
 impl Verify for Nests {
     fn verify(&self) -> Result<(), String> {
@@ -60,8 +60,13 @@ impl Nests {
                 NodeKind::ListReduction(reduction, args) => {
                     let shapes: Vec<_> = args.iter().map(|&arg| &nest.cell[arg].shape).collect();
                     ensure!(reduction.summand.shape(&shapes)? == node.shape, "{id} has the wrong shape");
+                    let is_view = |op: &Op| {
+                        matches!(op, Op::Rearrange(_) | Op::Slice { .. } | Op::Concat | Op::Constant(..))
+                    };
                     ensure!(
-                        nest.cell.iter().all(|(other, node)| other == id || node.source().is_some()),
+                        nest.cell.iter().all(|(other, node)| other == id
+                            || node.source().is_some()
+                            || node.op().is_some_and(is_view)),
                         "{id} shares its nest"
                     );
                 }

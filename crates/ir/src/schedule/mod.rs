@@ -1,6 +1,7 @@
 //! The third level: the order in which points run, and how much of each temporary stays alive.
 
 mod aliasing;
+mod factors;
 mod hyperplane;
 mod linear;
 mod print;

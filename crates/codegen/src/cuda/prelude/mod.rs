@@ -13,7 +13,7 @@ use super::kernel::Kernel;
 use super::warpgroups::Instruction;
 
 /// What all generators share. Each file may call those before it.
-const SHARED: [&str; 11] = [
+const SHARED: &[&str] = &[
     include_str!("scalars.cuh"),
     include_str!("lanes.cuh"),
     include_str!("indices.cuh"),
@@ -25,6 +25,8 @@ const SHARED: [&str; 11] = [
     include_str!("warpgroups.cuh"),
     include_str!("pre_tiled.cuh"),
     include_str!("main_loop.cuh"),
+    include_str!("mapped.cuh"),
+    include_str!("products.cuh"),
 ];
 
 /// What a plan's kernels may call, beyond the shared files.

@@ -1,6 +1,7 @@
 // Every elementwise function, on single numbers. `float` and `double` have overloads, and templates serve the integers.
 
 #define WF __device__ __forceinline__
+#define WF_INLINED __attribute__((always_inline))
 #define WF_UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
 using Index = long long;

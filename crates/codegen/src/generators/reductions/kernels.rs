@@ -4,6 +4,7 @@ use wavefold_ir::nests::{Nest, NodeId};
 use wavefold_ir::program::Summand;
 use wavefold_ir::{DType, Precision, join};
 
+use super::products::Share;
 use super::sum::{Sum, THREADS, TOGETHER, factor, summand, tile_height};
 use crate::context::Context;
 use crate::cuda::{Blocks, Expr, Format, KernelId, Role, exprs, identifier, number_type, wf};
@@ -22,11 +23,12 @@ pub(super) fn sum(plan: &mut PlanBuilder, sums: &[Sum]) -> KernelId {
         sums.iter().map(|sum| identifier(&nests.buffers[nests.nests[sum.nest].writes[0].target.buffer].name));
     let about = format!("Sums the terms of {}.", join(names, ", "));
     let multiplies = sums.iter().any(|sum| matches!(summand(&nests.nests[sum.nest]), Summand::Outer(_)));
-    let blocks = Blocks {
+    let mapped = sums.iter().filter_map(|sum| Some(sum.products.as_ref()?.workload.blocks(plan.context)));
+    let blocks = mapped.reduce(Blocks::serving_both).unwrap_or(Blocks {
         shared_bytes: if multiplies { slots(plan.context) * SLOT_BYTES } else { 32 * 64 * size_of::<f32>() },
         together: TOGETHER,
         ..blocks(plan.context)
-    };
+    });
     let role = if multiplies { Role::Product } else { Role::Elementwise };
     let mut code = each_sum(plan, sums, |code, writer, block| writer.sum(code, block));
     code.describe_ownership("A block owns one tile of one sum, and one slice of its terms.");
@@ -93,11 +95,17 @@ impl Writer<'_> {
         let (tile, slot) = (&job % sum.tiles, code.index("slot", job / sum.tiles));
         let (position, results) = (self.place(code, &slot / &self.k_slices), self.results(code));
         code.return_if(position.at_least(results));
-        split_index(code, nest, &sum.summed, Expr::row() / sum.rows, &mut self.point);
-
-        let terms = wf("Terms").call(exprs![self.terms(code), &slot % &self.k_slices, &self.k_slices]);
+        let k_slice = &slot % &self.k_slices;
         let partial = sum.partial.map(|partial| code.storage(partial) + slot * sum.elements);
         let partial = self.k_slices.equals(1).select("nullptr".into(), partial.unwrap_or("nullptr".into()));
+        if let Some(products) = &sum.products {
+            let targets = self.targets(code, &self.point, partial);
+            let targets = code.constant("targets", targets);
+            return products
+                .write(code, Share { point: &self.point, tile, k_slice, k_slices: &self.k_slices, targets });
+        }
+        split_index(code, nest, &sum.summed, Expr::row() / sum.rows, &mut self.point);
+        let terms = wf("Terms").call(exprs![self.terms(code), k_slice, &self.k_slices]);
         let (factors, guards) = args.split_at(reduction.summand.factors());
         let counts = Expr::all(guards.iter().map(|&guard| self.scalar(code, guard).equals(0).equals(false)));
         let precision = code.context.request.precision;

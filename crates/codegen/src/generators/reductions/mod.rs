@@ -6,10 +6,13 @@
 //!
 //! In a 16-bit precision, a launch before it rounds the f32 factors that many tiles read.
 //!
+//! Outer products of views, and on Hopper large ones in f32 and tf32, have a launch of their own: see [`products`].
+//!
 //! Nothing is atomic, so repeats give the same bits.
 
 mod cost;
 mod kernels;
+mod products;
 mod sum;
 
 use std::fmt;
@@ -26,7 +29,10 @@ use crate::plan::{Formula, Layout};
 
 pub(crate) struct Reductions;
 
-struct ReductionsCandidate(Wavefront);
+struct ReductionsCandidate {
+    wavefront: Wavefront,
+    has_views: bool,
+}
 
 impl Generator for Reductions {
     fn name(&self) -> &'static str {
@@ -42,26 +48,42 @@ impl Generator for Reductions {
     }
 
     fn candidates(&self, context: &Context, wavefront: &Wavefront) -> Offer {
+        let has_views = wavefront
+            .members
+            .iter()
+            .any(|member| products::has_views(&context.schedule.nests.nests[member.nest]));
         let way = wavefront
             .sums(&context.schedule.nests)
-            .then(|| Rc::new(ReductionsCandidate(wavefront.clone())) as _);
+            .then(|| Rc::new(ReductionsCandidate { wavefront: wavefront.clone(), has_views }) as _);
         Ok(Vec::from_iter(way))
     }
 }
 
 impl Candidate for ReductionsCandidate {
     fn estimate_us(&self, context: &Context) -> Option<f64> {
-        Some(cost::estimate_us(context, &self.0))
+        Some(cost::estimate_us(context, &self.wavefront))
     }
 
     fn layout(&self) -> Layout {
-        Layout { generator: Reductions.name(), engine: Some(Engine::Warp), ..Layout::default() }
+        Layout {
+            generator: Reductions.name(),
+            engine: Some(Engine::Warp),
+            follows_index_maps: self.has_views,
+            ..Layout::default()
+        }
+    }
+
+    fn needs_plain_buffers(&self) -> bool {
+        self.has_views
     }
 
     fn emit(&self, plan: &mut PlanBuilder) {
-        let (nests, sums) = (&plan.context.schedule.nests, Sum::all(plan, &self.0));
+        let (nests, sums) = (&plan.context.schedule.nests, Sum::all(plan, &self.wavefront));
         plan.note("reductions:");
-        for sums in within_limit(sums, |sum| sum.parameters(nests)) {
+        let (mapped, others): (Vec<_>, Vec<_>) = sums.into_iter().partition(|sum| sum.products.is_some());
+        for sums in
+            [mapped, others].into_iter().flat_map(|sums| within_limit(sums, |sum| sum.parameters(nests)))
+        {
             for side in 0..2 {
                 let rounded = Vec::from_iter(sums.iter().filter(|sum| sum.rounded[side].is_some()).cloned());
                 if !rounded.is_empty() {
@@ -73,6 +95,9 @@ impl Candidate for ReductionsCandidate {
             launch(plan, kernel, &sums, |sum, k_slices| {
                 (sum.results(nests) * sum.tiles * k_slices).div_ceil(sum.tiles_per_block)
             });
+            for tile in sums.iter().filter_map(|sum| Some(sum.products.as_ref()?.tile())) {
+                plan.note(format!("    through index maps, in tiles of {tile}"));
+            }
             if sums.iter().any(|sum| sum.partial.is_some()) {
                 let kernel = kernels::add_k_slices(plan, &sums);
                 launch(plan, kernel, &sums, |sum, k_slices| {
@@ -102,6 +127,6 @@ fn launch(
 
 impl fmt::Display for ReductionsCandidate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} sums in one launch", self.0.members.len())
+        write!(f, "{} sums in one launch", self.wavefront.members.len())
     }
 }

@@ -18,7 +18,11 @@ struct Row {
 struct Terms {
   Index from, to;
   WF Terms(Index all, Index k_slice, Index k_slices) : from((all + k_slices - 1) / k_slices * k_slice), to(least(from + (all + k_slices - 1) / k_slices, all)) {}
+  WF int count() const { return from < to ? to - from : 0; }
 };
+
+// Far faster than a division in 64 bits, which only a sum of billions of spans needs.
+WF Index whole_runs(Index spans, Index each) { return (spans | each) >> 32 == 0 ? u32(spans) / u32(each) : spans / each; }
 
 // Where a sum goes: to each of N places that is not null. If it has several K slices, each goes to `partial` first.
 template <int N, class T = float> struct Targets {
@@ -28,6 +32,9 @@ template <int N, class T = float> struct Targets {
     if (partial) return void(partial[at] = sum);
     WF_UNROLLED(i, N) if (places[i]) places[i][at] = sum;
   }
+  template <int LANES, class Exists> WF void store_lanes(Lanes<LANES, T> sums, Lanes<LANES, int> at, Exists exists) const {
+    WF_UNROLLED(nth, LANES) if (exists(nth)) store(at.at[nth], sums.at[nth]);
+  }
   // What this thread stored last, if there is but one K slice.
   WF T stored_at(Index at) const {
     WF_UNROLLED(i, N) if (places[i]) return places[i][at];
@@ -36,6 +43,7 @@ template <int N, class T = float> struct Targets {
   WF void add_k_slices(const T* first, Index at, Index elements, Index k_slices) const {
     if (at >= elements) return;
     T sum = 0;
+#pragma unroll 8
     for (Index k_slice = 0; k_slice < k_slices; k_slice++) sum += first[k_slice * elements + at];
     store(at, sum);
   }
@@ -107,12 +115,6 @@ WF void sum_scattered_rows(int tile, Terms terms, Index first, Index end, Target
 template <class Format, int WIDTH, class Target, class At> WF void round_octet(Index term, int octet, Target target, At at) {
   const Octet x = Octet::load<WIDTH % 4 == 0>((const float*)at(term).start + octet * 8, WIDTH - octet * 8);
   ((uint4*)target(term))[octet] = x.piece<Format>(0, 1);
-}
-
-// Starts a copy to shared memory, which gets zeros if the source does not exist.
-template <int BYTES> WF void copy_later(u32 target, const void* source, bool exists) {
-  if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(exists ? 16 : 0) : "memory");
-  else asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(exists ? 4 : 0) : "memory");
 }
 
 // COLUMNS columns of one factor of an outer product, for a span of terms. They lie in shared memory as [term][column],

@@ -5,6 +5,7 @@ use wavefold_ir::program::Summand;
 use wavefold_ir::schedule::{Member, Wavefront};
 use wavefold_ir::{DType, Precision};
 
+use super::products::{FEWEST_SPANS, Factors, Products};
 use crate::context::{Context, points};
 use crate::cuda::{Format, pointer};
 use crate::emit::PlanBuilder;
@@ -22,7 +23,7 @@ const READERS_TO_ROUND_AHEAD: usize = 16;
 const SCATTERING_WARPS_PER_SM: usize = TOGETHER * THREADS / 32;
 
 /// How one list reduction is spread over blocks.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(super) struct Sum {
     pub nest: NestId,
     pub bound: Vec<usize>,
@@ -43,6 +44,8 @@ pub(super) struct Sum {
     pub partial: Option<ScratchId>,
     /// For each factor of an outer product, any copy that is rounded ahead, as `[point][term][octet]`.
     pub rounded: [Option<ScratchId>; 2],
+    /// Its tiles, if they load through index maps.
+    pub products: Option<Products>,
 }
 
 /// The rows of a tile of outer products, which is always 128 wide. Wider formats keep two sums of each element.
@@ -109,31 +112,63 @@ impl Sum {
             most_k_slices: 1,
             partial: None,
             rounded: [None; 2],
+            products: None,
         }
     }
 
-    /// The list reductions of a wavefront, with memory for the K slices of those that have too few tiles to fill the GPU.
+    /// The list reductions of a wavefront. Those that load through index maps share the size of their blocks.
+    pub fn of(context: &Context, wavefront: &Wavefront) -> Vec<Self> {
+        let mut sums = Vec::from_iter(wavefront.members.iter().map(|member| Self::new(context, member)));
+        let mapped = sums.iter_mut().filter_map(|sum| {
+            Some((
+                Factors::new(context, &context.schedule.nests.nests[sum.nest], &sum.kept, &sum.summed)?,
+                sum,
+            ))
+        });
+        let mapped = Vec::from_iter(mapped);
+        let ways = [2, 4, 1].into_iter().filter_map(|groups| {
+            mapped
+                .iter()
+                .map(|(factors, _)| factors.best(context, groups, mapped.len()))
+                .collect::<Option<Vec<_>>>()
+        });
+        let us = |way: &[Products]| way.iter().map(|products| products.us).sum::<f64>();
+        let best = ways.min_by(|a, b| us(a).total_cmp(&us(b))).expect("the smallest tile fits every GPU");
+        for ((_, sum), products) in mapped.into_iter().zip(best) {
+            (sum.tiles, sum.most_k_slices, sum.products) =
+                (products.tiles(), products.k_slices, Some(products));
+        }
+        sums
+    }
+
+    /// The same, with memory for the K slices of those that have too few tiles to fill the GPU.
     pub fn all(plan: &mut PlanBuilder, wavefront: &Wavefront) -> Vec<Self> {
         let (context, nests) = (plan.context, &plan.context.schedule.nests);
-        let mut sums = Vec::from_iter(wavefront.members.iter().map(|member| Self::new(context, member)));
+        let mut sums = Self::of(context, wavefront);
         // The matmuls take longest, so they start first.
         let is_matmul = |sum: &Self| matches!(summand(&nests.nests[sum.nest]), Summand::Outer(_));
         sums.sort_by_key(|sum| !is_matmul(sum));
-        let tiles_of = |are_matmuls: bool| {
-            let alike = sums.iter().filter(|sum| is_matmul(sum) == are_matmuls && sum.tiles_per_block == 1);
+        // Each block of the matmuls gets about as many terms as any other, and likewise each of the rest.
+        let terms = |sum: &Self| (sum.points(nests, &sum.summed) * sum.rows).at(&context.sizes) as f64;
+        let all_terms = [false, true].map(|are_matmuls| {
+            let alike = sums.iter().filter(|sum| {
+                is_matmul(sum) == are_matmuls && sum.tiles_per_block == 1 && sum.products.is_none()
+            });
             alike
-                .map(|sum| (sum.results(nests) * sum.tiles).at(&context.sizes))
-                .fold(0, usize::saturating_add)
-        };
-        let k_slices = [false, true]
-            .map(|are_matmuls| TOGETHER * context.request.target.sm_count / tiles_of(are_matmuls).max(1));
+                .map(|sum| (sum.results(nests) * sum.tiles).at(&context.sizes) as f64 * terms(sum))
+                .sum::<f64>()
+        });
+        let blocks = (TOGETHER * context.request.target.sm_count) as f64;
         for sum in sums.iter_mut().filter(|sum| sum.tiles_per_block == 1) {
-            sum.most_k_slices = k_slices[usize::from(is_matmul(sum))].max(1);
+            if sum.products.is_none() {
+                sum.most_k_slices =
+                    ((blocks * terms(sum) / all_terms[usize::from(is_matmul(sum))]) as usize).max(1);
+                sum.rounded = [0, 1].map(|side| sum.round_ahead(plan, side));
+            }
             if sum.most_k_slices > 1 {
                 let bytes = sum.results(nests) * sum.k_slices(nests) * sum.elements * sum.dtype.bytes();
                 sum.partial = Some(plan.scratch(Scratch::overwritten("k_slices", pointer(sum.dtype), bytes)));
             }
-            sum.rounded = [0, 1].map(|side| sum.round_ahead(plan, side));
         }
         sums
     }
@@ -182,6 +217,7 @@ impl Sum {
     }
 
     pub fn k_slices(&self, nests: &Nests) -> Formula {
-        (self.points(nests, &self.summed) * self.rows).div_ceil(TERMS_PER_K_SLICE).min(self.most_k_slices)
+        let fewest = self.products.as_ref().map_or(TERMS_PER_K_SLICE, |it| FEWEST_SPANS * it.tile().channels);
+        (self.points(nests, &self.summed) * self.rows).div_ceil(fewest).min(self.most_k_slices)
     }
 }

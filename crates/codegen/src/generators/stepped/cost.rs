@@ -71,6 +71,24 @@ fn passing_us(context: &Context, wavefront: &Wavefront) -> f64 {
     bytes.sum::<f64>() / MEMORY_BYTES_PER_US_AND_SM / context.request.target.sm_count as f64
 }
 
+/// What storing views costs beyond that: their trips through memory, and the launches between which they are made.
+pub(super) fn views_us(context: &Context, wavefront: &Wavefront) -> f64 {
+    let nests = &context.schedule.nests;
+    let (mut launches, mut bytes) = (0, 0.0);
+    for member in &wavefront.members {
+        let nest = &nests.nests[member.nest];
+        let levels =
+            nest.phases(|it| usize::from(it.cut.is_some() && nest.cell[it.value].source().is_none()));
+        let numbers: usize =
+            nest.cell.values().filter(|node| !node.is_rowwise()).map(|node| node.shape.elements()).sum();
+        launches = levels.values().copied().fold(launches, usize::max);
+        bytes += (2 * numbers * size_of::<f32>()) as f64
+            * points(context, member, &Vec::from_iter(member.free_axes().chain(member.sweep)));
+    }
+    (wavefront.steps(nests, &context.sizes) as usize * launches) as f64 * LAUNCH_US
+        + bytes / MEMORY_BYTES_PER_US_AND_SM / context.request.target.sm_count as f64
+}
+
 fn points(context: &Context, member: &Member, axes: &[usize]) -> f64 {
     let nest = &context.schedule.nests.nests[member.nest];
     axes.iter().map(|&axis| nest.axes[axis].extent.get(&context.sizes) as f64).product()

@@ -1,18 +1,17 @@
-//! Writes the kernel for some tasks, which share its blocks, and the launches of it.
+//! Writes the kernel for some tasks, which share its blocks.
 
 use wavefold_ir::{Op, join};
 
 use super::cuts::Cuts;
-use super::hyperplane::active_cells;
+use super::grid::{self, Block, Share};
 use super::operands::Operands;
 use super::tasks::{Target, Task, Threads};
 use super::variant::THREADS;
 use super::writer::Writer;
 use crate::cell::lanes;
 use crate::context::Context;
-use crate::cuda::{Blocks, Expr, KernelId, Role, exprs, wf};
+use crate::cuda::{Blocks, Expr, KernelId, Role};
 use crate::emit::{KernelBuilder, PlanBuilder, split_index};
-use crate::plan::Formula;
 use crate::storage::ScratchId;
 
 /// The bytes per row of the longest span that the prelude stages.
@@ -24,7 +23,7 @@ pub(super) fn write(
     operands: &Operands,
     tasks: &[Task],
     clock: Option<ScratchId>,
-) -> KernelId {
+) -> (KernelId, Vec<Share>) {
     let cuts_of = |task: &Task| task.cuts_among(members);
     let (role, about) = describe(plan.context, tasks, &cuts_of);
     let shared_bytes = tasks.iter().map(|task| match task.threads {
@@ -44,63 +43,21 @@ pub(super) fn write(
         })
     };
 
-    // `launch` passes the integers in this order.
-    let mut code = KernelBuilder::new(plan);
-    code.describe_ownership(&ownership(tasks));
-    code.run(wf("follow_previous_launch").call(Vec::new()));
-    let step = clock.map(|clock| {
-        let (given, is_repeated) = (code.integer("given step"), code.integer("is repeated"));
-        let done = code.storage(clock).at(0);
-        code.index("step", given + is_repeated.select(done, Expr::Int(0)))
+    let (shares, mut code) = (
+        Vec::from_iter(tasks.iter().map(|task| task.share(&plan.context.schedule.nests))),
+        KernelBuilder::new(plan),
+    );
+    code.describe_ownership(&grid::ownership(
+        &shares,
+        tasks.iter().map(|task| task.threads.ownership()).collect(),
+    ));
+    grid::divide(&mut code, &shares, clock, false, |code, index, Block { mut point, part, parts }| {
+        let (task, cuts) = (&tasks[index], cuts_of(&tasks[index]));
+        split_index(code, cuts.nest, &cuts.rows, Expr::row() / task.tensor_rows, &mut point);
+        let count = code.points(cuts.nest, &cuts.rows) * task.tensor_rows;
+        Writer { cuts, operands, task, point, count }.write(code, part, parts);
     });
-    let loops: Vec<_> = tasks[0].member.bound.iter().map(|_| code.integer("loop index")).collect();
-    let task_blocks: Vec<_> = tasks
-        .iter()
-        .map(|_| ["first cell", "blocks per cell", "end block"].map(|hint| code.integer(hint)))
-        .collect();
-
-    code.divide_blocks(task_blocks.iter().map(|[.., end]| end), |code, index, block| {
-        let (task, [first_cell, per_cell, _]) = (&tasks[index], &task_blocks[index]);
-
-        let (own, per_cell) = (code.typed("wf::u32", "own block", block), wf("u32").call(exprs![per_cell]));
-        let (cell, part) =
-            (code.index("cell", first_cell + &own / &per_cell), code.index("part", own % &per_cell));
-        let point = locate(code, cuts_of(task), task, step.as_ref(), &loops, &cell);
-        let count = code.points(cuts_of(task).nest, &cuts_of(task).rows) * task.tensor_rows;
-        Writer { cuts: cuts_of(task), operands, task, point, count }.write(code, part, per_cell);
-    });
-    code.finish("step", about, role, blocks)
-}
-
-fn ownership(tasks: &[Task]) -> String {
-    let mut sentences = Vec::from_iter(tasks.iter().map(|task| task.threads.ownership()));
-    sentences.sort();
-    sentences.dedup();
-    let launch =
-        if tasks[0].member.sweep.is_some() { "all cells of one hyperplane" } else { "all cells of a stage" };
-    format!("A launch covers {launch}, and each cell has blocks of its own. {}", sentences.join(" "))
-}
-
-/// The launch for one hyperplane. If it is repeated, the device adds its own count to `step`.
-pub(super) fn launch(
-    plan: &mut PlanBuilder,
-    kernel: KernelId,
-    tasks: &[Task],
-    step: &Formula,
-    is_repeated: bool,
-) {
-    let nests = &plan.context.schedule.nests;
-    let mut integers =
-        if tasks[0].member.sweep.is_some() { vec![step.clone(), is_repeated.into()] } else { Vec::new() };
-    integers.extend(plan.loop_indices());
-    let mut blocks = Formula::from(0);
-    for task in tasks {
-        let [first, end] = active_cells(nests, &task.member, (!is_repeated).then(|| step + task.ahead));
-        let [first, per_cell] = [first, task.blocks_per_cell(nests)].map(|value| plan.define(value));
-        blocks = plan.define(blocks + (end - &first).max(0) * &per_cell);
-        integers.extend([first, per_cell, blocks.clone()]);
-    }
-    plan.launch(kernel, blocks, integers);
+    (code.finish("step", about, role, blocks), shares)
 }
 
 fn describe<'c>(
@@ -130,29 +87,4 @@ fn describe<'c>(
         (false, _) => (Role::Elementwise, "Computes"),
     };
     (role, format!("{how} {}.", join(names, ", ")))
-}
-
-/// The block's point, with its row axes in terms of [`Expr::row`]. Blocks outside the domain return.
-fn locate(
-    code: &mut KernelBuilder,
-    cuts: &Cuts,
-    task: &Task,
-    step: Option<&Expr>,
-    loops: &[Expr],
-    cell: &Expr,
-) -> Vec<Expr> {
-    let (nest, member) = (cuts.nest, &cuts.member);
-    let mut point = vec![Expr::Int(0); nest.axes.len()];
-    member.bound.iter().zip(loops).for_each(|(&axis, index)| point[axis] = index.clone());
-    split_index(code, nest, &cuts.cells, cell.clone(), &mut point);
-    split_index(code, nest, &cuts.rows, Expr::row() / task.tensor_rows, &mut point);
-    if let Some((sweep, step)) = member.sweep.zip(step) {
-        let along = cuts.cells.iter().fold(step + (task.ahead - member.offset), |rest, &axis| {
-            rest - &point[axis] * member.normal[axis]
-        });
-        let (t, length) = (code.index("t", along), code.extent(nest.axes[sweep].extent));
-        code.return_if(t.less(0).or(t.at_least(length)));
-        point[sweep] = t;
-    }
-    point
 }

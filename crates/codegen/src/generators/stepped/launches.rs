@@ -2,9 +2,11 @@
 
 use wavefold_ir::schedule::Wavefront;
 
+use super::grid::{self, Share};
 use super::hyperplane::last_step;
 use super::kernel;
 use super::library::Call;
+use super::mapped::Division;
 use super::operands::Operands;
 use super::tasks::{Task, Threads, divide};
 use super::variant::Variant;
@@ -20,31 +22,46 @@ const MOST_UNROLLED_STEPS: usize = 256;
 
 /// One launch of each hyperplane.
 enum Part {
-    Kernel(KernelId, Vec<Task>),
+    Kernel(KernelId, Vec<Share>),
     Library(Call),
 }
 
 pub(super) fn emit(plan: &mut PlanBuilder, wavefront: &Wavefront, variant: Variant) {
-    let clock =
-        is_recurrent(wavefront).then(|| plan.scratch(Scratch::workspace("steps done", "wf::Index*", 8)));
+    let clock = clock(plan, wavefront);
     let operands = match variant {
         Variant::Warpgroups(tiling) => Operands::new(plan, wavefront, tiling),
         _ => Operands::default(),
     };
     pre_tiled::convert_ahead(plan, &operands.conversions);
     let parts = parts(plan, wavefront, variant, &operands, clock);
+    launch_and_list(plan, wavefront, &parts, clock);
+    if let Variant::Warpgroups(_) = variant {
+        plan.note(format!("  in {variant}"));
+    }
+}
+
+pub(super) fn emit_mapped(plan: &mut PlanBuilder, wavefront: &Wavefront, division: &Division) {
+    let clock = clock(plan, wavefront);
+    let parts = division.write(plan, clock).into_iter().map(|(kernel, shares)| Part::Kernel(kernel, shares));
+    launch_and_list(plan, wavefront, &Vec::from_iter(parts), clock);
+    plan.note(format!("  {division}"));
+}
+
+/// Where the device counts the steps of a recurrence.
+fn clock(plan: &mut PlanBuilder, wavefront: &Wavefront) -> Option<ScratchId> {
+    is_recurrent(wavefront).then(|| plan.scratch(Scratch::workspace("steps done", "wf::Index*", 8)))
+}
+
+fn launch_and_list(plan: &mut PlanBuilder, wavefront: &Wavefront, parts: &[Part], clock: Option<ScratchId>) {
     let advance = clock.map(|clock| advance(plan, clock));
-    launch(plan, wavefront, &parts, advance);
+    launch(plan, wavefront, parts, advance);
 
     plan.note(if clock.is_some() { "stepped; on each hyperplane:" } else { "in parallel:" });
-    for part in &parts {
+    for part in parts {
         match part {
             Part::Kernel(kernel, _) => plan.list_kernel(*kernel),
             Part::Library(call) => plan.note(format!("  cuBLAS: {call}")),
         }
-    }
-    if let Variant::Warpgroups(_) = variant {
-        plan.note(format!("  in {variant}"));
     }
 }
 
@@ -76,7 +93,8 @@ fn parts(
         launches.extend(Some(large).filter(|tasks| !tasks.is_empty()));
         let parameters = |task: &Task| task.parameters(task.cuts_among(&cuts));
         for tasks in launches.into_iter().flat_map(|tasks| within_limit(tasks, parameters)) {
-            parts.push(Part::Kernel(kernel::write(plan, &cuts, operands, &tasks, clock), tasks));
+            let (kernel, shares) = kernel::write(plan, &cuts, operands, &tasks, clock);
+            parts.push(Part::Kernel(kernel, shares));
         }
     }
     parts
@@ -97,7 +115,7 @@ fn advance(plan: &mut PlanBuilder, clock: ScratchId) -> KernelId {
 
 fn launch(plan: &mut PlanBuilder, wavefront: &Wavefront, parts: &[Part], advance: Option<KernelId>) {
     let looks_ahead =
-        |part: &Part| matches!(part, Part::Kernel(_, tasks) if tasks.iter().any(|task| task.ahead > 0));
+        |part: &Part| matches!(part, Part::Kernel(_, shares) if shares.iter().any(|share| share.ahead > 0));
     let first = -i64::from(parts.iter().any(looks_ahead));
     let ends = wavefront.members.iter().map(|member| last_step(&plan.context.schedule.nests, member) + 1);
     let end = ends.reduce(|a, b| a.max(b)).expect("a wavefront has members");
@@ -107,7 +125,7 @@ fn launch(plan: &mut PlanBuilder, wavefront: &Wavefront, parts: &[Part], advance
             for part in parts {
                 match part {
                     Part::Library(call) => call.launch(plan, (!is_repeated).then(|| step.clone())),
-                    Part::Kernel(kernel, tasks) => kernel::launch(plan, *kernel, tasks, &step, is_repeated),
+                    Part::Kernel(kernel, shares) => grid::launch(plan, *kernel, shares, &step, is_repeated),
                 }
             }
         })

@@ -8,14 +8,18 @@
 //! stream through shared memory by bulk copies. Two blocks usually share a multiprocessor, so that one's gates overlap
 //! the other's matmuls. A state is stored straight into the pre-tiled operand that the next hyperplane reads, and any
 //! other operand is gathered first.
+//!
+//! Cells with views of large tensors, such as convolutions, have a variant of their own in [`mapped`].
 
 mod cost;
 mod cuts;
+mod grid;
 mod hyperplane;
 mod kernel;
 mod launches;
 mod library;
 mod limits;
+mod mapped;
 mod multiply;
 mod operands;
 mod rows;
@@ -30,6 +34,7 @@ use std::rc::Rc;
 
 use wavefold_ir::schedule::Wavefront;
 
+use self::mapped::Division;
 use self::tiling::Tiling;
 use self::variant::Variant;
 use crate::context::Context;
@@ -44,6 +49,13 @@ pub(crate) struct Stepped;
 struct SteppedCandidate {
     wavefront: Wavefront,
     variant: Variant,
+    /// Whether it stores views of large tensors, which a [`MappedCandidate`] would not.
+    stores_views: bool,
+}
+
+struct MappedCandidate {
+    wavefront: Wavefront,
+    division: Division,
 }
 
 impl Generator for Stepped {
@@ -60,28 +72,39 @@ impl Generator for Stepped {
     }
 
     fn candidates(&self, context: &Context, wavefront: &Wavefront) -> Offer {
+        let (mut division, is_large) = (None, Division::suits(context, wavefront, mapped::LARGE_TENSOR));
         let variants = match context.request.strategy {
             _ if wavefront.sums(&context.schedule.nests) => Vec::new(),
             Strategy::Resident if is_recurrent(wavefront) => Vec::new(),
             Strategy::LibraryUnfused => vec![Variant::LibraryUnfused],
             Strategy::LibraryFused => vec![Variant::LibraryFused],
             _ => {
+                // Whoever asks for this generator gets all its variants to choose from.
+                if is_large
+                    || context.request.strategy == Strategy::Stepped && Division::suits(context, wavefront, 1)
+                {
+                    division = Division::new(context, wavefront);
+                }
                 let has_tilings =
                     context.request.target.has_warpgroups() && cost::is_large(context, wavefront);
                 let tilings = Tiling::all().filter(|_| has_tilings).map(Variant::Warpgroups);
                 [Variant::Warps].into_iter().chain(tilings).collect()
             }
         };
-        Ok(variants
-            .into_iter()
-            .map(|variant| Rc::new(SteppedCandidate { wavefront: wavefront.clone(), variant }) as _)
-            .collect())
+        let stores_views = is_large && division.is_some();
+        let mapped =
+            division.map(|division| Rc::new(MappedCandidate { wavefront: wavefront.clone(), division }) as _);
+        let others = variants.into_iter().map(|variant| {
+            Rc::new(SteppedCandidate { wavefront: wavefront.clone(), variant, stores_views }) as _
+        });
+        Ok(others.chain(mapped).collect())
     }
 }
 
 impl Candidate for SteppedCandidate {
     fn estimate_us(&self, context: &Context) -> Option<f64> {
-        cost::estimate_us(context, &self.wavefront, self.variant)
+        let views_us = if self.stores_views { cost::views_us(context, &self.wavefront) } else { 0.0 };
+        Some(cost::estimate_us(context, &self.wavefront, self.variant)? + views_us)
     }
 
     fn layout(&self) -> Layout {
@@ -107,5 +130,36 @@ impl Candidate for SteppedCandidate {
 impl fmt::Display for SteppedCandidate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.variant.fmt(f)
+    }
+}
+
+impl Candidate for MappedCandidate {
+    fn estimate_us(&self, context: &Context) -> Option<f64> {
+        Some(self.division.estimate_us(context, &self.wavefront))
+    }
+
+    fn layout(&self) -> Layout {
+        let tile = self.division.tiles().next();
+        Layout {
+            generator: Stepped.name(),
+            engine: tile.map(|tile| tile.engine),
+            tile_rows: tile.map(|tile| tile.rows()),
+            follows_index_maps: true,
+            ..Layout::default()
+        }
+    }
+
+    fn emit(&self, plan: &mut PlanBuilder) {
+        launches::emit_mapped(plan, &self.wavefront, &self.division);
+    }
+
+    fn needs_plain_buffers(&self) -> bool {
+        true
+    }
+}
+
+impl fmt::Display for MappedCandidate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.division.fmt(f)
     }
 }

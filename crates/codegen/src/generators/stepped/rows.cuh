@@ -70,3 +70,29 @@ template <int WIDTH, int THREADS, class Target, class Source> WF void argsort(In
     }
   }
 }
+
+// A warp owns EACH columns, and goes through all the terms twice: to count those of each, and to list them.
+template <int COLUMNS, int TERMS, int EACH> WF void sort_by_column(int* table, const Index* columns) {
+  constexpr int AHEAD = 16;
+  const int first = blockIdx.x * EACH, own = first + lane();
+  int next = 0;
+#pragma unroll 1
+  for (int pass = 0; pass < 2; pass++) {
+    int before = 0, count = 0;
+    for (int start = 0; start < TERMS; start += 32 * AHEAD) {
+      int named[AHEAD];
+      WF_UNROLLED(i, AHEAD) named[i] = start + i * 32 + lane() < TERMS ? narrowed(columns[start + i * 32 + lane()], COLUMNS) : -1;
+      WF_UNROLLED(i, AHEAD) {
+        before += __popc(__ballot_sync(~0u, is_inside(named[i], first)));
+        for (u32 found = __ballot_sync(~0u, is_inside(named[i] - first, EACH)); found != 0; found &= found - 1) {
+          if (__shfl_sync(~0u, named[i], __ffs(found) - 1) != own) continue;
+          if (pass == 1) table[COLUMNS + 1 + next + count] = start + i * 32 + __ffs(found) - 1;
+          count++;
+        }
+      }
+    }
+    next = before;
+    for (int other = 0; other < 32; other++) next += __shfl_sync(~0u, count, other) * (other < lane());
+  }
+  if (lane() < EACH && own <= COLUMNS) table[own] = next;
+}

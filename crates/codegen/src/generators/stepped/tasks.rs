@@ -8,6 +8,7 @@ use wavefold_ir::schedule::{Member, Wavefront};
 use wavefold_ir::{Op, Reduction};
 
 use super::cuts::Cuts;
+use super::grid::Share;
 use super::hyperplane::spanned;
 use super::library::Forward;
 use super::limits;
@@ -302,6 +303,10 @@ impl Task {
             }
             *self = halved;
         }
+    }
+
+    pub fn share(&self, nests: &Nests) -> Share {
+        Share { member: self.member.clone(), ahead: self.ahead, blocks_per_cell: self.blocks_per_cell(nests) }
     }
 
     pub fn blocks_per_cell(&self, nests: &Nests) -> Formula {

@@ -4,7 +4,6 @@
 
 WF void fetch_into_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
-#define WF_INLINED __attribute__((always_inline))
 // Takes steps in groups, within which the compiler can overlap them. A step must be inlined, or its state is in memory.
 template <int GROUP, class Step> WF void each_step(int steps, Step step) {
   int done = 0;
