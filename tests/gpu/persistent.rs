@@ -10,7 +10,6 @@ use crate::common::failures::Outcome;
 use crate::common::mixed::{self, PERSISTENT, SYMBOLS};
 use crate::common::owned;
 use crate::common::random::{ALL_OPERATIONS, random_operations};
-use crate::common::suites::rotate;
 use crate::common::trial::Trial;
 
 /// Whatever the cost model thinks of that.
@@ -68,10 +67,12 @@ fn gpu_persistent_kernels_give_the_same_bits_each_time_in_every_layout() {
 fn gpu_persistent_kernels_stream_weights_and_take_many_rows_on_a_small_gpu() {
     let small = Target { arch: target().arch, sm_count: 6, ..Target::named("sm_86").unwrap() };
     let shapes = [[2, 260, 3], [110, 48, 2], [13, 200, 2], [1, 400, 3]];
-    let trials = shapes.into_iter().enumerate().map(|(turn, shape)| {
-        mixed::families(shape).swap_remove(turn).precision(rotate(Precision::ALL, turn))
+    let trials = shapes.into_iter().enumerate().flat_map(|(turn, shape)| {
+        let trial = mixed::families(shape).swap_remove(turn);
+        let precisions = Precision::ALL.iter().map(|&precision| trial.clone().precision(precision));
+        Vec::from_iter(precisions.chain([trial.gradient()]))
     });
-    check_on_gpu(trials.flat_map(|trial| [trial.gradient().precision(Precision::F32), trial]), |trial| {
+    check_on_gpu(trials, |trial| {
         let trial = persistent_on(&small, trial)?;
         Loaded::planned_for(&small, &trial)?.agrees(&trial.inputs).map(drop)
     });
