@@ -69,12 +69,14 @@ struct FragmentRows {
       auto* const row = at(first + 8 * half);
       if constexpr (WIDTH == 1) {
         *row = x.at[half];
-      } else WF_UNROLLED(group, FRAGMENT_LANES<WIDTH> / 4) {
-        const int j = group * 4 + half * 2;
-        if constexpr (WIDTH % 2 == 0 && sizeof(*row) == sizeof(float)) {
-          if (in_fragment<WIDTH>(j)) *(float2*)(row + fragment_column(j)) = make_float2(x.at[j], x.at[j + 1]);
-        } else {
-          WF_UNROLLED(i, 2) if (in_fragment<WIDTH>(j + i)) row[fragment_column(j + i)] = x.at[j + i];
+      } else {
+        WF_UNROLLED(group, FRAGMENT_LANES<WIDTH> / 4) {
+          const int j = group * 4 + half * 2;
+          if constexpr (WIDTH % 2 == 0 && sizeof(*row) == sizeof(float)) {
+            if (in_fragment<WIDTH>(j)) *(float2*)(row + fragment_column(j)) = make_float2(x.at[j], x.at[j + 1]);
+          } else {
+            WF_UNROLLED(i, 2) if (in_fragment<WIDTH>(j + i)) row[fragment_column(j + i)] = x.at[j + i];
+          }
         }
       }
     }

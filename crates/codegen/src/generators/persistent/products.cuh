@@ -79,8 +79,10 @@ struct SpreadProduct {
 
   // Starts copying the weights that stay.
   WF void fetch_weights() const {
-    if constexpr (HELD > 0) WF_STRIDED(piece, threadIdx.x, ColumnsOf::PASSES * ColumnsOf::WARPS * DepthOf::WARPS * HELD_PIECES, BLOCK_THREADS) {
-      fetch<16>(held + piece, Packed::of_warps(packed, panel_number(piece / HELD_PIECES)) + piece % HELD_PIECES);
+    if constexpr (HELD > 0) {
+      WF_STRIDED(piece, threadIdx.x, ColumnsOf::PASSES * ColumnsOf::WARPS * DepthOf::WARPS * HELD_PIECES, BLOCK_THREADS) {
+        fetch<16>(held + piece, Packed::of_warps(packed, panel_number(piece / HELD_PIECES)) + piece % HELD_PIECES);
+      }
     }
   }
 
@@ -132,9 +134,11 @@ struct SpreadProduct {
   WF void start_streaming(int thread, StreamedWeights& streamed, int pass = 0) const {
     if (thread / 32 >= SLICE_WARPS * DepthOf::WARPS) return;
     const int own = own_panel(thread / 32, pass);
-    if constexpr (Packed::Format::SCALED) WF_UNROLLED(pair, Packed::PAIRS) {
-      const uint4 scales = stream_fragment(Packed::of_warps(packed, panel_number(own)) + (Packed::FRAGMENTS + pair) * 32 + lane());
-      streamed.unscale[2 * pair] = __uint_as_float(scales.x), streamed.unscale[2 * pair + 1] = __uint_as_float(scales.y);
+    if constexpr (Packed::Format::SCALED) {
+      WF_UNROLLED(pair, Packed::PAIRS) {
+        const uint4 scales = stream_fragment(Packed::of_warps(packed, panel_number(own)) + (Packed::FRAGMENTS + pair) * 32 + lane());
+        streamed.unscale[2 * pair] = __uint_as_float(scales.x), streamed.unscale[2 * pair + 1] = __uint_as_float(scales.y);
+      }
     }
     WF_UNROLLED(span, 2) stream_span(streamed.spans[span], own, span);
   }
@@ -154,9 +158,11 @@ struct SpreadProduct {
     WF_ROLLED(eight, HELD / 8) sums = multiply<Packed, 8, RIVALS>(from(eight * 8), [&](int i) { return near[(eight * 8 * STEP_FRAGMENTS + i) * 32]; }, sums);
     if constexpr (HELD % 8 > 0) sums = multiply<Packed, HELD % 8, RIVALS>(from(HELD / 8 * 8), [&](int i) { return near[(HELD / 8 * 8 * STEP_FRAGMENTS + i) * 32]; }, sums);
     WF_STRIDED(first, 2, SPANS, 2) take_two_spans(first);
-    if constexpr (Packed::Format::SCALED) WF_UNROLLED(j, Operand::LANES) {
-      const float of_row = shared_at<float>(tile + 4 * Operand::row(j));
-      WF_UNROLLED(gate, GATES) sums.gate[gate].at[j] = sums.gate[gate].at[j] * streamed.unscale[gate] * of_row;
+    if constexpr (Packed::Format::SCALED) {
+      WF_UNROLLED(j, Operand::LANES) {
+        const float of_row = shared_at<float>(tile + 4 * Operand::row(j));
+        WF_UNROLLED(gate, GATES) sums.gate[gate].at[j] = sums.gate[gate].at[j] * streamed.unscale[gate] * of_row;
+      }
     }
     return sums;
   }

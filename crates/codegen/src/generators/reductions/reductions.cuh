@@ -217,7 +217,9 @@ WF void sum_outer_products(int tile, Terms terms, Targets targets, Counts counts
           const uint4 a = Down::squares(slot(span), first + step, own_top + i * 16);
           WF_UNROLLED(j, 2) add_matmul(Format(), Format::PAIRED ? total[i][j] : own[j], a, b[step][j]);
         }
-        if constexpr (!Format::PAIRED) WF_UNROLLED(j, 16) total[i][j / 8][j / 4 % 2][j % 4] += own[j / 8][j / 4 % 2][j % 4];
+        if constexpr (!Format::PAIRED) {
+          WF_UNROLLED(j, 16) total[i][j / 8][j / 4 % 2][j % 4] += own[j / 8][j / 4 % 2][j % 4];
+        }
       }
     }
   }

@@ -81,9 +81,11 @@ template <class Block, Scope SCOPE, int SLICE, int HEADER, int SLOTS, int START,
   }
   template <class Words> WF void put_in_shared(u32 round, int index, Words words) const {
     const u32 first = block.memory + own + HEADER + slot(round);
-    if constexpr (SCOPE == CLUSTER) WF_UNROLLED(other, Block::BLOCKS - 1) {
-      const u32 rank = (block.rank + 1 + other) % Block::BLOCKS;
-      store_in_peer(in_peer(first, rank) + 4 * index, in_peer(barrier(round).address, rank), words);
+    if constexpr (SCOPE == CLUSTER) {
+      WF_UNROLLED(other, Block::BLOCKS - 1) {
+        const u32 rank = (block.rank + 1 + other) % Block::BLOCKS;
+        store_in_peer(in_peer(first, rank) + 4 * index, in_peer(barrier(round).address, rank), words);
+      }
     }
     shared_at<Words>(first + 4 * index) = words;
   }
@@ -253,7 +255,9 @@ struct Reduction : Exchange<Block, Block::SCOPE, 16 * N * Block::OWNERS, 0, SLOT
     }
     const float own = across_warp<How, 4 * N>(include<How>(parts[0], true, parts[1])).at[0];
     Lanes<Block::LANES> total(own);
-    if constexpr (N > 1) WF_UNROLLED(j, Block::LANES) total.at[j] = __shfl_sync(~0u, own, j * 4 + lane() % 4);
+    if constexpr (N > 1) {
+      WF_UNROLLED(j, Block::LANES) total.at[j] = __shfl_sync(~0u, own, j * 4 + lane() % 4);
+    }
     return total;
   }
 };

@@ -30,7 +30,9 @@ template <class Block, class Packed, int K_SLICES, int HELD, int START> struct W
       if (is_held(i)) held[held_before(i)] = Packed::load(fragment, warp);
       else asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(fragment + own) : "memory");
     }
-    if constexpr (Format::SCALED) WF_UNROLLED(g, Packed::GATES) unscale[g] = Packed::unscale(packed, warp, g);
+    if constexpr (Format::SCALED) {
+      WF_UNROLLED(g, Packed::GATES) unscale[g] = Packed::unscale(packed, warp, g);
+    }
   }
 
   // The warp's K slice of a matmul, for COUNT gates from an even one on. Each gate's sum begins with its entry of `start`.
