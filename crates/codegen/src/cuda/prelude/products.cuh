@@ -110,7 +110,11 @@ template <class Format, int POSITIONS, int CHANNELS, int THREADS, int SLOTS_, in
   }
   WF void await(int span) const { if constexpr (IN_BULK) arrival(span).wait(u32(span) / SLOTS); }
   WF void end_span() const { if constexpr (!IN_BULK) asm volatile("cp.async.wait_group %0;" ::"n"(SLOTS - 2) : "memory"); }
-  WF void end() const { if constexpr (IN_BULK) if (threadIdx.x == 0) WF_UNROLLED(slot, SLOTS) arrival(slot).retire(); }
+  WF void end() const {
+    if constexpr (IN_BULK) {
+      if (threadIdx.x == 0) WF_UNROLLED(slot, SLOTS) arrival(slot).retire();
+    }
+  }
   WF void put(char*) const {}
 };
 
@@ -206,7 +210,9 @@ template <class Engine, class Element, bool IS_CROSSED, int COLUMNS> struct Tile
       start_span<Window, Left, Right>(sums, own_piece + left_slot(span), start + right_slot(span));
       bring(span + 1);
       Engine::end_span(), Engine::hold(sums);
-      if constexpr (IS_CROSSED) WF_UNROLLED(i, COLUMNS / 2) at[i] += own[i];
+      if constexpr (IS_CROSSED) {
+        WF_UNROLLED(i, COLUMNS / 2) at[i] += own[i];
+      }
       right.end_span(), __syncthreads();
     }
     right.end();
