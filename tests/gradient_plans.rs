@@ -44,7 +44,10 @@ fn a_stack_trains_in_two_wavefronts_and_a_launch_of_reductions() {
             assert_eq!(plan.protocols().len(), 2, "{plan}");
         }
     }
-    assert_eq!(Trial::of_kind(Kind::Lstm, [8, 64, 4, 20]).gradient().launches(&hopper()).unwrap(), 3);
+    let trial = Trial::of_kind(Kind::Lstm, [8, 64, 4, 20]).gradient();
+    assert_eq!(trial.clone().precision(Precision::F16).launches(&hopper()).unwrap(), 3);
+    // In f32 the matrices' sums take warpgroups, and the biases' have a launch of their own.
+    assert_eq!(trial.launches(&hopper()).unwrap(), 4);
 }
 
 #[test]

@@ -29,7 +29,9 @@ fn a_convolutional_lstm_is_one_launch_for_each_step_and_its_gradient_three_more(
 
 #[test]
 fn a_graph_cell_has_a_launch_only_for_each_product_that_waits_for_another() {
-    assert_eq!(launches_per_step(|length| diffusion([207, 64], 4, length)), 6);
+    // With so few rows, a persistent kernel is expected to be faster.
+    let at = |length| diffusion([207, 64], 4, length).run_so(&hopper(), mapped::MAPPED).unwrap();
+    assert_eq!(launches_per_step(at), 6);
 }
 
 #[test]

@@ -14,6 +14,9 @@ use wavefold::models::{Kind, Stack};
 use wavefold::{List, Model, Precision, Strategy, Tensor, dims};
 use wavefold_codegen::{CellLayout, Format, Layout, Plan};
 
+/// Whatever the cost model thinks of the other generators.
+const RESIDENT: Way = Way { generator: Some("resident"), ..ANY };
+
 /// Those of the recurrences.
 fn layouts(trial: &Trial) -> Vec<Layout> {
     let plan = trial.plan(&hopper()).unwrap();
@@ -119,7 +122,7 @@ fn what_no_carry_needs_and_what_needs_no_carry_leave_the_recurrence() {
         let h = (x.cumsum(-1) * 0.1 + h.matmul(u)).tanh();
         (h, h.sort(-1))
     });
-    for trial in [wide_input, sorted_ends] {
+    for trial in [wide_input.run_so(&hopper(), RESIDENT).unwrap(), sorted_ends] {
         let cell = last_cell(&trial.plan(&hopper()).unwrap());
         assert!(cell.matmuls.iter().all(|matmul| !matmul.is_input) && cell.exchanged.len() == 1, "{cell:?}");
     }
@@ -141,7 +144,8 @@ fn a_recurrence_that_is_taken_apart_computes_the_same() {
 
 #[test]
 fn a_state_may_be_wider_than_a_warp_can_hold() {
-    is_resident(&shapes::unbounded(1500, |_, _| 1.0).strategy(Strategy::Auto)).unwrap();
+    let trial = shapes::unbounded(1500, |_, _| 1.0).strategy(Strategy::Auto);
+    is_resident(&trial.run_so(&hopper(), RESIDENT).unwrap()).unwrap();
 }
 
 #[test]

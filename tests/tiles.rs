@@ -49,7 +49,11 @@ fn each_family_is_one_launch_on_any_architecture() {
 #[test]
 fn each_backward_pass_is_one_more() {
     // A backward pass is linear, so that of an elementwise cell with few rows runs parallel over time instead.
-    check_all(families(2048), |trial| has_tile_launches(&trial.gradient(), &hopper(), 2));
+    let (warping, others): (Vec<_>, Vec<_>) =
+        families(2048).into_iter().partition(|it| it.name == "warping row");
+    check_all(others, |trial| has_tile_launches(&trial.gradient(), &hopper(), 2));
+    // With this many rows, persistent kernels are expected to take its running sums sooner.
+    assert_eq!(warping[0].gradient().recurrences(&hopper()).unwrap(), ["persistent"; 2]);
 }
 
 #[test]

@@ -77,7 +77,7 @@ impl GpuEngine {
                 );
             }
         }
-        self.model.with_weights(&weights)
+        if weights.is_empty() { Ok(self.model.clone()) } else { self.model.with_weights(&weights) }
     }
 
     fn replaced(&self) -> MutexGuard<'_, HashMap<InputId, Vec<Receipt>>> {

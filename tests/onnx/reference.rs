@@ -9,12 +9,13 @@ use crate::common::both;
 use crate::common::suites::hopper;
 use crate::common::trial::Trial;
 
-const GRAPHS: [&str; 15] = [
+const GRAPHS: [&str; 16] = [
     "recurrent",
     "scan",
     "opset-8",
     "shapes",
     "windows",
+    "phases",
     "heads",
     "functions",
     "algebra",

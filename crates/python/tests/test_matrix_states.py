@@ -112,6 +112,16 @@ def test_a_long_sequence_in_pieces_agrees_with_single_steps(rule):
     assert_agrees(rule, inputs, single_steps)
 
 
+def test_pinned_steps_are_one_program_for_one_row_or_many():
+    cell, init, xs = gated_delta(Inputs(3, 5, 4, 16, 16, device="cpu"))
+    programs, whole = set(), wavefold.scan(cell, init, xs, dim=1, step_by_step=True)[1]
+    for rows in slice(1, 2), slice(0, 3):
+        arguments = cell, init[rows], tuple(it[rows] for it in xs)
+        programs.add(wavefold.explain(*arguments, dim=1, step_by_step=True).stage("program"))
+        torch.testing.assert_close(wavefold.scan(*arguments, dim=1, step_by_step=True)[1], whole[rows])
+    assert len(programs) == 1
+
+
 @pytest.mark.gpu
 def test_pinned_steps_give_the_same_bits_in_one_call_or_many_at_any_batch_size():
     cell, init, xs = gated_delta(Inputs(12, 40, 4, 64, 64, device="cuda"))

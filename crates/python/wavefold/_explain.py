@@ -13,7 +13,7 @@ from . import _native, nn
 from ._convert import convert
 from ._files import Model
 from ._problems import users_line
-from ._programs import Program
+from ._programs import Program, products_of
 from ._scan import scan, scan_layers, scan_until
 from ._watch import ProgramCall, watcher
 
@@ -125,6 +125,6 @@ def _stages(call: ProgramCall) -> dict[str, str]:
     kind, details = json.loads(call.text)
     for at, lines in enumerate(call.lines):
         details["layers"][at]["lines"] = [line and str(line) for line in lines]
-    program = Program(_native.Program(json.dumps([kind, details])), kind == "stack")
+    program = Program(_native.Program(json.dumps([kind, details])), products_of(call.text))
     wanted = tuple(it is not None and it.requires_grad for it in call.inputs)
     return program.inspect(call.inputs, wanted, call.dtype, call.operands)

@@ -196,7 +196,7 @@ class Program:
         assert inputs[0] is not None
         reach = self.reach(wanted)
         native = self._native.gradient(*reach, True) if any(reach.inputs) else self._native
-        precision = gpu_precision(operands, self._is_stack)
+        precision = gpu_precision(operands, self._products)
         return native.inspect(_tensors_on(inputs[0].device), inputs, dtype, precision)
 
     def _key(self, like: Tensor, operands: torch.dtype) -> tuple[object, ...]:

@@ -14,6 +14,9 @@ const MOST_PRODUCTS: usize = 64;
 /// So do only this many if they are consecutive in a signal of few channels. More are one row of the signal's memory.
 const MOST_THIN_PRODUCTS: usize = 16;
 const FEWEST_CHANNELS: usize = 8;
+/// A window of up to so many places, over at least so many channels, has a weight for each. Others have one for all.
+const MOST_SEPARATE_WEIGHTS: usize = 16;
+const FEWEST_SEPARATE_CHANNELS: usize = 8;
 /// Up to this many places times outputs are written out where each channel is a group.
 const MOST_DEPTHWISE_TAPS: usize = 128;
 
@@ -82,10 +85,10 @@ pub(super) fn convolved(
     let sums = if is_depthwise {
         depthwise(call, &taps, &live, w, bias)?
     } else if places <= if is_thin { MOST_THIN_PRODUCTS } else { MOST_PRODUCTS } {
-        let terms = live.iter().map(|&tap| Ok((taps.rows(call, tap)?, call.at(w, 3, tap)?)));
+        let terms = live.iter().map(|&tap| Ok((taps.rows(call, tap)?, matrix_at(call, w, tap)?)));
         products(call, &taps, terms.collect::<Outcome<_>>()?, bias)?
     } else {
-        products(call, &taps, vec![(joined(call, &taps, inputs)?, w.clone())], bias)?
+        products(call, &taps, vec![(joined(call, &taps, inputs)?, matrix(call, w)?)], bias)?
     };
     let mut frame = taps.frame((groups as i64).into());
     frame.axes.insert(2, Axis::Repeat((outputs as i64).into()));
@@ -101,28 +104,42 @@ fn joined(call: &Call, taps: &Taps, inputs: usize) -> Outcome<Tensor> {
     call.fitted(&windows, &frame.with_row(&row)?)
 }
 
+/// The weights of some places as one matrix, by place and input, with a block for each group if there are several.
+fn matrix(call: &Call, w: &Value) -> Outcome<Tensor> {
+    let blocks = [w.length(0)?, w.length(3)? * w.length(2)?, w.length(1)?];
+    let shape = sizes(&blocks[usize::from(blocks[0] == 1)..]);
+    call.whole(&call.reshaped(&call.transposed(w, &[0, 3, 2, 1])?, &shape, None)?)
+}
+
+/// That of one place. Users save a model's weights, so which places share one must never change.
+fn matrix_at(call: &Call, w: &Value, place: usize) -> Outcome<Tensor> {
+    let (inputs, places) = (w.length(2)?, w.length(3)?);
+    if places == 1 || places <= MOST_SEPARATE_WEIGHTS && inputs >= FEWEST_SEPARATE_CHANNELS {
+        return matrix(call, &call.at(w, 3, place)?);
+    }
+    Ok(matrix(call, w)?.narrow(-2, place * inputs..(place + 1) * inputs))
+}
+
 /// The sum of some rows, each times the weights of its places.
-fn products(call: &Call, taps: &Taps, terms: Vec<(Tensor, Value)>, bias: Option<Value>) -> Outcome<Tensor> {
-    let matrices = terms.iter().map(|(_, w)| {
-        let blocks = [w.length(0)?, w.length(3)? * w.length(2)?, w.length(1)?];
-        let shape = sizes(&blocks[usize::from(blocks[0] == 1)..]);
-        call.whole(&call.reshaped(&call.transposed(w, &[0, 3, 2, 1])?, &shape, None)?)
-    });
-    let matrices: Vec<_> = matrices.collect::<Outcome<_>>()?;
+fn products(call: &Call, taps: &Taps, terms: Vec<(Tensor, Tensor)>, bias: Option<Value>) -> Outcome<Tensor> {
     let bias = bias.map(|bias| call.whole(&call.flattened(&bias, 0..2)?)).transpose()?;
     raw::map_to_one(taps.points.lists.len(), &Vec::from_iter(terms.iter().map(|&(rows, _)| rows)), |rows| {
-        Ok(sum(rows.iter().zip(&matrices).map(|(row, &matrix)| row.matmul(matrix)).chain(bias)))
+        Ok(sum(rows.iter().zip(&terms).map(|(row, &(_, matrix))| row.matmul(matrix)).chain(bias)))
     })
 }
 
 /// Where each group has one input, every output of it is a sum of elementwise products. The outputs lie one after another.
 fn depthwise(call: &Call, taps: &Taps, live: &[usize], w: &Value, bias: Option<Value>) -> Outcome<Tensor> {
     let row = |numbers: &Value| call.whole(&call.flattened(numbers, 0..numbers.rank())?);
-    let mut outputs = Vec::new();
-    for output in 0..w.length(1)? {
-        let own = call.at(w, 1, output)?;
-        let weights = live.iter().map(|&tap| row(&call.at(&own, 3, tap)?)).collect::<Outcome<Vec<_>>>()?;
-        outputs.push((weights, bias.as_ref().map(|bias| row(&call.at(bias, 1, output)?)).transpose()?));
+    let (groups, count, mut outputs) = (w.length(0)?, w.length(1)?, Vec::new());
+    for output in 0..count {
+        let column = |all: Tensor| all.reshape([groups, count]).slice(output..output + 1).flatten();
+        let weights = live.iter().map(|&tap| match count {
+            1 => row(&call.at(w, 3, tap)?),
+            _ => matrix_at(call, w, tap).map(column),
+        });
+        let bias = bias.as_ref().map(row).transpose()?.map(|all| if count == 1 { all } else { column(all) });
+        outputs.push((weights.collect::<Outcome<Vec<_>>>()?, bias));
     }
     let rows: Vec<_> = live.iter().map(|&tap| taps.rows(call, tap)).collect::<Outcome<_>>()?;
     raw::map_to_one(taps.points.lists.len(), &rows, |rows| {

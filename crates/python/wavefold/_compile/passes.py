@@ -42,7 +42,9 @@ def compile_tape(tape: Tape, options: Options) -> Compiled:
     has_work = any(layer.next_carries for layer in layers) or bool(layers[-1].ys)
     if has_work and (options.lengths is not None or lowered.done is not None):
         layers = masked(lowered.graph, layers, options.lengths, lowered.done)
-    batch = Ties(layers).independent_axis() or Batch(1, {})
+    # For the same bits, a batch of one must get the program of larger ones, and not take its heads for rows.
+    is_one_row = options.step_by_step and all(it.shape[:1] == (1,) for it in layers[0].carries)
+    batch = (None if is_one_row else Ties(layers).independent_axis()) or Batch(1, {})
     return _Assembler(tape, options, lowered, batch).compiled(layers, has_work)
 
 
@@ -84,7 +86,10 @@ class _Assembler:
             Placement.of(node, self._batch) for node in (*filter(self._has_rows, bottom.xs), *layers[-1].ys)
         ]
         self._is_batch_first = self._options.dim == 1 and bool(bottom.xs) and self._has_rows(bottom.xs[0])
-        self._is_batch_first &= all(it.axis == -len(it.shape) and it.shape[0] == 1 for it in sequences)
+        is_one_row = self._options.step_by_step and self._batch.size == 1
+        self._is_batch_first &= all(
+            (is_one_row or it.axis == -len(it.shape)) and it.shape[:1] == (1,) for it in sequences
+        )
         carries, ys = self._results(layers)
         descriptions, lines, feeds = self._descriptions(layers, carries, ys)
         settings = {
