@@ -84,7 +84,7 @@ fn the_gradients_of_attention_store_no_memory_for_each_step() {
         let sizes = internal::bind(&trial.model, &trial.inputs).unwrap();
         plan.storage().into_iter().map(|storage| plan.bytes(storage, &sizes)).sum::<usize>()
     };
-    let memory_bytes = at(1).inputs["memory"].data().len() * size_of::<f32>();
+    let memory_bytes = size_of_val(at(1).inputs["memory"].data());
     let step_bytes = (bytes(at(40)) - bytes(at(20))) / 20;
     assert!(
         step_bytes < memory_bytes * 3 / 4,

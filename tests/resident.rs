@@ -11,11 +11,15 @@ use common::trial::{ANY, Trial, Way};
 use levels::Case;
 use rayon::prelude::*;
 use wavefold::models::{Kind, Stack};
-use wavefold::{List, Model, Precision, Strategy, Tensor, dims};
+use wavefold::{List, Model, Precision, Strategy, Tensor, dims, internal};
 use wavefold_codegen::{CellLayout, Format, Layout, Plan};
 
-/// Whatever the cost model thinks of the other generators.
-const RESIDENT: Way = Way { generator: Some("resident"), ..ANY };
+/// At the best rank that is resident, whatever the cost model thinks of the other generators.
+fn best_resident(trial: &Trial) -> Trial {
+    let rankings = internal::rankings(&trial.model, &trial.options(), &hopper(), &trial.inputs).unwrap();
+    let rank = rankings.iter().find_map(|ways| ways.iter().position(|way| way.layout().is_resident));
+    Trial { rank: rank.expect("no way is resident"), ..trial.clone() }
+}
 
 /// Those of the recurrences.
 fn layouts(trial: &Trial) -> Vec<Layout> {
@@ -122,8 +126,8 @@ fn what_no_carry_needs_and_what_needs_no_carry_leave_the_recurrence() {
         let h = (x.cumsum(-1) * 0.1 + h.matmul(u)).tanh();
         (h, h.sort(-1))
     });
-    for trial in [wide_input.run_so(&hopper(), RESIDENT).unwrap(), sorted_ends] {
-        let cell = last_cell(&trial.plan(&hopper()).unwrap());
+    for trial in [wide_input, sorted_ends] {
+        let cell = last_cell(&best_resident(&trial).plan(&hopper()).unwrap());
         assert!(cell.matmuls.iter().all(|matmul| !matmul.is_input) && cell.exchanged.len() == 1, "{cell:?}");
     }
 }
@@ -144,8 +148,7 @@ fn a_recurrence_that_is_taken_apart_computes_the_same() {
 
 #[test]
 fn a_state_may_be_wider_than_a_warp_can_hold() {
-    let trial = shapes::unbounded(1500, |_, _| 1.0).strategy(Strategy::Auto);
-    is_resident(&trial.run_so(&hopper(), RESIDENT).unwrap()).unwrap();
+    is_resident(&best_resident(&shapes::unbounded(1500, |_, _| 1.0).strategy(Strategy::Auto))).unwrap();
 }
 
 #[test]

@@ -114,10 +114,9 @@ def measure(name: str, has_peer: bool, all_warm: Any, turn: Any) -> dict[str, Ti
     with turn:
         short, eager = calls(wavefold.scan, loop, steps), calls(plain_loop, loop, steps)
         for mode, call in calls(wavefold.scan, loop, length).items():
-            # A cell that calls `nn.LSTM` would otherwise be checked against cuDNN's tf32.
+            # By default, convolutions and `nn.LSTM` use tf32, which the tolerance leaves no room for.
             with exact_float32():
-                wanted = eager[mode]()
-            error = relative_error(short[mode](), wanted)
+                error = relative_error(short[mode](), eager[mode]())
             if name not in zoo.INEXACT and not error < TOLERANCE:
                 raise ValueError(f"{name} is off by {error:.1e} in {mode}")
             if is_gpu:

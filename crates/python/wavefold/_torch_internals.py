@@ -31,7 +31,7 @@ def current_stream_handle(gpu: int) -> int:
 
 
 def allows_tf32(operation: str) -> bool:
-    """For "rnn", "conv" or "matmul" on a GPU. The public flags take several times as long, as do the next three."""
+    """For "rnn", "conv" or "matmul" on a GPU. This and the next three are faster than the public flags."""
     return torch._C._get_fp32_precision_getter("cuda", operation) == "tf32"
 
 
