@@ -135,7 +135,9 @@ impl Tensor {
             )?;
             let sweeps = window.sweeps("conv", self, &shape[2..], false)?;
             // The transpose multiplies by the zeros between strides, so with many of those the windows cost less.
-            if element_count(&Vec::from_iter(sweeps.iter().map(|sweep| sweep.stride))) > 4 {
+            let is_sparse = element_count(&Vec::from_iter(sweeps.iter().map(|sweep| sweep.stride))) > 4;
+            // At a single position it is a plain product, which a gradient of its own would hide from the normal form.
+            if is_sparse || element_count(&self.lengths(&sweeps)?) == 1 {
                 return self.convolved("conv", weight, groups, &sweeps);
             }
             let back = sweeps.iter().zip(self.lengths(&sweeps)?).map(|(sweep, length)| {
