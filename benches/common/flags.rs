@@ -15,7 +15,7 @@ pub struct Flags {
     /// f32, tf32, f16 or bf16
     #[arg(long, env = "WAVEFOLD_BENCH_PRECISION", default_value = "f16")]
     pub precision: Precision,
-    /// The folder for the results; each precision gets its own inside it
+    /// The folder for the benchmark's page; each precision's CSV files and plots get a folder inside it
     #[arg(long, env = "WAVEFOLD_BENCH_OUT", default_value = "target/tables")]
     pub out: PathBuf,
     /// Time only the planner's choice and cuDNN

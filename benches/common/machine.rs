@@ -1,8 +1,6 @@
 //! The device that is timed, and its limits.
 
-use std::path::{Path, PathBuf};
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use wavefold::internal::DeviceChoice;
 use wavefold::{Device, Precision};
 use wavefold_runtime::cuda::Gpu;
@@ -46,13 +44,6 @@ impl Machine {
             ensure!(!entries.is_empty(), "the filter matches no shape that is timed on the CPU");
         }
         Ok(())
-    }
-
-    /// Creates the folder for its results inside `out`.
-    pub fn folder(&self, out: &Path) -> Result<PathBuf> {
-        let folder = out.join(if self.gpu.is_some() { self.precision.to_string() } else { "cpu".into() });
-        std::fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
-        Ok(folder)
     }
 
     /// The conditions that every figure was taken under.

@@ -1,5 +1,6 @@
 //! Tables as Markdown and CSV, and the figures in them.
 
+use std::fmt::Display;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -30,6 +31,15 @@ pub fn worst<T>(speed_ups: &[(T, f64)], name: impl Fn(&T) -> String) -> String {
     least.map(|(entry, factor)| format!("{factor:.2} at {}", name(entry))).unwrap_or_default()
 }
 
+/// A sentence about named speed-ups. Empty if there are none.
+pub fn mean_and_worst(speed_ups: &[(impl Display, f64)]) -> String {
+    if speed_ups.is_empty() {
+        return String::new();
+    }
+    let worst = worst(speed_ups, ToString::to_string);
+    format!("The mean speed-up is {}, and the worst is {worst}.", mean(speed_ups))
+}
+
 /// A table under its title and the conditions that it was measured in.
 pub fn section(title: &str, conditions: &str, rows: &[Vec<String>]) -> String {
     format!("### {title}\n\n{conditions}.\n\n{}", markdown(rows))
@@ -49,7 +59,14 @@ pub fn tuning(conditions: &str, ratios: &[(String, f64)]) -> String {
     format!("\n{}", summary("Untuned time over tuned time", conditions, &rows))
 }
 
-fn markdown(rows: &[Vec<String>]) -> String {
+/// Leaves out each column that has only its header, such as a variant that was not timed.
+pub fn without_empty_columns(rows: &[Vec<String>]) -> Vec<Vec<String>> {
+    let is_filled = |&column: &usize| rows[1..].iter().any(|row| !row[column].is_empty());
+    let filled: Vec<_> = (0..rows[0].len()).filter(is_filled).collect();
+    rows.iter().map(|row| filled.iter().map(|&column| row[column].clone()).collect()).collect()
+}
+
+pub fn markdown(rows: &[Vec<String>]) -> String {
     let width = |column: usize| rows.iter().map(|row| row[column].len()).fold(3, usize::max);
     let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
     let rule: Vec<_> = widths.iter().map(|&width| "-".repeat(width)).collect();
@@ -65,7 +82,6 @@ pub fn csv(rows: &[Vec<String>]) -> String {
     rows.iter().map(|row| row.join(",") + "\n").collect()
 }
 
-pub fn write(folder: &Path, name: &str, text: &str) -> Result<()> {
-    let path = folder.join(name);
-    std::fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))
+pub fn write(path: &Path, text: &str) -> Result<()> {
+    std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
 }

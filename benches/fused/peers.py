@@ -1,14 +1,28 @@
-"""Times the programs of examples/fused beside PyTorch on a GPU, and prints a Markdown table."""
+"""Times the programs of examples/fused beside PyTorch on a GPU, and writes the page fused.md."""
 
 import argparse
 import statistics
 import subprocess
+import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "torch"))
+import pages
+
+INTRODUCTION = """\
+# Fused programs
+
+`python benches/fused/peers.py --out docs/tables` writes this page, after
+`cargo build --release --example fused`.
+[Benchmarks](../benchmarks.md#fused-programs) describes the programs and their peers.
+
+Times are in ms. The error is relative to the f64 interpreter, in the L2 norm.
+"""
 SAMPLES = 41
 SPIN_CLOCKS = 1_000_000
 Timings = dict[str, float]
@@ -81,14 +95,19 @@ PEERS: dict[str, Callable[[], Timings]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--example", default="target/release/examples/fused", help="the built example")
-    lines = subprocess.run([parser.parse_args().example], check=True, stdout=subprocess.PIPE, text=True)
-    print("### Fused reductions, against PyTorch\n")
-    print(f"{torch.cuda.get_device_name()}, f16, PyTorch {torch.__version__}. Times are in ms.\n")
-    print("| Program | wavefold | Error vs f64 | Fastest peer | Its time | Speed-up |\n" + "|---" * 6 + "|")
+    pages.add_out_option(parser)
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU")
+    page = pages.Page(arguments.out / "fused.md", INTRODUCTION)
+    lines = subprocess.run([arguments.example], check=True, stdout=subprocess.PIPE, text=True)
+    rows = []
     for line in lines.stdout.splitlines():
         name, ours, *_, error = line.split()
         peer, theirs = min(PEERS[name]().items(), key=lambda timing: timing[1])
-        print(f"| {name} | {ours} | {error} | {peer} | {theirs:.4f} | {theirs / float(ours):.2f} |")
+        times = {"wavefold": ours, "Peer": f"{theirs:.4f}", "Speed-up": f"{theirs / float(ours):.2f}"}
+        rows.append({"Program": name, **times, "Error": error, "The fastest peer is": peer})
+    page.update(pages.Section("Against PyTorch (f16)", rows, f"{pages.machine()}."))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@
 mod case;
 #[path = "../common/mod.rs"]
 mod common;
+mod page;
 mod plot;
 mod report;
 mod round;
@@ -25,6 +26,7 @@ use regex::Regex;
 
 use self::common::flags::{self, Flags};
 use self::common::machine::Machine;
+use self::common::results::Results;
 use self::report::Report;
 use self::shapes::{CPU_LIMITS, Entry};
 
@@ -48,16 +50,20 @@ fn run(Settings { filter, flags }: &Settings) -> Result<Vec<String>> {
         return Ok(Vec::new());
     };
     let machine = Machine::open(flags)?;
-    let failures = if entries.is_empty() { Vec::new() } else { run_forward(&machine, entries, flags)? };
-    Ok([failures, common::training::run(&machine, steps, &flags.out)?].concat())
+    let results = Results::open(&machine, page::inside(&flags.out))?;
+    let mut failures =
+        if entries.is_empty() { Vec::new() } else { run_forward(&machine, entries, &results)? };
+    failures.extend(common::training::run(&machine, steps, &results)?);
+    results.print_paths();
+    Ok(failures)
 }
 
-fn run_forward(machine: &Machine, mut entries: Vec<Entry>, flags: &Flags) -> Result<Vec<String>> {
+fn run_forward(machine: &Machine, mut entries: Vec<Entry>, results: &Results) -> Result<Vec<String>> {
     let began = Instant::now();
     machine.restrict(&mut entries, Entry::suits_the_cpu, CPU_LIMITS)?;
-    let folder = machine.folder(&flags.out)?;
-    let mut criterion = Criterion::default().without_plots().output_directory(&folder.join("criterion"));
-    let mut report = Report::new(machine.describe()?, folder);
+    let mut criterion =
+        Criterion::default().without_plots().output_directory(&results.details.join("criterion"));
+    let mut report = Report::new(results);
 
     // Each depth table is a round, and the small tables share one: that bounds the memory held on the GPU.
     for round in entries.chunk_by(|a, b| a.table == b.table || !(a.table.is_depth() || b.table.is_depth())) {
@@ -66,5 +72,6 @@ fn run_forward(machine: &Machine, mut entries: Vec<Entry>, flags: &Flags) -> Res
         eprintln!("[{done} of {} shapes after {seconds:.1} s]", entries.len());
     }
     report.print();
+    page::publish_summary(results, report.outcomes())?;
     Ok(report.outcomes().iter().flat_map(|outcome| &outcome.failures).cloned().collect())
 }

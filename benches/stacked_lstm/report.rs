@@ -1,12 +1,11 @@
-//! The tables as Markdown and CSV.
-
-use std::path::PathBuf;
+//! Every variant's breakdown, for the terminal and as CSV.
 
 use anyhow::Result;
 
+use crate::common::results::Results;
 use crate::common::tables::{self, csv, error, ms};
 use crate::row::{Outcome, Row};
-use crate::{plot, summary};
+use crate::{page, plot, summary};
 
 const COLUMNS: [&str; 10] = [
     "Shape",
@@ -29,16 +28,15 @@ Speed-up is over cuDNN's best. Errors are relative, in the L2 norm: against cuDN
 every output, and against the f64 interpreter on one or two rows of the batch.
 ";
 
-/// The results so far, and the folder that they are written to.
-pub struct Report {
-    conditions: String,
-    folder: PathBuf,
+/// The outcomes so far, and where they are written.
+pub struct Report<'r> {
+    results: &'r Results,
     outcomes: Vec<Outcome>,
 }
 
-impl Report {
-    pub fn new(conditions: String, folder: PathBuf) -> Self {
-        Self { conditions, folder, outcomes: Vec::new() }
+impl<'r> Report<'r> {
+    pub fn new(results: &'r Results) -> Self {
+        Self { results, outcomes: Vec::new() }
     }
 
     pub fn outcomes(&self) -> &[Outcome] {
@@ -49,37 +47,31 @@ impl Report {
     pub fn add(&mut self, outcomes: Vec<Outcome>) -> Result<()> {
         for outcomes in tables(&outcomes) {
             let table = outcomes[0].entry.table;
-            self.write(&format!("{}.md", table.name()), &format!("{}\n{NOTES}", self.table(outcomes)))?;
-            self.write(&format!("{}.csv", table.name()), &csv(&cells(outcomes)))?;
-            if table.is_depth() {
-                let title = format!("{} ({})", table.title(), self.conditions);
-                self.write(&format!("{}.svg", table.name()), &plot::time_against_depth(&title, outcomes)?)?;
+            self.results.write_details(&format!("{}.csv", table.name()), &csv(&cells(outcomes)))?;
+            let title = format!("{} ({})", table.title(), self.results.conditions);
+            let plot = table.is_depth().then(|| plot::time_against_depth(&title, outcomes)).transpose()?;
+            if let Some(plot) = &plot {
+                self.results.write_details(&format!("{}.svg", table.name()), plot)?;
             }
+            page::publish_table(self.results, outcomes, plot.as_deref())?;
         }
         self.outcomes.extend(outcomes);
-        self.summary().map_or(Ok(()), |summary| self.write("summary.md", &summary))
+        Ok(())
     }
 
     pub fn print(&self) {
-        tables(&self.outcomes).for_each(|outcomes| println!("\n{}", self.table(outcomes)));
-        println!("{NOTES}\n{}", self.summary().unwrap_or_default());
-        println!("The tables and plots are in {}", self.folder.display());
-    }
-
-    fn table(&self, outcomes: &[Outcome]) -> String {
-        let title = outcomes[0].entry.table.title();
-        tables::section(&title, &self.conditions, &cells(outcomes))
-    }
-
-    fn summary(&self) -> Option<String> {
-        let cells = summary::cells(&self.outcomes)?;
-        let gains: Vec<_> = self.outcomes.iter().filter_map(Outcome::tuning_gain).collect();
-        let speed_ups = tables::summary("Speed-up over cuDNN's best", &self.conditions, &cells);
-        Some(speed_ups + &tables::tuning(&self.conditions, &gains))
-    }
-
-    fn write(&self, name: &str, text: &str) -> Result<()> {
-        tables::write(&self.folder, name, text)
+        let conditions = &self.results.conditions;
+        for outcomes in tables(&self.outcomes) {
+            let title = outcomes[0].entry.table.title();
+            println!("\n{}", tables::section(&title, conditions, &cells(outcomes)));
+        }
+        println!("{NOTES}");
+        if self.outcomes.iter().any(|outcome| outcome.chosen_speed_up().is_some()) {
+            let cells = summary::cells(self.outcomes.iter());
+            let gains: Vec<_> = self.outcomes.iter().filter_map(Outcome::tuning_gain).collect();
+            let speed_ups = tables::summary("Speed-up over cuDNN's best", conditions, &cells);
+            println!("{speed_ups}{}", tables::tuning(conditions, &gains));
+        }
     }
 }
 

@@ -50,10 +50,19 @@ impl Outcome {
         })
     }
 
+    pub fn tuned(&self) -> Option<&Row> {
+        self.rows.iter().find(|row| row.variant == Variant::Tuned)
+    }
+
     /// The shape's name, with the time of the planner's choice over that of the tuner's.
     pub fn tuning_gain(&self) -> Option<(String, f64)> {
-        let tuned = self.rows.iter().find(|row| row.variant == Variant::Tuned)?;
-        Some((self.entry.to_string(), self.row(Series::Ours(Strategy::Auto))?.total_ms / tuned.total_ms))
+        let chosen = self.row(Series::Ours(Strategy::Auto))?;
+        Some((self.entry.to_string(), chosen.total_ms / self.tuned()?.total_ms))
+    }
+
+    /// The speed-up of the planner's choice.
+    pub fn chosen_speed_up(&self) -> Option<f64> {
+        self.speed_up(self.row(Series::Ours(Strategy::Auto))?)
     }
 
     /// How many times as fast as cuDNN's best a row is.

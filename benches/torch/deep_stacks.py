@@ -5,11 +5,11 @@ replayed as a CUDA graph.
 """
 
 import copy
-import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from pages import Section, mean_and_worst
 from timing import Call, checked_errors, compile_all, exact_float32, median_ms
 from torch import Tensor
 
@@ -22,7 +22,7 @@ STACKS = [(*sizes, depth) for sizes in SIZES for depth in (2, 5, 20)]
 CELLS = [(64, 128, 50, 1), (64, 256, 100, 4), (64, 128, 50, 20)]
 # What f16 promises, as a relative error in the L2 norm.
 TOLERANCE = 1e-2
-LEGEND = "\nIn f16. Shapes are batch x hidden size x length x depth. Speed-ups are of plain calls."
+LEGEND = "Single calls in f16. Shapes are batch x hidden size x length x depth. Speed-ups are of plain calls."
 
 
 class Contest(NamedTuple):
@@ -116,12 +116,8 @@ def graphed(call: Call) -> Callable[[], None]:
     return graph.replay
 
 
-def report(title: str, peer: str, contests: Sequence[Contest]) -> None:
-    print(
-        f"\n### {title}\n\n| Shape | wavefold | The same, graphed | {peer} | Speed-up | Error | Its error |"
-    )
-    print("|---|---|---|---|---|---|---|")
-    speed_ups = []
+def report(title: str, peer: str, contests: Sequence[Contest]) -> Section:
+    rows, speed_ups = [], []
     for contest in contests:
         name = "x".join(map(str, contest.shape))
         with exact_float32():
@@ -130,21 +126,22 @@ def report(title: str, peer: str, contests: Sequence[Contest]) -> None:
         theirs = median_ms(graphed(contest.theirs) if contest.is_theirs_graphed else contest.theirs)
         ours, replayed = median_ms(contest.ours), median_ms(graphed(contest.ours))
         speed_ups.append(theirs / ours)
-        figures = f"{ours:.3f} | {replayed:.3f} | {theirs:.3f} | {theirs / ours:.1f}"
-        print(f"| {name} | {figures} | {our_error:.1e} | {their_error:.1e} |", flush=True)
-    print(f"\nGeometric mean of the speed-ups: {statistics.geometric_mean(speed_ups):.1f}.")
+        times = {"wavefold": f"{ours:.3f}", "The same, graphed": f"{replayed:.3f}", peer: f"{theirs:.3f}"}
+        errors = f"{our_error:.1e}, {their_error:.1e}"
+        rows.append({"Shape": name, **times, "Speed-up": f"{theirs / ours:.1f}", "Errors": errors})
+    return Section(title, rows, LEGEND, mean_and_worst(speed_ups))
 
 
-def report_stacks() -> None:
+def report_stacks() -> list[Section]:
     forward, training = zip(*map(stack_contests, STACKS), strict=True)
     compile_all([contest.ours for contest in training])
-    print(LEGEND)
-    report("LSTM, forward", "torch.nn.LSTM", forward)
-    report("LSTM, training step", "torch.nn.LSTM", training)
+    return [
+        report("LSTM, forward", "torch.nn.LSTM", forward),
+        report("LSTM, training step", "torch.nn.LSTM", training),
+    ]
 
 
-def report_cells() -> None:
+def report_cells() -> list[Section]:
     cells = [cell_contest(shape) for shape in CELLS]
     compile_all([contest.ours for contest in cells])
-    print(LEGEND)
-    report("LayerNorm LSTM in torch operations, forward", "Loop, graphed", cells)
+    return [report("LayerNorm LSTM in torch operations, forward", "Loop, graphed", cells)]

@@ -1,6 +1,6 @@
 """Times linear attention, written as its step, beside flash-linear-attention (FLA) if that is installed.
 
-python benches/torch/linear_attention.py [RULE...] [--shape BATCH LENGTH HEADS SIZE]
+python benches/torch/linear_attention.py [RULE...] [--shape BATCH LENGTH HEADS SIZE] [--out FOLDER]
 
 Inputs are bf16 and the state is f32. Calls are replayed as CUDA graphs, so the times hold no Python.
 The error is the largest among the results and gradients of a shorter call, against the plain loop.
@@ -12,12 +12,23 @@ import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import pages
 import torch
 import torch.nn.functional as F
 from timing import queued_ms
 from torch import Tensor
 
 import wavefold
+
+INTRODUCTION = """\
+# Linear attention
+
+`python benches/torch/linear_attention.py --out docs/tables` writes this page.
+[Benchmarks](../benchmarks.md#linear-attention) describes the rules and the method.
+
+Times are in ms, with inputs in bf16 and the state in f32. Training is the forward and the backward pass.
+FLA is flash-linear-attention. RWKV-7 has twice the heads at half the size.
+"""
 
 Step = tuple[Tensor, Tensor]
 Inputs = dict[str, Tensor]
@@ -152,34 +163,45 @@ def peak_mib(call: Callable[[], object]) -> int:
     return (torch.cuda.max_memory_allocated() - before) >> 20
 
 
-def measure(name: str, attend: Attention, shape: Shape) -> list[str]:
+def measure(name: str, attend: Attention, shape: Shape) -> pages.Row:
     short = inputs(name, shape._replace(length=min(shape.length, 100)))
     off = error(trained(attend, short), trained(plain(name), short))
     x = inputs(name, shape)
     calls = [torch.no_grad()(lambda: attend(x)), lambda: trained(attend, x)]
     # This also warms both up.
     memory = [peak_mib(call) for call in calls]
-    return [f"{off:.0e}", *(f"{graph_ms(call):.3f}" for call in calls), str(memory[1])]
+    forward, training = (f"{graph_ms(call):.3f}" for call in calls)
+    return {"Forward": forward, "Training": training, "MiB": str(memory[1]), "Error": f"{off:.0e}"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rules", nargs="*", help=f"among {', '.join(RULES)}")
     parser.add_argument("--shape", type=int, nargs=4, default=[8, 2048, 16, 128])
+    pages.add_out_option(parser)
     arguments = parser.parse_args()
     if unknown := set(arguments.rules) - set(RULES):
         parser.error(f"unknown rules: {', '.join(unknown)}")
-    kernels = {"wavefold": ours, **({"FLA": fla} if importlib.util.find_spec("fla") else {})}
-    print(f"{torch.cuda.get_device_name()}, {Shape(*arguments.shape)}\n")
-    print("| Rule | Kernels | Error | Forward, ms | With backward, ms | MiB |\n|---|---|---|---|---|---|")
+    if not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU")
+    page, shape = pages.Page(arguments.out / "linear-attention.md", INTRODUCTION), Shape(*arguments.shape)
+    # By the prefix of their columns.
+    kernels = {"": ours, **({"FLA: ": fla} if importlib.util.find_spec("fla") else {})}
+    rows, failures = [], []
     for name in arguments.rules or RULES:
-        for owner, attention in kernels.items():
+        row = {"Rule": name}
+        for prefix, attention in kernels.items():
             try:
-                cells = measure(name, attention(name), Shape(*arguments.shape))
+                cells = measure(name, attention(name), shape)
             except RuntimeError as refusal:
                 # FLA refuses some backward passes on Hopper.
-                cells = [f"failed: {str(refusal).splitlines()[0]}", "", "", ""]
-            print(f"| {name} | {owner} | {' | '.join(cells)} |", flush=True)
+                cells = {"Forward": "failed"}
+                failures.append(f"{prefix}{name} failed: {str(refusal).splitlines()[0]}")
+            row |= {prefix + column: cell for column, cell in cells.items()}
+        rows.append(row)
+    heading = f"Batch {shape.batch}, {shape.length} steps, {shape.heads} heads of {shape.size}"
+    conditions = f"{pages.machine()}. Calls are replayed as CUDA graphs."
+    page.update(pages.Section(heading, rows, conditions, "\n\n".join(failures)))
 
 
 if __name__ == "__main__":

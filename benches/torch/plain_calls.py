@@ -5,13 +5,13 @@ import copy
 import multiprocessing
 import os
 import random
-import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from pages import Section, mean_and_worst
 from timing import Call, checked_errors, compile_all, exact_float32, queued_ms, seconds
 from torch import Tensor
 
@@ -29,7 +29,7 @@ class Shape(NamedTuple):
 
     def name(self) -> str:
         sizes = (self.batch, self.input, self.hidden, self.length, self.layers)
-        return f"{self.kind}{', both ways' * self.is_bidirectional} | {', '.join(map(str, sizes))}"
+        return f"{self.kind}{', both ways' * self.is_bidirectional} [{', '.join(map(str, sizes))}]"
 
     def shrunk(self, factor: int) -> "Shape":
         sizes = (max(1, size // factor) for size in (self.batch, self.input, self.hidden, self.length))
@@ -105,40 +105,42 @@ def contest_of(shape: Shape, device: str, precision: str = "f32") -> Contest:
     return Contest(*sides, calls_of(theirs, x, seed))
 
 
-def report_shapes(precision: str, device: str, shrink: int) -> None:
+def report_shapes(precision: str, device: str, shrink: int) -> list[Section]:
     shapes = [shape.shrunk(shrink) for shape in SHAPES]
     contests = [contest_of(shape, device, precision) for shape in shapes]
     compile_all([call for contest in contests for call in contest.ours])
-    title = "f16 autocast" if precision == "f16" else "f32 with PyTorch's defaults"
-    print(f"\n### Calls queued back to back, {title}\n")
-    columns = "torch.nn | Speed-up | Error | Its error"
-    print(f"| Module | Batch, input, hidden, length, layers | Forward | {columns} | Training | {columns} |")
-    print("|---" * 12 + "|")
-    speed_ups: dict[str, list[float]] = {"Forward": [], "Training": []}
+    speed_ups: dict[str, list[float]] = {"forward": [], "training": []}
+    rows = []
     for shape, contest in zip(shapes, contests, strict=True):
-        row = f"| {shape.name()} |"
-        for ratios, ours, theirs, reference in zip(speed_ups.values(), *contest, strict=True):
+        row = {"Module": shape.name()}
+        for (mode, ratios), ours, theirs, reference in zip(speed_ups.items(), *contest, strict=True):
             with exact_float32():
                 wanted = reference()
             errors = checked_errors(shape.name(), ours(), theirs(), wanted, TOLERANCES[precision])
             our_ms, their_ms = queued_ms([ours, theirs])
             ratios.append(their_ms / our_ms)
-            row += f" {our_ms:.3f} | {their_ms:.3f} | {ratios[-1]:.2f} | {errors[0]:.1e} | {errors[1]:.1e} |"
-        print(row, flush=True)
-    print()
-    for name, ratios in speed_ups.items():
-        mean = statistics.geometric_mean(ratios)
-        print(f"{name}: the geometric mean of the speed-ups is {mean:.2f}, and the worst {min(ratios):.2f}.")
+            row |= {
+                mode.title(): f"{our_ms:.3f}",
+                f"torch.nn's {mode}": f"{their_ms:.3f}",
+                f"{mode.title()} speed-up": f"{ratios[-1]:.2f}",
+                f"{mode.title()} errors": f"{errors[0]:.1e}, {errors[1]:.1e}",
+            }
+        rows.append(row)
+    title = "f16 autocast" if precision == "f16" else "f32 with PyTorch's defaults"
+    legend = "Sizes are [batch, input, hidden, length, layers]."
+    remark = "\n".join(mean_and_worst(ratios, mode) for mode, ratios in speed_ups.items())
+    return [Section(f"Calls queued back to back, {title}", rows, legend, remark)]
 
 
-def report_host_time(device: str) -> None:
+def report_host_time(device: str) -> list[Section]:
     contest, x = contest_of(TINY, device), torch.randn(TINY.batch, TINY.input, device=device)
     linear = calls_of(torch.nn.Linear(TINY.input, TINY.hidden, device=device), x, torch.randn_like(x))
-    print("\n### Host time of a tiny call\n\nOne step of one row through an LSTM of 64 units.\n")
-    print("| Call | wavefold | torch.nn.LSTM | Linear | wavefold in Linear calls |\n|---|---|---|---|---|")
+    rows = []
     for name, *calls in zip(("Forward", "Training"), contest.ours, contest.theirs, linear, strict=True):
         ours, theirs, unit = queued_ms(calls, rounds=11)
-        print(f"| {name} | {ours:.4f} | {theirs:.4f} | {unit:.4f} | {ours / unit:.2f} |", flush=True)
+        times = {"wavefold": f"{ours:.4f}", "torch.nn.LSTM": f"{theirs:.4f}", "Linear": f"{unit:.4f}"}
+        rows.append({"Call": name, **times, "wavefold in Linear calls": f"{ours / unit:.2f}"})
+    return [Section("Host time of a tiny call", rows, "One step of one row through an LSTM of 64 units.")]
 
 
 def cold_seconds(shape: Shape, device: str, batches: list[int]) -> list[list[float]]:
@@ -154,7 +156,7 @@ def cold_seconds(shape: Shape, device: str, batches: list[int]) -> list[list[flo
     return [[timed(module, batch) for batch in batches] for module in modules]
 
 
-def report_first_calls(device: str, shrink: int, other_batches: int) -> None:
+def report_first_calls(device: str, shrink: int, other_batches: int) -> list[Section]:
     shape = COLD.shrunk(shrink)
     others = random.Random(0).sample([size for size in range(1, 257) if size != shape.batch], other_batches)
     with (
@@ -164,11 +166,9 @@ def report_first_calls(device: str, shrink: int, other_batches: int) -> None:
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh,
     ):
         ours, theirs = fresh.submit(cold_seconds, shape, device, [shape.batch, *others]).result()
-    print("\n### Training calls with an empty cache, in seconds\n")
-    print(f"An LSTM of {shape.layers} layers of {shape.hidden} units, in f32 with PyTorch's defaults.\n")
-    print("| Calls | wavefold | torch.nn |\n|---|---|---|")
-    print(f"| The first | {ours[0]:.2f} | {theirs[0]:.2f} |")
+    rows = [{"Calls": "The first", "wavefold": f"{ours[0]:.2f}", "torch.nn": f"{theirs[0]:.2f}"}]
     if others:
-        print(
-            f"| {len(others)} more batch sizes from 1 to 256 | {sum(ours[1:]):.2f} | {sum(theirs[1:]):.2f} |"
-        )
+        name = f"{len(others)} more batch sizes from 1 to 256"
+        rows.append({"Calls": name, "wavefold": f"{sum(ours[1:]):.2f}", "torch.nn": f"{sum(theirs[1:]):.2f}"})
+    model = f"An LSTM of {shape.layers} layers of {shape.hidden} units, in f32 with PyTorch's defaults."
+    return [Section("Training calls with an empty cache, in seconds", rows, model)]

@@ -1,9 +1,10 @@
-"""Times `wavefold.scan` on the loops of `zoo`, beside the best that PyTorch alone offers, and prints a table.
+"""Times `wavefold.scan` on the loops of `zoo`, beside the best that PyTorch alone offers, and writes a page.
 
 wavefold is called plainly, so its host time counts. The peer is the cell under `torch.compile` with the whole
 loop replayed as a CUDA graph, or the eager loop where that is faster. A loop's time is linear in its length,
 so the peer runs at most 128 steps and is scaled. The loops compile side by side, each in a process of its
 own, and are then timed one at a time. Without a GPU, tiny loops are timed beside the eager loop.
+With no loop or family, it only makes the summary and the plot again from the tables on the page.
 """
 
 import argparse
@@ -15,6 +16,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
+import loops_page
+import pages
 import torch
 import zoo
 from timing import Call, exact_float32, seconds
@@ -25,9 +28,8 @@ import wavefold
 
 PEER_STEPS = 128
 TOLERANCE = 2e-4
-# In a family's mean, no loop counts for more.
-LARGEST_SPEED_UP = 50
-MODES = ("forward", "train")
+# The names of the calls, with those of their columns.
+MODES = {"forward": "Forward", "train": "Training"}
 
 
 class Timing(NamedTuple):
@@ -131,50 +133,69 @@ def measure(name: str, has_peer: bool, all_warm: Any, turn: Any) -> dict[str, Ti
     return timings
 
 
-def print_table(rows: dict[str, dict[str, Timing]]) -> None:
-    print(
-        "| Loop | Family | Forward: peer, ms | wavefold | Speed-up "
-        "| With backward: peer, ms | wavefold | Speed-up | MiB | Error |"
-    )
-    print("|---" * 10 + "|")
-    for name, timings in rows.items():
-        cells = [f"{it.peer_ms:.3g} | {it.ms:.3g} | {it.peer_ms / it.ms:.1f}" for it in timings.values()]
-        cells += [" | | "] * (len(MODES) - len(cells))
-        mebibytes, error = (
-            max(it.mebibytes for it in timings.values()),
-            max(it.error for it in timings.values()),
-        )
-        print(f"| {name} | {zoo.FAMILY[name]} | {' | '.join(cells)} | {mebibytes} | {error:.0e} |")
-    print("\n| Family | Mode | Geometric mean | Least |\n|---|---|---|---|")
-    for family in dict.fromkeys(zoo.FAMILY[name] for name in rows):
-        for mode in MODES:
-            own = [it[mode] for name, it in rows.items() if zoo.FAMILY[name] == family and mode in it]
-            gains = [min(it.peer_ms / it.ms, LARGEST_SPEED_UP) for it in own if not math.isnan(it.peer_ms)]
-            if gains:
-                print(f"| {family} | {mode} | {statistics.geometric_mean(gains):.1f} | {min(gains):.1f} |")
-    for mode in MODES:
-        times = [it[mode].ms for name, it in rows.items() if zoo.FAMILY[name] == "spellings"]
-        if len(times) > 1:
-            print(f"\nThe slowest spelling over the fastest, {mode}: {max(times) / min(times):.2f}")
+def row_of(name: str, timings: dict[str, Timing]) -> pages.Row:
+    """A loop without timings has failed."""
+    if not timings:
+        return {"Loop": name, "Forward": "failed"}
+    row = {"Loop": name}
+    for mode, column in MODES.items():
+        ms, peer_ms = timings[mode][:2] if mode in timings else (math.nan, math.nan)
+        cells = {
+            column: f"{ms:.3g}",
+            f"Peer's {column.lower()}": f"{peer_ms:.3g}",
+            f"{column} speed-up": f"{peer_ms / ms:.2f}",
+        }
+        row |= {title: "" if cell == "nan" else cell for title, cell in cells.items()}
+    row["MiB"] = str(max(it.mebibytes for it in timings.values()))
+    error = max(it.error for it in timings.values())
+    return row | {"Error": f"{error:.0e}" + " (not checked)" * (name in zoo.INEXACT)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    choices = [*zoo.FAMILY, *dict.fromkeys(zoo.FAMILY.values())]
-    parser.add_argument("wanted", nargs="+", choices=choices, metavar="LOOP_OR_FAMILY")
-    parser.add_argument("--alone", action="store_true", help="leave the peer out")
-    arguments = parser.parse_args()
-    names = [name for name, family in zoo.FAMILY.items() if {name, family} & {*arguments.wanted}]
+def section_of(family: str, timings: dict[str, dict[str, Timing]], has_peer: bool) -> pages.Section:
+    is_gpu = torch.cuda.is_available()
+    own = {name: it for name, it in timings.items() if zoo.FAMILY[name] == family}
+    spreads = []
+    for mode, column in MODES.items():
+        times = [it[mode].ms for it in own.values() if mode in it]
+        if family == "spellings" and len(times) > 1:
+            spreads.append(f"{column}: the slowest takes {max(times) / min(times):.2f} times the fastest.")
+    # Other kinds of run get sections of their own, which the summary and the plot leave out.
+    heading = loops_page.heading(family) + " (without the peer)" * (not has_peer) + " (cpu)" * (not is_gpu)
+    rows = [row_of(name, it) for name, it in own.items()]
+    return pages.Section(heading, rows, f"{pages.machine(is_gpu)}, f32.", "\n".join(spreads))
+
+
+def measure_all(names: Sequence[str], has_peer: bool, page: pages.Page) -> list[str]:
+    """Puts each family on the page, and returns the failures."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(names), context) as pool:
         all_warm, turn = manager.Barrier(len(names)), manager.Lock()
-        jobs = {name: pool.submit(measure, name, not arguments.alone, all_warm, turn) for name in names}
-        failures = {name: job.exception() for name, job in jobs.items() if job.exception()}
-        print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU", end="\n\n")
-        print_table({name: job.result() for name, job in jobs.items() if name not in failures})
+        jobs = {name: pool.submit(measure, name, has_peer, all_warm, turn) for name in names}
+        timings = {name: {} if job.exception() else job.result() for name, job in jobs.items()}
+        for family in dict.fromkeys(zoo.FAMILY[name] for name in names):
+            page.update(section_of(family, timings, has_peer))
+    return [f"{name}: {job.exception()}" for name, job in jobs.items() if job.exception()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    families = list(dict.fromkeys(zoo.FAMILY.values()))
+    parser.add_argument("wanted", nargs="*", metavar="LOOP_OR_FAMILY", help=f"among {', '.join(families)}")
+    parser.add_argument("--alone", action="store_true", help="leave the peer out")
+    pages.add_out_option(parser)
+    arguments = parser.parse_args()
+    if unknown := {*arguments.wanted} - {*zoo.FAMILY, *families}:
+        parser.error(f"{', '.join(unknown)}: choose from {', '.join([*families, *zoo.FAMILY])}")
+    page = loops_page.inside(arguments.out)
+    names = [name for name, family in zoo.FAMILY.items() if {name, family} & {*arguments.wanted}]
+    if not names and not page.path.exists():
+        parser.error(f"name a loop or a family, since there is no {page.path} to summarise")
+    failures = measure_all(names, not arguments.alone, page) if names else []
+    # The spellings are all one LSTM.
+    loops_page.summarise(page, [family for family in families if family != "spellings"])
     if failures:
-        raise SystemExit("\n".join(f"{name}: {problem}" for name, problem in failures.items()))
+        raise SystemExit("\n".join(failures))
 
 
 if __name__ == "__main__":

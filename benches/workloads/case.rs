@@ -9,7 +9,7 @@ use crate::common::machine::Machine;
 use crate::common::plans::{self, Loaded};
 use crate::common::reference::Reference;
 use crate::models::{Built, decoder};
-use crate::report::Row;
+use crate::row::Row;
 
 pub struct Case {
     workload: Workload,

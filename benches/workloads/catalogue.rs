@@ -121,6 +121,11 @@ impl Set {
         !matches!(self, Self::Wide | Self::Beyond)
     }
 
+    /// The workloads of the other sets have different peers, so a mean of their speed-ups would say nothing.
+    pub fn has_mean(self) -> bool {
+        matches!(self, Self::Narrow | Self::Wide)
+    }
+
     /// Its name in files and filters.
     pub fn name(self) -> &'static str {
         match self {

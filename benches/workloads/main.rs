@@ -8,8 +8,10 @@ mod common;
 mod copy;
 mod cudnn;
 mod models;
+mod page;
 mod report;
 mod round;
+mod row;
 mod training;
 
 use std::process::ExitCode;
@@ -22,6 +24,7 @@ use regex::Regex;
 use self::catalogue::{CPU_LIMITS, Workload};
 use self::common::flags::{self, Flags};
 use self::common::machine::Machine;
+use self::common::results::Results;
 use self::report::Report;
 
 /// Times real recurrent networks against their peers, and writes the tables.
@@ -44,14 +47,18 @@ fn run(Settings { filter, flags }: &Settings) -> Result<Vec<String>> {
         return Ok(Vec::new());
     };
     let machine = Machine::open(flags)?;
-    let failures = if workloads.is_empty() { Vec::new() } else { run_forward(&machine, workloads, flags)? };
-    Ok([failures, common::training::run(&machine, steps, &flags.out)?].concat())
+    let results = Results::open(&machine, page::inside(&flags.out))?;
+    let mut failures =
+        if workloads.is_empty() { Vec::new() } else { run_forward(&machine, workloads, &results)? };
+    failures.extend(common::training::run(&machine, steps, &results)?);
+    results.print_paths();
+    Ok(failures)
 }
 
-fn run_forward(machine: &Machine, mut workloads: Vec<Workload>, flags: &Flags) -> Result<Vec<String>> {
+fn run_forward(machine: &Machine, mut workloads: Vec<Workload>, results: &Results) -> Result<Vec<String>> {
     let began = Instant::now();
     machine.restrict(&mut workloads, Workload::suits_the_cpu, CPU_LIMITS)?;
-    let mut report = Report::new(machine.describe()?, machine.folder(&flags.out)?);
+    let mut report = Report::new(results);
 
     // The small sets share a round, and each large one has its own: that bounds the memory held on the GPU.
     for workloads_of_round in

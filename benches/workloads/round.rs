@@ -14,7 +14,7 @@ use crate::common::plans::{Loaded, Variant};
 use crate::copy;
 use crate::cudnn::{Chain, Timed};
 use crate::models::{self, Built};
-use crate::report::{Outcome, Row};
+use crate::row::{Outcome, Row};
 
 /// A case with all its host work done.
 type Prepared = Result<(Case, Vec<Result<Loaded>>)>;

@@ -4,7 +4,6 @@ mod check;
 mod report;
 
 use std::fmt;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -20,6 +19,7 @@ use super::cudnn::{Job, Peer, Rules, beside};
 use super::flags::guarded;
 use super::machine::Machine;
 use super::plans::{self, Loaded};
+use super::results::Results;
 
 const SEED: u64 = 2;
 const RULES: Rules = Rules { calls: 1, budget: Duration::from_millis(200) };
@@ -44,6 +44,7 @@ pub struct Step {
 pub struct Table {
     /// Its name in filters.
     pub name: &'static str,
+    /// The name of its CSV file.
     pub file: &'static str,
     pub title: &'static str,
 }
@@ -73,15 +74,14 @@ struct Prepared {
     equal_peer_error: Option<f64>,
 }
 
-/// Checks and times the steps, writes their tables inside `out`, and returns the failed rows.
-pub fn run(machine: &Machine, mut steps: Vec<Step>, out: &Path) -> Result<Vec<String>> {
+/// Checks and times the steps, writes their tables, and returns the failed rows.
+pub fn run(machine: &Machine, mut steps: Vec<Step>, results: &Results) -> Result<Vec<String>> {
     let began = Instant::now();
     let progress = |stage: &str| eprintln!("  {:5.1} s: {stage}", began.elapsed().as_secs_f64());
     let is_too_large =
         |step: &mut Step| machine.gpu.is_none() && PRODUCTS * step.flops > MOST_FLOPS_ON_THE_CPU;
     steps.extract_if(.., is_too_large).for_each(|step| eprintln!("{step} is too large for the CPU"));
     let Some(first) = steps.first() else { return Ok(Vec::new()) };
-    let (folder, conditions) = (machine.folder(out)?, machine.describe()?);
     eprintln!("Preparing {} training steps, from {first} on", steps.len());
 
     let (mut cases, mut rows, mut failures) = (Vec::new(), Vec::new(), Vec::new());
@@ -114,7 +114,7 @@ pub fn run(machine: &Machine, mut steps: Vec<Step>, out: &Path) -> Result<Vec<St
         }
     }
     progress("checked and timed");
-    report::write(&folder, &conditions, &rows)?;
+    report::write(results, &rows)?;
     Ok(failures)
 }
 

@@ -1,12 +1,12 @@
 //! The tables of training steps.
 
 use std::fmt;
-use std::path::Path;
 
 use anyhow::Result;
 use wavefold::internal::Candidate;
 
 use super::Step;
+use crate::common::results::Results;
 use crate::common::tables;
 
 const COLUMNS: [&str; 10] = [
@@ -16,8 +16,8 @@ const COLUMNS: [&str; 10] = [
     "cuDNN ms",
     "cuDNN's best",
     "Speed-up",
-    "Workspace bytes",
-    "cuDNN workspace and reserve",
+    "Workspace MiB",
+    "cuDNN MiB",
     "Error against f64",
     "Error against cuDNN",
 ];
@@ -45,8 +45,8 @@ impl Row<'_> {
             of_best(|best| tables::ms(best.ms)),
             of_best(Candidate::name),
             tables::speed_up(self.best.map(|best| best.ms / self.ms)),
-            self.bytes.to_string(),
-            of_best(|best| best.bytes.to_string()),
+            mebibytes(self.bytes),
+            of_best(|best| mebibytes(best.bytes)),
             tables::error(Some(self.error_against_f64)),
             tables::error(self.error_against_cudnn),
         ]
@@ -60,31 +60,33 @@ impl fmt::Display for Row<'_> {
     }
 }
 
-/// Prints each table, and writes it as Markdown and CSV.
-pub fn write(folder: &Path, conditions: &str, rows: &[Row]) -> Result<()> {
+/// Prints each table, puts it on the page, and writes it as CSV.
+pub fn write(results: &Results, rows: &[Row]) -> Result<()> {
     for rows in rows.chunk_by(|a, b| a.step.table == b.step.table) {
         let (table, header) = (rows[0].step.table, COLUMNS.map(String::from).to_vec());
         let cells: Vec<_> = [header].into_iter().chain(rows.iter().map(Row::cells)).collect();
-        let text = tables::section(table.title, conditions, &cells) + &summary(conditions, rows);
-        println!("{text}");
-        tables::write(folder, &format!("{}.md", table.file), &text)?;
-        tables::write(folder, &format!("{}.csv", table.file), &tables::csv(&cells))?;
+        let summary = summary(rows);
+        println!("{}\n{summary}\n", tables::section(table.title, &results.conditions, &cells));
+        results.write_details(&format!("{}.csv", table.file), &tables::csv(&cells))?;
+        results.publish(table.title, &cells, &summary)?;
     }
     Ok(())
 }
 
+fn mebibytes(bytes: usize) -> String {
+    format!("{:.1}", bytes as f64 / f64::from(1 << 20))
+}
+
 /// Empty without a peer.
-fn summary(conditions: &str, rows: &[Row]) -> String {
+fn summary(rows: &[Row]) -> String {
     let ratios = |of: fn(&Row, Candidate) -> f64| -> Vec<_> {
-        rows.iter().filter_map(|row| Some((row.step, of(row, row.best?)))).collect()
+        rows.iter().filter_map(|row| Some((&row.step.name, of(row, row.best?)))).collect()
     };
     let speed_ups = ratios(|row, best| best.ms / row.ms);
     let memory = ratios(|row, best| row.bytes as f64 / best.bytes as f64);
-    let Some((step, most)) = memory.iter().max_by(|(_, a), (_, b)| a.total_cmp(b)) else {
+    let Some((name, most)) = memory.iter().max_by(|(_, a), (_, b)| a.total_cmp(b)) else {
         return String::new();
     };
-    let header = ["Mean speed-up", "Worst", "Most memory over cuDNN's"].map(String::from).to_vec();
-    let worst = tables::worst(&speed_ups, |step| step.name.clone());
-    let figures = vec![tables::mean(&speed_ups), worst, format!("{most:.2} at {}", step.name)];
-    format!("\n{}", tables::summary("Summary", conditions, &[header, figures]))
+    let speed = tables::mean_and_worst(&speed_ups);
+    format!("{speed} The memory is at most {most:.2} times cuDNN's, at {name}.")
 }
