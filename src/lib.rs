@@ -60,6 +60,10 @@ const _: () = {
 };
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/tutorial.md")]
+struct Tutorial;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/language.md")]
 struct LanguageManual;
 
@@ -70,6 +74,10 @@ struct OperationsManual;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/running.md")]
 struct RunningManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/inspecting.md")]
+struct InspectingManual;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/training.md")]

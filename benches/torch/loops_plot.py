@@ -21,7 +21,7 @@ MODES = {
     "Training": Marker("#d9730d", "m0 -5.5 l5.5 5.5 l-5.5 5.5 l-5.5 -5.5 z"),
 }
 TITLE = "Speed-up of wavefold.scan over torch.compile with a CUDA graph"
-WIDTH, HEIGHT = 900, 400
+WIDTH, HEIGHT = 900, 416
 # The edges of the area that holds the points.
 LEFT, RIGHT, TOP, BOTTOM = 56, 892, 62, 300
 

@@ -12,7 +12,7 @@ from support import assert_close, error
 ROOT = Path(__file__).parents[3]
 
 
-@pytest.mark.parametrize("page", ["python.md", "cells.md"])
+@pytest.mark.parametrize("page", ["python.md", "cells.md", "operators.md"])
 def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert blocks
