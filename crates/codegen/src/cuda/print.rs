@@ -86,8 +86,10 @@ impl Printer<'_> {
                 [line(test + "{"), inside(then), rest].concat()
             }
             Statement::For { ty, name, range, body } => {
-                let ([from, to, by], ty) = (range.each_ref().map(|expr| self.expr(expr)), self.expr(ty));
-                let head = format!("for ({ty} {name} = {from}; {name} < {to}; {name} += {by}) {{");
+                let [from, to, by] = range;
+                let goes_on = Expr::Name(name.clone()).less(to);
+                let [ty, from, goes_on, by] = [ty, from, &goes_on, by].map(|expr| self.expr(expr));
+                let head = format!("for ({ty} {name} = {from}; {goes_on}; {name} += {by}) {{");
                 [line("#pragma unroll 1".into()), line(head), inside(body), close].concat()
             }
         }
