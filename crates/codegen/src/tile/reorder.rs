@@ -126,7 +126,10 @@ impl Reorderer {
     fn next_to_open(&self, factors: &[Use]) -> Option<usize> {
         let can_open = |at: &usize| {
             let (id, value) = (factors[*at].value, &self.body.values[factors[*at].value]);
+            // What is squared has often been scaled to keep its squares in range.
+            let is_squared = factors.iter().filter(|&it| *it == factors[*at]).count() > 1;
             is_product(value)
+                && !is_squared
                 && factors.len() + value.args.len() <= MOST_FACTORS + 1
                 && (matches!(value.op, Operation::Map(_)) || !self.paid.contains(&id))
         };

@@ -145,7 +145,12 @@ pub(super) fn estimate(
     let step_clocks =
         clocks(&all, chain + chunk_clocks / chunk as f64).max(costs::LATENCY_CLOCKS / chunk as f64);
     let repeats = if member.sweep.is_some() { steps as f64 } else { 0.0 };
-    let start_clocks = costs::LATENCY_CLOCKS + clocks(&before, before.longest_clocks);
+    let start = Work {
+        instructions: before.instructions + spilling,
+        path_clocks: before.path_clocks + spilling,
+        ..before
+    };
+    let start_clocks = costs::LATENCY_CLOCKS + clocks(&start, start.longest_clocks);
     let busy_us = per_sm.div_ceil(together) as f64 * (start_clocks + repeats * step_clocks) / CLOCKS_PER_US;
 
     let traffic = traffic(context, tile, layout);

@@ -15,13 +15,23 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 def _root_of_squares(x: Tensor, dim: Dims, divisor: float = 1) -> Tensor:
     """Also where the squares leave their dtype's range. Like PyTorch's, it has no slope at 0."""
-    # Within these bounds any row's squares are in range, and a gradient times the scale is too.
-    bound = 2.0 ** (900 if x.dtype == torch.float64 else 90)
-    scale = aten.amax(x.detach().abs(), dim, True).clamp(1 / bound, bound)
-    square = aten.sum((x / scale).square(), dim, True)
+    # Powers of two scale exactly, with no division. These keep both the squares and the gradients in range.
+    usual, shift = (2.0**400, 2.0**700) if x.dtype == torch.float64 else (2.0**40, 2.0**70)
+    largest = aten.amax(x.detach().abs(), dim, True)
+
+    def by_size(if_large: float, if_small: float) -> Tensor:
+        return (
+            torch.ones_like(largest)
+            .masked_fill(largest > usual, if_large)
+            .masked_fill(largest < 1 / usual, if_small)
+        )
+
+    square = aten.sum((x * by_size(1 / shift, shift)).square(), dim, True)
     square = square if divisor == 1 else square / divisor
     is_zero = square == 0
-    root: Tensor = square.masked_fill(is_zero, 1.0).sqrt().masked_fill(is_zero, 0.0) * scale
+    root: Tensor = square.masked_fill(is_zero, 1.0).sqrt().masked_fill(is_zero, 0.0) * by_size(
+        shift, 1 / shift
+    )
     return root
 
 
