@@ -39,6 +39,37 @@ def test_each_spelling_of_an_lstm_is_right_and_has_the_same_loops(name):
     assert recurrences(cell, init, xs) == wanted
 
 
+@pytest.mark.parametrize("largest", [lambda g: g.max(-1).values, lambda g: g.amax(-1), lambda g: -g.amin(2)])
+def test_maxout_is_resident_and_treats_ties_as_pytorch_does(largest, device):
+    weight = random(64, 3 * 64, device=device)
+
+    def cell(h, x):
+        h = torch.tanh(largest((h @ weight / 8 + x).view(4, 64, 3)))
+        return h, h
+
+    # The first step's pieces are whole numbers, many of them equal.
+    init, xs = torch.zeros(4, 64, device=device), random(5, 4, 3 * 64, device=device).detach().round()
+    xs.requires_grad_()
+    assert_same_function(wavefold.scan(cell, init, xs), [xs, weight], loop(cell, init, xs))
+    assert "Not resident" not in str(wavefold.explain(cell, init, xs))
+
+
+def test_scores_by_a_linear_of_one_output_are_a_sum_of_products():
+    keys, score = random(4, 20, 32), torch.nn.Linear(32, 1, bias=False)
+
+    def attending(scores):
+        def cell(h, x):
+            h = (scores(torch.tanh(keys + h[:, None])).softmax(-1)[..., None] * keys).sum(1) + x
+            return h, h
+
+        return cell, random(4, 32), random(5, 4, 32)
+
+    by_module = attending(lambda it: score(it)[..., 0])
+    by_sum = attending(lambda it: (it * score.weight[0]).sum(-1))
+    assert_same_function(wavefold.scan(*by_module), [keys, score.weight], loop(*by_module))
+    assert recurrences(*by_module) == recurrences(*by_sum)
+
+
 def test_a_module_of_several_layers_on_one_step_becomes_a_wavefront(device):
     torch.manual_seed(0)
     gru, head = torch.nn.GRU(32, 32, 3, device=device), torch.nn.Linear(32, 5, device=device)

@@ -4,6 +4,7 @@
 //! matmul(W, column(h))                =>    column(matmul(h, transpose(W)))
 //! row_sum(W * h)                      =>    column(matmul(h, transpose(W)))
 //! matmul(repeat(h, 4), four blocks)   =>    matmul(h, the blocks side by side)
+//! matmul(keys, column(v))             =>    row_sum(keys * v)
 //! ```
 //!
 //! A tensor that stays the same throughout a scan, such as attention's memory, counts as weights where one row meets
@@ -51,7 +52,23 @@ pub(super) fn as_matmuls(editor: &mut Editor, looped: &mut Loop) {
     let (changing, first_new) = (followers(looped, given), editor.program.values.next_key());
     let is_scan = !looped.carries.is_empty();
     let is_stationary = |value: ValueId| is_scan && value < first_new && !changing.contains(&value);
-    editor.rewrite(looped, |editor, operation| as_matmul(editor, operation, &is_stationary));
+    editor.rewrite(looped, |editor, operation| {
+        let scores = is_scan.then(|| as_row_sums(editor, operation)).flatten();
+        scores.or_else(|| as_matmul(editor, operation, &is_stationary))
+    });
+}
+
+/// Several rows times one column of weights, as for additive attention's scores. That is no work for tensor cores.
+fn as_row_sums(editor: &mut Editor, operation: &Operation) -> Option<ValueId> {
+    let (Op::MatMul, &[rows, column]) = (&operation.op, &operation.args[..]) else { return None };
+    let [1, terms, 1] = editor.shape(column).as_matrix()? else { return None };
+    // A view may be a convolution's windows, which only a matmul reads without storing them.
+    let is_computed = editor.operation(rows).is_some() && editor.as_view(rows).is_none();
+    let is_data_by_weights = editor.is_weight(column) && !editor.is_weight(rows);
+    (is_data_by_weights && is_computed && editor.shape(rows).rows() > 1).then_some(())?;
+    let weights = editor.reshape(column, &Shape(vec![terms]));
+    let products = editor.binary(Binary::Mul, rows, weights);
+    Some(editor.apply(Op::Reduce(Reduction::Sum), &[products]))
 }
 
 fn as_matmul(

@@ -15,6 +15,9 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 Dims = int | Sequence[int] | None
 
+# A maximum of so few and so wide pieces is taken element by element, so that they count as a cell's gates.
+_MOST_PIECES, _WIDE_PIECE = 5, 32
+
 
 def dims_of(x: Tensor, dim: Dims) -> list[int]:
     """None, like an empty list, is all of them."""
@@ -82,9 +85,31 @@ def reversed_order(x: Tensor) -> Tensor:
     return -x if x.is_floating_point() else ~x
 
 
+def _has_few_wide_pieces(x: Tensor, dim: int) -> bool:
+    """As in maxout. The first dimension is most likely the batch, so its length does not count."""
+    return (
+        x.is_floating_point()
+        and x.dim() > 2
+        and 2 <= x.shape[dim] <= _MOST_PIECES
+        and x.select(dim, 0).shape[1:].numel() >= _WIDE_PIECE
+    )
+
+
+def _first_largest(pieces: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(lambda best, it: torch.where((best >= it) | best.isnan(), best, it), pieces)
+
+
 @rule(aten.amax, aten.max.default)
 def _amax(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _reduced("amax", x, dim, keepdim)
+    dims = dims_of(x, dim)
+    if len(dims) != 1 or not _has_few_wide_pieces(x, dims[0]):
+        return _reduced("amax", x, dim, keepdim)
+    pieces = x.unbind(dims[0])
+    largest = _first_largest(pieces)
+    # Equal pieces share the gradient evenly.
+    shared = functools.reduce(torch.add, [torch.where(it == largest, it, 0) for it in pieces])
+    count = functools.reduce(torch.add, [(it == largest).to(x.dtype) for it in pieces])
+    return dropped(straight(shared / count, largest).unsqueeze(dims[0]), dim, keepdim)
 
 
 @rule(aten.amin, aten.min.default)
@@ -119,7 +144,9 @@ def positions_along(x: Tensor, dim: int) -> Tensor:
 def _max(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     """Of several largest, only the one whose index is returned gets the gradient."""
     largest, index = _amax(x, dim, True), _argmax(x, dim, True)
-    if node(x).is_active:
+    if _has_few_wide_pieces(x, dim):
+        largest = _first_largest(x.unbind(dim)).unsqueeze(dim)
+    elif node(x).is_active:
         largest = straight(
             torch.where(positions_along(x, dim) == index, x, 0).sum(dim, keepdim=True), largest
         )
