@@ -45,7 +45,13 @@ impl Stage {
             Self::Schedule => format!("{}\n{}", model.schedule().nests, model.schedule()),
             Self::Plan => plan()?.0.to_string(),
             Self::Cuda => plan()?.0.cuda(),
-            Self::Summary => plan().map(|(plan, sizes)| plan.summary(&sizes))?,
+            Self::Summary => {
+                let (plan, sizes) = plan()?;
+                let reason = model.reason_against_chunks(&plan);
+                let line = reason
+                    .map(|reason| format!("A matrix state does not run in chunks, because {reason}.\n"));
+                plan.summary(&sizes) + &line.unwrap_or_default()
+            }
         })
     }
 }

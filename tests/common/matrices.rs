@@ -93,7 +93,7 @@ pub const LOW_RANK: Rule = Rule {
     },
 };
 
-pub const RULES: [Rule; 14] = [
+pub const RULES: [Rule; 16] = [
     GATED_DELTA,
     LOW_RANK,
     Rule {
@@ -172,6 +172,19 @@ pub const RULES: [Rule; 14] = [
             let s = corrected(s * fading(x.a), unit(x.k), x.v, x.b.sigmoid());
             (s, n, read(x.q, s))
         },
+    },
+    Rule {
+        name: "masked writes",
+        form: "a decay for each head",
+        step: |s, n, x| {
+            let s = s * fading(x.a) + x.b.unsqueeze(2).less(0.5).select(outer(x.k, x.v), s.zeros_like());
+            (s, n, read(x.q, s))
+        },
+    },
+    Rule {
+        name: "only the last state",
+        form: "a decay for each key",
+        step: |s, n, x| (s * fading(x.z) + outer(x.k, x.v), n, x.v),
     },
     Rule {
         name: "decays that are zero or negative",

@@ -86,6 +86,26 @@ def per_key_decay(m):
     return cell, m.state(), m.sequences(*m.qkv(), m.log_decay(m.keys))
 
 
+def multiplied_and_summed(m):
+    """With nothing that autocast knows as a product."""
+
+    def cell(S, x):
+        q, k, v, beta = (it.float() for it in x)
+        S = S + k[..., None] * (beta[..., None] * (v - (S * k[..., None]).sum(-2)))[..., None, :]
+        return S, (S * q[..., None]).sum(-2)
+
+    return cell, m.state(), m.sequences(*m.qkv(), m.strength())
+
+
+def masked_writes(m):
+    def cell(S, x):
+        q, k, v, g, is_valid = x
+        S = S * g.float().exp()[..., None, None] + torch.where(is_valid[:, None, None, None], outer(k, v), 0)
+        return S, read(q, S)
+
+    return cell, m.state(), m.sequences(*m.qkv(), m.log_decay(), m.normal()[..., 0] < 1)
+
+
 def low_rank_transposed(m):
     """As RWKV-7's authors write it, with a matrix of keys by keys and a decay that is a factor."""
 
@@ -251,6 +271,17 @@ def strong_decay(m):
     return per_key_delta_cell, m.state(), m.sequences(*m.qkv(), m.strength(), g)
 
 
+def slow_decay(m):
+    """The same at every step, so that all pieces of a long sequence round it the same way."""
+
+    def cell(S, x):
+        q, k, v = x
+        S = S * 0.9998 + outer(k, v)
+        return S, read(q, S)
+
+    return cell, m.state(), m.sequences(*m.qkv())
+
+
 def infinite_decay(m):
     g = torch.where(m.normal() > 1.3, -torch.inf, 40 * m.log_decay())
     return gated_delta_cell, m.state(), m.sequences(*m.qkv(), m.strength(), g)
@@ -261,6 +292,8 @@ RULES = [
     per_key_delta,
     linear_attention,
     per_key_decay,
+    multiplied_and_summed,
+    masked_writes,
     low_rank_transposed,
     norms_and_gates,
     stabilised,

@@ -3,7 +3,15 @@
 import pytest
 import torch
 from functorch.compile import make_boxed_func
-from matrix_rules import RULES, Inputs, gated_delta, low_rank_transposed, per_key_delta
+from matrix_rules import (
+    RULES,
+    Inputs,
+    gated_delta,
+    low_rank_transposed,
+    per_key_delta,
+    read_first_with_bonus,
+    slow_decay,
+)
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils._pytree import tree_leaves
 
@@ -38,7 +46,7 @@ def assert_agrees(rule, inputs, reference=plain, slack=1):
         outputs = [it for it in tree_leaves(outputs) if it.requires_grad]
         torch.manual_seed(1)
         seeds = [torch.randn(it.shape, device="cuda").to(inputs.dtype).to(it.dtype) for it in outputs]
-        results.append([*outputs, *torch.autograd.grad(outputs, wanted, seeds)])
+        results.append([*(it.detach() for it in outputs), *torch.autograd.grad(outputs, wanted, seeds)])
     errors = [
         float((a.double() - b.double()).norm() / b.double().norm()) for a, b in zip(*results, strict=True)
     ]
@@ -60,7 +68,16 @@ def test_half_tensors_are_read_and_written_where_they_lie(dtype):
 
 def test_one_step_and_a_pinned_scan_run_step_by_step():
     assert "in chunks" not in repr(explained(gated_delta, Inputs(4, 1, 4, 64, 64)))
-    assert "in chunks" not in repr(explained(gated_delta, Inputs(4, 16, 4, 64, 64), step_by_step=True))
+    pinned = repr(explained(gated_delta, Inputs(4, 16, 4, 64, 64), step_by_step=True))
+    assert "in chunks of" not in pinned and "because `step_by_step` rules that out" in pinned
+
+
+def test_a_state_that_gets_no_chunks_is_told_why():
+    cell, init, xs = gated_delta(Inputs(4, 16, 4, 64, 64, torch.float32))
+    assert "in chunks, because that needs f16 or bf16" in repr(wavefold.explain(cell, init, xs, dim=1))
+    with torch.autocast("cpu", torch.bfloat16):
+        squashed = wavefold.explain(lambda state, x: cell(state.tanh(), x), init, xs, dim=1)
+    assert "in chunks, because its step does more than" in repr(squashed)
 
 
 def test_half_results_beside_a_state_in_float32_stay_half(device):
@@ -102,7 +119,7 @@ def test_large_heads_agree_in_float16(size):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rule", [gated_delta, low_rank_transposed])
+@pytest.mark.parametrize("rule", [gated_delta, low_rank_transposed, slow_decay])
 def test_a_long_sequence_in_pieces_agrees_with_single_steps(rule):
     def single_steps(cell, init, xs):
         return wavefold.scan(cell, init, tuple(it.float() for it in xs), dim=1)
@@ -110,6 +127,45 @@ def test_a_long_sequence_in_pieces_agrees_with_single_steps(rule):
     inputs = Inputs(2, 8200, 1, 64, 64, device="cuda")
     assert "pieces" in explained(rule, inputs).stage("plan")
     assert_agrees(rule, inputs, single_steps)
+
+
+def with_resets(cell):
+    def resetting(state, x):
+        *rest, is_first = x
+        return cell(torch.where(is_first[:, None, None, None], 0, state), rest)
+
+    return resetting
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rule", "inputs"),
+    [
+        (gated_delta, (4, 150, 4, 64, 64)),
+        (per_key_delta, (4, 150, 4, 52, 64)),
+        (low_rank_transposed, (4, 150, 4, 64, 64)),
+        (read_first_with_bonus, (8, 150, 16, 64, 64)),
+        (gated_delta, (4, 8200, 1, 64, 64)),
+    ],
+)
+def test_nan_reaches_neither_earlier_steps_nor_those_after_a_reset(rule, inputs):
+    cell, init, xs, *_ = rule(Inputs(*inputs, device="cuda"))
+    is_first = torch.zeros(xs[0].shape[:2], dtype=torch.bool, device="cuda")
+    is_first[:3, 43] = True
+    xs = [*(it.detach() for it in xs), is_first]
+    # In a key, in a value and in all that a step takes, before a reset, and in padding.
+    xs[1][0, 38, 0, 3], xs[2][1, 38, 0, 5] = torch.nan, torch.inf
+    for sequence in xs[:-1]:
+        sequence[2, 38], sequence[3, 100:] = torch.nan, torch.nan
+    wanted = wavefold.scan(with_resets(cell), init, (*(it.float() for it in xs[:-1]), is_first), dim=1)
+    assert wanted[1][:, :38].isfinite().all() and wanted[1][:3, 43:].isfinite().all()
+    with torch.autocast("cuda", torch.bfloat16):
+        assert "in chunks of" in repr(wavefold.explain(with_resets(cell), init, tuple(xs), dim=1))
+        got = wavefold.scan(with_resets(cell), init, tuple(xs), dim=1)
+    for ours, theirs in zip(got, wanted, strict=True):
+        is_finite = theirs.isfinite()
+        assert torch.equal(ours.isfinite(), is_finite)
+        assert (ours - theirs)[is_finite].norm() < TOLERANCES[torch.bfloat16] * theirs[is_finite].norm()
 
 
 def test_pinned_steps_are_one_program_for_one_row_or_many():

@@ -32,12 +32,15 @@ pub(super) fn absorb(mut nests: Nests, norms: bool) -> Nests {
         }
     }
     nests = nests.pruned();
-    for id in matrix_nests(&nests) {
+    // A backward pass comes first. What it computes again, the forward pass then need not save.
+    for position in (0..matrix_nests(&nests).len()).rev() {
+        let Some(&id) = matrix_nests(&nests).get(position) else { continue };
         for other in nests.nests.ids() {
             nests = with_writes(nests, id, other, norms);
         }
+        nests = nests.pruned();
     }
-    nests.pruned().verified_after("absorb")
+    nests.verified_after("absorb")
 }
 
 fn is_light(work: &Work, sub_steps: usize) -> bool {

@@ -65,6 +65,21 @@ pub(super) struct Outcome {
 enum Symbol {
     Sum(Vec<Term>),
     State(Version),
+    /// A matrix that is a sum of terms where their conditions are met, and otherwise zeros.
+    Writes(Vec<Event>),
+}
+
+impl Change {
+    /// Zeros are the state with nothing left of it.
+    pub fn reset() -> Self {
+        Self::Scale(Product::number(0.0))
+    }
+}
+
+impl Event {
+    fn always(change: Change) -> Self {
+        Self { change, conditions: Vec::new() }
+    }
 }
 
 impl Term {
@@ -140,7 +155,7 @@ impl Symbol {
     }
 
     fn then(mut version: Version, changes: impl IntoIterator<Item = Change>) -> Self {
-        version.extend(changes.into_iter().map(|change| Event { change, conditions: Vec::new() }));
+        version.extend(changes.into_iter().map(Event::always));
         Self::State(version)
     }
 
@@ -157,6 +172,7 @@ impl Symbol {
                 });
                 terms.collect::<Option<_>>().map(Self::Sum)
             }
+            (Self::Writes(_), _) | (_, Self::Writes(_)) => None,
         }
     }
 
@@ -195,7 +211,7 @@ impl Follower<'_, '_> {
         };
         let length = match &symbol {
             Symbol::Sum(terms) => terms.len(),
-            Symbol::State(version) => version.len(),
+            Symbol::State(events) | Symbol::Writes(events) => events.len(),
         };
         self.symbols.insert(id, symbol.clone());
         (length <= LONGEST).then_some(symbol)
@@ -256,6 +272,10 @@ impl Follower<'_, '_> {
             (Symbol::State(version), Symbol::Sum(terms)) | (Symbol::Sum(terms), Symbol::State(version)) => {
                 Some(Symbol::then(version, terms.into_iter().map(Change::Write)))
             }
+            (Symbol::State(version), Symbol::Writes(writes))
+            | (Symbol::Writes(writes), Symbol::State(version)) => {
+                Some(Symbol::State([version, writes].concat()))
+            }
             (a, b) => {
                 // A sum of plain vectors stays one factor, so that it can scale the state.
                 let both = a.as_free().zip(b.as_free());
@@ -267,28 +287,35 @@ impl Follower<'_, '_> {
     }
 
     fn select(&mut self, mask: &Product, yes: Symbol, no: Symbol) -> Option<Symbol> {
-        if let Some((yes, no)) = yes.as_free().zip(no.as_free()) {
-            return self.sides.apply(self.editor, Op::Select, &[mask, &yes, &no]).map(Symbol::free);
+        let both = yes.as_free().zip(no.as_free());
+        let vector = both.and_then(|(yes, no)| self.sides.apply(self.editor, Op::Select, &[mask, &yes, &no]));
+        if let Some(vector) = vector {
+            return Some(Symbol::free(vector));
         }
         (mask.along()? == Along::Nothing).then_some(())?;
         let mask = self.sides.compute(self.editor, mask, Along::Nothing);
-        // Zeros are the state with nothing left of it.
+        let chosen = |of_yes: Vec<Event>, of_no: Vec<Event>| {
+            [(of_yes, true), (of_no, false)].into_iter().flat_map(move |(events, holds)| {
+                events.into_iter().map(move |mut event| {
+                    event.conditions.push(Condition { mask, holds });
+                    event
+                })
+            })
+        };
+        if let (Symbol::Sum(yes), Symbol::Sum(no)) = (&yes, &no) {
+            let writes =
+                |terms: &[Term]| terms.iter().cloned().map(Change::Write).map(Event::always).collect();
+            return Some(Symbol::Writes(chosen(writes(yes), writes(no)).collect()));
+        }
         let as_state = |own: &Symbol, other: &Symbol| match (own, other) {
             (Symbol::State(version), _) => Some(version.clone()),
             (Symbol::Sum(terms), Symbol::State(version)) if terms.is_empty() => {
-                let reset = Event { change: Change::Scale(Product::number(0.0)), conditions: Vec::new() };
-                Some([&version[..], &[reset]].concat())
+                Some([&version[..], &[Event::always(Change::reset())]].concat())
             }
             _ => None,
         };
-        let [mut version, of_yes, of_no] = parted(as_state(&yes, &no)?, as_state(&no, &yes)?);
-        for (events, holds) in [(of_yes, true), (of_no, false)] {
-            for mut event in events {
-                event.conditions.push(Condition { mask, holds });
-                version.push(event);
-            }
-        }
-        Some(Symbol::State(version))
+        let [shared, of_yes, of_no] = parted(as_state(&yes, &no)?, as_state(&no, &yes)?);
+        Some(Symbol::State(shared.into_iter().chain(chosen(of_yes, of_no)).collect()))
     }
 
     fn sum_over_keys(&mut self, value: &Value) -> Option<Symbol> {
@@ -310,6 +337,7 @@ impl Follower<'_, '_> {
                 };
                 terms.into_iter().map(summed).collect()
             }
+            Symbol::Writes(_) => return None,
         }))
     }
 }

@@ -98,7 +98,7 @@ fn in_order(wanted: &[Axis], given: &[Axis], gaps: &[(usize, usize)]) -> Layout 
 }
 
 /// The least general one that all sub-steps have.
-fn form(SubSteps { sides, steps, reads_first, .. }: &SubSteps) -> MatrixStep {
+fn form(SubSteps { sides, steps, reads_first, has_resets, .. }: &SubSteps) -> MatrixStep {
     let decay = |step: &SubStep| match step.decay.along() {
         _ if step.decay == Product::number(1.0) => Decay::None,
         Some(Along::Keys) => Decay::PerKey,
@@ -122,6 +122,7 @@ fn form(SubSteps { sides, steps, reads_first, .. }: &SubSteps) -> MatrixStep {
         has_strength: feedback == Feedback::Delta
             || feedback == Feedback::None && steps.iter().any(is_weighted),
         reads_first: *reads_first,
+        has_resets: *has_resets,
         is_transposed: false,
     }
 }

@@ -54,6 +54,7 @@ pub(super) struct SubSteps {
     pub sides: Sides,
     pub steps: Vec<SubStep>,
     pub reads_first: bool,
+    pub has_resets: bool,
     /// The conditions without which nothing uses what is read, as beyond the end of a ragged row.
     pub guards: Vec<Condition>,
     /// For each wanted value, its terms. Their readings are numbered by sub-step.
@@ -111,7 +112,8 @@ impl SubSteps {
         };
         let wanted = placed.into_iter().map(|terms| terms.into_iter().map(answered).collect()).collect();
         let is_worthwhile = steps.len() <= MOST_SUB_STEPS && steps.iter().any(|step| step.write.is_some());
-        is_worthwhile.then_some(Self { sides: history.sides, steps, reads_first, guards, wanted })
+        let has_resets = history.next.iter().any(|event| event.change == Change::reset());
+        is_worthwhile.then_some(Self { sides: history.sides, steps, reads_first, has_resets, guards, wanted })
     }
 }
 

@@ -14,7 +14,7 @@ use super::editor::Editor;
 use crate::tile::{Axis, Body, Operation, Origin, State, Step, Store, Target, Tile, elements};
 
 /// Of keys and of values. Tensor cores gain nothing on fewer, and more do not fit a warp's registers.
-const SIDES: std::ops::RangeInclusive<usize> = 16..=256;
+pub(super) const SIDES: std::ops::RangeInclusive<usize> = 16..=256;
 /// The most values for which the kernels are at their best.
 const MANY_VALUES: usize = 128;
 
@@ -87,15 +87,25 @@ impl Update {
 
     /// The ways to see the state that are worth a try, the best first.
     ///
-    /// The keys are what is summed over. An axis that no key differs by may be one of the values', or that of heads which
-    /// share their keys.
+    /// The keys are what is summed over, or any axis if no step reads the state. An axis that no key differs by may be
+    /// one of the values', or that of heads which share their keys.
     pub fn roles(&self) -> Vec<Roles> {
-        let values = || self.body.values.values();
         let follows = self.body.downstream_of(|it| matches!(it.op, Operation::State(_)));
-        let reading = values()
+        let reading = (self.body.values.values())
             .find(|it| matches!(it.op, Operation::Reduce(_)) && it.arguments().any(|arg| follows[arg]));
-        let summed = reading.map(|it| it.mixed_axes()).unwrap_or_default();
-        let (keys, others): (Vec<_>, Vec<_>) = self.axes.iter().partition(|axis| summed.contains(axis));
+        let choices = match reading {
+            Some(reading) => vec![reading.mixed_axes()],
+            None => self.axes.iter().map(|&axis| vec![axis]).collect(),
+        };
+        let fits = |it: &Roles| SIDES.contains(&elements(&it.keys)) && SIDES.contains(&elements(&it.values));
+        let mut roles = Vec::from_iter(choices.iter().flat_map(|keys| self.roles_beside(keys)).filter(fits));
+        roles.sort_by_key(|it| (elements(&it.values) > MANY_VALUES, elements(&it.heads)));
+        roles
+    }
+
+    /// Every way to divide the other axes between heads and values.
+    fn roles_beside(&self, keys: &[Axis]) -> Vec<Roles> {
+        let (keys, others): (Vec<_>, Vec<_>) = self.axes.iter().partition(|axis| keys.contains(axis));
         let subsets = (1..1usize << others.len().min(6)).map(|chosen| {
             let is_value = |axis: &&Axis| {
                 others.iter().rev().position(|it| it == *axis).is_some_and(|at| chosen >> at & 1 == 1)
@@ -103,10 +113,7 @@ impl Update {
             let (values, heads) = others.iter().partition(is_value);
             Roles { heads, keys: keys.clone(), values }
         });
-        let fits = |it: &Roles| SIDES.contains(&elements(&it.keys)) && SIDES.contains(&elements(&it.values));
-        let mut roles = Vec::from_iter(subsets.filter(fits));
-        roles.sort_by_key(|it| (elements(&it.values) > MANY_VALUES, elements(&it.heads)));
-        roles
+        subsets.collect()
     }
 }
 

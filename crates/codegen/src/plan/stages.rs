@@ -60,6 +60,11 @@ pub struct Rejection {
     pub is_refusal: bool,
 }
 
+impl Rejection {
+    /// The way of a schedule's alternatives.
+    pub(crate) const IN_CHUNKS: &str = "in chunks";
+}
+
 /// A second way to run a recurrence, which starts sooner.
 #[derive(Clone, Debug)]
 pub struct ShortCalls {

@@ -84,7 +84,14 @@ impl Plan {
         if !std::ptr::eq(running, work) {
             lines.push(format!("  In longer calls it runs {}.", work.manner));
         }
-        let refusals = work.faster_ways().filter(|rejection| rejection.is_refusal);
+        // A loop that is one launch already could gain only from weights on chip, or from chunks.
+        let mut nests = wavefront.members.iter().map(|member| &self.schedule.nests.nests[member.nest]);
+        let has_matmuls = nests.any(|nest| nest.matmuls().next().is_some());
+        let refusals = work.faster_ways().filter(|rejection| match rejection.way {
+            Rejection::IN_CHUNKS => true,
+            "resident" => rejection.is_refusal && has_matmuls,
+            _ => rejection.is_refusal && work.layout.generator == "stepped",
+        });
         lines.extend(refusals.map(|Rejection { way, reason, .. }| format!("  Not {way}, because {reason}.")));
         lines
     }

@@ -93,7 +93,8 @@ impl Favourite {
         let Self { context, selection, reason } = self;
         let mut selection =
             selection.filter(|_| context.request.rank == 0).map_or_else(|| Selection::new(context), Ok)?;
-        let rejection = reason.map(|reason| Rejection { way: "in chunks", reason, is_refusal: false });
+        let rejection =
+            reason.map(|reason| Rejection { way: Rejection::IN_CHUNKS, reason, is_refusal: false });
         for choice in choices(&mut selection.run).into_iter().filter(|choice| is_recurrent(&choice.wavefront))
         {
             choice.rejections.extend(rejection.clone());

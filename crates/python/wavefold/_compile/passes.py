@@ -208,6 +208,11 @@ class _Assembler:
         )
 
     def _operands(self, results: Sequence[Result]) -> torch.dtype:
-        """The dtype of all products, if they share a half one."""
-        dtypes = self._lowered.product_dtypes or {it.dtype for it in results if it.dtype.is_floating_point}
+        """The dtype of all products, if they share a half one.
+
+        Autocast misses products that are written as a multiplication and a sum, so there the inputs decide.
+        """
+        inputs = {self._tape.metas[it].dtype for it in self._enters[0].xs if self._options.is_autocast}
+        returned = {it.dtype for it in results if it.dtype.is_floating_point}
+        dtypes = self._lowered.product_dtypes or inputs & {*HALVES} or returned
         return next(iter(dtypes)) if len(dtypes) == 1 and dtypes <= {*HALVES} else torch.float32

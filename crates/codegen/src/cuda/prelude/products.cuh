@@ -14,12 +14,15 @@ struct UntruncatedTf32 : Whole {
   static WF u32 word(float x) { return __float_as_uint(fmaf(__uint_as_float(__float_as_uint(x) & 0xff800000), 1.f / 2048, x)); }
 };
 
+// Rounds in two integer instructions. It may lose a NaN, which the remainder then keeps.
+WF u32 tf32_part(u32 x) { return (x + 0x1000) & 0xffffe000; }
+
 // The accuracy of f32 in two instructions. One multiplies the leading bits, in tf32. The other adds each factor's remainder
 // times the other factor, which are so small that bf16 will do, and so fit into one word.
 struct CrossedTf32 : Whole {
   // Leaves the leading bits in `x`, and returns that word.
   template <bool IS_LEFT> static WF u32 crossed(u32& x) {
-    const float whole = __uint_as_float(x), high = __uint_as_float(x = (x + 0x1000) & 0xffffe000);
+    const float whole = __uint_as_float(x), high = __uint_as_float(x = tf32_part(x));
     return IS_LEFT ? Bf16::pair(whole - high, high) : Bf16::pair(high, whole - high);
   }
   template <bool IS_LEFT> static WF uint4 crossed(uint4& x) {

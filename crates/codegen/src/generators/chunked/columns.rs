@@ -3,16 +3,15 @@
 //! Producer warps bring chunks into a ring of slots and prepare them. Consumer warps hold the state, and leave their
 //! results in each slot, for its producer to store before it loads the next chunk.
 
-use wavefold_ir::{Feedback, MatrixOperand};
-
 use super::frame::Frame;
 use super::layout::{Columns, Pieces, WARP};
 use super::memory::Memory;
+use super::producers::Producers;
 use super::scan::{SPAN, SQUARE, Scan};
-use super::tiles::{Octet, Phase, Window, key_tile};
+use super::turns::Turns;
 use crate::cuda::{Blocks, Expr, KernelId, Role, exprs, wf};
 use crate::emit::{KernelBuilder, PlanBuilder};
-use crate::matrix::rows::{OCTET, Side};
+use crate::matrix::rows::OCTET;
 use crate::plan::{Formula, Scratch};
 use crate::storage::ScratchId;
 
@@ -68,10 +67,7 @@ struct Kernel<'a> {
     layout: &'a Columns,
     task: Task,
     chunk_type: Expr,
-    ring: Expr,
-    chunks: Expr,
-    /// The block's turns among those chunks, which backwards are counted from the last.
-    turns: [Expr; 2],
+    turns: Turns,
     piece: Expr,
     /// The head's first summary, and the squares in a row of one.
     summaries: Option<(Expr, usize)>,
@@ -90,11 +86,14 @@ impl<'a> Kernel<'a> {
     ) -> KernelId {
         let mut code = KernelBuilder::new(plan);
         let kernel = Self::begin(&mut code, scan, memory, layout, task);
-        let is_consumer = kernel.ring.dot("is_consumer").call(Vec::new());
-        code.cases(vec![is_consumer, true.into()], |code, case| match case {
-            0 => kernel.consume(code),
-            _ => kernel.produce(code),
-        });
+        if scan.is_adjoint() || kernel.summarises() {
+            kernel.pass(&mut code, &kernel.turns);
+        } else {
+            code.looped("WF_AT_EACH_PACE", "pace", Vec::new(), |code, pace| {
+                let turns = kernel.turns.at(code, &kernel.frame, pace);
+                kernel.pass(code, &turns);
+            });
+        }
         let Columns { columns, slots, together } = *layout;
         code.describe_ownership(&format!(
             "A block has {columns} columns of one head's state, and each consumer warp holds 16 of them. \
@@ -133,12 +132,9 @@ impl<'a> Kernel<'a> {
         let chunk_type = code.alias("Chunk", wf("Chunk").of(sizes));
         let first_column = code.typed("int", "first column", &frame.part % slices * layout.columns);
         let piece = code.typed("int", "piece", &frame.part / slices);
-        let (mut turns, mut summaries) = ([0.into(), chunks.clone()], None);
+        let (mut turns, mut summaries) = (Turns::all(chunks), None);
         if let Task::Summarise(scratch) | Task::Piece(scratch) = task {
-            let piece_chunks = code.integer("piece chunks");
-            let begin = code.typed("int", "begin", &piece * &piece_chunks);
-            let end = wf("least").of(exprs!["int"]).call(exprs![&begin + piece_chunks, &chunks]);
-            turns = [begin, code.typed("int", "end", end)];
+            turns = turns.of_piece(code, &piece);
             let across = layout.slices(scan, true) * layout.consumers();
             let count = pieces - usize::from(task == Task::Piece(scratch));
             let first = code.storage(scratch) + &frame.own_head * count * summary_size(scan, across);
@@ -146,16 +142,12 @@ impl<'a> Kernel<'a> {
         }
         let segment_chunks = memory.ends.map_or(Expr::Int(0), |_| code.integer("segment chunks"));
         let saved_head = frame.saved_head(code);
-        let ring = exprs![&chunk_type, layout.consumers(), layout.slots, layout.shared_bytes(scan)];
-        let ring = code.variable("ring", wf("ChunkRing").of(ring).call(Vec::new()));
         Self {
             frame,
             memory,
             layout,
             task,
             chunk_type,
-            ring,
-            chunks,
             turns,
             piece,
             summaries,
@@ -169,13 +161,35 @@ impl<'a> Kernel<'a> {
         matches!(self.task, Task::Summarise(_))
     }
 
-    fn chunk_at(&self, turn: &Expr) -> Expr {
-        if self.frame.scan.is_adjoint() { &self.chunks - 1 - turn } else { turn.clone() }
+    /// Takes all the turns through one ring.
+    fn pass(&self, code: &mut KernelBuilder, turns: &Turns) {
+        let Self { frame, memory, layout, chunk_type, saved_head, first_column, .. } = self;
+        let sizes = exprs![chunk_type, layout.consumers(), layout.slots, layout.shared_bytes(frame.scan)];
+        let ring = &code.variable("ring", wf("ChunkRing").of(sizes).call(Vec::new()));
+        let summarises = self.summarises();
+        let producers = Producers {
+            frame,
+            memory,
+            layout,
+            turns,
+            summarises,
+            chunk_type,
+            ring,
+            saved_head,
+            first_column,
+        };
+        code.cases(vec![ring.dot("is_consumer").call(Vec::new()), true.into()], |code, case| match case {
+            0 => self.consume(code, ring, turns),
+            _ => producers.write(code),
+        });
+        if let Some(pace) = &turns.pace {
+            code.run(ring.dot("close").call(exprs![pace]));
+        }
     }
 
-    fn consume(&self, code: &mut KernelBuilder) {
-        let (Frame { scan, point, head, .. }, [begin, end]) = (&self.frame, &self.turns);
-        let (step, own) = (&scan.step, self.ring.dot("warp_number").call(Vec::new()));
+    fn consume(&self, code: &mut KernelBuilder, ring: &Expr, turns: &Turns) {
+        let (Frame { scan, point, head, .. }, Turns { chunks, begin, end, pace, .. }) = (&self.frame, turns);
+        let (step, own) = (&scan.step, ring.dot("warp_number").call(Vec::new()));
         let state = code.variable("state", wf("StateColumns").of(exprs![&self.chunk_type]).call(vec![own]));
         let column = code.typed("int", "column", &self.first_column + state.dot("own") * SQUARE);
         let (lies_as, in_tensor) =
@@ -188,31 +202,30 @@ impl<'a> Kernel<'a> {
             code.run(state.dot("start_from").of(lies_as.clone()).call(exprs![&column, initial]));
         }
         if let (Task::Piece(_), Some((summaries, across))) = (self.task, &self.summaries) {
-            code.repeat(
-                "int".into(),
-                "earlier",
-                [0.into(), self.piece.clone(), 1.into()],
-                |code, earlier| {
-                    let summary = summaries + earlier * summary_size(scan, *across);
-                    let sizes = exprs![*across, scan.padded_values() / SQUARE];
-                    code.run(state.dot("skip_piece").of(sizes).call(exprs![summary, &column / SQUARE]));
-                },
-            );
+            let skipped = Expr::Int(0).less(begin).select(self.piece.clone(), 0.into());
+            code.repeat("int".into(), "earlier", [0.into(), skipped, 1.into()], |code, earlier| {
+                let summary = summaries + earlier * summary_size(scan, *across);
+                let sizes = exprs![*across, scan.padded_values() / SQUARE];
+                code.run(state.dot("skip_piece").of(sizes).call(exprs![summary, &column / SQUARE]));
+            });
         }
         code.repeat("int".into(), "turn", [begin.clone(), end.clone(), 1.into()], |code, turn| {
-            self.save(code, &state, &turn, &own_square);
-            let chunk = code.constant("chunk", self.ring.dot("await_ready").call(Vec::new()));
+            self.save(code, &state, turns, &turn, &own_square);
+            let chunk = code.constant("chunk", ring.dot("await_ready").call(Vec::new()));
             let gives = exprs![!self.summarises(), scan.has_second_result() && !self.summarises()];
             let take = if scan.is_adjoint() { state.dot("retreat") } else { state.dot("advance").of(gives) };
-            code.run(take.call(vec![chunk]));
-            code.run(self.ring.dot("mark_used").call(Vec::new()));
+            code.run(take.call([chunk].into_iter().chain(pace.clone()).collect()));
+            code.run(ring.dot("mark_used").call(Vec::new()));
         });
         if let (true, Some((summaries, across))) = (self.summarises(), &self.summaries) {
             let summary = summaries + &self.piece * summary_size(scan, *across) + own_square;
             return code.run(state.dot("save_checkpoint").of(exprs![*across]).call(vec![summary]));
         }
+        if let Some(pace) = pace {
+            code.assign(&pace.dot("is_spoilt"), state.dot("is_spoilt").call(Vec::new()));
+        }
         for write in &scan.lasts {
-            let is_due = if self.task == Task::Whole { true.into() } else { end.equals(&self.chunks) };
+            let is_due = if self.task == Task::Whole { true.into() } else { end.equals(chunks) };
             let is_wanted = is_due.and(code.pins_hold(&write.only_at, point));
             let last = code.address(&write.target, point) + &in_tensor;
             code.when(is_wanted, |code| {
@@ -222,121 +235,22 @@ impl<'a> Kernel<'a> {
     }
 
     /// Keeps the state for the keys kernel: forwards at the start of a span, and backwards at the end of a segment.
-    fn save(&self, code: &mut KernelBuilder, state: &Expr, turn: &Expr, own_square: &Expr) {
-        let (frame, memory, in_span) = (&self.frame, self.memory, SPAN / SQUARE);
+    fn save(&self, code: &mut KernelBuilder, state: &Expr, turns: &Turns, turn: &Expr, own_square: &Expr) {
+        let (frame, memory) = (&self.frame, self.memory);
         let scratch = if frame.scan.is_adjoint() { memory.ends } else { memory.checkpoints };
         let Some(scratch) = scratch.filter(|_| !self.summarises()) else { return };
         let (is_due, number) = if frame.scan.is_adjoint() {
-            let (chunk, length) = (self.chunk_at(turn), Expr::from("int").call(exprs![&self.segment_chunks]));
-            let is_due = turn.equals(0).or(((&self.chunks - turn) % &length).equals(0));
+            let (chunk, length) =
+                (turns.chunk_at(frame, turn), Expr::from("int").call(exprs![&self.segment_chunks]));
+            let is_due = turn.equals(0).or(((&turns.chunks - turn) % &length).equals(0));
             (is_due, &frame.own_head * memory.segments + chunk / length)
         } else {
-            ((turn % in_span).equals(0), &self.saved_head * frame.spans(code) + turn / in_span)
+            let (is_due, span) = turns.starts_span(turn);
+            (is_due, &self.saved_head * frame.spans(code) + span)
         };
         let square = code.storage(scratch) + number * frame.checkpoint_size() + own_square;
         let across = exprs![frame.scan.padded_values() / SQUARE];
         code.when(is_due, |code| code.run(state.dot("save_checkpoint").of(across).call(vec![square])));
-    }
-
-    fn produce(&self, code: &mut KernelBuilder) {
-        let ([begin, end], slots) = (&self.turns, self.layout.slots);
-        let range = [begin + self.ring.dot("slot"), end + slots, slots.into()];
-        code.repeat("int".into(), "turn", range, |code, turn| {
-            let chunk = code.constant("chunk", self.ring.dot("await_used").call(Vec::new()));
-            let first_step = |code: &mut KernelBuilder, turn: &Expr| {
-                code.index("first step", wf("Index").call(vec![self.chunk_at(turn)]) * SQUARE)
-            };
-            code.when(Expr::from(!self.summarises()).and(turn.at_least(begin + slots)), |code| {
-                let first_step = first_step(code, &(&turn - slots));
-                let by = self.frame.scan.octet_loop();
-                self.each_octet(code, by, Side::Values, &first_step, |code, octet| {
-                    self.store(code, &chunk, octet)
-                });
-            });
-            code.when(turn.less(end), |code| {
-                let first_step = first_step(code, &turn);
-                self.load(code, &chunk, &first_step);
-            });
-        });
-    }
-
-    fn each_octet(
-        &self,
-        code: &mut KernelBuilder,
-        by: &'static str,
-        side: Side,
-        first_step: &Expr,
-        visit: impl Fn(&mut KernelBuilder, &Octet),
-    ) {
-        let scan = self.frame.scan;
-        let (tile, width, first_column, is_padded) = match side {
-            Side::Keys => ("KeyTile", scan.padded_keys(), 0.into(), scan.padded_keys() > scan.step.keys),
-            _ => {
-                let is_padded = self.summarises() || scan.padded_values() > scan.step.values;
-                ("ValueTile", self.layout.columns, self.first_column.clone(), is_padded)
-            }
-        };
-        let window = Window { side, first_step: first_step.clone(), first_column, is_padded };
-        code.looped(by, "i", exprs![SQUARE * width / OCTET / WARP], |code, index| {
-            let place = self.chunk_type.scoped(tile).scoped("octet").of(exprs![WARP]).call(vec![index]);
-            let octet = self.frame.octet(code, place, &window);
-            visit(code, &octet);
-        });
-    }
-
-    fn store(&self, code: &mut KernelBuilder, chunk: &Expr, octet: &Octet) {
-        let (frame, tile) = (&self.frame, |number: usize| chunk.dot("value").call(exprs![number]));
-        frame.empty(code, Side::Values, octet, &|_| tile(0));
-        let (scratch, head, number) = match frame.scan.is_adjoint() {
-            true => (
-                self.memory.feedback_gradients,
-                &frame.own_head,
-                frame.scan.step.feedback == Feedback::LowRank,
-            ),
-            false => (self.memory.feedback, &self.saved_head, true),
-        };
-        if let Some(scratch) = scratch {
-            let address = frame.in_scratch(code, scratch, head, octet);
-            let copy = tile(number.into()).dot("copy_octet").call(exprs![&octet.place, address]);
-            code.when(octet.exists.clone(), |code| code.run(copy));
-        }
-    }
-
-    fn load(&self, code: &mut KernelBuilder, chunk: &Expr, first_step: &Expr) {
-        let (frame, scan) = (&self.frame, self.frame.scan);
-        let mut keys = scan.along_keys();
-        keys.retain(|&(operand, _)| {
-            operand != MatrixOperand::Query || scan.is_adjoint() || !self.summarises()
-        });
-        let values = vec![(MatrixOperand::Value, scan.seed.unwrap_or(scan.operands[&MatrixOperand::Value]))];
-        let fill = |code: &mut KernelBuilder, phase, by| {
-            for (side, operands) in [(Side::Keys, &keys), (Side::Values, &values)] {
-                if phase == Phase::Compute
-                    && !operands.iter().any(|&(it, node)| scan.is_computed(code.context, it, node))
-                {
-                    continue;
-                }
-                code.when((phase == Phase::Compute).into(), |code| {
-                    code.run(wf("await_own_fetches").call(Vec::new()))
-                });
-                self.each_octet(code, by, side, first_step, |code, octet| {
-                    for &operand in operands {
-                        let tile = if side == Side::Keys {
-                            key_tile(chunk, operand.0)
-                        } else {
-                            chunk.dot("value").call(exprs![0])
-                        };
-                        frame.fill(code, phase, &tile, operand, octet);
-                    }
-                });
-            }
-        };
-        fill(code, Phase::Fetch, "WF_UNROLLED");
-        let step = code.index("own step", first_step + wf("lane").call(Vec::new()) % SQUARE);
-        let scalars = frame.scalars(code, &step, &step.less(&frame.steps));
-        fill(code, Phase::Compute, scan.octet_loop());
-        code.run(chunk.dot("prepare").call(scalars));
-        code.run(self.ring.dot("mark_ready").call(Vec::new()));
     }
 }
 

@@ -63,7 +63,8 @@ impl<'a> Frame<'a> {
             step.is_logarithm,
             feedback,
             step.has_strength,
-            step.reads_first
+            step.reads_first,
+            step.has_resets
         ];
         code.alias("Form", wf("MatrixForm").of(facts))
     }

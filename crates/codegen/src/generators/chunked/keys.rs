@@ -191,7 +191,7 @@ impl<'a> Kernel<'a> {
         };
         let place = self.span_type.scoped(tile).scoped("octet").of(exprs![self.threads()]);
         let (first_step, is_padded) = (self.first_step(&part.span), padded > side.width(&scan.step));
-        let window = Window { side, first_step, first_column, is_padded };
+        let window = Window { side, first_step, end_step: self.frame.steps.clone(), first_column, is_padded };
         self.frame.octet(code, place.call(exprs![index, &part.chunk * SQUARE]), &window)
     }
 

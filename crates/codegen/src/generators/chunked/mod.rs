@@ -13,6 +13,9 @@
 //!
 //! With few heads and rows, blocks divide the columns. A long sequence is then also cut into *pieces*: a first launch
 //! finds what each piece does to any state, and all pieces then run at once. No block waits for another.
+//!
+//! Forwards, a block whose state ends with NaN or an infinity runs again with one step in each chunk, so that these reach
+//! only the results that the user's loop would give them to.
 
 mod columns;
 mod cost;
@@ -20,8 +23,10 @@ mod frame;
 mod keys;
 mod layout;
 mod memory;
+mod producers;
 mod scan;
 mod tiles;
+mod turns;
 mod values;
 
 use std::fmt;

@@ -39,6 +39,8 @@ pub(super) struct Octet {
 pub(super) struct Window {
     pub side: Side,
     pub first_step: Expr,
+    /// The steps from this one on count as padding.
+    pub end_step: Expr,
     pub first_column: Expr,
     /// Whether some of its columns lie beyond the row.
     pub is_padded: bool,
@@ -105,7 +107,7 @@ impl Frame<'_> {
             true => (column.less(width), wf("least").call(exprs![&column, width - OCTET])),
             false => (true.into(), column.clone()),
         };
-        let exists = code.typed("bool", "exists", step.less(&self.steps).and(is_inside));
+        let exists = code.typed("bool", "exists", step.less(&window.end_step).and(is_inside));
         Octet { place, step, column, valid_column, exists }
     }
 

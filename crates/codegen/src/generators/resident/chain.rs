@@ -168,7 +168,7 @@ impl Cell {
         let layers = match others.iter().map(|&axis| nest.axes[axis].extent).collect::<Vec<_>>()[..] {
             [] => 1,
             [Extent::Fixed(layers)] => layers,
-            _ => return Err("its cells do not form one stack of a fixed depth".into()),
+            _ => return Err("its matrices differ between rows, or its depth is not fixed".into()),
         };
         let is_of_layer = |axis: &usize| others.contains(axis) || member.bound.contains(axis);
         for (matmul, _, matrix) in nest.matmuls() {

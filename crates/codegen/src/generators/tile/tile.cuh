@@ -44,7 +44,6 @@ template <class Format> WF void add_fragments(Format, float (&sum)[4], uint4 a, 
   if constexpr (Format::PAIRED) mma(typename Format::Element(), sum, a, b0, b1);
   else mma(Tf32(), sum, a, b0, b1);
 }
-WF u32 tf32_part(u32 x) { return (x + 0x1000) & 0xffffe000; }
 WF u32 tf32_remainder(u32 x) { return __float_as_uint(__uint_as_float(x) - __uint_as_float(tf32_part(x))); }
 WF void add_fragments(SplitTf32, float (&sum)[4], uint4 a, u32 b0, u32 b1) {
   const uint4 high = make_uint4(tf32_part(a.x), tf32_part(a.y), tf32_part(a.z), tf32_part(a.w));

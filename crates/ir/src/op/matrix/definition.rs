@@ -93,14 +93,15 @@ impl<'a> SubStep<'a> {
     fn new(step: &'a MatrixStep, operands: Vectors, before: Matrix) -> Self {
         let decays = operands.get(&Decay).map_or(&[1.0][..], |decays| decays).iter().cycle().take(step.keys);
         let factors = Vector::from_iter(decays.map(|&it| if step.is_logarithm { it.exp() } else { it }));
-        let mut after = with_rows_scaled(&before, &factors);
+        let mut after = with_rows_scaled(&unless_reset(step, &before, &factors), &factors);
         let (key, value) = (&operands[&Key], &operands[&Value]);
         let is_delta = step.feedback == Feedback::Delta;
         let written = if is_delta { difference(value, &read(&after, key)) } else { value.clone() };
         let strength = operands.get(&Strength).map_or(1.0, |strength| strength[0]);
         add_outer(&mut after, key, &scaled(&written, strength));
         if step.feedback == Feedback::LowRank {
-            add_outer(&mut after, &operands[&FeedbackKey], &read(&before, &operands[&Probe]));
+            let probe = &operands[&Probe];
+            add_outer(&mut after, &operands[&FeedbackKey], &read(&unless_reset(step, &before, probe), probe));
         }
         Self { step, operands, factors, before, after, written, strength }
     }
@@ -110,7 +111,8 @@ impl<'a> SubStep<'a> {
     }
 
     fn reading(&self) -> Vector {
-        read(self.queried(), &self.operands[&Query])
+        let query = &self.operands[&Query];
+        read(&unless_reset(self.step, self.queried(), query), query)
     }
 
     /// The gradients of the operands. That of the state after the step becomes that of the one before.
@@ -148,6 +150,14 @@ impl<'a> SubStep<'a> {
         *of_state = of_before;
         gradients
     }
+}
+
+/// With zeros for the rows that a reset keeps from these weights.
+fn unless_reset(step: &MatrixStep, matrix: &Matrix, weights: &[f64]) -> Matrix {
+    let is_reset = |weight: f64| step.has_resets && weight == 0.0;
+    let row =
+        |(row, &weight): (&Vector, &f64)| if is_reset(weight) { vec![0.0; row.len()] } else { row.clone() };
+    zip(matrix, weights).map(row).collect()
 }
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {

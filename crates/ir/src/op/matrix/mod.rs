@@ -35,6 +35,9 @@ pub struct MatrixStep {
     pub has_strength: bool,
     /// Whether the query reads the state before the step, rather than after it.
     pub reads_first: bool,
+    /// Whether a decay of zero stands for a choice of zeros, so that it clears even NaN. The zeros that the choice has
+    /// put into a query or a probe then read nothing either.
+    pub has_resets: bool,
     /// Whether each head's state lies as values by keys.
     pub is_transposed: bool,
 }

@@ -125,6 +125,17 @@ template <class Form_, int KEYS_, int COLUMNS, int VALUE_TILES> struct Chunk {
   }
 };
 
+// A chunk's products spread a NaN or an infinity to its earlier steps, and carry it past a reset. It then stays in the
+// state. So a block that ends with one starts again, with a single step in each chunk.
+struct Pace {
+  int steps = 16;
+  bool is_spoilt = false;
+  WF bool is_single() const { return steps == 1; }
+  // The chunks that some steps take.
+  WF int chunks_for(Index count) const { return is_single() ? count : (count + 15) / 16; }
+};
+#define WF_AT_EACH_PACE(pace) _Pragma("unroll 1") for (wf::Pace pace; pace.steps > 0; pace.steps = pace.is_spoilt && !pace.is_single())
+
 // The chunks in flight. Each slot has a producer warp of its own, and the consumer warps visit the slots in turn.
 template <class Chunk, int CONSUMERS, int SLOTS, int BYTES> struct ChunkRing {
   static_assert(SLOTS * (Chunk::BYTES + 16) == BYTES);
@@ -148,4 +159,9 @@ template <class Chunk, int CONSUMERS, int SLOTS, int BYTES> struct ChunkRing {
   // The producer's chunk has the results of its last round.
   WF Chunk await_used() const { return is_used(slot).wait(round - 1), Chunk{start + slot * Chunk::BYTES}; }
   WF void mark_ready() { is_ready(slot).arrive(), round++; }
+  // Waits for the whole block, and makes way for another ring.
+  WF void close(Pace& pace) const {
+    pace.is_spoilt = __syncthreads_or(pace.is_spoilt);
+    if (threadIdx.x < SLOTS) is_ready(threadIdx.x).retire(), is_used(threadIdx.x).retire();
+  }
 };

@@ -46,18 +46,42 @@ template <class Chunk> struct StateColumns {
     }
   }
 
+  WF bool is_spoilt() {
+    float zero = 0;
+    WF_UNROLLED(k, SQUARES) WF_UNROLLED(j, 8) zero = fmaf(state[k][j], 0, zero);
+    return zero != 0;
+  }
+
   WF Square decayed(Chunk chunk, int k) const {
     if (!Form::DECAYS) return state[k];
     return state[k] * Square::by_column([&](int key) { return chunk.whole_decay(16 * k + key); });
   }
+  // With zeros at the keys that `clears` picks, whatever they held.
+  template <class Clears> WF Square cleared(int k, Clears clears) {
+    return Square::filled([&](int j) { return clears(16 * k + Square::column_of(j)) ? 0 : state[k][j]; });
+  }
+  // For a chunk of one step. A reset may have been folded into the reader, or come before it.
+  WF Operand as_seen_by(int reader, Chunk chunk, int k) {
+    return Operand(cleared(k, [&](int key) {
+      return float(chunk.reader(reader).number_at(0, key)) == 0 || Chunk::follows_decay(reader) && chunk.whole_decay(key) == 0;
+    }));
+  }
 
   // Takes a chunk's steps. Their results replace their values, and the second tile may get what was fed back.
-  template <bool READS, bool KEEPS_FEEDBACK> WF void advance(Chunk chunk) {
+  template <bool READS, bool KEEPS_FEEDBACK> WF void advance(Chunk chunk, Pace pace = Pace()) {
+    constexpr bool SINGLE_STEPS_DIFFER = Form::HAS_RESETS || Form::READS_FIRST;
+    if (SINGLE_STEPS_DIFFER && pace.is_single()) take_steps<READS, KEEPS_FEEDBACK, SINGLE_STEPS_DIFFER>(chunk);
+    else take_steps<READS, KEEPS_FEEDBACK, false>(chunk);
+  }
+
+  template <bool READS, bool KEEPS_FEEDBACK, bool IS_SINGLE> WF void take_steps(Chunk chunk) {
+    constexpr bool CLEARS = IS_SINGLE && Form::HAS_RESETS;
     Square results(0), readings(0);
     WF_UNROLLED(k, SQUARES) {
       const Operand rounded(state[k]);
-      if constexpr (READS) add_dots(results, rounded, chunk.reader(0).right_side(0, k));
-      if constexpr (Form::READERS == 2) add_dots(readings, rounded, chunk.reader(1).right_side(0, k));
+      if constexpr (READS) add_dots(results, CLEARS ? as_seen_by(0, chunk, k) : rounded, chunk.reader(0).right_side(0, k));
+      if constexpr (Form::READERS == 2) add_dots(readings, CLEARS ? as_seen_by(1, chunk, k) : rounded, chunk.reader(1).right_side(0, k));
+      if constexpr (CLEARS) state[k] = cleared(k, [&](int key) { return chunk.whole_decay(key) == 0; });
     }
     Square values[Form::WRITERS] = {chunk.value(0).flipped_left(0, own).widened()};
     if constexpr (Form::READERS == 2) {
@@ -75,7 +99,7 @@ template <class Chunk> struct StateColumns {
     }
     if constexpr (!READS) return;
     results = chunk.as_read(0, results);
-    WF_UNROLLED(w, Form::WRITERS) add_dots(results, Operand(values[w]), chunk.pairs(0, w).right_side(0, 0));
+    WF_UNROLLED(w, IS_SINGLE && Form::READS_FIRST ? 0 : Form::WRITERS) add_dots(results, Operand(values[w]), chunk.pairs(0, w).right_side(0, 0));
     chunk.value(0).template write_square<true>(0, own, results);
     if constexpr (KEEPS_FEEDBACK) chunk.value(1).template write_square<true>(0, own, values[Form::WRITERS - 1]);
   }

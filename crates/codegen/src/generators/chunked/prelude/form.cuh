@@ -7,12 +7,12 @@
 enum class Decay { NONE, PER_HEAD, PER_KEY };
 enum class Feedback { NONE, DELTA, LOW_RANK };
 
-template <class Element_, class HeldDecay_, Decay DECAY_, bool IS_LOGARITHM_, Feedback FEEDBACK_, bool HAS_STRENGTH_, bool READS_FIRST_>
+template <class Element_, class HeldDecay_, Decay DECAY_, bool IS_LOGARITHM_, Feedback FEEDBACK_, bool HAS_STRENGTH_, bool READS_FIRST_, bool HAS_RESETS_>
 struct MatrixForm {
   using Element = Element_;
   using HeldDecay = HeldDecay_;
   static constexpr bool DECAYS = DECAY_ != Decay::NONE, DECAYS_PER_KEY = DECAY_ == Decay::PER_KEY;
-  static constexpr bool IS_LOGARITHM = IS_LOGARITHM_, HAS_STRENGTH = HAS_STRENGTH_, READS_FIRST = READS_FIRST_;
+  static constexpr bool IS_LOGARITHM = IS_LOGARITHM_, HAS_STRENGTH = HAS_STRENGTH_, READS_FIRST = READS_FIRST_, HAS_RESETS = HAS_RESETS_;
   static constexpr bool IS_DELTA = FEEDBACK_ == Feedback::DELTA, IS_LOW_RANK = FEEDBACK_ == Feedback::LOW_RANK;
   static constexpr int READERS = IS_DELTA || IS_LOW_RANK ? 2 : 1, WRITERS = IS_LOW_RANK ? 2 : 1;
   // The gradient of one logarithm for all keys is a running sum, if every reader comes after its step's decay.

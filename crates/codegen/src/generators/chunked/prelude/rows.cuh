@@ -37,7 +37,7 @@ template <class Span, int SIDES, int BYTES> struct StateRows {
     WF_UNROLLED(v, SQUARES) adjoint[v] = Operand(saved[(own * SQUARES + v) * 32 + lane()]).widened();
   }
   WF void fetch_checkpoint(const uint4* saved, bool exists) const {
-    WF_UNROLLED(v, SQUARES) fetch_or_clear(checkpoint_at(v), saved + (own * SQUARES + v) * 32 + lane(), exists);
+    WF_UNROLLED(v, SQUARES) copy_later<16>(checkpoint_at(v), saved + (own * SQUARES + v) * 32 + lane(), exists);
   }
   // The gradient of a step's decay (0) or strength (1), over the block's keys. The first two warps have a step in each lane.
   WF float scalar_gradient(int which) const {

@@ -95,10 +95,6 @@ template <class How, int WIDTH> WF float reduce_row(Lanes<8> x) {
 WF bool holds(float mask) { return mask != 0; }
 WF void prefetch_octet(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 WF void await_own_fetches() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-// Starts copying 16 bytes into shared memory, or zeros.
-WF void fetch_or_clear(u32 to, const void* from, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
-}
 
 // A row for each of some steps. The gap after each row spreads a column over the banks.
 template <class T, int STEPS, int WIDTH> struct StepTile {
@@ -115,7 +111,7 @@ template <class T, int STEPS, int WIDTH> struct StepTile {
     else return {first_step + int(index / across), int(index % across * 8)};
   }
   WF void fetch_octet(OctetPlace place, bool exists, const T* from) const {
-    WF_UNROLLED(i, int(sizeof(T)) / 2) fetch_or_clear(address_of(place.step, place.column) + 16 * i, (const char*)from + 16 * i, exists);
+    WF_UNROLLED(i, int(sizeof(T)) / 2) copy_later<16>(address_of(place.step, place.column) + 16 * i, (const char*)from + 16 * i, exists);
   }
   WF void put_octet(OctetPlace place, bool exists, Lanes<8> x, float otherwise = 0) const {
     WF_UNROLLED(j, 8) x.at[j] = exists ? x.at[j] : otherwise;
