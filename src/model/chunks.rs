@@ -49,8 +49,13 @@ impl Model {
         let is_linear = !self.chunked_schedule().alternatives.is_empty();
         match option_against_chunks(&plan.request) {
             Some(reason) => is_linear.then_some(reason),
-            None => (!is_linear && carries_matrix(&self.schedule().nests))
-                .then_some("its step does more than scale that state's rows, add outer products and read it"),
+            None => {
+                let is_tiled =
+                    plan.work().iter().any(|work| work.is_recurrent && work.layout.generator == "tile");
+                (!is_linear && is_tiled && carries_matrix(&self.schedule().nests)).then_some(
+                    "its step was not recognised as scaling its rows, adding outer products and reading it",
+                )
+            }
         }
     }
 }

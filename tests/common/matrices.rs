@@ -93,7 +93,7 @@ pub const LOW_RANK: Rule = Rule {
     },
 };
 
-pub const RULES: [Rule; 16] = [
+pub const RULES: [Rule; 17] = [
     GATED_DELTA,
     LOW_RANK,
     Rule {
@@ -174,10 +174,19 @@ pub const RULES: [Rule; 16] = [
         },
     },
     Rule {
+        name: "resets after the write",
+        form: "a decay for each key",
+        step: |s, n, x| {
+            let s = x.a.unsqueeze(2).less(-0.8).select(s.zeros_like(), s * fading(x.z) + outer(x.k, x.v));
+            (s, n, read(x.q, s))
+        },
+    },
+    Rule {
         name: "masked writes",
         form: "a decay for each head",
         step: |s, n, x| {
-            let s = s * fading(x.a) + x.b.unsqueeze(2).less(0.5).select(outer(x.k, x.v), s.zeros_like());
+            let write = x.b.unsqueeze(2).less(0.5).select(outer(x.k, x.v), s.zeros_like());
+            let s = s * fading(x.a) - (1.0 - fading(x.a)) * write;
             (s, n, read(x.q, s))
         },
     },

@@ -8,7 +8,9 @@ from matrix_rules import (
     Inputs,
     gated_delta,
     low_rank_transposed,
+    outer,
     per_key_delta,
+    read,
     read_first_with_bonus,
     slow_decay,
 )
@@ -77,7 +79,7 @@ def test_a_state_that_gets_no_chunks_is_told_why():
     assert "in chunks, because that needs f16 or bf16" in repr(wavefold.explain(cell, init, xs, dim=1))
     with torch.autocast("cpu", torch.bfloat16):
         squashed = wavefold.explain(lambda state, x: cell(state.tanh(), x), init, xs, dim=1)
-    assert "in chunks, because its step does more than" in repr(squashed)
+    assert "in chunks, because its step was not recognised" in repr(squashed)
 
 
 def test_half_results_beside_a_state_in_float32_stay_half(device):
@@ -135,6 +137,27 @@ def with_resets(cell):
         return cell(torch.where(is_first[:, None, None, None], 0, state), rest)
 
     return resetting
+
+
+@pytest.mark.gpu
+def test_a_reset_clears_the_nan_that_its_own_step_has_written():
+    def cell(state, x):
+        q, k, v, g, is_last = x
+        state = state * g.float().exp()[..., None, None] + outer(k, v)
+        state = torch.where(is_last[:, None, None, None], 0, state)
+        return state, read(q, state)
+
+    inputs = Inputs(8, 100, 16, 64, 64, device="cuda")
+    xs = [it.detach() for it in inputs.sequences(*inputs.qkv(), inputs.log_decay())]
+    is_last = (torch.arange(100, device="cuda") == 37).expand(8, 100)
+    state = inputs.state().detach()
+    wanted = plain(cell, state, (*xs, is_last))[1]
+    for sequence in xs[1:]:
+        sequence[:, 37] = torch.nan
+    with torch.autocast("cuda", torch.bfloat16):
+        assert "in chunks of" in repr(wavefold.explain(cell, state, (*xs, is_last), dim=1))
+        got = wavefold.scan(cell, state, (*xs, is_last), dim=1)[1]
+    assert (got - wanted).norm() < TOLERANCES[torch.bfloat16] * wanted.norm()
 
 
 @pytest.mark.gpu

@@ -71,7 +71,7 @@ enum Symbol {
 
 impl Change {
     /// Zeros are the state with nothing left of it.
-    pub fn reset() -> Self {
+    fn reset() -> Self {
         Self::Scale(Product::number(0.0))
     }
 }
@@ -79,6 +79,11 @@ impl Change {
 impl Event {
     fn always(change: Change) -> Self {
         Self { change, conditions: Vec::new() }
+    }
+
+    /// Whether it is a choice of zeros, rather than a product with zero.
+    pub fn is_reset(&self) -> bool {
+        self.change == Change::reset() && !self.conditions.is_empty()
     }
 }
 
@@ -172,7 +177,15 @@ impl Symbol {
                 });
                 terms.collect::<Option<_>>().map(Self::Sum)
             }
-            (Self::Writes(_), _) | (_, Self::Writes(_)) => None,
+            (Self::Writes(mut events), other) | (other, Self::Writes(mut events)) => {
+                let factor = other.as_free()?;
+                for event in &mut events {
+                    if let Change::Write(term) = &mut event.change {
+                        *term = term.times(&factor);
+                    }
+                }
+                Some(Self::Writes(events))
+            }
         }
     }
 

@@ -164,6 +164,11 @@ fn joined(editor: &mut Editor, steps: &SubSteps, step: &MatrixStep, operand: Mat
             _ => &sub_step.conditions,
         };
         let part = part(sub_step, step, operand).map(|part| sides.where_met(editor, conditions, &part, 0.0));
+        let is_written = !matches!(operand, MatrixOperand::Query | MatrixOperand::Decay);
+        let part = part.map(|part| match sub_step.late_reset.as_ref().filter(|_| is_written) {
+            Some(reset) => sides.cleared_where_met(editor, reset, &part),
+            None => part,
+        });
         let value = sides.compute(editor, &part.unwrap_or(Product::number(0.0)), along);
         match width - editor.shape(value).width() {
             0 => value,

@@ -35,6 +35,13 @@ pub(super) struct Condition {
     pub holds: bool,
 }
 
+impl Condition {
+    fn select(&self, editor: &mut Editor, met: ValueId, unmet: ValueId) -> ValueId {
+        let mask = editor.as_guard(self.mask);
+        editor.apply(Op::Select, &if self.holds { [mask, met, unmet] } else { [mask, unmet, met] })
+    }
+}
+
 impl Product {
     pub fn number(coefficient: f64) -> Self {
         Self { coefficient, factors: Vec::new() }
@@ -157,11 +164,24 @@ impl Sides {
         otherwise: f64,
     ) -> Product {
         let along = product.along().expect("it is no outer product");
-        conditions.iter().fold(product.clone(), |product, &Condition { mask, holds }| {
+        conditions.iter().fold(product.clone(), |product, condition| {
             let (met, unmet) = (self.compute(editor, &product, along), editor.constant(otherwise, &[]));
-            let mask = editor.as_guard(mask);
-            let args = if holds { [mask, met, unmet] } else { [mask, unmet, met] };
-            Product::of(along, editor.apply(Op::Select, &args))
+            Product::of(along, condition.select(editor, met, unmet))
         })
+    }
+
+    /// Zeros where all the conditions are met, whatever the product is there. There is at least one.
+    pub fn cleared_where_met(
+        self,
+        editor: &mut Editor,
+        conditions: &[Condition],
+        product: &Product,
+    ) -> Product {
+        let along = product.along().expect("it is no outer product");
+        let (zero, unmet) = (editor.constant(0.0, &[]), self.compute(editor, product, along));
+        Product::of(
+            along,
+            conditions.iter().fold(zero, |met, condition| condition.select(editor, met, unmet)),
+        )
     }
 }

@@ -47,6 +47,8 @@ pub(super) struct SubStep {
     pub delta: Option<(Write, Product)>,
     /// Those of the writes.
     pub conditions: Vec<Condition>,
+    /// Those of a reset that follows the writes, if one does.
+    pub late_reset: Option<Vec<Condition>>,
     pub query: Option<Product>,
 }
 
@@ -64,7 +66,7 @@ pub(super) struct SubSteps {
 impl SubStep {
     fn idle() -> Self {
         let (decay, conditions) = (Product::number(1.0), Vec::new());
-        Self { decay, write: None, feedback: None, delta: None, conditions, query: None }
+        Self { decay, write: None, feedback: None, delta: None, conditions, late_reset: None, query: None }
     }
 }
 
@@ -112,7 +114,7 @@ impl SubSteps {
         };
         let wanted = placed.into_iter().map(|terms| terms.into_iter().map(answered).collect()).collect();
         let is_worthwhile = steps.len() <= MOST_SUB_STEPS && steps.iter().any(|step| step.write.is_some());
-        let has_resets = history.next.iter().any(|event| event.change == Change::reset());
+        let has_resets = history.next.iter().any(Event::is_reset);
         is_worthwhile.then_some(Self { sides: history.sides, steps, reads_first, has_resets, guards, wanted })
     }
 }
@@ -195,10 +197,21 @@ impl Cutter<'_, '_> {
         let (write, feedback) = (writes.next(), feedbacks.pop());
         feedbacks.is_empty().then_some(())?;
         let delta = write.as_ref().zip(feedback.as_ref()).and_then(|(a, b)| as_delta(a, b, &outcome.scale));
-        let decay = Outcome::of(self.editor, sides, &scaling, &[])?.scale;
-        let further =
-            writes.map(|it| SubStep { write: Some(it), conditions: conditions.clone(), ..SubStep::idle() });
-        let first = SubStep { decay, write, feedback, delta, conditions: conditions.clone(), query: None };
+        // A reset is a factor of zero in all before it, which does not yet clear a NaN there.
+        let decay =
+            match scaling.split_last().filter(|(last, earlier)| last.is_reset() && !earlier.is_empty()) {
+                Some((reset, earlier)) => {
+                    let decay = Outcome::of(self.editor, sides, earlier, &[])?.scale;
+                    sides.cleared_where_met(self.editor, &reset.conditions, &decay)
+                }
+                None => Outcome::of(self.editor, sides, &scaling, &[])?.scale,
+            };
+        let mut after_writes =
+            events.iter().rev().take_while(|event| !matches!(event.change, Change::Write(_)));
+        let late_reset = after_writes.find(|event| event.is_reset()).map(|reset| reset.conditions.clone());
+        let plain = SubStep { conditions, late_reset, ..SubStep::idle() };
+        let further = writes.map(|it| SubStep { write: Some(it), ..plain.clone() });
+        let first = SubStep { decay, write, feedback, delta, ..plain.clone() };
         Some([first].into_iter().chain(further).collect())
     }
 

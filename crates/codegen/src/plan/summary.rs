@@ -1,5 +1,6 @@
 //! A plan in a few plain lines: how each loop runs, and why not in a faster way.
 
+use wavefold_ir::nests::Source;
 use wavefold_ir::schedule::{Member, Stage, Wavefront};
 use wavefold_ir::{Sizes, join};
 
@@ -85,11 +86,14 @@ impl Plan {
             lines.push(format!("  In longer calls it runs {}.", work.manner));
         }
         // A loop that is one launch already could gain only from weights on chip, or from chunks.
-        let mut nests = wavefront.members.iter().map(|member| &self.schedule.nests.nests[member.nest]);
-        let has_matmuls = nests.any(|nest| nest.matmuls().next().is_some());
+        let (nests, is_constant) = (&self.schedule.nests.nests, self.schedule.nests.constant_buffers());
+        let has_weights = wavefront.members.iter().map(|member| &nests[member.nest]).any(|nest| {
+            let matrices = nest.matmuls().filter_map(|(.., matrix)| nest.cell[matrix].source());
+            matrices.flat_map(Source::accesses).any(|access| is_constant[access.buffer])
+        });
         let refusals = work.faster_ways().filter(|rejection| match rejection.way {
             Rejection::IN_CHUNKS => true,
-            "resident" => rejection.is_refusal && has_matmuls,
+            "resident" => rejection.is_refusal && has_weights,
             _ => rejection.is_refusal && work.layout.generator == "stepped",
         });
         lines.extend(refusals.map(|Rejection { way, reason, .. }| format!("  Not {way}, because {reason}.")));
