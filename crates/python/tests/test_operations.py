@@ -145,6 +145,16 @@ def test_a_deviation_and_a_norm_are_right_at_any_scale(scale, device):
     assert_close(gradients(got, [xs]), gradients(wanted, [exact]), 6e-5)
 
 
+@pytest.mark.parametrize(("scale", "seed"), [(1e12, 1e12), (1e13, 1e20), (1e-13, 1e-17)])
+def test_the_gradient_of_a_norm_is_right_at_any_scale_of_its_own(scale, seed, device):
+    cell = lambda _, x: (None, x.norm(dim=-1) + x.std(-1))  # noqa: E731
+    xs = random(3, BATCH, WIDTH, device=device, scale=scale)
+    exact = xs.detach().double().requires_grad_()
+    (got,) = torch.autograd.grad(wavefold.scan(cell, None, xs)[1].sum() * seed, xs)
+    (wanted,) = torch.autograd.grad(loop(cell, None, exact)[1].sum(), exact)
+    assert_close([got.double() / seed], [wanted])
+
+
 def test_a_variance_overflows_only_if_its_value_does(device):
     xs = torch.tensor([[[1.5e19, -1.5e19] * 4]], device=device)
     cell = lambda _, x: (None, (x.var(-1), F.normalize(x)))  # noqa: E731

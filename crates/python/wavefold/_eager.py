@@ -25,7 +25,7 @@ def run_eagerly(request: Request, is_reusable: bool = True) -> Results:
     first = request.first_tensor()
     is_plain = not is_traced(first)
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_dtype(first)
-    options = request.options(is_autocast=modes[2] is not None)
+    options = request.options(autocast=modes[2])
     key = (
         (signature(request.xs, request.dim), signature(request.inits, None), first.device, options, modes)
         if is_plain and is_reusable

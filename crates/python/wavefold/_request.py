@@ -37,9 +37,9 @@ class Request(NamedTuple):
         tensors = self.sequences or [it for it in self.states if isinstance(it, Tensor)]
         return tensors[0] if tensors else torch.empty(0)
 
-    def options(self, is_autocast: bool) -> Options:
+    def options(self, autocast: torch.dtype | None) -> Options:
         lengths = None if self.lengths is None else tuple(self.lengths.shape)
-        return Options(self.dim, self.reverse, lengths, is_autocast, self.step_by_step)
+        return Options(self.dim, self.reverse, lengths, autocast, self.step_by_step)
 
 
 def checked(

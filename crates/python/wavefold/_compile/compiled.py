@@ -27,7 +27,8 @@ class Options(NamedTuple):
     reverse: bool
     # The shape of `lengths`, if there are any.
     lengths: tuple[int, ...] | None
-    is_autocast: bool
+    # The dtype of `torch.autocast`, if that is on.
+    autocast: torch.dtype | None
     step_by_step: bool
 
 

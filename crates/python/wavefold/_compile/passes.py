@@ -132,7 +132,7 @@ class _Assembler:
         )
         tensors = self._enters[0].xs, starts, ends, self._leaves[-1].ys
         returned = result_dtypes(
-            [[tape.metas[it] for it in values] for values in tensors], self._options.is_autocast
+            [[tape.metas[it] for it in values] for values in tensors], self._options.autocast is not None
         )
         dtypes |= dict(zip(starts, returned, strict=False))
         outputs = [node for layer in layers for node in layer.carries]
@@ -212,7 +212,9 @@ class _Assembler:
 
         Autocast misses products that are written as a multiplication and a sum, so there the inputs decide.
         """
-        inputs = {self._tape.metas[it].dtype for it in self._enters[0].xs if self._options.is_autocast}
+        inputs = {self._tape.metas[it].dtype for it in self._enters[0].xs}
         returned = {it.dtype for it in results if it.dtype.is_floating_point}
-        dtypes = self._lowered.product_dtypes or inputs & {*HALVES} or returned
+        dtypes = (
+            self._lowered.product_dtypes or {it for it in inputs if it == self._options.autocast} or returned
+        )
         return next(iter(dtypes)) if len(dtypes) == 1 and dtypes <= {*HALVES} else torch.float32

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..symbolic import along, any_rule, rule
+from ..symbolic import along, any_rule, rule, straight
 from .reductions import Dims, count_of, dropped
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -15,24 +15,20 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 def _root_of_squares(x: Tensor, dim: Dims, divisor: float = 1) -> Tensor:
     """Also where the squares leave their dtype's range. Like PyTorch's, it has no slope at 0."""
-    # Powers of two scale exactly, with no division. These keep both the squares and the gradients in range.
+    # Powers of two scale exactly, with no division.
     usual, shift = (2.0**400, 2.0**700) if x.dtype == torch.float64 else (2.0**40, 2.0**70)
     largest = aten.amax(x.detach().abs(), dim, True)
 
     def by_size(if_large: float, if_small: float) -> Tensor:
-        return (
-            torch.ones_like(largest)
-            .masked_fill(largest > usual, if_large)
-            .masked_fill(largest < 1 / usual, if_small)
-        )
+        factor = torch.ones_like(largest).masked_fill(largest > usual, if_large)
+        return factor.masked_fill(largest < 1 / usual, if_small)
 
-    square = aten.sum((x * by_size(1 / shift, shift)).square(), dim, True)
-    square = square if divisor == 1 else square / divisor
-    is_zero = square == 0
-    root: Tensor = square.masked_fill(is_zero, 1.0).sqrt().masked_fill(is_zero, 0.0) * by_size(
-        shift, 1 / shift
-    )
-    return root
+    scaled = x.detach() * by_size(1 / shift, shift)
+    square = aten.sum(scaled.square(), dim, True)
+    root = (square if divisor == 1 else square / divisor).sqrt()
+    # The slope is given outright, since a gradient times the scale could leave the range.
+    slope = scaled / (root if divisor == 1 else root * divisor).masked_fill(root == 0, 1.0)
+    return straight(aten.sum(x * slope, dim, True), root * by_size(shift, 1 / shift))
 
 
 @any_rule(aten.linalg_vector_norm)
