@@ -63,8 +63,10 @@ impl DeviceArray {
         match &self.place {
             Place::Host(array) => Ok(array.clone()),
             Place::Gpu { cuda, shape, dtype, memory, receipts } => {
+                // The copy is queued behind the calls, so that the host waits only once.
+                let words = cuda.gpu.download(memory)?;
                 receipts.iter().try_for_each(Receipt::wait)?;
-                Array::from_words(shape.clone(), *dtype, cuda.gpu.download(memory)?)
+                Array::from_words(shape.clone(), *dtype, words)
             }
         }
     }
