@@ -3,7 +3,6 @@
 python benches/torch/linear_attention.py [RULE...] [--shape BATCH LENGTH HEADS SIZE] [--out FOLDER]
 
 Inputs are bf16 and the state is f32. Calls are replayed as CUDA graphs, so the times hold no Python.
-The error is the largest among the results and gradients of a shorter call, against the plain loop.
 """
 
 import argparse
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 import pages
 import torch
 import torch.nn.functional as F
-from timing import queued_ms
+from timing import Call, queued_ms
 from torch import Tensor
 
 import wavefold
@@ -27,7 +26,9 @@ INTRODUCTION = """\
 [Benchmarks](../benchmarks.md#linear-attention) describes the rules and the method.
 
 Times are in ms, with inputs in bf16 and the state in f32. Training is the forward and the backward pass.
-FLA is flash-linear-attention. RWKV-7 has twice the heads at half the size.
+FLA is flash-linear-attention. RWKV-7 has twice the heads at half the size. MiB is what training allocates.
+The error is against the plain loop over 100 steps, and the difference from FLA is over all steps. Both are
+relative, in the L2 norm, and of the worst among the results and the gradients.
 """
 
 Step = tuple[Tensor, Tensor]
@@ -133,9 +134,14 @@ def fla(name: str) -> Attention:
     return lambda x: function(**x, scale=1.0, **options)[0]
 
 
+def inferred(attend: Attention, x: Inputs) -> Sequence[Tensor]:
+    with torch.no_grad():
+        return [attend(x)]
+
+
 def trained(attend: Attention, x: Inputs) -> Sequence[Tensor]:
     results = attend(x)
-    return results, *torch.autograd.grad(results, list(x.values()), x["v"].detach())
+    return results.detach(), *torch.autograd.grad(results, list(x.values()), x["v"].detach())
 
 
 def error(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
@@ -163,15 +169,37 @@ def peak_mib(call: Callable[[], object]) -> int:
     return (torch.cuda.max_memory_allocated() - before) >> 20
 
 
-def measure(name: str, attend: Attention, shape: Shape) -> pages.Row:
-    short = inputs(name, shape._replace(length=min(shape.length, 100)))
-    off = error(trained(attend, short), trained(plain(name), short))
-    x = inputs(name, shape)
-    calls = [torch.no_grad()(lambda: attend(x)), lambda: trained(attend, x)]
-    # This also warms both up.
-    memory = [peak_mib(call) for call in calls]
-    forward, training = (f"{graph_ms(call):.3f}" for call in calls)
-    return {"Forward": forward, "Training": training, "MiB": str(memory[1]), "Error": f"{off:.0e}"}
+def timed(call: Call) -> tuple[Sequence[Tensor], str, int]:
+    """Its results, its milliseconds and its mebibytes."""
+    results = call()
+    return results, f"{graph_ms(call):.3f}", peak_mib(call)
+
+
+def measure(name: str, shape: Shape, has_peer: bool) -> tuple[pages.Row, str | None]:
+    """The rule's row, and why FLA refused a part of it."""
+    short, x = inputs(name, shape._replace(length=min(shape.length, 100))), inputs(name, shape)
+    off = error(trained(ours(name), short), trained(plain(name), short))
+    forward = timed(lambda: inferred(ours(name), x))[1]
+    results, training, mebibytes = timed(lambda: trained(ours(name), x))
+    row = {
+        "Rule": name,
+        "Forward": forward,
+        "Training": training,
+        "MiB": str(mebibytes),
+        "Error": f"{off:.0e}",
+    }
+    if not has_peer:
+        return row, None
+    theirs, row["FLA's forward"], _ = timed(lambda: inferred(fla(name), x))
+    refusal = None
+    try:
+        theirs, row["FLA's training"], mebibytes = timed(lambda: trained(fla(name), x))
+        row["FLA's MiB"] = str(mebibytes)
+    except RuntimeError as problem:
+        # It refuses some backward passes on Hopper.
+        row |= {"FLA's training": "refused", "FLA's MiB": ""}
+        refusal = f"FLA refuses to train {name}: {str(problem).splitlines()[0]}"
+    return row | {"Difference from FLA": f"{error(results[: len(theirs)], theirs):.0e}"}, refusal
 
 
 def main() -> None:
@@ -185,23 +213,11 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
     page, shape = pages.Page(arguments.out / "linear-attention.md", INTRODUCTION), Shape(*arguments.shape)
-    # By the prefix of their columns.
-    kernels = {"": ours, **({"FLA: ": fla} if importlib.util.find_spec("fla") else {})}
-    rows, failures = [], []
-    for name in arguments.rules or RULES:
-        row = {"Rule": name}
-        for prefix, attention in kernels.items():
-            try:
-                cells = measure(name, attention(name), shape)
-            except RuntimeError as refusal:
-                # FLA refuses some backward passes on Hopper.
-                cells = {"Forward": "failed"}
-                failures.append(f"{prefix}{name} failed: {str(refusal).splitlines()[0]}")
-            row |= {prefix + column: cell for column, cell in cells.items()}
-        rows.append(row)
+    has_peer = importlib.util.find_spec("fla") is not None
+    rows, refusals = zip(*(measure(name, shape, has_peer) for name in arguments.rules or RULES), strict=True)
     heading = f"Batch {shape.batch}, {shape.length} steps, {shape.heads} heads of {shape.size}"
     conditions = f"{pages.machine()}. Calls are replayed as CUDA graphs."
-    page.update(pages.Section(heading, rows, conditions, "\n\n".join(failures)))
+    page.update(pages.Section(heading, list(rows), conditions, "\n\n".join(filter(None, refusals))))
 
 
 if __name__ == "__main__":
