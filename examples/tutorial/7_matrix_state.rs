@@ -43,10 +43,10 @@ fn main() -> wavefold::Result<()> {
             .inspect(Stage::Summary, &Scenario::new().options(options).size("batch", 8).size("length", 2048))
     };
     println!("{}", summary(&bf16)?);
-    assert!(summary(&bf16)?.contains("in chunks"));
+    assert!(summary(&bf16)?.contains("in chunks of"));
 
     // Chunks round differently from single steps. If a sequence must give the same bits in one call as in a call for
     // each step, ask for single steps.
-    assert!(!summary(&bf16.step_by_step(true))?.contains("in chunks"));
+    assert!(!summary(&bf16.step_by_step(true))?.contains("in chunks of"));
     Ok(())
 }
