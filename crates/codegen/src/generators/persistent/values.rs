@@ -27,6 +27,8 @@ pub(super) struct Point<'a> {
     pub rank: Expr,
     /// What notes a number that has not yet arrived, if the loop reads any with marks.
     pub attempt: Option<Expr>,
+    /// Whether the point is the thread's own, rather than a repeat of another's whose results are dropped.
+    pub is_own: Expr,
     known: HashMap<Element, Expr>,
 }
 
@@ -44,6 +46,7 @@ impl<'a> Point<'a> {
             term: Expr::Int(0),
             rank: Expr::Int(0),
             attempt: None,
+            is_own: true.into(),
             known: HashMap::new(),
         }
     }
@@ -113,6 +116,13 @@ impl<'a> Point<'a> {
             };
             arguments_of(value).into_iter().for_each(|argument| *uses.entry(argument).or_default() += times);
         }
+        // A repeat must not read a state while its owner overwrites it. Integers may be indices, for which 0 will not do.
+        let is_overwritten = |array: ArrayId| {
+            let mut sinks = tasks.iter().flat_map(|task| &task.targets).map(|target| target.sink);
+            frame.layout.arrangement.rings[array].is_some_and(|ring| ring.slots == 1)
+                && frame.layout.graph.arrays[array].dtype.is_float()
+                && sinks.any(|sink| sink == Sink::Array(array))
+        };
         let (mut sizes, mut waiting) = (HashMap::new(), VecDeque::from(values));
         while let Some(value) = waiting.pop_front() {
             let (element, args) = (&value.element, arguments_of(value));
@@ -124,6 +134,10 @@ impl<'a> Point<'a> {
                 continue;
             }
             let formula = match value.array {
+                Some(array) if is_overwritten(array) => {
+                    let zero = number(Number::of(0.0, cell[element.node].dtype));
+                    self.is_own.clone().select(self.read(code, array, &element.index), zero)
+                }
                 Some(array) => self.read(code, array, &element.index),
                 None => self.formula(code, element, args.iter().map(|arg| self.known[arg].clone()).collect()),
             };

@@ -196,6 +196,9 @@ impl<'a> LoopWriter<'a> {
             self.each_round(code, first, |code, round, at| {
                 let mut point = self.computed_point(code, first, at.clone());
                 point.term = term.clone();
+                if self.space.form != Form::Map {
+                    point.is_own = has_term.clone().and(self.exists(&at));
+                }
                 write(
                     code,
                     &Place { number: &turn * self.batch + &round, round, at, has_term: has_term.clone() },
