@@ -74,6 +74,10 @@ def test_one_step_and_a_pinned_scan_run_step_by_step():
     assert "in chunks of" not in pinned and "because `step_by_step` rules that out" in pinned
 
 
+def test_one_long_row_is_planned_for_itself_and_cut_into_pieces():
+    assert "pieces" in explained(gated_delta, Inputs(1, 16, 8, 128, 128)).stage("plan")
+
+
 def test_a_state_that_gets_no_chunks_is_told_why():
     cell, init, xs = gated_delta(Inputs(4, 16, 4, 64, 64, torch.float32))
     assert "in chunks, because that needs f16 or bf16" in repr(wavefold.explain(cell, init, xs, dim=1))

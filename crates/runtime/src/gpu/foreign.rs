@@ -201,7 +201,8 @@ impl GpuCall {
 
 /// What the planner is asked for calls of a signature, and at which sizes.
 pub fn planned_for(schedule: &Schedule, request: &Request, signature: &Signature) -> (Request, Sizes) {
-    let mut sizes = signature.sizes.map(|&size| planned_size(size));
+    let fewest_rows = fewest_rows(schedule);
+    let mut sizes = signature.sizes.map(|&size| planned_size(size).max(fewest_rows));
     schedule.nests.formulas.apply(&mut sizes);
     let narrow = narrow_dtype(request.precision);
     let is_narrow = |dtype| narrow.is_some() && dtype == narrow;
@@ -216,7 +217,15 @@ pub fn planned_for(schedule: &Schedule, request: &Request, signature: &Signature
 
 /// The size whose plan serves this one. Round sizes, which people choose, have their own, and the others share a few.
 fn planned_size(size: usize) -> usize {
-    const FEWEST_ROWS: usize = 8;
     let is_round = size >> size.trailing_zeros() < 8;
-    if is_round { size } else { size.next_power_of_two() }.max(FEWEST_ROWS)
+    if is_round { size } else { size.next_power_of_two() }
+}
+
+/// Small batches share a plan, unless a single row has so much state that blocks should divide it.
+fn fewest_rows(schedule: &Schedule) -> usize {
+    const ONE_TILE: usize = 8;
+    const LARGE_STATE: usize = 4096;
+    let mut states = (schedule.nests.nests.values())
+        .flat_map(|nest| nest.carries.iter().map(|carry| nest.cell[carry.next].shape.elements()));
+    if states.any(|elements| elements >= LARGE_STATE) { 1 } else { ONE_TILE }
 }
