@@ -20,6 +20,9 @@ fn a_state_dict_is_found_among_what_training_saves() {
         ("legacy.pt", None),
         ("lightning.pt", Some("rnn")),
         ("two-models.pt", Some("average")),
+        // These also hold a sparse and a complex tensor.
+        ("mixed.pt", Some("rnn")),
+        ("legacy-mixed.pt", None),
     ] {
         let import = module.into_iter().fold(Import::new().batch_first(false), Import::module);
         let inputs = Arrays::from([("input", expected["input"].clone())]);
@@ -45,13 +48,15 @@ fn what_cannot_be_read_or_would_be_a_guess_is_refused() {
         ("two-models.pt", "several recurrent modules: `average`, `model`"),
         ("lightning.pt", "`head.bias`"),
         ("module.pt", "a whole `torch.nn.modules.rnn.LSTM`"),
-        ("sparse.pt", "tensor `table`"),
+        ("sparse.pt", "tensor `weight_hh_l0` is corrupt, or of a kind"),
+        ("mixed.pt", "would not use `phases`, `table`"),
         ("circle.pt", "nested beyond the limit"),
         ("vast.pt", "beyond this file's limit"),
     ] {
         let problem = Model::open(path(name)).unwrap_err().to_string();
         assert!(problem.contains(words), "{problem}");
     }
+    assert!(read_arrays(path("mixed.pt")).unwrap_err().to_string().contains("tensor `phases`"));
 }
 
 #[test]

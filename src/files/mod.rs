@@ -57,9 +57,7 @@ pub fn read_one(path: &Path, name: Option<&str>) -> Result<Array> {
 fn read_chosen(path: &Path, choice: Choice) -> Result<Arrays> {
     let arrays = read(path).and_then(|(content, bytes)| match content {
         Content::Safetensors => Tensors::parse(&bytes)?.arrays(choice),
-        Content::Checkpoint => {
-            Tensors::parse(&checkpoint::to_safetensors(&bytes, checkpoint::Part::All)?)?.arrays(choice)
-        }
+        Content::Checkpoint => checkpoint::convert(&bytes, checkpoint::Part::All)?.tensors()?.arrays(choice),
         Content::Npz => npz::decode(&bytes, choice),
         Content::Npy => {
             let name = path.file_stem().unwrap_or_default().to_string_lossy();

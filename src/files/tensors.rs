@@ -1,7 +1,7 @@
 //! The safetensors format.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io::{self, Write};
 
 use safetensors::tensor::{Metadata as Header, TensorInfo};
@@ -37,6 +37,8 @@ const DTYPES: [(DType, Dtype); 13] = [
 /// The tensors of a safetensors file, not yet decoded.
 pub(crate) struct Tensors<'a> {
     file: SafeTensors<'a>,
+    /// The names of further tensors, which the checkpoint that it was made from holds in some other form.
+    unreadable: BTreeSet<String>,
     pub metadata: Metadata,
 }
 
@@ -55,11 +57,26 @@ impl<'a> Tensors<'a> {
         let own = header.metadata().as_ref().and_then(|entries| entries.get(OWN_ENTRY));
         let metadata = serde_json::from_str(own.map_or("{}", String::as_str))
             .map_err(|error| format!("its `{OWN_ENTRY}` metadata is corrupt ({error})"))?;
-        Ok(Self { file: SafeTensors::deserialize(bytes).map_err(corrupt)?, metadata })
+        let file = SafeTensors::deserialize(bytes).map_err(corrupt)?;
+        Ok(Self { file, unreadable: BTreeSet::new(), metadata })
+    }
+
+    pub(super) fn with_unreadable(self, unreadable: BTreeSet<String>) -> Self {
+        Self { unreadable, ..self }
+    }
+
+    /// Fails if a tensor is there, but cannot be read.
+    pub fn check_readable(&self, name: &str) -> Result<(), String> {
+        match self.unreadable.contains(name) {
+            true => Err(format!(
+                "tensor `{name}` is corrupt, or of a kind that is not read, such as sparse, quantised or complex"
+            )),
+            false => Ok(()),
+        }
     }
 
     pub fn names(&self) -> Vec<&str> {
-        self.file.names()
+        self.file.names().into_iter().chain(self.unreadable.iter().map(String::as_str)).collect()
     }
 
     pub fn shape(&self, name: &str) -> Option<Vec<usize>> {
@@ -84,6 +101,7 @@ impl<'a> Tensors<'a> {
     }
 
     fn decode(&self, name: &str, accepts: fn(DType) -> bool, rule: &str) -> Result<Array, String> {
+        self.check_readable(name)?;
         let tensor = self.file.tensor(name).map_err(|error| error.to_string())?;
         let known = DTYPES.iter().find(|&&(dtype, stored)| stored == tensor.dtype() && accepts(dtype));
         let Some(&(dtype, _)) = known else {

@@ -10,7 +10,7 @@ use std::str::FromStr;
 pub(crate) use self::torch::StateDict;
 use crate::error::{Error, Result, choose};
 use crate::files::checkpoint::{self, Part};
-use crate::files::{self, Content};
+use crate::files::{self, Content, Tensors};
 use crate::{Arrays, Model};
 
 /// How to read a model from a file, where the file alone does not say.
@@ -116,8 +116,8 @@ impl Import {
 
     fn decode(&self, (content, bytes): (Content, Vec<u8>), path: Option<&Path>) -> Result<Imported, String> {
         match content {
-            Content::Safetensors => torch::read(&bytes, self),
-            Content::Checkpoint => torch::read(&checkpoint::to_safetensors(&bytes, Part::StateDict)?, self),
+            Content::Safetensors => torch::read(&Tensors::parse(&bytes)?, self),
+            Content::Checkpoint => torch::read(&checkpoint::convert(&bytes, Part::StateDict)?.tensors()?, self),
             Content::Onnx => {
                 self.refuse_state_dict_options()?;
                 onnx::read(bytes, path, &self.example)

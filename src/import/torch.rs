@@ -41,22 +41,22 @@ impl StateDict {
     pub fn open(path: &Path, import: &Import) -> Option<Self> {
         // A pipe cannot be read twice.
         let (content, bytes) = path.is_file().then(|| files::read(path))?.ok()?;
-        let bytes = match content {
-            Content::Safetensors => bytes,
-            Content::Checkpoint => checkpoint::to_safetensors(&bytes, Part::StateDict).ok()?,
+        let read = |file: Tensors| Reader::new(&file, import)?.state_dict();
+        let dict = match content {
+            Content::Safetensors => Tensors::parse(&bytes).and_then(read).ok()?,
+            Content::Checkpoint => {
+                checkpoint::convert(&bytes, Part::StateDict).ok()?.tensors().and_then(read).ok()?
+            }
             _ => return None,
         };
-        let file = Tensors::parse(&bytes).ok()?;
-        let dict = Reader::new(&file, import).ok()?.state_dict().ok()?;
         let has_pytorchs_direction =
             matches!(dict.stack.direction, Direction::Forward | Direction::Bidirectional);
         (has_pytorchs_direction && !dict.stack.has_resets).then_some(dict)
     }
 }
 
-pub(super) fn read(bytes: &[u8], import: &Import) -> Result<Imported, String> {
-    let file = Tensors::parse(bytes)?;
-    let reader = Reader::new(&file, import)?;
+pub(super) fn read(file: &Tensors, import: &Import) -> Result<Imported, String> {
+    let reader = Reader::new(file, import)?;
     let dict = reader.state_dict()?;
     reader.refuse_ignored(&dict)?;
     let StateDict { stack, weights, keys, .. } = dict;
@@ -95,6 +95,7 @@ impl<'a> Reader<'a> {
         }
         check_untransposed(&file.metadata).map_err(|error| error.to_string())?;
         let module = Module::find(file.names(), import.module.as_deref())?;
+        module.keys.iter().try_for_each(|key| file.check_readable(key.whole))?;
         let recorded = Record::read(&file.metadata, module.prefix)?;
         let order = |batch_first| if batch_first { "batch first" } else { "length first" };
         match (import.batch_first, recorded.batch_first) {

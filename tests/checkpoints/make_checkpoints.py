@@ -35,6 +35,8 @@ def main() -> None:
         "scalar": block[1, 2, 3].int(),
         "empty": torch.zeros(0, 3),
     }
+    oddities = {"table": torch.eye(2).to_sparse(), "phases": torch.ones(2, dtype=torch.complex64)}
+    mixed = {f"rnn.{name}": tensor for name, tensor in state.items()} | oddities
     circle: list[object] = []
     circle.append(circle)
     for name, content in {
@@ -43,13 +45,16 @@ def main() -> None:
         "two-models": {"model": state, "average": state},
         "views": views,
         "module": lstm,
-        "sparse": {"table": torch.eye(2).to_sparse()},
+        "sparse": state | {"weight_hh_l0": state["weight_hh_l0"].to_sparse()},
+        "mixed": mixed,
         "circle": circle,
         "vast": {"ones": torch.ones(1).expand(1 << 40)},
     }.items():
         torch.save(content, HERE / f"{name}.pt")
     torch.save(dict(lstm.named_parameters()), HERE / "parameters.pt", pickle_protocol=5)
     torch.save(training, HERE / "legacy.pt", _use_new_zipfile_serialization=False)
+    old = {"model": state, **oddities}
+    torch.save(old, HERE / "legacy-mixed.pt", _use_new_zipfile_serialization=False)
     expected = {**views, "input": x, "output": lstm(x)[0].detach()}
     np.savez(HERE / "expected.npz", **{name: tensor.numpy() for name, tensor in expected.items()})
 

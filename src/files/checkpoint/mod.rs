@@ -3,13 +3,13 @@
 mod pickle;
 mod storage;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use safetensors::View;
 
 use self::pickle::{Id, Object};
 use self::storage::Checkpoint;
-use super::{MAX_ARRAYS, MAX_BYTES, most_unpacked};
+use super::{MAX_ARRAYS, MAX_BYTES, Tensors, most_unpacked};
 
 const MAX_DEPTH: usize = 32;
 /// Each entry of a container costs the length of its dotted name, and 1. A shared container costs that each time.
@@ -23,8 +23,20 @@ pub(crate) enum Part {
     StateDict,
 }
 
-/// The tensors as a safetensors file. Each is named by the keys that lead to it, joined by dots.
-pub(crate) fn to_safetensors(bytes: &[u8], part: Part) -> Result<Vec<u8>, String> {
+/// The tensors of a checkpoint. Each is named by the keys that lead to it, joined by dots.
+pub(crate) struct Converted {
+    safetensors: Vec<u8>,
+    /// Those of other kinds, which are an error only to one who needs them.
+    unreadable: BTreeSet<String>,
+}
+
+impl Converted {
+    pub fn tensors(&self) -> Result<Tensors<'_>, String> {
+        Ok(Tensors::parse(&self.safetensors)?.with_unreadable(self.unreadable.clone()))
+    }
+}
+
+pub(crate) fn convert(bytes: &[u8], part: Part) -> Result<Converted, String> {
     let file = Checkpoint::parse(bytes)?;
     let root = file.pickle.root;
     if let Some((module, name, _)) = file.call(root).filter(|_| !file.is_tensor(root)) {
@@ -34,13 +46,14 @@ pub(crate) fn to_safetensors(bytes: &[u8], part: Part) -> Result<Vec<u8>, String
         ));
     }
     let mut search = Search { file: &file, part, room: MAX_NAME_BYTES, tensors: 0 };
-    let mut tensors = BTreeMap::new();
+    let (mut tensors, mut unreadable) = (BTreeMap::new(), BTreeSet::new());
     for Found { name, id } in search.tensors_in(root, "", 0)? {
-        let tensor = file.tensor(id).ok_or_else(|| {
-            format!("tensor `{name}` is corrupt, or of a kind that is not read, such as sparse, quantised or complex")
-        })?;
-        if tensors.insert(name.clone(), tensor).is_some() {
+        if tensors.contains_key(&name) || unreadable.contains(&name) {
             return Err(format!("the checkpoint has two tensors named `{name}`"));
+        }
+        match file.tensor(id) {
+            Some(tensor) => drop(tensors.insert(name, tensor)),
+            None => drop(unreadable.insert(name)),
         }
     }
     let size = tensors.values().map(|tensor| tensor.data_len() as u64).fold(0, u64::saturating_add);
@@ -48,7 +61,8 @@ pub(crate) fn to_safetensors(bytes: &[u8], part: Part) -> Result<Vec<u8>, String
     if size > limit {
         return Err(format!("its tensors would take {size} bytes, beyond this file's limit of {limit}"));
     }
-    safetensors::serialize(tensors, None).map_err(|error| error.to_string())
+    let safetensors = safetensors::serialize(tensors, None).map_err(|error| error.to_string())?;
+    Ok(Converted { safetensors, unreadable })
 }
 
 struct Found {

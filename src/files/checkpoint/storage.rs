@@ -66,12 +66,13 @@ impl<'a> Checkpoint<'a> {
             Pickle::read(&mut bytes)?;
         }
         let (pickle, keys) = (Pickle::read(&mut bytes)?, Pickle::read(&mut bytes)?);
-        let dtypes: HashMap<_, _> = pickle.persistent().filter_map(|id| storage(&pickle, id)).collect();
+        let described = pickle.persistent().filter_map(|id| storage(&pickle, id));
+        let classes: HashMap<_, _> = described.map(|Storage { key, class }| (key, class)).collect();
         let storages = keys.list(keys.root).ok_or(CORRUPT)?.iter().map(|&key| {
             let (key, count) = (keys.text(key)?, bytes.split_off(..8)?.first_chunk()?);
             let size = usize::try_from(u64::from_le_bytes(*count))
                 .ok()?
-                .checked_mul(dtypes.get(key)?.bitsize() / 8)?;
+                .checked_mul(element_bytes(classes.get(key)?)?)?;
             Some((key.to_owned(), bytes.split_off(..size)?))
         });
         Ok(Self { storages: storages.collect::<Option<_>>().ok_or(CORRUPT)?, pickle })
@@ -110,7 +111,8 @@ impl<'a> Checkpoint<'a> {
             return None;
         };
         let &Object::Persistent(described) = pickle.get(described) else { return None };
-        let (key, dtype) = storage(pickle, described)?;
+        let Storage { key, class } = storage(pickle, described)?;
+        let dtype = dtype(class)?;
         let counts = |id| -> Option<Vec<_>> {
             pickle
                 .list(id)
@@ -131,11 +133,24 @@ impl<'a> Checkpoint<'a> {
     }
 }
 
-/// The key and the dtype of the storage that an object describes.
-fn storage<'a>(pickle: &Pickle<'a>, id: Id) -> Option<(&'a str, Dtype)> {
+struct Storage<'a> {
+    key: &'a str,
+    /// The start of its class's name, such as `Float`.
+    class: &'a str,
+}
+
+/// The storage that an object describes.
+fn storage<'a>(pickle: &Pickle<'a>, id: Id) -> Option<Storage<'a>> {
     let (&[_, class, key, _, _], view) = pickle.list(id)?.split_first_chunk()?;
-    let Object::Global { name, .. } = pickle.get(class) else { return None };
-    let dtype = match name.strip_suffix("Storage")? {
+    let &Object::Global { name, .. } = pickle.get(class) else { return None };
+    let storage = Storage { key: pickle.text(key)?, class: name.strip_suffix("Storage")? };
+    // The first releases could store a part of another storage.
+    view.iter().all(|&id| pickle.list(id).is_none()).then_some(storage)
+}
+
+/// That of a class of storage whose numbers are read.
+fn dtype(class: &str) -> Option<Dtype> {
+    Some(match class {
         "Bool" => Dtype::BOOL,
         "Byte" => Dtype::U8,
         "Char" => Dtype::I8,
@@ -147,9 +162,18 @@ fn storage<'a>(pickle: &Pickle<'a>, id: Id) -> Option<(&'a str, Dtype)> {
         "Float" => Dtype::F32,
         "Double" => Dtype::F64,
         _ => return None,
-    };
-    // The first releases could store a part of another storage.
-    view.iter().all(|&id| pickle.list(id).is_none()).then_some((pickle.text(key)?, dtype))
+    })
+}
+
+/// In the old layout, even a storage that is not read must be measured to find the next.
+fn element_bytes(class: &str) -> Option<usize> {
+    match class {
+        "Untyped" | "QInt8" | "QUInt8" | "QUInt4x2" | "QUInt2x4" => Some(1),
+        "QInt32" => Some(4),
+        "ComplexFloat" => Some(8),
+        "ComplexDouble" => Some(16),
+        _ => Some(dtype(class)?.bitsize() / 8),
+    }
 }
 
 /// A tensor that may skip, repeat or reorder the numbers of its storage.
