@@ -17,6 +17,7 @@ pub use crate::foreign::{Described, Hosted, Interface, Part, Prepared, SavedArra
 pub use crate::import::Imported;
 pub use crate::peer::{Candidate, Job, Peer, Rules, Turn};
 pub use crate::report::Subject;
+use crate::run::carries::{carry, input_named};
 pub use crate::run::{DeviceChoice, ModelFile, Opened, Opening};
 use crate::{Array, Arrays, Device, Error, Import, Model, Options, Result, Runner, pipeline};
 
@@ -58,6 +59,12 @@ pub fn bind(model: &Model, inputs: &Arrays) -> Result<Sizes> {
 /// Refuses inputs whose names or shapes the model does not take.
 pub fn check_shapes(model: &Model, inputs: &Arrays) -> Result<()> {
     bind(model.probes().first().map_or(model, |probe| &probe.model), inputs).map(drop)
+}
+
+/// Refuses a stream that names an unknown input, or whose carries could not fit at any sizes.
+pub fn check_stream(model: &Model, inputs: &[String], carries: &[(String, String)]) -> Result<()> {
+    inputs.iter().try_for_each(|name| input_named(model, name).map(drop))?;
+    carries.iter().try_for_each(|(input, output)| carry(model, None, input, output).map(drop))
 }
 
 /// The same model, scheduled in plain loops, to measure what its wavefronts gain.

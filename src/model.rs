@@ -212,15 +212,18 @@ impl Model {
 
     /// Every input of a bound call, in its own dtype: a weight, an array that is given, or zeros.
     pub(crate) fn complete(&self, sizes: &Sizes, given: &Arrays) -> Result<Arena<InputId, Array>> {
-        let arrays = self.program.inputs.iter().map(|(id, input)| {
-            let ty = self.program.ty(input.value);
-            match (self.weight(id), given.get(&input.name)) {
-                (Some(weight), _) => Ok(weight.clone()),
-                (None, Some(array)) => self.convert(id, array),
-                (None, None) => Array::try_zeros_of(ty.dimensions(sizes), ty.dtype),
-            }
-        });
-        arrays.collect()
+        self.program.inputs.ids().map(|id| self.complete_input(id, sizes, given)).collect()
+    }
+
+    /// One of those.
+    pub(crate) fn complete_input(&self, id: InputId, sizes: &Sizes, given: &Arrays) -> Result<Array> {
+        let input = &self.program.inputs[id];
+        let ty = self.program.ty(input.value);
+        match (self.weight(id), given.get(&input.name)) {
+            (Some(weight), _) => Ok(weight.clone()),
+            (None, Some(array)) => self.convert(id, array),
+            (None, None) => Array::try_zeros_of(ty.dimensions(sizes), ty.dtype),
+        }
     }
 
     /// The memory of a weight, as the executors ask for it; none for any other input.

@@ -6,12 +6,12 @@ use std::thread::available_parallelism;
 use std::time::{Duration, Instant};
 
 use wavefold_cpu::{Call, Executor, StageProfile, Tuning, Vectors};
-use wavefold_ir::Sizes;
-use wavefold_ir::program::Place;
+use wavefold_ir::program::{InputId, Place};
 use wavefold_ir::schedule::Schedule;
+use wavefold_ir::{Arena, Sizes};
 
 use super::{Device, DeviceArrays, KernelProfile, Profile, Role, Stream};
-use crate::{Arrays, Model, Precision, Result};
+use crate::{Array, Arrays, Model, Precision, Result};
 
 const FEWEST_SAMPLES: usize = 3;
 const MOST_SAMPLES: usize = 41;
@@ -34,8 +34,9 @@ impl CpuEngine {
         Ok(Self {
             model: model.clone(),
             device: device.clone(),
-            executor: Executor::new(schedule, Vectors::chosen()?, &|input| model.weight_data(input))?.into(),
-            threads: if threads == 0 { available_parallelism().map_or(1, usize::from) } else { threads },
+            executor: Executor::compact(schedule, Vectors::chosen()?, &|input| model.weight_data(input))?
+                .into(),
+            threads: or_all_cores(threads),
             latest: Mutex::new(None),
         })
     }
@@ -44,6 +45,7 @@ impl CpuEngine {
     pub fn with_weights_of(&self, model: &Model) -> Result<Self> {
         let executor = self.executor.with_weights(&|input| model.weight_data(input))?;
         let latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let latest = latest.filter(|call| call.suits(&executor));
         let latest = Mutex::new(latest.map(|call| call.with_weights_of(&executor)));
         Ok(Self {
             model: model.clone(),
@@ -54,10 +56,10 @@ impl CpuEngine {
         })
     }
 
-    /// Another engine on the same packed weights, whose calls stay on their caller's thread.
-    pub fn on_one_thread(&self) -> Self {
+    /// Another engine on the same packed weights.
+    pub fn with_threads(&self, threads: usize) -> Self {
         let (model, device, executor) = (self.model.clone(), self.device.clone(), self.executor.clone());
-        Self { model, device, executor, threads: 1, latest: Mutex::new(None) }
+        Self { model, device, executor, threads: or_all_cores(threads), latest: Mutex::new(None) }
     }
 
     pub fn stream(&self, sizes: &Sizes, inputs: &Arrays, carries: &[(&str, &str)]) -> Result<Stream> {
@@ -79,11 +81,16 @@ impl CpuEngine {
 
     /// Puts the results in place of `outputs`, and in their memory where it can.
     pub fn run(&self, sizes: &Sizes, inputs: &Arrays, outputs: &mut DeviceArrays) -> Result<()> {
-        let (arrays, specs) = (self.model.complete(sizes, inputs)?, self.model.output_specs(sizes));
+        // The executor has its own weights.
+        let ids = self.model.program().inputs.ids();
+        let arrays = ids
+            .map(|id| self.model.weight(id).is_none().then(|| self.model.complete_input(id, sizes, inputs)));
+        let arrays: Arena<InputId, _> = arrays.map(Option::transpose).collect::<Result<_>>()?;
+        let specs = self.model.output_specs(sizes);
         let mut results = self.with_call(sizes, |call| {
             let mut results =
                 call.outputs_reusing(|id| outputs.recycle(specs[id].name)?.into_host_memory())?;
-            call.run(&|input| arrays[input].words(), &mut results)?;
+            call.run(&|input| arrays[input].as_ref().map_or(&[], Array::words), &mut results)?;
             Ok(results)
         })?;
         let results =
@@ -129,6 +136,10 @@ impl CpuEngine {
             kernels: parts(&cost.stages, median_ms),
         })
     }
+}
+
+fn or_all_cores(threads: usize) -> usize {
+    if threads == 0 { available_parallelism().map_or(1, usize::from) } else { threads }
 }
 
 /// The products of each stage and the rest of it, slowest first, with times that add up to `whole_ms`. Parts that have

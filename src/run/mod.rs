@@ -3,6 +3,7 @@
 mod array;
 mod arrays;
 mod batches;
+pub(crate) mod carries;
 mod choice;
 mod cpu;
 mod device;

@@ -1,7 +1,7 @@
 //! A model loaded on a device: checks each call and hands it to the engine that can run it.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use wavefold_codegen::Plan;
@@ -26,6 +26,8 @@ pub struct Runner {
     empty: Option<(Vec<bool>, Arc<CpuEngine>)>,
     pub(super) options: Options,
     pub(super) variants: Vec<Runner>,
+    /// On the CPU, each variant that this runner or one with the same weights has loaded, for further runners and streams.
+    pub(super) variant_patterns: Arc<Mutex<Vec<Runner>>>,
     /// Those of the model's probes, once they have been needed.
     pub(super) probes: Vec<Runner>,
     scheduling_ms: f64,
@@ -74,6 +76,7 @@ impl Runner {
             empty: None,
             options: options.clone(),
             variants: Vec::new(),
+            variant_patterns: Arc::default(),
             probes: Vec::new(),
             scheduling_ms: 0.0,
         }
@@ -118,7 +121,7 @@ impl Runner {
         self.model
             .check_transposed(&weights.metadata, weights.iter().map(|(name, array)| (name, array.shape())))?;
         self.empty = None;
-        self.variants.clear();
+        (self.variants, self.variant_patterns) = Default::default();
         self.model = self.model.clone().with_variants(None);
         match &mut self.engine {
             Engine::Gpu(gpu) => gpu.set_weights(&found)?,
@@ -229,11 +232,12 @@ impl Runner {
         self.device.upload(&self.model.convert_inputs(inputs)?)
     }
 
-    /// On the CPU, another runner on the same weights, whose calls stay on their caller's thread.
-    pub(super) fn on_one_thread(&self) -> Option<Self> {
+    /// On the CPU, another runner on the same weights.
+    pub(super) fn with_threads(&self, threads: usize) -> Option<Self> {
         let Engine::Cpu(cpu) = &self.engine else { return None };
-        let engine = Engine::Cpu(Arc::new(cpu.on_one_thread()));
-        Some(Self::new(&self.model, &self.device, engine, &self.options.clone().threads(1)))
+        let engine = Engine::Cpu(Arc::new(cpu.with_threads(threads)));
+        let runner = Self::new(&self.model, &self.device, engine, &self.options.clone().threads(threads));
+        Some(Self { variant_patterns: self.variant_patterns.clone(), ..runner })
     }
 
     pub(super) fn model(&self) -> &Model {

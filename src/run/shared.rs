@@ -21,7 +21,7 @@ pub struct SharedRunner {
 impl Runner {
     /// The same runner, for calls from several threads at once.
     pub fn into_shared(self) -> SharedRunner {
-        SharedRunner { pattern: self.on_one_thread(), first: Mutex::new(self), idle: Mutex::default() }
+        SharedRunner { pattern: self.with_threads(1), first: Mutex::new(self), idle: Mutex::default() }
     }
 }
 
@@ -34,7 +34,7 @@ impl SharedRunner {
             Err(TryLockError::WouldBlock) => {}
         }
         let idle = lock(&self.idle).pop();
-        let Some(mut other) = idle.or_else(|| self.pattern.as_ref()?.on_one_thread()) else {
+        let Some(mut other) = idle.or_else(|| self.pattern.as_ref()?.with_threads(1)) else {
             return lock(&self.first).run(inputs);
         };
         let outputs = other.run(inputs);

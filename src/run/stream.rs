@@ -4,10 +4,10 @@ use std::fmt;
 
 use wavefold_cpu::{Call, Outputs};
 use wavefold_ir::program::{InputId, OutputId};
-use wavefold_ir::{Arena, Number, Sizes};
+use wavefold_ir::{Arena, Number};
 
+use super::carries::{carry, input_named, output_named};
 use crate::array::number;
-use crate::error::quoted;
 use crate::{Array, Arrays, DType, Element, Error, Model, Result};
 
 /// A model on the CPU with the inputs, outputs and state of one sequence. [`Runner::stream`](crate::Runner::stream)
@@ -69,7 +69,7 @@ impl Stream {
     pub(super) fn new(model: &Model, call: Call, given: &Arrays, carries: &[(&str, &str)]) -> Result<Self> {
         let arrays = model.complete(call.sizes(), given)?;
         let own = |(id, array)| if model.weight(id).is_some() { Input::default() } else { Input::new(array) };
-        let carries = carries.iter().map(|&(input, output)| carry(model, call.sizes(), input, output));
+        let carries = carries.iter().map(|&(input, output)| carry(model, Some(call.sizes()), input, output));
         let carries = carries.collect::<Result<Vec<_>>>()?;
         let mut stream = Self {
             model: model.clone(),
@@ -212,32 +212,6 @@ fn check_count(role: &str, name: &str, wanted: usize, given: usize) -> Result<()
         return Err(Error::argument(format!("{role} `{name}` has {wanted} numbers, not {given}")));
     }
     Ok(())
-}
-
-fn carry(model: &Model, sizes: &Sizes, input: &str, output: &str) -> Result<(InputId, OutputId)> {
-    let (program, to, from) = (model.program(), input_named(model, input)?, output_named(model, output)?);
-    let [wanted, given] = [program.inputs[to].value, program.outputs[from].value]
-        .map(|value| program.ty(value).dimensions(sizes));
-    if wanted != given {
-        return Err(Error::argument(format!(
-            "output `{output}` of shape {given:?} cannot be carried to input `{input}` of shape {wanted:?}"
-        )));
-    }
-    Ok((to, from))
-}
-
-fn input_named(model: &Model, name: &str) -> Result<InputId> {
-    let inputs = || model.program().inputs.iter().filter(|(_, input)| !input.is_weight);
-    let names = inputs().map(|(_, input)| &input.name);
-    let found = inputs().find_map(|(id, input)| (input.name == name).then_some(id));
-    found.ok_or_else(|| Error::argument(format!("there is no input `{name}` among [{}]", quoted(names))))
-}
-
-fn output_named(model: &Model, name: &str) -> Result<OutputId> {
-    let outputs = &model.program().outputs;
-    let names = outputs.values().map(|output| &output.name);
-    let found = outputs.iter().find_map(|(id, output)| (output.name == name).then_some(id));
-    found.ok_or_else(|| Error::argument(format!("there is no output `{name}` among [{}]", quoted(names))))
 }
 
 impl fmt::Debug for Stream {

@@ -1,6 +1,7 @@
 //! Calls that need one of a model's variants or probes, each of which gets a runner of its own when it is first needed.
 
 use std::borrow::Cow;
+use std::sync::PoisonError;
 
 use super::Runner;
 use crate::model::Shapes;
@@ -34,7 +35,18 @@ impl Runner {
         Ok(self.variants.push_mut(variant))
     }
 
+    /// A new runner for the variant that takes these shapes. On the CPU, all those of one variant share its weights.
     pub(super) fn load_variant(&self, shapes: &Shapes) -> Result<Option<Self>> {
-        self.model().variant_for(shapes).map(|model| model.load(self.device(), &self.options)).transpose()
+        if !self.model().has_variants() || self.model().takes(shapes) {
+            return Ok(None);
+        }
+        let mut patterns = self.variant_patterns.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(pattern) = patterns.iter().find(|pattern| pattern.model().takes(shapes)) {
+            return Ok(pattern.with_threads(self.options.threads));
+        }
+        let Some(model) = self.model().variant_for(shapes) else { return Ok(None) };
+        let variant = model.load(self.device(), &self.options)?;
+        patterns.extend(variant.with_threads(1));
+        Ok(Some(variant))
     }
 }

@@ -104,7 +104,8 @@ impl Case {
         let weights = Arena::<InputId, _>::from_iter(program.inputs.iter().map(|(id, input)| {
             internal::weight(&self.model, id).map(|weight| held(weight, program.ty(input.value).dtype))
         }));
-        Executor::new(self.schedule.clone(), vectors, &|id| weights[id].as_ref().unwrap().words()).unwrap()
+        Executor::compact(self.schedule.clone(), vectors, &|id| weights[id].as_ref().unwrap().words())
+            .unwrap()
     }
 
     pub fn execute(&self) -> (Arrays, Profile) {

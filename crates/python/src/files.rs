@@ -7,8 +7,8 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyByteArray, PyDict};
 use wavefold::internal::{
-    ModelFile, Opened, Opening, array_from_bytes, bad_argument, for_numpy, into_numbers, numpy_dtype,
-    write_numbers,
+    ModelFile, Opened, Opening, array_from_bytes, bad_argument, check_stream, for_numpy, into_numbers,
+    numpy_dtype, write_numbers,
 };
 use wavefold::{Array, Arrays, DType, Port};
 
@@ -65,6 +65,10 @@ impl Runner {
         let described = |port: Port| (port.name, lengths(port.dims), port.is_optional);
         [self.0.model.inputs(), self.0.model.outputs()]
             .map(|ports| ports.into_iter().map(described).collect())
+    }
+
+    fn check_stream(&self, inputs: Vec<String>, carries: Vec<(String, String)>) -> PyResult<()> {
+        check_stream(&self.0.model, &inputs, &carries).map_err(exception)
     }
 
     fn run<'py>(&self, py: Python<'py>, inputs: Named<PyBuffer<u8>>) -> PyResult<Named<Bound<'py, PyAny>>> {

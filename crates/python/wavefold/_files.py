@@ -1,6 +1,7 @@
 """Models from files, run on NumPy arrays."""
 
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any, Literal, Never
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import _native
-from ._stream import Ports, Stream
+from ._stream import Stream
 
 
 class Model:
@@ -51,8 +52,7 @@ class Model:
         needs none. `inputs` are the first values of the state, which is otherwise zeros, and any inputs that
         never change.
         """
-        optional = [name for name, _, is_optional in self._runner.ports()[0] if is_optional]
-        return Stream(self, Ports(self.inputs, self.outputs, optional), carries, inputs)
+        return Stream(self, self._runner, carries, inputs)
 
     def __repr__(self) -> str:
         return f"<wavefold.Model from {self.inputs} to {self.outputs} on {self._runner.device}>"
@@ -104,8 +104,8 @@ def _flattened(
         array = np.asarray(given)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"input `{name}` must hold real numbers, but its dtype is {array.dtype}")
-        # Rust has no long double.
-        dtype = np.dtype("<f8") if array.dtype.itemsize > 8 else array.dtype.newbyteorder("<")
-        data = np.require(array, dtype, ["C", "A"]).reshape(-1).view(np.uint8)
-        flattened.append((name, array.shape, dtype.str, data))
+        if array.itemsize > 8 or array.dtype.byteorder == ">" or sys.byteorder == "big":
+            # Rust has no long double.
+            array = array.astype("<f8" if array.itemsize > 8 else array.dtype.newbyteorder("<"))
+        flattened.append((name, array.shape, array.dtype.str, array.ravel().view(np.uint8)))
     return flattened

@@ -1,22 +1,15 @@
 """A sequence that arrives in chunks, with the model's state carried between them."""
 
 import threading
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from . import _native
+
 Arrays = dict[str, NDArray[Any]]
-
-
-class Ports(NamedTuple):
-    """The shapes of what a model takes and returns."""
-
-    inputs: Mapping[str, tuple[int | str, ...]]
-    outputs: Mapping[str, tuple[int | str, ...]]
-    # The inputs that are zeros when a call leaves them out.
-    optional: Collection[str]
 
 
 class Stream:
@@ -28,25 +21,26 @@ class Stream:
     def __init__(
         self,
         model: Callable[..., Arrays],
-        ports: Ports,
+        runner: _native.Runner,
         carries: Mapping[str, str] | None,
         inputs: Mapping[str, ArrayLike],
     ) -> None:
+        ports = runner.ports()[0]
+        self._shapes = {name: dims for name, dims, _ in ports}
+        # These are zeros when a call leaves them out.
+        self._optional = [name for name, _, is_optional in ports if is_optional]
         # A state dict's module takes `h_0` and returns `h_n`, and so on.
-        states = {name: name[:-1] + "n" for name in ports.optional if name.endswith("_0")}
+        states = {name: name[:-1] + "n" for name in self._optional if name.endswith("_0")}
         carries = states if carries is None and states else carries
         if not isinstance(carries, Mapping):
             raise TypeError("`carries` must be a dict from inputs to outputs, such as {'h': 'next_h'}")
-        _check_names("input", [*carries, *inputs], ports.inputs)
-        _check_names("output", carries.values(), ports.outputs)
-        for name, output in carries.items():
-            _check_shapes(name, output, ports)
+        runner.check_stream([*inputs], [*carries.items()])
         if forgotten := [name for name in states if name not in carries and name not in inputs]:
             raise ValueError(
                 f"the state `{forgotten[0]}` is not carried, so each chunk would start it afresh"
             )
         self._turn = threading.Lock()
-        self._model, self._ports, self._carries = model, ports, dict(carries)
+        self._model, self._carries = model, dict(carries)
         self._first = {name: np.array(given) for name, given in inputs.items()}
         self._kept = self._first
 
@@ -59,7 +53,7 @@ class Stream:
         with self._turn:
             given = {**self._kept, **inputs}
             for name in self._carries:
-                if name not in given and name not in self._ports.optional:
+                if name not in given and name not in self._optional:
                     given[name] = self._zeros(name, given)
             outputs = self._model(**given)
             self._kept = self._first | {name: _flushed(outputs[it]) for name, it in self._carries.items()}
@@ -79,31 +73,14 @@ class Stream:
         """The other inputs give the sizes that the model leaves open."""
         sizes: dict[int | str, int] = {}
         for other, array in given.items():
-            sizes.update(zip(self._ports.inputs.get(other, ()), np.shape(array), strict=False))
-        dims = self._ports.inputs[name]
+            sizes.update(zip(self._shapes.get(other, ()), np.shape(array), strict=False))
+        dims = self._shapes[name]
         if unknown := [dim for dim in dims if isinstance(dim, str) and dim not in sizes]:
             raise ValueError(
                 f"no other input gives the size `{unknown[0]}` of the state `{name}`; "
                 f"give its first value to `stream`"
             )
         return np.zeros([sizes[dim] if isinstance(dim, str) else dim for dim in dims], np.uint8)
-
-
-def _check_names(role: str, names: Collection[str], known: Collection[str]) -> None:
-    for name in names:
-        if name not in known:
-            raise ValueError(f"there is no {role} `{name}` among [{', '.join(f'`{it}`' for it in known)}]")
-
-
-def _check_shapes(name: str, output: str, ports: Ports) -> None:
-    """Sizes that are still open are checked by the next call."""
-    wanted, given = ports.inputs[name], ports.outputs[output]
-    fixed = [(a, b) for a, b in zip(wanted, given, strict=False) if isinstance(a, int) and isinstance(b, int)]
-    if len(wanted) != len(given) or any(a != b for a, b in fixed):
-        raise ValueError(
-            f"output `{output}` of shape {list(given)} cannot be carried to input `{name}` of shape "
-            f"{list(wanted)}"
-        )
 
 
 def _flushed(array: NDArray[Any]) -> NDArray[Any]:

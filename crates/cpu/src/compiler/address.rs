@@ -1,12 +1,13 @@
 //! Index maps with the sizes of a call filled in. Around any point such a map is linear for some way, so finding the
 //! tensors of a whole tile, or those of many steps, takes a few multiplications.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use wavefold_ir::nests::{Access, BufferId, Source};
 use wavefold_ir::{Affine, Sizes, Var};
 
 use super::loops::Loops;
+use super::ranges::range;
 use super::storage::{Address, Pieces, Storage};
 
 /// Axes held at one value each.
@@ -110,15 +111,6 @@ impl Function {
         Self { constant: linear.offset(), axes, slopes, rest, by_point: by_point.filter(|_| is_linear) }
     }
 
-    /// Its least and its largest value in a nest, if it is linear.
-    fn range(&self, loops: &Loops, sizes: &Sizes) -> Option<[i64; 2]> {
-        self.rest.is_empty().then_some(())?;
-        self.axes.iter().try_fold([self.constant; 2], |[least, most], &(axis, factor)| {
-            let reach = factor.checked_mul(loops.nest.axes[axis].extent.get(sizes) as i64 - 1)?;
-            Some([least.checked_add(reach.min(0))?, most.checked_add(reach.max(0))?])
-        })
-    }
-
     /// The function from a point on. It lessens `counts` to the points for which that holds.
     #[inline]
     pub fn near(&self, point: &[i64], counts: &mut Ways) -> Line {
@@ -174,21 +166,19 @@ impl AddressMap {
         match source {
             Source::At(access) => Self::to(access, loops, storage),
             Source::Pick { index, options, otherwise } => {
+                // Most places of a window never reach the padding on most sides.
+                let chosen = range(index, &loops.nest.extents(), Some(storage.sizes));
                 let (index, scale) = match Vec::from_iter(index.terms())[..] {
                     [(Var::Quotient(inner, by), 1)] if index.offset() == 0 => {
                         (&**inner, by.get(storage.sizes).max(1) as i64)
                     }
                     _ => (index, 1),
                 };
-                let index = Function::new(index, loops, storage.sizes);
-                // Most places of a window never reach the padding on most sides.
-                let chosen =
-                    index.range(loops, storage.sizes).map(|ends| ends.map(|end| end.div_euclid(scale)));
-                match chosen {
-                    Some([least, most]) if most < 0 || least >= options.len() as i64 => map(otherwise),
-                    Some([least, most]) if least == most => map(&options[least as usize]),
+                match chosen.map(RangeInclusive::into_inner) {
+                    Some((least, most)) if most < 0 || least >= options.len() as i64 => map(otherwise),
+                    Some((least, most)) if least == most => map(&options[least as usize]),
                     _ => Self::Pick {
-                        index,
+                        index: Function::new(index, loops, storage.sizes),
                         scale,
                         options: options.iter().map(map).collect(),
                         otherwise: map(otherwise).into(),

@@ -10,7 +10,7 @@ use wavefold_ir::program::Summand;
 use wavefold_ir::schedule::Stage;
 use wavefold_ir::{Op, Sizes};
 
-use super::adapt::Adapted;
+use super::adapt::{Adapted, Branch};
 use super::loops::{Loops, shift, written};
 
 /// An elementwise result costs about as much as this many multiplications in a matmul.
@@ -94,13 +94,17 @@ impl<'a> Dependences<'a> {
         self.members[0].nest.list_reduction().is_some()
     }
 
+    /// The side of a choice that needs it, if only one does.
+    pub fn branch(&self) -> Option<Branch> {
+        self.schedule.branches.get(&self.members[0].member.nest).copied()
+    }
+
     /// Whether it reads what an earlier stage writes.
     pub fn needs(&self, earlier: &Self) -> bool {
         let written = BTreeSet::from_iter(earlier.members.iter().flat_map(|loops| written(loops.nest)));
-        self.members
-            .iter()
-            .flat_map(Loops::reads)
-            .any(|access| written.contains(&self.schedule.viewed(access.buffer)))
+        let read =
+            self.members.iter().flat_map(Loops::reads).map(|access| self.schedule.viewed(access.buffer));
+        read.chain(self.branch().map(|branch| branch.switch)).any(|buffer| written.contains(&buffer))
     }
 
     /// The buffers that one of its tracks writes and another reads.

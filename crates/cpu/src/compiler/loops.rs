@@ -103,11 +103,12 @@ impl<'a> Loops<'a> {
         self.outer.extend(position.map(|position| self.tracks.remove(position)));
     }
 
-    /// Makes the steps the rows, if the member only folds, and has more steps than rows.
+    /// Makes the steps the rows, if the member only folds, and has more steps than rows or enough for work without matrices.
     fn fold_along(&mut self, sweep: usize, schedule: &'a Schedule, lengths: &[usize]) {
-        let is_longest = self.outer.iter().all(|&axis| lengths[axis] < lengths[sweep]);
+        let is_long = self.outer.iter().all(|&axis| lengths[axis] < lengths[sweep])
+            || lengths[sweep] >= LINE && self.nest.matmuls().next().is_none();
         let shares_matrices = self.nest.matmuls().all(|(.., matrix)| !self.varying[matrix].contains(&sweep));
-        if let Some(folds) = folds(&self.member, schedule).filter(|_| is_longest && shares_matrices) {
+        if let Some(folds) = folds(&self.member, schedule).filter(|_| is_long && shares_matrices) {
             (self.folds, self.along) = (folds, Some(sweep));
             (self.member.sweep, self.member.normal[sweep], self.member.offset) = (None, 0, 0);
             self.tracks.splice(..0, std::mem::take(&mut self.outer));

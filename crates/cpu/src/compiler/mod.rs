@@ -1,6 +1,6 @@
 //! Decides all that can be known before a call runs.
 //!
-//! Once for a schedule, `adapt` rewrites it for the CPU, and `packing` finds the matrices to pack.
+//! Once for a schedule, `adapt` rewrites it for the CPU, and `packing` packs its matrices.
 //! For the sizes of a call, `plan` runs the rest in this order:
 //!
 //! | Pass | Decides |
@@ -22,19 +22,20 @@ mod origins;
 mod packing;
 mod partition;
 mod plan;
+mod ranges;
 pub(crate) mod reduction;
 mod saved;
 mod stage;
 mod storage;
 
-pub(crate) use self::adapt::Adapted;
+pub(crate) use self::adapt::{Adapted, Combining};
 pub(crate) use self::buffer_reuse::Alias;
 pub use self::origins::Origins;
-pub(crate) use self::packing::only_matrices;
+pub(crate) use self::packing::{Formats, pack};
 pub(crate) use self::partition::Partition;
 pub use self::partition::Tuning;
 pub(crate) use self::plan::{ChunkLoop, Plan, Purpose, Request, nests_of, plan};
 pub(crate) use self::saved::SavedLayout;
 pub use self::saved::saved_words;
-pub(crate) use self::stage::{CompiledMember, CompiledStage, StageCode};
+pub(crate) use self::stage::{CompiledMember, CompiledStage, Guard, StageCode};
 pub(crate) use self::storage::Pieces;

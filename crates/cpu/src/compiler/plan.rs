@@ -10,6 +10,7 @@ use wavefold_ir::{Arena, Sizes};
 use super::adapt::Adapted;
 use super::buffer_reuse::{Alias, reuse_buffers};
 use super::dependences::Dependences;
+use super::packing::Formats;
 use super::partition::{Partition, Tuning};
 use super::saved::SavedLayout;
 use super::stage::CompiledStage;
@@ -22,7 +23,7 @@ pub(crate) struct Request<'a> {
     pub purpose: Purpose,
     pub sizes: &'a Sizes,
     pub vectors: Vectors,
-    pub is_packed: &'a Arena<BufferId, bool>,
+    pub formats: &'a Formats,
     pub tuning: Tuning,
 }
 
@@ -66,7 +67,7 @@ struct Partitioned<'a> {
 }
 
 pub(crate) fn plan(request: &Request) -> Plan {
-    let &Request { schedule, purpose, sizes, vectors, is_packed, .. } = request;
+    let &Request { schedule, purpose, sizes, vectors, formats, .. } = request;
     let buffers = &schedule.nests.buffers;
     let passes =
         || schedule.run.split_at(schedule.forward_stages().expect("only a split schedule has passes"));
@@ -87,7 +88,7 @@ pub(crate) fn plan(request: &Request) -> Plan {
         is_lent[schedule.viewed(access.buffer)] = true;
     }
 
-    let mut storage = Storage::new(schedule, sizes, vectors, is_packed);
+    let mut storage = Storage::new(schedule, sizes, vectors, formats);
     let stages =
         stages.iter().filter(|stage| !storage.elide_concat(stage, |it| is_written[it] && !is_result(it)));
     let (groups, chunk_loops) = partition_stages(request, &Vec::from_iter(stages));

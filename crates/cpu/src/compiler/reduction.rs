@@ -2,17 +2,17 @@
 
 use std::ops::Range;
 
-use wavefold_ir::DType;
 use wavefold_ir::program::Summand;
 use wavefold_ir::schedule::Member;
 
+use super::adapt::Combining;
 use super::address::{AddressMap, FixedAxes};
 use super::loops::Loops;
 use super::storage::Storage;
 use crate::memory::LINE;
 
 /// The most rows and columns in a piece of a matrix, which then stays in a core's cache beside its factors.
-const LARGEST_PIECE: [usize; 2] = [192, 512];
+const LARGEST_PIECE: [usize; 2] = [256, 512];
 /// In smaller pieces, copying the factors would take longer than multiplying them.
 const SMALLEST_PIECE: [usize; 2] = [24, 128];
 /// The numbers that a scattered piece should have, over all its places.
@@ -25,8 +25,10 @@ pub(crate) struct CompiledReduction {
     pub writes: Vec<(AddressMap, FixedAxes)>,
     /// The numbers in a tensor of the result.
     pub elements: usize,
-    /// Whether the terms and the result are f64, rather than f32.
-    pub is_f64: bool,
+    /// Whether the terms and the result have 64 bits, rather than being f32.
+    pub is_wide: bool,
+    /// None for a sum of floats.
+    pub combining: Option<Combining>,
     /// That of each axis.
     pub lengths: Vec<usize>,
     pub chunk_axis: Option<usize>,
@@ -84,7 +86,8 @@ impl CompiledReduction {
             factors: reduction.summand.factors(),
             writes: writes.collect(),
             elements: nest.cell[nest.writes[0].value].shape.elements(),
-            is_f64: nest.cell[args[0]].dtype == DType::F64,
+            is_wide: nest.cell[args[0]].dtype.words() > 1,
+            combining: storage.schedule.combinings.get(&member.nest).copied(),
             lengths: nest.axes.iter().map(|axis| axis.extent.get(storage.sizes)).collect(),
             chunk_axis: loops.chunk_axis,
             free_axes: (0..reduction.kept).filter(|axis| Some(*axis) != loops.chunk_axis).collect(),

@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
+use wavefold_ir::nests::Access;
 use wavefold_ir::schedule::{Member, Stage};
 
+use super::adapt::Branch;
+use super::address::AddressMap;
 use super::cell::{self, Code};
 use super::dependences::Dependences;
 use super::loops::Loops;
@@ -19,7 +22,14 @@ pub(crate) struct CompiledStage {
     /// As in [`Loops`].
     pub chunk_axis: Option<usize>,
     pub code: StageCode,
+    pub guard: Option<Arc<Guard>>,
     pub origins: Origins,
+}
+
+/// What decides in each call whether a stage runs, as in [`Branch`].
+pub(crate) struct Guard {
+    pub switch: AddressMap,
+    pub when: bool,
 }
 
 /// One entry for each member.
@@ -55,6 +65,10 @@ impl CompiledStage {
             let compile = |loops| Arc::new(CompiledMember::new(loops, partition, storage));
             StageCode::Cells(members.map(compile).collect())
         };
+        let guard = analysis.branch().map(|Branch { switch, when }| {
+            let access = Access { buffer: switch, index: Vec::new() };
+            Arc::new(Guard { switch: AddressMap::to(&access, &analysis.members[0], storage), when })
+        });
         let (tracks, chunk_axis) = (analysis.tracks, analysis.members[0].chunk_axis);
         Self {
             stage: analysis.stage.clone(),
@@ -62,6 +76,7 @@ impl CompiledStage {
             tracks,
             chunk_axis,
             code,
+            guard,
             origins: Origins::new(analysis),
         }
     }

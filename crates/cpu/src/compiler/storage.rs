@@ -5,14 +5,15 @@ use wavefold_ir::schedule::{Aliases, Place, Stage};
 use wavefold_ir::{Affine, Arena, Sizes, Type, dot};
 
 use super::adapt::{Adapted, View};
-use crate::kernels::{Packing, Vectors};
+use super::packing::Formats;
+use crate::kernels::{Format, Packing, Vectors};
 use crate::memory::LINE;
 
 pub(crate) struct Storage<'a> {
     pub schedule: &'a Adapted,
     pub sizes: &'a Sizes,
     pub vectors: Vectors,
-    pub is_packed: &'a Arena<BufferId, bool>,
+    pub formats: &'a Formats,
     /// The hyperplanes that each ring keeps, which may be more than the schedule needs.
     pub windows: Arena<BufferId, usize>,
     pub aliases: Aliases,
@@ -38,14 +39,9 @@ pub(crate) struct Pieces {
 }
 
 impl<'a> Storage<'a> {
-    pub fn new(
-        schedule: &'a Adapted,
-        sizes: &'a Sizes,
-        vectors: Vectors,
-        is_packed: &'a Arena<BufferId, bool>,
-    ) -> Self {
+    pub fn new(schedule: &'a Adapted, sizes: &'a Sizes, vectors: Vectors, formats: &'a Formats) -> Self {
         let windows = schedule.rings.map(|ring| ring.as_ref().map_or(1, |ring| ring.window));
-        Self { schedule, sizes, vectors, is_packed, windows, aliases: Aliases::default() }
+        Self { schedule, sizes, vectors, formats, windows, aliases: Aliases::default() }
     }
 
     /// If all that a stage does is to join whole temporaries into an output, puts them there instead, and says so.
@@ -60,7 +56,14 @@ impl<'a> Storage<'a> {
     }
 
     pub fn holds_packed(&self, node: &Node) -> bool {
-        node.source().is_some_and(|source| source.accesses().any(|access| self.is_packed[access.buffer]))
+        node.source()
+            .is_some_and(|source| source.accesses().any(|access| self.formats[access.buffer].is_some()))
+    }
+
+    /// That of a matrix, packed or not.
+    pub fn format(&self, node: &Node) -> Format {
+        let first = node.source().and_then(|source| source.accesses().next());
+        first.and_then(|access| self.formats[access.buffer]).unwrap_or(Format::Floats)
     }
 
     /// The words in a buffer that is not packed; saturates instead of overflowing.
@@ -75,8 +78,8 @@ impl<'a> Storage<'a> {
     pub fn tensor_length(&self, buffer: BufferId) -> usize {
         let Type { shape, dtype, .. } = &self.schedule.nests.buffers[buffer].ty;
         let words = shape.elements() * dtype.words();
-        match shape.as_matrix().filter(|_| self.is_packed[buffer]) {
-            Some([blocks, k, n]) => blocks * Packing::new(k, n, self.vectors).length(),
+        match shape.as_matrix().zip(self.formats[buffer]) {
+            Some(([blocks, k, n], format)) => blocks * Packing::new(k, n, self.vectors).length_as(format),
             None if self.schedule.rings[buffer].is_some() => words.next_multiple_of(LINE),
             None => words,
         }

@@ -68,9 +68,9 @@ pub struct Call {
 
 impl Call {
     pub(super) fn new(shared: &Shared, purpose: Purpose, sizes: &Sizes, tuning: Tuning) -> Result<Self> {
-        let (schedule, vectors, is_packed) = (&*shared.schedule, shared.vectors, &shared.constants.is_packed);
+        let (schedule, vectors, formats) = (&*shared.schedule, shared.vectors, &shared.constants.formats);
         let Plan { lengths, is_allocated, aliases, is_lent, saved, groups, chunk_loops } =
-            compiler::plan(&Request { schedule, purpose, sizes, vectors, is_packed, tuning });
+            compiler::plan(&Request { schedule, purpose, sizes, vectors, formats, tuning });
         let temporaries =
             lengths.iter().map(|(id, &length)| is_allocated[id].then(|| Aligned::zeros(length)).transpose());
         Ok(Self {

@@ -11,8 +11,8 @@ use wavefold_ir::{Extent, Sizes};
 use super::call::{Call, check_length};
 use super::shared::{Constants, Shared};
 use super::thread_pool::ThreadPool;
-use crate::compiler::{Adapted, Purpose, Tuning, nests_of, only_matrices};
-use crate::kernels::{Packing, Vectors};
+use crate::compiler::{Adapted, Purpose, Tuning, nests_of, pack};
+use crate::kernels::Vectors;
 use crate::memory::Aligned;
 use crate::{Error, Result};
 
@@ -28,12 +28,21 @@ impl Executor {
         weights: &dyn Fn(InputId) -> &'a [f32],
     ) -> Result<Self> {
         let adapted = Adapted::new(&schedule);
-        Self::load(Arc::new(adapted), vectors, ThreadPool::default(), weights)
+        Self::load(Arc::new(adapted), vectors, ThreadPool::default(), weights, false)
     }
 
-    /// The same schedule and threads with other weights.
+    /// The same for weights that seldom change, whose quantised matrices are then held as bytes where that is faster.
+    pub fn compact<'a>(
+        schedule: Arc<Schedule>,
+        vectors: Vectors,
+        weights: &dyn Fn(InputId) -> &'a [f32],
+    ) -> Result<Self> {
+        Self::load(Arc::new(Adapted::new(&schedule)), vectors, ThreadPool::default(), weights, true)
+    }
+
+    /// The same schedule and threads with other weights, none of which are held as bytes.
     pub fn with_weights<'a>(&self, weights: &dyn Fn(InputId) -> &'a [f32]) -> Result<Self> {
-        Self::load(self.0.schedule.clone(), self.0.vectors, self.0.thread_pool.clone(), weights)
+        Self::load(self.0.schedule.clone(), self.0.vectors, self.0.thread_pool.clone(), weights, false)
     }
 
     fn load<'a>(
@@ -41,11 +50,11 @@ impl Executor {
         vectors: Vectors,
         thread_pool: ThreadPool,
         weights: &dyn Fn(InputId) -> &'a [f32],
+        allows_bytes: bool,
     ) -> Result<Self> {
         // No work on weights depends on a size.
         let (buffers, sizes) = (&schedule.nests.buffers, schedule.nests.sizes.map(|_| 1));
-        let constants =
-            Arc::new(Constants { data: buffers.map(|_| None), is_packed: buffers.map(|_| false) });
+        let constants = Arc::new(Constants { data: buffers.map(|_| None), formats: buffers.map(|_| None) });
         let bare = Shared { schedule: schedule.clone(), vectors, constants, thread_pool };
         let mut call = Call::new(&bare, Purpose::Prepare, &sizes, Tuning::new(1))?;
         for (id, buffer) in buffers.iter() {
@@ -64,13 +73,8 @@ impl Executor {
         let needed: HashSet<_> =
             sources.flat_map(Source::accesses).map(|access| schedule.viewed(access.buffer)).collect();
         buffers.ids().filter(|id| !needed.contains(id)).for_each(|id| data[id] = None);
-        let is_packed = only_matrices(&schedule, data.map(Option::is_some));
-        for (id, buffer) in buffers.iter().filter(|(id, _)| is_packed[*id]) {
-            if let (Some(plain), Some([_, k, n])) = (&mut data[id], buffer.ty.shape.as_matrix()) {
-                *plain = Packing::new(k, n, vectors).pack(plain.get())?;
-            }
-        }
-        Ok(Self(Shared { constants: Arc::new(Constants { data, is_packed }), ..bare }))
+        let formats = pack(&schedule, &mut data, vectors, allows_bytes)?;
+        Ok(Self(Shared { constants: Arc::new(Constants { data, formats }), ..bare }))
     }
 
     /// Gets ready for calls with these sizes.
@@ -106,10 +110,17 @@ impl Executor {
 }
 
 impl Call {
-    /// The same code and memory with the weights of `executor`, which [`Executor::with_weights`] made from its own.
+    /// Whether its code can take the weights of `executor`, which [`Executor::with_weights`] made from its own. That
+    /// is always so unless its own is [compact](Executor::compact).
+    pub fn suits(&self, executor: &Executor) -> bool {
+        Arc::ptr_eq(&self.shared.schedule, &executor.0.schedule)
+            && self.shared.constants.formats == executor.0.constants.formats
+    }
+
+    /// The same code and memory with the weights of an executor that it [suits](Self::suits).
     #[must_use]
     pub fn with_weights_of(mut self, executor: &Executor) -> Self {
-        assert!(Arc::ptr_eq(&self.shared.schedule, &executor.0.schedule), "the schedules differ");
+        assert!(self.suits(executor), "the schedules or the formats of their weights differ");
         self.shared = executor.0.clone();
         self
     }

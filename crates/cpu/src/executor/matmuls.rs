@@ -4,8 +4,8 @@ use std::mem::MaybeUninit;
 
 use super::points::{Points, Run};
 use super::split_n::MatMulThreads;
-use crate::compiler::cell::{Factors, LONGEST_SUM, MatMuls, Taps};
-use crate::kernels::{MOST_TERMS, MatMul, Rows, Tap, TapWork, Term, Vectors};
+use crate::compiler::cell::{Factors, MatMuls, Taps};
+use crate::kernels::{Format, LONGEST_SUM, MOST_TERMS, MatMul, Rows, Tap, TapWork, Term, Vectors};
 
 impl Points<'_> {
     /// # Safety
@@ -96,7 +96,7 @@ impl Points<'_> {
         let (vectors, mut terms) = (matmul_threads.vectors, [const { MaybeUninit::uninit() }; MOST_TERMS]);
         let terms = &mut terms[..sum.terms.len()];
         for (term, factors) in terms.iter_mut().zip(&sum.terms) {
-            term.write(self.term(factors, run, [block, first, sum.n], vectors));
+            term.write(self.term(factors, sum.format, run, [block, first, sum.n], vectors));
         }
         let in_block = |operand| {
             let rows = self.rows(operand, run);
@@ -105,30 +105,42 @@ impl Points<'_> {
         let out = in_block(sum.out);
         // SAFETY: the caller's promise, and every term has been written.
         unsafe {
-            matmul_threads.multiply(&MatMul {
-                columns: 0..(sum.n + vectors.lanes - 1) >> vectors.lanes.trailing_zeros(),
-                rows,
-                out,
-                addend: if first > 0 { out } else { sum.addend.map_or(Rows::NONE, in_block) },
-                adds_last: first > 0,
-                is_reversed,
-                terms: terms.assume_init_ref(),
-            });
+            matmul_threads.multiply(
+                sum.run,
+                &MatMul {
+                    columns: 0..(sum.n + vectors.lanes - 1) >> vectors.lanes.trailing_zeros(),
+                    rows,
+                    out,
+                    addend: if first > 0 { out } else { sum.addend.map_or(Rows::NONE, in_block) },
+                    adds_last: first > 0,
+                    is_reversed,
+                    terms: terms.assume_init_ref(),
+                },
+            );
         }
     }
 
     /// One block of a matmul with `n` columns, from row `first` of its matrix on.
     #[inline(always)]
-    fn term(self, factors: &Factors, run: Run, [block, first, n]: [usize; 3], vectors: &Vectors) -> Term {
+    fn term(
+        self,
+        factors: &Factors,
+        format: Format,
+        run: Run,
+        [block, first, n]: [usize; 3],
+        vectors: &Vectors,
+    ) -> Term {
         let (right, k) = (self.view(factors.right), factors.k);
         let (stride, between_panels, between_blocks) = match factors.panel {
-            Some(panel) => (panel, k * panel, if block == 0 { 0 } else { k * n.next_multiple_of(panel) }),
+            Some(panel) => {
+                (panel, format.height(k) * panel, if block == 0 { 0 } else { k * n.next_multiple_of(panel) })
+            }
             None => (right.row, vectors.panel, k * right.row),
         };
         Term {
             left: self.listed(factors.left, run, block * k + first),
             matrix: Rows {
-                data: right.data.wrapping_add(block * between_blocks + first * stride),
+                data: right.data.wrapping_add(block * between_blocks + format.height(first) * stride),
                 stride: stride as isize,
             },
             between_panels,

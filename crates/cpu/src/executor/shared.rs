@@ -6,7 +6,7 @@ use wavefold_ir::Arena;
 use wavefold_ir::nests::BufferId;
 
 use super::thread_pool::ThreadPool;
-use crate::compiler::Adapted;
+use crate::compiler::{Adapted, Formats};
 use crate::kernels::Vectors;
 use crate::memory::Aligned;
 
@@ -21,5 +21,5 @@ pub(super) struct Shared {
 /// What calls read of the weights and of the work done on them.
 pub(super) struct Constants {
     pub data: Arena<BufferId, Option<Aligned>>,
-    pub is_packed: Arena<BufferId, bool>,
+    pub formats: Formats,
 }

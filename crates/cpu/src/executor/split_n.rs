@@ -2,7 +2,7 @@
 //! stay in its cache.
 
 use super::thread_pool::HelperThread;
-use crate::kernels::{LEAST_ROWS, MatMul, Vectors};
+use crate::kernels::{LEAST_ROWS, MatMul, MatMulKernel, Vectors};
 
 /// What a worker computes its matmuls with.
 pub(crate) struct MatMulThreads<'a> {
@@ -16,14 +16,12 @@ impl MatMulThreads<'_> {
     /// # Safety
     /// As [`MatMul`] says.
     #[inline(always)]
-    pub unsafe fn multiply(&mut self, matmul: &MatMul) {
+    pub unsafe fn multiply(&mut self, kernel: MatMulKernel, matmul: &MatMul) {
         // SAFETY: the caller's promise.
-        unsafe {
-            if self.split_threads.is_empty() { (self.vectors.multiply)(matmul) } else { self.split(matmul) }
-        }
+        unsafe { if self.split_threads.is_empty() { kernel(matmul) } else { self.split(kernel, matmul) } }
     }
 
-    unsafe fn split(&mut self, matmul: &MatMul) {
+    unsafe fn split(&mut self, kernel: MatMulKernel, matmul: &MatMul) {
         let Self { vectors, handover_work, .. } = *self;
         let (columns, across) = (&matmul.columns, vectors.panel / vectors.lanes);
         let (panels, k) =
@@ -37,13 +35,13 @@ impl MatMulThreads<'_> {
             self.split_threads.split_first_mut().filter(|_| threads > 1 && given > 0)
         else {
             // SAFETY: the caller's promise.
-            return unsafe { (vectors.multiply)(matmul) };
+            return unsafe { kernel(matmul) };
         };
-        let (middle, multiply) = (columns.start + (panels - given) * across, vectors.multiply);
+        let middle = columns.start + (panels - given) * across;
         let theirs = MatMul { columns: middle..columns.end, ..matmul.clone() };
         let ours = MatMul { columns: columns.start..middle, ..matmul.clone() };
         let mut rest = MatMulThreads { vectors, split_threads: others, handover_work };
         // SAFETY: the same, and the two write different columns.
-        unsafe { helper.join(move || multiply(&theirs), || rest.multiply(&ours)) };
+        unsafe { helper.join(move || kernel(&theirs), || rest.multiply(kernel, &ours)) };
     }
 }

@@ -1,6 +1,7 @@
 //! One thread's part of a stage: for each work item that it takes, it visits blocks, tracks and tiles in order.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use wavefold_ir::schedule::Stage;
@@ -13,7 +14,7 @@ use super::thread_pool::HelperThread;
 use super::tile::Tile;
 use super::work_queue::{WorkItem, WorkQueue};
 use crate::Result;
-use crate::compiler::{CompiledMember, CompiledStage, StageCode};
+use crate::compiler::{CompiledMember, CompiledStage, Guard, StageCode};
 use crate::kernels::Vectors;
 
 pub(crate) struct Worker {
@@ -22,6 +23,7 @@ pub(crate) struct Worker {
     /// A stage of reductions has this instead of tiles.
     reducer: Option<Reducer>,
     chunk_axis: Option<usize>,
+    guard: Option<Arc<Guard>>,
 }
 
 /// A work item, with what it takes to run it.
@@ -37,7 +39,7 @@ impl Worker {
             StageCode::Cells(members) => (members.iter().map(Tile::new).collect::<Result<_>>()?, None),
             StageCode::Reductions(members) => (Vec::new(), Some(Reducer::new(members, vectors)?)),
         };
-        Ok(Self { tiles, reducer, chunk_axis: stage.chunk_axis })
+        Ok(Self { tiles, reducer, chunk_axis: stage.chunk_axis, guard: stage.guard.clone() })
     }
 
     pub fn scratch_bytes(&self) -> usize {
@@ -60,6 +62,13 @@ impl Worker {
         split_threads: &mut [HelperThread],
         context: &Context,
     ) -> Result<()> {
+        if let Some(Guard { switch, when }) = self.guard.as_deref() {
+            // SAFETY: `follow` has checked the number, which was written before this stage.
+            let number = unsafe { *switch.follow(&[], 1, 1, context.memory).data };
+            if (number != 0.0) != *when {
+                return Ok(());
+            }
+        }
         if let Some(reducer) = &mut self.reducer {
             return queue.work(1, |item| {
                 item.tracks(reducer.pieces()).for_each(|piece| reducer.run(piece, context));

@@ -2,6 +2,7 @@
 //!
 //! `fearless_simd` would give the same, but its AVX-512 starts at Ice Lake, and it lacks the scaling instruction.
 
+use super::bytes::ByteKernels;
 use crate::memory::LINE;
 
 /// Adding this rounds a small number to an integer, which lands in the low bits of the sum.
@@ -52,6 +53,11 @@ pub(super) trait Level: Lanes {
     const PANEL: usize;
 
     fn is_present() -> bool;
+
+    /// Those for this level's panels, if the processor can multiply bytes.
+    fn byte_kernels() -> Option<ByteKernels> {
+        None
+    }
 
     /// Runs a kernel that is compiled for these instructions.
     ///

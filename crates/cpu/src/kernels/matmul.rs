@@ -2,17 +2,20 @@
 
 use std::ops::Range;
 
+use super::bytes::{BYTES, HEADER_ROWS};
 use super::lanes::{Kernel, Level};
 use super::{Listed, Rows, Vectors};
 use crate::Result;
 use crate::memory::{Aligned, LINE};
 
+/// A matmul with more rows in its matrix than this is summed in parts, which keeps it accurate.
+pub(crate) const LONGEST_SUM: usize = 1024;
 /// The most matmuls in one sum.
 pub(crate) const MOST_TERMS: usize = 32;
 /// A matmul of fewer rows waits for its matrix, and so takes as long as this many.
 pub(crate) const LEAST_ROWS: usize = 4;
 /// The rows whose sums fit in registers.
-const MOST_ROWS: usize = 6;
+pub(crate) const MOST_ROWS: usize = 6;
 /// A single row takes this many vectors at once, so that there are enough sums to hide their latency.
 const WIDEST: usize = 8;
 /// The rows of a panel in one pass of a kernel's loop.
@@ -22,11 +25,32 @@ const FEWEST_PREFETCHERS: usize = 4;
 /// How far ahead of its use a panel is brought into the first cache, in numbers.
 const LEAD: usize = 256;
 
+/// What the panels of a matrix hold.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Format {
+    Floats,
+    /// [Bytes](super::bytes) whose scales are all 1.
+    Integers,
+    /// Bytes with any scales.
+    Scaled,
+}
+
+impl Format {
+    /// The rows of words that so many rows of a matrix take.
+    #[inline(always)]
+    pub fn height(self, k: usize) -> usize {
+        match self {
+            Self::Floats => k,
+            Self::Integers | Self::Scaled => k.div_ceil(BYTES) + k.div_ceil(LONGEST_SUM) * HEADER_ROWS,
+        }
+    }
+}
+
 /// How matrices of `k` rows and `n` columns are packed: as `[panel][k][column]`.
 #[derive(Clone, Copy)]
 pub(crate) struct Packing {
-    k: usize,
-    n: usize,
+    pub(super) k: usize,
+    pub(super) n: usize,
     /// The columns of a panel.
     pub panel: usize,
 }
@@ -38,7 +62,12 @@ impl Packing {
 
     /// The numbers in one matrix.
     pub fn length(self) -> usize {
-        self.k * self.n.next_multiple_of(self.panel)
+        self.length_as(Format::Floats)
+    }
+
+    /// The words in one matrix.
+    pub fn length_as(self, format: Format) -> usize {
+        format.height(self.k) * self.n.next_multiple_of(self.panel)
     }
 
     /// Packs matrices that lie end to end.
@@ -82,6 +111,8 @@ pub(crate) struct MatMul<'a> {
     pub is_reversed: bool,
     pub terms: &'a [Term],
 }
+
+pub(crate) type MatMulKernel = unsafe fn(&MatMul);
 
 // SAFETY: it only holds addresses. Threads that split a matmul write different columns.
 unsafe impl Send for MatMul<'_> {}

@@ -1,5 +1,6 @@
 //! The inner loops, compiled once for each set of vector instructions and chosen at run time.
 
+mod bytes;
 mod copy;
 pub(crate) mod element;
 mod elementwise;
@@ -21,14 +22,18 @@ mod x86;
 
 use wavefold_ir::{Binary, DType, Op};
 
+use self::bytes::ByteKernels;
 use self::copy::{Copier, CopyKernel, TabledKernel, TabledTransposer};
 pub(super) use self::copy::{Run, StridedCopy};
 pub(super) use self::elementwise::{Formula, Gate};
 use self::lanes::Level;
-pub(super) use self::matmul::{LEAST_ROWS, MOST_TERMS, MatMul, Packing, Term};
+pub(super) use self::matmul::{
+    Format, LEAST_ROWS, LONGEST_SUM, MOST_ROWS, MOST_TERMS, MatMul, MatMulKernel, Packing, Term,
+};
 pub(super) use self::reductions::{Direction, Reducing};
 pub(super) use self::rows::{Listed, RowKernel, RowWork, Rows};
 pub(super) use self::taps::{Tap, TapKernel, TapWork};
+use crate::memory::LINE;
 use crate::{Error, Result};
 
 /// Names the widest vector instructions that may be used.
@@ -44,7 +49,10 @@ pub struct Vectors {
     pub(super) lanes: usize,
     /// The most columns in a panel of a matrix.
     pub(super) panel: usize,
-    pub(super) multiply: unsafe fn(&MatMul),
+    pub(super) multiply: MatMulKernel,
+    bytes: Option<ByteKernels>,
+    /// Asks for numbers that will soon be read, so that they wait in the second cache.
+    pub(super) fetch: fn(&[f32]),
     pub(super) row_kernel: fn(Formula) -> Option<RowKernel>,
     pub(super) reduction_kernel: fn(Reducing) -> RowKernel,
     pub(super) tap_kernel: fn(Binary, bool) -> TapKernel,
@@ -86,6 +94,15 @@ impl Vectors {
         levels.into_iter().flatten().collect()
     }
 
+    /// The kernel for matrices in a format, if there is one.
+    pub(super) fn matmul_kernel(&self, format: Format) -> Option<MatMulKernel> {
+        match format {
+            Format::Floats => Some(self.multiply),
+            Format::Integers => Some(self.bytes?.integers),
+            Format::Scaled => Some(self.bytes?.scaled),
+        }
+    }
+
     /// The only way to reach a level's code, which is why its operations can be safe functions.
     fn of<V: Level>() -> Option<Self> {
         V::is_present().then_some(Self {
@@ -93,6 +110,8 @@ impl Vectors {
             lanes: V::LEN,
             panel: V::PANEL * V::LEN,
             multiply: matmul::multiply::<V>,
+            bytes: V::byte_kernels(),
+            fetch: |numbers| numbers.chunks(LINE).for_each(|line| V::fetch_far(line.as_ptr())),
             row_kernel: elementwise::kernel::<V>,
             reduction_kernel: reductions::kernel::<V>,
             tap_kernel: taps::kernel::<V>,

@@ -2,6 +2,7 @@
 
 use std::arch::x86_64::*;
 
+use super::bytes::{ByteKernels, vnni};
 use super::lanes::{Kernel, Lanes, Level, operations, transfers};
 
 #[derive(Clone, Copy)]
@@ -128,6 +129,10 @@ impl Level for Avx512 {
     const PANEL: usize = 4;
 
     level!("avx512f", "avx512dq", "avx512vl");
+
+    fn byte_kernels() -> Option<ByteKernels> {
+        vnni::kernels()
+    }
 
     #[inline(always)]
     unsafe fn load_first(from: *const f32, count: usize) -> Self {

@@ -17,9 +17,10 @@ use wavefold_ir::nests::{
     Access, Buffer, BufferId, BufferKind, NestId, Node, NodeId, NodeKind, Source, Write,
 };
 use wavefold_ir::schedule::{Schedule, Stage};
-use wavefold_ir::{Affine, Arena, Extent, Layout, Op, Var};
+use wavefold_ir::{Affine, Arena, Extent, Layout, Op};
 
 use super::views::{Views, Window, undivided};
+use crate::compiler::ranges::range;
 
 struct Forwarder<'a> {
     schedule: &'a mut Schedule,
@@ -131,7 +132,7 @@ impl Forwarder<'_> {
                     Vec::from_iter(options.into_iter().map(|it| self.without_even_choices(it, extents)));
                 let is_within =
                     |range: RangeInclusive<i64>| *range.start() >= 0 && *range.end() < options.len() as i64;
-                let can_merge = range(&index, extents).is_some_and(is_within)
+                let can_merge = range(&index, extents, None).is_some_and(is_within)
                     && options.iter().all(|it| self.is_whole(it));
                 let merged = can_merge.then(|| {
                     let (options, nests) = (Vec::from_iter(&options), &mut self.schedule.nests);
@@ -226,21 +227,4 @@ fn outermost(cell: &Arena<NodeId, Node>, value: NodeId) -> Option<Part> {
         found = Part { of, start: start + found.start };
     }
     Some(found)
-}
-
-/// The values that a function can have, if they are the same for all sizes.
-fn range(function: &Affine, extents: &[Extent]) -> Option<RangeInclusive<i64>> {
-    function.terms().try_fold(function.offset()..=function.offset(), |sum, (var, factor)| {
-        let own = match *var {
-            Var::Axis(axis) if let Extent::Fixed(length) = extents[axis] => 0..=length as i64 - 1,
-            Var::Remainder(_, Extent::Fixed(divisor)) => 0..=divisor as i64 - 1,
-            Var::Quotient(ref inner, Extent::Fixed(divisor)) => {
-                let inner = range(inner, extents)?;
-                inner.start().div_euclid(divisor as i64)..=inner.end().div_euclid(divisor as i64)
-            }
-            _ => return None,
-        };
-        let [a, b] = [own.start().checked_mul(factor)?, own.end().checked_mul(factor)?];
-        Some(sum.start().checked_add(a.min(b))?..=sum.end().checked_add(a.max(b))?)
-    })
 }

@@ -2,41 +2,58 @@
 //!
 //! | Pass | Does |
 //! |---|---|
+//! | `scatters` | visits each update of a scatter once, in place of comparing it with every place |
 //! | `inline` | moves parallel work into the recurrence or the pool that reads it |
+//! | `pools` | takes a pool's maximum before the activation |
 //! | `states` | keeps a large state only in the buffer that saves it |
 //! | `forward` | reads numbers where they lie, through `views`, in place of copies that only regroup them |
 //! | `prune` | drops the writes, values and stages that nothing needs any more |
+//! | `branches` | finds the stages that only one side of a choice needs |
 
+mod branches;
 mod forward;
 mod inline;
+mod pools;
 mod prune;
+mod scatters;
 mod states;
 mod views;
 
+use std::collections::HashMap;
 use std::ops::Deref;
 
-use wavefold_ir::nests::BufferId;
+use wavefold_ir::nests::{BufferId, NestId};
 use wavefold_ir::schedule::Schedule;
 
+pub(crate) use self::branches::Branch;
+pub(crate) use self::scatters::Combining;
 pub(crate) use self::views::{View, Views};
 
 /// A schedule in which some buffers are views of others.
 pub(crate) struct Adapted {
     schedule: Schedule,
     pub views: Views,
+    /// The reductions that are no sums of floats.
+    pub combinings: HashMap<NestId, Combining>,
+    /// The stages that a call may skip, by their first nests.
+    pub branches: HashMap<NestId, Branch>,
 }
 
 impl Adapted {
     pub fn new(schedule: &Schedule) -> Self {
-        let mut adapted = Self { schedule: schedule.clone(), views: Views::default() };
-        inline::inline(&mut adapted.schedule);
-        states::keep_once(&mut adapted.schedule);
+        let (mut schedule, mut views) = (schedule.clone(), Views::default());
         // What one pass saves for the other follows from the buffers that they name.
-        if schedule.nests.split.is_none() {
-            forward::forward(&mut adapted.schedule, &mut adapted.views);
+        let is_whole = schedule.nests.split.is_none();
+        let combinings = if is_whole { scatters::scatter(&mut schedule) } else { HashMap::new() };
+        inline::inline(&mut schedule);
+        schedule.nests.nests.values_mut().for_each(pools::activate_last);
+        states::keep_once(&mut schedule);
+        if is_whole {
+            forward::forward(&mut schedule, &mut views);
         }
-        prune::prune(&mut adapted.schedule, &mut adapted.views);
-        adapted
+        prune::prune(&mut schedule, &mut views);
+        let branches = if is_whole { branches::branches(&schedule, &views) } else { HashMap::new() };
+        Self { schedule, views, combinings, branches }
     }
 
     /// The buffer whose numbers are read through this one.

@@ -5,16 +5,13 @@ use wavefold_ir::{Arena, DType, id};
 use super::strips::Strips;
 use crate::compiler::address::{AddressMap, FixedAxes};
 use crate::kernels::scalar::Operation;
-use crate::kernels::{RowKernel, StridedCopy, TapKernel};
+use crate::kernels::{Format, MatMulKernel, RowKernel, StridedCopy, TapKernel};
 use crate::subnormals::Underflow;
 
 id!(
     /// A place for a value.
     SlotId, "s"
 );
-
-/// A matmul with more rows in its matrix than this is summed in parts, which keeps it accurate.
-pub(crate) const LONGEST_SUM: usize = 1024;
 
 /// A compiled cell. Its columns, widths and distances are in words.
 pub(crate) struct Code {
@@ -131,6 +128,9 @@ pub(crate) struct Fill {
 
 /// Matmuls added to a value. One with a long sum, or with blocks that end within a vector, is alone and has no addend.
 pub(crate) struct MatMuls {
+    pub run: MatMulKernel,
+    /// That of all its matrices.
+    pub format: Format,
     pub terms: Vec<Factors>,
     pub addend: Option<Operand>,
     pub blocks: usize,

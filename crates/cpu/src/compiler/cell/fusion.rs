@@ -4,12 +4,11 @@
 use wavefold_ir::nests::{Accumulation, Accumulations, Cell, NodeId};
 use wavefold_ir::{Arena, Binary, DType, Op, Reduction, Unary};
 
-use super::code::LONGEST_SUM;
 use super::phases::Phase;
 use super::slots::is_large;
 use crate::compiler::loops::Loops;
 use crate::compiler::storage::Storage;
-use crate::kernels::{Formula, Gate, MOST_TERMS};
+use crate::kernels::{Format, Formula, Gate, LONGEST_SUM, MOST_TERMS};
 
 /// The most products that one running sum takes, which keeps it accurate.
 const LONGEST_ACCUMULATION: usize = 3 * LONGEST_SUM;
@@ -254,11 +253,18 @@ impl Fuser<'_> {
         let is_once = |value: NodeId| self.phases[value] == Phase::Once;
         let dimensions =
             |&matmul: &NodeId| self.cell[self.cell[matmul].args()[1]].shape.as_matrix().expect("verified");
+        let format = |matmul: NodeId| self.storage.format(&self.cell[self.cell[matmul].args()[1]]);
+        // Sums of bytes take their addend last, so they would round differently if a part were computed ahead.
+        let is_like_first = |matmul: NodeId| {
+            format(matmul) == format(sum.matmuls[0])
+                && (format(matmul) == Format::Floats || self.phases[matmul] == self.phases[sum.matmuls[0]])
+        };
         let fits = |matmul: &NodeId| {
             let [blocks, k, n] = dimensions(matmul);
             k <= LONGEST_SUM
                 && (blocks == 1 || n.is_multiple_of(self.storage.vectors.lanes))
                 && blocks == dimensions(&sum.matmuls[0])[0]
+                && is_like_first(*matmul)
                 && self.thin(*matmul).is_none()
         };
         let can_start = |addend: NodeId| {

@@ -16,8 +16,7 @@ mod strips;
 use std::collections::BTreeSet;
 
 pub(crate) use self::code::{
-    Action, Binding, Code, Factors, Instruction, Kernel, LONGEST_SUM, MatMuls, Operand, SlotId, SlotLayout,
-    Taps, Task,
+    Action, Binding, Code, Factors, Instruction, Kernel, MatMuls, Operand, SlotId, SlotLayout, Taps, Task,
 };
 pub(crate) use self::phases::{Phase, phases};
 pub(crate) use self::strips::{StridedOperand, Strips};

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use wavefold_ir::program::checked_index;
 
 use self::outer::{Packed, multiply_f64};
-use self::terms::{Terms, add, add_scaled};
+use self::terms::{Terms, add, add_scaled, as_sum, combine};
 use super::context::Context;
 use crate::Result;
 use crate::compiler::reduction::CompiledReduction;
@@ -32,7 +32,7 @@ impl Reducer {
     pub fn new(members: &[Arc<CompiledReduction>], vectors: Vectors) -> Result<Self> {
         let lengths = members.iter().map(|of| of.places().saturating_mul(of.largest[0] * of.largest[1]));
         let sums = zeros(lengths.fold(0, usize::max))?;
-        let matrices = members.iter().filter(|member| member.is_outer && !member.is_f64);
+        let matrices = members.iter().filter(|member| member.is_outer && !member.is_wide);
         let largest = [0, 1].map(|side| matrices.clone().map(|of| of.largest[side]).fold(0, usize::max));
         Ok(Self {
             members: members.iter().map(Terms::new).collect(),
@@ -61,26 +61,32 @@ impl Reducer {
         terms.select(piece.sum);
         let (width, each) = (piece.columns.len(), piece.rows.len() * piece.columns.len());
         let sums = &mut self.sums[..terms.compiled.places() * each];
-        let is_f64 = terms.compiled.is_f64;
+        let is_wide = terms.compiled.is_wide;
         if terms.compiled.is_outer {
             let start = context.is_timed.then(Instant::now);
-            if is_f64 {
+            if is_wide {
                 multiply_f64(terms, &piece, shape, sums, context);
             } else {
                 self.packed.multiply(terms, &piece, shape, sums, context);
             }
             self.matmul_time += start.map_or(Duration::ZERO, |start| start.elapsed());
         } else {
-            sums.fill(0.0);
+            let combining = terms.compiled.combining;
+            sums.fill(combining.map_or(0.0, |it| as_sum(it.neutral, it.dtype)));
             terms.each(context, |term| {
                 let mut indices = term.places().iter().enumerate();
                 let place = indices.try_fold(0, |outer, (at, &length)| {
                     Some(outer * length + checked_index(numbers(term.factor(1 + at))[0].0, length)?)
                 });
                 let Some(sums) = place.map(|place| &mut sums[place * width..]) else { return };
-                match is_f64 {
-                    true => add_scaled(sums, &numbers(term.factor(0))[piece.columns.clone()], 1.0),
-                    false => add(sums, &term.factor(0)[piece.columns.clone()]),
+                let (words, columns) = (term.factor(0), piece.columns.clone());
+                match (combining, is_wide) {
+                    (None, true) => add_scaled(sums, &numbers(words)[columns], 1.0),
+                    (None, false) => add(sums, &words[columns]),
+                    (Some(how), true) => {
+                        combine(how, sums, numbers::<f64>(words)[columns].iter().map(|it| it.0))
+                    }
+                    (Some(how), false) => combine(how, sums, words[columns].iter().map(|&it| it.into())),
                 }
             });
             for (place, sums) in sums.chunks_exact(each).enumerate() {

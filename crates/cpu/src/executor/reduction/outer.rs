@@ -5,7 +5,7 @@ use crate::Result;
 use crate::compiler::reduction::Piece;
 use crate::executor::context::Context;
 use crate::kernels::element::{Held, numbers};
-use crate::kernels::{MatMul, Packing, Rows, Run, Term, Vectors};
+use crate::kernels::{MOST_ROWS, MatMul, Packing, Rows, Run, Term, Vectors};
 use crate::memory::{Aligned, LINE};
 
 /// The rows of factors that are multiplied at once, with their sums in registers.
@@ -14,6 +14,9 @@ const DEPTH: usize = 128;
 const MATMULS: usize = 16;
 /// The distance between transposed columns. A power of two would put them all in a few sets of the cache.
 const PITCH: usize = DEPTH + LINE;
+
+/// The parts of one row of each factor that a piece takes.
+type Pair<'a> = [&'a [f32]; 2];
 
 /// Copies of some factors, as the kernels take them.
 pub(super) struct Packed {
@@ -47,35 +50,36 @@ impl Packed {
         sums: &mut [f64],
         context: &Context,
     ) {
-        let (mut waiting, mut count, [blocks, k, n]) = ([[&[][..]; 2]; DEPTH], 0_usize, shape);
-        let (width, vectors) = (piece.columns.len(), context.vectors);
+        let (mut waiting, mut count, mut matmuls) = ([[&[][..]; 2]; 2 * DEPTH], 0, 0_usize);
+        let ([blocks, k, n], width, vectors) = (shape, piece.columns.len(), context.vectors);
         let pitch = recent_pitch(width, vectors);
-        let is_first = |count: usize| count.saturating_sub(1) % (DEPTH * MATMULS) < DEPTH;
+        let mut take_first = |waiting: &[Pair]| {
+            if matmuls == MATMULS {
+                sums.fill(0.0);
+            }
+            if matmuls > 0 && matmuls.is_multiple_of(MATMULS) {
+                self.add_recent(sums, width, pitch);
+            }
+            let (pairs, next) = waiting.split_at(waiting.len().min(DEPTH));
+            self.add_matmul(pairs, next, piece, matmuls.is_multiple_of(MATMULS), vectors);
+            matmuls += 1;
+        };
         terms.each(context, |term| {
             let [lefts, rights] =
                 [(0, k), (1, n)].map(|(side, each)| term.factor(side).chunks(blocks * each));
             for (left, right) in lefts.zip(rights) {
-                if count > 0 && count.is_multiple_of(DEPTH) {
-                    self.add_matmul(&waiting, piece, is_first(count), vectors);
-                    if count == DEPTH * MATMULS {
-                        sums.fill(0.0);
-                    }
-                    if count.is_multiple_of(DEPTH * MATMULS) {
-                        self.add_recent(sums, width, pitch);
-                    }
+                if count == waiting.len() {
+                    take_first(&waiting);
+                    waiting.copy_within(DEPTH.., 0);
+                    count = DEPTH;
                 }
                 let (left, right) = (&left[piece.block * k..], &right[piece.block * n..]);
-                waiting[count % DEPTH] = [&left[piece.rows.clone()], &right[piece.columns.clone()]];
+                waiting[count] = [&left[piece.rows.clone()], &right[piece.columns.clone()]];
                 count += 1;
             }
         });
-        self.add_matmul(
-            &waiting[..count - count.saturating_sub(1) / DEPTH * DEPTH],
-            piece,
-            is_first(count),
-            vectors,
-        );
-        if count > DEPTH * MATMULS {
+        (0..count.max(1)).step_by(DEPTH).for_each(|first| take_first(&waiting[first..count]));
+        if matmuls > MATMULS {
             self.add_recent(sums, width, pitch);
             terms.store(0, piece, sums.chunks_exact(width), context);
         } else {
@@ -83,8 +87,9 @@ impl Packed {
         }
     }
 
-    /// Adds the outer products of some pairs of rows to `recent`, or to nothing if they are the first.
-    fn add_matmul(&mut self, pairs: &[[&[f32]; 2]], piece: &Piece, is_first: bool, vectors: Vectors) {
+    /// Adds the outer products of some pairs of rows to `recent`, or to nothing if they are the first. Meanwhile it
+    /// fetches the `next`, which lie too far apart for the processor to foresee.
+    fn add_matmul(&mut self, pairs: &[Pair], next: &[Pair], piece: &Piece, is_first: bool, vectors: Vectors) {
         let (rows, width) = (piece.rows.len(), piece.columns.len());
         let (panel, pitch) = (Packing::new(DEPTH, width, vectors).panel, recent_pitch(width, vectors));
         let of = |data: &mut [f32], stride: usize| Rows { data: data.as_mut_ptr(), stride: stride as isize };
@@ -108,15 +113,29 @@ impl Packed {
                     vectors.copy(runs, pairs[first][1].as_ptr().add(start), matrix.at(first, start * DEPTH));
                 }
             }
-            (vectors.multiply)(&MatMul {
-                columns: 0..width.div_ceil(vectors.lanes),
-                rows,
-                out,
-                addend: if is_first { Rows::NONE } else { out },
-                adds_last: !is_first,
-                is_reversed: false,
-                terms: &[Term { left: left.into(), matrix, between_panels: DEPTH * panel, k: pairs.len() }],
-            });
+            let (groups, panels) = (rows.div_ceil(MOST_ROWS), width.div_ceil(panel));
+            let mut shares = next.chunks(next.len().div_ceil(groups * panels).max(1));
+            for start in (0..width).step_by(panel) {
+                for group in 0..groups {
+                    shares.next().into_iter().flatten().flatten().for_each(|row| (vectors.fetch)(row));
+                    let (first, end) = (group * rows / groups, (group + 1) * rows / groups);
+                    let [left, out] = [left, out].map(|all| Rows { data: all.at(first, 0), ..all });
+                    (vectors.multiply)(&MatMul {
+                        columns: start / vectors.lanes..width.min(start + panel).div_ceil(vectors.lanes),
+                        rows: end - first,
+                        out,
+                        addend: if is_first { Rows::NONE } else { out },
+                        adds_last: !is_first,
+                        is_reversed: false,
+                        terms: &[Term {
+                            left: left.into(),
+                            matrix,
+                            between_panels: DEPTH * panel,
+                            k: pairs.len(),
+                        }],
+                    });
+                }
+            }
         }
     }
 
@@ -128,7 +147,7 @@ impl Packed {
 }
 
 /// The runs of pairs whose rows on one side are evenly spaced in memory, each with the index of its first.
-fn evenly_spaced(pairs: &[[&[f32]; 2]], side: usize) -> impl Iterator<Item = (usize, Run)> {
+fn evenly_spaced(pairs: &[Pair], side: usize) -> impl Iterator<Item = (usize, Run)> {
     let address = move |at: usize| pairs[at][side].as_ptr().addr() as isize / size_of::<f32>() as isize;
     let run_from = move |first: usize| {
         let steps = (first + 1..pairs.len()).map(|at| address(at) - address(at - 1));

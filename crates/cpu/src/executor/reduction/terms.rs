@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 
+use wavefold_ir::{DType, Scalar};
+
+use crate::compiler::Combining;
 use crate::compiler::address::FixedAxes;
 use crate::compiler::reduction::{CompiledReduction, Piece};
 use crate::executor::context::Context;
@@ -87,7 +90,7 @@ impl Terms {
         let [_, k, n] = self.compiled.shape;
         let runs = piece.rows.clone().map(|row| (piece.block * k + row) * n + piece.columns.start).zip(rows);
         unravel(&mut self.point, self.compiled.scattered_axes.clone().rev(), &self.compiled.lengths, place);
-        let words = if self.compiled.is_f64 { f64::WORDS } else { f32::WORDS };
+        let words = if self.compiled.is_wide { f64::WORDS } else { f32::WORDS };
         let holds = |only_at: &FixedAxes| only_at.iter().all(|&(axis, at)| self.point[axis] == at);
         for (map, _) in self.compiled.writes.iter().filter(|(_, only_at)| holds(only_at)) {
             let tensor = map.follow(&self.point, 1, 1, context.memory).data;
@@ -99,7 +102,7 @@ impl Terms {
                 // SAFETY: `follow` has checked the tensor, and pieces do not overlap.
                 let run =
                     unsafe { std::slice::from_raw_parts_mut(tensor.add(start * words), sums.len() * words) };
-                if self.compiled.is_f64 {
+                if self.compiled.is_wide {
                     numbers_mut(run)
                         .iter_mut()
                         .zip(sums)
@@ -118,4 +121,22 @@ pub(super) fn add(sums: &mut [f64], terms: &[f32]) {
 
 pub(super) fn add_scaled(sums: &mut [f64], terms: &[Held<f64>], factor: f64) {
     sums.iter_mut().zip(terms).for_each(|(sum, &Held(term))| *sum += factor * term);
+}
+
+/// A number as the sums hold it. An integer only lends them its bits.
+pub(super) fn as_sum(number: Scalar, dtype: DType) -> f64 {
+    if dtype.is_integer() { f64::from_bits(number.integer() as u64) } else { number.float() }
+}
+
+/// The terms are held in the same way.
+pub(super) fn combine(
+    Combining { op, dtype, .. }: Combining,
+    totals: &mut [f64],
+    terms: impl Iterator<Item = f64>,
+) {
+    let scalar =
+        |held: f64| if dtype.is_integer() { Scalar::from(held.to_bits() as i64) } else { held.into() };
+    for (total, term) in totals.iter_mut().zip(terms) {
+        *total = as_sum(op.on(scalar(*total), scalar(term), dtype), dtype);
+    }
 }

@@ -4,10 +4,10 @@ use wavefold_ir::nests::NodeId;
 use wavefold_ir::{Binary, DType, Layout};
 
 use super::Emitter;
-use crate::compiler::cell::code::{Action, Factors, Kernel, LONGEST_SUM, MatMuls, Operand, Task};
+use crate::compiler::cell::code::{Action, Factors, Kernel, MatMuls, Operand, Task};
 use crate::compiler::cell::expression::Strided;
 use crate::compiler::cell::slots::SlotSpec;
-use crate::kernels::{Direction, Packing, Reducing};
+use crate::kernels::{Direction, LONGEST_SUM, Packing, Reducing};
 
 impl Emitter<'_> {
     /// A value from each of whose rows whole vectors can be read.
@@ -70,6 +70,8 @@ impl Emitter<'_> {
             cell[cell[term].args()[1]].shape.as_matrix().expect("verified matmuls have a matrix")
         };
         let [blocks, _, n] = dimensions(terms[0]);
+        let format = storage.format(&cell[cell[terms[0]].args()[1]]);
+        let run = storage.vectors.matmul_kernel(format).expect("matrices are packed for a kernel");
         let mut sum = addend.map(|addend| self.with_room(addend));
         // What is computed ahead is the addend of the rest.
         for group in terms.chunk_by(|&a, &b| phases[a] == phases[b]) {
@@ -100,7 +102,16 @@ impl Emitter<'_> {
             let addend = sum.replace(out);
             self.task(
                 phase,
-                Task::MatMuls(MatMuls { terms: factors, addend, blocks, n, has_own_matrices, out }),
+                Task::MatMuls(MatMuls {
+                    run,
+                    format,
+                    terms: factors,
+                    addend,
+                    blocks,
+                    n,
+                    has_own_matrices,
+                    out,
+                }),
             );
         }
         sum.expect("a sum has a term")
