@@ -5,6 +5,7 @@ mod allocator;
 mod common;
 
 mod onnx {
+    mod choices;
     mod loops;
     mod mutation;
     mod numbers;

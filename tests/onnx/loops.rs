@@ -80,20 +80,116 @@ fn a_loop_without_a_fair_bound_is_refused() {
 
 #[test]
 fn a_first_condition_that_is_data_can_skip_a_counted_loop() {
-    let nodes = ["next = Add sum x", "later = Add i one", "more = Less later three"].map(|it| node(it, &[]));
-    let with = |outputs| {
-        let constants = [scalar("one", DType::I64, 1.0), scalar("three", DType::I64, 3.0)].concat();
-        let looped = node("total = Loop _ begins x", &[body("i go sum", &nodes, outputs)]);
-        open(&[input("x", ""), typed_input("begins", 9, ""), constants, looped, output("total")]).unwrap()
+    let nodes = ["item = Gather x i", "next = Add sum item", "later = Add i one", "more = Less later three"];
+    let nodes = nodes.map(|it| node(it, &[]));
+    let with = |result| {
+        let counts = [scalar("one", DType::I64, 1.0), scalar("three", DType::I64, 3.0)].concat();
+        let looped = node("total sums = Loop _ begins zero", &[body("i go sum", &nodes, "more next next")]);
+        let inputs = [input("x", "time"), typed_input("begins", 9, "")].concat();
+        open(&[inputs, counts, scalar("zero", DType::F32, 0.0), looped, output(result)]).unwrap()
     };
-    let run = |model: &Model, begins: f32| {
-        let inputs =
-            [("x", 2.0), ("begins", begins)].map(|(name, value)| (name, Array::from_fn([], |_| value)));
-        both::run(model, &Arrays::from(inputs)).map(|outputs| outputs["total"].data()[0])
+    let run = |result, x: &[f32], begins: f32| {
+        let inputs = [("x", Array::new([x.len()], x).unwrap()), ("begins", Array::from_fn([], |_| begins))];
+        both::run(&with(result), &Arrays::from(inputs)).unwrap()[result].data().to_vec()
     };
-    let (folding, collecting) = (with("more next"), with("more next next"));
-    assert_eq!([run(&folding, 1.0), run(&folding, 0.0), run(&collecting, 1.0)], [Ok(8.0), Ok(2.0), Ok(8.0)]);
-    assert!(run(&collecting, 0.0).unwrap_err().contains("first condition"));
+    assert_eq!([run("total", &[2.0; 3], 1.0), run("sums", &[2.0; 3], 1.0)], [&[6.0][..], &[2.0, 4.0, 6.0]]);
+    // The loop would read beyond the end of this, if it ran.
+    assert_eq!([run("total", &[2.0], 0.0), run("sums", &[2.0], 0.0)], [&[0.0][..], &[]]);
+}
+
+#[test]
+fn a_first_condition_on_sizes_may_differ_from_the_later_ones() {
+    // `t = 2; if least < time: do … while t < time`
+    let with = |least: f32| {
+        let nodes =
+            ["item = Gather x t", "later = Add t one", "more = Less later time"].map(|it| node(it, &[]));
+        let counts =
+            [("one", 1.0), ("two", 2.0), ("least", least)].map(|(name, it)| scalar(name, DType::I64, it));
+        let before = ["time = Size x", "begins = Less least time"].map(|it| node(it, &[]));
+        let looped = node("end items = Loop _ begins two", &[body("i go t", &nodes, "more later item")]);
+        open(&[input("x", "time"), counts.concat(), before.concat(), looped, output("items")]).unwrap()
+    };
+    let inputs = |time| Arrays::from([("x", Array::from_fn([time], |at| at as f32))]);
+    let items = |least, time| both::run(&with(least), &inputs(time)).map(|it| it["items"].data().to_vec());
+    assert_eq!([items(2.0, 4), items(2.0, 1)], [Ok(vec![2.0, 3.0]), Ok(vec![])]);
+    assert_eq!([items(4.0, 5), items(4.0, 4)], [Ok(vec![2.0, 3.0, 4.0]), Ok(vec![])]);
+    assert_eq!(items(0.0, 3), Ok(vec![2.0]));
+    assert!(items(0.0, 2).is_err());
+    // No size depends on data, so it has streams.
+    assert!(with(4.0).load(&Device::cpu(), &Options::new()).unwrap().stream(&inputs(6), &[]).is_ok());
+}
+
+#[test]
+fn a_loop_reads_the_end_of_the_sequence_that_it_appends_to() {
+    let with = |start: &str, second: &str| {
+        let lines = ["a = SequenceAt outs last", second, "sum = Add a b", "longer = SequenceInsert outs sum"];
+        let counts = [("last", -1.0), ("before", -2.0), ("first", 0.0), ("five", 5.0)];
+        open(&[
+            input("x", ""),
+            counts.map(|(name, it)| scalar(name, DType::I64, it)).concat(),
+            node(start, &[]),
+            node(
+                "all = Loop five _ start",
+                &[body("i go outs", &lines.map(|it| node(it, &[])), "go longer")],
+            ),
+            node("y = ConcatFromSequence all", &[int("axis", 0), int("new_axis", 1)]),
+            output("y"),
+        ])
+    };
+    let (one, two) = ("start = SequenceConstruct x", "start = SequenceConstruct x x");
+    let run = |model: Model| both::run(&model, &Arrays::from([("x", Array::from_fn([], |_| 1.0))])).unwrap();
+    assert_eq!(run(with(one, "b = Identity a").unwrap())["y"].data(), [1.0, 2.0, 4.0, 8.0, 16.0, 32.0]);
+    let fibonacci = with(two, "b = SequenceAt outs before").unwrap();
+    assert_eq!(run(fibonacci)["y"].data(), [1.0, 1.0, 2.0, 3.0, 5.0, 8.0, 13.0]);
+    for second in ["b = SequenceAt outs before", "b = SequenceAt outs first"] {
+        assert!(with(one, second).unwrap_err().contains("at a fixed distance from its end"));
+    }
+}
+
+/// `out = x; for t in range(time): sum += x[t]; out[t] = sum`, until the sum reaches `limit` if it `breaks`.
+fn writing(breaks: bool, extra: &str) -> Model {
+    let lines = [
+        "item = Gather x i",
+        "next = Add sum item",
+        "old = Gather out i",
+        "dims = Shape old",
+        extra,
+        "index = Unsqueeze i front",
+        "written = ScatterND out index y",
+        if breaks { "more = Less next limit" } else { "more = Identity go" },
+    ];
+    let looped = body("i go sum out", &lines.map(|it| node(it, &[])), "more next written");
+    let constants =
+        [scalar("zero", DType::F32, 0.0), scalar("yes", DType::Bool, 1.0), integers("front", &[0])];
+    let nodes = [node("time = Size x", &[]), node("total result = Loop time yes zero x", &[looped])];
+    open(&[input("x", "time"), input("limit", ""), constants.concat(), nodes.concat(), output("result")])
+        .unwrap()
+}
+
+fn ones_up_to(time: usize, limit: f32) -> Arrays {
+    Arrays::from([("x", Array::from_fn([time], |_| 1.0)), ("limit", Array::from_fn([], |_| limit))])
+}
+
+#[test]
+fn a_loop_writes_into_a_tensor_until_it_ends() {
+    let result =
+        |breaks, extra| both::run(&writing(breaks, extra), &ones_up_to(5, 3.0)).unwrap()["result"].clone();
+    assert_eq!(result(false, "y = Expand next dims").data(), [1.0, 2.0, 3.0, 4.0, 5.0]);
+    assert_eq!(result(true, "y = Expand next dims").data(), [1.0, 2.0, 3.0, 1.0, 1.0]);
+    // This one reads what it overwrites.
+    assert_eq!(result(true, "y = Add next old").data(), [2.0, 3.0, 4.0, 1.0, 1.0]);
+}
+
+#[test]
+fn writing_into_a_tensor_takes_linear_time() {
+    // Copying the tensor in each step would take most of an hour.
+    const TIME: usize = 1 << 19;
+    for breaks in [false, true] {
+        let mut runner =
+            writing(breaks, "y = Expand next dims").load(&Device::cpu(), &Options::new()).unwrap();
+        let outputs = runner.run(&ones_up_to(TIME, f32::INFINITY)).unwrap();
+        assert_eq!(outputs["result"], Array::from_fn([TIME], |at| at as f32 + 1.0));
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@ use half::f16;
 use wavefold::{Array, Arrays, Device, Import, Options};
 
 use super::writer::*;
+use crate::allocator::watched;
 use crate::common::both;
 
 #[track_caller]
@@ -101,6 +102,18 @@ fn a_squeeze_without_axes_removes_what_is_1_in_each_call() {
     // Translating the file again would bring back its own weights.
     let changed = general.with_weights(&Arrays::new()).unwrap();
     assert_refused(both::run(&changed, &single), "needs `batch` (1 here) to be at least 2");
+}
+
+#[test]
+fn the_streams_of_a_squeezed_graph_share_its_weights() {
+    let weight = Array::from_fn([300, 300], |at| (at as f32).sin());
+    let nodes = [node("product = MatMul x w", &[]), node("y = Squeeze product", &[])].concat();
+    let model = open(&[input("x", "batch 300"), constant("w", &weight), nodes, output("y")]).unwrap();
+    let (runner, single) =
+        (model.load(&Device::cpu(), &Options::new()).unwrap().into_shared(), ones(&[("x", &[1, 300])]));
+    let largest_allocation = || watched(|| runner.stream(&single, &[]).unwrap()).1;
+    assert!(largest_allocation() >= size_of_val(weight.data()));
+    assert!(largest_allocation() < size_of_val(weight.data()) / 10);
 }
 
 #[test]

@@ -10,12 +10,14 @@ use wavefold_ir::program::Relation;
 use wavefold_ir::{DType, Layout, join};
 
 use crate::data::Data;
+use crate::float_twins::FloatTwin;
 use crate::folder::Folder;
 use crate::known::{Known, Numbers};
 use crate::limits::{FOLDED_FREELY, FOLDED_PER_STORED, MOST_NODES, MOST_STORED};
 use crate::measure::Measuring;
 use crate::proto;
 use crate::size::{Size, show};
+use crate::size_tests::SizeTest;
 use crate::value::Value;
 
 /// Results by the address of their source, which each entry keeps alive.
@@ -33,6 +35,8 @@ pub(crate) struct Context<'a> {
     weights: Memo<(Vec<usize>, usize), Tensor>,
     /// Sequence lengths that have been checked: as they were given, their bound, and the result.
     pub checked_lengths: RefCell<Vec<(Tensor, Size, Data)>>,
+    pub float_twins: RefCell<Vec<FloatTwin>>,
+    pub size_tests: RefCell<Vec<SizeTest>>,
     /// Pairs of sizes that every call must make equal.
     pub equalities: RefCell<Vec<(Size, Size)>>,
     /// Whether a Squeeze has kept a dimension that would go in a call where it is 1.
@@ -57,6 +61,8 @@ impl<'a> Context<'a> {
             rearrangements: Memo::default(),
             weights: Memo::default(),
             checked_lengths: RefCell::default(),
+            float_twins: RefCell::default(),
+            size_tests: RefCell::default(),
             equalities: RefCell::default(),
             squeezes_by_size: Cell::new(false),
             stored: Cell::new(0),

@@ -8,6 +8,9 @@ use wavefold_dsl::raw::Outcome;
 use crate::size::Size;
 use crate::value::Value;
 
+pub(crate) const ONLY_THE_END: &str = "a loop that appends to a sequence can read it only at a fixed distance from its \
+    end, such as -1, and it must start with that many tensors";
+
 pub(crate) type Names<'a> = HashMap<&'a str, Item>;
 
 #[derive(Clone)]
@@ -21,10 +24,19 @@ pub(crate) enum Item {
 /// Tensors in order. It exists only at import: the model sees the tensors that are taken from it.
 #[derive(Clone, Default)]
 pub(crate) struct Sequence {
-    /// In a loop that extends it, the body's name for what earlier iterations left. That comes first, and cannot be read.
-    pub earlier: Option<Rc<str>>,
+    /// In a loop that extends it, what earlier iterations left. That comes first.
+    pub earlier: Option<Earlier>,
     /// Each holds tensors of one shape along its first axis, whose length may be a run-time size.
     pub runs: Vec<Rc<Value>>,
+}
+
+/// The part of a sequence that an iteration is handed.
+#[derive(Clone)]
+pub(crate) struct Earlier {
+    /// The body's name for it.
+    pub name: Rc<str>,
+    /// Its last few tensors, each as a run. No others can be read.
+    pub last: Vec<Rc<Value>>,
 }
 
 impl Item {
@@ -54,7 +66,7 @@ impl Sequence {
     pub fn whole(&self) -> Outcome<&[Rc<Value>]> {
         match self.earlier {
             None => Ok(&self.runs),
-            Some(_) => Err("a loop that changes a sequence can only append to it, and cannot read it".into()),
+            Some(_) => Err(ONLY_THE_END.into()),
         }
     }
 

@@ -80,8 +80,9 @@ pub(super) fn gelu(x: Term) -> Term {
     x * 0.5 * ((x * FRAC_1_SQRT_2).erf() + 1.0)
 }
 
+/// `(1 + tanh(u)) / 2` is `sigmoid(2u)`, which keeps its accuracy far below zero.
 pub(super) fn gelu_by_tanh(x: Term) -> Term {
-    x * 0.5 * (((x + x * x * x * 0.044715) * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2)).tanh() + 1.0)
+    x * ((x + x * x * x * 0.044715) * (2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2)).sigmoid()
 }
 
 pub(super) fn activate(call: &Call) -> Outcome<Value> {

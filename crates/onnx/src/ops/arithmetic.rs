@@ -134,7 +134,13 @@ pub(super) fn arithmetic(call: &Call) -> Outcome<Value> {
         }
         _ => {}
     }
-    call.symbolic(&Vec::from_iter(&inputs), if is_test { DType::Bool } else { dtype }, formula, on_sizes)
+    let dtype = if is_test { DType::Bool } else { dtype };
+    let result = call.symbolic(&Vec::from_iter(&inputs), dtype, formula, on_sizes)?;
+    call.note_size_test(name, &inputs, &result);
+    if name == "Add" {
+        call.note_sum(&inputs, &result)?;
+    }
+    Ok(result)
 }
 
 pub(super) fn bit_shift(call: &Call) -> Outcome<Value> {

@@ -1,5 +1,6 @@
 //! Tensors that are made from attributes and shapes.
 
+use wavefold_dsl::Tensor;
 use wavefold_dsl::raw::{self, Outcome};
 use wavefold_ir::{Affine, DType, Extent, Number};
 
@@ -57,12 +58,12 @@ pub(super) fn size(call: &Call) -> Outcome<Value> {
     Ok(scalar(Size::product(&call.input(0)?.shape())?))
 }
 
-/// One integer.
 /// The size that a scalar of the data gives, or 0 if that is negative.
 pub(super) fn measured(call: &Call, scalar: &Value) -> Outcome<Size> {
     call.measuring.measure(call.whole(&call.cast(scalar, DType::I64)?)?)
 }
 
+/// One integer.
 pub(super) fn scalar(size: Size) -> Value {
     Known::integers(vec![size]).reshaped(Vec::new()).into()
 }
@@ -107,6 +108,11 @@ pub(super) fn dropout(call: &Call) -> Outcome<Vec<Value>> {
     Ok(vec![x.clone(), mask])
 }
 
+/// The list of the integers below an extent, as the model counts them.
+pub(super) fn counted(extent: Extent) -> Outcome<Tensor> {
+    raw::reindex(raw::counts(extent)?, vec![extent], Affine::identity(1))
+}
+
 impl Context<'_> {
     /// The integers below `count` along one axis of a tensor whose other dimensions are 1.
     pub fn positions(&self, count: &Size, axis: usize, rank: usize) -> Outcome<Value> {
@@ -117,9 +123,7 @@ impl Context<'_> {
             }
             None => {
                 let frame = Frame::dense(std::slice::from_ref(count), 1)?;
-                let list =
-                    raw::reindex(raw::counts(frame.lists[0])?, frame.lists.clone(), Affine::identity(1))?;
-                Data::new(list, frame, DType::I64).into()
+                Data::new(counted(frame.lists[0])?, frame, DType::I64).into()
             }
         };
         Ok((axis + 1..rank).fold(positions, |value, _| value.unsqueezed(1)).with_rank(rank))

@@ -95,6 +95,9 @@ impl Context<'_> {
 
     /// Each element rounded to a dtype.
     pub fn cast(&self, value: &Value, dtype: DType) -> Outcome<Value> {
+        if let Some(floats) = (dtype == DType::F32).then(|| self.twin(value)).flatten() {
+            return Ok(floats);
+        }
         match value.clone() {
             value if value.dtype() == dtype => Ok(value),
             // Halves and booleans are held as such floats already.

@@ -1,5 +1,6 @@
 //! The operators that read at indices.
 
+use wavefold_dsl::Tensor;
 use wavefold_dsl::raw::{self, Outcome};
 use wavefold_ir::{DType, Extent};
 
@@ -132,20 +133,38 @@ impl Context<'_> {
 
         let data = self.listed(table, axis)?;
         let row = data.frame.row_axes().into_iter().filter(|&other| other != axis && !indices.varies(other));
-        let element = Data { frame: data.frame.without(axis, 1.into()), ..data.clone() }.into();
+        let element: Value = Data { frame: data.frame.without(axis, 1.into()), ..data.clone() }.into();
         let frame = Frame::spanning(&shape, &Vec::from_iter(row), &[&indices, &element])?;
-        let lists = frame.without(axis, length.clone()).with_levels(axis, &[length.extent()?]);
+        // Repeated for each index, a large table would pass the limit on the numbers in a list.
+        let (own, shared): (Vec<_>, Vec<_>) =
+            frame.list_axes().into_iter().partition(|&it| element.varies(it));
+        let outer =
+            shared.iter().fold(frame.clone(), |outer, &other| outer.without(other, frame.size(other)));
+        let lists = outer.without(axis, length.clone()).with_levels(axis, &[length.extent()?]);
         let table = self.fitted(&data.into(), &lists)?;
         let index = self.operand(&indices, &frame)?.tensor();
-        let depth = frame.lists.len();
         let index = if raw::ty(index)?.lists.is_empty() {
             raw::reindex(index, frame.lists.clone(), Vec::new())?
         } else {
             index
         };
         let complaint = format!("an index is out of range for a dimension of {length}");
+        let is_own = |level| own.iter().any(|&other| frame.levels(other).contains(&level));
         let found =
-            raw::map_to_one(depth, &[table, index], |pair| Ok(raw::look_up(pair[0], pair[1], &complaint)))?;
+            look_up_each(table, index, &Vec::from_iter((0..frame.lists.len()).map(is_own)), &complaint)?;
         Ok(Data::new(found, frame, element.dtype()).into())
+    }
+}
+
+/// Looks up lists of indices. `has_level` says for each of their levels whether there is a table for each element.
+fn look_up_each(tables: Tensor, indices: Tensor, has_level: &[bool], complaint: &str) -> Outcome<Tensor> {
+    match has_level {
+        [] => Ok(raw::look_up(tables, indices, complaint)),
+        [true, inner @ ..] => {
+            raw::map_to_one(1, &[tables, indices], |it| look_up_each(it[0], it[1], inner, complaint))
+        }
+        [false, inner @ ..] => {
+            raw::map_to_one(1, &[indices], |it| look_up_each(tables, it[0], inner, complaint))
+        }
     }
 }

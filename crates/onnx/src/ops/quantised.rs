@@ -15,7 +15,16 @@ use crate::value::Value;
 fn quantised(x: Term, scale: Term, zero: Term, dtype: DType) -> Term {
     let [least, most] =
         [-1.0, 1.0].map(|sign| Term::from(sign * f64::INFINITY).computed_as(dtype).cast(DType::F32));
-    ((x / scale).unary(Unary::Round) + zero.cast(DType::F32)).max(least).min(most)
+    let steps = ((x / scale).unary(Unary::Round) + zero.computed_as(DType::F32)).max(least).min(most);
+    // As a cast would.
+    steps.equals(steps).select(steps, 0.0)
+}
+
+/// The same for whole values, as numbers of that dtype.
+fn quantised_all(call: &Call, x: &Value, scale: &Value, zero: &Value, dtype: DType) -> Outcome<Value> {
+    let zero = call.twin(zero).unwrap_or_else(|| zero.clone());
+    let floats = call.elementwise(&[x, scale, &zero], DType::F32, |x| quantised(x[0], x[1], x[2], dtype))?;
+    call.with_twin(floats, dtype)
 }
 
 /// `x` less its zero point and times its scale, in a float dtype. Both broadcast with it.
@@ -28,8 +37,9 @@ fn dequantised(call: &Call, x: &Value, zero: Option<Value>, scale: Option<Value>
     if let Some(weights) = folded(call, x, &zero, &scale)? {
         return Ok(weights.into());
     }
-    let result = call.elementwise(&[x, &zero, &scale], scale.dtype(), |x| {
-        (x[0].cast(DType::F32) - x[1].cast(DType::F32)) * x[2]
+    let [floats, zero] = [x, &zero].map(|integers| call.twin(integers).unwrap_or_else(|| integers.clone()));
+    let result = call.elementwise(&[&floats, &zero, &scale], scale.dtype(), |x| {
+        (x[0].computed_as(DType::F32) - x[1].computed_as(DType::F32)) * x[2]
     })?;
     call.expect_shape("what its scale and zero point give", &result, &x.shape()).map(|()| result)
 }
@@ -94,7 +104,7 @@ pub(super) fn quantise(call: &Call) -> Outcome<Value> {
     if !dtype.is_integer() || dtype.bytes() > 2 {
         return Err(format!("it cannot quantise to {dtype}"));
     }
-    call.elementwise(&[call.input(0)?, &scale, &zero], dtype, |x| quantised(x[0], x[1], x[2], dtype))
+    quantised_all(call, call.input(0)?, &scale, &zero, dtype)
 }
 
 pub(super) fn dequantise(call: &Call) -> Outcome<Value> {
@@ -106,32 +116,33 @@ pub(super) fn dequantise(call: &Call) -> Outcome<Value> {
 /// Bytes that span the input's range and 0, with their scale and zero point.
 pub(super) fn quantise_dynamically(call: &Call) -> Outcome<Vec<Value>> {
     let x = call.input(0)?;
+    // Whole rows are combined first, in the order in which they lie.
+    let lists = x.as_data().map(|data| data.frame.list_axes()).unwrap_or_default();
     let extreme = |op| {
-        let extreme = call.reshaped(&call.reduced(x, &Vec::from_iter(0..x.rank()), op)?, &[], None)?;
+        let row = lists.iter().try_rfold(x.clone(), |x, &axis| call.reduced(&x, &[axis], op))?;
+        let extreme = call.reshaped(&call.reduced(&row, &Vec::from_iter(0..x.rank()), op)?, &[], None)?;
         call.mapped(&extreme, |extreme| extreme.binary(op, 0.0.into()))
     };
     let (least, most) = (extreme(Binary::Min)?, extreme(Binary::Max)?);
     let scale =
         call.zipped(&least, &most, |least, most| least.equals(most).select(1.0, (most - least) / 255.0))?;
-    let zero =
-        call.elementwise(&[&least, &scale], DType::U8, |x| quantised(-x[0], x[1], 0.0.into(), DType::U8))?;
-    let bytes =
-        call.elementwise(&[x, &scale, &zero], DType::U8, |x| quantised(x[0], x[1], x[2], DType::U8))?;
-    Ok(vec![bytes, scale, zero])
+    let (below, origin) = (call.mapped(&least, |least| -least)?, Value::scalar(DType::U8, 0.0));
+    let zero = quantised_all(call, &below, &scale, &origin, DType::U8)?;
+    Ok(vec![quantised_all(call, x, &scale, &zero, DType::U8)?, scale, zero])
 }
 
 pub(super) fn matmul_integer(call: &Call) -> Outcome<Value> {
     let (a, b) = (call.input(0)?, call.input(1)?);
     let left = dequantised(call, a, along(call, 2, a, a.rank().saturating_sub(2)), None)?;
     let right = dequantised(call, b, call.optional(3).cloned(), None)?;
-    call.cast(&products::matmul(&call.with_inputs(vec![Some(left), Some(right)]))?, DType::I32)
+    call.with_twin(products::matmul(&call.with_inputs(vec![Some(left), Some(right)]))?, DType::I32)
 }
 
 pub(super) fn conv_integer(call: &Call) -> Outcome<Value> {
     let (x, w) = (call.input(0)?, call.input(1)?);
     let signal = dequantised(call, x, call.optional(2).cloned(), None)?;
     let filter = dequantised(call, w, along(call, 3, w, 0), None)?;
-    call.cast(&convolution::conv(&call.with_inputs(vec![Some(signal), Some(filter)]))?, DType::I32)
+    call.with_twin(convolution::conv(&call.with_inputs(vec![Some(signal), Some(filter)]))?, DType::I32)
 }
 
 /// ONNX Runtime's DynamicQuantizeMatMul, whose left side stays as exact as it is, and its MatMulIntegerToFloat.

@@ -131,7 +131,17 @@ pub(super) fn branch(call: &Call) -> Outcome<Vec<Item>> {
     if condition.uniform().is_some() {
         return taken(if condition.is_zero() { "else_branch" } else { "then_branch" });
     }
-    let (yes, no) = (tensors(&taken("then_branch")?)?, tensors(&taken("else_branch")?)?);
+    // The branch that is not taken cannot fail the call.
+    let guarded = |name, is_taken: &Value| {
+        let (mask, mut outputs) = (raw::as_mask(call.whole(is_taken)?), Ok(Vec::new()));
+        raw::step_if(mask, Vec::<Tensor>::new(), |nothing| {
+            outputs = taken(name);
+            (nothing, Vec::<Tensor>::new())
+        });
+        tensors(&outputs?)
+    };
+    let otherwise = call.mapped(&condition, |holds| holds.equals(0.0))?;
+    let (yes, no) = (guarded("then_branch", &condition)?, guarded("else_branch", &otherwise)?);
     let chosen = yes.iter().zip(&no).map(|(yes, no)| {
         call.expect_shape(
             "its condition is not a constant, so its branches must agree; a result of one",

@@ -8,12 +8,12 @@ use wavefold_ir::Extent;
 use super::constants::scalar;
 use crate::call::{self, Call};
 use crate::context::Context;
-use crate::item::{Item, Sequence, tensors};
+use crate::item::{Earlier, Item, ONLY_THE_END, Sequence, tensors};
 use crate::limits::MOST_OPERANDS;
 use crate::size::Size;
 use crate::value::Value;
 
-fn of_runs(earlier: Option<Rc<str>>, runs: Vec<Rc<Value>>) -> Outcome<Vec<Item>> {
+fn of_runs(earlier: Option<Earlier>, runs: Vec<Rc<Value>>) -> Outcome<Vec<Item>> {
     if runs.len() > MOST_OPERANDS {
         return Err(format!("a sequence is beyond the limit of {MOST_OPERANDS} tensors outside a loop"));
     }
@@ -69,6 +69,9 @@ pub(super) fn erase(call: &Call) -> Outcome<Vec<Item>> {
 
 pub(super) fn at(call: &Call) -> Outcome<Vec<Item>> {
     let (sequence, position) = (call.item(0)?.sequence()?, call.reshaped(call.input(1)?, &[], None)?);
+    if let (Some(_), Some(back @ ..0)) = (&sequence.earlier, position.size_at(0).and_then(|it| it.fixed())) {
+        return Ok(vec![call.before_end(sequence, back.unsigned_abs() as usize)?.into()]);
+    }
     let runs = sequence.whole()?;
     // Only here may the tensors differ in shape.
     if position.uniform().is_some() && runs.len() > 1 && runs.iter().all(|run| run.size(0).fixed().is_some())
@@ -129,6 +132,26 @@ pub(super) fn concat(call: &Call) -> Outcome<Vec<Item>> {
 const EMPTY: &str = "its sequence is empty";
 
 impl Context<'_> {
+    /// The tensor that lies so far before the end of a sequence. The last one is at 1.
+    pub fn before_end(&self, sequence: &Sequence, mut distance: usize) -> Outcome<Value> {
+        let runs =
+            Vec::from_iter(sequence.earlier.iter().flat_map(|it| &it.last).chain(&sequence.runs).cloned());
+        for (at, run) in runs.iter().enumerate().rev() {
+            match run.size(0).length() {
+                Some(length) if length < distance => distance -= length,
+                Some(length) => return self.squeezed(&self.at(run, 0, length - distance)?, 0),
+                None => {
+                    return self.indexed(
+                        &self.stacked(&runs[..=at])?,
+                        0,
+                        &scalar((-(distance as i64)).into()),
+                    );
+                }
+            }
+        }
+        Err(ONLY_THE_END.into())
+    }
+
     /// The tensors of these runs along a first axis.
     pub fn stacked(&self, runs: &[Rc<Value>]) -> Outcome<Value> {
         runs.first().ok_or(EMPTY)?;

@@ -6,6 +6,7 @@ use wavefold_dsl::raw::Outcome;
 use wavefold_ir::DType;
 
 use super::induction::{Condition, Fact, Induction, Progression};
+use super::uses::{only_writer, read_tail};
 use crate::call::{self, Call};
 use crate::item::{Item, Names};
 use crate::proto::{self, Graph, Node};
@@ -16,16 +17,20 @@ pub(super) struct State<'a> {
     pub input: &'a str,
     pub output: &'a str,
     pub initial: Item,
-    pub role: Role,
+    pub role: Role<'a>,
 }
 
-pub(super) enum Role {
+pub(super) enum Role<'a> {
     /// It is handed on as it came, as TensorFlow does with weights.
     Invariant,
     Counter(Progression),
     Carry,
-    /// A sequence that is appended to.
-    Collector,
+    /// A sequence that is appended to. So many of its last tensors are read, and so are carried.
+    Collector {
+        tail: usize,
+    },
+    /// A tensor that this ScatterND writes into, and whose numbers are never read. All its writes follow the loop.
+    Written(&'a Node),
 }
 
 /// A node that reads an invariant tensor at a position that moves evenly.
@@ -68,11 +73,16 @@ impl<'a> Body<'a> {
             let initial = call.item(at + 2)?.clone();
             let role = match initial {
                 _ if makers.origin(output) == input => Role::Invariant,
-                Item::Sequence(_) => Role::Collector,
-                _ => Role::Carry,
+                Item::Sequence(_) => Role::Collector { tail: 0 },
+                _ => only_writer(graph, at).map_or(Role::Carry, Role::Written),
             };
-            if let Role::Invariant = role {
-                invariants.insert(input, initial.clone());
+            match role {
+                Role::Invariant => drop(invariants.insert(input, initial.clone())),
+                // Only their shapes are used.
+                Role::Written(node) => {
+                    invariants.extend([input, &node.output[0]].map(|name| (name, initial.clone())))
+                }
+                _ => {}
             }
             states.push(State { input, output, initial, role });
         }
@@ -81,12 +91,22 @@ impl<'a> Body<'a> {
         invariants.insert(&graph.input[1].name, Value::scalar(DType::Bool, 1.0).into());
 
         let mut varying = HashSet::from([iteration]);
-        varying.extend(states.iter().filter(|it| !matches!(it.role, Role::Invariant)).map(|it| it.input));
-        let (nodes, hoisted): (Vec<_>, Vec<_>) = graph.node.iter().partition(|&node| {
-            let varies = proto::uses(node).any(|name| varying.contains(name));
-            varying.extend(node.output.iter().filter(|name| varies && !name.is_empty()).map(String::as_str));
-            varies
-        });
+        varying.extend(
+            states
+                .iter()
+                .filter(|it| !matches!(it.role, Role::Invariant | Role::Written(_)))
+                .map(|it| it.input),
+        );
+        let is_deferred = |node: &Node| {
+            states.iter().any(|it| matches!(it.role, Role::Written(own) if std::ptr::eq(own, node)))
+        };
+        let (nodes, hoisted): (Vec<_>, Vec<_>) =
+            graph.node.iter().filter(|node| !is_deferred(node)).partition(|&node| {
+                let varies = proto::uses(node).any(|name| varying.contains(name));
+                varying
+                    .extend(node.output.iter().filter(|name| varies && !name.is_empty()).map(String::as_str));
+                varies
+            });
         let invariants = call.scope.extended(invariants, &hoisted)?;
         let item = |name: &str| match varying.contains(name) {
             true => None,
@@ -97,7 +117,9 @@ impl<'a> Body<'a> {
         let mut facts =
             HashMap::from([(iteration, Fact::Scalar(Progression { start: 0.into(), stride: 1 }))]);
         for state in &mut states {
-            if let Some(counter) = counter(state, &makers, &invariant) {
+            if let Role::Collector { tail } = &mut state.role {
+                *tail = read_tail(graph, state.input, &invariant);
+            } else if let Some(counter) = counter(state, &makers, &invariant) {
                 facts.insert(state.input, Fact::Scalar(counter.clone()));
                 state.role = Role::Counter(counter);
             }

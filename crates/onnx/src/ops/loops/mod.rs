@@ -6,6 +6,7 @@
 mod body;
 mod induction;
 mod trips;
+mod uses;
 
 use std::collections::HashSet;
 use std::rc::Rc;
@@ -18,10 +19,11 @@ use self::induction::Progression;
 use self::trips::{Trips, scanned};
 use super::constants::{measured, scalar};
 use super::scan::{Ending, Parts};
+use super::scatter::scatter_nd_where;
 use crate::call::Call;
-use crate::item::{Item, Sequence};
+use crate::item::{Earlier, Item, Sequence};
 use crate::term::Term;
-use crate::value::{Value, common_dtype};
+use crate::value::Value;
 
 const UNKNOWN_LENGTH: &str = "it uses what a Loop has collected, whose length depends on the values of the inputs; \
     inside another loop, have it write into a tensor that it carries";
@@ -37,8 +39,9 @@ pub(super) fn run(call: &Call) -> Outcome<Vec<Item>> {
     {
         limit = Some(scalar(measured(call, data)?));
     }
-    let trips = Trips::of(call, &first, limit.as_ref(), &begins)?;
-    let is_collected = |at: usize| first.states.get(at).is_none_or(|it| matches!(it.role, Role::Collector));
+    let trips = Trips::of(call, &first, limit.as_ref())?;
+    let is_collected =
+        |at: usize| first.states.get(at).is_none_or(|it| matches!(it.role, Role::Collector { .. }));
     let mut outputs = call.node.output.iter().enumerate();
     let needs_length =
         outputs.any(|(at, name)| is_collected(at) && !name.is_empty() && call.used.contains(&**name));
@@ -47,7 +50,7 @@ pub(super) fn run(call: &Call) -> Outcome<Vec<Item>> {
     }
     // One run finds how many iterations there are, and a second collects their results.
     let taken = iterate(call, first, trips, limit, &begins)?.taken;
-    let trips = Trips { count: measured(call, &taken)?, ending: Ending::Counted, may_skip: false };
+    let trips = Trips { count: measured(call, &taken)?, ending: Ending::Counted };
     Ok(iterate(call, body()?, trips, None, &begins)?.outputs)
 }
 
@@ -65,7 +68,7 @@ fn iterate(
     limit: Option<Value>,
     begins: &Value,
 ) -> Outcome<Iterated> {
-    let Trips { count, ending, may_skip } = trips;
+    let Trips { count, ending } = trips;
     if count.is(0) {
         let empty = Item::Unsupported("it uses a scan output of a Loop that never runs".into());
         let results = body.results.iter().map(|_| empty.clone());
@@ -103,8 +106,8 @@ fn iterate(
         Ending::Counted => Vec::new(),
     };
     let own_carries = carries.len();
-    for state in body.carries() {
-        carries.push(state.initial.tensor()?.clone());
+    for state in &body.states {
+        carries.extend(state.carried(call, &state.initial)?);
     }
 
     // Whether an iteration appends to each collector.
@@ -112,9 +115,7 @@ fn iterate(
     let (last, collected) = call.looped((carries, lists), ending, |carries, items| {
         let iteration = items[0].clone();
         let carries = carries.into_iter().skip(own_carries);
-        let given =
-            body.carries().map(|state| state.input).zip(carries).chain(elements.into_iter().zip(items));
-        let get = body.evaluate(call, &iteration, given)?;
+        let get = body.evaluate(call, &iteration, carries, elements.into_iter().zip(items))?;
         let tensor = |name: &str| get(name)?.tensor().cloned();
         let (mut next, mut results): Parts = Default::default();
         if ending == Ending::Early {
@@ -126,15 +127,23 @@ fn iterate(
             let taken = call.mapped(&iteration, |at| at + 1.0)?;
             next.extend([is_within(&proceeds, &taken)?, taken]);
         }
-        for state in body.carries() {
-            next.push(tensor(state.output)?);
+        for state in &body.states {
+            next.extend(state.carried(call, &get(state.output)?)?);
+            match state.role {
+                Role::Written(node) => {
+                    // After an early end, the last of these is collected as 0.
+                    results.extend([tensor(&node.input[1])?, tensor(&node.input[2])?]);
+                    results.extend((ending == Ending::Early).then(|| Value::scalar(DType::F32, 1.0)));
+                }
+                Role::Collector { .. } if ending == Ending::Counted => {
+                    let appended = appended(call, state, &get(state.output)?)?;
+                    appends.push(appended.is_some());
+                    results.extend(appended);
+                }
+                _ => {}
+            }
         }
         if ending == Ending::Counted {
-            for state in body.states.iter().filter(|state| matches!(state.role, Role::Collector)) {
-                let appended = appended(call, state, &get(state.output)?)?;
-                appends.push(appended.is_some());
-                results.extend(appended);
-            }
             for name in &body.results {
                 results.push(tensor(name)?);
             }
@@ -148,23 +157,20 @@ fn iterate(
     let unknown = || Item::Unsupported(UNKNOWN_LENGTH.into());
     let mut outputs = Vec::new();
     for State { initial, role, .. } in &body.states {
-        let finished = |value: Value| -> Outcome<Item> {
-            let initial = initial.tensor()?;
-            let dtype = common_dtype([initial, &value])?;
-            match may_skip {
-                true => call.elementwise(&[begins, &value, initial], dtype, |x| x[0].select(x[1], x[2])),
-                false => Ok(value),
-            }
-            .map(Item::from)
-        };
-        outputs.push(match role {
+        let mut carried = Vec::from_iter(last.by_ref().take(role.carries()));
+        outputs.push(match *role {
             Role::Invariant => initial.clone(),
-            Role::Counter(counter) => {
-                finished(call.cast(&scalar(counter.at(&count)), initial.tensor()?.dtype())?)?
+            Role::Counter(ref counter) => {
+                call.cast(&scalar(counter.at(&count)), initial.tensor()?.dtype())?.into()
             }
-            Role::Carry => finished(last.next().expect("each carry has a last value"))?,
-            Role::Collector if ending == Ending::Early => unknown(),
-            Role::Collector => {
+            Role::Carry => carried.remove(0).into(),
+            Role::Written(node) => {
+                let inputs = vec![Some(initial.tensor()?.clone()), collected.next(), collected.next()];
+                let has_run = (ending == Ending::Early).then(|| collected.next()).flatten();
+                scatter_nd_where(&Call { node, ..call.with_inputs(inputs) }, has_run.as_ref())?.into()
+            }
+            Role::Collector { .. } if ending == Ending::Early => unknown(),
+            Role::Collector { .. } => {
                 let mut sequence = initial.sequence()?.clone();
                 if appends.next() == Some(true) {
                     let run = collected.next().expect("what is appended is collected");
@@ -178,31 +184,56 @@ fn iterate(
     Ok(Iterated { outputs, taken })
 }
 
-impl<'a> Body<'a> {
-    fn carries(&self) -> impl Iterator<Item = &State<'a>> {
-        self.states.iter().filter(|state| matches!(state.role, Role::Carry))
+impl Role<'_> {
+    /// How many tensors the scan carries for it.
+    fn carries(&self) -> usize {
+        match *self {
+            Self::Carry => 1,
+            Self::Collector { tail } => tail,
+            Self::Invariant | Self::Counter(_) | Self::Written(_) => 0,
+        }
     }
+}
 
+impl State<'_> {
+    /// Those tensors of one of its values.
+    fn carried(&self, call: &Call, item: &Item) -> Outcome<Vec<Value>> {
+        let each = (1..=self.role.carries()).rev().map(|distance| match self.role {
+            Role::Carry => item.tensor().cloned(),
+            _ => call.before_end(item.sequence()?, distance),
+        });
+        each.collect()
+    }
+}
+
+impl<'a> Body<'a> {
     /// Traces an iteration, given its carries and elements, and returns a way to find its values.
     fn evaluate(
         &self,
         call: &'a Call,
         iteration: &Value,
-        given: impl Iterator<Item = (&'a str, Value)>,
+        mut carries: impl Iterator<Item = Value>,
+        elements: impl Iterator<Item = (&'a str, Value)>,
     ) -> Outcome<impl Fn(&str) -> Outcome<Item>> {
         let mut names = self.invariants.clone();
-        names.extend(given.map(|(name, value)| (name, value.into())));
+        names.extend(elements.map(|(name, value)| (name, value.into())));
         for State { input, initial, role, .. } in &self.states {
+            let mut carried = Vec::from_iter(carries.by_ref().take(role.carries()));
             let item = match role {
-                Role::Invariant | Role::Carry => continue,
+                Role::Invariant | Role::Written(_) => continue,
+                Role::Carry => carried.remove(0).into(),
                 Role::Counter(Progression { stride, .. }) => {
                     let initial = initial.tensor()?;
                     let counted =
                         |start: Term, at: Term| at.computed_as(initial.dtype()) * *stride as f64 + start;
                     call.zipped(initial, iteration, counted)?.into()
                 }
-                Role::Collector => {
-                    Item::Sequence(Sequence { earlier: Some((*input).into()), runs: Vec::new() })
+                Role::Collector { .. } => {
+                    let last = carried.into_iter().map(|tensor| Rc::new(tensor.unsqueezed(0))).collect();
+                    Item::Sequence(Sequence {
+                        earlier: Some(Earlier { name: (*input).into(), last }),
+                        runs: Vec::new(),
+                    })
                 }
             };
             names.insert(input, item);
@@ -215,7 +246,7 @@ impl<'a> Body<'a> {
 /// What an iteration has appended to a collector, along a first axis.
 fn appended(call: &Call, state: &State, returned: &Item) -> Outcome<Option<Value>> {
     let Sequence { earlier, runs } = returned.sequence()?;
-    if earlier.as_deref() != Some(state.input) {
+    if earlier.as_ref().is_none_or(|earlier| &*earlier.name != state.input) {
         return Err(format!("its body can only append to the sequence `{}`", state.input));
     }
     (!runs.is_empty()).then(|| call.stacked(runs)).transpose()

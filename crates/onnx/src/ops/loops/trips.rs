@@ -1,17 +1,14 @@
 //! How many iterations a loop can have, and what it reads in each.
 
-use wavefold_dsl::raw::{self, Outcome};
-use wavefold_ir::DType;
+use wavefold_dsl::raw::Outcome;
 
-use super::body::{Body, Read, Role};
+use super::body::{Body, Read};
 use super::induction::{Condition, Progression};
 use crate::call::Call;
 use crate::limits::MOST_GUARDED_TRIPS;
 use crate::movement::Windows;
-use crate::ops::constants::scalar;
 use crate::ops::scan::Ending;
 use crate::size::Size;
-use crate::term::Term;
 use crate::value::Value;
 
 const UNBOUNDED: &str =
@@ -21,12 +18,10 @@ const UNBOUNDED: &str =
 pub(super) struct Trips {
     pub count: Size,
     pub ending: Ending,
-    /// Whether the first condition may be false, in which case the scan's last states are not the loop's.
-    pub may_skip: bool,
 }
 
 impl Trips {
-    pub fn of(call: &Call, body: &Body, limit: Option<&Value>, begins: &Value) -> Outcome<Self> {
+    pub fn of(call: &Call, body: &Body, limit: Option<&Value>) -> Outcome<Self> {
         let Condition { ends, is_exact } = &body.condition;
         let known_limit = limit.and_then(|limit| limit.size_at(0));
         let is_counted = *is_exact && known_limit.is_some() == limit.is_some();
@@ -38,10 +33,13 @@ impl Trips {
             let count = bounds.try_fold(Size::from(i64::MAX), |count, bound| count.min(&bound?))?;
             if count.is_at_least(i32::MAX.into()) { Err(UNBOUNDED.into()) } else { count.dimension() }
         };
-        if begins.is_zero() {
-            return Ok(Self { count: 0.into(), ending: Ending::Counted, may_skip: false });
+        let begins = call.optional(1);
+        if begins.is_some_and(Value::is_zero) {
+            return Ok(Self { count: 0.into(), ending: Ending::Counted });
         }
-        if !is_counted {
+        let Some(margins) =
+            begins.map_or(Some(Vec::new()), |begins| call.margins(begins)).filter(|_| is_counted)
+        else {
             let count = at_least(1)?;
             if count.is_at_least(MOST_GUARDED_TRIPS + 1) {
                 let limit = MOST_GUARDED_TRIPS.ilog2();
@@ -49,23 +47,26 @@ impl Trips {
                     "it may end early, and its bound of {count} is beyond the limit of 2^{limit}"
                 ));
             }
-            return Ok(Self { count, ending: Ending::Early, may_skip: false });
-        }
-        if begins.uniform().is_some() {
-            return Ok(Self { count: at_least(1)?, ending: Ending::Counted, may_skip: false });
-        }
-        // A `while` loop's first condition is the same test of its counter. Each call checks that.
-        let (count, once_begun) = (at_least(0)?, at_least(1)?);
-        let collects =
-            !body.results.is_empty() || body.states.iter().any(|it| matches!(it.role, Role::Collector));
-        let agrees =
-            call.elementwise(&[begins, &scalar(count.clone()), &scalar(once_begun)], DType::Bool, |x| {
-                x[0].select(x[1].equals(x[2]), if collects { x[1].equals(0.0) } else { Term::from(1.0) })
-            })?;
-        let complaint = "a loop's first condition does not agree with the bound of its counter";
-        raw::as_mask(call.whole(&agrees)?).assert(complaint);
-        Ok(Self { count, ending: Ending::Counted, may_skip: !collects })
+            return Ok(Self { count, ending: Ending::Early });
+        };
+        // A `while` loop's first condition is the same test of its counter, which keeps the count a plain size.
+        let bounds = Vec::from_iter(ends.iter().map(|end| end + 1));
+        let is_bound = |margin: &Size| bounds.contains(margin) || known_limit.as_ref() == Some(margin);
+        let is_same_test = margins.iter().all(is_bound)
+            && bounds.iter().all(|bound| bound.is_at_least(1) || margins.contains(bound));
+        let count = match is_same_test {
+            true => at_least(0)?,
+            false => {
+                margins.iter().try_fold(at_least(1)?, |count, margin| count.times(&is_positive(margin)?))?
+            }
+        };
+        Ok(Self { count, ending: Ending::Counted })
     }
+}
+
+/// 1 or 0.
+fn is_positive(size: &Size) -> Outcome<Size> {
+    size.max(&0.into())?.min(&1.into())?.dimension()
 }
 
 /// What a read finds in each iteration, along a first axis. None if its positions wrap round or leave the table.
@@ -74,14 +75,20 @@ pub(super) fn scanned(call: &Call, read: &Read, count: &Size) -> Outcome<Option<
     let (length, size) = (table.size(axis), window.unwrap_or(1));
     let is_from_end = window.is_none() && stride < 0 && start.fixed().is_some_and(|start| start < 0);
     let start = if is_from_end { start + &length } else { start.clone() };
-    let end = Progression { start: start.clone(), stride }.at(&(count + -1));
-    let (lowest, highest) = if stride > 0 { (&start, &end) } else { (&end, &start) };
-    let reach = highest + size as i64;
+    // The least position that a number of iterations read, and the end of the last.
+    let span = |count: &Size| {
+        let end = Progression { start: start.clone(), stride }.at(&(count + -1));
+        if stride > 0 { (start.clone(), &end + size as i64) } else { (end, &start + size as i64) }
+    };
+    let ((lowest, reach), (idle_lowest, idle_reach)) = (span(count), span(&0.into()));
     if lowest.is_at_most(-1) || (&length - &reach).is_at_most(-1) || size > 1 && stride < 0 {
         return Ok(None);
     }
-    lowest.require_at_least(&0.into())?;
-    length.require_at_least(&reach)?;
+    // A loop that does not run may start anywhere, so its count multiplies both sides.
+    let starts_within = idle_lowest.is_at_least(0) && (&length - &idle_reach).is_at_least(0);
+    let runs = if starts_within { 1.into() } else { count.clone() };
+    lowest.times(&runs)?.require_at_least(&0.into())?;
+    length.times(&runs)?.require_at_least(&reach.times(&runs)?)?;
     let found = match size {
         1 => call.range(table, axis, &start, count, stride)?.unsqueezed(table.rank()),
         _ => {
