@@ -95,7 +95,8 @@ fn a_maximum_of_activations_is_right_whether_or_not_they_rise() {
     fn leaky(x: Tensor, slope: f32) -> Tensor {
         x.less(0.0).select(x * slope, x)
     }
-    let pairs: [[fn(Tensor) -> Tensor; 2]; 5] = [
+    type Activation = fn(Tensor) -> Tensor;
+    let pairs: [[Activation; 2]; 5] = [
         [|x| x.max(0.0); 2],
         [|x| leaky(x, 0.1); 2],
         [|x| leaky(x, -0.5); 2],
