@@ -3,6 +3,7 @@
 use std::slice;
 
 use half::{bf16, f16};
+use wavefold_cpu::Vectors;
 use wavefold_ir::{DType, Scalar};
 
 use super::{Piece, Strided};
@@ -49,6 +50,11 @@ impl Transfer {
         // SAFETY: the caller vouches for the memory, and each arm takes it in its dtypes.
         unsafe {
             match (self.source.dtype, self.via, self.target.dtype) {
+                _ if !self.transposes() && !self.layout.is_dense() => self.cast_each(),
+                (F32, F32, F32) if self.transposes() => {
+                    let (source, target) = self.slices();
+                    Vectors::best().transpose(source, self.layout.shape[1], target);
+                }
                 (F32, F32, F32) => self.convert(|number: f32| number),
                 (F32, F32 | F16, F16) => self.convert(f16::from_f32),
                 (F32, F32 | Bf16, Bf16) => self.convert(bf16::from_f32),
@@ -56,6 +62,23 @@ impl Transfer {
                 (Bf16, F32 | Bf16, F32) => self.convert(bf16::to_f32),
                 _ => self.cast_each(),
             }
+        }
+    }
+
+    /// Whether its source is a dense matrix, of which it writes the transpose.
+    fn transposes(&self) -> bool {
+        self.layout.is_transposed() && self.layout.strides[2] == self.layout.shape[1]
+    }
+
+    /// Both ends, which must have no gaps, and hold these types.
+    unsafe fn slices<'a, A, B>(&self) -> (&'a [A], &'a mut [B]) {
+        let count = self.layout.elements();
+        // SAFETY: as for `run_on_host`.
+        unsafe {
+            (
+                slice::from_raw_parts(self.source.address as *const A, count),
+                slice::from_raw_parts_mut(self.target.address as *mut B, count),
+            )
         }
     }
 
@@ -75,19 +98,9 @@ impl Transfer {
         const BAND: usize = 16;
         // Those of the source.
         let [_, columns, rows] = self.layout.shape;
-        let transposes = self.layout.is_transposed() && self.layout.strides[2] == columns;
-        if !transposes && !self.layout.is_dense() {
-            // SAFETY: as for `run_on_host`.
-            return unsafe { self.cast_each() };
-        }
         // SAFETY: as for `run_on_host`.
-        let (source, target) = unsafe {
-            (
-                slice::from_raw_parts(self.source.address as *const A, rows * columns),
-                slice::from_raw_parts_mut(self.target.address as *mut B, rows * columns),
-            )
-        };
-        if !transposes {
+        let (source, target) = unsafe { self.slices::<A, B>() };
+        if !self.transposes() {
             return target.iter_mut().zip(source).for_each(|(to, &from)| *to = convert(from));
         }
         for (band, source) in source.chunks(BAND * columns).enumerate() {

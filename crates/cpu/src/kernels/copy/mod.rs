@@ -67,6 +67,18 @@ fn arranged(runs: &mut [Run]) -> &[Run] {
 }
 
 impl Vectors {
+    /// Fills `target` with the transpose of a matrix that has so many columns.
+    pub fn transpose(&self, source: &[f32], columns: usize, target: &mut [f32]) {
+        let rows = source.len().checked_div(columns).unwrap_or(0);
+        assert!(source.len() == rows * columns && target.len() == source.len(), "both are whole matrices");
+        let mut runs = [
+            Run { length: rows, from: columns as isize, to: 1 },
+            Run { length: columns, from: 1, to: rows as isize },
+        ];
+        // SAFETY: the loops reach each number of the two slices once.
+        unsafe { self.copy(&mut runs, source.as_ptr(), target.as_mut_ptr()) }
+    }
+
     /// Runs loops that are given in any order.
     ///
     /// # Safety
