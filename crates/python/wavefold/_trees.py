@@ -18,6 +18,8 @@ def _fields(record: Any) -> dict[str, Any]:
 
 
 def leaves(tree: Any) -> list[Any]:
+    if isinstance(tree, torch.Tensor):
+        return [tree]
     if isinstance(tree, _SEQUENCES):
         return [leaf for part in tree for leaf in leaves(part)]
     if isinstance(tree, dict):
@@ -60,9 +62,10 @@ def outline(tree: Any) -> Any:
 def signature(tree: Any, dim: int | None) -> Any:
     """All that a cell can learn of its argument, whose tensors lose the dimension `dim`."""
     if isinstance(tree, torch.Tensor):
+        if dim is None:
+            return tree.shape, tree.dtype
         shape = list(tree.shape)
-        if dim is not None:
-            del shape[dim]
+        del shape[dim]
         return *shape, tree.dtype
     if isinstance(tree, dict):
         return dict, *[(key, signature(part, dim)) for key, part in tree.items()]

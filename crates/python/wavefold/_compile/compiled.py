@@ -67,6 +67,11 @@ class Returned(NamedTuple):
     steps_taken: Tensor | None
 
 
+def _moved(tensor: Tensor, source: int, target: int) -> Tensor:
+    """Even a view that changes nothing costs a short call microseconds, in both passes."""
+    return tensor if source == target else tensor.movedim(source, target)
+
+
 @dataclasses.dataclass
 class Compiled:
     """Two are equal if they differ at most in their batch size."""
@@ -157,11 +162,11 @@ class Compiled:
         if tensor.device != device and (tensor.dim() == 0 or feed.source == LENGTHS):
             tensor = tensor.to(device)
         if kind == "shared_x":
-            return tensor.movedim(self.options.dim, 0).reshape(steps, *placement.row)
+            return _moved(tensor, self.options.dim, 0).reshape(steps, *placement.row)
         if kind == "x":
             if self.is_batch_first:
                 return tensor.reshape(rows, steps, *placement.row)
-            return placement.to_rows(tensor.movedim(self.options.dim, 0), (steps,), rows)
+            return placement.to_rows(_moved(tensor, self.options.dim, 0), (steps,), rows)
         return (
             placement.to_rows(tensor, (), rows)
             if kind in ("carry", "row_input")
@@ -181,7 +186,7 @@ class Compiled:
         if steps is None:
             return placement.from_rows(tensor, (), rows).contiguous()
         tensor = tensor.transpose(0, 1) if self.is_batch_first else tensor
-        return placement.from_rows(tensor, (steps,), rows).movedim(0, self.options.dim).contiguous()
+        return _moved(placement.from_rows(tensor, (steps,), rows), 0, self.options.dim).contiguous()
 
     def _replayed(self, tape: Tape, steps: int, rows: int, *inputs: Tensor) -> list[Tensor]:
         """What the program makes of these inputs, in PyTorch's own operators."""
