@@ -9,7 +9,9 @@ use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 use std::time::Duration;
 
 use wavefold_runtime::cuda::Operands;
-use wavefold_runtime::cudnn::{Algorithm, Cell, Cotangents, Cudnn, LayerWeights, Method, Mode, Problem, Rnn};
+use wavefold_runtime::cudnn::{
+    Algorithm, Cell, Cotangents, Cudnn, LayerWeights, Method, Mode, Problem, Rnn, Uploaded,
+};
 
 use crate::{Array, Arrays, Error, Precision, Result};
 
@@ -123,8 +125,9 @@ impl Job {
         turn: &Turn,
     ) -> Result<Peer> {
         let (mut first_outputs, mut ranking, mut fastest) = (None, Vec::<Candidate>::new(), f64::INFINITY);
+        let mut uploaded = Uploaded::default();
         for &method in methods {
-            let Some(rnn) = self.load(cudnn, method)? else { continue };
+            let Some(rnn) = self.load_after(cudnn, method, &mut uploaded)? else { continue };
             if first_outputs.is_some() && turn.alone(|| rnn.is_slower_than(fastest * HOPELESS_MARGIN))? {
                 continue;
             }
@@ -168,6 +171,10 @@ impl Job {
 
     /// The job on the GPU, or `None` if cuDNN refuses the method.
     pub fn load(&self, cudnn: &Cudnn, method: Method) -> Result<Option<Rnn>> {
+        self.load_after(cudnn, method, &mut Uploaded::default())
+    }
+
+    fn load_after(&self, cudnn: &Cudnn, method: Method, uploaded: &mut Uploaded) -> Result<Option<Rnn>> {
         let Self { weights, inputs, .. } = self;
         let (&[length, batch, input_width], &[passes, _, hidden]) =
             (inputs["input"].shape(), inputs["h_0"].shape())
@@ -201,7 +208,7 @@ impl Job {
                 c_n: given("c_n.grad"),
             }),
         };
-        Ok(cudnn.rnn(&problem, method)?)
+        Ok(cudnn.rnn(&problem, method, uploaded)?)
     }
 
     fn directions(&self) -> usize {

@@ -6,6 +6,7 @@ use crate::Result;
 use crate::cuda::{Gpu, Memory};
 
 /// The gradient of each of an [`Rnn`](super::Rnn)'s arrays, under that array's name.
+#[derive(Clone)]
 pub(super) struct Backward {
     pub(super) output: Memory,
     pub(super) h_n: Memory,

@@ -8,6 +8,7 @@ mod method;
 mod packing;
 mod problem;
 mod rnn;
+mod uploaded;
 mod weights;
 
 use std::cell::RefCell;
@@ -19,6 +20,7 @@ use descriptors::Network;
 pub use method::{Algorithm, Data, Math, Method, Mode};
 pub use problem::{Cell, Cotangents, Gradients, LayerWeights, Outputs, Problem};
 pub use rnn::Rnn;
+pub use uploaded::Uploaded;
 
 use crate::Result;
 use crate::cuda::Gpu;
@@ -62,20 +64,23 @@ impl Cudnn {
 
     /// Puts `problem` on the GPU and runs it once, or gives `None` if cuDNN refuses it with this method.
     ///
+    /// `uploaded` must be new, or have served only this problem. All that get it write their results to the same memory.
+    ///
     /// The dynamic algorithm compiles a kernel, which is slow. Drop one such `Rnn` before asking for the
     /// next, and problems that differ only in length or depth share the kernel.
-    pub fn rnn(&self, problem: &Problem, method: Method) -> Result<Option<Rnn>> {
+    pub fn rnn(&self, problem: &Problem, method: Method, uploaded: &mut Uploaded) -> Result<Option<Rnn>> {
         problem.validate()?;
         let _bound = self.handle.gpu.context().bind()?;
         if method.algorithm == Algorithm::Dynamic {
-            return self.dynamic_rnn(problem, method);
+            return self.dynamic_rnn(problem, method, uploaded);
         }
         let network = Network::new(self.handle.api, problem, method);
-        let rnn = network.and_then(|network| Rnn::new(&self.handle, Rc::new(network), problem, method.data));
+        let rnn = network
+            .and_then(|network| Rnn::new(&self.handle, Rc::new(network), problem, method.data, uploaded));
         self.handle.unless_refused(rnn)
     }
 
-    fn dynamic_rnn(&self, problem: &Problem, method: Method) -> Result<Option<Rnn>> {
+    fn dynamic_rnn(&self, problem: &Problem, method: Method, uploaded: &mut Uploaded) -> Result<Option<Rnn>> {
         let &Problem { cell, is_bidirectional, batch, hidden, input_width, .. } = problem;
         let is_converted = method.math == Math::Conversion;
         let shape = KernelShape {
@@ -87,8 +92,9 @@ impl Cudnn {
             data: method.data,
             is_converted,
         };
-        let set_up =
-            |network| self.handle.unless_refused(Rnn::new(&self.handle, network, problem, method.data));
+        let mut set_up = |network| {
+            self.handle.unless_refused(Rnn::new(&self.handle, network, problem, method.data, uploaded))
+        };
         let mut compiled = self.compiled.borrow_mut();
         match compiled.get_mut(&shape) {
             _ if self.refused.borrow().contains(&(shape, method.math)) => return Ok(None),

@@ -2,6 +2,8 @@
 
 use std::cmp::Reverse;
 
+use super::Problem;
+
 /// Where each row of a padded array lies once it is packed.
 pub(super) struct Packing {
     /// The caller's row at each of cuDNN's.
@@ -11,7 +13,11 @@ pub(super) struct Packing {
 }
 
 impl Packing {
-    pub(super) fn new(lengths: &[usize]) -> Self {
+    pub(super) fn of(problem: &Problem) -> Self {
+        Self::new(problem.lengths.unwrap_or(&vec![problem.length; problem.batch]))
+    }
+
+    fn new(lengths: &[usize]) -> Self {
         let mut order: Vec<_> = (0..lengths.len()).collect();
         order.sort_by_key(|&row| Reverse(lengths[row]));
         Self { lengths: order.iter().map(|&row| lengths[row] as i32).collect(), order }

@@ -10,8 +10,8 @@ use cudarc::cudnn::sys::cudnnWgradMode_t::CUDNN_WGRAD_MODE_ADD;
 use super::api::Handle;
 use super::backward::Backward;
 use super::descriptors::{Network, Sequence, Tensor};
-use super::packing::{Packing, pack, unpack};
-use super::weights::Weights;
+use super::packing::{Packing, unpack};
+use super::uploaded::{Arrays, Uploaded};
 use super::{Data, Gradients, Mode, Outputs, Problem, buffers};
 use crate::cuda::{Gpu, Graph, Memory};
 use crate::{Error, Result};
@@ -22,19 +22,10 @@ static FIRST_RUN: Mutex<()> = Mutex::new(());
 /// A problem on the GPU that cuDNN has accepted and run.
 pub struct Rnn {
     // Memory comes first: dropping it waits for the work that may be using the network's kernel.
-    weights: Weights,
+    arrays: Arrays,
     workspace: Memory,
     /// What the forward pass of a training step leaves for the backward pass; otherwise empty.
     reserve: Memory,
-    lengths: Memory,
-    input: Memory,
-    h_0: Memory,
-    /// Like `c_n`, empty and so null for a GRU.
-    c_0: Memory,
-    output: Memory,
-    h_n: Memory,
-    c_n: Memory,
-    backward: Option<Backward>,
     input_shape: Sequence,
     output_shape: Sequence,
     state_shape: Tensor,
@@ -42,7 +33,6 @@ pub struct Rnn {
     hidden: usize,
     input_width: usize,
     output_width: usize,
-    data: Data,
     network: Rc<Network>,
     handle: Rc<Handle>,
 }
@@ -54,10 +44,11 @@ impl Rnn {
         network: Rc<Network>,
         problem: &Problem,
         data: Data,
+        uploaded: &mut Uploaded,
     ) -> Result<Self> {
         let (api, gpu) = (handle.api, &handle.gpu);
         let (hidden, output_width) = (problem.hidden, problem.directions() * problem.hidden);
-        let packing = Packing::new(problem.lengths.unwrap_or(&vec![problem.length; problem.batch]));
+        let packing = Packing::of(problem);
         let input_shape = Sequence::packed(api, data, &packing.lengths, problem.input_width)?;
         let (mut work_bytes, mut reserve_bytes) = (0, 0);
         // SAFETY: the handle and the descriptors are alive.
@@ -71,23 +62,11 @@ impl Rnn {
                 &mut reserve_bytes,
             )
         }?;
-        let lengths = gpu.alloc(problem.batch * size_of::<i32>())?;
-        gpu.upload_plain(&lengths, 0, &packing.lengths)?;
-        let weights = Weights::upload(handle, &network, problem, data)?;
-        let backward = |given| Backward::new(gpu, problem, data, given, &packing, weights.space.bytes());
         let rnn = Self {
-            backward: problem.cotangents.map(backward).transpose()?,
-            weights,
+            arrays: uploaded.suiting(handle, &network, problem, data)?,
             // Never empty, so that its address is not null.
             workspace: gpu.alloc(work_bytes.max(16))?,
             reserve: gpu.alloc(if problem.cotangents.is_some() { reserve_bytes } else { 0 })?,
-            lengths,
-            input: buffers::upload(gpu, data, &pack(problem.input, problem.input_width, packing.steps()))?,
-            h_0: buffers::upload(gpu, data, &pack(problem.h_0, hidden, packing.states()))?,
-            c_0: buffers::upload(gpu, data, &pack(problem.c_0, hidden, packing.states()))?,
-            output: buffers::allocate(gpu, data, problem.length * problem.batch * output_width)?,
-            h_n: buffers::allocate(gpu, data, problem.h_0.len())?,
-            c_n: buffers::allocate(gpu, data, problem.c_0.len())?,
             input_shape,
             output_shape: Sequence::packed(api, data, &packing.lengths, output_width)?,
             state_shape: Tensor::state(api, problem, data)?,
@@ -95,7 +74,6 @@ impl Rnn {
             hidden,
             input_width: problem.input_width,
             output_width,
-            data,
             network,
             handle: handle.clone(),
         };
@@ -109,20 +87,20 @@ impl Rnn {
     /// The results of the latest run, in whichever mode that was.
     pub fn outputs(&self) -> Result<Outputs> {
         Ok(Outputs {
-            output: unpack(&self.read(&self.output)?, self.output_width, self.packing.steps()),
-            h_n: unpack(&self.read(&self.h_n)?, self.hidden, self.packing.states()),
-            c_n: unpack(&self.read(&self.c_n)?, self.hidden, self.packing.states()),
+            output: unpack(&self.read(&self.arrays.output)?, self.output_width, self.packing.steps()),
+            h_n: unpack(&self.read(&self.arrays.h_n)?, self.hidden, self.packing.states()),
+            c_n: unpack(&self.read(&self.arrays.c_n)?, self.hidden, self.packing.states()),
         })
     }
 
     /// The gradients of the latest run, if the problem is a training step.
     pub fn gradients(&self) -> Result<Option<Gradients>> {
-        let Some(gradient) = &self.backward else { return Ok(None) };
+        let Some(gradient) = &self.arrays.backward else { return Ok(None) };
         Ok(Some(Gradients {
             input: unpack(&self.read(&gradient.input)?, self.input_width, self.packing.steps()),
             h_0: unpack(&self.read(&gradient.h_0)?, self.hidden, self.packing.states()),
             c_0: unpack(&self.read(&gradient.c_0)?, self.hidden, self.packing.states()),
-            layers: self.weights.scatter(&self.read(&gradient.weights)?),
+            layers: self.arrays.weights.scatter(&self.read(&gradient.weights)?),
         }))
     }
 
@@ -173,19 +151,19 @@ impl Rnn {
 
     /// Fills the results with NaN, so that an earlier run's cannot pass for the next one's.
     fn poison_outputs(&self) -> Result<()> {
-        [&self.output, &self.h_n, &self.c_n]
+        [&self.arrays.output, &self.arrays.h_n, &self.arrays.c_n]
             .into_iter()
-            .chain(self.backward.iter().flat_map(Backward::results))
+            .chain(self.arrays.backward.iter().flat_map(Backward::results))
             .try_for_each(|memory| self.handle.gpu.fill(memory, 0xff))
     }
 
     fn read(&self, memory: &Memory) -> Result<Vec<f32>> {
-        buffers::download(&self.handle.gpu, self.data, memory)
+        buffers::download(&self.handle.gpu, self.arrays.data, memory)
     }
 
     fn run(&self) -> Result<()> {
         self.forward()?;
-        let Some(gradient) = &self.backward else { return Ok(()) };
+        let Some(gradient) = &self.arrays.backward else { return Ok(()) };
         // The weights' pass reads what this one writes to the reserve.
         self.backward_data(gradient)?;
         // cuDNN can only add to the weights' gradient.
@@ -199,20 +177,20 @@ impl Rnn {
             self.handle.api.cudnnRNNForward(
                 self.handle.raw.get(),
                 self.network.get(),
-                forward_mode(self.backward.is_some()),
-                self.lengths.address() as _,
+                forward_mode(self.arrays.backward.is_some()),
+                self.arrays.lengths.address() as _,
                 self.input_shape.get(),
-                self.input.address() as _,
+                self.arrays.input.address() as _,
                 self.output_shape.get(),
-                self.output.address() as _,
+                self.arrays.output.address() as _,
                 self.state_shape.get(),
-                self.h_0.address() as _,
-                self.h_n.address() as _,
+                self.arrays.h_0.address() as _,
+                self.arrays.h_n.address() as _,
                 self.state_shape.get(),
-                self.c_0.address() as _,
-                self.c_n.address() as _,
-                self.weights.space.bytes(),
-                self.weights.space.address() as _,
+                self.arrays.c_0.address() as _,
+                self.arrays.c_n.address() as _,
+                self.arrays.weights.space.bytes(),
+                self.arrays.weights.space.address() as _,
                 self.workspace.bytes(),
                 self.workspace.address() as _,
                 self.reserve.bytes(),
@@ -227,22 +205,22 @@ impl Rnn {
             self.handle.api.cudnnRNNBackwardData_v8(
                 self.handle.raw.get(),
                 self.network.get(),
-                self.lengths.address() as _,
+                self.arrays.lengths.address() as _,
                 self.output_shape.get(),
-                self.output.address() as _,
+                self.arrays.output.address() as _,
                 gradient.output.address() as _,
                 self.input_shape.get(),
                 gradient.input.address() as _,
                 self.state_shape.get(),
-                self.h_0.address() as _,
+                self.arrays.h_0.address() as _,
                 gradient.h_n.address() as _,
                 gradient.h_0.address() as _,
                 self.state_shape.get(),
-                self.c_0.address() as _,
+                self.arrays.c_0.address() as _,
                 gradient.c_n.address() as _,
                 gradient.c_0.address() as _,
-                self.weights.space.bytes(),
-                self.weights.space.address() as _,
+                self.arrays.weights.space.bytes(),
+                self.arrays.weights.space.address() as _,
                 self.workspace.bytes(),
                 self.workspace.address() as _,
                 self.reserve.bytes(),
@@ -258,13 +236,13 @@ impl Rnn {
                 self.handle.raw.get(),
                 self.network.get(),
                 CUDNN_WGRAD_MODE_ADD,
-                self.lengths.address() as _,
+                self.arrays.lengths.address() as _,
                 self.input_shape.get(),
-                self.input.address() as _,
+                self.arrays.input.address() as _,
                 self.state_shape.get(),
-                self.h_0.address() as _,
+                self.arrays.h_0.address() as _,
                 self.output_shape.get(),
-                self.output.address() as _,
+                self.arrays.output.address() as _,
                 gradient.weights.bytes(),
                 gradient.weights.address() as _,
                 self.workspace.bytes(),

@@ -10,46 +10,42 @@ use crate::cuda::Memory;
 use crate::{Error, Result};
 
 /// Every layer's parameters on the GPU.
+#[derive(Clone)]
 pub(super) struct Weights {
     pub(super) space: Memory,
-    /// For each layer and each of its [arrays](super::LayerWeights::arrays), the elements that hold each gate.
-    places: Vec<[Vec<Range<usize>>; 4]>,
+    places: Places,
 }
+
+/// For each layer and each of its [arrays](super::LayerWeights::arrays), the elements that hold each gate.
+type Places = Vec<[Vec<Range<usize>>; 4]>;
 
 impl Weights {
     /// Gathers the parameters on the host, so that one copy does.
     pub(super) fn upload(handle: &Handle, network: &Network, problem: &Problem, data: Data) -> Result<Self> {
-        let mut bytes = 0;
-        // SAFETY: the handle and the descriptor are alive.
-        unsafe { handle.api.cudnnGetRNNWeightSpaceSize(handle.raw.get(), network.get(), &mut bytes) }?;
-        let space = handle.gpu.alloc(bytes)?;
-        let element_bytes = buffers::element_bytes(data);
-        let mut gathered = vec![0.0; bytes / element_bytes];
-        let mut place = |address: u64, values: &[f32]| {
-            let start = address.checked_sub(space.address())? as usize / element_bytes;
-            gathered.get_mut(start..)?.get_mut(..values.len())?.copy_from_slice(values);
-            Some(start..start + values.len())
-        };
-        let (gates, mut places) = (problem.cell.gates(), Vec::new());
-        // cuDNN counts the two directions of a layer as two layers, forward first.
-        for (index, layer) in problem.layers.iter().enumerate() {
-            let misfit =
-                || Error::InvalidArgument(format!("layer {index} does not fit in cuDNN's weight space"));
-            let mut own: [Vec<_>; 4] = Default::default();
-            // cuDNN numbers the input's gates and then the recurrent ones.
-            for part in 0..2 * gates {
-                let (side, gate) = (part / gates, part % gates);
-                let (matrix, bias) = locate(handle, network, &space, index, part)?;
-                for (array, address) in [(side, matrix), (2 + side, bias)] {
-                    let values = layer.arrays()[array];
-                    let size = values.len() / gates;
-                    own[array].push(place(address, &values[gate * size..][..size]).ok_or_else(misfit)?);
+        let space = handle.gpu.alloc(space_bytes(handle, network)?)?;
+        let places = places(handle, network, &space, problem, data)?;
+        let mut gathered = vec![0.0; space.bytes() / buffers::element_bytes(data)];
+        for (layer, own) in problem.layers.iter().zip(&places) {
+            for (values, gates) in layer.arrays().into_iter().zip(own) {
+                for (values, place) in values.chunks(values.len() / gates.len()).zip(gates) {
+                    gathered[place.clone()].copy_from_slice(values);
                 }
             }
-            places.push(own);
         }
         buffers::write(&handle.gpu, data, &space, &gathered)?;
         Ok(Self { space, places })
+    }
+
+    /// Whether another network of the same problem and data type lays its weights out in the same way.
+    pub(super) fn suit(
+        &self,
+        handle: &Handle,
+        network: &Network,
+        problem: &Problem,
+        data: Data,
+    ) -> Result<bool> {
+        Ok(space_bytes(handle, network)? == self.space.bytes()
+            && places(handle, network, &self.space, problem, data)? == self.places)
     }
 
     /// Each layer's arrays, out of numbers that are laid out like the space.
@@ -59,6 +55,42 @@ impl Weights {
         };
         self.places.iter().map(|layer| layer.each_ref().map(array)).collect()
     }
+}
+
+fn space_bytes(handle: &Handle, network: &Network) -> Result<usize> {
+    let mut bytes = 0;
+    // SAFETY: the handle and the descriptor are alive.
+    unsafe { handle.api.cudnnGetRNNWeightSpaceSize(handle.raw.get(), network.get(), &mut bytes) }?;
+    Ok(bytes)
+}
+
+fn places(
+    handle: &Handle,
+    network: &Network,
+    space: &Memory,
+    problem: &Problem,
+    data: Data,
+) -> Result<Places> {
+    let (gates, element_bytes) = (problem.cell.gates(), buffers::element_bytes(data));
+    let place = |address: u64, count: usize| {
+        let start = address.checked_sub(space.address())? as usize / element_bytes;
+        (start + count <= space.bytes() / element_bytes).then_some(start..start + count)
+    };
+    let mut places = Vec::new();
+    // cuDNN counts the two directions of a layer as two layers, forward first.
+    for (index, layer) in problem.layers.iter().enumerate() {
+        let misfit = || Error::InvalidArgument(format!("layer {index} does not fit in cuDNN's weight space"));
+        let mut own: [Vec<_>; 4] = Default::default();
+        // cuDNN numbers the input's gates and then the recurrent ones.
+        for part in 0..2 * gates {
+            let (matrix, bias) = locate(handle, network, space, index, part)?;
+            for (array, address) in [(part / gates, matrix), (2 + part / gates, bias)] {
+                own[array].push(place(address, layer.arrays()[array].len() / gates).ok_or_else(misfit)?);
+            }
+        }
+        places.push(own);
+    }
+    Ok(places)
 }
 
 /// The addresses of one gate's matrix and bias in the weight space.
