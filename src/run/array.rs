@@ -1,6 +1,7 @@
 //! Numbers that stay on a device between calls.
 
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use wavefold_ir::program::InputId;
@@ -13,6 +14,9 @@ use crate::array::{element_count, number};
 use crate::model::OutputSpec;
 use crate::{Array, DType, Model, Result};
 
+/// An output of up to this size may lie in the host's memory, where even a kernel that takes it as input loses little.
+const MOST_BYTES_ON_HOST: usize = 4096;
+
 /// A dense row-major array on one device.
 ///
 /// The first call that takes it in another dtype converts it on the host, which waits for the device. The array keeps
@@ -21,6 +25,7 @@ pub struct DeviceArray {
     place: Place,
     /// Its copy in another dtype. A copy in a third hangs on that one, and so on.
     copy: OnceLock<Arc<DeviceArray>>,
+    was_downloaded: AtomicBool,
 }
 
 #[derive(Clone)]
@@ -63,9 +68,8 @@ impl DeviceArray {
         match &self.place {
             Place::Host(array) => Ok(array.clone()),
             Place::Gpu { cuda, shape, dtype, memory, receipts } => {
-                // The copy is queued behind the calls, so that the host waits only once.
-                let words = cuda.gpu.download(memory)?;
-                receipts.iter().try_for_each(Receipt::wait)?;
+                self.was_downloaded.store(true, Ordering::Relaxed);
+                let words = Receipt::check_after(receipts, &|| cuda.gpu.download(memory))?;
                 Array::from_words(shape.clone(), *dtype, words)
             }
         }
@@ -83,7 +87,7 @@ impl DeviceArray {
     }
 
     fn at(place: Place) -> Self {
-        Self { place, copy: OnceLock::new() }
+        Self { place, copy: OnceLock::new(), was_downloaded: false.into() }
     }
 
     /// The same numbers without a copy. On a GPU, whatever changes one changes the other.
@@ -177,14 +181,28 @@ impl DeviceArray {
     }
 
     /// Room for an output, in the memory of `old` if that is on the same device and of the right size.
-    pub(super) fn output(device: &Arc<Cuda>, output: &OutputSpec, old: Option<Self>) -> Result<Self> {
+    ///
+    /// Downloading takes longer than a call that `is_brief`. So if `old` was downloaded, such a call writes a small
+    /// output straight to the host. A longer one might read it there at every step.
+    pub(super) fn output(
+        device: &Arc<Cuda>,
+        output: &OutputSpec,
+        old: Option<Self>,
+        is_brief: impl Fn() -> bool,
+    ) -> Result<Self> {
         let bytes = bytes_of(&output.shape, output.dtype);
+        let was_downloaded = old.as_ref().is_some_and(|old| old.was_downloaded.load(Ordering::Relaxed));
         let reused = old.and_then(|old| match old.place {
-            Place::Gpu { cuda, memory, .. } if Arc::ptr_eq(&cuda, device) => Some(memory),
+            Place::Gpu { cuda, memory, .. } if Arc::ptr_eq(&cuda, device) && memory.bytes() == bytes => {
+                Some(memory)
+            }
             _ => None,
         });
-        let memory = match reused.filter(|memory| memory.bytes() == bytes) {
+        let is_read_back = reused.as_ref().is_some_and(|memory| was_downloaded || memory.is_on_host());
+        let suits_host = is_read_back && (1..=MOST_BYTES_ON_HOST).contains(&bytes) && is_brief();
+        let memory = match reused.filter(|memory| memory.is_on_host() == suits_host) {
             Some(memory) => memory,
+            None if suits_host => device.gpu.alloc_on_host(bytes / size_of::<f32>())?,
             None => device.gpu.alloc(bytes)?,
         };
         Ok(Self::of_memory(device, output.shape.clone(), output.dtype, memory))

@@ -7,6 +7,7 @@ use std::time::Duration;
 use wavefold_codegen::Plan;
 use wavefold_ir::Sizes;
 use wavefold_ir::program::InputId;
+use wavefold_ir::schedule::Schedule;
 use wavefold_runtime::gpu::{self, Call, Executor, Receipt};
 
 use super::device::Cuda;
@@ -15,6 +16,8 @@ use crate::{Array, Arrays, DType, Model, Options, Precision, Result, pipeline};
 
 /// Long enough for a call of 25 ms to get every sample.
 const TIMING_BUDGET: Duration = Duration::from_secs(1);
+/// The hyperplanes of a call that takes about as long as a download: a step of a deep stack, or a few of a shallow one.
+const MOST_BRIEF_STEPS: i64 = 16;
 
 /// Its methods take sizes of at least 1, bound from inputs that are on its device and in the model's dtypes.
 pub(super) struct GpuEngine {
@@ -22,6 +25,7 @@ pub(super) struct GpuEngine {
     pub precision: Precision,
     /// With the weights that it was loaded with.
     model: Model,
+    schedule: Arc<Schedule>,
     /// Those that have been replaced, each with the calls that must succeed for it to be right.
     replaced: Mutex<HashMap<InputId, Vec<Receipt>>>,
     executor: Mutex<Executor>,
@@ -31,11 +35,13 @@ impl GpuEngine {
     pub fn new(cuda: &Arc<Cuda>, model: &Model, options: &Options) -> Result<Arc<Self>> {
         let request = pipeline::request(model, options, cuda.target.clone());
         let schedule = model.schedule_for(&request).clone();
-        let executor = Executor::new(&cuda.gpu, schedule, &|input| model.weight_data(input), request)?;
+        let executor =
+            Executor::new(&cuda.gpu, schedule.clone(), &|input| model.weight_data(input), request)?;
         Ok(Arc::new(Self {
             cuda: cuda.clone(),
             precision: options.precision,
             model: model.clone(),
+            schedule,
             replaced: Mutex::default(),
             executor: Mutex::new(executor),
         }))
@@ -138,8 +144,13 @@ impl GpuEngine {
     /// Room for a call's outputs, in the model's order, taken from `old` where it fits.
     fn outputs(&self, sizes: &Sizes, mut old: DeviceArrays) -> Result<DeviceArrays> {
         let mut outputs = DeviceArrays::new();
+        let is_brief = || {
+            let Schedule { nests, run, .. } = &*self.schedule;
+            run.iter().map(|stage| stage.steps(nests, sizes)).fold(0, i64::saturating_add) <= MOST_BRIEF_STEPS
+        };
         for spec in self.model.output_specs(sizes).values() {
-            outputs.insert(spec.name, DeviceArray::output(&self.cuda, spec, old.recycle(spec.name))?);
+            outputs
+                .insert(spec.name, DeviceArray::output(&self.cuda, spec, old.recycle(spec.name), is_brief)?);
         }
         Ok(outputs)
     }

@@ -70,6 +70,31 @@ fn gpu_state_fed_back_on_the_device_continues_the_sequence() {
     });
 }
 
+/// Brief calls then write these outputs to the host, and the long ones among them take the memory back.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_smoke_small_outputs_that_are_downloaded_after_every_call_stay_right() {
+    let stack = Stack::new(Kind::Lstm, 20, 3).input_width(5);
+    let trial = Trial::of_stack(&stack, 2, 5);
+    let strategies = [Strategy::Resident, Strategy::Stepped, Strategy::CublasFused];
+    check_on_gpu(strategies.map(|strategy| trial.strategy(strategy)), |trial| {
+        let Loaded { device, mut runner, .. } = Loaded::new(trial)?;
+        let (mut inputs, mut outputs) = (device.upload(&trial.inputs)?, DeviceArrays::new());
+        for (seed, length) in (0..).zip([1, 1, 1, 1, 1, 20, 20, 20, 1, 1, 1]) {
+            inputs.feed("input", &mut device.upload(&stack.random_inputs(2, length, seed)?)?, "input")?;
+            let given = inputs.download()?;
+            runner.run_on_device(&inputs, &mut outputs)?;
+            let error = outputs.download()?.relative_error(&runner.run(&given)?);
+            if error != 0.0 {
+                return Err(format!("call {seed} is off by {error:.1e}").into());
+            }
+            inputs.feed("h_0", &mut outputs, "h_n")?;
+            inputs.feed("c_0", &mut outputs, "c_n")?;
+        }
+        Ok(())
+    });
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_smoke_an_index_or_length_out_of_range_is_an_error() {

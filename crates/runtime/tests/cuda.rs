@@ -9,7 +9,7 @@ use wavefold_runtime::cuda::{
     compile, compile_cached, spilled_bytes,
 };
 use wavefold_runtime::cudnn::{
-    Algorithm, Cell, Cudnn, Data, LayerWeights, Method, Mode, Outputs, Problem, Rnn,
+    Algorithm, Cell, Cudnn, Data, LayerWeights, Method, Mode, Outputs, Problem, Rnn, Uploaded,
 };
 
 const BUDGET: Duration = Duration::from_millis(10);
@@ -119,6 +119,23 @@ fn gpu_work_leaves_the_threads_context_as_it_was() {
     assert_eq!(gpu.download(&memory).unwrap(), [3.0]);
     drop((memory, add, gpu));
     assert!(current().is_null());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_memory_on_the_host_serves_like_any() {
+    let gpu = Gpu::open(0).unwrap();
+    let (host, device, add) = (gpu.alloc_on_host(4).unwrap(), gpu.alloc(16).unwrap(), kernel(&gpu, "add"));
+    assert!(host.is_on_host() && !device.is_on_host());
+    gpu.upload(&host, 0, &[1.0, 2.0, 3.0, 4.0]).unwrap();
+    gpu.fill_with(&host.part(4, 4).unwrap(), 7.0).unwrap();
+    // SAFETY: the kernel adds to four numbers, which are allocated.
+    unsafe { gpu.launch(&add, &LaunchShape::new([1; 3], 32), &[host.address(), 4, 2]) }.unwrap();
+    assert_eq!(gpu.download(&host.part(4, 8).unwrap()).unwrap(), [9.0, 5.0]);
+    gpu.copy(&device, &host).unwrap();
+    gpu.fill(&host, 0).unwrap();
+    gpu.copy(&host, &device.part(8, 8).unwrap()).unwrap();
+    assert_eq!(gpu.download(&host).unwrap(), [5.0, 6.0, 0.0, 0.0]);
 }
 
 #[test]
@@ -292,13 +309,13 @@ fn plain_loop(problem: &Problem) -> Outputs {
 }
 
 fn check_every_method(cudnn: &Cudnn, problem: &Problem, precision: Operands, tolerance: f32) {
-    let expected = plain_loop(problem);
+    let (expected, mut uploaded) = (plain_loop(problem), Uploaded::default());
     for method in Method::all(precision) {
         let Problem { cell, depth, lengths, .. } = problem;
         let directions = problem.directions();
         let what = format!("{cell:?}, {precision:?}, depth {depth} x {directions}, {lengths:?}, {method}");
         let began = Instant::now();
-        let rnn = cudnn.rnn(problem, method).unwrap();
+        let rnn = cudnn.rnn(problem, method, &mut uploaded).unwrap();
         println!("{what}: set-up {:.3} s, accepted: {}", began.elapsed().as_secs_f64(), rnn.is_some());
         let Some(rnn) = rnn else {
             // Not every release of cuDNN has a bfloat16 network.

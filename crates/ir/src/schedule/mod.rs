@@ -122,6 +122,17 @@ impl Stage {
         (nests.chunks_of(self.members()[0].nest)?.extent == *extent).then_some(body)
     }
 
+    /// The hyperplanes that follow each other in it.
+    pub fn steps(&self, nests: &Nests, sizes: &Sizes) -> i64 {
+        match self {
+            Self::Wavefront(wavefront) => wavefront.steps(nests, sizes),
+            Self::Loop { extent, body } => {
+                let each: i64 = body.iter().map(|stage| stage.steps(nests, sizes)).sum();
+                each.saturating_mul(extent.get(sizes) as i64)
+            }
+        }
+    }
+
     /// Every member of every wavefront inside.
     pub fn members(&self) -> Vec<&Member> {
         match self {

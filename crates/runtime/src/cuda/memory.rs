@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use cudarc::driver::sys::{self, CUresult};
 
-use super::Gpu;
 use super::context::Context;
-use super::driver::{Check, Raw};
+use super::driver::Check;
+use super::mapped::Mapped;
+use super::{Gpu, HostFlag};
 use crate::{Error, Result};
 
 /// An allocation on a GPU, or part of one. Clones are the same memory.
@@ -48,6 +49,17 @@ impl Memory {
         Ok(Self { address: self.address + offset as u64, bytes, owner: self.owner.clone() })
     }
 
+    /// Whether it is from [`Gpu::alloc_on_host`].
+    pub fn is_on_host(&self) -> bool {
+        self.owner.is::<Mapped>()
+    }
+
+    fn on_host(&self) -> Option<&[AtomicU32]> {
+        let mapped = self.owner.downcast_ref::<Mapped>()?;
+        let first = (self.address - mapped.address) as usize / size_of::<u32>();
+        Some(&mapped.words()[first..][..self.bytes / size_of::<u32>()])
+    }
+
     /// Both as one, if `next` follows it in the same allocation.
     pub(crate) fn join(&self, next: &Self) -> Option<Self> {
         let follows =
@@ -57,7 +69,7 @@ impl Memory {
 
     /// The word of a flag, for kernels to read.
     pub(crate) fn of_flag(flag: &Arc<HostFlag>) -> Self {
-        Self { address: flag.address, bytes: size_of::<u32>(), owner: flag.clone() }
+        Self { address: flag.address(), bytes: size_of::<u32>(), owner: flag.clone() }
     }
 }
 
@@ -68,45 +80,6 @@ impl Drop for Allocation {
             // SAFETY: this was the allocation's only owner, and the work that used it has ended.
             self.context.release(move || _ = unsafe { sys::cuMemFree_v2(address) });
         }
-    }
-}
-
-/// One `u32` in host memory, initially 0, through which a kernel can report without a copy.
-#[derive(Debug)]
-pub struct HostFlag {
-    context: Context,
-    host: Raw<std::ffi::c_void>,
-    address: u64,
-}
-
-impl HostFlag {
-    /// The address at which kernels see the flag.
-    pub fn address(&self) -> u64 {
-        self.address
-    }
-
-    /// Reads the flag, without waiting for the GPU.
-    pub fn get(&self) -> u32 {
-        self.word().load(Ordering::Acquire)
-    }
-
-    /// Reads the flag and clears it.
-    pub fn take(&self) -> u32 {
-        // Only a flag that was seen is written, so that a report on its way cannot be lost.
-        if self.get() == 0 { 0 } else { self.word().swap(0, Ordering::AcqRel) }
-    }
-
-    fn word(&self) -> &AtomicU32 {
-        // SAFETY: the word is aligned, lives as long as `self`, and the host accesses it only here.
-        unsafe { AtomicU32::from_ptr(self.host.get().cast()) }
-    }
-}
-
-impl Drop for HostFlag {
-    fn drop(&mut self) {
-        let host = self.host;
-        // SAFETY: this was the allocation's only owner, and the work that used it has ended.
-        self.context.release(move || _ = unsafe { sys::cuMemFreeHost(host.get()) });
     }
 }
 
@@ -133,6 +106,12 @@ impl Gpu {
             }
         }
         Ok(Memory { address, bytes, owner: Arc::new(Allocation { context: self.context(), address }) })
+    }
+
+    /// Allocates one or more words of the host's memory. Kernels reach them slowly, but a download needs no copy.
+    pub fn alloc_on_host(&self, words: usize) -> Result<Memory> {
+        let mapped = Mapped::new(self, words)?;
+        Ok(Memory { address: mapped.address, bytes: words * size_of::<u32>(), owner: Arc::new(mapped) })
     }
 
     /// Allocates memory, and queues its zeroing.
@@ -188,24 +167,9 @@ impl Gpu {
 
     /// Reads every whole `f32` in `memory` after the work queued on this stream.
     pub fn download(&self, memory: &Memory) -> Result<Vec<f32>> {
-        self.download_plain(memory)
-    }
-
-    /// Allocates a flag in pinned host memory that this GPU can write.
-    pub fn host_flag(&self) -> Result<HostFlag> {
-        let _bound = self.context().bind()?;
-        let host = Raw::create(|out| {
-            // SAFETY: the context is bound.
-            unsafe { sys::cuMemHostAlloc(out, size_of::<u32>(), sys::CU_MEMHOSTALLOC_DEVICEMAP) }
-                .check("allocate pinned memory")
-        })?;
-        let mut flag = HostFlag { context: self.context(), host, address: 0 };
-        // SAFETY: the allocation holds one aligned `u32` and is mapped.
-        unsafe {
-            host.get().cast::<u32>().write(0);
-            sys::cuMemHostGetDevicePointer_v2(&mut flag.address, host.get(), 0).check("map pinned memory")?;
-        }
-        Ok(flag)
+        let Some(words) = memory.on_host() else { return self.download_plain(memory) };
+        self.synchronize()?;
+        Ok(words.iter().map(|word| f32::from_bits(word.load(Ordering::Relaxed))).collect())
     }
 
     pub(crate) fn upload_plain<T: Plain>(

@@ -62,11 +62,15 @@ impl ErrorFlag {
 
     /// Waits for every queued call.
     pub fn wait(&self) -> Result<()> {
+        self.check_after(|| self.gpu.synchronize())
+    }
+
+    fn check_after<T>(&self, wait: impl FnOnce() -> Result<T>) -> Result<T> {
         let queued = self.queued.load(Ordering::Acquire);
-        self.gpu.synchronize()?;
+        let result = wait()?;
         self.check()?;
         self.sound.fetch_max(queued, Ordering::AcqRel);
-        Ok(())
+        Ok(result)
     }
 }
 
@@ -80,6 +84,15 @@ impl Receipt {
     /// Waits for the call. It counts as failed if any of those queued with it, since the last wait, has.
     pub fn wait(&self) -> Result<()> {
         if self.is_sound() { Ok(()) } else { self.flag.wait() }
+    }
+
+    /// Like waiting for each receipt, where `wait` is other work that waits for their stream anyway.
+    pub fn check_after<T>(receipts: &[Self], wait: &dyn Fn() -> Result<T>) -> Result<T> {
+        match receipts {
+            [] => wait(),
+            [rest @ .., last] if last.is_sound() => Self::check_after(rest, wait),
+            [rest @ .., last] => last.flag.check_after(|| Self::check_after(rest, wait)),
+        }
     }
 
     /// What a result depends on: of these receipts, the latest of each flag that is still in doubt.
