@@ -42,11 +42,15 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Measure { times, layouts } => {
             let (device, target) = (Device::cuda()?, wavefold_runtime::gpu::target(&Gpu::open(0)?)?);
-            let timings = Timings::gather(target, &cases::all(), layouts, |case, ranks| {
-                eprintln!("{case}: {} layouts", ranks.len());
-                time_on(&device, case, ranks)
-            })?;
-            fs::write(&times, timings.to_json()).with_context(|| format!("cannot write {}", times.display()))
+            let mut timings = Timings { target, cases: Vec::new() };
+            for case in cases::all() {
+                eprintln!("{case}");
+                timings.add(case, layouts, |ranks| time_on(&device, &case, ranks))?;
+                // It takes minutes, so a run that is cut short keeps what it has.
+                fs::write(&times, timings.to_json())
+                    .with_context(|| format!("cannot write {}", times.display()))?;
+            }
+            Ok(())
         }
         Task::Fit { times } => {
             let text =

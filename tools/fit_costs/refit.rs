@@ -23,18 +23,49 @@ pub struct Refit {
     /// The root mean square of the logarithms of estimate over time.
     error_before: f64,
     error_after: f64,
+    /// How much slower the favourite of a stack's timed layouts is than the fastest, as a mean logarithm.
+    regret_before: f64,
+    regret_after: f64,
+}
+
+/// A timing, with the layout that it is of.
+struct Sample<'a> {
+    case: usize,
+    way: &'a Ranked,
+    timing: &'a Timing,
+}
+
+impl Sample<'_> {
+    fn estimate_us(&self, costs: &ResidentCosts) -> f64 {
+        self.way.estimate_us_with(costs, self.timing.length).expect("it is resident as it stands")
+    }
+}
+
+/// A closer fit is worth having only if it also lowers this.
+fn regret(samples: &[Sample], costs: &ResidentCosts) -> f64 {
+    let each = Vec::from_iter(samples.chunk_by(|a, b| a.case == b.case).filter_map(|of_case| {
+        let longest = of_case.iter().map(|it| it.timing.length).max()?;
+        let layouts = of_case.iter().filter(|it| it.timing.length == longest);
+        let favourite =
+            layouts.clone().min_by(|a, b| a.estimate_us(costs).total_cmp(&b.estimate_us(costs)))?;
+        let fastest = layouts.map(|it| it.timing.us).fold(f64::INFINITY, f64::min);
+        Some((favourite.timing.us / fastest).ln())
+    }));
+    each.iter().sum::<f64>() / each.len().max(1) as f64
 }
 
 pub fn refit(timings: &Timings) -> Result<Refit> {
     let ways =
         timings.cases.iter().map(|(case, _)| case.ways(&timings.target)).collect::<Result<Vec<_>>>()?;
-    let mut samples: Vec<(&Ranked, &Timing)> = Vec::new();
-    for (ways, (_, timings)) in ways.iter().zip(&timings.cases) {
+    let mut samples = Vec::new();
+    for (case, (ways, (_, timings))) in ways.iter().zip(&timings.cases).enumerate() {
         let layouts = Vec::from_iter(ways.iter().map(Ranked::to_string));
         let position = |timing: &Timing| layouts.iter().position(|layout| *layout == timing.layout);
-        samples.extend(timings.iter().filter_map(|timing| Some((&ways[position(timing)?], timing))));
+        samples.extend(
+            timings.iter().filter_map(|timing| Some(Sample { case, way: &ways[position(timing)?], timing })),
+        );
     }
-    samples.retain(|(way, _)| !way.layout().is_rewritten);
+    samples.retain(|sample| !sample.way.layout().is_rewritten);
     ensure!(!samples.is_empty(), "none of the timings is of a layout that the planner offers");
 
     let mut present = timings.target.resident_costs;
@@ -46,11 +77,7 @@ pub fn refit(timings: &Timings) -> Result<Refit> {
         costs
     };
     let misses = |costs: &ResidentCosts| {
-        let miss = |(way, timing): &(&Ranked, &Timing)| {
-            (way.estimate_us_with(costs, timing.length).expect("it is resident as it stands") / timing.us)
-                .ln()
-        };
-        Vec::from_iter(samples.iter().map(miss))
+        Vec::from_iter(samples.iter().map(|sample| (sample.estimate_us(costs) / sample.timing.us).ln()))
     };
     let error = |costs: &ResidentCosts| {
         (misses(costs).iter().map(|miss| miss * miss).sum::<f64>() / samples.len() as f64).sqrt()
@@ -70,6 +97,8 @@ pub fn refit(timings: &Timings) -> Result<Refit> {
         unknown: all - samples.len(),
         error_before: error(&present),
         error_after: error(&costs),
+        regret_before: regret(&samples, &present),
+        regret_after: regret(&samples, &costs),
     })
 }
 
@@ -86,6 +115,11 @@ impl fmt::Display for Refit {
             let decimals = (2.0 - value.log10().floor()).max(1.0) as usize;
             writeln!(f, "    {name} = {value:.decimals$};  // was {was}")?;
         }
+        let [before, after] = [self.regret_before, self.regret_after].map(|regret| 100.0 * regret.exp_m1());
+        writeln!(
+            f,
+            "The favourite layouts take {before:.1}% longer than the fastest now, and {after:.1}% with those."
+        )?;
         if self.unknown > 0 {
             writeln!(f, "{} more are of layouts that the planner no longer offers.", self.unknown)?;
         }
@@ -105,14 +139,15 @@ mod tests {
         let target = Target::named("sm_90a").unwrap();
         let cases =
             ["lstm f16 1 32 3", "lstm f32 64 64 70", "gru f16 32 128 1", "layer-norm-lstm f16 64 128 4"];
-        let time = |case: &Case, ranks: &[usize]| {
-            let ways = case.ways(&target)?;
+        let mut timings = Timings { target: target.clone(), cases: Vec::new() };
+        for case in cases.map(|case| case.parse::<Case>().unwrap()) {
+            let ways = case.ways(&target).unwrap();
             let times = |&rank: &usize| {
                 LENGTHS.map(|length| ways[rank].estimate_us_with(&truth, length).unwrap()).into()
             };
-            Ok(ranks.iter().map(times).collect())
-        };
-        Timings::gather(target.clone(), &cases.map(|case| case.parse().unwrap()), 24, time).unwrap().to_json()
+            timings.add(case, 24, |ranks| Ok(ranks.iter().map(times).collect())).unwrap();
+        }
+        timings.to_json()
     }
 
     #[test]
@@ -127,6 +162,7 @@ mod tests {
         };
         let mut found = refit(&Timings::from_json(&synthetic(truth)).unwrap()).unwrap();
         assert!(found.unknown == 0 && found.error_before > 0.1 && found.error_after < 0.005, "{found}");
+        assert!(found.regret_after < 0.005, "{found}");
         let report = found.to_string();
         for ((name, value), (_, wanted)) in found.costs.named_mut().into_iter().zip(truth.named_mut()) {
             assert!((*value / *wanted - 1.0).abs() < 0.05, "{name} should be {wanted}: {report}");

@@ -23,27 +23,25 @@ pub struct Timing {
 }
 
 impl Timings {
-    /// `time` gives, for each of some ranks of a case, the microseconds at each of the `LENGTHS`.
-    pub fn gather(
-        target: Target,
-        cases: &[Case],
+    /// `time` gives, for each of some ranks of the case, the microseconds at each of the `LENGTHS`.
+    pub fn add(
+        &mut self,
+        case: Case,
         layouts: usize,
-        time: impl Fn(&Case, &[usize]) -> Result<Vec<Vec<f64>>>,
-    ) -> Result<Self> {
-        let of_case = |&case: &Case| {
-            let ways = case.ways(&target)?;
-            let ranks = varied_ranks(&ways, layouts);
-            let timings = ranks.iter().zip(time(&case, &ranks)?).flat_map(|(&rank, times)| {
-                let layout = ways[rank].to_string();
-                LENGTHS.into_iter().zip(times).map(move |(length, us)| Timing {
-                    layout: layout.clone(),
-                    length,
-                    us,
-                })
-            });
-            Ok((case, timings.collect()))
-        };
-        Ok(Self { cases: cases.iter().map(of_case).collect::<Result<_>>()?, target })
+        time: impl FnOnce(&[usize]) -> Result<Vec<Vec<f64>>>,
+    ) -> Result<()> {
+        let ways = case.ways(&self.target)?;
+        let ranks = varied_ranks(&ways, layouts);
+        let timings = ranks.iter().zip(time(&ranks)?).flat_map(|(&rank, times)| {
+            let layout = ways[rank].to_string();
+            LENGTHS.into_iter().zip(times).map(move |(length, us)| Timing {
+                layout: layout.clone(),
+                length,
+                us,
+            })
+        });
+        self.cases.push((case, timings.collect()));
+        Ok(())
     }
 
     pub fn to_json(&self) -> String {
