@@ -47,10 +47,7 @@ impl Stage {
             Self::Cuda => plan()?.0.cuda(),
             Self::Summary => {
                 let (plan, sizes) = plan()?;
-                let reason = model.reason_against_chunks(&plan);
-                let line = reason
-                    .map(|reason| format!("A matrix state does not run in chunks, because {reason}.\n"));
-                plan.summary(&sizes) + &line.unwrap_or_default()
+                plan.summary(&sizes)
             }
         })
     }

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use wavefold_codegen::{Plan, Request, Strategy, carries_matrix, separate_matrix_states, with_alternatives};
-use wavefold_ir::Precision;
+use wavefold_codegen::{Request, separate_matrix_states, with_alternatives};
 use wavefold_ir::program::{Derivative, Program, differentiate};
 use wavefold_ir::schedule::Schedule;
 
@@ -41,31 +40,6 @@ impl Model {
 
     /// The schedule that a GPU's plans are made of.
     pub(crate) fn schedule_for(&self, request: &Request) -> &Arc<Schedule> {
-        if option_against_chunks(request).is_none() { self.chunked_schedule() } else { self.schedule() }
-    }
-
-    /// Why the planner was offered no chunks, in words that follow "because". None if it was, or if nobody would wonder.
-    pub(crate) fn reason_against_chunks(&self, plan: &Plan) -> Option<&'static str> {
-        let is_linear = !self.chunked_schedule().alternatives.is_empty();
-        match option_against_chunks(&plan.request) {
-            Some(reason) => is_linear.then_some(reason),
-            None => {
-                let is_tiled =
-                    plan.work().iter().any(|work| work.is_recurrent && work.layout.generator == "tile");
-                (!is_linear && is_tiled && carries_matrix(&self.schedule().nests)).then_some(
-                    "its step was not recognised as scaling its rows, adding outer products and reading it",
-                )
-            }
-        }
-    }
-}
-
-fn option_against_chunks(request: &Request) -> Option<&'static str> {
-    if request.is_step_by_step {
-        Some("`step_by_step` rules that out")
-    } else if request.strategy != Strategy::Auto {
-        Some("another strategy was asked for")
-    } else {
-        (!matches!(request.precision, Precision::F16 | Precision::Bf16)).then_some("that needs f16 or bf16")
+        if request.reason_against_chunks().is_none() { self.chunked_schedule() } else { self.schedule() }
     }
 }

@@ -37,7 +37,7 @@ pub use cell::faults::fault_of_flag;
 pub use context::{Ranges, typical_sizes};
 pub use cuda::{Blocks, Engine, Format, Kernel, KernelId, PRELUDE_START, Parameter, Role};
 pub use hardware::{ResidentCosts, Target};
-pub use matrix::{carries_matrix, separate_matrix_states, with_alternatives};
+pub use matrix::{separate_matrix_states, with_alternatives};
 pub use plan::{
     CellLayout, Command, Exchanged, Launch, Layout, LibraryMatmul, MatmulLayout, Plan, Rejection, Scope,
     ShortCalls, Work, phases, protocol,

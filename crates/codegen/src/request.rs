@@ -38,3 +38,18 @@ pub struct Request {
     /// Inputs and outputs that the caller has in the 16-bit format of the precision. The plan may hold them so too.
     pub narrow_arrays: BTreeSet<BufferId>,
 }
+
+impl Request {
+    /// What rules out running matrix states in chunks, in words that follow "because".
+    pub fn reason_against_chunks(&self) -> Option<&'static str> {
+        if self.is_step_by_step {
+            Some("`step_by_step` rules that out")
+        } else if self.strategy != Strategy::Auto {
+            Some("another strategy was asked for")
+        } else if !matches!(self.precision, Precision::F16 | Precision::Bf16) {
+            Some("that needs f16 or bf16, and a step that is linear in its state")
+        } else {
+            None
+        }
+    }
+}

@@ -23,6 +23,7 @@
 //! | `rows` | says which work a kernel can do as it loads or stores a head's row |
 //! | `absorb` | moves such work back into the state's nest, after lowering |
 //! | `alternatives` | attaches the schedules to that of the program as it was written |
+//! | `reasons` | tells users why a matrix got no such schedule |
 
 mod absorb;
 mod algebra;
@@ -31,12 +32,13 @@ mod editor;
 mod fission;
 mod operands;
 mod products;
+mod reasons;
 pub(crate) mod rows;
 mod sub_steps;
 mod update;
 
 pub use alternatives::with_alternatives;
-use wavefold_ir::nests::Nests;
+pub(crate) use reasons::reason_against_chunks;
 use wavefold_ir::program::{Loop, Program, Statement};
 use wavefold_ir::{Extent, Verify};
 
@@ -54,15 +56,6 @@ pub fn separate_matrix_states(program: &Program) -> Option<Program> {
     let mut found = 0;
     separated.body = in_body(&mut separated, &program.body, &mut found);
     (found > 0).then(|| separated.verified_after("separate_matrix_states"))
-}
-
-/// Whether some loop carries matrices of a size that chunks could take.
-pub fn carries_matrix(nests: &Nests) -> bool {
-    let mut carried =
-        nests.nests.values().flat_map(|nest| nest.carries.iter().map(|it| &nest.cell[it.next].shape));
-    carried.any(|shape| {
-        shape.0.last_chunk::<2>().is_some_and(|sides| sides.iter().all(|it| update::SIDES.contains(it)))
-    })
 }
 
 fn in_body(program: &mut Program, body: &[Statement], found: &mut usize) -> Vec<Statement> {

@@ -52,6 +52,13 @@ pub struct Layout {
     pub skips_idle_steps: bool,
 }
 
+/// The generators that a plan's reasons refer to.
+impl Layout {
+    pub(crate) const RESIDENT: &str = "resident";
+    pub(crate) const STEPPED: &str = "stepped";
+    pub(crate) const TILE: &str = "tile";
+}
+
 /// What some consecutive layers of a resident kernel multiply and exchange.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]

@@ -6,6 +6,7 @@ use wavefold_ir::{Sizes, join};
 
 use super::commands::Command;
 use super::formula::Bindings;
+use super::layout::Layout;
 use super::stages::{PlannedStage, Rejection, Work};
 use super::whole::{Plan, expanded};
 
@@ -36,7 +37,11 @@ impl Plan {
                     lines
                 }));
             }
-            loops.dedup();
+            let loops = Vec::from_iter(loops.chunk_by(|a, b| a == b).map(|alike| {
+                let count =
+                    (alike.len() > 1).then(|| format!("  There are {} such loops in a row.", alike.len()));
+                alike[0].iter().cloned().chain(count)
+            }));
             let untold = loops.len().saturating_sub(MOST_LOOPS);
             lines.extend(loops.into_iter().take(MOST_LOOPS).flatten().map(|line| format!("  {line}")));
             lines.extend((untold > 0).then(|| format!("  The plan has {untold} more loops.")));
@@ -93,8 +98,8 @@ impl Plan {
         });
         let refusals = work.faster_ways().filter(|rejection| match rejection.way {
             Rejection::IN_CHUNKS => true,
-            "resident" => rejection.is_refusal && has_weights,
-            _ => rejection.is_refusal && work.layout.generator == "stepped",
+            Layout::RESIDENT => rejection.is_refusal && has_weights,
+            _ => rejection.is_refusal && work.layout.generator == Layout::STEPPED,
         });
         lines.extend(refusals.map(|Rejection { way, reason, .. }| format!("  Not {way}, because {reason}.")));
         lines

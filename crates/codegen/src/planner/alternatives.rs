@@ -12,7 +12,8 @@ use super::select::{Selected, choices};
 use super::settle::select_and_assign_buffers;
 use crate::context::{Context, Ranges, is_long_call};
 use crate::generator::is_recurrent;
-use crate::plan::Rejection;
+use crate::matrix::reason_against_chunks;
+use crate::plan::{Layout, Rejection};
 use crate::request::Request;
 
 /// A schedule with what is to run each stage of a call.
@@ -91,13 +92,20 @@ impl Favourite {
     /// At the rank that is asked for.
     pub fn selection(self) -> Result<Selection, String> {
         let Self { context, selection, reason } = self;
+        let has_none = selection.is_none() && context.schedule.alternatives.is_empty();
         let mut selection =
             selection.filter(|_| context.request.rank == 0).map_or_else(|| Selection::new(context), Ok)?;
-        let rejection =
-            reason.map(|reason| Rejection { way: Rejection::IN_CHUNKS, reason, is_refusal: false });
         for choice in choices(&mut selection.run).into_iter().filter(|choice| is_recurrent(&choice.wavefront))
         {
-            choice.rejections.extend(rejection.clone());
+            // Other generators run the matrices that are images or memories.
+            let is_owned = choice.entry.candidate.layout().generator == Layout::TILE;
+            let untried = || reason_against_chunks(&selection.context, &choice.wavefront);
+            let reason = if has_none && is_owned { untried() } else { reason.clone() };
+            choice.rejections.extend(reason.map(|reason| Rejection {
+                way: Rejection::IN_CHUNKS,
+                reason,
+                is_refusal: false,
+            }));
         }
         Ok(selection)
     }

@@ -12,7 +12,7 @@ use super::ranking::{Entry, Ranking};
 use super::rewrite::Decisions;
 use crate::context::Context;
 use crate::generator::is_recurrent;
-use crate::plan::Rejection;
+use crate::plan::{Layout, Rejection};
 use crate::request::Strategy;
 
 /// What is to run one stage.
@@ -53,7 +53,7 @@ pub(super) fn select(
             let is_recurrence = !is_rewritten && stage.chunk(&context.schedule.nests).is_none();
             if is_recurrence && context.request.strategy == Strategy::Resident {
                 return Err(refusal(
-                    "resident",
+                    Layout::RESIDENT,
                     "no hyperplane orders its loops, so they run one iteration at a time",
                 ));
             }

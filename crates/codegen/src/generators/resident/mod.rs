@@ -98,7 +98,7 @@ fn mention(context: &Context, nest: &Nest, value: NodeId) -> String {
 
 impl Generator for Resident {
     fn name(&self) -> &'static str {
-        "resident"
+        Layout::RESIDENT
     }
 
     fn manner(&self) -> &'static str {

@@ -60,7 +60,7 @@ struct MappedCandidate {
 
 impl Generator for Stepped {
     fn name(&self) -> &'static str {
-        "stepped"
+        Layout::STEPPED
     }
 
     fn manner(&self) -> &'static str {

@@ -70,7 +70,7 @@ struct TileCandidate {
 
 impl Generator for Tiled {
     fn name(&self) -> &'static str {
-        "tile"
+        plan::Layout::TILE
     }
 
     fn manner(&self) -> &'static str {
