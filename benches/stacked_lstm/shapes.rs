@@ -45,7 +45,9 @@ pub fn all() -> Vec<Entry> {
     for (batch, hidden) in [(16, 16), (32, 32), (64, 64), (128, 128), (256, 256), (256, 512)] {
         add(Table::SingleLayer, [batch, hidden, 100, 1]);
     }
-    for shape in [[24, 96, 200, 3], [48, 200, 80, 6], [100, 150, 64, 2]] {
+    for shape in
+        [[24, 96, 200, 3], [48, 200, 80, 6], [100, 150, 64, 2], [320, 448, 100, 3], [200, 600, 50, 2]]
+    {
         add(Table::Irregular, shape);
     }
     for shape in [[64, 128, 50, 20], [64, 256, 100, 4]] {

@@ -156,6 +156,14 @@ pub(crate) fn elementwise(context: &Context, op: &Op, dtype: DType, args: Vec<Ex
     }
 }
 
+/// The arguments by which the prelude's `Rows` finds its rows, from the address of [`Expr::row`].
+pub(crate) fn rows_at(address: Expr) -> Vec<Expr> {
+    match address.pitched() {
+        Some(it) => vec![it.row_0, it.pitch],
+        None => vec![address.of_row()],
+    }
+}
+
 /// A store of one lane by the prelude's `Rows`. Its address and condition may depend on [`Expr::row`].
 pub(crate) struct Store {
     pub address: Expr,
@@ -168,12 +176,11 @@ pub(crate) struct Store {
 
 impl Store {
     pub fn write(self, code: &mut KernelBuilder, rows: &Expr) {
-        let mut args = vec![self.address.of_row(), self.column, self.in_row, self.value];
+        let (store, what) = (rows.dot("store"), vec![self.column, self.in_row, self.value]);
         if self.condition.mentions_row() {
-            args.push(self.condition.of_row());
-            code.run(rows.dot("store").call(args));
+            code.run(store.call([vec![self.address.of_row()], what, vec![self.condition.of_row()]].concat()));
         } else {
-            code.when(self.condition, |code| code.run(rows.dot("store").call(args)));
+            code.when(self.condition, |code| code.run(store.call([rows_at(self.address), what].concat())));
         }
     }
 }

@@ -160,7 +160,7 @@ pub(crate) fn convert_ahead(plan: &mut PlanBuilder, conversions: &[Conversion]) 
     }
     let mut code = KernelBuilder::new(plan);
     code.describe_ownership(&format!("A block converts {ROWS_PER_BLOCK} rows."));
-    code.run(wf("follow_previous_launch").call(Vec::new()));
+    code.run(wf("await_previous_launch").call(Vec::new()));
     let loops: Vec<_> = conversions[0].member.bound.iter().map(|_| code.integer("loop index")).collect();
     let ends: Vec<_> = conversions.iter().map(|_| code.integer("end block")).collect();
     code.divide_blocks(&ends, |code, index, block| conversions[index].write(code, block, &loops));

@@ -36,6 +36,13 @@ pub(crate) enum Operator {
     Or,
 }
 
+/// The address `row_0 + row * pitch`.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Pitched {
+    pub row_0: Expr,
+    pub pitch: Expr,
+}
+
 /// A list of expressions from values of several types.
 macro_rules! exprs {
     ($($item:expr),* $(,)?) => { vec![$($crate::cuda::Expr::from($item)),*] };
@@ -146,6 +153,28 @@ impl Expr {
         *self == Self::row() || self.parts().into_iter().any(Self::mentions_row)
     }
 
+    /// This address as a line in [`Expr::row`], if it is one.
+    pub fn pitched(&self) -> Option<Pitched> {
+        let (row_0, pitch) = match self {
+            _ if !self.mentions_row() => (self.clone(), Self::Int(0)),
+            Self::Name(_) => (Self::Int(0), Self::Int(1)),
+            Self::Binary(operator @ (Operator::Add | Operator::Sub), a, b) => {
+                let (a, b) = (a.pitched()?, b.pitched()?);
+                (Self::binary(*operator, a.row_0, b.row_0), Self::binary(*operator, a.pitch, b.pitch))
+            }
+            Self::Binary(Operator::Mul, a, factor) if !factor.mentions_row() => {
+                let a = a.pitched()?;
+                (a.row_0 * &**factor, a.pitch * &**factor)
+            }
+            Self::Select(condition, yes, no) if !condition.mentions_row() => {
+                let (yes, no) = (yes.pitched()?, no.pitched()?);
+                (condition.clone().select(yes.row_0, no.row_0), condition.clone().select(yes.pitch, no.pitch))
+            }
+            _ => return None,
+        };
+        Some(Pitched { row_0, pitch })
+    }
+
     pub fn as_bool(&self) -> Option<bool> {
         if let Self::Name(name) = self { name.parse().ok() } else { None }
     }
@@ -204,3 +233,22 @@ conversions!(
     &'static str => |name: &str| Expr::Name(name.into()),
     &Expr => Expr::clone
 );
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_evenly_spaced_rows_have_a_pitch() {
+        let [a, b, t, row] = ["a", "b", "t", "row"].map(Expr::from);
+        let chosen = t.equals(0).select(&a + &row * 8, &b + (&t * 5 + &row) * 8 + 2);
+        let row_0 = t.equals(0).select(a.clone(), &b + &t * 5 * 8 + 2);
+        assert_eq!(chosen.pitched(), Some(Pitched { row_0, pitch: Expr::Int(8) }));
+        assert_eq!((&a + (&t - &row) * 8).pitched().map(|it| it.pitch), Some(Expr::Int(-8)));
+        for uneven in
+            [&a + &row % 4, &a + &row / 4 * 8, &a + &row * &row, &a + b.at(&row), row.less(1).select(a, b)]
+        {
+            assert_eq!(uneven.pitched(), None, "{uneven:?}");
+        }
+    }
+}

@@ -100,6 +100,7 @@ pub(crate) enum Statement {
         ty: Expr,
         name: String,
         range: [Expr; 3],
+        unrolled: usize,
         body: Vec<Statement>,
     },
     /// A loop whose head is a macro of the prelude.

@@ -85,12 +85,12 @@ impl Printer<'_> {
                 };
                 [line(test + "{"), inside(then), rest].concat()
             }
-            Statement::For { ty, name, range, body } => {
+            Statement::For { ty, name, range, unrolled, body } => {
                 let [from, to, by] = range;
                 let goes_on = Expr::Name(name.clone()).less(to);
                 let [ty, from, goes_on, by] = [ty, from, &goes_on, by].map(|expr| self.expr(expr));
                 let head = format!("for ({ty} {name} = {from}; {goes_on}; {name} += {by}) {{");
-                [line("#pragma unroll 1".into()), line(head), inside(body), close].concat()
+                [line(format!("#pragma unroll {unrolled}")), line(head), inside(body), close].concat()
             }
         }
     }

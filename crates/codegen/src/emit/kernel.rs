@@ -230,12 +230,20 @@ impl<'d, 'a> KernelBuilder<'d, 'a> {
 
     /// A loop over `[from, to, by]`.
     pub fn repeat(&mut self, ty: Expr, hint: &str, range: [Expr; 3], write: impl FnOnce(&mut Self, Expr)) {
-        let mut name = String::new();
-        let body = self.nested(|code| {
-            name = code.names.variable(hint);
-            write(code, Expr::Name(name.clone()));
-        });
-        self.body.push(Statement::For { ty, name, range, body });
+        self.repeat_unrolled(1, ty, hint, range, write);
+    }
+
+    /// The same, with so many turns unrolled together.
+    pub fn repeat_unrolled(
+        &mut self,
+        unrolled: usize,
+        ty: Expr,
+        hint: &str,
+        range: [Expr; 3],
+        write: impl FnOnce(&mut Self, Expr),
+    ) {
+        let (name, body) = self.scope(hint, write);
+        self.body.push(Statement::For { ty, name, range, unrolled, body });
     }
 }
 
@@ -248,7 +256,7 @@ impl KernelBuilder<'_, '_> {
         Expr::Name(name)
     }
 
-    /// The name of an `int`, and the statements that it is known to.
+    /// The name of a variable, and the statements that it is known to.
     fn scope(&mut self, hint: &str, write: impl FnOnce(&mut Self, Expr)) -> (String, Vec<Statement>) {
         let mut name = String::new();
         let body = self.nested(|code| {

@@ -131,6 +131,20 @@ template <int PER_THREAD> struct Rows {
     return x;
   }
 
+  // Rows that lie `pitch` apart share one address, which saves most of the instructions.
+  template <int WIDTH, class T> WF auto load(const T* row_0, Index pitch, int column) const {
+    const T* const own = row_0 + clamped(0) * pitch + least(column, WIDTH - 1);
+    const int existing = least<Index>(count - first, 8 * PER_THREAD);
+    Lanes<PER_THREAD, decltype(loaded(*own))> x(loaded(*own));
+    WF_UNROLLED(j, PER_THREAD) if (j > 0 && offset(j) < existing) x.at[j] = own[offset(j) * pitch];
+    return x;
+  }
+  template <class T, class Number> WF void store(T* row_0, Index pitch, int column, bool in_row, Lanes<PER_THREAD, Number> x) const {
+    T* const own = row_0 + first * pitch + column;
+    const int wanted = in_row ? stored : 0;
+    WF_UNROLLED(j, PER_THREAD) if (offset(j) < wanted) own[offset(j) * pitch] = x.at[j];
+  }
+
   template <class At, class T, class Wanted> WF void store(At at, int column, bool in_row, Lanes<PER_THREAD, T> x, Wanted wanted) const {
     WF_UNROLLED(j, PER_THREAD) {
       const Index row = first + offset(j);

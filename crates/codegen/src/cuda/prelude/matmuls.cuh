@@ -158,6 +158,8 @@ template <class Format_, int ROWS_, int PADDING = 0> struct Tile {
   }
 
   // Turns a warp's 8 units of a value into the words of an octet. `put` gets each with its distance from `own_word`.
+  // Of a single row, only some lanes have words. `put` must drop the others', without a branch.
+  static WF bool has_words() { return ROWS > 1 || (Format::PAIRED ? lane() < 4 : lane() % 4 == 0); }
   static WF int own_word() { return Format::PAIRED ? lane() : (lane() / 16 * ROWS + row(0)) * 4 + lane() / 4 % 4; }
   template <int N, class Put> static WF void encode(Lanes<N> x, Put put) {
     if constexpr (Format::PAIRED) {
@@ -165,9 +167,9 @@ template <class Format_, int ROWS_, int PADDING = 0> struct Tile {
       WF_UNROLLED(n, (N + 1) / 2) WF_UNROLLED(part, Format::PARTS) {
         u32 word = Format::pair(part, x.at[2 * n] * SCALE, x.at[(2 * n + 1) % N] * SCALE);
         asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
-        if (ROWS > 1 || lane() < 4) put(part * ROWS * 4 + n * 32, word);
+        put(part * ROWS * 4 + n * 32, word);
       }
-    } else if (ROWS > 1 || lane() % 4 == 0) {
+    } else {
       WF_UNROLLED(j, N) put(Rows<N>::offset(j) * 4, Format::word(x.at[j]));
     }
   }
@@ -190,8 +192,9 @@ template <class Packed, int STEPS, int RIVALS, class Tile, class Fragment>
 WF Gates<Packed::GATES, Tile::LANES> multiply(Tile tile, Fragment fragment, Gates<Packed::GATES, Tile::LANES> start = {}) {
   using Format = typename Packed::Format;
   constexpr int GROUPS = (Tile::ROWS + 7) / 8, PAIRS = Packed::PAIRS;
-  // With fewer than four sums a tensor core waits for its own results, so each is then split in two.
-  constexpr bool TWO_SUMS = Format::TENSOR_CORES && (Format::EXTRA != 1 || Packed::FOLDED || (GROUPS * PAIRS * RIVALS < 4 && STEPS > 1));
+  // With few sums a tensor core waits for its own results, so each is then split in two.
+  constexpr bool ARE_FEW = GROUPS * PAIRS * RIVALS <= (STEPS <= 4 ? 4 : 3);
+  constexpr bool TWO_SUMS = Format::TENSOR_CORES && (Format::EXTRA != 1 || Packed::FOLDED || (ARE_FEW && STEPS > 1));
   // A split format adds to its second sums twice in a step, so it may need yet more: one set for odd steps, one for even.
   constexpr int SETS = Format::EXTRA != 1 && GROUPS * PAIRS * RIVALS <= 2 && STEPS > 2 ? 2 : 1;
   float sum[SETS][GROUPS][PAIRS][4] = {}, extra[SETS][GROUPS][PAIRS][4] = {};

@@ -1,6 +1,13 @@
 // Kernels that run once per hyperplane.
 
-// Waits for the previous launch, and lets the next one get ready meanwhile.
+WF void await_previous_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The same, and lets the next launch start meanwhile. That pays only if it has weights to fetch as it waits, since its
+// blocks then crowd onto the multiprocessors that are idle now.
 WF void follow_previous_launch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");

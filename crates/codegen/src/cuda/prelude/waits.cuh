@@ -1,12 +1,15 @@
 // Every way in which one warp waits for another. All are bounded.
 
 // Only warps of the same cluster arrive at a barrier, and their own waits give up far sooner, so the trap is a last
-// resort.
+// resort. The first test stands outside the loop, so that it can overlap the work before it.
 #define WF_WAIT(test) \
-  asm volatile("{.reg .pred ended, late; .reg .u32 tries; mov.u32 tries, 0;\n" \
-               "again: mbarrier." test ".shared.b64 ended, [%0], %1;\n" \
-               "add.u32 tries, tries, 1; setp.eq.u32 late, tries, 0x40000000; @late trap; @!ended bra again;}" \
-               ::"r"(address), "r"(round % 2) : "memory")
+  const auto has_ended = [&] { \
+    u32 ended; \
+    asm volatile("{.reg .pred p; mbarrier." test ".shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}" \
+                 : "=r"(ended) : "r"(address), "r"(round % 2) : "memory"); \
+    return ended; \
+  }; \
+  if (!has_ended()) _Pragma("unroll 1") for (u32 tries = 0; !has_ended();) if (++tries == 1 << 30) __trap()
 
 // Counts arrivals in shared memory, round after round.
 struct Barrier {

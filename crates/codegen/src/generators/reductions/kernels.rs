@@ -63,7 +63,7 @@ fn each_sum<'d, 'a>(
     write: impl Fn(&mut KernelBuilder, Writer, Expr),
 ) -> KernelBuilder<'d, 'a> {
     let (nests, mut code) = (&plan.context.schedule.nests.nests, KernelBuilder::new(plan));
-    code.run(wf("follow_previous_launch").call(Vec::new()));
+    code.run(wf("await_previous_launch").call(Vec::new()));
     // The launches pass the integers in this order.
     let loops = Vec::from_iter(sums[0].bound.iter().map(|_| code.integer("loop index")));
     let integers =

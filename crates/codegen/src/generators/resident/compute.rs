@@ -6,7 +6,7 @@ use wavefold_ir::DType;
 use wavefold_ir::nests::{Nest, NodeId};
 
 use super::chain::Cell;
-use super::frame::Frame;
+use super::frame::{Frame, Turns};
 use super::iteration::{Iteration, Part};
 use super::placement::Placement;
 use super::results::Now;
@@ -58,6 +58,9 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, index: usize) {
         cell.layers.end - 1
     ));
     let (point, own_layer) = frame.locate(code, index);
+    if frame.layout.layers > 1 {
+        code.run(block.dot("let_lower_layers_load").call(Vec::new()));
+    }
     let mut writer = Writer {
         frame,
         index,
@@ -87,16 +90,23 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, index: usize) {
     code.run(block.dot("start").call(Vec::new()));
     let [idles_first, idles_last] = resident.ends.as_ref().map_or([false; 2], |ends| ends[index].sides(cell));
     code.when(idles_first.into(), |code| writer.idle(code, &point, [0.into(), block.dot("idle_iterations")]));
-    frame.each_iteration(code, cell, &point, (0.into(), 1), |code, now, point| {
-        writer.recall_carries(code);
-        if let Some(ends) = &resident.ends {
-            let (node, position) = ends[index].position(code, point);
-            let value = lanes::filled(DType::I64, Expr::from("int").call(exprs![position]));
-            writer.values.define(code, Lane::new(nest, node, Column::Unit(0)), value);
-        }
-        let may_store = now.at_least(&first_storing_iteration);
-        writer.iterate(code, Now { iteration: now, point, may_store: &may_store });
-    });
+    let unrolled = frame.layout.unrolled;
+    frame.each_iteration(
+        code,
+        cell,
+        &point,
+        Turns { first: 0.into(), stride: 1, unrolled },
+        |code, now, point| {
+            writer.recall_carries(code);
+            if let Some(ends) = &resident.ends {
+                let (node, position) = ends[index].position(code, point);
+                let value = lanes::filled(DType::I64, Expr::from("int").call(exprs![position]));
+                writer.values.define(code, Lane::new(nest, node, Column::Unit(0)), value);
+            }
+            let may_store = now.at_least(&first_storing_iteration);
+            writer.iterate(code, Now { iteration: now, point, may_store: &may_store });
+        },
+    );
     let finished = [block.dot("idle_iterations") + block.dot("iterations"), block.dot("all_iterations")];
     code.when(idles_last.into(), |code| writer.idle(code, &point, finished));
     for (exchange, name) in iteration.exchanges.iter().zip(&writer.exchanges) {

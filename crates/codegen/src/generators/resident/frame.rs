@@ -36,6 +36,13 @@ pub(super) struct Frame<'c> {
     pub memory: Memory,
 }
 
+/// Every `stride`th iteration from `first` on, and how many of those are unrolled together.
+pub(super) struct Turns {
+    pub first: Expr,
+    pub stride: usize,
+    pub unrolled: usize,
+}
+
 /// What blocks share in global memory.
 #[derive(Clone, Copy)]
 pub(super) struct Memory {
@@ -127,19 +134,19 @@ impl Frame<'_> {
         (point, own_layer)
     }
 
-    /// Writes a loop over every `stride`th iteration with work, from `first` on. The body gets the iteration and the
-    /// point.
+    /// Writes a loop over a warp's turns among the iterations with work. The body gets the iteration and the point.
     pub fn each_iteration(
         &self,
         code: &mut KernelBuilder,
         cell: &Cell,
         point: &[Expr],
-        (first, stride): (Expr, usize),
+        Turns { first, stride, unrolled }: Turns,
         body: impl FnOnce(&mut KernelBuilder, &Expr, &[Expr]),
     ) {
         let idle =
             if self.resident.ends.is_some() { self.block.dot("idle_iterations") } else { Expr::Int(0) };
-        code.repeat(
+        code.repeat_unrolled(
+            unrolled,
             wf("u32"),
             "iteration",
             [first, self.block.dot("iterations"), stride.into()],

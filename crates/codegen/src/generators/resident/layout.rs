@@ -6,7 +6,7 @@ use wavefold_ir::nests::NodeKind;
 
 use super::group::Group;
 use super::pipeline::{Pipeline, Spread};
-use super::placement::Placement;
+use super::placement::{Placement, Weights};
 use super::recurrence::Recurrence;
 use crate::context::Context;
 use crate::cuda::{Engine, Format};
@@ -16,6 +16,9 @@ pub(super) const RING: usize = 16;
 /// When layers take several passes, each hands all steps of its launch to the next. These bound that memory.
 const LONGEST_CHUNK: usize = 128;
 const MOST_CHUNK_BYTES: usize = 16 << 20;
+/// Iterations up to this long are unrolled once round the inbox, which makes their slots constants and spares them
+/// jumps. Longer ones would gain little for the time that they take to compile.
+const MOST_UNROLLED_CLOCKS: f64 = 2600.0;
 /// In f32, sums that are longer than this always repay the rescaling of their operands.
 const LONGEST_UNSCALED_SUM: usize = 256;
 
@@ -30,6 +33,8 @@ pub(super) struct Layout {
     pub tiles: usize,
     /// The steps of a launch that has several passes.
     pub chunk: usize,
+    /// The iterations that a compute warp's loop takes at once.
+    pub unrolled: usize,
 }
 
 impl Recurrence {
@@ -99,7 +104,13 @@ impl Recurrence {
             (spread, pipeline.estimate_us(spread, self.typical_steps))
         });
         let (Spread { layers, tiles, chunk }, _) = spreads.min_by(|(_, a), (_, b)| a.total_cmp(b))?;
-        Some(Layout { group, placements, producer_set, layers, tiles, chunk })
+        // Warpgroups that lack registers for their weights would spill.
+        let is_tight =
+            |weights: &Weights| group.engine == Engine::Warpgroup && weights.held < weights.fragments();
+        let unrolls = pipeline.iteration_clocks() <= MOST_UNROLLED_CLOCKS
+            && !placements.iter().flat_map(|placement| &placement.weights).any(is_tight);
+        let unrolled = if unrolls { group.inbox } else { 1 };
+        Some(Layout { group, placements, producer_set, layers, tiles, chunk, unrolled })
     }
 
     pub fn passes(&self, layout: &Layout) -> usize {
@@ -108,7 +119,7 @@ impl Recurrence {
 
     /// The time of a call in a layout, at the context's length.
     pub fn estimate_us(&self, context: &Context, layout: &Layout) -> f64 {
-        let &Layout { group, ref placements, producer_set, layers, tiles, chunk } = layout;
+        let &Layout { group, ref placements, producer_set, layers, tiles, chunk, .. } = layout;
         let steps = self.chain.length.get(&context.sizes);
         Pipeline::new(context, self, group, placements, producer_set)
             .estimate_us(Spread { layers, tiles, chunk }, steps)

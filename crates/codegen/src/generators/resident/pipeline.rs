@@ -47,6 +47,10 @@ impl<'a> Pipeline<'a> {
         Self { context, recurrence, group, slowest, converted }
     }
 
+    pub fn iteration_clocks(&self) -> f64 {
+        self.slowest.step / self.group.subtiles as f64
+    }
+
     /// The time of a call, on the line through those of one step and of the typical length.
     pub fn estimate_us(&self, spread: Spread, steps: usize) -> f64 {
         let typical = self.recurrence.typical_steps;

@@ -1,7 +1,7 @@
 //! The producer warps of a resident kernel, which keep memory's latency off the recurrence.
 
 use super::chain::{Read, Run};
-use super::frame::Frame;
+use super::frame::{Frame, Turns};
 use super::iteration::{Delivery, Part};
 use crate::cuda::{Expr, exprs};
 use crate::emit::KernelBuilder;
@@ -32,10 +32,11 @@ pub(super) fn write(code: &mut KernelBuilder, frame: &Frame, run: &Run) {
         code.variable("above", link)
     });
 
-    let turns = (
-        inbox.dot("first_iteration").call(Vec::new()),
-        frame.group().inbox_producers() / frame.layout.producer_set,
-    );
+    let turns = Turns {
+        first: inbox.dot("first_iteration").call(Vec::new()),
+        stride: frame.group().inbox_producers() / frame.layout.producer_set,
+        unrolled: 1,
+    };
     frame.each_iteration(code, cell, &point, turns, |code, iteration, point| {
         for action in ProducerAction::ALL {
             match (action, &above) {

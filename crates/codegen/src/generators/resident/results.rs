@@ -16,16 +16,18 @@ use crate::emit::KernelBuilder;
 pub(super) struct Now<'a> {
     pub iteration: &'a Expr,
     pub point: &'a [Expr],
-    /// False only if it stores nothing.
+    /// False only if it stores nothing but through cursors.
     pub may_store: &'a Expr,
 }
 
 impl Writer<'_> {
-    /// The first iteration at which the layer may store anything. Most layers then skip all stores with one branch.
+    /// The first iteration at which the layer may store a result that has no cursor. One branch then skips all those.
     pub fn first_storing_iteration(&self, code: &mut KernelBuilder, point: &[Expr]) -> Expr {
         let last_step = (self.cell.time, Affine::from(self.frame.resident.chain.length) - 1);
-        let early = self.cell.results.iter().filter(|write| !write.only_at.contains(&last_step));
-        let stores_early = early.map(|write| {
+        let early = self.cell.results.iter().enumerate().filter(|(index, write)| {
+            !self.cursors.contains_key(index) && !write.only_at.contains(&last_step)
+        });
+        let stores_early = early.map(|(_, write)| {
             let pins = write
                 .only_at
                 .iter()
@@ -54,7 +56,8 @@ impl Writer<'_> {
             };
             let start =
                 code.address(&write.target, &first) + self.frame.head_start(cell, write.value) + &self.unit;
-            let cursor = wf("cursor").of(exprs!["Block"]).call(exprs![start, by_row, by_step]);
+            let is_wanted = code.pins_hold(&write.only_at, point);
+            let cursor = wf("cursor").call(exprs![block, is_wanted, start, by_row, by_step]);
             self.cursors.insert(index, code.variable(&self.name(code, write.value, "cursor"), cursor));
         }
     }
@@ -66,27 +69,29 @@ impl Writer<'_> {
         for segment in due.iter().flat_map(|(_, write)| &self.iteration.segments[write.value]) {
             self.values.compute(code, segment.lane);
         }
-        code.when(now.may_store.clone().and((!due.is_empty()).into()), |code| {
-            let rows = code.constant("rows", self.frame.block.dot("own_rows").call(exprs![now.iteration]));
-            for (index, write) in due {
+        let mut stores = Vec::new();
+        for (index, write) in due {
+            let Some(cursor) = self.cursors.get(&index) else {
+                let address =
+                    code.address(&write.target, now.point) + self.frame.head_start(self.cell, write.value);
                 let condition = code.pins_hold(&write.only_at, now.point);
-                let Some(cursor) = self.cursors.get(&index) else {
-                    let address = code.address(&write.target, now.point)
-                        + self.frame.head_start(self.cell, write.value);
-                    self.stores(code, [write.value; 2], address, condition)
-                        .into_iter()
-                        .for_each(|it| it.write(code, &rows));
-                    continue;
-                };
-                code.when(condition, |code| {
-                    for &segment in &self.iteration.segments[write.value] {
-                        let args =
-                            exprs![&rows, segment.start, self.holds(segment), self.values.get(segment.lane)];
-                        code.run(cursor.dot("store").call(args));
-                    }
-                    code.run(cursor.dot("move_on").call(exprs![now.iteration]));
-                });
+                stores.extend(self.stores(code, [write.value; 2], address, condition));
+                continue;
+            };
+            for &segment in &self.iteration.segments[write.value] {
+                let args =
+                    exprs![now.iteration, segment.start, self.holds(segment), self.values.get(segment.lane)];
+                code.run(cursor.dot("store").call(args));
             }
+            code.run(cursor.dot("move_on").call(exprs![now.iteration]));
+        }
+        self.write_stores(code, now, stores);
+    }
+
+    fn write_stores(&self, code: &mut KernelBuilder, now: Now, stores: Vec<Store>) {
+        code.when(now.may_store.clone().and((!stores.is_empty()).into()), |code| {
+            let rows = code.constant("rows", self.frame.block.dot("own_rows").call(exprs![now.iteration]));
+            stores.into_iter().for_each(|store| store.write(code, &rows));
         });
     }
 
@@ -101,10 +106,7 @@ impl Writer<'_> {
                 stores.extend(self.stores(code, [node, next], address, is_last));
             }
         }
-        code.when(now.may_store.clone().and((!stores.is_empty()).into()), |code| {
-            let rows = code.constant("rows", self.frame.block.dot("own_rows").call(exprs![now.iteration]));
-            stores.into_iter().for_each(|store| store.write(code, &rows));
-        });
+        self.write_stores(code, now, stores);
         for (_, registers, next) in &self.carries {
             let value = self.values.compute(code, *next);
             code.run(registers.dot("keep").call(exprs![value]));

@@ -26,24 +26,34 @@ pub(super) struct Block {
     pub parts: Expr,
 }
 
+/// How a launch overlaps its neighbours.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Start {
+    /// It waits for the previous one, and the next gets ready only when it ends.
+    Alone,
+    /// It waits for the previous one, and lets the next get ready.
+    Following,
+    /// The tasks wait for the previous one themselves, and may read weights until then.
+    Early,
+}
+
 /// Begins a kernel, and has `write` fill in each task's blocks. Those outside the domain return.
-///
-/// If it `starts_early`, the tasks wait for the previous launch themselves, and may read weights until then.
 pub(super) fn divide(
     code: &mut KernelBuilder,
     shares: &[Share],
     clock: Option<ScratchId>,
-    starts_early: bool,
+    start: Start,
     mut write: impl FnMut(&mut KernelBuilder, usize, Block),
 ) {
-    let follow = |code: &mut KernelBuilder| code.run(wf("follow_previous_launch").call(Vec::new()));
-    if !starts_early || clock.is_none() {
+    let wait = wf(if start == Start::Alone { "await_previous_launch" } else { "follow_previous_launch" });
+    let follow = |code: &mut KernelBuilder| code.run(wait.call(Vec::new()));
+    if start != Start::Early || clock.is_none() {
         follow(code);
     }
     // `launch` passes the integers in this order.
     let step = clock.map(|clock| {
         let (given, is_repeated) = (code.integer("given step"), code.integer("is repeated"));
-        if starts_early {
+        if start == Start::Early {
             // The first step may follow the launch that packs the weights, and a repeated one reads the count.
             code.when(given.less(1).or(is_repeated.clone()), follow);
         }

@@ -3,7 +3,7 @@
 use wavefold_ir::{Op, join};
 
 use super::cuts::Cuts;
-use super::grid::{self, Block, Share};
+use super::grid::{self, Block, Share, Start};
 use super::operands::Operands;
 use super::tasks::{Target, Task, Threads};
 use super::variant::THREADS;
@@ -51,7 +51,7 @@ pub(super) fn write(
         &shares,
         tasks.iter().map(|task| task.threads.ownership()).collect(),
     ));
-    grid::divide(&mut code, &shares, clock, false, |code, index, Block { mut point, part, parts }| {
+    grid::divide(&mut code, &shares, clock, Start::Alone, |code, index, Block { mut point, part, parts }| {
         let (task, cuts) = (&tasks[index], cuts_of(&tasks[index]));
         split_index(code, cuts.nest, &cuts.rows, Expr::row() / task.tensor_rows, &mut point);
         let count = code.points(cuts.nest, &cuts.rows) * task.tensor_rows;

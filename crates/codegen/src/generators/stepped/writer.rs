@@ -116,7 +116,7 @@ impl Writer<'_> {
             let value = if node.source().is_some() || self.task.finds_stored(self.cuts, lane.node) {
                 rows.dot("load")
                     .of(exprs![node.shape.width()])
-                    .call(exprs![self.row_of(code, lane.node).of_row(), column])
+                    .call([lanes::rows_at(self.row_of(code, lane.node)), vec![column]].concat())
             } else if node.op() == Some(&Op::MatMul) && packable(code.context, nest, lane.node).is_none() {
                 let [blocks, depth, columns] =
                     nest.cell[node.args()[1]].shape.as_matrix().expect("verified matmuls have a matrix");

@@ -172,7 +172,7 @@ struct Operand : Exchange<Block, SCOPE, Parts::COUNT * Tile::SLICE, Tile::HEADER
       const bool is_padding = Parts::columns(part) < (Block::SCOPE == ONE_BLOCK ? 1 : Block::BLOCKS) * Block::OCTETS * 8 && unit >= Parts::columns(part);
       const auto x = is_padding ? Lanes<Block::LANES>(0) : parts[part];
       if constexpr (SCOPE == CLUSTER && !Format::PAIRED && Block::ROWS > 1) send_in_pairs(iteration, part * Tile::SLICE / 4, x);
-      else Tile::encode(x, [&](int index, u32 word) { this->put(iteration, part * Tile::SLICE / 4 + index, word); });
+      else Tile::encode(x, [&](int index, u32 word) { if (Tile::has_words()) this->put(iteration, part * Tile::SLICE / 4 + index, word); });
     }
     this->publish(iteration);
   }

@@ -49,7 +49,7 @@ template <class Block, class Format, int WIDTH, int START, class Link> struct Ou
   Link link;
   u32 is_open;
   WF Outlet(const Block& block, Link into, bool is_wanted) : link(into.for_writer_at(2 * (START + block.octet() * Slot::SLICE + block.first_own_row() * 16 + 4 * Slot::own_word()))),
-        is_open(in_register(is_wanted && block.is_owner() && block.octet() * 8 < WIDTH)) {}
+        is_open(in_register(is_wanted && block.is_owner() && Slot::has_words() && block.octet() * 8 < WIDTH)) {}
   WF void send(u32 iteration, int unit, Lanes<Block::LANES> x) const {
     if (WIDTH < Block::BLOCKS * Block::OCTETS * 8 && unit >= WIDTH) x = Lanes<Block::LANES>(0);
     char* const first = link.slot(iteration);

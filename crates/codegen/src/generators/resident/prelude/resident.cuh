@@ -62,6 +62,13 @@ template <int BLOCKS_, int OCTETS_, int K_SLICES_, int ROWS_, int SUBTILES_, int
     if constexpr (SCOPE == CLUSTER) asm volatile("barrier.cluster.arrive;" ::: "memory");
   }
 
+  // Weights that all blocks load at once arrive late for all. A layer has time to spare while those below it start,
+  // since a hand-over takes more clocks than these.
+  WF void let_lower_layers_load() const {
+    constexpr u32 CLOCKS_PER_LAYER = 400;
+    if (!passed) for (const u32 from = clock(); u32(clock()) - from < position * CLOCKS_PER_LAYER;) {}
+  }
+
   // Waits for the block's other compute warps.
   static WF void meet() { asm volatile("bar.sync 1, %0;" ::"n"(32 * WARPS) : "memory"); }
 
@@ -115,19 +122,23 @@ WF constexpr int rows_per_job(int rows, int width, int warps) {
 }
 
 // Where a thread stores a result in each iteration. Moving this on takes far fewer instructions than finding each address.
+// A layer that does not store the result has no rows, which spares the others a branch.
 template <class Block, class T> struct Cursor {
   T* at;
   Index row_pitch, step_pitch;
-  template <class Number> WF void store(const Rows<Block::LANES>& rows, int column, bool in_row, Lanes<Block::LANES, Number> x) const {
-    WF_UNROLLED(j, Block::LANES) if (in_row && rows.offset(j) < rows.stored) at[rows.offset(j) * row_pitch + column] = x.at[j];
+  int stored;
+  template <class Number> WF void store(u32 iteration, int column, bool in_row, Lanes<Block::LANES, Number> x) const {
+    const int wanted = in_row ? stored - int(iteration % Block::SUBTILES * Block::ROWS) : 0;
+    __builtin_assume(__isGlobal(at));
+    WF_UNROLLED(j, Block::LANES) if (Rows<Block::LANES>::offset(j) < wanted) at[Rows<Block::LANES>::offset(j) * row_pitch + column] = x.at[j];
   }
   WF void move_on(u32 iteration) {
     const Index to_next_subtile = Block::ROWS * row_pitch;
     at += (iteration + 1) % Block::SUBTILES != 0 ? to_next_subtile : step_pitch - (Block::SUBTILES - 1) * to_next_subtile;
   }
 };
-template <class Block, class T> WF Cursor<Block, T> cursor(T* first, Index row_pitch, Index step_pitch) {
-  return {in_register(first), row_pitch, step_pitch};
+template <class Block, class T> WF Cursor<Block, T> cursor(const Block& block, bool is_wanted, T* first, Index row_pitch, Index step_pitch) {
+  return {in_register(first), row_pitch, step_pitch, is_wanted ? block.own_stored : 0};
 }
 
 // A value kept in registers from one step to the next, for each sub-tile in turn.

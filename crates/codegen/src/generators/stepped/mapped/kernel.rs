@@ -39,7 +39,8 @@ impl Division {
             let starts_early = tasks
                 .iter()
                 .all(|(cell, task)| cell.cells.is_empty() && matches!(task.kind, Kind::Products(_)));
-            grid::divide(&mut code, &shares, clock, starts_early, |code, index, block| {
+            let start = if starts_early { grid::Start::Early } else { grid::Start::Following };
+            grid::divide(&mut code, &shares, clock, start, |code, index, block| {
                 let (cell, task) = tasks[index];
                 Writer { cell, task, scratch: &scratch[&cell.member.nest], block }.write(code, &mut packings);
             });
