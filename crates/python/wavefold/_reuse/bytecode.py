@@ -15,6 +15,10 @@ _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOADS_LOCAL = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", "LOAD_DEREF")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM")
 _CALLS = ("PRECALL", "CALL")
+_LOADS_OUTER = (*_LOADS_GLOBAL, "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_LOADS_NUMBER = ("LOAD_CONST", "LOAD_SMALL_INT")
+# What a tensor can be asked without telling any of its sizes.
+SIZELESS = ("dtype", "device", "is_cpu", "is_cuda", "ndim", "dim", "is_floating_point", "requires_grad")
 
 
 class _Instruction(NamedTuple):
@@ -29,6 +33,13 @@ class Path(NamedTuple):
 
     variable: str
     attributes: tuple[str, ...]
+
+
+class Variable(NamedTuple):
+    """A global or free variable, as one function uses it."""
+
+    code: CodeType
+    name: str
 
 
 class Mentions(NamedTuple):
@@ -84,6 +95,41 @@ def mentions(code: CodeType) -> Mentions:
     return found
 
 
+@functools.lru_cache(maxsize=2048)
+def sizes_read(variable: Variable) -> frozenset[int] | None:
+    """The dimensions in `variable.shape[2]` and `variable.size(2)`.
+
+    None if the code does anything else with the variable than that, or than asking for what is `SIZELESS`.
+    """
+    instructions = [*_instructions(variable.code)]
+    dimensions: set[int] = set()
+    for at, load in enumerate(instructions):
+        if load.opname in _LOADS_OUTER and load.argval == variable.name:
+            if (asked := _sizes_asked(instructions[at + 1 : at + 4])) is None:
+                return None
+            dimensions.update(asked)
+    for inner in nested(variable.code):
+        if (read := sizes_read(variable._replace(code=inner))) is None:
+            return None
+        dimensions.update(read)
+    return frozenset(dimensions)
+
+
+def _sizes_asked(instructions: Sequence[_Instruction]) -> list[int] | None:
+    """By the three instructions that follow the load of a tensor."""
+    attribute = instructions[0].argval if instructions[0].opname in ("LOAD_ATTR", "LOAD_METHOD") else None
+    if attribute in SIZELESS:
+        return []
+    if attribute not in ("shape", "size") or len(instructions) < 3:
+        return None
+    _, index, use = instructions
+    is_number = index.opname in _LOADS_NUMBER and type(index.argval) is int
+    is_taken = (
+        use.opname == "BINARY_SUBSCR" if attribute == "shape" else use.opname in _CALLS and use.argval == 1
+    )
+    return [index.argval] if is_number and is_taken else None
+
+
 def nested(code: CodeType) -> list[CodeType]:
     return [it for it in code.co_consts if isinstance(it, CodeType)]
 
@@ -102,7 +148,9 @@ def _instructions(code: CodeType) -> Iterator[_Instruction]:
             yield _Instruction("LOAD_FAST", it.argval[0], 1, it.is_jump_target)
             yield _Instruction("LOAD_FAST", it.argval[1], 1, False)
         else:
-            yield _Instruction(it.opname, it.argval, dis.stack_effect(it.opcode, it.arg), it.is_jump_target)
+            # From Python 3.14 on, a subscript is one of the binary operators.
+            name = "BINARY_SUBSCR" if (it.opname, it.argrepr) == ("BINARY_OP", "[]") else it.opname
+            yield _Instruction(name, it.argval, dis.stack_effect(it.opcode, it.arg), it.is_jump_target)
 
 
 def _attribute(instruction: _Instruction) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import libraries, snapshots
-from .bytecode import ANY, nested
+from .bytecode import ANY, Variable, nested
 from .graph import Graph, Node, Table
 from .libraries import Origin
 from .values import MISSING, is_constant
@@ -43,6 +43,9 @@ def describe_function(graph: Graph, node: Node, expression: str) -> None:
 def _check_name(graph: Graph, node: Node, name: str) -> None:
     if name in ("__name__", "__qualname__"):
         graph.guard.require_equal(f"{node.variable}.{name}", getattr(node.value, name))
+    elif name in ("__closure__", "__globals__"):
+        # The code does not tell which of these variables it reads.
+        graph.is_complete = False
 
 
 def _enter(graph: Graph, node: Node, is_read: bool) -> None:
@@ -63,7 +66,7 @@ def _enter(graph: Graph, node: Node, is_read: bool) -> None:
         if contents is MISSING:
             graph.reach(graph.guard.call(snapshots.variable_contents, expression), contents, place)
         else:
-            graph.reach(f"{expression}.cell_contents", contents, place)
+            graph.reach(f"{expression}.cell_contents", contents, place, way=Variable(function.__code__, name))
     if is_read:
         _add_scope(graph, function.__code__, _globals(graph, node))
 

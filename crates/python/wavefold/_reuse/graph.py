@@ -8,7 +8,7 @@ from types import CodeType
 from typing import Any, TypeVar
 
 from . import snapshots
-from .bytecode import ANY
+from .bytecode import ANY, Variable
 from .guard import GuardWriter
 from .snapshots import Place, Snapshot
 from .values import MISSING, is_constant
@@ -32,6 +32,8 @@ class Node:
     on_name: Callable[[str], None] | None = None
     names: set[str] = field(default_factory=set)
     children: list["Node"] = field(default_factory=list)
+    # The variables by which code gets to it. None stands for any other way, such as an attribute.
+    ways: set[Variable | None] = field(default_factory=set)
     # Code that does not tell whose attribute it reads may be reading this one's.
     is_passed_around: bool = False
     # Code that is not read has been given it, and may read all that it holds.
@@ -92,16 +94,25 @@ class Graph:
             self._work.extend(self._waiting.pop(id(code)))
             self.settle()
 
-    def reach(self, expression: str, value: Any, place: Place, parent: Node | None = None) -> Node | None:
+    def reach(
+        self,
+        expression: str,
+        value: Any,
+        place: Place,
+        parent: Node | None = None,
+        way: Variable | None = None,
+    ) -> Node | None:
         """Has the guard check the value of an expression. A constant has no node."""
-        node = self.reach_quietly(expression, value, place)
+        node = self.reach_quietly(expression, value, place, way)
         if node is not None:
             self.pass_around(node)
             if parent is not None:
                 self.adopt(parent, node)
         return node
 
-    def reach_quietly(self, expression: str, value: Any, place: Place) -> Node | None:
+    def reach_quietly(
+        self, expression: str, value: Any, place: Place, way: Variable | None = None
+    ) -> Node | None:
         """For an object whose attributes are all asked of it directly."""
         if len(self.guard) > _MOST_CHECKS:
             self.is_complete = False
@@ -116,6 +127,8 @@ class Graph:
         elif len(self.nodes) < _MOST_CHECKS:
             node = self.nodes[id(value)] = Node(value, place)
             self._describe(self, node, expression)
+        if node is not None:
+            node.ways.add(way)
         return node
 
     def adopt(self, parent: Node, child: Node) -> None:
@@ -195,16 +208,18 @@ class Table:
                 if node is not None:
                     self._graph.pass_around(node)
 
-    def find(self, name: str) -> Node | None:
+    def find(self, name: str, way: Variable | None = None) -> Node | None:
         self.names.add(name)
         value = self.entries.get(name, MISSING)
         if value is not MISSING and name not in self._found:
             expression = f"{self.variable}[{str.__repr__(name)}]"
             node = self._found[name] = self._graph.reach_quietly(
-                expression, value, self.place.attribute(name)
+                expression, value, self.place.attribute(name), way
             )
             if node is not None and self._owner is not None:
                 self._graph.adopt(self._owner, node)
+        elif node := self._found.get(name):
+            node.ways.add(way)
         return self._found.get(name)
 
     def _is_watched(self, name: str) -> bool:

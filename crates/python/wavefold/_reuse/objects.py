@@ -3,6 +3,7 @@
 import enum
 import functools
 import gc
+import inspect
 import logging
 import os
 import random
@@ -19,7 +20,7 @@ from torch import Tensor
 
 from .._torch_internals import TENSOR_BASE, without_torch_functions
 from . import code, libraries, snapshots, values
-from .bytecode import ANY
+from .bytecode import ANY, SIZELESS, sizes_read
 from .graph import Graph, Node, Table
 
 _TRANSPARENT = {object, types.SimpleNamespace, threading.local, TENSOR_BASE, np.ndarray}
@@ -186,8 +187,13 @@ def _describe_tensor(graph: Graph, node: Node) -> None:
         if tensor.layout is not torch.strided or tensor.is_nested or not values.is_constant(tensor.shape):
             graph.is_complete = False
             return
-        guard.require_equal(f"{variable}.shape", tensor.shape)
-        guard.require_equal(f"{variable}.stride()", tensor.stride())
+        if (dimensions := _dimensions_read(node)) is None:
+            guard.require_equal(f"{variable}.shape", tensor.shape)
+            guard.require_equal(f"{variable}.stride()", tensor.stride())
+        else:
+            guard.require_equal(f"{variable}.ndim", tensor.ndim)
+            for dimension in dimensions:
+                guard.require_equal(f"{variable}.shape[{dimension}]", tensor.shape[dimension])
         guard.require_identical(f"{variable}.dtype", tensor.dtype)
         guard.require_identical(f"{variable}.requires_grad", tensor.requires_grad)
         if tensor.is_cpu:
@@ -205,6 +211,25 @@ def _describe_tensor(graph: Graph, node: Node) -> None:
     # While the cell runs, the tracer would take these questions for the cell's.
     graph.last_checks.append(check)
     node.on_name = follow
+
+
+def _dimensions_read(node: Node) -> list[int] | None:
+    """Those whose sizes the cells can learn of a tensor, or None for all.
+
+    A cell often asks a tensor of `xs` only for its dtype or its width, and then serves any length.
+    """
+    tensor = node.value
+    reads = [way and sizes_read(way) for way in node.ways]
+    # With `vars()`, code gets to a variable's value without naming the variable.
+    if None in reads or ANY in node.names:
+        return None
+    answers_as_usual = type(tensor) in (Tensor, torch.nn.Parameter) and all(
+        inspect.getattr_static(tensor, name) is vars(TENSOR_BASE)[name]
+        for name in (*SIZELESS, "shape", "size")
+    )
+    if not answers_as_usual:
+        return None
+    return sorted({it for read in reads for it in read or () if -tensor.ndim <= it < tensor.ndim})
 
 
 def _gradient(tensor: Tensor) -> Tensor | None:

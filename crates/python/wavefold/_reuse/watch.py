@@ -18,7 +18,7 @@ import torch
 
 from .._torch_internals import has_function_modes
 from . import libraries, values
-from .bytecode import ANY, Path, line_of, mentions, nested
+from .bytecode import ANY, Path, Variable, line_of, mentions, nested
 from .code import globals_table
 from .graph import Graph, Node, Table
 from .guard import Guard
@@ -113,6 +113,9 @@ class Watch:
             return None
         if any(self._is_stand_in(node.value) for node in graph.nodes.values()):
             return None
+        for node in filter(None, nodes):
+            # The trace holds all its sizes, however it came by it.
+            node.ways.add(None)
         try:
             for check in graph.last_checks:
                 check()
@@ -150,7 +153,7 @@ class Watch:
             done.add(id(scope))
             graph.ask_all(found.attributes)
             for path in found.from_globals:
-                self._follow_global(scope, path)
+                self._follow_global(code, scope, path)
             for name in found.imports:
                 self._follow_import(importlib.util.resolve_name(name, scope.entries.get("__package__")))
         graph.settle()
@@ -167,9 +170,9 @@ class Watch:
                 graph.ask(graph.nodes[id(type(value))], [ANY])
             graph.ask_all(attributes[1:])
 
-    def _follow_global(self, scope: Table, path: Path) -> None:
+    def _follow_global(self, code: CodeType, scope: Table, path: Path) -> None:
         graph, attributes = self._graph, path.attributes
-        node = scope.find(path.variable)
+        node = scope.find(path.variable, Variable(code, path.variable))
         if path.variable not in scope.entries:
             node = globals_table(graph, graph.guard.constant(vars(builtins)), vars(builtins)).find(
                 path.variable
