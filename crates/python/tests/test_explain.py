@@ -90,8 +90,26 @@ def test_a_model_is_explained_by_its_distinct_calls():
 
     text = str(wavefold.explain(model, xs))
     assert text.count("A call takes") == text.count(f"The call at {place_in(model, 'scan(')}") == 2
+    assert text.count("runs 3 times.") == 2
     assert "A loop (at the lstm layers)" in text
     assert "compiles nothing" in str(wavefold.explain(torch.nn.Linear(16, 16), xs))
+
+
+def test_each_line_that_calls_one_loop_is_counted():
+    cell, init, xs = gated("cpu", 16)
+
+    def model(xs):
+        first = wavefold.scan(cell, init, xs)
+        others = [wavefold.scan(cell, init, xs) for _ in range(2)]
+        with torch.no_grad():
+            return first, others, wavefold.scan(cell, init, xs)
+
+    training, inference = str(wavefold.explain(model, xs)).split(f"The call at {place_in(model, 'return')}")
+    assert f"{place_in(model, 'first =')} runs once." in training
+    assert f"{place_in(model, 'others =')} runs 2 times." in training
+    assert training.count("The backward pass") == 1
+    assert inference.startswith(" runs once.") and "The backward pass" not in inference
+    assert "runs once." in str(wavefold.explain(lambda: wavefold.scan(cell, init, xs)))
 
 
 def test_mistakes_are_those_of_the_call():

@@ -4,7 +4,8 @@ import contextlib
 import copy
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -63,7 +64,8 @@ def explain(subject: Any, /, *args: Any, **options: Any) -> Explanation:
         raise TypeError("explain takes PyTorch's cells and modules; for a file, run `wavefold inspect FILE`")
     calls: list[ProgramCall] = []
     is_scan = len(args) > 1 or bool({"xs", "length"} & set(options))
-    if not is_scan and not isinstance(subject, _RECURRENT):
+    is_model = not is_scan and not isinstance(subject, _RECURRENT)
+    if is_model:
         with _watching(calls.append):
             subject(*args, **options)
     else:
@@ -75,15 +77,29 @@ def explain(subject: Any, /, *args: Any, **options: Any) -> Explanation:
     if not calls:
         return Explanation(_NOTHING, [])
     # A model may call one scan many times.
-    distinct = {(it.text, *[None if x is None else x.shape for x in it.inputs]): it for it in calls}
-    stages = [_stages(it) for it in distinct.values()]
+    alike: defaultdict[Hashable, list[ProgramCall]] = defaultdict(list)
+    for call in calls:
+        alike[_what_decides_the_plan(call)].append(call)
+    stages = [_stages(group[0]) for group in alike.values()]
     parts = [it["summary"] for it in stages]
-    if len(parts) > 1:
-        parts = [
-            f"The call at {it.caller}\n{part}" for it, part in zip(distinct.values(), parts, strict=True)
-        ]
+    if is_model:
+        parts = [f"{_heading(group)}\n{part}" for group, part in zip(alike.values(), parts, strict=True)]
     is_on_cpu = any(it.inputs[0] is not None and it.inputs[0].is_cpu for it in calls)
     return Explanation((_ON_THE_CPU if is_on_cpu else "") + "\n".join(parts).rstrip(), stages)
+
+
+def _what_decides_the_plan(call: ProgramCall) -> Hashable:
+    inputs = [it if it is None else (it.shape, it.dtype, it.requires_grad) for it in call.inputs]
+    return call.text, call.dtype, call.operands, *inputs
+
+
+def _heading(calls: Sequence[ProgramCall]) -> str:
+    """Where some calls of one program are made, and how often."""
+    counts = Counter(it.caller for it in calls)
+    return "\n".join(
+        f"The call at {line} runs {'once' if count == 1 else f'{count} times'}."
+        for line, count in counts.items()
+    )
 
 
 class _Stopped(BaseException):
