@@ -5,7 +5,16 @@ from collections import namedtuple
 import pytest
 import torch
 import torch.nn.functional as F
-from support import LayerNormCell, assert_close, assert_same_function, leaves, loop, loop_layers, random
+from support import (
+    TOLERANCE,
+    LayerNormCell,
+    assert_close,
+    assert_same_function,
+    leaves,
+    loop,
+    loop_layers,
+    random,
+)
 
 import wavefold
 
@@ -206,7 +215,7 @@ def test_dropout_differs_by_layer_step_and_row():
     assert torch.equal(wavefold.scan_layers(cells, [None, None], xs)[1], xs)
 
 
-def test_autocast_keeps_the_carrys_dtype(device):
+def test_autocast_leaves_a_carry_in_float32_where_the_loop_does(device):
     cell, init, xs, sources = example(layer_norm_lstm, device)
     with torch.autocast(device, torch.float16):
         got = wavefold.scan(cell, init, xs)
@@ -236,6 +245,93 @@ def test_results_have_the_dtypes_of_the_loop(device):
     got, wanted = (leaves(run(*mixed_dtypes(device))) for run in (wavefold.scan, loop))
     assert [it.dtype for it in got] == [it.dtype for it in wanted]
     assert_close(got, wanted, 1e-3)
+
+
+def widening(device):
+    """As in Mamba. In bfloat16, the state would soon stop growing."""
+
+    def cell(h, x):
+        h = 0.999 * h + x
+        return h, h.bfloat16()
+
+    xs = torch.rand(300, BATCH, WIDTH, device=device)
+    return cell, torch.zeros_like(xs[0], dtype=torch.bfloat16), xs
+
+
+def narrowing(device):
+    linear = torch.nn.Linear(2 * WIDTH, WIDTH, device=device)
+
+    def cell(h, x):
+        h = linear(torch.cat([h, x], -1)).tanh()
+        return h, (h, h.float())
+
+    xs = torch.randn(LENGTH, BATCH, WIDTH, device=device)
+    return cell, torch.zeros_like(xs[0]), xs
+
+
+def halves_with_a_wide_result(device):
+    xs = torch.rand(LENGTH, BATCH, WIDTH, device=device).bfloat16()
+    return lambda h, x: (torch.maximum(h, x), x.float().exp()), xs[0], xs
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("make", [widening, narrowing, halves_with_a_wide_result])
+def test_results_under_autocast_are_no_narrower_than_the_inputs_or_the_loops(make, is_compiled, device):
+    cell, init, xs = make(device)
+    torch.compiler.reset()
+    scan = torch.compile(wavefold.scan, backend="aot_eager", fullgraph=True) if is_compiled else wavefold.scan
+    with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+        got, wanted = leaves(scan(cell, init, xs)), leaves(loop(cell, init, xs))
+    assert [it.dtype for it in got] == [torch.promote_types(it.dtype, xs.dtype) for it in wanted]
+    for ours, theirs in zip(got, wanted, strict=True):
+        is_rounded = make is narrowing or theirs.dtype == torch.bfloat16
+        assert_close(ours, theirs, TOLERANCE[torch.bfloat16 if is_rounded else torch.float32])
+
+
+def test_a_cell_that_asks_its_xs_for_their_dtype_and_width_is_traced_once_for_all_lengths(capsys):
+    def run(scan, key):
+        def cell(h, x):
+            print("traced")
+            h = 0.9 * h + x.float() / key.shape[-1]
+            return h, h.to(key.device, key.dtype)
+
+        return scan(cell, torch.zeros(key.shape[1:]), key)
+
+    for length, dtype, traces in (
+        (5, torch.half, 1),
+        (6, torch.half, 0),
+        (6, torch.float, 1),
+        (7, torch.half, 0),
+    ):
+        key = torch.randn(length, BATCH, WIDTH).to(dtype)
+        wanted = run(loop, key)
+        capsys.readouterr()
+        got = run(wavefold.scan, key)
+        assert capsys.readouterr().out.count("traced") == traces
+        assert got[1].dtype == dtype
+        assert_close(got, wanted, 1e-3)
+
+
+def test_a_cell_that_reads_the_length_of_its_xs_follows_it():
+    def last(key):
+        return wavefold.scan(lambda h, x: (h + x / key.size(0), None), torch.zeros(2, 4), key)[0]
+
+    for length in 2, 4, 8:
+        assert last(torch.ones(length, 2, 4)).eq(1).all()
+
+
+def test_the_buffer_of_a_cloned_init_may_take_the_last_carry_before_the_backward_pass():
+    def cell(h, x):
+        h = torch.tanh(0.9 * h + x)
+        return h, h
+
+    xs, buffer = random(LENGTH, BATCH, WIDTH), torch.randn(BATCH, WIDTH)
+    wanted = loop(cell, buffer, xs)
+    got, without_clone = (wavefold.scan(cell, init, xs) for init in (buffer.clone(), buffer))
+    buffer.copy_(got[0].detach())
+    assert_same_function(got, [xs], wanted)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        without_clone[1].sum().backward()
 
 
 def test_a_weight_may_pass_through_dropout_that_is_off():

@@ -130,7 +130,7 @@ def _marked(request: Request) -> Results:
         stepped = step(
             marks, request.cells, request.inits, request.xs, request.sequences, starts, request.done
         )
-        later = settled(request.inits, starts, stepped.carries, autocast_dtype(earlier) is not None)
+        later = settled(request.inits, starts, stepped.carries)
         earlier, is_settled = marks.earlier, [it.dtype for it in later] == [it.dtype for it in starts]
         starts = later
     ends = leaves(stepped.carries), leaves(stepped.y), stepped.done

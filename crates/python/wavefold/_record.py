@@ -75,7 +75,7 @@ def record(
         with tracing(recording):
             stepped = step(recording, cells, inits, xs, arguments, starts, done)
         # A number gets its shape once, and dtypes only widen, so this ends.
-        if starts == (starts := settled(inits, starts, stepped.carries, options.autocast is not None)):
+        if starts == (starts := settled(inits, starts, stepped.carries)):
             break
     values = recording.values
     recorded = Recorded(

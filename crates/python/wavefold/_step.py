@@ -101,25 +101,23 @@ def first_starts(inits: Sequence[Any]) -> list[Argument]:
     ]
 
 
-def settled(
-    inits: Sequence[Any], starts: Sequence[Argument], carries: Any, is_autocast: bool
-) -> list[Argument]:
+def settled(inits: Sequence[Any], starts: Sequence[Argument], carries: Any) -> list[Argument]:
     """What the carries are from the second step on, as far as that changes what a step computes."""
     later = []
     for init, start, end in zip(leaves(inits), starts, leaves(carries), strict=True):
         if isinstance(init, Tensor) or start.shape:
-            later.append(start._replace(dtype=_settled_dtype(start.dtype, end.dtype, is_autocast)))
+            later.append(start._replace(dtype=_settled_dtype(start.dtype, end.dtype)))
         else:
             # A number goes with a tensor of any shape, and takes its dtype.
-            dtype = end.dtype if end.dim() else _settled_dtype(start.dtype, end.dtype, is_autocast)
+            dtype = end.dtype if end.dim() else _settled_dtype(start.dtype, end.dtype)
             later.append(Argument(tuple(end.shape), dtype))
     return later
 
 
-def _settled_dtype(start: torch.dtype, end: torch.dtype, is_autocast: bool) -> torch.dtype:
-    """Halves are carried as float32 anyway, so narrowing to one needs no other trace. Nor does autocast."""
+def _settled_dtype(start: torch.dtype, end: torch.dtype) -> torch.dtype:
+    """Halves are carried as float32 anyway, so narrowing to one needs no other trace."""
     is_alike = all(it in (torch.float16, torch.bfloat16, torch.float32) for it in (start, end))
     widens = torch.promote_types(start, end) == end
     if not is_alike and not widens:
         raise ValueError(f"a carry must keep its dtype or widen it, but {start} becomes {end}")
-    return start if is_alike and (is_autocast or not widens) else end
+    return end if widens else start

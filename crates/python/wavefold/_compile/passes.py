@@ -51,18 +51,20 @@ def compile_tape(tape: Tape, options: Options) -> Compiled:
 def result_dtypes(step: Sequence[Sequence[Any]], is_autocast: bool) -> list[torch.dtype]:
     """Of the last carries and the `ys`, from one step's xs, carries, next carries and ys.
 
-    Autocast changes only the precision of products, not what a scan returns.
+    Autocast changes only the precision of products. It narrows no result, but the loop may widen one.
     """
     xs, inits, carries, ys = ([it.dtype for it in tensors] for tensors in step)
     if not is_autocast:
         return [*carries, *ys]
     alike = {*HALVES, torch.float32}
-    given = {*xs, *inits} & alike
-    usual = given.pop() if len(given) == 1 else torch.float32
-    kept = [start if {start, end} <= alike else end for start, end in zip(inits, carries, strict=True)]
-    # Half inputs beside a state in float32 give what the cell makes of them.
-    own = {it for it in HALVES if {*xs} & alike == {it}}
-    return [*kept, *[usual if it in alike - own else it for it in ys]]
+    kept = [
+        torch.promote_types(start, end) if {start, end} <= alike else end
+        for start, end in zip(inits, carries, strict=True)
+    ]
+    # Half inputs give what the cell makes of them.
+    given = {*xs} & alike or {*kept} & alike
+    own = given if len(given) == 1 else set()
+    return [*kept, *[torch.float32 if it in alike - own else it for it in ys]]
 
 
 def _without_empty_tensors(layer: Layer) -> Layer:
