@@ -1,7 +1,11 @@
 //! Generated CUDA as people read it. After a change that is meant, run with `INSTA_UPDATE=always` and read the diff.
 
-use wavefold::{Array, Gradient, List, Model, Options, Precision, Scenario, Stage, Strategy, Tensor, dims};
-use wavefold_codegen::PRELUDE_START;
+use std::collections::BTreeSet;
+
+use wavefold::{
+    Array, Gradient, List, Model, Options, Precision, Scenario, Stage, Strategy, Tensor, dims, internal,
+};
+use wavefold_codegen::{PRELUDE_START, Target};
 
 /// Three layers of `h = tanh(x w + h u)`, which the architecture manual follows through every level.
 fn stacked_rnn() -> Model {
@@ -132,4 +136,24 @@ fn the_manuals_excerpts_are_real() {
     assert!(lines.len() > 40);
     let stale = Vec::from_iter(lines.iter().filter(|line| line.trim() != "…" && !real.contains(line.trim())));
     assert!(stale.is_empty(), "{stale:#?}");
+}
+
+#[test]
+fn repeated_layers_share_their_machine_code_and_others_do_not() {
+    let distinct = |widths: &[usize]| {
+        let model = Model::trace(|io| {
+            let rows: List<Tensor> = io.input("x", dims!["batch", widths[0]]);
+            let matrices = widths.windows(2).enumerate().map(|(layer, sides)| {
+                io.weight(format!("w{layer}"), &Array::from_fn(sides, |index| (index as f32).sin() / 32.0))
+            });
+            let matrices: Vec<Tensor> = matrices.collect();
+            io.output("y", rows.map(|x| matrices.iter().fold(x, |x, &w| x.matmul(w).tanh())));
+        });
+        let (inputs, target) =
+            ([("x", Array::zeros([64, widths[0]]))].into(), Target::named("sm_80").unwrap());
+        let plan = internal::plan(&model.unwrap(), &Options::new(), &target, &inputs).unwrap();
+        BTreeSet::from_iter(plan.first_alike().values().copied()).len()
+    };
+    assert_eq!(distinct(&[512; 5]), distinct(&[512; 13]));
+    assert!(distinct(&[512, 544, 576, 608, 640]) > distinct(&[512; 5]));
 }

@@ -1,5 +1,7 @@
 //! A kernel: its parameters, its statements and the shape of its blocks.
 
+use std::collections::HashSet;
+
 use wavefold_ir::{SizeId, id};
 
 use super::expr::Expr;
@@ -21,6 +23,8 @@ pub struct Kernel {
     pub blocks: Blocks,
     /// Each parameter with its type and name.
     pub(crate) parameters: Vec<(Parameter, &'static str, String)>,
+    /// Those of its parameters and variables.
+    pub(crate) names: HashSet<String>,
     /// One sentence on what it does.
     pub(crate) about: String,
     /// A few on which block, warp and thread holds what.

@@ -1,5 +1,6 @@
 //! Kernels as small trees that call the prelude, and the one printer of CUDA.
 
+mod alike;
 mod dtypes;
 mod expr;
 mod formats;
@@ -12,6 +13,7 @@ mod source;
 mod warpgroups;
 mod wrap;
 
+pub(crate) use alike::first_alike;
 pub(crate) use dtypes::{const_pointer, function, held_type, literal, number_type, pointer};
 pub(crate) use expr::{Expr, exprs, wf};
 pub use formats::{Engine, Format};

@@ -54,6 +54,10 @@ impl Names {
         name
     }
 
+    pub fn into_all(self) -> HashSet<String> {
+        self.ever_used
+    }
+
     /// What [`end_block`](Self::end_block) returns to.
     pub fn begin_block(&self) -> usize {
         self.declared.len()

@@ -68,6 +68,7 @@ impl<'d, 'a> KernelBuilder<'d, 'a> {
             role,
             blocks,
             parameters: self.parameters,
+            names: self.names.into_all(),
             about,
             ownership: self.ownership,
             body: self.body,

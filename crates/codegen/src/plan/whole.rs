@@ -72,6 +72,11 @@ impl Plan {
         cuda::source(&self.request, &self.prelude, &[&self.kernels[kernel]])
     }
 
+    /// For each kernel, the first that differs from it only in names. Compiling that one serves both.
+    pub fn first_alike(&self) -> Arena<KernelId, KernelId> {
+        cuda::first_alike(&self.prelude, &self.kernels)
+    }
+
     /// What computes and packs the weights, before the first call and again whenever they change.
     pub fn preparation(&self, sizes: &Sizes) -> Vec<Command> {
         let packing = self.packing.iter().cloned().map(Command::Launch);

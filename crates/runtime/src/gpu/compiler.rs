@@ -7,7 +7,7 @@ use wavefold_ir::Sizes;
 use wavefold_ir::nests::BufferKind;
 use wavefold_ir::schedule::Schedule;
 
-use super::loaded::{Loaded, launch_shape};
+use super::loaded::{Code, Loaded, launch_shape};
 use super::parallel::in_parallel;
 use super::probe::{Probe, architecture};
 use crate::cuda::{Compiled, Gpu, LaunchShape, compile_cached};
@@ -94,9 +94,11 @@ impl Compiler {
         if let Some(other) = known.find(|other| other.kernels.source == source) {
             return Ok(other.with_plan(plan, typical));
         }
-        let compiled =
-            in_parallel(&Vec::from_iter(plan.kernels.ids()), |&id| self.compile(&plan.cuda_of(id)));
-        Loaded::new(&self.gpu, plan, typical, &compiled.into_iter().collect::<Result<Vec<_>>>()?, source)
+        let originals = plan.first_alike();
+        let distinct = Vec::from_iter(originals.iter().filter(|(id, first)| id == *first).map(|(id, _)| id));
+        let compiled = in_parallel(&distinct, |&id| Ok((id, self.compile(&plan.cuda_of(id))?)));
+        let code = Code { originals, compiled: compiled.into_iter().collect::<Result<_>>()? };
+        Loaded::new(&self.gpu, plan, typical, code, source)
     }
 
     /// What some memory is to the model, or None if a plan has added it.

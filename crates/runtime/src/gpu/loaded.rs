@@ -1,5 +1,6 @@
 //! A plan compiled and loaded on a GPU.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use wavefold_codegen::{KernelId, Launch, Plan};
@@ -7,7 +8,7 @@ use wavefold_ir::{Arena, Sizes};
 
 use super::labels::Labels;
 use crate::Result;
-use crate::cuda::{Blas, Compiled, Function, Gpu, LaunchShape};
+use crate::cuda::{Blas, Compiled, Function, Gpu, LaunchShape, spilled_bytes};
 use crate::error::narrow;
 
 /// Larger clusters have to be allowed.
@@ -24,22 +25,29 @@ pub(super) struct Loaded {
 pub(super) struct Kernels {
     pub source: String,
     pub functions: Arena<KernelId, Function>,
-    /// The assembler's report.
-    pub log: String,
+    /// By the assembler's report, if that tells.
+    pub spilled_bytes: Arena<KernelId, Option<usize>>,
     pub blas: Option<Blas>,
 }
 
+/// The machine code of a plan.
+pub(super) struct Code {
+    /// For each kernel, the one that was compiled for it.
+    pub originals: Arena<KernelId, KernelId>,
+    pub compiled: BTreeMap<KernelId, Compiled>,
+}
+
 impl Loaded {
-    /// `compiled` has the code of each kernel.
     pub fn new(
         gpu: &Gpu,
         plan: Plan,
         tuned_for: Sizes,
-        compiled: &[Compiled],
+        Code { originals, compiled }: Code,
         source: String,
     ) -> Result<Self> {
-        let functions = plan.kernels.values().zip(compiled).map(|(kernel, compiled)| {
-            let function = gpu.load(&compiled.code)?.function(&kernel.name)?;
+        let functions = plan.kernels.values().zip(originals.values()).map(|(kernel, &original)| {
+            // Each gets a function of its own, since the limit of shared memory belongs to that.
+            let function = gpu.load(&compiled[&original].code)?.function(&plan.kernels[original].name)?;
             function.allow_shared_bytes(kernel.blocks.shared_bytes as u32)?;
             if kernel.blocks.cluster > LARGEST_PORTABLE_CLUSTER {
                 function.allow_large_clusters()?;
@@ -48,8 +56,8 @@ impl Loaded {
         });
         let functions = functions.collect::<Result<_>>()?;
         let blas = plan.uses_library().then(|| Blas::new(gpu)).transpose()?;
-        let log = compiled.iter().map(|compiled| &*compiled.log).collect();
-        let kernels = Arc::new(Kernels { source, functions, log, blas });
+        let spilled_bytes = originals.map(|&id| spilled_bytes(&compiled[&id].log, &plan.kernels[id].name));
+        let kernels = Arc::new(Kernels { source, functions, spilled_bytes, blas });
         Ok(Self { labels: Labels::new(&plan), plan, tuned_for, kernels })
     }
 

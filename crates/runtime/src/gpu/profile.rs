@@ -8,7 +8,7 @@ use super::loaded::Loaded;
 use super::queue::Step;
 use super::replay::Replay;
 use crate::Result;
-use crate::cuda::{Gpu, spilled_bytes};
+use crate::cuda::Gpu;
 
 /// Launches are timed in batches, so that a long call needs no more events.
 const LAUNCHES_AT_ONCE: usize = 512;
@@ -64,8 +64,7 @@ pub(super) fn measure(gpu: &Gpu, loaded: &Loaded, replay: &Replay) -> Result<Vec
         let blocks = function.blocks_per_sm(threads, kernel.blocks.shared_bytes as u32)?;
         let resources = KernelResources {
             registers: given.registers,
-            spilled_bytes: spilled_bytes(&loaded.kernels.log, &kernel.name)
-                .unwrap_or(given.local_bytes as usize),
+            spilled_bytes: loaded.kernels.spilled_bytes[id].unwrap_or(given.local_bytes as usize),
             shared_bytes: kernel.blocks.shared_bytes + given.static_shared_bytes as usize,
             occupancy: f64::from(blocks * threads) / f64::from(gpu.properties().max_threads_per_sm),
         };

@@ -29,8 +29,16 @@ pub(super) fn candidates(compiler: &Compiler, sizes: &Sizes) -> Vec<Candidate> {
     let typical = typical_sizes(schedule, sizes);
     let recurrences = rankings(schedule, ranges, request, &typical);
     let ranks = recurrences.iter().map(Vec::len).max().unwrap_or(0).min(MOST_RANKS);
-    let sources_of =
-        |plan: Plan| (plan.cuda(), Vec::from_iter(plan.kernels.ids().map(|id| plan.cuda_of(id))));
+    let sources_of = |plan: Plan| {
+        (
+            plan.cuda(),
+            Vec::from_iter(
+                BTreeSet::from_iter(plan.first_alike().values().copied())
+                    .into_iter()
+                    .map(|id| plan.cuda_of(id)),
+            ),
+        )
+    };
     let sources =
         in_parallel(&Vec::from_iter(0..ranks), |&rank| compiler.plan(&typical, rank).map(sources_of));
     let mut candidates: Vec<Candidate> = Vec::new();

@@ -200,6 +200,7 @@ template <int STEP, bool RISES> struct Counter {
     fn only_what_a_kernel_reaches_is_kept_and_its_parameters_have_names() {
         let counter = wf("Counter").of(exprs![4, true]).call(exprs!["thrice"]);
         let kernel = Kernel {
+            names: Default::default(),
             name: "count".into(),
             role: Role::Elementwise,
             blocks: Blocks::of(32),

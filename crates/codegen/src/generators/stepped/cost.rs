@@ -129,25 +129,23 @@ fn by_warpgroups(context: &Context, wavefront: &Wavefront, tiling: Tiling) -> Op
     let (cuts, tasks) = divide(plan, wavefront, Variant::Warpgroups(tiling), &operands);
     let (steps, sms) =
         (wavefront.steps(nests, &context.sizes) as f64, context.request.target.sm_count as f64);
-    let active = |member: &Member| {
-        let (_, cells) = member.rows_and_cells(nests);
-        points(context, member, &cells) * points(context, member, member.sweep.as_slice()) / steps
+    let active = |Cuts { member, cells, .. }: &Cuts| {
+        points(context, member, cells) * points(context, member, member.sweep.as_slice()) / steps
     };
 
     let mut step_us = 0.0;
     for level in 0..=tasks.iter().map(|task| task.level).max()? {
         let (mut blocks, mut longest, mut gates, mut numbers) = (0.0, 0f64, 0f64, 0.0);
         for task in tasks.iter().filter(|task| task.level == level) {
-            let own = active(&task.member) * task.blocks_per_cell(nests).at(&context.sizes) as f64;
-            let cuts = cuts.iter().find(|cuts| cuts.member.nest == task.member.nest)?;
+            let cuts = task.cuts_among(&cuts);
+            let own = active(cuts) * task.blocks_per_cell(nests).at(&context.sizes) as f64;
             if let Threads::Warpgroups(_) = task.threads {
                 task.fits(context, cuts, tiling).then_some(())?;
                 let clocks = tile_clocks(context, cuts, task, tiling, own > sms);
                 (blocks, longest, gates) =
                     (blocks + own, longest.max(clocks.matmuls), gates.max(clocks.gates));
             } else {
-                numbers +=
-                    active(&task.member) * points(context, &task.member, &cuts.rows) * task.width as f64;
+                numbers += active(cuts) * points(context, &task.member, &cuts.rows) * task.width as f64;
             }
         }
         if blocks > 0.0 {
@@ -158,12 +156,9 @@ fn by_warpgroups(context: &Context, wavefront: &Wavefront, tiling: Tiling) -> Op
         }
         step_us += if numbers > 0.0 { conversion_us(numbers, context.request.target.sm_count) } else { 0.0 };
     }
-    let bytes = wavefront
-        .members
-        .iter()
-        .map(|member| active(member) * packed_weights(context, member) as f64)
-        .sum::<f64>()
-        * (2 * Tiling::format(context).parts()) as f64;
+    let bytes =
+        cuts.iter().map(|cuts| active(cuts) * packed_weights(context, &cuts.member) as f64).sum::<f64>()
+            * (2 * Tiling::format(context).parts()) as f64;
     let streaming_us = if bytes > warpgroups::L2_BYTES {
         LAUNCH_US + bytes / warpgroups::STREAMED_BYTES_PER_US_AND_SM / sms
     } else {

@@ -32,6 +32,8 @@ const WIDEST_SORT_BY_WARP: usize = 128;
 #[derive(Clone, Debug)]
 pub(super) struct Task {
     pub member: Member,
+    /// The axes whose points share a matmul.
+    pub rows: Vec<usize>,
     pub level: usize,
     /// 1 for a task that prepares the next hyperplane.
     pub ahead: i64,
@@ -121,6 +123,7 @@ fn of(context: &Context, cuts: &Cuts) -> Vec<Task> {
             Some(task) => task.outputs.extend::<Vec<_>>(outputs),
             None => tasks.push(Task {
                 member: cuts.member.clone(),
+                rows: cuts.rows.clone(),
                 level,
                 ahead,
                 threads,
@@ -310,7 +313,7 @@ impl Task {
     }
 
     pub fn blocks_per_cell(&self, nests: &Nests) -> Formula {
-        let rows = spanned(nests, &self.member, &self.member.rows_and_cells(nests).0) * self.tensor_rows;
+        let rows = spanned(nests, &self.member, &self.rows) * self.tensor_rows;
         match self.threads {
             Threads::PerElement => (rows * self.width).div_ceil(THREADS),
             Threads::WarpPerRow(_) => rows.div_ceil(THREADS / 32),
