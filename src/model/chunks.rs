@@ -40,6 +40,6 @@ impl Model {
 
     /// The schedule that a GPU's plans are made of.
     pub(crate) fn schedule_for(&self, request: &Request) -> &Arc<Schedule> {
-        if request.reason_against_chunks().is_none() { self.chunked_schedule() } else { self.schedule() }
+        if request.allows_chunks() { self.chunked_schedule() } else { self.schedule() }
     }
 }

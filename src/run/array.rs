@@ -16,6 +16,8 @@ use crate::{Array, DType, Model, Result};
 
 /// An output of up to this size may lie in the host's memory, where even a kernel that takes it as input loses little.
 const MOST_BYTES_ON_HOST: usize = 4096;
+/// Moving an output there or back allocates, which takes as long as about this many downloads.
+const CALLS_BEFORE_MOVING: u32 = 64;
 
 /// A dense row-major array on one device.
 ///
@@ -26,6 +28,8 @@ pub struct DeviceArray {
     /// Its copy in another dtype. A copy in a third hangs on that one, and so on.
     copy: OnceLock<Arc<DeviceArray>>,
     was_downloaded: AtomicBool,
+    /// Of an output: for how many calls in a row it would have been better off in the other kind of memory.
+    misplaced_calls: u32,
 }
 
 #[derive(Clone)]
@@ -65,10 +69,15 @@ impl DeviceArray {
 
     /// Waits for the work queued on the device, and copies the numbers to the host.
     pub fn download(&self) -> Result<Array> {
+        self.was_downloaded.store(true, Ordering::Relaxed);
+        self.peek()
+    }
+
+    /// A download that is no reason to keep an output on the host.
+    pub(crate) fn peek(&self) -> Result<Array> {
         match &self.place {
             Place::Host(array) => Ok(array.clone()),
             Place::Gpu { cuda, shape, dtype, memory, receipts } => {
-                self.was_downloaded.store(true, Ordering::Relaxed);
                 let words = Receipt::check_after(receipts, &|| cuda.gpu.download(memory))?;
                 Array::from_words(shape.clone(), *dtype, words)
             }
@@ -87,7 +96,7 @@ impl DeviceArray {
     }
 
     fn at(place: Place) -> Self {
-        Self { place, copy: OnceLock::new(), was_downloaded: false.into() }
+        Self { place, copy: OnceLock::new(), was_downloaded: false.into(), misplaced_calls: 0 }
     }
 
     /// The same numbers without a copy. On a GPU, whatever changes one changes the other.
@@ -120,7 +129,7 @@ impl DeviceArray {
             last = match last.copy.get() {
                 Some(copy) => copy,
                 None => {
-                    let copy = Self::upload_to(self.cuda(), &model.convert(input, &self.download()?)?)?;
+                    let copy = Self::upload_to(self.cuda(), &model.convert(input, &self.peek()?)?)?;
                     last.copy.get_or_init(|| Arc::new(copy))
                 }
             };
@@ -182,8 +191,8 @@ impl DeviceArray {
 
     /// Room for an output, in the memory of `old` if that is on the same device and of the right size.
     ///
-    /// Downloading takes longer than a call that `is_brief`. So if `old` was downloaded, such a call writes a small
-    /// output straight to the host. A longer one might read it there at every step.
+    /// Downloading takes longer than a call that `is_brief`. So while a small output is downloaded after every such
+    /// call, it is written straight to the host. A longer call might read it there at every step.
     pub(super) fn output(
         device: &Arc<Cuda>,
         output: &OutputSpec,
@@ -191,21 +200,27 @@ impl DeviceArray {
         is_brief: impl Fn() -> bool,
     ) -> Result<Self> {
         let bytes = bytes_of(&output.shape, output.dtype);
-        let was_downloaded = old.as_ref().is_some_and(|old| old.was_downloaded.load(Ordering::Relaxed));
-        let reused = old.and_then(|old| match old.place {
-            Place::Gpu { cuda, memory, .. } if Arc::ptr_eq(&cuda, device) && memory.bytes() == bytes => {
-                Some(memory)
-            }
-            _ => None,
-        });
-        let is_read_back = reused.as_ref().is_some_and(|memory| was_downloaded || memory.is_on_host());
-        let suits_host = is_read_back && (1..=MOST_BYTES_ON_HOST).contains(&bytes) && is_brief();
-        let memory = match reused.filter(|memory| memory.is_on_host() == suits_host) {
-            Some(memory) => memory,
-            None if suits_host => device.gpu.alloc_on_host(bytes / size_of::<f32>())?,
-            None => device.gpu.alloc(bytes)?,
+        let new = |memory| Self::of_memory(device, output.shape.clone(), output.dtype, memory);
+        let reused = old.as_ref().filter(|old| old.cuda().is_some_and(|cuda| Arc::ptr_eq(cuda, device)));
+        let Some((old, memory)) =
+            reused.zip(reused.and_then(Self::gpu_memory).filter(|it| it.bytes() == bytes))
+        else {
+            // The old memory may be needed for the new.
+            drop(old);
+            return Ok(new(device.gpu.alloc(bytes)?));
         };
-        Ok(Self::of_memory(device, output.shape.clone(), output.dtype, memory))
+        let (is_on_host, was_downloaded) = (memory.is_on_host(), old.was_downloaded.load(Ordering::Relaxed));
+        let may_be_on_host =
+            (is_on_host || was_downloaded) && (1..=MOST_BYTES_ON_HOST).contains(&bytes) && is_brief();
+        let suits_host = may_be_on_host && was_downloaded;
+        let misplaced_calls = if suits_host == is_on_host { 0 } else { old.misplaced_calls + 1 };
+        Ok(if misplaced_calls < CALLS_BEFORE_MOVING && (may_be_on_host || !is_on_host) {
+            Self { misplaced_calls, ..new(memory.clone()) }
+        } else if suits_host {
+            new(device.gpu.alloc_on_host(bytes / size_of::<f32>())?)
+        } else {
+            new(device.gpu.alloc(bytes)?)
+        })
     }
 
     /// Its memory, if that is `f32` in main memory and no other array shares it.

@@ -183,13 +183,13 @@ impl Trainer {
     /// Waits for the steps that have been started, and says how the last went.
     pub fn progress(&self) -> Result<TrainingProgress> {
         self.runner.finish()?;
-        let read = |array: &DeviceArray| array.download().map(|array| array.data()[0]);
+        let read = |array: &DeviceArray| array.peek().map(|array| array.data()[0]);
         let reported = |name| self.report.get(name).filter(|_| self.has_stepped).map_or(Ok(f32::NAN), read);
         Ok(TrainingProgress {
             loss: reported(LOSS)?,
             gradient_norm: reported(NORM)?,
             steps: self.steps,
-            skipped_steps: self.array(SKIPPED).download()?.to_vec()?[0],
+            skipped_steps: self.array(SKIPPED).peek()?.to_vec()?[0],
             loss_scale: read(self.array(LOSS_SCALE))?,
         })
     }

@@ -70,7 +70,7 @@ fn gpu_state_fed_back_on_the_device_continues_the_sequence() {
     });
 }
 
-/// Brief calls then write these outputs to the host, and the long ones among them take the memory back.
+/// Brief calls then write these outputs to the host, and the long ones after them take the memory back.
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_smoke_small_outputs_that_are_downloaded_after_every_call_stay_right() {
@@ -80,7 +80,7 @@ fn gpu_smoke_small_outputs_that_are_downloaded_after_every_call_stay_right() {
     check_on_gpu(strategies.map(|strategy| trial.strategy(strategy)), |trial| {
         let Loaded { device, mut runner, .. } = Loaded::new(trial)?;
         let (mut inputs, mut outputs) = (device.upload(&trial.inputs)?, DeviceArrays::new());
-        for (seed, length) in (0..).zip([1, 1, 1, 1, 1, 20, 20, 20, 1, 1, 1]) {
+        for (seed, length) in (0..).zip([1; 70].into_iter().chain([20, 20, 1, 1])) {
             inputs.feed("input", &mut device.upload(&stack.random_inputs(2, length, seed)?)?, "input")?;
             let given = inputs.download()?;
             runner.run_on_device(&inputs, &mut outputs)?;

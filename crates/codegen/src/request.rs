@@ -40,16 +40,9 @@ pub struct Request {
 }
 
 impl Request {
-    /// What rules out running matrix states in chunks, in words that follow "because".
-    pub fn reason_against_chunks(&self) -> Option<&'static str> {
-        if self.is_step_by_step {
-            Some("`step_by_step` rules that out")
-        } else if self.strategy != Strategy::Auto {
-            Some("another strategy was asked for")
-        } else if !matches!(self.precision, Precision::F16 | Precision::Bf16) {
-            Some("that needs f16 or bf16, and a step that is linear in its state")
-        } else {
-            None
-        }
+    /// Whether matrix states may run in chunks.
+    pub fn allows_chunks(&self) -> bool {
+        let has_16_bits = matches!(self.precision, Precision::F16 | Precision::Bf16);
+        has_16_bits && self.strategy == Strategy::Auto && !self.is_step_by_step
     }
 }

@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import functools
 import gc
+import inspect
 import logging
 import math
 import operator
@@ -430,6 +431,9 @@ def second_ways(key):
     def length():
         return key.shape[0]
 
+    def dtype():
+        return key.dtype
+
     def by_default(h, x, same=key):
         return h.to(key.dtype) * len(same), x
 
@@ -442,6 +446,7 @@ def second_ways(key):
         "method": lambda h, x: (h.to(key.dtype) * size(0), x),
         "function": lambda h, x: (h.to(key.dtype) * length(), x),
         "closure": lambda h, x: (h.to(key.dtype) * len(length.__closure__[0].cell_contents), x),
+        "inspect": lambda h, x: (h.to(dtype()) * len(inspect.getclosurevars(dtype).nonlocals["key"]), x),
         "default": by_default,
         "reflection": by_reflection,
     }

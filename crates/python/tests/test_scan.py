@@ -279,10 +279,15 @@ def halves_with_a_wide_result(device):
 def test_results_under_autocast_are_no_narrower_than_the_inputs_or_the_loops(make, is_compiled, device):
     cell, init, xs = make(device)
     torch.compiler.reset()
-    scan = torch.compile(wavefold.scan, backend="aot_eager", fullgraph=True) if is_compiled else wavefold.scan
+
+    def scan():
+        results = leaves(wavefold.scan(cell, init, xs))
+        return results, [it.dtype for it in results]
+
     with torch.no_grad(), torch.autocast(device, torch.bfloat16):
-        got, wanted = leaves(scan(cell, init, xs)), leaves(loop(cell, init, xs))
-    assert [it.dtype for it in got] == [torch.promote_types(it.dtype, xs.dtype) for it in wanted]
+        got, seen = (torch.compile(scan, backend="aot_eager", fullgraph=True) if is_compiled else scan)()
+        wanted = leaves(loop(cell, init, xs))
+    assert [it.dtype for it in got] == seen == [torch.promote_types(it.dtype, xs.dtype) for it in wanted]
     for ours, theirs in zip(got, wanted, strict=True):
         is_rounded = make is narrowing or theirs.dtype == torch.bfloat16
         assert_close(ours, theirs, TOLERANCE[torch.bfloat16 if is_rounded else torch.float32])

@@ -50,6 +50,7 @@ def _finish(
     lengths: Tensor | None,
     steps: int,
     dim: int,
+    is_autocast: bool,
     reverse: bool,
     step_by_step: bool,
     earlier: Tensor,
@@ -83,12 +84,12 @@ def _(
     lengths: Tensor | None,
     steps: int,
     dim: int,
+    is_autocast: bool,
     *_: Any,
 ) -> list[Tensor]:
     first = (xs or inits)[0]
     shapes = [it.shape for it in inits]
     shapes += [y.new_empty(steps, *y.shape).movedim(0, dim).shape for y in ys]
-    is_autocast = autocast_dtype(first) is not None
     dtypes = result_dtypes((xs, inits, carries, ys), is_autocast)
     results = [first.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
     return results if done is None else [*results, first.new_empty(done.shape, dtype=torch.int64)]
@@ -134,7 +135,9 @@ def _marked(request: Request) -> Results:
         earlier, is_settled = marks.earlier, [it.dtype for it in later] == [it.dtype for it in starts]
         starts = later
     ends = leaves(stepped.carries), leaves(stepped.y), stepped.done
-    settings = request.lengths, request.steps, request.dim, request.reverse, request.step_by_step
+    # Autocast is off while an operator's results are worked out.
+    is_autocast = autocast_dtype(request.first_tensor()) is not None
+    settings = request.lengths, request.steps, request.dim, is_autocast, request.reverse, request.step_by_step
     results = torch.ops.wavefold.finish(request.sequences, request.states, *ends, *settings, earlier)
     carries, ys = rebuilt((stepped.carries, stepped.y), iter(results))
     return carries, ys, None if stepped.done is None else results[-1]
@@ -173,7 +176,7 @@ class _Replay(fx.Interpreter):
         starts = [enters[0], *[at + 1 for at in ends]]
         parts = [nodes[start : end + 1] for start, end in zip(starts, ends, strict=False)][bottom:]
         inits = [self._values(nodes[at].args[2]) for at in enters[bottom:]]
-        xs, _, _, _, done, lengths, steps, dim, reverse, step_by_step, _ = nodes[finish].args
+        xs, _, _, _, done, lengths, steps, dim, _, reverse, step_by_step, _ = nodes[finish].args
         cells = [functools.partial(self._cell, part) for part in parts]
         is_done = None if done is None else lambda _: self._values(done)
         request = checked(

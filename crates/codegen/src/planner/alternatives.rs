@@ -92,15 +92,15 @@ impl Favourite {
     /// At the rank that is asked for.
     pub fn selection(self) -> Result<Selection, String> {
         let Self { context, selection, reason } = self;
-        let has_none = selection.is_none() && context.schedule.alternatives.is_empty();
+        let lacks_alternatives = selection.is_none() && context.schedule.alternatives.is_empty();
         let mut selection =
             selection.filter(|_| context.request.rank == 0).map_or_else(|| Selection::new(context), Ok)?;
         for choice in choices(&mut selection.run).into_iter().filter(|choice| is_recurrent(&choice.wavefront))
         {
             // Other generators run the matrices that are images or memories.
-            let is_owned = choice.entry.candidate.layout().generator == Layout::TILE;
+            let is_tile_kernel = choice.entry.candidate.layout().generator == Layout::TILE;
             let untried = || reason_against_chunks(&selection.context, &choice.wavefront);
-            let reason = if has_none && is_owned { untried() } else { reason.clone() };
+            let reason = if lacks_alternatives && is_tile_kernel { untried() } else { reason.clone() };
             choice.rejections.extend(reason.map(|reason| Rejection {
                 way: Rejection::IN_CHUNKS,
                 reason,

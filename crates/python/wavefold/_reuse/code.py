@@ -46,6 +46,8 @@ def _check_name(graph: Graph, node: Node, name: str) -> None:
     elif name in ("__closure__", "__globals__"):
         # The code does not tell which of these variables it reads.
         graph.is_complete = False
+    elif name == ANY:
+        graph.has_exposed_variables = True
 
 
 def _enter(graph: Graph, node: Node, is_read: bool) -> None:

@@ -50,6 +50,8 @@ class Graph:
         self.nodes: dict[int, Node] = {}
         self.snapshots: list[Snapshot] = []
         self.is_complete = True
+        # Code that is not read, such as `inspect`, has been given a function, and may get at its variables.
+        self.has_exposed_variables = False
         # Variables of the guard that must stay different objects.
         self.distinct: list[str] = []
         # These write the checks that must wait until the cell has run.

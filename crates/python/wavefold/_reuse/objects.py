@@ -187,7 +187,7 @@ def _describe_tensor(graph: Graph, node: Node) -> None:
         if tensor.layout is not torch.strided or tensor.is_nested or not values.is_constant(tensor.shape):
             graph.is_complete = False
             return
-        if (dimensions := _dimensions_read(node)) is None:
+        if graph.has_exposed_variables or (dimensions := _dimensions_read(node)) is None:
             guard.require_equal(f"{variable}.shape", tensor.shape)
             guard.require_equal(f"{variable}.stride()", tensor.stride())
         else:

@@ -115,7 +115,7 @@ template <class How, int APART, int N, class T> WF Lanes<N, T> across_warp(Lanes
 }
 
 // A thread's rows, in the tensor cores' order: pairs of neighbours, eight apart.
-// `at` maps a row to its address. Loads past an edge repeat the edge, and stores there are dropped.
+// `at` maps a row to its address. Loads past an edge repeat some row before it, and stores there are dropped.
 template <int PER_THREAD> struct Rows {
   Index first, count;
   // Offsets from `first` that are stored lie below this.

@@ -158,7 +158,7 @@ template <class Format_, int ROWS_, int PADDING = 0> struct Tile {
   }
 
   // Turns a warp's 8 units of a value into the words of an octet. `put` gets each with its distance from `own_word`.
-  // Of a single row, only some lanes have words. `put` must drop the others', without a branch.
+  // Of a single row, only some lanes have words. `put` drops the others', since a branch around all of this would be slow.
   static WF bool has_words() { return ROWS > 1 || (Format::PAIRED ? lane() < 4 : lane() % 4 == 0); }
   static WF int own_word() { return Format::PAIRED ? lane() : (lane() / 16 * ROWS + row(0)) * 4 + lane() / 4 % 4; }
   template <int N, class Put> static WF void encode(Lanes<N> x, Put put) {

@@ -1,5 +1,6 @@
 // Kernels that run once per hyperplane.
 
+// Waits for the previous launch. The next can start when all blocks of this one have ended.
 WF void await_previous_launch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

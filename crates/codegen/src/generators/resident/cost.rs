@@ -100,8 +100,7 @@ impl Layer<'_> {
 
     /// What one row's loads from the inbox and stores add, beyond the one of each that any iteration has.
     fn access_clocks(&self, cell: &Cell) -> f64 {
-        let at_each_step = cell.results.iter().filter(|write| cell.stores_throughout(write));
-        let stores: usize = at_each_step.map(|write| self.iteration.segments[write.value].len()).sum();
+        let stores = self.iteration.stores(cell);
         let loads = self.iteration.inbox.iter().filter(|delivery| delivery.part != Part::Operand).count();
         self.costs.store_clocks * stores.saturating_sub(1) as f64
             + self.costs.own_load_clocks * loads.saturating_sub(1) as f64

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use wavefold_ir::nests::{Cut, Nest, NodeId, NodeKind, Use};
 use wavefold_ir::{Arena, Op};
 
-use super::chain::{Chain, Read};
+use super::chain::{Cell, Chain, Read};
 use super::units::{Seams, Segment};
 use crate::cell::lanes::{Column, Lane, Uses};
 use crate::cell::matmuls::{self, Matmul};
@@ -257,6 +257,12 @@ impl Iteration {
             (gate.column == Column::Unit(0) && depth == columns && blocks * depth == units).then_some(depth)
         });
         heads.reduce(|a, b| a.filter(|_| a == b))?
+    }
+
+    /// The numbers of each row that a thread stores at every step.
+    pub fn stores(&self, cell: &Cell) -> usize {
+        let at_each_step = cell.results.iter().filter(|write| cell.stores_throughout(write));
+        at_each_step.map(|write| self.segments[write.value].len()).sum()
     }
 }
 

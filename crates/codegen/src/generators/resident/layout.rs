@@ -6,7 +6,7 @@ use wavefold_ir::nests::NodeKind;
 
 use super::group::Group;
 use super::pipeline::{Pipeline, Spread};
-use super::placement::{Placement, Weights};
+use super::placement::Placement;
 use super::recurrence::Recurrence;
 use crate::context::Context;
 use crate::cuda::{Engine, Format};
@@ -17,8 +17,9 @@ pub(super) const RING: usize = 16;
 const LONGEST_CHUNK: usize = 128;
 const MOST_CHUNK_BYTES: usize = 16 << 20;
 /// Iterations up to this long are unrolled once round the inbox, which makes their slots constants and spares them
-/// jumps. Longer ones would gain little for the time that they take to compile.
+/// jumps. Longer ones, and those of training with their many stores, gain too little for the time to compile them.
 const MOST_UNROLLED_CLOCKS: f64 = 2600.0;
+const MOST_UNROLLED_STORES: usize = 2;
 /// In f32, sums that are longer than this always repay the rescaling of their operands.
 const LONGEST_UNSCALED_SUM: usize = 256;
 
@@ -104,13 +105,17 @@ impl Recurrence {
             (spread, pipeline.estimate_us(spread, self.typical_steps))
         });
         let (Spread { layers, tiles, chunk }, _) = spreads.min_by(|(_, a), (_, b)| a.total_cmp(b))?;
-        // Warpgroups that lack registers for their weights would spill.
-        let is_tight =
-            |weights: &Weights| group.engine == Engine::Warpgroup && weights.held < weights.fragments();
-        let unrolls = pipeline.iteration_clocks() <= MOST_UNROLLED_CLOCKS
-            && !placements.iter().flat_map(|placement| &placement.weights).any(is_tight);
-        let unrolled = if unrolls { group.inbox } else { 1 };
+        let unrolled = if self.unrolls(group, &placements, &pipeline) { group.inbox } else { 1 };
         Some(Layout { group, placements, producer_set, layers, tiles, chunk, unrolled })
+    }
+
+    fn unrolls(&self, group: Group, placements: &[Placement], pipeline: &Pipeline) -> bool {
+        let mut cells = self.chain.cells.iter().zip(&self.iterations);
+        let mut weights = placements.iter().flat_map(|placement| &placement.weights);
+        pipeline.iteration_clocks() <= MOST_UNROLLED_CLOCKS
+            && cells.all(|(cell, iteration)| iteration.stores(cell) <= MOST_UNROLLED_STORES)
+            // Warpgroups that lack registers for their weights would spill.
+            && (group.engine != Engine::Warpgroup || weights.all(|it| it.held == it.fragments()))
     }
 
     pub fn passes(&self, layout: &Layout) -> usize {
