@@ -144,7 +144,7 @@ fn repeated_layers_share_their_machine_code_and_others_do_not() {
         let model = Model::trace(|io| {
             let rows: List<Tensor> = io.input("x", dims!["batch", widths[0]]);
             let matrices = widths.windows(2).enumerate().map(|(layer, sides)| {
-                io.weight(format!("w{layer}"), &Array::from_fn(sides, |index| (index as f32).sin() / 32.0))
+                io.weight(&format!("w{layer}"), &Array::from_fn(sides, |index| (index as f32).sin() / 32.0))
             });
             let matrices: Vec<Tensor> = matrices.collect();
             io.output("y", rows.map(|x| matrices.iter().fold(x, |x, &w| x.matmul(w).tanh())));
