@@ -20,7 +20,7 @@ const INTRODUCTION: &str = "\
 
 Shapes are batch x hidden size x length x depth. Times are in ms, each the median of whole calls.
 `wavefold` is the plan that the compiler chooses, and its speed-up is over the best that cuDNN can do.
-The columns after the speed-up force one [strategy](../running.md#strategies) each.
+The columns after the speed-up have one [strategy](../running.md#strategies) each. A run with `--headline` times only the chosen one.
 The error is relative to the f64 interpreter, in the L2 norm. Means are geometric.
 ";
 
