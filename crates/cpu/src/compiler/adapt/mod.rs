@@ -7,12 +7,16 @@
 //! | `pools` | takes a pool's maximum before the activation |
 //! | `states` | keeps a large state only in the buffer that saves it |
 //! | `forward` | reads numbers where they lie, through `views`, in place of copies that only regroup them |
+//! | `joins` | joins the parts of a tensor, in place of adding them up padded with zeros |
+//! | `columns` | leaves out the columns of a matmul that nothing reads |
 //! | `prune` | drops the writes, values and stages that nothing needs any more |
 //! | `branches` | finds the stages that only one side of a choice needs |
 
 mod branches;
+mod columns;
 mod forward;
 mod inline;
+mod joins;
 mod pools;
 mod prune;
 mod scatters;
@@ -23,7 +27,7 @@ use std::collections::HashMap;
 use std::ops::Deref;
 
 use wavefold_ir::nests::{BufferId, NestId};
-use wavefold_ir::schedule::Schedule;
+use wavefold_ir::schedule::{Schedule, Stage};
 
 pub(crate) use self::branches::Branch;
 pub(crate) use self::scatters::Combining;
@@ -51,6 +55,10 @@ impl Adapted {
         if is_whole {
             forward::forward(&mut schedule, &mut views);
         }
+        for member in schedule.run.iter().flat_map(Stage::members) {
+            joins::join_padded(&mut schedule.nests.nests[member.nest]);
+        }
+        columns::drop_unread(&mut schedule);
         prune::prune(&mut schedule, &mut views);
         let branches = if is_whole { branches::branches(&schedule, &views) } else { HashMap::new() };
         Self { schedule, views, combinings, branches }
