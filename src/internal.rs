@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use wavefold_codegen::{Plan, Ranges, Ranked, Target};
+pub use wavefold_cpu::{OpenMp, Parallel, ThreadPool};
 pub use wavefold_dsl::raw;
 use wavefold_ir::Sizes;
 use wavefold_ir::program::{InputId, Program};

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
+use wavefold_cpu::ThreadPool;
 use wavefold_ir::program::{Program, ValueId};
 use wavefold_ir::{Arena, DType, Extent, Id, Sizes};
 use wavefold_runtime::foreign::{CpuCall, CpuHost, Lent, Pass, Piece, Signature, Strided};
@@ -14,6 +15,7 @@ use crate::{Device, Error, Options, Result, pipeline};
 pub struct Hosted {
     interface: Arc<Interface>,
     host: Host,
+    pool: ThreadPool,
     /// On the CPU, what takes the calls that need checkpoints.
     checkpointed: OnceLock<Option<Box<Self>>>,
 }
@@ -56,8 +58,13 @@ enum Work {
 }
 
 impl Hosted {
-    /// Schedules the model. Kernels are compiled by [`prepare`](Self::prepare).
-    pub fn new(interface: &Arc<Interface>, device: &Device, options: &Options) -> Result<Self> {
+    /// Schedules the model. Kernels are compiled by [`prepare`](Self::prepare). Only the CPU uses the `pool`.
+    pub fn new(
+        interface: &Arc<Interface>,
+        device: &Device,
+        options: &Options,
+        pool: ThreadPool,
+    ) -> Result<Self> {
         let model = &interface.model;
         let host = match device.gpu().zip(device.target()) {
             Some((gpu, target)) => {
@@ -67,10 +74,10 @@ impl Hosted {
             }
             None => {
                 let (program, schedule) = (Arc::new(model.program().clone()), model.schedule().clone());
-                Host::Cpu(Arc::new(Mutex::new(CpuHost::new(program, schedule))))
+                Host::Cpu(Arc::new(Mutex::new(CpuHost::new(program, schedule, pool.clone()))))
             }
         };
-        Ok(Self { interface: interface.clone(), host, checkpointed: OnceLock::new() })
+        Ok(Self { interface: interface.clone(), host, pool, checkpointed: OnceLock::new() })
     }
 
     /// Whether a caller's graph has recorded a call. This must then outlive that graph.
@@ -110,8 +117,10 @@ impl Hosted {
     fn checkpointed_for(&self, sizes: &Sizes) -> Option<&Self> {
         let checkpoints =
             self.interface.checkpoints.as_ref().filter(|_| matches!(self.host, Host::Cpu(_)))?;
-        let hosted =
-            || Self::new(&Arc::new(self.interface.with_checkpoints()?), &Device::cpu(), &Options::new()).ok();
+        let hosted = || {
+            let interface = Arc::new(self.interface.with_checkpoints()?);
+            Self::new(&interface, &Device::cpu(), &Options::new(), self.pool.clone()).ok()
+        };
         checkpoints
             .are_needed(sizes)
             .then(|| self.checkpointed.get_or_init(|| hosted().map(Box::new)).as_deref())?

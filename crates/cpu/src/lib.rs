@@ -5,6 +5,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `error`, `memory`, `subnormals` | errors, aligned and shared memory, the processor's floating-point mode |
+//! | `threads` | the threads that help the caller's |
 //! | `kernels` | the inner loops, once for each set of vector instructions |
 //! | `compiler` | decides all that the sizes of a call settle, and returns it as a plan |
 //! | `executor` | holds weights, memory and threads, and follows a plan |
@@ -28,9 +29,11 @@ mod executor;
 mod kernels;
 mod memory;
 mod subnormals;
+mod threads;
 
 pub use self::compiler::{Origins, Tuning, saved_words};
 pub use self::error::{Error, Result};
-pub use self::executor::{Call, Executor, Outputs, Profile, Saved, StageProfile};
+pub use self::executor::{Call, Executor, Loader, Outputs, Profile, Saved, StageProfile};
 pub use self::kernels::Vectors;
 pub use self::memory::{prefer_huge_pages, zeros};
+pub use self::threads::{Copiers, OpenMp, Parallel, ThreadPool};

@@ -74,6 +74,30 @@ impl Aligned {
     }
 }
 
+/// Memory that is kept for a later use of the same size, which then neither clears it nor waits for fresh pages.
+#[derive(Default)]
+pub(crate) struct Spares {
+    kept: Vec<Aligned>,
+    /// Until this is set, what is given back is freed.
+    pub is_keeping: bool,
+}
+
+impl Spares {
+    /// Memory that holds any numbers.
+    pub fn take(&mut self, elements: usize) -> Result<Aligned> {
+        match self.kept.iter().rposition(|spare| spare.get().len() == elements) {
+            Some(index) => Ok(self.kept.remove(index)),
+            None => Aligned::zeros(elements),
+        }
+    }
+
+    pub fn give_back(&mut self, memory: Aligned) {
+        if self.is_keeping {
+            self.kept.push(memory);
+        }
+    }
+}
+
 /// Where each buffer lies during one call.
 pub(crate) type Memory = Arena<BufferId, Span>;
 

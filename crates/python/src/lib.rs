@@ -56,6 +56,7 @@ fn forbids_tf32() -> bool {
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add("IMPORTING_PROCESS", std::process::id())?;
     module.add("ALIGNMENT", internal::FOREIGN_ALIGNMENT)?;
     module.add_function(wrap_pyfunction!(prefer_packages, module)?)?;
     module.add_function(wrap_pyfunction!(forbids_tf32, module)?)?;

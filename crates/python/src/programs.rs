@@ -109,12 +109,13 @@ impl Program {
     }
 
     fn host(&self, py: Python, torch: Py<Torch>, precision: &str) -> PyResult<Hosted> {
-        let gpu = torch.get().gpu;
+        let (gpu, pool) = (torch.get().gpu, torch.get().pool.clone());
         let hosted = detached(py, || {
             internal::Hosted::new(
                 &self.interface,
                 &opened(gpu)?,
                 &self.options.clone().precision(precision.parse()?),
+                pool,
             )
         });
         Ok(Hosted::new(hosted?, torch))

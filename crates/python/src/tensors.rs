@@ -1,16 +1,21 @@
 //! Reads and allocates PyTorch's tensors, by way of their Python attributes, so that no version of it is linked.
 
+use std::mem::transmute;
+use std::num::NonZeroUsize;
+use std::ptr::with_exposed_provenance;
+
 use pyo3::exceptions::{PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use wavefold::DType;
-use wavefold::internal::{Described, FOREIGN_ALIGNMENT, Strided};
+use wavefold::internal::{Described, FOREIGN_ALIGNMENT, OpenMp, Parallel, Strided, ThreadPool};
 
 /// PyTorch, for one device.
 #[pyclass(frozen)]
 pub struct Torch {
     pub gpu: Option<usize>,
+    pub pool: ThreadPool,
     device: Py<PyAny>,
     dtypes: Vec<(Py<PyAny>, DType)>,
     empty: Py<PyAny>,
@@ -35,8 +40,18 @@ pub struct Allocation {
 
 #[pymethods]
 impl Torch {
+    /// `parallel` is the address of `GOMP_parallel` in PyTorch's OpenMP, if calls are to run on its threads.
     #[new]
-    fn new(device: Bound<PyAny>, dtypes: Bound<PyDict>, stream: Py<PyAny>) -> PyResult<Self> {
+    fn new(
+        device: Bound<PyAny>,
+        dtypes: Bound<PyDict>,
+        stream: Py<PyAny>,
+        parallel: Option<NonZeroUsize>,
+    ) -> PyResult<Self> {
+        // SAFETY: the package gives only that function, of a library that is never unloaded, and none after a fork.
+        let openmp = parallel.map(|address| unsafe {
+            OpenMp::new(transmute::<*const (), Parallel>(with_exposed_provenance(address.get())))
+        });
         let torch = device.py().import("torch")?;
         let parse =
             |name: String| name.parse().map_err(|_| PyValueError::new_err(format!("unknown dtype `{name}`")));
@@ -44,6 +59,7 @@ impl Torch {
         let is_gpu = device.getattr("type")?.eq("cuda")?;
         Ok(Self {
             gpu: if is_gpu { Some(device.getattr("index")?.extract()?) } else { None },
+            pool: openmp.map(ThreadPool::borrowing).unwrap_or_default(),
             device: device.unbind(),
             dtypes: dtypes.collect::<PyResult<_>>()?,
             empty: torch.getattr("empty")?.unbind(),

@@ -12,6 +12,7 @@ _Arrays: TypeAlias = Sequence[tuple[str, Sequence[int], str, NDArray[np.uint8]]]
 
 VERSION: str
 ALIGNMENT: int
+IMPORTING_PROCESS: int
 
 def prefer_packages(folders: Sequence[str]) -> None: ...
 def forbids_tf32() -> bool: ...
@@ -47,7 +48,11 @@ class Program:
 
 class Torch:
     def __init__(
-        self, device: torch.device, dtypes: dict[torch.dtype, str], stream: Callable[[int], int]
+        self,
+        device: torch.device,
+        dtypes: dict[torch.dtype, str],
+        stream: Callable[[int], int],
+        parallel: int | None,
     ) -> None: ...
 
 class Hosted:

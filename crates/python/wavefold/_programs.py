@@ -14,7 +14,7 @@ from torch.backends import cudnn
 
 from . import _native
 from ._dtypes import DTYPE_NAMES, HALVES
-from ._torch_internals import allows_tf32, current_stream_handle, is_cudnn_enabled
+from ._torch_internals import allows_tf32, current_stream_handle, is_cudnn_enabled, openmp_parallel
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
@@ -254,7 +254,11 @@ def products_of(text: str) -> Products:
 def _tensors_on(device: torch.device) -> _native.Torch:
     if device.type not in ("cpu", "cuda"):
         raise RuntimeError(f"wavefold runs on the CPU and on CUDA, but the input is on {device}")
-    return _native.Torch(device, DTYPE_NAMES, current_stream_handle)
+    # GCC's OpenMP waits for ever for the threads that a forked process has lost.
+    is_on_openmp = device.type == "cpu" and os.getpid() == _native.IMPORTING_PROCESS
+    return _native.Torch(
+        device, DTYPE_NAMES, current_stream_handle, openmp_parallel() if is_on_openmp else None
+    )
 
 
 def _is_capturing(device: torch.device) -> bool:

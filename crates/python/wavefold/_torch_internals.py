@@ -1,6 +1,7 @@
 """Every use of PyTorch's private interfaces. Each is here because no public one does its job."""
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -28,6 +29,12 @@ def is_batched_gradient(gradient: Tensor) -> bool:
 def current_stream_handle(gpu: int) -> int:
     """The public way makes a Stream, which takes as long as several launches."""
     return torch._C._cuda_getCurrentRawStream(gpu)
+
+
+def openmp_parallel() -> int | None:
+    """The address of the function that runs work on PyTorch's threads. Not every build has one."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return None if function is None else ctypes.cast(function, ctypes.c_void_p).value
 
 
 def allows_tf32(operation: str) -> bool:

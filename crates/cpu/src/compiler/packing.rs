@@ -7,7 +7,8 @@ use wavefold_ir::{Arena, DType, Op};
 use super::adapt::Adapted;
 use crate::Result;
 use crate::kernels::{Format, Packing, Vectors};
-use crate::memory::Aligned;
+use crate::memory::{Aligned, Spares};
+use crate::threads::Copiers;
 
 /// That of each buffer that is packed.
 pub(crate) type Formats = Arena<BufferId, Option<Format>>;
@@ -18,6 +19,8 @@ pub(crate) fn pack(
     constants: &mut Arena<BufferId, Option<Aligned>>,
     vectors: Vectors,
     allows_bytes: bool,
+    spares: &mut Spares,
+    copiers: Copiers,
 ) -> Result<Formats> {
     let buffers = &schedule.nests.buffers;
     let dimensions = |id: BufferId| buffers[id].ty.shape.as_matrix();
@@ -47,7 +50,11 @@ pub(crate) fn pack(
 
     for (id, constant) in buffers.ids().zip(constants.values_mut()) {
         match (formats[id], constant, packing(id), bytes[id].take()) {
-            (Some(Format::Floats), Some(plain), Some(packing), _) => *plain = packing.pack(plain.get())?,
+            (Some(Format::Floats), Some(plain), Some(packing), _) => {
+                let mut packed = spares.take(packing.packed_length(plain.get()))?;
+                copiers.run(plain.get().len(), packing.jobs(plain.get(), packed.get_mut()))?;
+                spares.give_back(std::mem::replace(plain, packed));
+            }
             (Some(_), Some(plain), _, Some((_, packed))) => *plain = packed,
             _ => {}
         }

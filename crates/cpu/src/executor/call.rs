@@ -6,11 +6,11 @@ use wavefold_ir::{Arena, Sizes};
 
 use super::context::Context;
 use super::shared::Shared;
-use super::thread_pool::Lease;
 use super::worker_set::WorkerSet;
 use crate::compiler::{self, Alias, ChunkLoop, Origins, Plan, Purpose, Request, SavedLayout, Tuning};
 use crate::memory::{Aligned, Memory, Span, zeros};
 use crate::subnormals::Underflow;
+use crate::threads::Lease;
 use crate::{Error, Result};
 
 /// The outputs of a call, as words.
@@ -58,7 +58,7 @@ pub struct Call {
     aliases: Vec<Alias>,
     is_lent: Arena<BufferId, bool>,
     saved: SavedLayout,
-    memory: Memory,
+    pub(super) memory: Memory,
     /// One for each of the plan's groups.
     worker_sets: Vec<WorkerSet>,
     chunk_loops: Vec<ChunkLoop>,
@@ -222,7 +222,7 @@ impl Call {
         for &Alias { buffer, host, start } in &self.aliases {
             self.memory[buffer] = self.memory[host].part(start, self.lengths[buffer]);
         }
-        let helpers = self.helpers.get(self.threads() - 1)?;
+        let helper_count = self.threads() - 1;
         let mut context = Context {
             sizes: &self.sizes,
             memory: &self.memory,
@@ -231,16 +231,18 @@ impl Call {
             is_timed,
             chunk: 0,
         };
-        let _mode = Underflow::Gradual.set();
-        for ChunkLoop { groups, chunks } in &self.chunk_loops {
-            for chunk in 0..*chunks {
-                context.chunk = chunk as i64;
-                self.worker_sets[groups.clone()]
-                    .iter_mut()
-                    .try_for_each(|worker_set| worker_set.run(helpers, &context))?;
+        self.helpers.with_helpers(helper_count, |helpers| {
+            let _mode = Underflow::Gradual.set();
+            for ChunkLoop { groups, chunks } in &self.chunk_loops {
+                for chunk in 0..*chunks {
+                    context.chunk = chunk as i64;
+                    self.worker_sets[groups.clone()]
+                        .iter_mut()
+                        .try_for_each(|worker_set| worker_set.run(helpers, &context))?;
+                }
             }
-        }
-        Ok(())
+            Ok(())
+        })?
     }
 }
 

@@ -3,22 +3,128 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use wavefold_ir::nests::{BufferKind, Nest, Source};
+use wavefold_ir::nests::{BufferId, BufferKind, Nest, Source};
 use wavefold_ir::program::InputId;
 use wavefold_ir::schedule::Schedule;
 use wavefold_ir::{Extent, Sizes};
 
 use super::call::{Call, check_length};
 use super::shared::{Constants, Shared};
-use super::thread_pool::ThreadPool;
 use crate::compiler::{Adapted, Purpose, Tuning, nests_of, pack};
 use crate::kernels::Vectors;
-use crate::memory::Aligned;
+use crate::memory::{Span, Spares};
+use crate::threads::ThreadPool;
 use crate::{Error, Result};
 
 /// A schedule with its weights loaded and prepared. Clones share them, and its idle threads.
 #[derive(Clone)]
 pub struct Executor(Shared);
+
+/// Makes executors of one schedule from one set of weights after another, as training needs.
+pub struct Loader {
+    bare: Shared,
+    /// The work on weights. It holds memory only while it runs.
+    prepare: Call,
+    /// The words of each buffer that this work writes.
+    written: Vec<(BufferId, usize)>,
+    /// The buffers that calls read.
+    needed: HashSet<BufferId>,
+    spares: Spares,
+    threads: usize,
+}
+
+impl Loader {
+    /// It uses at most so many `threads`. They come from the `pool`, as do those of its executors.
+    pub fn new(schedule: &Schedule, vectors: Vectors, pool: ThreadPool, threads: usize) -> Result<Self> {
+        Self::of(Shared::bare(Arc::new(Adapted::new(schedule)), vectors, pool), threads)
+    }
+
+    fn of(bare: Shared, threads: usize) -> Result<Self> {
+        let schedule = &bare.schedule;
+        // No work on weights depends on a size.
+        let sizes = schedule.nests.sizes.map(|_| 1);
+        let prepare = Call::new(&bare, Purpose::Prepare, &sizes, Tuning::new(threads))?;
+        let written = prepare.temporaries.iter().filter_map(|(id, it)| Some((id, it.as_ref()?.get().len())));
+        let sources = nests_of(schedule, &schedule.run).flat_map(Nest::sources);
+        let needed = sources.flat_map(Source::accesses).map(|access| schedule.viewed(access.buffer));
+        let (written, needed) = (written.collect(), needed.collect());
+        Ok(Self { bare, prepare, written, needed, spares: Spares::default(), threads })
+    }
+
+    /// Changes the most threads that it uses.
+    pub fn with_threads(&mut self, threads: usize) -> Result<&mut Self> {
+        if threads != self.threads {
+            *self = Self::of(self.bare.clone(), threads)?;
+        }
+        Ok(self)
+    }
+
+    /// Takes the weights, does the work that depends on them alone, and packs the matrices. `fill` must write every
+    /// word of a weight.
+    pub fn load(&mut self, fill: &(dyn Fn(InputId, &mut [f32]) + Sync)) -> Result<Executor> {
+        let (pool, threads) = (self.bare.thread_pool.clone(), self.threads);
+        let parts = self.weight_memory()?;
+        let words = parts.iter().map(|(.., part)| part.len()).sum();
+        pool.copiers(threads)
+            .run(words, parts.into_iter().map(|(_, input, part)| move || fill(input, part)))?;
+        self.finish(false)
+    }
+
+    /// Keeps the memory of an executor for the next load, unless a clone or a call still has its weights. From then on it
+    /// also keeps what a load needs meanwhile.
+    pub fn recycle(&mut self, executor: Executor) {
+        self.spares.is_keeping = true;
+        if let Some(mut constants) = Arc::into_inner(executor.0.constants) {
+            constants.data.values_mut().filter_map(Option::take).for_each(|it| self.spares.give_back(it));
+        }
+    }
+
+    fn copy<'a>(mut self, weights: &dyn Fn(InputId) -> &'a [f32], allows_bytes: bool) -> Result<Executor> {
+        let schedule = self.bare.schedule.clone();
+        for (buffer, input, part) in self.weight_memory()? {
+            let given = weights(input);
+            check_length(&schedule.nests.buffers[buffer].name, part.len(), given.len())?;
+            part.copy_from_slice(given);
+        }
+        self.finish(allows_bytes)
+    }
+
+    /// Where each weight must be written. One may have several places.
+    fn weight_memory(&mut self) -> Result<Vec<(BufferId, InputId, &mut [f32])>> {
+        let (schedule, sizes, mut all) = (&self.bare.schedule, self.prepare.sizes().clone(), Vec::new());
+        for ((id, buffer), memory) in schedule.nests.buffers.iter().zip(self.prepare.temporaries.values_mut())
+        {
+            let BufferKind::Weights(parts) = &buffer.kind else { continue };
+            let mut rest = memory.insert(self.spares.take(schedule.words(id, &sizes))?).get_mut();
+            let length = rest.len() / parts.len();
+            all.extend(
+                parts.iter().map(|&part| (id, part, rest.split_off_mut(..length).expect("parts are equal"))),
+            );
+        }
+        Ok(all)
+    }
+
+    fn finish(&mut self, allows_bytes: bool) -> Result<Executor> {
+        let Self { bare, prepare, spares, .. } = self;
+        for &(id, words) in &self.written {
+            if prepare.temporaries[id].is_none() {
+                prepare.temporaries[id] = Some(spares.take(words)?);
+            }
+        }
+        prepare.execute(false)?;
+
+        let mut data = bare.schedule.nests.buffers.map(|_| None);
+        for id in data.ids() {
+            match prepare.temporaries[id].take() {
+                Some(memory) if !self.needed.contains(&id) => spares.give_back(memory),
+                memory => data[id] = memory,
+            }
+        }
+        let copiers = bare.thread_pool.copiers(self.threads);
+        let formats = pack(&bare.schedule, &mut data, bare.vectors, allows_bytes, spares, copiers)?;
+        Ok(Executor(Shared { constants: Arc::new(Constants { data, formats }), ..bare.clone() }))
+    }
+}
 
 impl Executor {
     /// Copies the weights, does the work that depends on them alone, and packs the matrices.
@@ -27,8 +133,7 @@ impl Executor {
         vectors: Vectors,
         weights: &dyn Fn(InputId) -> &'a [f32],
     ) -> Result<Self> {
-        let adapted = Adapted::new(&schedule);
-        Self::load(Arc::new(adapted), vectors, ThreadPool::default(), weights, false)
+        Loader::new(&schedule, vectors, ThreadPool::default(), 1)?.copy(weights, false)
     }
 
     /// The same for weights that seldom change, whose quantised matrices are then held as bytes where that is faster.
@@ -37,44 +142,13 @@ impl Executor {
         vectors: Vectors,
         weights: &dyn Fn(InputId) -> &'a [f32],
     ) -> Result<Self> {
-        Self::load(Arc::new(Adapted::new(&schedule)), vectors, ThreadPool::default(), weights, true)
+        Loader::new(&schedule, vectors, ThreadPool::default(), 1)?.copy(weights, true)
     }
 
     /// The same schedule and threads with other weights, none of which are held as bytes.
     pub fn with_weights<'a>(&self, weights: &dyn Fn(InputId) -> &'a [f32]) -> Result<Self> {
-        Self::load(self.0.schedule.clone(), self.0.vectors, self.0.thread_pool.clone(), weights, false)
-    }
-
-    fn load<'a>(
-        schedule: Arc<Adapted>,
-        vectors: Vectors,
-        thread_pool: ThreadPool,
-        weights: &dyn Fn(InputId) -> &'a [f32],
-        allows_bytes: bool,
-    ) -> Result<Self> {
-        // No work on weights depends on a size.
-        let (buffers, sizes) = (&schedule.nests.buffers, schedule.nests.sizes.map(|_| 1));
-        let constants = Arc::new(Constants { data: buffers.map(|_| None), formats: buffers.map(|_| None) });
-        let bare = Shared { schedule: schedule.clone(), vectors, constants, thread_pool };
-        let mut call = Call::new(&bare, Purpose::Prepare, &sizes, Tuning::new(1))?;
-        for (id, buffer) in buffers.iter() {
-            let BufferKind::Weights(parts) = &buffer.kind else { continue };
-            let length = schedule.words(id, &sizes) / parts.len();
-            let stacked = call.temporaries[id].insert(Aligned::zeros(length * parts.len())?);
-            for (index, part) in parts.iter().map(|&part| weights(part)).enumerate() {
-                check_length(&buffer.name, length, part.len())?;
-                stacked.get_mut()[index * length..][..length].copy_from_slice(part);
-            }
-        }
-        call.execute(false)?;
-
-        let mut data = call.temporaries;
-        let sources = nests_of(&schedule, &schedule.run).flat_map(Nest::sources);
-        let needed: HashSet<_> =
-            sources.flat_map(Source::accesses).map(|access| schedule.viewed(access.buffer)).collect();
-        buffers.ids().filter(|id| !needed.contains(id)).for_each(|id| data[id] = None);
-        let formats = pack(&schedule, &mut data, vectors, allows_bytes)?;
-        Ok(Self(Shared { constants: Arc::new(Constants { data, formats }), ..bare }))
+        let Shared { schedule, vectors, thread_pool, .. } = self.0.clone();
+        Loader::of(Shared::bare(schedule, vectors, thread_pool), 1)?.copy(weights, false)
     }
 
     /// Gets ready for calls with these sizes.
@@ -123,5 +197,12 @@ impl Call {
         assert!(self.suits(executor), "the schedules or the formats of their weights differ");
         self.shared = executor.0.clone();
         self
+    }
+
+    /// Lets go of its weights, so that they can be [recycled](Loader::recycle). It needs others before it can run.
+    pub fn release_weights(&mut self) {
+        let Constants { data, formats } = &*self.shared.constants;
+        self.shared.constants = Arc::new(Constants { data: data.map(|_| None), formats: formats.clone() });
+        self.memory.values_mut().for_each(|span| *span = Span::EMPTY);
     }
 }

@@ -18,11 +18,10 @@ mod row_tasks;
 mod shared;
 mod split_n;
 mod strips;
-mod thread_pool;
 mod tile;
 mod work_queue;
 mod worker;
 mod worker_set;
 
 pub use self::call::{Call, Outputs, Profile, Saved, StageProfile};
-pub use self::load::Executor;
+pub use self::load::{Executor, Loader};

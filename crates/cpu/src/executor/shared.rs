@@ -5,10 +5,10 @@ use std::sync::Arc;
 use wavefold_ir::Arena;
 use wavefold_ir::nests::BufferId;
 
-use super::thread_pool::ThreadPool;
 use crate::compiler::{Adapted, Formats};
 use crate::kernels::Vectors;
 use crate::memory::Aligned;
+use crate::threads::ThreadPool;
 
 #[derive(Clone)]
 pub(super) struct Shared {
@@ -22,4 +22,13 @@ pub(super) struct Shared {
 pub(super) struct Constants {
     pub data: Arena<BufferId, Option<Aligned>>,
     pub formats: Formats,
+}
+
+impl Shared {
+    /// One that has no weights.
+    pub fn bare(schedule: Arc<Adapted>, vectors: Vectors, thread_pool: ThreadPool) -> Self {
+        let buffers = &schedule.nests.buffers;
+        let constants = Arc::new(Constants { data: buffers.map(|_| None), formats: buffers.map(|_| None) });
+        Self { schedule, vectors, constants, thread_pool }
+    }
 }

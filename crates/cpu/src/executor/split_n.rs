@@ -1,8 +1,8 @@
 //! Splits one matmul among threads along N, by panels. A thread gets the same panels at each step, so they
 //! stay in its cache.
 
-use super::thread_pool::HelperThread;
 use crate::kernels::{LEAST_ROWS, MatMul, MatMulKernel, Vectors};
+use crate::threads::HelperThread;
 
 /// What a worker computes its matmuls with.
 pub(crate) struct MatMulThreads<'a> {

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use wavefold_ir::schedule::Stage;
 
-use super::thread_pool::wait_until;
 use crate::Result;
 use crate::compiler::{CompiledStage, Partition};
+use crate::threads::wait_until;
 
 /// A count that has its cache lines to itself.
 #[derive(Default)]

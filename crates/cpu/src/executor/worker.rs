@@ -10,12 +10,12 @@ use super::context::Context;
 use super::cursor::unravel;
 use super::reduction::Reducer;
 use super::split_n::MatMulThreads;
-use super::thread_pool::HelperThread;
 use super::tile::Tile;
 use super::work_queue::{WorkItem, WorkQueue};
 use crate::Result;
 use crate::compiler::{CompiledMember, CompiledStage, Guard, StageCode};
 use crate::kernels::Vectors;
+use crate::threads::HelperThread;
 
 pub(crate) struct Worker {
     /// One for each member.

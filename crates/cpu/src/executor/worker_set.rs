@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use super::context::Context;
-use super::thread_pool::HelperThread;
 use super::work_queue::WorkQueue;
 use super::worker::Worker;
 use crate::Result;
 use crate::compiler::{CompiledStage, Origins};
 use crate::kernels::Vectors;
+use crate::threads::HelperThread;
 
 pub(crate) struct WorkerSet {
     /// Each with the index of its queue.

@@ -5,8 +5,7 @@ use std::ops::Range;
 use super::bytes::{BYTES, HEADER_ROWS};
 use super::lanes::{Kernel, Level};
 use super::{Listed, Rows, Vectors};
-use crate::Result;
-use crate::memory::{Aligned, LINE};
+use crate::memory::LINE;
 
 /// A matmul with more rows in its matrix than this is summed in parts, which keeps it accurate.
 pub(crate) const LONGEST_SUM: usize = 1024;
@@ -16,6 +15,10 @@ pub(crate) const MOST_TERMS: usize = 32;
 pub(crate) const LEAST_ROWS: usize = 4;
 /// The rows whose sums fit in registers.
 pub(crate) const MOST_ROWS: usize = 6;
+/// A tall left side is taken in bands of about this many numbers, which stay in the second cache for all panels.
+const BAND: usize = 48 << 10;
+/// The rows of a band that repay fetching the matrix again.
+const FEWEST_IN_BAND: usize = 48;
 /// A single row takes this many vectors at once, so that there are enough sums to hide their latency.
 const WIDEST: usize = 8;
 /// The rows of a panel in one pass of a kernel's loop.
@@ -70,18 +73,37 @@ impl Packing {
         format.height(self.k) * self.n.next_multiple_of(self.panel)
     }
 
-    /// Packs matrices that lie end to end.
-    pub fn pack(self, matrices: &[f32]) -> Result<Aligned> {
+    /// The numbers that matrices which lie end to end take when they are packed.
+    pub fn packed_length(self, matrices: &[f32]) -> usize {
+        matrices.len() / (self.k * self.n) * self.length()
+    }
+
+    /// The jobs that pack those matrices, each of which fills a few panels.
+    pub fn jobs<'a>(
+        self,
+        matrices: &'a [f32],
+        packed: &'a mut [f32],
+    ) -> impl Iterator<Item = impl FnOnce() + 'a> + Send {
+        /// A job reads this many panels' worth of each row, so that the processor sees a stream to fetch.
+        const PANELS: usize = 8;
         let Self { k, n, panel } = self;
-        let mut packed = Aligned::zeros(matrices.len() / (k * n) * self.length())?;
-        for (from, to) in matrices.chunks_exact(k * n).zip(packed.get_mut().chunks_exact_mut(self.length())) {
-            for (index, row) in from.chunks_exact(n).enumerate() {
-                for (position, part) in row.chunks(panel).enumerate() {
-                    to[(position * k + index) * panel..][..part.len()].copy_from_slice(part);
+        let pairs = matrices.chunks_exact(k * n).zip(packed.chunks_exact_mut(self.length()));
+        pairs.flat_map(move |(matrix, packed)| {
+            packed.chunks_mut(PANELS * k * panel).enumerate().map(move |(job, panels)| {
+                move || {
+                    for (index, row) in matrix.chunks_exact(n).enumerate() {
+                        let parts = row[job * PANELS * panel..].chunks(panel);
+                        for (part, to) in parts.zip(panels.chunks_exact_mut(k * panel)) {
+                            let (numbers, padding) = to[index * panel..][..panel].split_at_mut(part.len());
+                            numbers.copy_from_slice(part);
+                            if !padding.is_empty() {
+                                padding.fill(0.0);
+                            }
+                        }
+                    }
                 }
-            }
-        }
-        Ok(packed)
+            })
+        })
     }
 }
 
@@ -120,7 +142,29 @@ unsafe impl Send for MatMul<'_> {}
 /// # Safety
 /// As [`MatMul`] says, on a processor that has the level.
 pub(super) unsafe fn multiply<V: Level>(matmul: &MatMul) {
-    let MatMul { rows, ref columns, is_reversed, .. } = *matmul;
+    let rows = matmul.rows;
+    let bands = match rows < 2 * FEWEST_IN_BAND {
+        true => 1,
+        false => {
+            let numbers = rows * matmul.terms.iter().map(|term| term.k).sum::<usize>();
+            (numbers / BAND).clamp(1, rows / FEWEST_IN_BAND)
+        }
+    };
+    if bands == 1 {
+        // SAFETY: the caller's promise.
+        return unsafe { multiply_band::<V>(matmul, 0..rows, matmul.is_reversed) };
+    }
+    let height = rows.div_ceil(bands).next_multiple_of(MOST_ROWS);
+    for (band, first) in (0..rows).step_by(height).enumerate() {
+        // SAFETY: the same.
+        unsafe { multiply_band::<V>(matmul, first..rows.min(first + height), band % 2 == 1) };
+    }
+}
+
+/// Takes some rows through each panel in turn.
+#[inline(always)]
+unsafe fn multiply_band<V: Level>(matmul: &MatMul, band: Range<usize>, is_reversed: bool) {
+    let (rows, columns) = (band.len(), &matmul.columns);
     let most = match rows {
         1 => WIDEST,
         2 => WIDEST / 2,
@@ -137,7 +181,7 @@ pub(super) unsafe fn multiply<V: Level>(matmul: &MatMul) {
     for part in 0..parts {
         let column = columns.start + most * if is_reversed { parts - 1 - part } else { part };
         let onward = if part + 1 == parts { 0 } else { 1 - 2 * isize::from(is_reversed) };
-        let (width, mut row) = (most.min(columns.end - column), 0);
+        let (width, mut row) = (most.min(columns.end - column), band.start);
         for group in 0..groups {
             let height = fewest + usize::from(group < larger);
             let tile = RegisterTile {
@@ -299,10 +343,11 @@ mod tests {
                 };
                 let (expected, packing) =
                     (Vec::from_iter((0..rows * n).map(exact)), Packing::new(k, n, vectors));
-                let mut packed = packing.pack(&matrix).unwrap();
+                let mut packed = vec![f32::NAN; packing.packed_length(&matrix)];
+                packing.jobs(&matrix, &mut packed).for_each(|job| job());
                 let of = |data: &mut [f32], stride| Rows { data: data.as_mut_ptr(), stride: stride as isize };
                 let (left, matrix, sums) =
-                    (of(&mut left, k), of(packed.get_mut(), packing.panel), of(&mut out, n));
+                    (of(&mut left, k), of(&mut packed, packing.panel), of(&mut out, n));
                 let matmul = MatMul {
                     columns: 0..across,
                     rows,

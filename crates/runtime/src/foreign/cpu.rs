@@ -4,24 +4,23 @@ use std::collections::BTreeSet;
 use std::slice;
 use std::sync::Arc;
 
-use wavefold_cpu::{Call, Executor, Saved, Tuning, Vectors, prefer_huge_pages, saved_words, zeros};
+use wavefold_cpu::{Call, Saved, ThreadPool, Tuning, prefer_huge_pages, saved_words, zeros};
+use wavefold_ir::Arena;
 use wavefold_ir::nests::BufferKind;
-use wavefold_ir::program::{InputId, Program};
+use wavefold_ir::program::Program;
 use wavefold_ir::schedule::Schedule;
-use wavefold_ir::{Arena, DType, Id};
 
-use super::{End, Lent, Pass, Piece, Signature, Transfer};
+use super::cpu_weights::ForeignWeights;
+use super::transfer::{gather, held};
+use super::{Lent, Pass, Piece, Signature, Transfer};
 use crate::Result;
-
-/// The dtype and bytes of a foreign weight.
-type HeldWeight = (DType, Vec<u8>);
 
 /// A model whose weights come with each call. It packs them again only if their bytes have changed.
 pub struct CpuHost {
     program: Arc<Program>,
     schedule: Arc<Schedule>,
-    /// With the weights that it was made from.
-    executor: Option<(Executor, Vec<HeldWeight>)>,
+    pool: ThreadPool,
+    weights: ForeignWeights,
     /// The code and memory of the latest call of each kind, with its threads.
     latest: [Option<(Call, usize)>; 3],
 }
@@ -51,8 +50,9 @@ impl CpuCall {
 
 impl CpuHost {
     /// Nothing is done before the first call.
-    pub fn new(program: Arc<Program>, schedule: Arc<Schedule>) -> Self {
-        Self { program, schedule, executor: None, latest: Default::default() }
+    pub fn new(program: Arc<Program>, schedule: Arc<Schedule>, pool: ThreadPool) -> Self {
+        let weights = ForeignWeights::new(program.clone(), schedule.clone(), pool.clone());
+        Self { program, schedule, pool, weights, latest: Default::default() }
     }
 
     /// Decides what a pass runs.
@@ -78,8 +78,9 @@ impl CpuHost {
         let (&CpuCall { ref signature, threads, work, saved_words, has_room }, inputs) =
             (prepared, lent.inputs);
         signature.check_addresses(inputs, lent.outputs)?;
+        let calls = self.latest.iter_mut().flatten().map(|(call, _)| call);
         // SAFETY: the caller vouches for the inputs.
-        let executor = unsafe { self.executor_for(signature, inputs) }?;
+        let executor = unsafe { self.weights.executor_for(signature, inputs, threads, calls) }?;
         let (sizes, latest) = (&signature.sizes, &mut self.latest[work as usize]);
         let mut call =
             match (latest.take().filter(|(call, had)| call.sizes() == sizes && *had == threads), work) {
@@ -104,8 +105,12 @@ impl CpuHost {
             let length = words(program.inputs[input].value);
             let address = match signature.of_input(input)[..] {
                 [(index, piece)] if is_in_place(&piece, length) => inputs[index],
-                // SAFETY: as above.
-                _ => staged.push_mut(unsafe { gather(signature, inputs, input, length) }?).as_ptr() as u64,
+                _ => {
+                    let array = staged.push_mut(zeros(length)?);
+                    // SAFETY: as above.
+                    unsafe { gather(signature, inputs, input, array) };
+                    array.as_ptr() as u64
+                }
             };
             // SAFETY: this is the caller's array, or a staged one that outlives the call.
             sources[input] = unsafe { words_at(address, length) };
@@ -137,42 +142,11 @@ impl CpuHost {
             }
         };
         call.run_pass(&|input| sources[input], &mut targets, saved)?;
-        // SAFETY: each goes from a staged array to one of the caller's.
-        exports.iter().for_each(|export| unsafe { export.run_on_host() });
+        // SAFETY: each goes from a staged array to a different one of the caller's.
+        let jobs = exports.iter().map(|export| || unsafe { export.run_on_host() });
+        self.pool.copiers(threads).run(exports.iter().map(|export| export.layout.elements()).sum(), jobs)?;
         *latest = Some((call, threads));
         Ok(())
-    }
-
-    /// The executor with the weights at these addresses.
-    unsafe fn executor_for(&mut self, signature: &Signature, inputs: &[u64]) -> Result<Executor> {
-        let given = signature.inputs.iter().zip(inputs).filter_map(|(piece, &address)| {
-            let piece =
-                piece.filter(|piece| self.program.inputs[piece.array].is_weight && piece.elements() > 0)?;
-            let bytes = piece.elements() * piece.dtype.bytes();
-            // SAFETY: as for `run`.
-            Some((piece.dtype, unsafe { slice::from_raw_parts(address as *const u8, bytes) }))
-        });
-        if let Some((executor, held)) = &self.executor
-            && given.clone().eq(held.iter().map(|(dtype, bytes)| (*dtype, &bytes[..])))
-        {
-            return Ok(executor.clone());
-        }
-        let weights = self.program.inputs.iter().map(|(id, input)| match input.is_weight {
-            // SAFETY: as for `run`.
-            true => unsafe {
-                gather(signature, inputs, id, self.program.ty(input.value).words(&signature.sizes))
-            },
-            false => Ok(Vec::new()),
-        });
-        let weights = weights.collect::<Result<Vec<_>>>()?;
-        let weight = |input: InputId| &weights[input.index()][..];
-        let executor = match &self.executor {
-            Some((executor, _)) => executor.with_weights(&weight)?,
-            None => Executor::new(self.schedule.clone(), Vectors::chosen()?, &weight)?,
-        };
-        self.executor =
-            Some((executor.clone(), given.map(|(dtype, bytes)| (dtype, bytes.to_vec())).collect()));
-        Ok(executor)
     }
 }
 
@@ -191,21 +165,4 @@ unsafe fn words_at_mut<'a>(address: u64, length: usize) -> &'a mut [f32] {
 
 fn is_in_place<Id>(piece: &Piece<Id>, words: usize) -> bool {
     piece.is_all_of(words * size_of::<f32>(), piece.model_dtype.held_as())
-}
-
-/// The model's array that has a piece.
-fn held<Id>(piece: &Piece<Id>, address: u64) -> End {
-    End { address, dtype: piece.model_dtype.held_as() }
-}
-
-/// One of the model's arrays, from its pieces.
-unsafe fn gather(signature: &Signature, inputs: &[u64], input: InputId, length: usize) -> Result<Vec<f32>> {
-    let mut array = zeros(length)?;
-    for (index, piece) in signature.of_input(input) {
-        // SAFETY: the piece lies within the array, and the caller of `run` vouches for its address.
-        unsafe {
-            Transfer::importing(&piece, inputs[index], held(&piece, array.as_mut_ptr() as u64)).run_on_host()
-        };
-    }
-    Ok(array)
 }

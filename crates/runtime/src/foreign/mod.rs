@@ -1,6 +1,7 @@
 //! Calls on arrays that another framework owns, weights included, given as addresses in its own dtypes and layouts.
 
 mod cpu;
+mod cpu_weights;
 mod strided;
 mod transfer;
 

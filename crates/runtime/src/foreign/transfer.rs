@@ -4,9 +4,10 @@ use std::slice;
 
 use half::{bf16, f16};
 use wavefold_cpu::Vectors;
+use wavefold_ir::program::InputId;
 use wavefold_ir::{DType, Scalar};
 
-use super::{Piece, Strided};
+use super::{Piece, Signature, Strided};
 
 /// One copy, whose target is dense.
 #[derive(Clone, Copy, Debug)]
@@ -147,6 +148,24 @@ impl End {
         unsafe {
             (self.address as *mut u8).add(position * bytes).copy_from(bits.to_le_bytes().as_ptr(), bytes)
         };
+    }
+}
+
+/// The model's array in host memory that has a piece.
+pub(super) fn held<Id>(piece: &Piece<Id>, address: u64) -> End {
+    End { address, dtype: piece.model_dtype.held_as() }
+}
+
+/// Copies the pieces of an input into the model's array.
+///
+/// # Safety
+///
+/// The array must have the input's size, and each address must be host memory that holds its piece.
+pub(super) unsafe fn gather(signature: &Signature, inputs: &[u64], input: InputId, array: &mut [f32]) {
+    for (index, piece) in signature.of_input(input) {
+        let array = held(&piece, array.as_mut_ptr() as u64);
+        // SAFETY: the piece lies within the array, and the caller vouches for its address.
+        unsafe { Transfer::importing(&piece, inputs[index], array).run_on_host() };
     }
 }
 

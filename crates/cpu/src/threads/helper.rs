@@ -1,11 +1,11 @@
-//! Threads that outlive a call. An idle one spins for a moment, so that it can take on work that lasts only
+//! A thread that takes one job at a time. An idle one spins for a moment, so that it can take on work that lasts only
 //! microseconds, and then sleeps.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -27,7 +27,11 @@ const STOPPED: *mut () = without_provenance_mut(3);
 
 #[derive(Default)]
 #[repr(align(128))]
-struct Mailbox(AtomicPtr<()>);
+pub(super) struct Mailbox {
+    content: AtomicPtr<()>,
+    /// The thread that serves it, once that has begun.
+    server: OnceLock<Thread>,
+}
 
 /// Returns once `is_over` does.
 #[inline]
@@ -39,23 +43,21 @@ pub(crate) fn wait_until(mut is_over: impl FnMut() -> bool) {
     }
 }
 
-/// A thread that takes one job at a time.
+/// The means to give jobs to whichever thread serves its mailbox. That thread is released when this is dropped.
+#[derive(Default)]
 pub(crate) struct HelperThread {
-    mailbox: Arc<Mailbox>,
-    thread: Thread,
-    /// Threads do not survive a fork.
-    process: u32,
+    pub(super) mailbox: Arc<Mailbox>,
 }
 
 impl HelperThread {
-    fn start() -> Result<Self> {
-        let mailbox = Arc::<Mailbox>::default();
-        let theirs = mailbox.clone();
-        let handle = thread::Builder::new().name("wavefold".into()).spawn(move || serve(&theirs.0));
-        let handle = handle.map_err(|error| {
+    /// One with a new thread.
+    pub(super) fn start() -> Result<Self> {
+        let helper = Self::default();
+        let mailbox = helper.mailbox.clone();
+        thread::Builder::new().name("wavefold".into()).spawn(move || mailbox.serve()).map_err(|error| {
             Error::InvalidArgument(format!("cannot start a thread ({error}); ask for fewer"))
         })?;
-        Ok(Self { mailbox, thread: handle.thread().clone(), process: std::process::id() })
+        Ok(helper)
     }
 
     /// Runs `theirs` on the helper while this thread runs `ours`. If the helper has not begun by then, as when it has no
@@ -84,10 +86,8 @@ impl HelperThread {
             outcome = theirs.take().map(|theirs| catch_unwind(AssertUnwindSafe(theirs)));
         };
         let mut job: Job = &mut work;
-        let offer = Offer(&self.mailbox.0, (&raw mut job).cast());
-        if offer.0.swap(offer.1, AcqRel) == ASLEEP {
-            self.thread.unpark();
-        }
+        let offer = Offer(&self.mailbox.content, (&raw mut job).cast());
+        self.mailbox.post(offer.1);
         let result = ours();
         drop(offer);
         match outcome {
@@ -99,69 +99,40 @@ impl HelperThread {
 
 impl Drop for HelperThread {
     fn drop(&mut self) {
-        self.mailbox.0.store(STOPPED, Release);
-        self.thread.unpark();
+        self.mailbox.post(STOPPED);
     }
 }
 
-fn serve(mailbox: &AtomicPtr<()>) {
-    loop {
-        let (mut tries, mut idle_since) = (0, None);
-        wait_until(|| {
-            tries += 1;
-            mailbox.load(Relaxed) != IDLE
-                || tries > SPINS && idle_since.get_or_insert_with(Instant::now).elapsed() > SPIN_TIME
-        });
-        match mailbox.load(Relaxed) {
-            STOPPED => return,
-            IDLE => drop(mailbox.compare_exchange(IDLE, ASLEEP, Relaxed, Relaxed)),
-            ASLEEP => thread::park(),
-            job if mailbox.compare_exchange(job, BUSY, Acquire, Relaxed).is_ok() => {
-                // SAFETY: `join` offered this job, and does not touch it or return while the mailbox says busy.
-                unsafe { (*job.cast::<Job>())() };
-                mailbox.store(IDLE, Release);
-            }
-            _ => {}
+impl Mailbox {
+    #[inline]
+    fn post(&self, content: *mut ()) {
+        if self.content.swap(content, AcqRel) == ASLEEP {
+            self.server.get().expect("a thread that sleeps has begun").unpark();
         }
     }
-}
 
-/// The helpers that no call holds.
-#[derive(Clone, Default)]
-pub(crate) struct ThreadPool(Arc<Mutex<Vec<HelperThread>>>);
-
-/// The helpers of one call, which go back to the pool with it.
-pub(crate) struct Lease {
-    helpers: Vec<HelperThread>,
-    pool: ThreadPool,
-}
-
-impl Lease {
-    pub fn none(pool: &ThreadPool) -> Self {
-        Self { helpers: Vec::new(), pool: pool.clone() }
-    }
-
-    /// This many helpers. Asking for none takes no lock and makes no system call.
-    pub fn get(&mut self, count: usize) -> Result<&mut [HelperThread]> {
-        if count > 0 {
-            if self.helpers.is_empty() {
-                self.helpers =
-                    std::mem::take(&mut self.pool.0.lock().unwrap_or_else(PoisonError::into_inner));
+    /// Runs jobs until its helper is dropped. Only one thread may do so.
+    pub fn serve(&self) {
+        self.server.set(thread::current()).expect("a mailbox has one server");
+        let content = &self.content;
+        loop {
+            let (mut tries, mut idle_since) = (0, None);
+            wait_until(|| {
+                tries += 1;
+                content.load(Relaxed) != IDLE
+                    || tries > SPINS && idle_since.get_or_insert_with(Instant::now).elapsed() > SPIN_TIME
+            });
+            match content.load(Relaxed) {
+                STOPPED => return,
+                IDLE => drop(content.compare_exchange(IDLE, ASLEEP, Release, Relaxed)),
+                ASLEEP => thread::park(),
+                job if content.compare_exchange(job, BUSY, Acquire, Relaxed).is_ok() => {
+                    // SAFETY: `join` offered this job, and does not touch it or return while the mailbox says busy.
+                    unsafe { (*job.cast::<Job>())() };
+                    content.store(IDLE, Release);
+                }
+                _ => {}
             }
-            let process = std::process::id();
-            self.helpers.retain(|helper| helper.process == process);
-            while self.helpers.len() < count {
-                self.helpers.push(HelperThread::start()?);
-            }
-        }
-        Ok(&mut self.helpers[..count])
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        if !self.helpers.is_empty() {
-            self.pool.0.lock().unwrap_or_else(PoisonError::into_inner).append(&mut self.helpers);
         }
     }
 }
@@ -183,7 +154,7 @@ mod tests {
     #[test]
     fn a_sleeping_helper_wakes_and_its_panic_reaches_the_caller() {
         let (mut helper, has_begun) = (HelperThread::start().unwrap(), AtomicBool::new(false));
-        wait_until(|| helper.mailbox.0.load(Relaxed) == ASLEEP);
+        wait_until(|| helper.mailbox.content.load(Relaxed) == ASLEEP);
         let fail = || {
             has_begun.store(true, Relaxed);
             resume_unwind(Box::new(7_u8))
