@@ -60,19 +60,6 @@ fn products_of_every_height_and_width_agree_with_the_interpreter() {
 }
 
 #[test]
-fn a_tall_product_agrees_with_the_interpreter_in_every_band() {
-    for (rows, terms, columns) in [(203, 600, 70), (149, 1100, 3)] {
-        let model = Model::trace(|io| {
-            let xs: List<Tensor> = io.input("xs", dims!["count", rows, terms]);
-            let matrix: Tensor = io.weight("matrix", &wave(&[terms, columns]));
-            io.output("ys", xs.map(|x| x.matmul(matrix).t() + x.row_mean().t()));
-        });
-        let inputs = Arrays::from([("xs", wave(&[1, rows, terms]))]);
-        assert_eq!(Case::new((model.unwrap(), inputs)).compare(), Ok(()), "{rows} x {terms} x {columns}");
-    }
-}
-
-#[test]
 fn threads_take_slices_blocks_and_directions() {
     let lstm = |hidden, depth| Stack::new(Kind::Lstm, hidden, depth);
     let stacks = [

@@ -15,10 +15,6 @@ pub(crate) const MOST_TERMS: usize = 32;
 pub(crate) const LEAST_ROWS: usize = 4;
 /// The rows whose sums fit in registers.
 pub(crate) const MOST_ROWS: usize = 6;
-/// A tall left side is taken in bands of about this many numbers, which stay in the second cache for all panels.
-const BAND: usize = 48 << 10;
-/// The rows of a band that repay fetching the matrix again.
-const FEWEST_IN_BAND: usize = 48;
 /// A single row takes this many vectors at once, so that there are enough sums to hide their latency.
 const WIDEST: usize = 8;
 /// The rows of a panel in one pass of a kernel's loop.
@@ -142,29 +138,7 @@ unsafe impl Send for MatMul<'_> {}
 /// # Safety
 /// As [`MatMul`] says, on a processor that has the level.
 pub(super) unsafe fn multiply<V: Level>(matmul: &MatMul) {
-    let rows = matmul.rows;
-    let bands = match rows < 2 * FEWEST_IN_BAND {
-        true => 1,
-        false => {
-            let numbers = rows * matmul.terms.iter().map(|term| term.k).sum::<usize>();
-            (numbers / BAND).clamp(1, rows / FEWEST_IN_BAND)
-        }
-    };
-    if bands == 1 {
-        // SAFETY: the caller's promise.
-        return unsafe { multiply_band::<V>(matmul, 0..rows, matmul.is_reversed) };
-    }
-    let height = rows.div_ceil(bands).next_multiple_of(MOST_ROWS);
-    for (band, first) in (0..rows).step_by(height).enumerate() {
-        // SAFETY: the same.
-        unsafe { multiply_band::<V>(matmul, first..rows.min(first + height), band % 2 == 1) };
-    }
-}
-
-/// Takes some rows through each panel in turn.
-#[inline(always)]
-unsafe fn multiply_band<V: Level>(matmul: &MatMul, band: Range<usize>, is_reversed: bool) {
-    let (rows, columns) = (band.len(), &matmul.columns);
+    let MatMul { rows, ref columns, is_reversed, .. } = *matmul;
     let most = match rows {
         1 => WIDEST,
         2 => WIDEST / 2,
@@ -181,7 +155,7 @@ unsafe fn multiply_band<V: Level>(matmul: &MatMul, band: Range<usize>, is_revers
     for part in 0..parts {
         let column = columns.start + most * if is_reversed { parts - 1 - part } else { part };
         let onward = if part + 1 == parts { 0 } else { 1 - 2 * isize::from(is_reversed) };
-        let (width, mut row) = (most.min(columns.end - column), band.start);
+        let (width, mut row) = (most.min(columns.end - column), 0);
         for group in 0..groups {
             let height = fewest + usize::from(group < larger);
             let tile = RegisterTile {

@@ -3,6 +3,7 @@
 mod outer;
 mod terms;
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,6 +17,10 @@ use crate::compiler::reduction::CompiledReduction;
 use crate::kernels::Vectors;
 use crate::kernels::element::numbers;
 use crate::memory::zeros;
+
+/// Terms of these widths are fetched so many steps ahead. They often come last to first, which the processor cannot foresee.
+const FETCHED_WIDTHS: RangeInclusive<usize> = 64..=4096;
+const FETCH_LEAD: i64 = 3;
 
 /// One thread's means to compute any piece of a stage of reductions.
 pub(super) struct Reducer {
@@ -80,6 +85,12 @@ impl Reducer {
                 });
                 let Some(sums) = place.map(|place| &mut sums[place * width..]) else { return };
                 let (words, columns) = (term.factor(0), piece.columns.clone());
+                if FETCHED_WIDTHS.contains(&width)
+                    && !is_wide
+                    && let Some(later) = term.later_factor(0, FETCH_LEAD)
+                {
+                    (context.vectors.fetch)(&later[columns.clone()]);
+                }
                 match (combining, is_wide) {
                     (None, true) => add_scaled(sums, &numbers(words)[columns], 1.0),
                     (None, false) => add(sums, &words[columns]),

@@ -22,6 +22,8 @@ pub(super) struct Terms {
 /// A term that counts.
 pub(super) struct Term<'a, 'call> {
     terms: &'a Terms,
+    /// How many more terms the cursors hold for.
+    followers: i64,
     _memory: &'call Context<'call>,
 }
 
@@ -33,6 +35,16 @@ impl<'call> Term<'_, 'call> {
         unsafe {
             std::slice::from_raw_parts(self.terms.cursors[index].data, self.terms.compiled.args[index].1)
         }
+    }
+
+    /// The same for the term that comes so many steps later, if that is known.
+    pub fn later_factor(&self, index: usize, steps: i64) -> Option<&'call [f32]> {
+        let Cursor { mut data, increment, .. } = self.terms.cursors[index];
+        (steps <= self.followers).then(|| {
+            (0..steps).for_each(|_| increment.advance(&mut data));
+            // SAFETY: as above, since the cursor holds for that step too.
+            unsafe { std::slice::from_raw_parts(data, self.terms.compiled.args[index].1) }
+        })
     }
 
     /// The length of each list that it is scattered in.
@@ -67,8 +79,8 @@ impl Terms {
                 straight = cursor.steps;
                 self.cursors.push(cursor);
             }
-            for _ in 0..straight {
-                let term = Term { terms: self, _memory: context };
+            for followers in (0..straight).rev() {
+                let term = Term { terms: self, followers, _memory: context };
                 if (self.compiled.factors..self.compiled.args.len()).all(|guard| term.factor(guard)[0] != 0.0)
                 {
                     visit(term);
