@@ -122,7 +122,9 @@ def _cholesky(matrix: Tensor, upper: bool = False, check_errors: bool = False) -
     return lower.mT if upper else lower, _info("cholesky_info", matrix, "linalg.cholesky", check_errors)
 
 
-rule(aten.cholesky)(lambda matrix, upper=False: _cholesky(matrix, upper, True)[0])
+# Newer versions of PyTorch lack it.
+if hasattr(aten, "cholesky"):
+    rule(aten.cholesky)(lambda matrix, upper=False: _cholesky(matrix, upper, True)[0])
 
 
 @rule(aten.cholesky_solve)
