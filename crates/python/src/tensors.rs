@@ -48,7 +48,7 @@ impl Torch {
         stream: Py<PyAny>,
         parallel: Option<NonZeroUsize>,
     ) -> PyResult<Self> {
-        // SAFETY: the package gives only that function, of a library that is never unloaded, and none after a fork.
+        // SAFETY: the package gives only that function, of a library that is never unloaded.
         let openmp = parallel.map(|address| unsafe {
             OpenMp::new(transmute::<*const (), Parallel>(with_exposed_provenance(address.get())))
         });

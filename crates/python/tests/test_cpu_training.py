@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -11,25 +12,43 @@ from support import assert_close, assert_same_function, loop, random
 import wavefold
 
 FORKING = """
-import os, pathlib, signal, torch, wavefold
+import os, pathlib, signal, torch
 
 def own_threads():
     return [it.read_text() for it in pathlib.Path("/proc/self/task").glob("*/comm")].count("wavefold\\n")
 
+def loss():
+    import wavefold
+    torch.manual_seed(0)
+    x = torch.randn(4, 24, 256, requires_grad=True)
+    return x, wavefold.nn.LSTM(256, 256).requires_grad_(False)(x)[0].sum()
+
+def gradient(x, loss):
+    return torch.autograd.grad(loss, x, retain_graph=True)[0].tolist()
+
+def in_a_fork(graph, expected=None):
+    if (child := os.fork()) == 0:
+        signal.alarm(100)
+        kept = graph()
+        found = gradient(*kept)
+        os._exit(0 if expected in (None, found) and own_threads() > 0 else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
 torch.set_num_threads(2)
-lstm, x = wavefold.nn.LSTM(256, 256).requires_grad_(False), torch.randn(4, 24, 256)
-expected = lstm(x)[0].tolist()
+torch.ones(1 << 20).sum()
+in_a_fork(loss)
+begun = loss()
+expected = gradient(*begun)
 assert own_threads() == 0
-if (child := os.fork()) == 0:
-    signal.alarm(60)
-    os._exit(0 if lstm(x)[0].tolist() == expected and own_threads() > 0 else 1)
-assert os.waitpid(child, 0)[1] == 0
+in_a_fork(lambda: begun, expected)
+in_a_fork(loss, expected)
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it finds threads in /proc")
 def test_a_call_starts_no_threads_beside_pytorchs_unless_its_process_was_forked():
-    subprocess.run([sys.executable, "-c", FORKING], check=True, timeout=120)
+    """The forks come before the import, between two passes, and before a call."""
+    subprocess.run([sys.executable, "-c", FORKING], check=True, timeout=300)
 
 
 def test_training_gives_the_same_bits_on_any_number_of_threads():
@@ -54,6 +73,23 @@ def test_nothing_remains_of_earlier_weights(options):
         ours(x)[0].sum().backward()
     ours.load_state_dict(theirs.state_dict())
     assert_same_function(ours(x), [x, *ours.parameters()], theirs(x), [x, *theirs.parameters()])
+
+
+def test_a_weight_that_changed_during_a_call_is_right_in_the_next():
+    """As in Hogwild training."""
+    theirs, x = torch.nn.LSTM(64, 256, 2).requires_grad_(False), torch.randn(2, 4, 64)
+    ours = wavefold.nn.LSTM(64, 256, 2).requires_grad_(False)
+
+    def update():
+        for weight in list(ours.parameters()) * 4:
+            weight.data.add_(torch.randn_like(weight), alpha=2e-3)
+
+    for _ in range(25):
+        (writer := threading.Thread(target=update)).start()
+        while writer.is_alive():
+            ours(x)
+        theirs.load_state_dict(ours.state_dict())
+        assert_close(ours(x), theirs(x))
 
 
 @pytest.mark.parametrize("is_state_first", [False, True])

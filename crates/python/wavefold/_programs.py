@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import pathlib
 import weakref
 from collections.abc import Sequence
 from itertools import compress
@@ -255,10 +256,20 @@ def _tensors_on(device: torch.device) -> _native.Torch:
     if device.type not in ("cpu", "cuda"):
         raise RuntimeError(f"wavefold runs on the CPU and on CUDA, but the input is on {device}")
     # GCC's OpenMP waits for ever for the threads that a forked process has lost.
-    is_on_openmp = device.type == "cpu" and os.getpid() == _native.IMPORTING_PROCESS
+    is_on_openmp = device.type == "cpu" and not _may_be_forked()
     return _native.Torch(
         device, DTYPE_NAMES, current_stream_handle, openmp_parallel() if is_on_openmp else None
     )
+
+
+def _may_be_forked() -> bool:
+    """Only Linux can rule out a fork that came before the import."""
+    try:
+        fields = pathlib.Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return True
+    flags, forked_without_exec = int(fields[6]), 0x40
+    return os.getpid() != _native.IMPORTING_PROCESS or bool(flags & forked_without_exec)
 
 
 def _is_capturing(device: torch.device) -> bool:

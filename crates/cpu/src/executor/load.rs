@@ -23,7 +23,7 @@ pub struct Executor(Shared);
 /// Makes executors of one schedule from one set of weights after another, as training needs.
 pub struct Loader {
     bare: Shared,
-    /// The work on weights. It holds memory only while it runs.
+    /// The work on weights. Each load gives it memory for its buffers, and takes that back.
     prepare: Call,
     /// The words of each buffer that this work writes.
     written: Vec<(BufferId, usize)>,
@@ -51,12 +51,12 @@ impl Loader {
         Ok(Self { bare, prepare, written, needed, spares: Spares::default(), threads })
     }
 
-    /// Changes the most threads that it uses.
-    pub fn with_threads(&mut self, threads: usize) -> Result<&mut Self> {
+    /// Changes the most threads that it uses. A change frees its spare memory.
+    pub fn set_threads(&mut self, threads: usize) -> Result<()> {
         if threads != self.threads {
             *self = Self::of(self.bare.clone(), threads)?;
         }
-        Ok(self)
+        Ok(())
     }
 
     /// Takes the weights, does the work that depends on them alone, and packs the matrices. `fill` must write every
@@ -184,8 +184,8 @@ impl Executor {
 }
 
 impl Call {
-    /// Whether its code can take the weights of `executor`, which [`Executor::with_weights`] made from its own. That
-    /// is always so unless its own is [compact](Executor::compact).
+    /// Whether its code can take the weights of `executor`, which comes from the same [`Loader`] as its own, or from
+    /// [`Executor::with_weights`]. That is always so unless its own is [compact](Executor::compact).
     pub fn suits(&self, executor: &Executor) -> bool {
         Arc::ptr_eq(&self.shared.schedule, &executor.0.schedule)
             && self.shared.constants.formats == executor.0.constants.formats
@@ -199,7 +199,7 @@ impl Call {
         self
     }
 
-    /// Lets go of its weights, so that they can be [recycled](Loader::recycle). It needs others before it can run.
+    /// Lets go of its weights, so that they can be [recycled](Loader::recycle). Running it then panics, until it gets others.
     pub fn release_weights(&mut self) {
         let Constants { data, formats } = &*self.shared.constants;
         self.shared.constants = Arc::new(Constants { data: data.map(|_| None), formats: formats.clone() });

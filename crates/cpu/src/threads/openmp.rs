@@ -14,13 +14,21 @@ pub type Parallel = unsafe extern "C" fn(unsafe extern "C" fn(*mut c_void), *mut
 
 /// An OpenMP runtime.
 #[derive(Clone, Copy)]
-pub struct OpenMp(Parallel);
+pub struct OpenMp {
+    parallel: Parallel,
+    process: u32,
+}
 
 impl OpenMp {
     /// # Safety
-    /// The function must do as [`Parallel`] says, and stay loaded. GCC's hangs in a process that was forked after it had run.
+    /// The function must do as [`Parallel`] says, and stay loaded.
     pub unsafe fn new(parallel: Parallel) -> Self {
-        Self(parallel)
+        Self { parallel, process: std::process::id() }
+    }
+
+    /// Not after a fork, where GCC's runtime waits for ever for the threads that it has lost.
+    pub(super) fn is_usable(self) -> bool {
+        self.process == std::process::id()
     }
 
     /// Does some work on this thread with so many helpers. If the team is too small for them, this thread takes their jobs.
@@ -55,7 +63,7 @@ impl OpenMp {
         // The host's usual size. With a smaller one, GCC's runtime would end the other threads, and start them again later.
         const USUAL_SIZE: c_uint = 0;
         // SAFETY: `new` vouches for the function, and the job outlives the team.
-        unsafe { (self.0)(run::<Job>, std::ptr::from_ref(job).cast_mut().cast(), USUAL_SIZE, 0) }
+        unsafe { (self.parallel)(run::<Job>, std::ptr::from_ref(job).cast_mut().cast(), USUAL_SIZE, 0) }
     }
 }
 
@@ -83,6 +91,11 @@ mod tests {
         });
     }
 
+    fn runtime<const OTHERS: usize>() -> OpenMp {
+        // SAFETY: that function runs the job on each thread, and waits for all.
+        unsafe { OpenMp::new(parallel::<OTHERS>) }
+    }
+
     #[test]
     fn a_thread_of_the_team_takes_a_job_and_the_spare_ones_leave() {
         let (caller, has_begun) = (thread::current().id(), AtomicBool::new(false));
@@ -90,19 +103,19 @@ mod tests {
             has_begun.store(true, Relaxed);
             thread::current().id()
         };
-        let (helper, ()) = OpenMp(parallel::<3>)
+        let (helper, ()) = runtime::<3>()
             .with_helpers(1, |helpers| helpers[0].join(theirs, || wait_until(|| has_begun.load(Relaxed))));
         assert_ne!(helper, caller);
     }
 
     #[test]
     fn a_team_of_one_does_all_the_jobs() {
-        assert_eq!(OpenMp(parallel::<0>).with_helpers(2, |helpers| helpers[1].join(|| 1, || 2)), (1, 2));
+        assert_eq!(runtime::<0>().with_helpers(2, |helpers| helpers[1].join(|| 1, || 2)), (1, 2));
     }
 
     #[test]
     fn a_panic_releases_the_team_and_reaches_the_caller() {
-        let fail = || OpenMp(parallel::<2>).with_helpers::<()>(2, |_| resume_unwind(Box::new(7_u8)));
+        let fail = || runtime::<2>().with_helpers::<()>(2, |_| resume_unwind(Box::new(7_u8)));
         assert_eq!(catch_unwind(fail).unwrap_err().downcast_ref(), Some(&7_u8));
     }
 }

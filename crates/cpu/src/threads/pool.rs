@@ -38,7 +38,7 @@ pub struct Copiers<'a> {
 }
 
 impl ThreadPool {
-    /// One that starts no thread.
+    /// One that starts threads only after a fork.
     pub fn borrowing(openmp: OpenMp) -> Self {
         Self { openmp: Some(openmp), ..Self::default() }
     }
@@ -90,7 +90,7 @@ impl Lease {
         if count == 0 {
             return Ok(work(&mut []));
         }
-        if let Some(openmp) = self.pool.openmp {
+        if let Some(openmp) = self.pool.openmp.filter(|openmp| openmp.is_usable()) {
             return Ok(openmp.with_helpers(count, work));
         }
         if self.helpers.threads.is_empty() {

@@ -3,6 +3,7 @@
 use std::slice;
 use std::sync::Arc;
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use wavefold_cpu::{Call, Executor, Loader, ThreadPool, Vectors};
 use wavefold_ir::DType;
 use wavefold_ir::program::{InputId, Program};
@@ -18,8 +19,28 @@ pub(super) struct ForeignWeights {
     pool: ThreadPool,
     loader: Option<Loader>,
     executor: Option<Executor>,
-    /// The dtype and bytes of each weight that the executor was made from.
-    copies: Vec<(DType, Vec<u8>)>,
+    /// What the executor was made from.
+    copies: Vec<Snapshot>,
+}
+
+/// A copy of one foreign weight, aligned for any dtype.
+#[derive(Clone, Default)]
+struct Snapshot {
+    dtype: Option<DType>,
+    length: usize,
+    memory: Vec<u64>,
+}
+
+impl Snapshot {
+    fn equals(&self, dtype: DType, bytes: &[u8]) -> bool {
+        self.dtype == Some(dtype) && cast_slice::<_, u8>(&self.memory)[..self.length] == *bytes
+    }
+
+    fn take(&mut self, dtype: DType, bytes: &[u8]) {
+        (self.dtype, self.length) = (Some(dtype), bytes.len());
+        self.memory.resize(bytes.len().div_ceil(size_of::<u64>()), 0);
+        cast_slice_mut(&mut self.memory)[..bytes.len()].copy_from_slice(bytes);
+    }
 }
 
 impl ForeignWeights {
@@ -31,8 +52,7 @@ impl ForeignWeights {
     ///
     /// # Safety
     ///
-    /// Each address must be aligned host memory that holds its piece, with no gaps if that is a weight, and that nothing
-    /// writes meanwhile.
+    /// Each address must be aligned host memory that holds its piece, with no gaps if that is a weight.
     pub unsafe fn executor_for<'a>(
         &mut self,
         signature: &Signature,
@@ -40,44 +60,49 @@ impl ForeignWeights {
         threads: usize,
         calls: impl Iterator<Item = &'a mut Call>,
     ) -> Result<Executor> {
-        let given = Vec::from_iter(signature.inputs.iter().zip(inputs).filter_map(|(piece, &address)| {
+        let given = Vec::from_iter(signature.inputs.iter().enumerate().filter_map(|(at, piece)| {
             let piece =
                 piece.filter(|piece| self.program.inputs[piece.array].is_weight && piece.elements() > 0)?;
             let bytes = piece.elements() * piece.dtype.bytes();
             // SAFETY: the caller vouches for it.
-            Some((piece.dtype, unsafe { slice::from_raw_parts(address as *const u8, bytes) }))
+            Some((at, piece.dtype, unsafe { slice::from_raw_parts(inputs[at] as *const u8, bytes) }))
         }));
         if let Some(executor) = &self.executor
-            && given.iter().copied().eq(self.copies.iter().map(|(dtype, bytes)| (*dtype, &bytes[..])))
+            && given.len() == self.copies.len()
+            && given.iter().zip(&self.copies).all(|(&(_, dtype, bytes), copy)| copy.equals(dtype, bytes))
         {
             return Ok(executor.clone());
         }
 
         let loader = match &mut self.loader {
-            Some(loader) => loader.with_threads(threads)?,
+            Some(loader) => loader,
             none => none.insert(Loader::new(&self.schedule, Vectors::chosen()?, self.pool.clone(), threads)?),
         };
+        loader.set_threads(threads)?;
         if let Some(outdated) = self.executor.take() {
             calls.for_each(Call::release_weights);
             loader.recycle(outdated);
+        }
+
+        // The executor is made from the copies. Otherwise, if another process wrote a weight meanwhile, as in Hogwild
+        // training, the copy could be up to date and the executor not.
+        self.copies.resize(given.len(), Snapshot::default());
+        let words = given.iter().map(|(.., bytes)| bytes.len() / size_of::<f32>()).sum();
+        let pairs = given.iter().zip(&mut self.copies);
+        self.pool
+            .copiers(threads)
+            .run(words, pairs.map(|(&(_, dtype, bytes), copy)| move || copy.take(dtype, bytes)))?;
+        let mut addresses = inputs.to_vec();
+        for (&(at, ..), copy) in given.iter().zip(&self.copies) {
+            addresses[at] = copy.memory.as_ptr() as u64;
         }
         let executor = loader.load(&|input, array| {
             if !covers(signature, input, array) {
                 array.fill(0.0);
             }
-            // SAFETY: the loader's array has the weight's size, and the caller vouches for the addresses.
-            unsafe { gather(signature, inputs, input, array) }
+            // SAFETY: the loader's array has the weight's size, and each piece that has numbers has a copy.
+            unsafe { gather(signature, &addresses, input, array) }
         })?;
-
-        let words = given.iter().map(|(_, bytes)| bytes.len() / size_of::<f32>()).sum();
-        self.copies.resize(given.len(), (DType::F32, Vec::new()));
-        let jobs = given.iter().zip(&mut self.copies).map(|(&(dtype, bytes), copy)| {
-            move || {
-                copy.0 = dtype;
-                bytes.clone_into(&mut copy.1);
-            }
-        });
-        self.pool.copiers(threads).run(words, jobs)?;
         Ok(self.executor.insert(executor).clone())
     }
 }

@@ -6,7 +6,8 @@ use wavefold_ir::nests::{Access, BufferKind, Cell, Nest, Node, NodeId, NodeKind,
 use wavefold_ir::schedule::{Member, Schedule, Stage, Wavefront};
 use wavefold_ir::{Affine, Arena, Layout, Op};
 
-/// Each narrower matrix is cut from the whole with the other work on weights. The views that it replaces have no users.
+/// Each narrower matrix is cut from the whole with the other work on weights. The views that it replaces
+/// have no users and no longer fit their arguments, so the schedule must be pruned next.
 pub(super) fn drop_unread(schedule: &mut Schedule) {
     let readers = schedule.nests.readers();
     let mut is_constant = schedule.nests.buffers.map(|buffer| matches!(buffer.kind, BufferKind::Weights(_)));
@@ -16,7 +17,7 @@ pub(super) fn drop_unread(schedule: &mut Schedule) {
     }
     // Several readers would each get a copy.
     let can_be_cut = |access: &Access| {
-        is_constant[access.buffer]
+        is_constant.get(access.buffer) == Some(&true)
             && readers[access.buffer].len() == 1
             && access.index.iter().all(|index| *index == Affine::from(index.offset()))
     };

@@ -3,6 +3,8 @@
 //! ```text
 //! concat(a, 0, 0) + concat(0, 0, b)    =>    concat(a, 0, b)
 //! ```
+//!
+//! As in the simplifier, `x + 0` counts as `x`, though that keeps the sign of a negative zero.
 
 use std::collections::BTreeMap;
 
