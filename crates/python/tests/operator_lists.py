@@ -15,6 +15,7 @@ REFUSED = {
     "they need eigenvalues or singular values": """
         linalg.cond linalg.eig linalg.eigh linalg.eigvals linalg.eigvalsh linalg.lstsq
         linalg.lstsq.grad_oriented linalg.matrix_norm linalg.matrix_rank linalg.matrix_rank.hermitian
+        linalg.matrix_sqrth linalg.polar
         linalg.norm linalg.norm.subgradients_at_zero linalg.pinv linalg.pinv.hermitian linalg.pinv.singular
         linalg.svd linalg.svdvals norm.nuc pca_lowrank pinverse svd svd_lowrank
         """.split(),
@@ -39,8 +40,12 @@ REFUSED = {
         histogram histogramdd lcm nn.functional.fractional_max_pool2d nn.functional.fractional_max_pool3d
         nn.functional.grid_sample nn.functional.linear_cross_entropy.chunked
         nn.functional.linear_cross_entropy.chunked_none nn.functional.silu.complex
+        nn.functional.interpolate.inter-area
         """.split(),
 }
+
+# Of those, newer versions of PyTorch compute these in a way that works.
+REFUSED_BY_VERSION = ["combinations"]
 
 REFUSED_FOR_COMPLEX = """
     cholesky cholesky_inverse cholesky_solve linalg.cholesky linalg.cholesky_ex linalg.det linalg.lu

@@ -310,9 +310,11 @@ def test_a_cell_means_its_loop(make, device):
 def test_it_also_compiles_whole(make):
     """Dynamo breaks its graph at the others, also in a plain loop."""
     cell, init, xs, sources = built(make, "cpu")
+    # Dynamo cannot trace the first `kl_divergence` of two types, which finds their formula.
+    wanted = loop(cell, init, xs)
     torch.compiler.reset()
     got = torch.compile(lambda: wavefold.scan(cell, init, xs), fullgraph=True, backend="aot_eager")()
-    assert_same_function(got, sources, loop(cell, init, xs))
+    assert_same_function(got, sources, wanted)
 
 
 def second_derivatives(results, sources):

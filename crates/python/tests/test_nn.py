@@ -234,6 +234,7 @@ def test_tf32_follows_cudnns_flag(monkeypatch):
         (None, "absent", "ieee", "f32", "f32"),
     ],
 )
+@pytest.mark.usefixtures("backend_flags")
 def test_tf32_is_used_only_where_pytorch_would(override, cudnn, matmul, of_module, of_scan, monkeypatch):
     backends = torch.backends
     monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
@@ -241,19 +242,20 @@ def test_tf32_is_used_only_where_pytorch_would(override, cudnn, matmul, of_modul
         monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
     monkeypatch.setattr(backends.cudnn, "is_available", lambda: cudnn != "absent")
     monkeypatch.setattr(backends.cudnn, "enabled", cudnn != "disabled")
-    monkeypatch.setattr(backends.cudnn.rnn, "fp32_precision", "ieee" if cudnn == "ieee" else "tf32")
-    monkeypatch.setattr(backends.cuda.matmul, "fp32_precision", matmul)
+    backends.cudnn.rnn.fp32_precision = "ieee" if cudnn == "ieee" else "tf32"
+    torch.backends.cuda.matmul.fp32_precision = matmul
     assert [gpu_precision(torch.float32, (it,)) for it in ("rnn", "matmul")] == [of_module, of_scan]
     assert gpu_precision(torch.bfloat16, ("rnn",)) == "bf16"
 
 
 @pytest.mark.parametrize("of_conv", ["tf32", "ieee"])
 @pytest.mark.parametrize("of_matmul", ["tf32", "ieee"])
+@pytest.mark.usefixtures("backend_flags")
 def test_a_cell_uses_tf32_only_if_the_flag_of_each_of_its_products_allows(of_conv, of_matmul, monkeypatch):
     monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
     monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", of_conv)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", of_matmul)
+    torch.backends.cudnn.conv.fp32_precision = of_conv
+    torch.backends.cuda.matmul.fp32_precision = of_matmul
     monkeypatch.setattr(_cache, "_entries", type(_cache._entries)())
     conv, linear = torch.nn.Conv1d(2, 2, 3, padding=1), torch.nn.Linear(5, 5)
     for step in (conv, lambda h: linear(conv(h))):

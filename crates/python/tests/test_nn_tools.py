@@ -155,6 +155,7 @@ def test_exporting_keeps_the_operator(strict):
 
 @every_kind
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_a_torchscript_trace_takes_any_length(kind):
     ours, theirs = pair(kind)
     x = torch.randn(LENGTH, BATCH, WIDTH)

@@ -102,6 +102,7 @@ def exported(module):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.parametrize("kind", [Decoder, Trimmed, Repeated])
 def test_a_size_may_depend_on_data(kind, device):
     module, shapes = kind(), set()

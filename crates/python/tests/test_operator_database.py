@@ -4,13 +4,14 @@ It takes a few seeded samples of each operator. `WAVEFOLD_SAMPLES=20` takes up t
 `WAVEFOLD_SAMPLES=all` takes all.
 """
 
+import contextlib
 import itertools
 import os
 import random
 
 import pytest
 import torch
-from operator_lists import NO_DENSE_TENSORS, REFUSED, REFUSED_FOR_COMPLEX, UNFIXED_NUMBERS
+from operator_lists import NO_DENSE_TENSORS, REFUSED, REFUSED_BY_VERSION, REFUSED_FOR_COMPLEX, UNFIXED_NUMBERS
 from operator_samples import DTYPES, OPERATORS, cases, compare
 
 # Samples share a cell, to save compilations.
@@ -63,9 +64,16 @@ def test_only_shapes_can_be_compared(name):
     compare_all(list(chosen(name)))
 
 
-@pytest.mark.parametrize("name", known(IS_REFUSED))
+@pytest.mark.parametrize("name", known(IS_REFUSED - {*REFUSED_BY_VERSION}))
 def test_refused(name):
     assert_refuses_some(name, DTYPES)
+
+
+@pytest.mark.parametrize("name", known(REFUSED_BY_VERSION))
+def test_refused_or_right(name):
+    for case in chosen(name):
+        with contextlib.suppress(NotImplementedError):
+            compare([case])
 
 
 @pytest.mark.parametrize("name", known(REFUSED_FOR_COMPLEX))

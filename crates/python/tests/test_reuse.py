@@ -8,6 +8,7 @@ import enum
 import functools
 import gc
 import inspect
+import io
 import logging
 import math
 import operator
@@ -293,9 +294,7 @@ def reads():
         ),
         "matmul": (
             lambda: torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
-            lambda patch: patch.setattr(
-                torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction", False
-            ),
+            lambda _: setattr(torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction", False),
         ),
         "dtype": (lambda: torch.get_default_dtype().itemsize, default_dtype),
         "threads": (lambda: torch.get_num_threads(), lambda _: torch.set_num_threads(1)),
@@ -330,6 +329,7 @@ def reads():
 
 
 @pytest.mark.parametrize("name", reads())
+@pytest.mark.usefixtures("backend_flags")
 def test_a_change_to_what_a_cell_reads_is_noticed(name, monkeypatch):
     scans, (read, change) = Scans(), reads()[name]
     try:
@@ -495,6 +495,16 @@ def test_what_a_cell_does_not_name_is_not_looked_at():
     model.backbone.append(nn.ReLU())
     scans.assert_right(model.cell())
     assert scans.runs == 0
+
+
+def test_a_file_that_a_cell_names_stays_open():
+    class Log(io.TextIOWrapper):
+        pass
+
+    log = Log(io.BytesIO())
+    Scans()(lambda h, x: (h * log.writable(), x))
+    gc.collect()
+    assert not log.closed
 
 
 def unseen(tmp_path):

@@ -47,9 +47,12 @@ is_jit_tracing = torch._C._is_tracing
 is_functorch_active = torch._C._are_functorch_transforms_active
 
 
+_HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
+
 def is_exporting() -> bool:
-    """Under `torch.compile`, the public function of PyTorch 2.11 always says so."""
-    return torch.compiler._is_exporting_flag
+    """Under `torch.compile`, the public function of PyTorch 2.11 always says so. Newer ones lack the flag."""
+    return torch.compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else torch.compiler.is_exporting()
 
 
 def may_have_tangents() -> bool:

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, CodeType
 from typing import Any
 
 from torch.nn import Module
@@ -36,12 +36,10 @@ _SETTING = re.compile(r"_?(get|is|are|current)_.*|.*_(enabled|available|allowed|
 _STANDARD_DIRECTORY = os.path.dirname(os.__file__)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
-# These decorators hand their arguments on, and read nothing of them.
-PASSING_ON = {
+_PASSING_ON = {
     ("contextlib", "helper"),
     ("contextlib", "inner"),
     ("torch.amp.autocast_mode", "decorate_autocast"),
-    ("torch.utils._contextlib", "decorate_context"),
 }
 # The walk knows what these do. By their names they would seem to read all of every module.
 MODULE_SETATTR = Module.__setattr__.__code__
@@ -50,6 +48,13 @@ MODULE_PLUMBING = {
     vars(Module)[name].__code__
     for name in ("_wrapped_call_impl", "_call_impl", "__getattr__", "__setattr__", "__delattr__")
 }
+
+
+def passes_on(module: str | None, code: CodeType) -> bool:
+    """Whether this is a decorator's wrapper, which hands its arguments on and reads nothing of them."""
+    # That of `no_grad` and its kin takes the name of its context in some versions.
+    is_context = module == "torch.utils._contextlib" and "ctx_factory" in code.co_freevars
+    return is_context or (module, code.co_name) in _PASSING_ON
 
 
 def is_torch(module: object) -> bool:

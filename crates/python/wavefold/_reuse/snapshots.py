@@ -161,6 +161,9 @@ def of_iterator(iterator: Any, place: Place) -> Snapshot:
             return [frame.f_lasti, *frame.f_locals.values()] if frame else []
         if type(iterator).__module__ == "itertools":
             return [repr(iterator)] if isinstance(iterator, itertools.count) else []
+        # The default would wrap a subclass of a file in a new one, which closes it when it is freed.
+        if not any("__reduce__" in vars(base) for base in type(iterator).__mro__[:-1]):
+            return []
         with contextlib.suppress(TypeError):
             return [*iterator.__reduce__()[2:3]]
         return []

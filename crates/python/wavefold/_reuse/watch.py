@@ -210,7 +210,7 @@ class Watch:
         if not libraries.is_library(module):
             # The walk did not find this function, and so knows nothing of its variables.
             self._graph.is_complete &= bool(arguments) and self._is_stand_in(arguments[0])
-        elif module not in ("logging", "warnings") and (module, code.co_name) not in libraries.PASSING_ON:
+        elif module not in ("logging", "warnings") and not libraries.passes_on(module, code):
             for node in self._known_among(arguments):
                 self._graph.expose(node)
 

@@ -8,6 +8,7 @@ torch's own operations wherever that will do.
 from . import (
     activations,
     arithmetic,
+    attention,
     complex_numbers,
     factories,
     factorisations,
@@ -28,6 +29,7 @@ from . import (
 __all__ = [
     "activations",
     "arithmetic",
+    "attention",
     "complex_numbers",
     "factories",
     "factorisations",
