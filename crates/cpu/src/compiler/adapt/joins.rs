@@ -11,6 +11,8 @@ use std::collections::BTreeMap;
 use wavefold_ir::nests::{Cell, Nest, Node, NodeId, NodeKind};
 use wavefold_ir::{Arena, Binary, Layout, Number, Op, Shape};
 
+use super::rewrite::rewrite;
+
 /// The values that a tensor holds between zeros, by where each starts among its elements.
 type Parts = BTreeMap<usize, NodeId>;
 
@@ -32,19 +34,15 @@ pub(super) fn join_padded(nest: &mut Nest) {
         found.push(parts);
     }
 
-    let (mut cell, mut new_ids) = (Cell::default(), Arena::<NodeId, NodeId>::default());
-    for (id, node) in nest.cell.iter() {
-        let new_id = match found[id].take().filter(|_| is_sum(&nest.cell, id)) {
-            Some(parts) => {
-                join(&mut cell, node, parts.into_iter().map(|(start, part)| (start, new_ids[part])))
-            }
-            None => cell.push(node.renumbered(|arg| new_ids[arg])),
-        };
-        new_ids.push(new_id);
+    for id in found.ids() {
+        found[id].take_if(|_| !is_sum(&nest.cell, id));
     }
-    nest.writes.iter_mut().for_each(|write| write.value = new_ids[write.value]);
-    nest.cell = cell;
-    nest.update_carries();
+    if found.values().any(Option::is_some) {
+        rewrite(nest, |cell, new_ids, id, node| {
+            let parts = found[id].take()?.into_iter();
+            Some(join(cell, node, parts.map(|(start, part)| (start, new_ids[part]))))
+        });
+    }
 }
 
 fn is_reshape(layout: &Layout, of: &Shape) -> bool {

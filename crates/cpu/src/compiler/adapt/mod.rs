@@ -19,6 +19,7 @@ mod inline;
 mod joins;
 mod pools;
 mod prune;
+mod rewrite;
 mod scatters;
 mod states;
 mod views;

@@ -1,7 +1,9 @@
 //! Takes the maximum before a rising activation rather than after it, so that a pool activates one value of its window.
 
 use wavefold_ir::nests::{Cell, Nest, Node, NodeId, NodeKind};
-use wavefold_ir::{Arena, Binary, DType, Op};
+use wavefold_ir::{Binary, DType, Op};
+
+use super::rewrite::rewrite;
 
 #[derive(PartialEq)]
 enum Function {
@@ -22,17 +24,11 @@ pub(super) fn activate_last(nest: &mut Nest) {
     if !nest.cell.values().any(|node| node.op() == Some(&Op::Binary(Binary::Max))) {
         return;
     }
-    let (uses, mut cell, mut new_ids) =
-        (nest.use_counts(), Cell::default(), Arena::<NodeId, NodeId>::default());
-    for node in nest.cell.values() {
+    let uses = nest.use_counts();
+    rewrite(nest, |cell, new_ids, _, node| {
         let is_private = node.args().iter().all(|&arg| uses[arg] == 1);
-        let node = node.renumbered(|arg| new_ids[arg]);
-        let swapped = is_private.then(|| swapped(&mut cell, &node)).flatten();
-        new_ids.push(swapped.unwrap_or_else(|| cell.push(node)));
-    }
-    nest.writes.iter_mut().for_each(|write| write.value = new_ids[write.value]);
-    nest.cell = cell;
-    nest.update_carries();
+        is_private.then(|| swapped(cell, &node.renumbered(|arg| new_ids[arg])))?
+    });
 }
 
 /// Adds `f(max(a, b))` to a cell, if a node is `max(f(a), f(b))`.
